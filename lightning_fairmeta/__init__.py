@@ -1,0 +1,44 @@
+"""Fair learning from little data, for PyTorch Lightning.
+
+The names in ``__all__`` are the public interface. Each is imported on first use, so that a project that
+wants one metric does not wait for pandas or Lightning.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from lightning_fairmeta.data.module import EpisodicDataModule as EpisodicDataModule
+    from lightning_fairmeta.functional.episodes import Episodes as Episodes
+    from lightning_fairmeta.functional.episodes import Rows as Rows
+    from lightning_fairmeta.methods.pdfm import PDFM as PDFM
+    from lightning_fairmeta.metrics import Consistency as Consistency
+    from lightning_fairmeta.metrics import DecisionBoundaryCovariance as DecisionBoundaryCovariance
+    from lightning_fairmeta.metrics import Discrimination as Discrimination
+    from lightning_fairmeta.metrics import EqualizedOddsGap as EqualizedOddsGap
+    from lightning_fairmeta.metrics import EqualOpportunityGap as EqualOpportunityGap
+
+__version__ = "0.1.0"
+
+_HOMES = {
+    "Consistency": "metrics",
+    "DecisionBoundaryCovariance": "metrics",
+    "Discrimination": "metrics",
+    "Episodes": "functional.episodes",
+    "EpisodicDataModule": "data.module",
+    "EqualOpportunityGap": "metrics",
+    "EqualizedOddsGap": "metrics",
+    "PDFM": "methods.pdfm",
+    "Rows": "functional.episodes",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

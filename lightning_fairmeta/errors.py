@@ -1,0 +1,58 @@
+"""How the package tells its user that something is wrong."""
+
+import math
+import warnings
+from collections.abc import Collection, Iterable
+from numbers import Integral, Real
+from typing import Any
+
+from lightning_utilities.core.rank_zero import rank_zero_only
+
+
+class InputError(ValueError):
+    """A mistake that the user can mend. The command line prints it without a traceback."""
+
+
+class DivergedError(RuntimeError):
+    """Training reached a value that is not finite."""
+
+
+class FairMetaWarning(UserWarning):
+    """Something was left out, filled in or done another way than asked."""
+
+
+def notify(message: str) -> None:
+    """Warn, on the first process only."""
+    if getattr(rank_zero_only, "rank", 0) == 0:
+        warnings.warn(message, FairMetaWarning, stacklevel=2)
+
+
+def listing(values: Iterable[Any], most: int = 8) -> str:
+    """Quote some values for a message.
+
+    >>> listing(["a", "b", 3], most=2)
+    "'a', 'b' and 1 more"
+    """
+    items = [value.item() if hasattr(value, "item") else value for value in values]
+    shown = ", ".join(repr(item) for item in items[:most])
+    return f"{shown} and {len(items) - most:,} more" if len(items) > most else shown
+
+
+def check_choice(name: str, value: Any, choices: Collection[str]) -> None:
+    """Refuse an argument that is none of its choices."""
+    if not isinstance(value, str) or value not in choices:
+        raise InputError(f"{name}={value!r} is not known. Choose one of {listing(choices)}.")
+
+
+def check_counts(least: int, **arguments: Any) -> None:
+    """Refuse arguments that are not whole numbers of at least ``least``."""
+    for name, value in arguments.items():
+        if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
+            raise InputError(f"{name} must be a whole number of at least {least}, but is {value!r}.")
+
+
+def check_amounts(**arguments: Any) -> None:
+    """Refuse arguments that are not finite numbers of at least 0."""
+    for name, value in arguments.items():
+        if isinstance(value, bool) or not isinstance(value, Real) or not 0 <= float(value) < math.inf:
+            raise InputError(f"{name} must be a finite number of at least 0, but is {value!r}.")

@@ -1,0 +1,1 @@
+"""The maths, in torch alone: episodes, constraints, measures and the inner loop."""

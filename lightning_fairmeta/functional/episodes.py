@@ -1,0 +1,115 @@
+"""The batch that every method trains on."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from lightning_fairmeta.errors import InputError, listing
+
+
+class Rows(NamedTuple):
+    """Some rows of each of several tasks, padded to one length.
+
+    Attributes:
+        features: (tasks, rows, ...), the network's input.
+        targets: (tasks, rows), floats: 1 for the favourable label, else 0.
+        groups: (tasks, rows), integer codes from 0.
+        mask: (tasks, rows), False for padding. What padding holds has no effect.
+    """
+
+    features: Tensor
+    targets: Tensor
+    groups: Tensor
+    mask: Tensor
+
+
+class Episodes(NamedTuple):
+    """A batch of tasks: each adapts on its ``support`` rows and is judged on its ``query`` rows."""
+
+    support: Rows
+    query: Rows
+
+    def to(self, device: torch.device | str, non_blocking: bool = False) -> "Episodes":
+        """Move every tensor to a device."""
+        if self.support.features.device == device:
+            return self
+        return Episodes(*(Rows(*(part.to(device, non_blocking=non_blocking) for part in rows)) for rows in self))
+
+
+def membership(groups: Tensor, num_groups: int) -> Tensor:
+    """Say for each row whether it is in each constrained group, along a new last axis.
+
+    Two groups mirror each other and need one column. More need one each, against the rest.
+
+    >>> membership(torch.tensor([0, 1]), 2).tolist()
+    [[False], [True]]
+    """
+    first = 1 if num_groups == 2 else 0
+    return groups.unsqueeze(-1) == torch.arange(first, num_groups, device=groups.device)
+
+
+def count_constraints(num_groups: int) -> int:
+    """Give the number of columns of `membership`."""
+    return 1 if num_groups == 2 else num_groups
+
+
+def append_groups(features: Tensor, groups: Tensor, num_groups: int) -> Tensor:
+    """Give the input of a network that may see the group: the features, then `membership`."""
+    if features.ndim != groups.ndim + 1:
+        shape = tuple(features.shape[groups.ndim :])
+        raise InputError(
+            f"group_aware=True appends the group to a flat row of features, but a row has shape {shape}. "
+            "Put the group into your data set's items, or use group_aware=False."
+        )
+    return torch.cat([features, membership(groups, num_groups).to(features.dtype)], dim=-1)
+
+
+def clear_padding(rows: Rows) -> Rows:
+    """Set padding to zero, since a NaN there would survive multiplication by the mask."""
+    wide = rows.mask.reshape(rows.mask.shape + (1,) * (rows.features.ndim - 2))
+    return Rows(
+        rows.features.masked_fill(~wide, 0),
+        rows.targets.masked_fill(~rows.mask, 0),
+        rows.groups.masked_fill(~rows.mask, 0),
+        rows.mask,
+    )
+
+
+def check_rows(rows: Rows, num_groups: int, name: str) -> None:
+    """Refuse rows that the formulas would misread."""
+    shape = rows.features.shape[:2]
+    for field in ("targets", "groups", "mask"):
+        found = getattr(rows, field).shape
+        if len(found) != 2 or found != shape:
+            raise InputError(
+                f"{name}.{field} has shape {tuple(found)}, but {name}.features has {tuple(rows.features.shape)}. "
+                "Give (tasks, rows) and (tasks, rows, ...)."
+            )
+    if rows.mask.dtype != torch.bool:
+        raise InputError(f"{name}.mask is {rows.mask.dtype}. Give a boolean tensor, False for padding.")
+    targets, groups = rows.targets[rows.mask], rows.groups[rows.mask]
+    if len(wrong := targets[(targets != 0) & (targets != 1)]):
+        raise InputError(f"{name}.targets holds {listing(wrong.unique())}. Give 1 for the favourable label, else 0.")
+    if len(wrong := groups[(groups < 0) | (groups >= num_groups) | (groups != groups.long())]):
+        raise InputError(
+            f"{name}.groups holds {listing(wrong.unique())}, but num_groups={num_groups} allows the codes 0 to "
+            f"{num_groups - 1}. Recode the groups or raise num_groups."
+        )
+
+
+def check_episodes(batch: Any, num_groups: int) -> None:
+    """Refuse a batch from a user's own loader that is not well-formed `Episodes`."""
+    if not isinstance(batch, Episodes) or not all(isinstance(rows, Rows) for rows in batch):
+        raise InputError(
+            f"The loader gave a {type(batch).__name__}. Yield Episodes(support=Rows(...), query=Rows(...)), "
+            "or use an EpisodicDataModule."
+        )
+    check_rows(batch.support, num_groups, "support")
+    check_rows(batch.query, num_groups, "query")
+    support, query = batch.support.features.shape, batch.query.features.shape
+    if support[0] != query[0] or support[2:] != query[2:]:
+        raise InputError(
+            f"support.features has shape {tuple(support)} and query.features {tuple(query)}. "
+            "They may differ only in the number of rows."
+        )

@@ -1,0 +1,34 @@
+"""The default network, and the reading of any network's output."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+
+import torch
+from torch import Tensor, nn
+
+from lightning_fairmeta.errors import InputError
+
+
+def build_mlp(inputs: int, hidden: Sequence[int], outputs: int = 1) -> nn.Sequential:
+    """Build linear layers with ReLU between them. Without hidden layers it is logistic regression."""
+    layers: list[nn.Module] = []
+    for narrow, wide in pairwise([inputs, *hidden, outputs]):
+        layers += [nn.Linear(narrow, wide), nn.ReLU()]
+    return nn.Sequential(*layers[:-1])
+
+
+def as_logits(output: Tensor, rows: int) -> Tensor:
+    """Flatten a network's output to one logit a row, and refuse any other."""
+    if not isinstance(output, Tensor) or output.shape not in ((rows,), (rows, 1)):
+        found = f"shape {tuple(output.shape)}" if isinstance(output, Tensor) else f"a {type(output).__name__}"
+        raise InputError(
+            f"The network gave {found} for {rows} rows. It must give one logit a row, of shape (rows,) or (rows, 1): "
+            "end it with Linear(..., 1)."
+        )
+    return output.reshape(rows)
+
+
+def as_scores(logits: Tensor) -> Tensor:
+    """Turn logits into float64 probabilities that are above .5 exactly where the logit is above 0."""
+    scores = logits.detach().cpu().double().sigmoid()
+    return torch.where(logits.cpu() > 0, scores.clamp(min=0.5 + 2**-53), scores)
