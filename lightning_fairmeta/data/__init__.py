@@ -1,0 +1,1 @@
+"""From a table or a data set to batches of episodes."""

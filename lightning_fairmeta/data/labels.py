@@ -1,0 +1,78 @@
+"""Which values of the label column are the favourable outcome."""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from lightning_fairmeta.data.values import as_list, code_column, normalise
+from lightning_fairmeta.errors import InputError, listing
+
+# The command line and YAML turn "yes" into True, and a file's True is the text "true".
+_SYNONYMS = ({"true", "yes", "on", "1"}, {"false", "no", "off", "0"})
+
+
+def _match(value: Any, keys: list[str]) -> list[str]:
+    key = normalise(value)
+    if key in keys:
+        return [key]
+    return [other for synonyms in _SYNONYMS if key in synonyms for other in keys if other in synonyms]
+
+
+def _typed(names: list[Any]) -> list[Any]:
+    """Give labels from a text file the type that a reader of that file would give them."""
+    keys = [normalise(name) for name in names]
+    if set(keys) == {"true", "false"}:
+        return [key == "true" for key in keys]
+    return [int(key) for key in keys] if all(re.fullmatch(r"0|-?[1-9]\d*", key) for key in keys) else names
+
+
+@dataclass(frozen=True)
+class Labels:
+    """The two classes of a label column.
+
+    Attributes:
+        negative: The normalised values of the other class.
+        positive: Those of the favourable class.
+        values: What a negative and a positive prediction are called.
+    """
+
+    column: str
+    negative: list[str]
+    positive: list[str]
+    values: list[Any]
+
+    @classmethod
+    def fit(cls, column: pd.Series, positive: Any) -> "Labels":
+        """Divide a column's values. More than two are allowed only where ``positive`` is a list."""
+        coded, name = code_column(column), column.name
+        found = f"Column {name!r} holds {listing(coded.names) or 'no value'}"
+        wanted = as_list(positive)
+        if len(coded.keys) > 2 and (positive is None or pd.api.types.is_scalar(positive)):
+            raise InputError(
+                f"{found}, so the label is not binary. Mend the column, or give positive= a list of the values "
+                "that count as favourable."
+            )
+        if not wanted and not _match(True, coded.keys):
+            raise InputError(f"{found}. Say which value is the favourable outcome with positive=.")
+        if absent := [value for value in wanted if not _match(value, coded.keys)]:
+            raise InputError(f"{found}, but never positive={listing(absent)}. Choose among the values that occur.")
+        favourable = sorted({key for value in wanted or [True] for key in _match(value, coded.keys)})
+        others = [key for key in coded.keys if key not in favourable]
+        if not others:
+            raise InputError(f"{found}, so every row is positive. A classifier needs rows of both classes.")
+        names = [coded.names[coded.keys.index(key)] for key in others + favourable]
+        return cls(str(name), others, favourable, _typed(names) if len(names) == 2 else [0, 1])
+
+    def transform(self, column: pd.Series) -> np.ndarray:
+        """Give 1, 0, or -1 where the label is missing. Refuses a value that is in neither class."""
+        coded, known = code_column(column), self.negative + self.positive
+        matches = [_match(key, known) for key in coded.keys]
+        if unknown := [name for name, match in zip(coded.names, matches, strict=True) if not match]:
+            raise InputError(
+                f"Column {column.name!r} holds {listing(unknown)}, but the model's labels are {listing(known)}. "
+                "Mend those rows, or empty their label."
+            )
+        return np.array([*(match[0] in self.positive for match in matches), -1])[coded.codes]

@@ -1,0 +1,214 @@
+"""The DataModule."""
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+
+from lightning_fairmeta.data.description import describe_tasks, notify_thin_tasks
+from lightning_fairmeta.data.kinds import Kind
+from lightning_fairmeta.data.loaders import EvaluationLoader, TrainingLoader
+from lightning_fairmeta.data.sampling import TaskIndex, TrainingSampler, evaluation_draw
+from lightning_fairmeta.data.schema import Schema
+from lightning_fairmeta.data.splits import SPLITS, check_held_out, check_training_tasks, split_tasks
+from lightning_fairmeta.data.store import RowStore
+from lightning_fairmeta.data.table import Roles, TaskTable, built_in_named
+from lightning_fairmeta.data.values import as_list
+from lightning_fairmeta.errors import InputError, check_counts
+from lightning_fairmeta.namespaces import LightningDataModule
+
+Value = str | int | float | bool
+
+
+class EpisodicDataModule(LightningDataModule):
+    """One table of many small tasks, split by task and served as `Episodes`.
+
+    A training episode has ``2 * shots`` support and ``4 * shots`` query rows of one task. A thin task gives a
+    smaller, masked one. Validation and test score a task's rows outside the support, on fixed draws.
+
+    >>> data = EpisodicDataModule("adult-occupation", shots=5)
+    >>> data.describe()["split"].value_counts().to_dict()
+    {'train': 10, 'val': 2, 'test': 2}
+    >>> next(iter(data.train_dataloader())).query.mask.shape
+    torch.Size([8, 20])
+
+    Args:
+        table: A path, a DataFrame, or a built-in name: adult, adult-occupation, bank or communities.
+        task: The column, or columns, that say which task a row belongs to.
+        target: The label column.
+        positive: The favourable label; by default 1, True or yes. A list makes one class of several values.
+        sensitive: The protected column. Several form their intersections.
+        drop: Columns that are no features.
+        kinds: Overrides what a column is taken for: number, category or date.
+        shots: Half the number of support rows.
+        tasks_per_batch: Episodes in a batch, on each process.
+        steps_per_epoch: Batches between two validations.
+        val_tasks: A share below 1, a count, or a list of names.
+        test_tasks: The same, for the test.
+        seed: Fixes the splits and every episode.
+        balance_classes: Draw as many rows of each class, instead of rows as they come.
+        min_rows: Tasks with fewer rows are left out.
+        draws: Supports drawn for each held-out task. By default 5, and fewer where there are many tasks.
+        max_scored_rows: The most rows scored in one draw.
+    """
+
+    def __init__(
+        self,
+        table: str | Path | pd.DataFrame,
+        task: str | list[str] | None = None,
+        target: str | None = None,
+        positive: Value | list[Value] | None = None,
+        sensitive: str | list[str] | None = None,
+        drop: str | list[str] | None = None,
+        *,
+        kinds: Mapping[str, Kind] | None = None,
+        shots: int = 10,
+        tasks_per_batch: int = 8,
+        steps_per_epoch: int = 200,
+        val_tasks: float | list[Any] = 0.15,
+        test_tasks: float | list[Any] = 0.15,
+        seed: int = 0,
+        balance_classes: bool = False,
+        min_rows: int = 4,
+        draws: int | None = None,
+        max_scored_rows: int = 1500,
+    ) -> None:
+        super().__init__()
+        check_counts(1, shots=shots, tasks_per_batch=tasks_per_batch, steps_per_epoch=steps_per_epoch)
+        check_counts(1, max_scored_rows=max_scored_rows, draws=1 if draws is None else draws)
+        check_counts(2, min_rows=min_rows)
+        check_counts(0, seed=seed)
+        check_held_out("val_tasks", val_tasks)
+        check_held_out("test_tasks", test_tasks)
+        self._source, self._dataset = table, None
+        self._roles = Roles(as_list(task), target, positive, as_list(sensitive), as_list(drop), kinds or {})
+        self.shots, self.tasks_per_batch, self.steps_per_epoch = int(shots), int(tasks_per_batch), int(steps_per_epoch)
+        self.val_tasks, self.test_tasks, self.seed = val_tasks, test_tasks, int(seed)
+        self.balance_classes, self.min_rows = balance_classes, min_rows
+        self.draws, self.max_scored_rows = draws, max_scored_rows
+        self._encoded: tuple[Schema, RowStore] | None = None
+        self._announced = False
+
+    @classmethod
+    def from_dataset(
+        cls, dataset: Any, tasks: Sequence[Any], targets: Sequence[Any], groups: Sequence[Any], **options: Any
+    ) -> "EpisodicDataModule":
+        """Serve a map-style data set, such as images, loading each item when an episode needs it.
+
+        An item is its features, or a tuple or dict that begins with them. ``tasks``, ``targets`` and ``groups``
+        hold one value for each item, in the data set's order. ``options`` are those of the constructor.
+        """
+        if not hasattr(dataset, "__len__") or isinstance(dataset, torch.utils.data.IterableDataset):
+            raise InputError(f"A {type(dataset).__name__} is no map-style data set: it needs __len__ and __getitem__.")
+        columns = {}
+        for name, values in {"tasks": tasks, "targets": targets, "groups": groups}.items():
+            if len(values) != len(dataset):
+                raise InputError(f"{name} has {len(values)} values, but the data set has {len(dataset)} items.")
+            items = values.tolist() if hasattr(values, "tolist") else values
+            columns[name] = [item.tolist() if isinstance(item, torch.Tensor) else item for item in items]
+        module = cls(pd.DataFrame(columns), task="tasks", target="targets", sensitive="groups", **options)
+        module._dataset = dataset
+        return module
+
+    @cached_property
+    def _table(self) -> TaskTable:
+        return TaskTable(self._source, self._roles, self._dataset)
+
+    @cached_property
+    def _index(self) -> TaskIndex:
+        return TaskIndex(self._table.cells, self._table.counts)
+
+    @cached_property
+    def _splits(self) -> np.ndarray:
+        return split_tasks(self._table, self.val_tasks, self.test_tasks, self.min_rows, self.seed)
+
+    @cached_property
+    def _schema(self) -> Schema:
+        check_training_tasks(self._table, self._splits)
+        return self._table.fit_schema(np.flatnonzero((self._splits == "train")[self._table.tasks]))
+
+    @property
+    def num_features(self) -> int:
+        """The number of values in an encoded row, for sizing a network of your own."""
+        return int(np.prod(self._schema.feature_shape or 0))
+
+    @property
+    def num_groups(self) -> int:
+        """The number of protected groups."""
+        return len(self._table.groups.keys)
+
+    def describe(self) -> pd.DataFrame:
+        """Give one row for each task: its split, its counts by label and group, and what was left out and why."""
+        _, strata = self._index.strata(self.balance_classes)
+        return describe_tasks(self._table, self._splits, strata, self.shots, self.min_rows)
+
+    def prepare_data(self) -> None:
+        """Download a built-in data set, once for each node."""
+        built_in = built_in_named(self._source)
+        if built_in and built_in.remote:
+            built_in.remote.fetch()
+
+    def setup(self, stage: str | None = None) -> None:
+        """Read and check the table, split its tasks, and fit the encoder."""
+        if not self._announced and not self._table.quiet:
+            notify_thin_tasks(self.describe(), self.shots, self.min_rows)
+        self._announced = True
+        # A fitted model brings its own encoder, so a table for testing needs no training tasks.
+        if stage in (None, "fit"):
+            _ = self._schema
+
+    def train_dataloader(self) -> TrainingLoader:
+        check_training_tasks(self._table, self._splits)
+        sampler = TrainingSampler(self._index, self._tasks("train"), self.shots, self.balance_classes, self.seed)
+        steps_done = self.trainer.global_step if self.trainer and self.trainer.state.fn == "fit" else 0
+        return TrainingLoader(
+            self._store(), sampler, self.tasks_per_batch, self.steps_per_epoch, *self._process(), steps_done
+        )
+
+    def val_dataloader(self) -> EvaluationLoader | list[Any]:
+        fitting = self.trainer is None or self.trainer.state.fn == "fit"
+        return [] if fitting and not len(self._tasks("val")) else self._evaluation_loader("val", self.draws)
+
+    def test_dataloader(self) -> EvaluationLoader:
+        return self._evaluation_loader("test", self.draws)
+
+    def predict_dataloader(self) -> EvaluationLoader:
+        """Serve the first draw of each test task, so that no row is scored twice."""
+        return self._evaluation_loader("test", draws=1)
+
+    def _evaluation_loader(self, split: str, draws: int | None) -> EvaluationLoader:
+        tasks = self._tasks(split)
+        if not len(tasks):
+            raise InputError(f"{split}_tasks holds no task. Give it a share, a count or names.")
+        sizes = (self.shots, self.balance_classes, self.max_scored_rows)
+        drawn = [
+            evaluation_draw(self._index, task, [self.seed, SPLITS.index(split), task, number], *sizes)
+            for task in tasks.tolist()
+            for number in range(draws or min(5, max(1, 64 // len(tasks))))
+        ]
+        return EvaluationLoader(self._table, self._store(), drawn, self.tasks_per_batch, *self._process())
+
+    def _tasks(self, split: str) -> np.ndarray:
+        return np.flatnonzero(self._splits == split)
+
+    def _task_hashes(self, split: str) -> dict[str, Any]:
+        """Map the hash by which a model remembers each task of a split to the task's name."""
+        keys, names = self._table.task_keys, self._table.task_names
+        return {hashlib.sha256(keys[task].encode()).hexdigest()[:16]: names[task] for task in self._tasks(split)}
+
+    def _process(self) -> tuple[int, int]:
+        return (self.trainer.global_rank, self.trainer.world_size) if self.trainer else (0, 1)
+
+    def _store(self) -> RowStore:
+        # A fitted model owns its encoder, whichever tasks this module would have fitted one on.
+        model = self.trainer.lightning_module if self.trainer else None
+        owned = getattr(model, "_schema", None)
+        schema = owned if isinstance(owned, Schema) else self._schema
+        if self._encoded is None or self._encoded[0] != schema:
+            self._encoded = schema, self._table.encode(schema)
+        return self._encoded[1]

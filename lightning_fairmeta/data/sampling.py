@@ -1,0 +1,101 @@
+"""Which rows make up an episode: a pure function of the seed, the split and the episode's number."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from lightning_fairmeta.data.splits import SPLITS
+from lightning_fairmeta.data.store import PADDING
+
+# Training episodes are drawn in blocks, each from its own generator. Changing this changes every run.
+_BLOCK = 512
+
+
+class TaskIndex:
+    """Row positions sorted by task, label and group, so that each of these is a range."""
+
+    def __init__(self, cells: np.ndarray, counts: np.ndarray) -> None:
+        self.order = np.argsort(cells, kind="stable")
+        self.counts = counts
+        self.starts = (counts.cumsum() - counts.ravel()).reshape(counts.shape)
+
+    def strata(self, by_label: bool) -> tuple[np.ndarray, np.ndarray]:
+        """Give the starts and sizes, (tasks, 1 or 2), of the ranges from which an episode draws equally."""
+        if by_label:
+            return self.starts[:, :, 0], self.counts.sum(2)
+        return self.starts[:, :1, 0], self.counts.sum((1, 2))[:, None]
+
+
+def episode_sizes(sizes: np.ndarray, shots: int) -> tuple[np.ndarray, np.ndarray]:
+    """Give the numbers of support and query rows from strata of these sizes. The support takes at most half."""
+    full = 2 * shots // sizes.shape[-1]
+    support = np.minimum(full, sizes // 2)
+    return support, np.minimum(2 * full, sizes - support)
+
+
+def distinct_ranks(uniforms: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    """Turn (draws, ...) uniform numbers into draws without replacement from ``range(size)``.
+
+    The time does not depend on the sizes. Draws beyond the size-th have no meaning.
+    """
+    left = np.maximum(sizes - np.arange(len(uniforms)).reshape(-1, *[1] * sizes.ndim), 1)
+    ranks = (uniforms * left).astype(np.int32)
+    # Each draw is a rank among the rows that the earlier ones left. Put those back, from the last to the first.
+    for draw in range(len(ranks) - 2, -1, -1):
+        ranks[draw + 1 :] += ranks[draw + 1 :] >= ranks[draw]
+    return ranks
+
+
+class TrainingSampler:
+    """Draws training episodes: ``2 * shots`` support and ``4 * shots`` query rows of one task, disjoint."""
+
+    def __init__(self, index: TaskIndex, tasks: np.ndarray, shots: int, balance_classes: bool, seed: int) -> None:
+        self.index, self.tasks, self.shots, self.seed = index, tasks, shots, seed
+        self.starts, self.sizes = index.strata(balance_classes)
+        self._last: tuple[int, np.ndarray] | None = None
+
+    def draw(self, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Give the positions of the support and the query rows of some episodes, in rising order of number."""
+        blocks, places = np.divmod(numbers, _BLOCK)
+        rows = np.concatenate([self._block(int(block))[places[blocks == block]] for block in np.unique(blocks)])
+        return rows[:, : 2 * self.shots], rows[:, 2 * self.shots :]
+
+    def _block(self, block: int) -> np.ndarray:
+        if self._last is None or self._last[0] != block:
+            generator = np.random.default_rng([self.seed, SPLITS.index("train"), block])
+            self._last = block, self._rows(generator.choice(self.tasks, _BLOCK), generator)
+        return self._last[1]
+
+    def _rows(self, tasks: np.ndarray, generator: np.random.Generator) -> np.ndarray:
+        starts, sizes = self.starts[tasks], self.sizes[tasks]
+        full = 2 * self.shots // sizes.shape[1]
+        ranks = distinct_ranks(generator.random((3 * full, *sizes.shape)), sizes)
+        support, query = episode_sizes(sizes, self.shots)
+        parts = []
+        for width, first, count in ((full, 0, support), (2 * full, support, query)):
+            slots = np.arange(width)[:, None, None]
+            chosen = np.take_along_axis(ranks, np.broadcast_to(slots + first, (width, *sizes.shape)), axis=0)
+            rows = np.where(slots < count, self.index.order.take(starts + chosen, mode="clip"), PADDING)
+            parts.append(rows.transpose(1, 2, 0).reshape(len(tasks), -1))
+        return np.concatenate(parts, axis=1)
+
+
+class Draw(NamedTuple):
+    """One evaluation episode, as positions of rows that do not overlap."""
+
+    task: int
+    support: np.ndarray
+    scored: np.ndarray
+
+
+def evaluation_draw(
+    index: TaskIndex, task: int, key: list[int], shots: int, balance_classes: bool, max_scored_rows: int
+) -> Draw:
+    """Draw a task's support rows, and score the others."""
+    generator = np.random.default_rng(key)
+    starts, sizes = (part[task] for part in index.strata(balance_classes))
+    shuffled = [index.order[start + generator.permutation(size)] for start, size in zip(starts, sizes, strict=True)]
+    counts, _ = episode_sizes(sizes, shots)
+    support = np.concatenate([rows[:count] for rows, count in zip(shuffled, counts, strict=True)])
+    others = np.concatenate([rows[count:] for rows, count in zip(shuffled, counts, strict=True)])
+    return Draw(task, support, generator.permutation(others)[:max_scored_rows].copy())

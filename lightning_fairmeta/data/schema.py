@@ -1,0 +1,44 @@
+"""What a model must remember about its data to read more of it."""
+
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
+
+from lightning_fairmeta.data.encoding import Encoder
+from lightning_fairmeta.data.labels import Labels
+
+
+@dataclass(frozen=True)
+class Schema:
+    """The shape of a row, the groups, the labels and the encoder. It holds no row and no task's name.
+
+    Attributes:
+        feature_shape: Of one encoded row; None where a user's own loader was never looked at.
+        group_keys: The normalised groups, in the order of their codes.
+        encoder: None for data that is no table.
+    """
+
+    feature_shape: list[int] | None
+    group_keys: list[str]
+    group_names: list[Any]
+    sensitive: list[str] = field(default_factory=list)
+    labels: Labels | None = None
+    encoder: Encoder | None = None
+
+    @classmethod
+    def of_codes(cls, feature_shape: list[int] | None, num_groups: int) -> "Schema":
+        """Describe ready tensors, whose groups are their own codes."""
+        return cls(feature_shape, [str(code) for code in range(num_groups)], list(range(num_groups)))
+
+    @property
+    def num_groups(self) -> int:
+        return len(self.group_keys)
+
+    def to_plain(self) -> dict[str, Any]:
+        """Give the schema in JSON's types."""
+        return asdict(self) | {"encoder": self.encoder.to_plain() if self.encoder else None}
+
+    @classmethod
+    def from_plain(cls, plain: dict[str, Any]) -> "Schema":
+        labels = Labels(**plain["labels"]) if plain["labels"] else None
+        encoder = Encoder.from_plain(plain["encoder"]) if plain["encoder"] else None
+        return replace(cls(**plain), labels=labels, encoder=encoder)

@@ -1,0 +1,99 @@
+"""Encoded rows, from which batches are gathered by position."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightning_fairmeta.errors import InputError
+from lightning_fairmeta.functional.episodes import Rows
+
+PADDING = -1
+"""The position that stands for no row."""
+
+
+class DatasetFeatures:
+    """Loads features from a map-style data set when a batch needs them.
+
+    An item is the features, a sequence that begins with them, or a mapping whose first value they are.
+    """
+
+    def __init__(self, dataset: Any, items: np.ndarray) -> None:
+        self.dataset, self.items = dataset, items
+        first = self._load(0)
+        self.shape, self.dtype = first.shape, torch.float32 if first.is_floating_point() else first.dtype
+
+    def _load(self, position: int) -> Tensor:
+        item = self.dataset[int(self.items[position])]
+        if isinstance(item, Mapping):
+            item = item.get("features", next(iter(item.values())))
+        elif isinstance(item, tuple) or (isinstance(item, list) and np.ndim(item[0])):
+            item = item[0]
+        try:
+            return torch.as_tensor(item)
+        except (TypeError, RuntimeError, ValueError) as error:
+            raise InputError(
+                f"Item {self.items[position]} of the data set begins with a {type(item).__name__}. "
+                "Give the data set a transform that makes it a tensor."
+            ) from error
+
+    def gather(self, positions: Tensor) -> Tensor:
+        features = torch.zeros((len(positions), *self.shape), dtype=self.dtype)
+        for place, position in enumerate(positions.tolist()):
+            if position == PADDING:
+                continue
+            if (row := self._load(position)).shape != self.shape:
+                raise InputError(
+                    f"Item {self.items[position]} of the data set has shape {tuple(row.shape)}, but the first has "
+                    f"{tuple(self.shape)}. Resize or pad the items to one shape."
+                )
+            features[place] = row
+        return features
+
+
+@dataclass(frozen=True)
+class RowStore:
+    """Every usable row. ``targets`` and ``groups`` end in one more, of zeros, and so does a table of ``features``."""
+
+    features: Tensor | DatasetFeatures
+    targets: Tensor
+    groups: Tensor
+
+    @classmethod
+    def build(cls, features: np.ndarray | DatasetFeatures, targets: np.ndarray, groups: np.ndarray) -> "RowStore":
+        """Take over the arrays, and append the row that `PADDING` points at."""
+        if isinstance(features, np.ndarray):
+            # In place, since a copy would double the memory of the largest array that we hold.
+            features.resize((len(features) + 1, features.shape[1]), refcheck=False)
+        return cls(
+            torch.from_numpy(features) if isinstance(features, np.ndarray) else features,
+            torch.from_numpy(np.append(targets, 0)).float(),
+            torch.from_numpy(np.append(groups, 0)).long(),
+        )
+
+    @property
+    def row_size(self) -> int:
+        """The number of values in one row's features."""
+        return self.features.shape[1] if isinstance(self.features, Tensor) else self.features.shape.numel()
+
+    def to(self, device: torch.device) -> "RowStore":
+        """Make a table resident on a device. A data set stays where it is."""
+        if not isinstance(self.features, Tensor):
+            return self
+        moved = {name: getattr(self, name).to(device) for name in ("features", "targets", "groups")}
+        return replace(self, **moved)
+
+    def gather(self, positions: np.ndarray) -> Rows:
+        """Gather the rows at an array of positions, masking `PADDING`."""
+        places = torch.from_numpy(np.ascontiguousarray(positions))
+        if self.targets.is_cuda:
+            places = places.pin_memory().to(self.targets.device, non_blocking=True)
+        mask = places != PADDING
+        if isinstance(self.features, Tensor):
+            features = self.features.index_select(0, (places % len(self.features)).view(-1))
+        else:
+            features = self.features.gather(places.view(-1))
+        return Rows(features.unflatten(0, places.shape), self.targets[places], self.groups[places], mask)

@@ -1,0 +1,178 @@
+"""A table with the roles of its columns: tasks, labels, groups and features."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from lightning_fairmeta.data.encoding import Encoder
+from lightning_fairmeta.data.kinds import KINDS, Kind, detect_kind
+from lightning_fairmeta.data.labels import Labels
+from lightning_fairmeta.data.reading import TableLike, read_table
+from lightning_fairmeta.data.schema import Schema
+from lightning_fairmeta.data.store import DatasetFeatures, RowStore
+from lightning_fairmeta.data.values import MISSING, code_columns, find_columns, normalise
+from lightning_fairmeta.datasets import BUILT_IN, BuiltIn
+from lightning_fairmeta.errors import InputError, check_choice, listing, notify
+
+# NA is also Namibia, North America and any number of sites.
+_NO_TASK = MISSING - {"na"}
+
+
+@dataclass(frozen=True)
+class Roles:
+    """What the user said about the columns."""
+
+    task: Sequence[Any]
+    target: Any
+    positive: Any
+    sensitive: Sequence[Any]
+    drop: Sequence[Any] = ()
+    kinds: Mapping[Any, Kind] = field(default_factory=dict)
+
+    def completed_by(self, built_in: BuiltIn) -> "Roles":
+        """Fill in what was left unsaid from a built-in data set."""
+        sensitive = self.sensitive or [built_in.sensitive]
+        revealed = any(normalise(name) in built_in.protected for name in sensitive)
+        return replace(
+            self,
+            task=self.task or built_in.task,
+            target=built_in.target if self.target is None else self.target,
+            positive=built_in.positive if self.positive is None and self.target is None else self.positive,
+            sensitive=sensitive,
+            drop=[*self.drop, *(built_in.protected if revealed else ())],
+        )
+
+
+def built_in_named(table: TableLike) -> BuiltIn | None:
+    """Give the built-in data set of that name, if there is one."""
+    return BUILT_IN.get(table) if isinstance(table, str) else None
+
+
+class TaskTable:
+    """The rows that have a task, a label and a group. ``dataset`` supplies the features where there is one.
+
+    Attributes:
+        task_keys: Of every task that the table names, whether or not any of its rows is usable.
+        incomplete: For each task, how many of its rows lack a label or a group.
+    """
+
+    def __init__(self, table: TableLike, roles: Roles, dataset: Any = None) -> None:
+        built_in = built_in_named(table)
+        frame = built_in.load() if built_in else read_table(table)
+        roles = roles.completed_by(built_in) if built_in else roles
+        self.roles = roles = _resolve(frame, roles)
+        # The gaps and rare values of a built-in set are documented, and nothing that its user could mend.
+        self.quiet = built_in is not None
+        self.dataset = dataset
+        if frame.empty:
+            raise InputError("The table has no rows.")
+
+        tasks = code_columns(frame, roles.task, _NO_TASK)
+        groups = code_columns(frame, roles.sensitive)
+        self.labels = Labels.fit(frame[roles.target], roles.positive)
+        targets = self.labels.transform(frame[roles.target])
+        columns = [(roles.task, tasks.codes), ([roles.target], targets), (roles.sensitive, groups.codes)]
+        usable = np.logical_and.reduce([codes >= 0 for _, codes in columns])
+        for names, codes in columns:
+            if (codes < 0).any() and not self.quiet:
+                notify_left_out(frame.index[codes < 0], names)
+
+        self.positions = np.flatnonzero(usable)
+        self.frame = frame if usable.all() else frame.iloc[self.positions]
+        self.task_keys, self.task_names, self.tasks = tasks.keys, tasks.names, tasks.codes[usable]
+        self.incomplete = np.bincount(tasks.codes[~usable & (tasks.codes >= 0)], minlength=len(tasks.keys))
+        self.targets, self.groups = targets[usable], groups.select(self.positions)
+        if len(self.groups.keys) < 2:
+            raise InputError(
+                f"The protected column {listing(roles.sensitive)} holds only one group: "
+                f"{listing(self.groups.names) or 'none'}. Fairness compares two or more; check sensitive=."
+            )
+
+    @cached_property
+    def counts(self) -> np.ndarray:
+        """The number of rows by (task, label, group)."""
+        shape = (len(self.task_keys), 2, len(self.groups.keys))
+        return np.bincount(self.cells, minlength=np.prod(shape)).reshape(shape)
+
+    @property
+    def cells(self) -> np.ndarray:
+        """Each row's place in the flattened `counts`."""
+        return (self.tasks * 2 + self.targets) * len(self.groups.keys) + self.groups.codes
+
+    @cached_property
+    def kinds(self) -> dict[Any, Kind]:
+        """The feature columns with their kinds."""
+        roles = self.roles
+        taken = {*roles.task, roles.target, *roles.sensitive, *roles.drop}
+        names = [name for name in self.frame.columns if name not in taken]
+        kinds = {name: roles.kinds.get(name) or detect_kind(self.frame[name]) for name in names}
+        if dates := [name for name, kind in kinds.items() if kind == "date" and name not in roles.kinds]:
+            notify(f"The dates in {listing(dates)} count as a number of days. Leave them out with drop= if unwanted.")
+        return kinds
+
+    def fit_schema(self, rows: np.ndarray) -> Schema:
+        """Describe the table, learning the encoder from the given rows alone."""
+        encoder = None
+        if self.dataset is None:
+            encoder = Encoder.fit(self.frame, self.kinds, rows)
+            if not encoder.width:
+                raise InputError(
+                    f"No feature is left: the table's columns are {listing(self.frame.columns)}. "
+                    "Add columns that describe each row, or shorten drop=."
+                )
+        shape = [encoder.width] if encoder else list(DatasetFeatures(self.dataset, self.positions).shape)
+        sensitive = [str(name) for name in self.roles.sensitive]
+        return Schema(shape, self.groups.keys, self.groups.names, sensitive, self.labels, encoder)
+
+    def encode(self, schema: Schema) -> RowStore:
+        """Encode every row as a model with that schema expects it."""
+        self._check_fits(schema)
+        if self.dataset is not None:
+            features: np.ndarray | DatasetFeatures = DatasetFeatures(self.dataset, self.positions)
+        else:
+            assert schema.encoder
+            features = schema.encoder.transform(self.frame, self.quiet)
+        return RowStore.build(features, self.targets, self.groups.recode(schema.group_keys))
+
+    def _check_fits(self, schema: Schema) -> None:
+        if (schema.encoder is None) != (self.dataset is not None):
+            was, now = ("a table", "a data set") if schema.encoder else ("tensors", "a table")
+            raise InputError(f"The model was fitted on {was}, but this is {now}. Give it data of the same kind.")
+        if schema.labels and self.labels.transform(pd.Series(schema.labels.positive)).min() < 1:
+            raise InputError(
+                f"The model's favourable label is {listing(schema.labels.positive)}, but this data's is "
+                f"{listing(self.labels.positive)}. Give the same positive= as in training."
+            )
+        if unknown := self.groups.outside(schema.group_keys):
+            raise InputError(
+                f"The data holds the groups {listing(unknown)}, but the model was fitted on "
+                f"{listing(schema.group_names)}. Give the same sensitive= as in training, or fit a new model."
+            )
+
+
+def notify_left_out(index: pd.Index, columns: Sequence[Any]) -> None:
+    """Count and name the rows that lack a value which they need."""
+    notify(
+        f"{len(index):,} rows have no value in {listing(columns)} and are left out: "
+        f"those at index {listing(index[:1000], 5) if len(index) <= 1000 else listing(index[:5]) + ' and more'}."
+    )
+
+
+def _resolve(frame: pd.DataFrame, roles: Roles) -> Roles:
+    """Put the table's own headers in place of the user's spelling of them."""
+    given = {"task": roles.task, "target": [] if roles.target is None else [roles.target], "sensitive": roles.sensitive}
+    if unsaid := [f"{role}=" for role, names in given.items() if not names]:
+        raise InputError(f"Give {' and '.join(unsaid)}. The table's columns are {listing(frame.columns, 30)}.")
+    found = {role: find_columns(frame, names, f"{role}=") for role, names in given.items()}
+    named = [name for names in found.values() for name in names]
+    if twice := [name for name in dict.fromkeys(named) if named.count(name) > 1]:
+        raise InputError(f"Column {listing(twice)} has more than one role. task, target and sensitive must differ.")
+    for name, kind in roles.kinds.items():
+        check_choice(f"kinds[{name!r}]", kind, KINDS)
+    kinds = dict(zip(find_columns(frame, list(roles.kinds), "kinds="), roles.kinds.values(), strict=True))
+    drop = find_columns(frame, roles.drop, "drop=")
+    return Roles(found["task"], found["target"][0], roles.positive, found["sensitive"], drop, kinds)

@@ -1,0 +1,117 @@
+"""When two cells hold the same value, and when a cell holds none."""
+
+import re
+import unicodedata
+from collections.abc import Collection, Iterable, Sequence
+from difflib import get_close_matches
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from lightning_fairmeta.errors import InputError, listing
+
+MISSING = frozenset({"", "?", "na", "n/a", "n.a.", "nan", "null", "#n/a", "<na>", "nat", "\\n"})
+_WHOLE_WITH_DECIMALS = re.compile(r"(-?\d+)\.0*")
+_JOINT = "\x1f"
+
+
+def normalise(value: Any) -> str:
+    """Give the text by which a value is compared: letter case, spacing and a trailing ``.0`` do not count.
+
+    >>> normalise(" YES "), normalise(1.0), normalise("1.0"), normalise("007")
+    ('yes', '1', '1', '007')
+    """
+    if isinstance(value, float | np.floating) and float(value).is_integer():
+        return str(int(value))
+    text = " ".join(unicodedata.normalize("NFC", str(value)).split()).casefold()
+    whole = _WHOLE_WITH_DECIMALS.fullmatch(text)
+    return whole[1] if whole else text
+
+
+def plain(value: Any) -> str | int | float | bool:
+    """Give a value in a form that JSON holds, as it would be shown."""
+    if isinstance(value, bool | np.bool_):
+        return bool(value)
+    if isinstance(value, int | float | np.number):
+        return int(value) if float(value).is_integer() else float(value)
+    return " ".join(str(value).split())
+
+
+def as_list(value: Any) -> list[Any]:
+    """Read an argument that is one value, several or None."""
+    if value is None:
+        return []
+    return list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+
+
+class Coded(NamedTuple):
+    """A column as integer codes, -1 where missing, into its sorted normalised ``keys`` and their ``names``."""
+
+    codes: np.ndarray
+    keys: list[str]
+    names: list[Any]
+
+    def recode(self, keys: Sequence[str], unknown: int = -1) -> np.ndarray:
+        """Give codes into another list of keys. Missing stays -1."""
+        places = {key: place for place, key in enumerate(keys)}
+        return np.array([*(places.get(key, unknown) for key in self.keys), -1])[self.codes]
+
+    def outside(self, keys: Collection[str]) -> list[Any]:
+        """Name the values that are not among some keys."""
+        known = set(keys)
+        return [name for key, name in zip(self.keys, self.names, strict=True) if key not in known]
+
+    def select(self, rows: np.ndarray) -> "Coded":
+        """Keep some rows, none of them missing, and only the values that they hold."""
+        used, codes = np.unique(self.codes[rows], return_inverse=True)
+        return Coded(codes, [self.keys[code] for code in used], [self.names[code] for code in used])
+
+
+def code_column(column: pd.Series, missing: Collection[str] = MISSING) -> Coded:
+    """Code a column. Each value is named as it was first spelled."""
+    try:
+        codes, spellings = pd.factorize(column)
+    except TypeError as error:
+        raise InputError(
+            f"Column {column.name!r} holds lists or other containers. Give one value a cell, or put it in drop=."
+        ) from error
+    keys = [normalise(spelling) for spelling in spellings]
+    first = dict(zip(keys[::-1], list(spellings)[::-1], strict=True))
+    kept = sorted(key for key in first if key not in missing)
+    return Coded(Coded(codes, keys, []).recode(kept), kept, [plain(first[key]) for key in kept])
+
+
+def code_columns(table: pd.DataFrame, names: Sequence[Any], missing: Collection[str] = MISSING) -> Coded:
+    """Code the combinations of some columns that occur. A row that lacks one of them is missing."""
+    joint = code_column(table[names[0]], missing)
+    for name in names[1:]:
+        other = code_column(table[name], missing)
+        present = (joint.codes >= 0) & (other.codes >= 0)
+        used, inverse = np.unique(joint.codes[present] * len(other.keys) + other.codes[present], return_inverse=True)
+        codes = np.full(len(table), -1)
+        codes[present] = inverse
+        pairs = [divmod(int(code), len(other.keys)) for code in used]
+        joint = Coded(
+            codes,
+            [joint.keys[left] + _JOINT + other.keys[right] for left, right in pairs],
+            [f"{joint.names[left]} / {other.names[right]}" for left, right in pairs],
+        )
+    return joint
+
+
+def joint_key(name: Any) -> str:
+    """Give the key of a name from `code_columns`, or of a sequence of its parts."""
+    return _JOINT.join(normalise(part) for part in as_list(name))
+
+
+def find_columns(table: pd.DataFrame, names: Sequence[Any], role: str) -> list[Any]:
+    """Give the table's own headers for some names, whatever their letter case and spacing."""
+    headers = {normalise(header): header for header in table.columns}
+    if absent := [name for name in names if normalise(name) not in headers]:
+        close = get_close_matches(normalise(absent[0]), headers, n=1)
+        hint = f" Did you mean {headers[close[0]]!r}?" if close else ""
+        raise InputError(
+            f"The table has no column {listing(absent)} for {role}.{hint} Its columns are {listing(table.columns, 30)}."
+        )
+    return [headers[normalise(name)] for name in names]
