@@ -1,0 +1,1 @@
+"""Ways to run the inner loop. All give the same numbers."""

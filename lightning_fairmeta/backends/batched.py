@@ -1,0 +1,86 @@
+"""Runs any network with a set of weights for each task."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, nn
+from torch.func import functional_call, vmap
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
+
+from lightning_fairmeta.errors import InputError, notify
+from lightning_fairmeta.functional.inner_loop import Weights
+from lightning_fairmeta.functional.networks import as_logits
+
+_VALUES_AT_ONCE = 2**21
+
+
+class BatchedNetwork:
+    """A network as a function from weights and features, each with a leading axis of tasks, to logits.
+
+    Call it inside `differentiable`.
+    """
+
+    def __init__(self, network: nn.Module) -> None:
+        for name, module in network.named_modules():
+            if isinstance(module, _BatchNorm) and not module.track_running_stats:
+                raise InputError(
+                    f"The layer {name!r} has track_running_stats=False, so a row's score would depend on the other "
+                    "rows and on padding. Use track_running_stats=True, LayerNorm or GroupNorm."
+                )
+        self.network = network
+        self._norms = [module for module in network.modules() if isinstance(module, _NormBase)]
+        # vmap has no rule for recurrent layers.
+        self._one_by_one = any(isinstance(module, nn.RNNBase | nn.RNNCellBase) for module in network.modules())
+
+    @contextmanager
+    def differentiable(self) -> Iterator[None]:
+        """Select kernels that have second derivatives, and hold normalisation to its stored statistics.
+
+        Statistics of the batch would tie a row's score to its neighbours, and carry one task into the next.
+        """
+        learning = [module for module in self._norms if module.training]
+        fastpath, cudnn = torch.backends.mha.get_fastpath_enabled(), torch.backends.cudnn.enabled
+        try:
+            for module in learning:
+                module.training = False
+            torch.backends.mha.set_fastpath_enabled(False)
+            torch.backends.cudnn.enabled = cudnn and not self._one_by_one
+            with sdpa_kernel(SDPBackend.MATH):
+                yield
+        finally:
+            torch.backends.cudnn.enabled = cudnn
+            torch.backends.mha.set_fastpath_enabled(fastpath)
+            for module in learning:
+                module.training = True
+
+    def __call__(self, weights: Weights, features: Tensor) -> Tensor:
+        if self._one_by_one:
+            return self._loop(weights, features)
+        try:
+            return vmap(self._one_task, randomness="different")(weights, features)
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError as error:
+            reason = str(error).splitlines()[0]
+        # A fault of the network itself comes up again here, with a plain traceback.
+        logits = self._loop(weights, features)
+        self._one_by_one = True
+        notify(f"torch.func.vmap cannot run this network, so tasks adapt one at a time, which is slower: {reason}")
+        return logits
+
+    def score(self, weights: Weights, features: Tensor) -> Tensor:
+        """Give logits without a graph, some rows at a time."""
+        rows = max(1, _VALUES_AT_ONCE // max(1, features[:, :1].numel()))
+        with torch.no_grad(), self.differentiable():
+            return torch.cat([self(weights, part) for part in features.split(rows, dim=1)], dim=1)
+
+    def _one_task(self, weights: Weights, features: Tensor) -> Tensor:
+        logits = as_logits(functional_call(self.network, weights, (features,)), len(features))
+        # Under mixed precision the loss and the multipliers still get full precision.
+        return logits.to(torch.promote_types(logits.dtype, torch.float32))
+
+    def _loop(self, weights: Weights, features: Tensor) -> Tensor:
+        tasks = zip(features, *weights.values(), strict=True)
+        return torch.stack([self._one_task(dict(zip(weights, own, strict=True)), rows) for rows, *own in tasks])

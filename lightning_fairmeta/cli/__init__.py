@@ -1,0 +1,56 @@
+"""The ``fairmeta`` command. A subcommand's module is imported only when it runs, so that ``--help`` is quick."""
+
+import argparse
+import logging
+import sys
+import warnings
+from collections.abc import Sequence
+from importlib import import_module
+from typing import Any
+
+from lightning_fairmeta import __version__
+
+_COMMANDS = {
+    "fit": ("training", "meta-train a model on a table's training tasks"),
+    "validate": ("training", "score a checkpoint on the validation tasks"),
+    "test": ("training", "score a checkpoint on the test tasks"),
+}
+
+
+def main(args: Sequence[str] | None = None) -> None:
+    """Run a subcommand. A user's mistake ends with one message and status 2."""
+    arguments = list(sys.argv[1:] if args is None else args)
+    parser = argparse.ArgumentParser(
+        prog="fairmeta",
+        description="Fair learning from little data.",
+        epilog="fairmeta COMMAND --help lists a command's options.",
+    )
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, (_, summary) in _COMMANDS.items():
+        commands.add_parser(name, help=summary)
+    command = parser.parse_args(arguments[:1]).command
+
+    from lightning_fairmeta.errors import DivergedError, InputError
+
+    module = import_module(f"{__name__}.{_COMMANDS[command][0]}")
+    try:
+        with warnings.catch_warnings():
+            _keep_output_useful()
+            module.run(arguments)
+    except (InputError, DivergedError, OSError) as error:
+        print(f"fairmeta: error: {error}", file=sys.stderr)
+        raise SystemExit(1 if isinstance(error, DivergedError) else 2) from None
+
+
+def _keep_output_useful() -> None:
+    def show(message: Any, *_: Any, **__: Any) -> None:
+        print(f"fairmeta: warning: {message}", file=sys.stderr)
+
+    warnings.showwarning = show
+    # Lightning trips a deprecation inside torch, and its notices list absent hardware and other products.
+    warnings.filterwarnings("ignore", message=".*LeafSpec")
+    warnings.filterwarnings("ignore", message=".*`tensorboardX` has been removed")
+    warnings.filterwarnings("ignore", message="The dirpath has changed")
+    for name in ("pytorch_lightning", "lightning.pytorch", "lightning_fabric", "lightning.fabric"):
+        logging.getLogger(name).setLevel(logging.WARNING)

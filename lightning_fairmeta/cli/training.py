@@ -1,0 +1,106 @@
+"""``fairmeta fit | validate | test``, on LightningCLI."""
+
+import itertools
+import json
+import sys
+import warnings
+from pathlib import Path
+from typing import Any, NoReturn
+
+from pytorch_lightning import LightningModule, Trainer
+from pytorch_lightning.cli import LightningArgumentParser, LightningCLI, SaveConfigCallback
+
+import lightning_fairmeta
+from lightning_fairmeta.data.module import EpisodicDataModule
+from lightning_fairmeta.errors import InputError
+from lightning_fairmeta.methods import checkpoints
+from lightning_fairmeta.methods.base import MetaLearner
+
+_DEFAULT_METHOD = "PDFM"
+
+
+class Parser(LightningArgumentParser):
+    """Reports a mistake without the page of usage before it."""
+
+    def error(self, message: str, ex: Exception | None = None) -> NoReturn:
+        if not self.exit_on_error:
+            super().error(message, ex)
+        print(f"fairmeta: error: {message}", file=sys.stderr)
+        raise SystemExit(2)
+
+
+class _SaveConfig(SaveConfigCallback):
+    """Saves a fit's settings beside its logs, and never over another file."""
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        folder = Path(trainer.log_dir or trainer.default_root_dir)
+        if stage == "fit" and trainer.is_global_zero:
+            folder.mkdir(parents=True, exist_ok=True)
+            names = itertools.chain(["config.yaml"], (f"config-{number}.yaml" for number in itertools.count(1)))
+            self.path = next(folder / name for name in names if not (folder / name).exists())
+            self.parser.save(self.config, self.path, multifile=False)
+
+    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        saved = getattr(trainer.checkpoint_callback, "best_model_path", None)
+        if trainer.is_global_zero and saved:
+            print(f"Score it on unseen tasks with:\n  fairmeta test --config {self.path} --ckpt_path {saved}")
+
+
+class _TrainingCLI(LightningCLI):
+    def __init__(self, arguments: list[str]) -> None:
+        self._arguments = arguments
+        # --model finds a class by its bare name once it has been imported.
+        for name in lightning_fairmeta.__all__:
+            getattr(lightning_fairmeta, name)
+        super().__init__(
+            MetaLearner,
+            EpisodicDataModule,
+            subclass_mode_model=True,
+            save_config_callback=_SaveConfig,
+            seed_everything_default=0,
+            trainer_defaults={"enable_model_summary": False},
+            parser_class=Parser,
+            parser_kwargs={"prog": "fairmeta"},
+            args=arguments,
+            auto_configure_optimizers=False,
+            load_from_checkpoint_support=False,
+        )
+
+    @staticmethod
+    def subcommands() -> dict[str, set[str]]:
+        return {name: skipped for name, skipped in LightningCLI.subcommands().items() if name != "predict"}
+
+    def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        parser.set_defaults({"model": {"class_path": f"lightning_fairmeta.{_DEFAULT_METHOD}"}})
+
+    def _parse_ckpt_path(self) -> None:
+        """Take the model's class and settings from the checkpoint, except those that the user gave."""
+        command, self._checkpoint = self._arguments[0], None
+        path = self.config[command].get("ckpt_path")
+        if path is None and command != "fit":
+            raise InputError(f"Give --ckpt_path: without it, {command} would score a model that was never trained.")
+        if path is None or (command == "fit" and path == "last"):
+            return
+        self._checkpoint = checkpoints.read_file(path)
+        method = checkpoints.read_entry(self._checkpoint)["method"]
+        if method in lightning_fairmeta.__all__:
+            model = {"class_path": f"lightning_fairmeta.{method}", "init_args": self._checkpoint["hyper_parameters"]}
+            self.config = self.parser.parse_args([command, f"--model={json.dumps(model)}", *self._arguments[1:]])
+
+    def instantiate_classes(self) -> None:
+        try:
+            super().instantiate_classes()
+        except Exception as error:
+            # Only constructors run here, so whatever they refuse is a setting.
+            cause: Any = error
+            while cause.__cause__ is not None and not isinstance(cause, InputError):
+                cause = cause.__cause__
+            raise InputError(str(cause)) from error
+        if self._checkpoint is not None:
+            self.model.on_load_checkpoint(self._checkpoint)
+
+
+def run(arguments: list[str]) -> None:
+    """Run the subcommand with which ``arguments`` begins."""
+    warnings.filterwarnings("ignore", message="LightningCLI's args parameter")
+    _TrainingCLI(arguments)

@@ -1,0 +1,42 @@
+import os
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.reference.oracle import import_learn2learn
+
+os.environ.update(MPLBACKEND="Agg", WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", OMP_NUM_THREADS="1")
+# Tests run side by side, and some fork, which OpenMP's threads do not survive.
+torch.set_num_threads(1)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def isolated(tmp_path, monkeypatch):
+    """Run in an empty folder with a fixed seed, and undo what Lightning writes into the environment."""
+    monkeypatch.chdir(tmp_path)
+    torch.manual_seed(0)
+    before = os.environ.copy()
+    yield
+    os.environ.clear()
+    os.environ.update(before)
+
+
+@pytest.fixture
+def learn2learn():
+    if find_spec("learn2learn") is None and not os.environ.get("FAIRMETA_REQUIRE_ORACLE"):
+        pytest.skip("learn2learn is not installed; make test builds it")
+    return import_learn2learn()
+
+
+@pytest.fixture
+def data_folder():
+    if not os.environ.get("FAIRMETA_DATA"):
+        pytest.skip("FAIRMETA_DATA does not name a folder with the publishers' files")
+    return Path(os.environ["FAIRMETA_DATA"])

@@ -1,0 +1,86 @@
+"""Algorithms 1 and 2 of the PDFM paper, one task at a time. It shares no code with the package.
+
+A task's rows are a tuple (x, y, s) without padding, and theta is the list w1, b1, w2, b2, ... of an MLP.
+"""
+
+from dataclasses import dataclass
+
+import torch
+
+
+@dataclass
+class Settings:
+    groups: int = 2
+    c: float = 0.05
+    k: int = 10
+    q: int = 1
+    gamma: float = 0.01
+    alpha: float = 0.01
+    eta: float = 0.001
+    beta: float = 0.08
+    first_order: bool = False
+    probability: bool = False
+
+
+def distance(theta, x):
+    for layer in range(0, len(theta), 2):
+        x = (x.relu() if layer else x) @ theta[layer].T + theta[layer + 1]
+    return x[:, 0]
+
+
+def f(theta, rows):
+    x, y, _ = rows
+    p = torch.sigmoid(distance(theta, x))
+    return -(y * p.log() + (1 - y) * (1 - p).log()).sum() / max(len(y), 1)
+
+
+def g(theta, rows, settings):
+    x, _, groups = rows
+    d = distance(theta, x)
+    d = torch.sigmoid(d) if settings.probability else d
+    values = []
+    for group in [1] if settings.groups == 2 else range(settings.groups):
+        s = (groups == group).double()
+        if s.sum() in (0, len(s)):
+            values.append(torch.zeros((), dtype=torch.float64))
+        else:
+            values.append(((s - s.mean()) * d).mean().abs() - settings.c)
+    return torch.stack(values)
+
+
+def algorithm_1(theta, mu, support, settings, g=g):
+    iterates = []
+    for _ in range(settings.k):
+        for _ in range(settings.q):
+            lagrangian = f(theta, support) + mu @ g(theta, support, settings)
+            slopes = torch.autograd.grad(lagrangian, theta, create_graph=not settings.first_order)
+            theta = [value - settings.gamma * slope for value, slope in zip(theta, slopes, strict=True)]
+        iterates.append([value.detach() for value in theta])
+        average = [sum(values) / len(iterates) for values in zip(*iterates, strict=True)]
+        mu = (mu + settings.alpha * g(average, support, settings)).clamp(min=0)
+    return theta, mu
+
+
+def meta_gradient(theta, mu, tasks, settings, g=g):
+    """Give the gradient of the outer Lagrangian, the mean query violations and the mean query loss."""
+    losses, violations = [], []
+    for support, query in tasks:
+        adapted, _ = algorithm_1(theta, mu, support, settings, g)
+        losses.append(f(adapted, query))
+        violations.append(g(adapted, query, settings))
+    loss, violation = sum(losses) / len(tasks), sum(violations) / len(tasks)
+    return torch.autograd.grad(loss + mu @ violation, theta), violation.detach(), loss.detach()
+
+
+def algorithm_2(theta, mu, batches, settings, g=g):
+    theta = [value.detach().clone().requires_grad_() for value in theta]
+    first, second = [0] * len(theta), [0] * len(theta)
+    for step, tasks in enumerate(batches, 1):
+        slopes, violation, _ = meta_gradient(theta, mu, tasks, settings, g)
+        for place, slope in enumerate(slopes):
+            first[place] = 0.9 * first[place] + 0.1 * slope
+            second[place] = 0.999 * second[place] + 0.001 * slope**2
+            change = first[place] / (1 - 0.9**step) / ((second[place] / (1 - 0.999**step)).sqrt() + 1e-8)
+            theta[place] = (theta[place] - settings.eta * change).detach().requires_grad_()
+        mu = (mu + settings.beta * violation).clamp(min=0)
+    return theta, mu

@@ -1,0 +1,104 @@
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from pytorch_lightning.callbacks import LambdaCallback, ModelCheckpoint
+from torch import nn
+
+from lightning_fairmeta import PDFM
+from tests.helpers import assert_same_state, datamodule, sites, trainer
+
+
+def saved(model, data=None, **options):
+    run = trainer(**options)
+    run.fit(model, data or datamodule())
+    run.save_checkpoint("model.ckpt")
+    return "model.ckpt"
+
+
+def seeded(dropout=False, **options):
+    torch.manual_seed(0)
+    network = nn.Sequential(nn.Linear(5, 6), nn.Dropout(0.3), nn.Linear(6, 1)) if dropout else None
+    return PDFM(network, inner_steps=2, **options)
+
+
+@pytest.mark.parametrize("options", [{"backend": "general"}, {"dropout": True}], ids=str)
+@pytest.mark.parametrize("stop", [3, 4, 6])
+def test_a_resumed_run_ends_like_an_unbroken_one(stop, options):
+    unbroken = seeded(**options)
+    trainer(max_steps=11).fit(unbroken, datamodule())
+    path = saved(seeded(**options), max_steps=stop)
+    resumed = seeded(**options)
+    torch.manual_seed(99)
+    trainer(max_steps=11).fit(resumed, datamodule(), ckpt_path=path)
+    assert_same_state(resumed, unbroken)
+
+
+def test_checkpoints_written_during_a_run_resume_exactly():
+    unbroken = seeded()
+    keep = [ModelCheckpoint("steps", every_n_train_steps=3, save_top_k=-1), ModelCheckpoint("epochs", save_top_k=-1)]
+    trainer(max_steps=10, enable_checkpointing=True, callbacks=keep).fit(unbroken, datamodule())
+    for path in ("steps/epoch=1-step=6.ckpt", "epochs/epoch=1-step=8.ckpt"):
+        resumed = seeded()
+        trainer(max_steps=10).fit(resumed, datamodule(), ckpt_path=path)
+        assert_same_state(resumed, unbroken)
+
+
+def test_a_checkpoint_alone_gives_the_models_results():
+    model = PDFM(hidden=np.array([7, 3]), inner_lr=np.float32(0.25), inner_steps=np.int64(2), group_aware=True)
+    path, expected = saved(model, max_steps=2), trainer().test(model, datamodule())
+    assert torch.load(path, weights_only=True)["fairmeta"]["format_version"] == 1
+    assert trainer().test(PDFM.load_from_checkpoint(path), datamodule()) == expected
+    with pytest.raises(ValueError, match="learned from"):
+        trainer().test(PDFM.load_from_checkpoint(path), datamodule(test_tasks=7, val_tasks=0))
+
+
+def test_a_checkpoint_holds_no_row_and_no_task_name():
+    table = sites().assign(person=[f"person-{number}" for number in range(720)])
+    with pytest.warns(UserWarning, match="'person'"):
+        checkpoint = torch.load(saved(PDFM(), datamodule(table)), weights_only=True)
+    numbers = []
+    text = json.dumps(checkpoint, default=lambda tensor: numbers.append(tensor.numel()))
+    assert "site-" not in text
+    assert "person-" not in text
+    assert not any(str(value)[:10] in text for value in table["skill"])
+    weights = sum(tensor.numel() for tensor in checkpoint["state_dict"].values())
+    assert sum(numbers) < 3 * weights + 10, "only the weights and Adam's two moments"
+
+
+def test_a_users_network_and_constraint_must_be_handed_back():
+    def constraint(logits, rows):
+        return logits[:, :3], rows.mask[:, :3]
+
+    model = PDFM(nn.Linear(5, 1), constraint=constraint)
+    path = saved(model)
+    with pytest.raises(ValueError, match="Hand it back with network="):
+        PDFM.load_from_checkpoint(path)
+    with pytest.raises(ValueError, match="Hand it back with constraint="):
+        PDFM.load_from_checkpoint(path, network=nn.Linear(5, 1))
+    assert_same_state(PDFM.load_from_checkpoint(path, network=nn.Linear(5, 1), constraint=constraint), model)
+
+
+def test_a_newer_format_is_refused():
+    checkpoint = torch.load(saved(PDFM()))
+    checkpoint["fairmeta"]["format_version"] += 1
+    torch.save(checkpoint, "newer.ckpt")
+    with pytest.raises(ValueError, match="Upgrade lightning-fairmeta"):
+        PDFM.load_from_checkpoint("newer.ckpt")
+
+
+@pytest.mark.parametrize("log_every_n_steps", [1, 1000], ids=["when logging", "before saving"])
+def test_a_loss_that_is_not_finite_stops_the_run_and_the_last_good_checkpoint_stays(log_every_n_steps):
+    def poison(run, model, batch, _):
+        if run.global_step == 4:
+            batch.query.features[0, 0] = torch.nan
+
+    callbacks = [LambdaCallback(on_train_batch_start=poison), ModelCheckpoint("kept", every_n_train_steps=3)]
+    run = trainer(max_steps=20, enable_checkpointing=True, callbacks=callbacks, log_every_n_steps=log_every_n_steps)
+    with pytest.raises(RuntimeError, match=f"not finite by step {5 if log_every_n_steps == 1 else 6}"):
+        run.fit(PDFM(), datamodule(steps_per_epoch=50))
+    (path,) = Path("kept").iterdir()
+    assert path.name == "epoch=0-step=3.ckpt"
+    assert all(weight.isfinite().all() for weight in PDFM.load_from_checkpoint(path).parameters())
