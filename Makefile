@@ -1,0 +1,31 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/pip install --quiet --constraint constraints.txt
+
+.PHONY: install demo test lint check
+
+install: .venv/.installed
+
+.venv/.installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(PIP) --editable ".[tables,dev]"
+	touch $@
+
+# The tests' outside oracle. Its published C sources no longer compile, and build_ext writes them anew.
+.venv/.learn2learn: | .venv/.installed
+	$(PIP) --no-cache-dir --no-deps --use-pep517 --config-settings=--build-option=build_ext learn2learn==0.2.0 \
+		&& touch $@ || echo "learn2learn did not build (it needs a C compiler), so its tests will be skipped."
+
+demo: install
+	$(BIN)/python examples/demo.py
+
+test: install .venv/.learn2learn
+	$(BIN)/pytest --numprocesses 2
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+check: lint test
