@@ -171,3 +171,20 @@ def test_a_mistake_is_named_before_training(table, options, message):
 def test_a_data_set_needs_one_value_for_each_item():
     with pytest.raises(ValueError, match="groups has 2 values, but the data set has 3"):
         EpisodicDataModule.from_dataset(torch.zeros(3, 1), tasks=[0] * 3, targets=[0] * 3, groups=[0, 1])
+
+
+def test_steering_changes_the_mix_of_groups_and_nothing_else():
+    table, data = numbered((3000, 3000, 9), val_tasks=0, test_tasks=0, steps_per_epoch=60)
+    plain, steered = data.train_dataloader(), data.train_dataloader()
+    steered.steer(np.array([[1, 1], [1, 4]]))
+    natural, rows = ([support + query for support, query in drawn(loader)] for loader in (plain, steered))
+    for before, after in zip(natural, rows, strict=True):
+        assert len(set(after)) == len(after)
+        assert table[["site", "outcome"]].values[before].tolist() == table[["site", "outcome"]].values[after].tolist()
+
+    seen = table.iloc[np.concatenate(natural)]
+    np.testing.assert_allclose(plain.cell_shares, pd.crosstab(seen.outcome, seen.sex, normalize=True), atol=0.015)
+    seen = table.iloc[np.concatenate(rows)].query("site != 'site-2'")
+    weighted = pd.crosstab(table.outcome, table.sex) * [[1, 1], [1, 4]]
+    expected = weighted.div(weighted.sum(axis=1), axis=0)
+    np.testing.assert_allclose(pd.crosstab(seen.outcome, seen.sex, normalize="index"), expected, atol=0.02)

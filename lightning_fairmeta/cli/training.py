@@ -50,8 +50,9 @@ class _TrainingCLI(LightningCLI):
     def __init__(self, arguments: list[str]) -> None:
         self._arguments = arguments
         # --model finds a class by its bare name once it has been imported.
-        for name in lightning_fairmeta.__all__:
-            getattr(lightning_fairmeta, name)
+        for name, home in lightning_fairmeta._HOMES.items():
+            if home.startswith("methods."):
+                getattr(lightning_fairmeta, name)
         super().__init__(
             MetaLearner,
             EpisodicDataModule,

@@ -3,6 +3,7 @@
 They are no DataLoaders: Lightning would rebuild their samplers under DDP, and pad evaluation with repeats.
 """
 
+from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -10,18 +11,26 @@ import numpy as np
 import pandas as pd
 
 from lightning_fairmeta.data.sampling import Draw, TrainingSampler
+from lightning_fairmeta.data.steering import redraw
 from lightning_fairmeta.data.store import PADDING, RowStore
 from lightning_fairmeta.data.table import TaskTable
 from lightning_fairmeta.functional.episodes import Episodes, Rows
 
 _VALUES_AT_ONCE = 2**21
+_STEERED_STEPS_AT_ONCE = 8
+# Streams of random numbers beside those of the three splits.
+_STEERING_STREAM, _PROBE_STREAM = 3, 4
 
 
 class TrainingLoader:
-    """Yields an epoch of batches, and new ones each time. Processes divide each step's episodes among them."""
+    """Yields an epoch of batches, and new ones each time. Processes divide each step's episodes among them.
+
+    FairBatch knows it by `steer`, `probe`, `cell_shares` and `group_names`.
+    """
 
     def __init__(
         self,
+        table: TaskTable,
         store: RowStore,
         sampler: TrainingSampler,
         tasks_per_batch: int,
@@ -30,24 +39,63 @@ class TrainingLoader:
         processes: int = 1,
         steps_done: int = 0,
     ) -> None:
-        self.store, self.sampler, self.steps = store, sampler, steps
+        self.table, self.store, self.sampler, self.steps = table, store, sampler, steps
         self._own = rank * tasks_per_batch + np.arange(tasks_per_batch)
         self._stride = processes * tasks_per_batch
         self._drawn = steps_done * self._stride
+        self._weights: np.ndarray | None = None
+        self._ready: deque[Episodes] = deque()
 
     def __len__(self) -> int:
         return self.steps
 
     def __iter__(self) -> Iterator[Episodes]:
-        # Gathering several steps at once spreads the cost of each call over them.
-        ahead = max(1, _VALUES_AT_ONCE // 8 // (len(self._own) * 6 * self.sampler.shots * self.store.row_size))
-        for done in range(0, self.steps, ahead):
-            numbers = self._drawn + self._stride * np.arange(min(ahead, self.steps - done))[:, None] + self._own
-            halves = [self.store.gather(rows) for rows in self.sampler.draw(numbers.ravel())]
-            steps = [zip(*(part.split(len(self._own)) for part in rows), strict=True) for rows in halves]
-            for support, query in zip(*steps, strict=True):
-                self._drawn += self._stride
-                yield Episodes(Rows(*support), Rows(*query))
+        for left in range(self.steps, 0, -1):
+            if not self._ready:
+                self._gather_ahead(left)
+            self._drawn += self._stride
+            yield self._ready.popleft()
+
+    def _gather_ahead(self, most: int) -> None:
+        """Gather several steps at once, which spreads the cost of each call over them."""
+        size = len(self._own)
+        steps = min(most, max(1, _VALUES_AT_ONCE // 8 // (size * 6 * self.sampler.shots * self.store.row_size)))
+        if self._weights is not None:
+            steps = min(steps, _STEERED_STEPS_AT_ONCE)
+        numbers = (self._drawn + self._stride * np.arange(steps)[:, None] + self._own).ravel()
+        positions = self.sampler.draw(numbers)
+        if self._weights is not None:
+            keys = [[self.sampler.seed, _STEERING_STREAM, number] for number in numbers.tolist()]
+            positions = redraw(self.sampler.index, positions, self.table.cells, self._weights, keys)
+        support, query = (zip(*(part.split(size) for part in rows), strict=True) for rows in self._gather(positions))
+        self._ready.extend(Episodes(Rows(*one), Rows(*other)) for one, other in zip(support, query, strict=True))
+
+    def _gather(self, positions: np.ndarray) -> Episodes:
+        return Episodes(*(self.store.gather(half) for half in np.split(positions, [2 * self.sampler.shots], axis=1)))
+
+    @property
+    def group_names(self) -> list[Any]:
+        """The groups, in the order of their codes in a batch."""
+        return self.store.group_names
+
+    @property
+    def cell_shares(self) -> np.ndarray:
+        """The share of each (label, group) among the rows of unsteered episodes."""
+        shares = np.zeros((2, len(self.group_names)))
+        shares[:, self.store.group_codes] = self.sampler.cell_shares()
+        return shares
+
+    def steer(self, weights: np.ndarray | None) -> None:
+        """From the next batch on, draw a row in proportion to the positive weight of its (label, group).
+
+        The tasks and each row's label stay as they would have been.
+        """
+        self._weights = None if weights is None else np.asarray(weights, dtype=float)[:, self.store.group_codes]
+        self._ready.clear()
+
+    def probe(self, number: int, episodes: int) -> Episodes:
+        """Give unsteered episodes of the training tasks to measure on, the same on every process."""
+        return self._gather(self.sampler.draw_apart([_PROBE_STREAM, number], episodes))
 
     def state_dict(self) -> dict[str, int]:
         """Give the number of episodes that all processes have used. Lightning keeps it in its checkpoints."""
@@ -55,6 +103,7 @@ class TrainingLoader:
 
     def load_state_dict(self, state: dict[str, int]) -> None:
         self._drawn = state["episodes"]
+        self._ready.clear()
 
 
 def _padded(rows: Sequence[np.ndarray], width: int = 1) -> np.ndarray:

@@ -167,7 +167,13 @@ class EpisodicDataModule(LightningDataModule):
         sampler = TrainingSampler(self._index, self._tasks("train"), self.shots, self.balance_classes, self.seed)
         steps_done = self.trainer.global_step if self.trainer and self.trainer.state.fn == "fit" else 0
         return TrainingLoader(
-            self._store(), sampler, self.tasks_per_batch, self.steps_per_epoch, *self._process(), steps_done
+            self._table,
+            self._store(),
+            sampler,
+            self.tasks_per_batch,
+            self.steps_per_epoch,
+            *self._process(),
+            steps_done,
         )
 
     def val_dataloader(self) -> EvaluationLoader | list[Any]:

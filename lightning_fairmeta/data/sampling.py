@@ -52,18 +52,29 @@ class TrainingSampler:
     def __init__(self, index: TaskIndex, tasks: np.ndarray, shots: int, balance_classes: bool, seed: int) -> None:
         self.index, self.tasks, self.shots, self.seed = index, tasks, shots, seed
         self.starts, self.sizes = index.strata(balance_classes)
+        self.chances: np.ndarray | None = None
         self._last: tuple[int, np.ndarray] | None = None
 
-    def draw(self, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Give the positions of the support and the query rows of some episodes, in rising order of number."""
+    def draw(self, numbers: np.ndarray) -> np.ndarray:
+        """Give the positions of the rows, support first, of some episodes in rising order of number."""
         blocks, places = np.divmod(numbers, _BLOCK)
-        rows = np.concatenate([self._block(int(block))[places[blocks == block]] for block in np.unique(blocks)])
-        return rows[:, : 2 * self.shots], rows[:, 2 * self.shots :]
+        return np.concatenate([self._block(int(block))[places[blocks == block]] for block in np.unique(blocks)])
+
+    def draw_apart(self, key: list[int], episodes: int) -> np.ndarray:
+        """Draw episodes from the generator of ``key``."""
+        generator = np.random.default_rng([self.seed, *key])
+        return self._rows(generator.choice(self.tasks, episodes, p=self.chances), generator)
+
+    def cell_shares(self) -> np.ndarray:
+        """Give the expected share of each (label, group) among the rows of episodes."""
+        sizes = self.sizes[self.tasks]
+        drawn = sum(episode_sizes(sizes, self.shots)) / np.maximum(sizes, 1)
+        expected = np.average(self.index.counts[self.tasks] * drawn[..., None], axis=0, weights=self.chances)
+        return expected / expected.sum()
 
     def _block(self, block: int) -> np.ndarray:
         if self._last is None or self._last[0] != block:
-            generator = np.random.default_rng([self.seed, SPLITS.index("train"), block])
-            self._last = block, self._rows(generator.choice(self.tasks, _BLOCK), generator)
+            self._last = block, self.draw_apart([SPLITS.index("train"), block], _BLOCK)
         return self._last[1]
 
     def _rows(self, tasks: np.ndarray, generator: np.random.Generator) -> np.ndarray:

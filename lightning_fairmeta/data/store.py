@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_fairmeta.data.schema import Schema
+from lightning_fairmeta.data.values import Coded
 from lightning_fairmeta.errors import InputError
 from lightning_fairmeta.functional.episodes import Rows
 
@@ -61,9 +63,14 @@ class RowStore:
     features: Tensor | DatasetFeatures
     targets: Tensor
     groups: Tensor
+    group_names: list[Any]
+    group_codes: list[int]
+    """The model's code for each of the table's groups."""
 
     @classmethod
-    def build(cls, features: np.ndarray | DatasetFeatures, targets: np.ndarray, groups: np.ndarray) -> "RowStore":
+    def build(
+        cls, features: np.ndarray | DatasetFeatures, targets: np.ndarray, groups: Coded, schema: Schema
+    ) -> "RowStore":
         """Take over the arrays, and append the row that `PADDING` points at."""
         if isinstance(features, np.ndarray):
             # In place, since a copy would double the memory of the largest array that we hold.
@@ -71,7 +78,9 @@ class RowStore:
         return cls(
             torch.from_numpy(features) if isinstance(features, np.ndarray) else features,
             torch.from_numpy(np.append(targets, 0)).float(),
-            torch.from_numpy(np.append(groups, 0)).long(),
+            torch.from_numpy(np.append(groups.recode(schema.group_keys), 0)).long(),
+            schema.group_names,
+            [schema.group_keys.index(key) for key in groups.keys],
         )
 
     @property

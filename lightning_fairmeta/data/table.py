@@ -98,7 +98,7 @@ class TaskTable:
         shape = (len(self.task_keys), 2, len(self.groups.keys))
         return np.bincount(self.cells, minlength=np.prod(shape)).reshape(shape)
 
-    @property
+    @cached_property
     def cells(self) -> np.ndarray:
         """Each row's place in the flattened `counts`."""
         return (self.tasks * 2 + self.targets) * len(self.groups.keys) + self.groups.codes
@@ -136,7 +136,7 @@ class TaskTable:
         else:
             assert schema.encoder
             features = schema.encoder.transform(self.frame, self.quiet)
-        return RowStore.build(features, self.targets, self.groups.recode(schema.group_keys))
+        return RowStore.build(features, self.targets, self.groups, schema)
 
     def _check_fits(self, schema: Schema) -> None:
         if (schema.encoder is None) != (self.dataset is not None):

@@ -189,13 +189,13 @@ class MetaLearner(LightningModule):
                 "the features, the network or the constraint."
             )
 
-    def _query_logits(self, batch: Episodes, batch_idx: int) -> Tensor:
+    def _query_logits(self, batch: Episodes) -> Tensor:
         """Adapt to each task and give the logits of its query rows, leaving the model as it was."""
         raise NotImplementedError
 
     def _checked_logits(self, batch: Episodes, batch_idx: int) -> Tensor:
         check_episodes(batch, self._known_schema.num_groups)
-        logits = self._query_logits(batch, batch_idx).cpu()
+        logits = self._query_logits(batch).cpu()
         if not logits[batch.query.mask.cpu()].isfinite().all():
             # NaN is never above 0, so these rows would pass for fair and constant decisions.
             raise DivergedError(

@@ -173,7 +173,7 @@ class PDFM(MetaLearner):
             return nullcontext()
         return seeded_step([self._step_seed, self.global_step, self.global_rank])
 
-    def _query_logits(self, batch: Episodes, batch_idx: int) -> Tensor:
+    def _query_logits(self, batch: Episodes) -> Tensor:
         weights, _ = self._backend.adapt(self._network_rows(batch.support), self.multipliers)
         return BatchedNetwork(self.network).score(weights, self._network_rows(clear_padding(batch.query)).features)
 
