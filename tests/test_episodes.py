@@ -185,6 +185,6 @@ def test_steering_changes_the_mix_of_groups_and_nothing_else():
     seen = table.iloc[np.concatenate(natural)]
     np.testing.assert_allclose(plain.cell_shares, pd.crosstab(seen.outcome, seen.sex, normalize=True), atol=0.015)
     seen = table.iloc[np.concatenate(rows)].query("site != 'site-2'")
-    weighted = pd.crosstab(table.outcome, table.sex) * [[1, 1], [1, 4]]
+    weighted = pd.crosstab(table.outcome, table.sex) * np.array([[1, 1], [1, 4]])
     expected = weighted.div(weighted.sum(axis=1), axis=0)
     np.testing.assert_allclose(pd.crosstab(seen.outcome, seen.sex, normalize="index"), expected, atol=0.02)
