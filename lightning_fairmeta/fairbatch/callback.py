@@ -1,0 +1,257 @@
+"""FairBatch for any Lightning project."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import fields
+from typing import Any
+
+import torch
+from pytorch_lightning import LightningModule, Trainer
+from torch import Tensor
+from torch.utils.data import DataLoader
+
+from lightning_fairmeta.errors import InputError
+from lightning_fairmeta.fairbatch import trainers
+from lightning_fairmeta.fairbatch.cells import Columns
+from lightning_fairmeta.fairbatch.episodes import EpisodeLoader, EpisodeSteering
+from lightning_fairmeta.fairbatch.loaders import check_steerable, prefetch_depth, with_batches
+from lightning_fairmeta.fairbatch.processes import Processes
+from lightning_fairmeta.fairbatch.sampler import FairBatchSampler
+from lightning_fairmeta.fairbatch.scoring import Forward, LoaderScorer, check_forward
+from lightning_fairmeta.fairbatch.settings import Settings
+from lightning_fairmeta.fairbatch.steering import RowSteering
+from lightning_fairmeta.namespaces import Callback
+
+
+class FairBatch(Callback):
+    """Closes a gap between groups by moving their shares of the training batches.
+
+    The module and the loader stay as they are. Every few batches the model is measured on a sample of the training
+    rows, and a (label, group) cell that lags gets more rows. Figures are logged under ``fairbatch/`` once an epoch.
+
+    Args:
+        targets: Each training row's label, in the data set's order; or a function from the data set to these.
+            Leave it and ``groups`` out with an ``EpisodicDataModule`` or a loader built on `FairBatchSampler`.
+        groups: Each row's group, likewise. A frame, a dict of columns or rows of tuples give the intersections.
+        criterion: ``"equal_opportunity"``, ``"equalized_odds"``, ``"demographic_parity"`` or ``"loss_parity"``.
+        positive: The favourable label: 1 or True by default, and required for other labels.
+        forward: A function of (module, batch), or the name of a method that takes the batch, which gives the logits.
+            By default they are ``module(batch[0])``. Shapes (n,) and (n, 1) score the larger of two labels, and
+            the columns of (n, C) follow the sorted labels.
+        rule: ``"adaptive"``, or ``"published"`` for the paper's, which needs hundreds of epochs.
+        tolerance: The adaptive rule rests while the gap is within this.
+        alpha: The step of the published rule.
+        clean_share: The share of the labels that you take to be right. If given, each epoch trains on the rows
+            with the lowest losses only.
+        warmup_epochs: The epochs on all rows before ``clean_share`` applies.
+        federated: Each process holds its own private rows, which ``targets`` and ``groups`` describe.
+        seed: Of the rows' order. By default it is torch's, so that ``seed_everything`` sets it.
+
+    >>> fair = FairBatch(targets=["no", "yes", "yes", "no"], groups=["f", "f", "m", "m"], positive="yes")
+    >>> trainer = Trainer(callbacks=[fair], logger=False)
+    """
+
+    def __init__(
+        self,
+        targets: Any = None,
+        groups: Any = None,
+        criterion: str = "equal_opportunity",
+        *,
+        positive: Any = None,
+        forward: Forward = None,
+        rule: str = "adaptive",
+        tolerance: float = 0.005,
+        alpha: float = 0.005,
+        clean_share: float | None = None,
+        warmup_epochs: int = 5,
+        federated: bool = False,
+        seed: int | None = None,
+    ) -> None:
+        if (targets is None) != (groups is None):
+            raise InputError("FairBatch needs both targets= and groups=; or neither, with an EpisodicDataModule.")
+        check_forward(forward)
+        self._settings = Settings(
+            criterion, positive, rule, tolerance, alpha, clean_share, warmup_epochs, federated, seed
+        )
+        self._targets, self._groups, self._forward = targets, groups, forward
+        self._steering: RowSteering | EpisodeSteering | None = None
+        self._saved: dict[str, Any] | None = None
+        self._undo: Callable[[], None] | None = None
+        self._let_go()
+
+    @property
+    def shares(self) -> dict[tuple[Any, Any], float]:
+        """The share of a batch that each (label, group) should have now. Empty before a fit in this process."""
+        return self._steering.layout.named(self._steering.controller.shares) if self._steering else {}
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if stage != "fit":
+            return
+        if trainer.overfit_batches:  # type: ignore[attr-defined]
+            raise InputError("overfit_batches repeats fixed batches, which FairBatch cannot steer. Leave one out.")
+        self._let_go()
+        if trainer.global_step == 0:
+            self._steering = None
+        self._undo = trainers.intercept_training_loader(trainer, lambda loader: self._intercept(trainer, loader))
+
+    def _intercept(self, trainer: Trainer, loader: Any) -> Any:
+        self._advance = None
+        try:
+            self._loader, self._refusal = self._take_over(trainer, loader), None
+        except InputError as error:
+            # Only later does it show whether this is one of several loaders, which would be the real cause. A process
+            # that waited until then would leave the others in a collective.
+            if trainer.world_size > 1:
+                raise
+            self._loader, self._refusal = loader, error
+        return self._loader
+
+    def _take_over(self, trainer: Trainer, loader: Any) -> Any:
+        """Give a loader that is steered, from where the checkpoint or the loader before it left off."""
+        saved, processes = self.state_dict(), Processes(trainer.global_rank, trainer.world_size)
+        steering: RowSteering | EpisodeSteering
+        if isinstance(loader, EpisodeLoader):
+            if self._targets is not None:
+                raise InputError("An EpisodicDataModule knows its labels and groups. Leave targets= and groups= out.")
+            steering = EpisodeSteering(self._settings, loader, processes)
+        elif sampler := _own_sampler(loader):
+            steering = self._adopt(sampler, loader, processes)
+        else:
+            batch_size = check_steerable(loader, processes.count)
+            steering = RowSteering(self._settings, self._read_columns(loader), batch_size, len(loader), processes)
+            loader = with_batches(loader, _Batches(steering))
+        if saved:
+            steering.load_state_dict(saved)
+        self._steering, self._saved = steering, None
+        return loader
+
+    def _read_columns(self, loader: DataLoader) -> Columns:
+        if self._targets is None:
+            raise InputError("With a DataLoader, give FairBatch targets= and groups=, in the data set's order.")
+        data: Any = loader.dataset
+        targets, groups = (given(data) if callable(given) else given for given in (self._targets, self._groups))
+        return Columns.read(targets, groups, len(data))
+
+    def _adopt(self, sampler: FairBatchSampler, loader: DataLoader, processes: Processes) -> RowSteering:
+        for field in fields(Settings):
+            ours, theirs = getattr(self._settings, field.name), getattr(sampler._settings, field.name)
+            if ours != theirs and not (ours is None and field.default is None):
+                raise InputError(
+                    f"FairBatch has {field.name}={ours!r}, but the loader's FairBatchSampler has {theirs!r}. Give "
+                    "both the same, or use a DataLoader without the sampler."
+                )
+        sampler._columns.check_length(len(loader.dataset))  # type: ignore[arg-type]
+        if self._targets is not None and self._read_columns(loader) != sampler._columns:
+            raise InputError("FairBatch and the loader's FairBatchSampler have different rows. Give them to one only.")
+        steps = sampler._steps(processes)
+        sampler._steering = RowSteering(sampler._settings, sampler._columns, sampler._batch_size, steps, processes)
+        sampler._stepped_by_callback = True
+        return sampler._steering
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._connect(trainer, pl_module)
+
+    def _connect(self, trainer: Trainer, module: LightningModule) -> None:
+        """Refuse a run that would not be steered, and tie the steering to the module."""
+        trainers.check_one_loader(trainer)
+        if self._refusal is not None:
+            raise self._refusal
+        if self._loader is None:
+            if not (_own_sampler(trainer.train_dataloader) or isinstance(trainer.train_dataloader, EpisodeLoader)):
+                raise InputError(
+                    "FairBatch could not take over the training loader, so the run would not be steered. Build it as "
+                    "DataLoader(data, batch_sampler=FairBatchSampler(targets, groups, batch_size))."
+                )
+            self._loader = self._take_over(trainer, trainer.train_dataloader)
+        steering, loader, forward = self._steering, self._loader, self._forward
+        assert steering is not None
+        steering.steps = int(trainer.num_training_batches)
+        if isinstance(steering, EpisodeSteering):
+            if forward is None and not hasattr(module, "_query_logits"):
+                raise InputError("Give FairBatch forward=, from (module, episodes) to the adapted query logits.")
+            model = trainers.as_model(trainer, module, "_query_logits" if forward is None else forward)
+            self._advance = lambda: steering.advance(model)
+            return
+        if forward is None and (sampler := _own_sampler(loader)):
+            forward = sampler._forward
+        scorer = LoaderScorer(loader, trainers.as_model(trainer, module, forward), len(steering.layout.labels))
+        rows = next(steering.sample_batches())
+        # Random transforms would otherwise use up numbers, and a resumed run twice as many.
+        with torch.random.fork_rng(devices=[]):
+            scorer.try_out(rows, steering.cells[rows] // len(steering.layout.groups))
+        self._scorer, self._advance = scorer, lambda: steering.advance(scorer, prefetch_depth(loader))
+
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+        if self._advance is None:
+            self._connect(trainer, pl_module)
+
+    def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Tensor) -> None:
+        if self._settings.federated and isinstance(self._steering, RowSteering) and loss.requires_grad:
+            weight = self._steering.gradient_weight
+            loss.register_hook(lambda gradient: gradient * weight)
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        # An epoch's work is done here too, since a checkpoint may be written before the hook at its end.
+        if self._advance is not None:
+            self._advance()
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if (steering := self._steering) is None:
+            return
+        if isinstance(steering, RowSteering) and steering.position and trainers.epoch_was_cut(trainer):
+            steering.end_epoch(self._scorer)
+        for name, value in steering.figures().items():
+            pl_module.log(f"fairbatch/{name}", value, sync_dist=True, batch_size=1)
+        steering.controller.warn(finished=False)
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._steering is not None and not trainer.fast_dev_run:  # type: ignore[attr-defined]
+            self._steering.controller.warn(finished=True)
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._let_go()
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self._let_go()
+
+    def _let_go(self) -> None:
+        """Leave the Trainer as it was, and hold on to no loader, worker or module."""
+        if self._undo is not None:
+            self._undo()
+        if isinstance(self._steering, RowSteering):
+            self._steering.release()
+        if sampler := _own_sampler(getattr(self, "_loader", None)):
+            sampler._stepped_by_callback = False
+        self._undo = None
+        self._loader: Any = None
+        self._refusal: InputError | None = None
+        self._scorer: LoaderScorer | None = None
+        self._advance: Callable[[], bool] | None = None
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._steering.state_dict() if self._steering else self._saved or {}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if self._steering is not None and self._loader is not None:
+            self._steering.load_state_dict(state_dict)
+        else:
+            self._steering, self._saved = None, state_dict
+
+
+class _Batches:
+    """The batch sampler that the callback puts into its copy of the user's loader."""
+
+    def __init__(self, steering: RowSteering) -> None:
+        self._steering, self._length = steering, steering.steps
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __iter__(self) -> Iterator[list[int]]:
+        return self._steering.batches()
+
+
+def _own_sampler(loader: Any) -> FairBatchSampler | None:
+    sampler = getattr(loader, "batch_sampler", None)
+    return sampler if isinstance(sampler, FairBatchSampler) else None

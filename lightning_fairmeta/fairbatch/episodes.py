@@ -1,0 +1,90 @@
+"""Steering the mix of groups in the training episodes of a meta-learner."""
+
+from typing import Any, Protocol, runtime_checkable
+
+import numpy as np
+
+from lightning_fairmeta.errors import InputError
+from lightning_fairmeta.fairbatch.cells import Layout
+from lightning_fairmeta.fairbatch.control import Controller
+from lightning_fairmeta.fairbatch.processes import Processes
+from lightning_fairmeta.fairbatch.scoring import Model
+from lightning_fairmeta.fairbatch.settings import Settings
+from lightning_fairmeta.fairbatch.sums import sum_cells
+from lightning_fairmeta.functional.episodes import Episodes
+
+# Adapting to a batch of tasks costs one to three training steps.
+_STEPS_PER_MEASUREMENT = 16
+_EPISODES = 8
+_BATCHES_OF_PUBLISHED_RULE = 8
+_LEAST_WEIGHT = 1e-9
+
+
+@runtime_checkable
+class EpisodeLoader(Protocol):
+    """The training loader of an ``EpisodicDataModule``."""
+
+    @property
+    def group_names(self) -> list[Any]: ...
+    @property
+    def cell_shares(self) -> np.ndarray: ...
+    def steer(self, weights: np.ndarray | None) -> None: ...
+    def probe(self, number: int, episodes: int) -> Episodes: ...
+    def __len__(self) -> int: ...
+
+
+class EpisodeSteering:
+    """Measures the adapted model on unsteered episodes, pooled over their tasks, and weighs the loader's cells."""
+
+    def __init__(self, settings: Settings, loader: EpisodeLoader, processes: Processes) -> None:
+        for name in ("positive", "clean_share", "federated", "seed"):
+            if getattr(settings, name) is not getattr(Settings, name):
+                raise InputError(
+                    f"FairBatch's {name}= is for a DataLoader. An EpisodicDataModule draws the rows and knows their "
+                    "labels, so leave it out."
+                )
+        self.settings, self._loader, self._processes = settings, loader, processes
+        self.layout = Layout([0, 1], list(loader.group_names), loader.cell_shares, positive=1)
+        self.controller = Controller(settings, self.layout)
+        self.steps, self._consumed = len(loader), 0
+        self._apply()
+
+    def _apply(self) -> None:
+        natural = self.layout.natural
+        weights = np.divide(self.controller.shares, natural, out=np.ones_like(natural), where=natural > 0)
+        self._loader.steer(np.maximum(weights, _LEAST_WEIGHT))
+
+    def advance(self, model: Model) -> bool:
+        """Count one batch as consumed, measure if that is due, and say whether the epoch has ended."""
+        epoch, position = divmod(self._consumed, self.steps)
+        self._consumed += 1
+        interval = self.steps if self.settings.published else min(self.steps, _STEPS_PER_MEASUREMENT)
+        if (position + 1) % interval == 0:
+            batches = _BATCHES_OF_PUBLISHED_RULE if self.settings.published else 1
+            first = (self._consumed * self._processes.count + self._processes.rank) * batches
+            sums = np.sum([self._measure(model, first + number) for number in range(batches)], axis=0)
+            self.controller.update(self._processes.add(sums), epoch)
+            self._apply()
+        return position + 1 == self.steps
+
+    def _measure(self, model: Model, number: int) -> np.ndarray:
+        episodes = self._loader.probe(number, _EPISODES)
+        query = episodes.query
+        mask, cells = query.mask.numpy(), (query.targets.long() * len(self.layout.groups) + query.groups).numpy()
+        logits = model.logits(episodes)
+        if logits.shape != mask.shape:
+            raise InputError(f"forward= gave shape {logits.shape}, but must give the query's logits, {mask.shape}.")
+        return sum_cells(logits[mask][:, None], cells[mask], self.layout)
+
+    def figures(self) -> dict[str, float]:
+        return self.controller.figures()
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.controller.state_dict() | {"source": "episodes", "consumed": self._consumed}
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        self.controller.load_state_dict(saved)
+        if saved["source"] != "episodes":
+            raise InputError("FairBatch's earlier state is of a run on a DataLoader. Load only the weights.")
+        self._consumed = saved["consumed"]
+        self._apply()

@@ -1,0 +1,98 @@
+"""Copies of a user's DataLoader that draw other rows, with its collate function, workers and all else."""
+
+import copy
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    DistributedSampler,
+    IterableDataset,
+    RandomSampler,
+    SequentialSampler,
+)
+
+from lightning_fairmeta.errors import InputError
+
+
+def check_steerable(loader: Any, processes: int) -> int:
+    """Give a loader's batch size, or refuse it where its rows cannot be chosen without losing something."""
+    if not isinstance(loader, DataLoader):
+        raise InputError(
+            f"FairBatch cannot choose the rows of a {type(loader).__name__}. Train on a torch DataLoader over a "
+            "map-style data set, or on an EpisodicDataModule."
+        )
+    if isinstance(loader.dataset, IterableDataset) or not hasattr(loader.dataset, "__len__"):
+        raise InputError(
+            f"FairBatch draws rows by their index, but {type(loader.dataset).__name__} is an iterable data set or "
+            "has no length. Give a map-style one, with __getitem__ and __len__."
+        )
+    if hasattr(loader, "load_state_dict"):
+        raise InputError(
+            f"{type(loader).__name__} restores its own position, and so does FairBatch, which would skip rows twice "
+            "on resuming. Use a plain DataLoader."
+        )
+    batches: Any = loader.batch_sampler
+    if batches is None:
+        raise InputError("With batch_size=None the data set makes the batches. Give the DataLoader a batch_size.")
+    own = batches.sampler if type(batches) is BatchSampler else batches
+    if not _is_plain(own, loader.dataset, processes):
+        # Under DDP, Lightning has wrapped the user's sampler in one of its own.
+        name = type(getattr(getattr(own, "dataset", None), "_sampler", own)).__name__
+        raise InputError(
+            f"FairBatch chooses the rows itself and would discard your {name}. Build the DataLoader with only "
+            "batch_size and shuffle. To train on some rows, use a Subset; to weigh labels, weigh the loss."
+        )
+    return batches.batch_size
+
+
+def _is_plain(sampler: Any, dataset: Any, processes: int) -> bool:
+    """Say whether a sampler only goes through every row once."""
+    if type(sampler) is DistributedSampler:
+        return sampler.num_replicas == processes and len(sampler.dataset) == len(dataset)  # type: ignore[arg-type]
+    whole = type(sampler) in (RandomSampler, SequentialSampler) and len(sampler) == len(dataset)
+    return whole and not getattr(sampler, "replacement", False)
+
+
+def with_batches(loader: DataLoader, batches: Iterable[list[int]], **changes: Any) -> DataLoader:
+    """Copy a loader and give it a batch sampler. Unlike building it anew, this works for any subclass."""
+    twin = copy.copy(loader)
+    vars(twin).update(batch_sampler=batches, _iterator=None, **changes)
+    return twin
+
+
+def prefetch_depth(loader: DataLoader) -> int:
+    """Give the number of batches whose rows a loader asks for before they are needed."""
+    return loader.num_workers * (loader.prefetch_factor or 0)
+
+
+class _Feed:
+    """A batch sampler whose batches can be replaced, so that persistent workers outlive them."""
+
+    batches: Iterator[list[int]]
+    asked = False
+
+    def __iter__(self) -> Iterator[list[int]]:
+        self.asked = True
+        return self.batches
+
+
+class SideLoader:
+    """Loads chosen rows the way the training loader would, without touching it or the global generator."""
+
+    def __init__(self, loader: DataLoader, workers: int) -> None:
+        self._feed = _Feed()
+        generator = torch.Generator().manual_seed(0)
+        self._loader = with_batches(loader, self._feed, num_workers=workers, generator=generator, in_order=True)
+
+    def load(self, batches: Iterator[list[int]]) -> Iterator[Any]:
+        self._feed.batches = batches
+        for batch in self._loader:
+            if not self._feed.asked:
+                raise InputError(
+                    f"{type(self._loader).__name__} does not take its rows from its batch_sampler, so FairBatch cannot "
+                    "choose them. Use a plain DataLoader."
+                )
+            yield batch

@@ -1,0 +1,130 @@
+"""FairBatch for a training loop of your own."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from lightning_utilities.core.apply_func import apply_to_collection
+from torch import Tensor, nn
+from torch.utils.data import DataLoader, Sampler
+
+from lightning_fairmeta.errors import InputError, check_counts, notify
+from lightning_fairmeta.fairbatch.cells import Columns
+from lightning_fairmeta.fairbatch.loaders import prefetch_depth
+from lightning_fairmeta.fairbatch.processes import Processes
+from lightning_fairmeta.fairbatch.scoring import Forward, LoaderScorer, Model, check_forward
+from lightning_fairmeta.fairbatch.settings import Settings
+from lightning_fairmeta.fairbatch.steering import RowSteering
+
+
+class FairBatchSampler(Sampler[list[int]]):
+    """A batch sampler whose mix of groups moves so as to close a gap. Call `step` after every batch.
+
+    Where a ``torch.distributed`` process group exists when the sampler is built, the processes divide the rows and
+    share one mix. ``batch_size`` is per process. The other arguments are those of `FairBatch`.
+
+    >>> import torch
+    >>> from torch.utils.data import DataLoader, TensorDataset
+    >>> features, targets, groups = torch.randn(64, 3), torch.arange(64) % 2, ["a"] * 48 + ["b"] * 16
+    >>> model = torch.nn.Linear(3, 2)
+    >>> optimizer = torch.optim.Adam(model.parameters())
+    >>> sampler = FairBatchSampler(targets, groups, batch_size=16, criterion="equalized_odds")
+    >>> loader = DataLoader(TensorDataset(features, targets), batch_sampler=sampler)
+    >>> sampler.shares[1, "b"]
+    0.125
+    >>> for x, y in loader:
+    ...     optimizer.zero_grad()
+    ...     torch.nn.functional.cross_entropy(model(x), y).backward()
+    ...     optimizer.step()
+    ...     sampler.step(model, loader)
+    """
+
+    def __init__(
+        self,
+        targets: Any,
+        groups: Any,
+        batch_size: int,
+        criterion: str = "equal_opportunity",
+        *,
+        positive: Any = None,
+        forward: Forward = None,
+        rule: str = "adaptive",
+        tolerance: float = 0.005,
+        alpha: float = 0.005,
+        clean_share: float | None = None,
+        warmup_epochs: int = 5,
+        seed: int | None = None,
+    ) -> None:
+        check_counts(1, batch_size=batch_size)
+        check_forward(forward)
+        self._settings = Settings(criterion, positive, rule, tolerance, alpha, clean_share, warmup_epochs, seed=seed)
+        self._columns, self._batch_size, self._forward = Columns.read(targets, groups), int(batch_size), forward
+        processes = Processes.current()
+        steps = self._steps(processes)
+        self._steering = RowSteering(self._settings, self._columns, self._batch_size, steps, processes)
+        self._scorer: tuple[nn.Module, DataLoader, LoaderScorer] | None = None
+        self._stepped_by_callback = False
+        self._begun: int | None = None
+        self._dealt = 0
+
+    def _steps(self, processes: Processes) -> int:
+        return math.ceil(len(self._columns.targets) / processes.count / self._batch_size)
+
+    def __len__(self) -> int:
+        return self._steps(self._steering.processes)
+
+    def __iter__(self) -> Iterator[list[int]]:
+        steering = self._steering
+        if self._begun == steering.epoch and not self._stepped_by_callback:
+            if self._dealt == steering.steps and steering.position == 0:
+                notify(
+                    "FairBatchSampler dealt an epoch without being steered. Call sampler.step(model, loader) after "
+                    "every batch; with a Lightning Trainer, add the FairBatch callback."
+                )
+            steering.end_epoch(None)
+        self._begun, self._dealt = steering.epoch, 0
+        for rows in steering.batches():
+            self._dealt += 1
+            yield rows
+
+    def step(self, model: nn.Module, loader: DataLoader) -> None:
+        """Count a batch as trained on. Every few batches, measure ``model`` on rows that ``loader`` loads."""
+        steering = self._steering
+        if self._scorer is None or self._scorer[0] is not model or self._scorer[1] is not loader:
+            if getattr(loader, "batch_sampler", None) is not self:
+                raise InputError("step needs the loader that was built as DataLoader(data, batch_sampler=sampler).")
+            self._columns.check_length(len(loader.dataset))  # type: ignore[arg-type]
+            scored = Model(model, self._forward, lambda batch: _beside(model, batch))
+            self._scorer = model, loader, LoaderScorer(loader, scored, len(steering.layout.labels))
+            steering.release()
+        if self._begun != steering.epoch or self._dealt == 0:
+            raise InputError("step was called with no batch to count. Call it once after every batch of the loader.")
+        if steering.advance(self._scorer[2], prefetch_depth(loader)):
+            steering.controller.warn(finished=False)
+
+    @property
+    def shares(self) -> dict[tuple[Any, Any], float]:
+        """The share of a batch that each (label, group) should have now."""
+        return self._steering.layout.named(self._steering.controller.shares)
+
+    @property
+    def figures(self) -> dict[str, float]:
+        """What the callback would log, without the prefix ``fairbatch/``."""
+        return self._steering.figures()
+
+    def state_dict(self) -> dict[str, Any]:
+        """Give all that a new sampler needs to continue after the last `step`."""
+        return self._steering.state_dict()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._steering.load_state_dict(state_dict)
+        self._begun = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_scorer": None}
+
+
+def _beside(model: nn.Module, batch: Any) -> Any:
+    """Move a batch to the model's device."""
+    weight = next(model.parameters(), None)
+    return batch if weight is None or weight.is_cpu else apply_to_collection(batch, Tensor, Tensor.to, weight.device)

@@ -1,0 +1,64 @@
+"""The arguments that the callback and the sampler share."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from lightning_fairmeta.errors import InputError, check_amounts, check_choice, check_counts
+from lightning_fairmeta.fairbatch.cells import Layout
+from lightning_fairmeta.fairbatch.rules import AdaptiveRule, PublishedRule
+from lightning_fairmeta.fairbatch.sums import GAP_OF
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Checked arguments; `FairBatch` describes them."""
+
+    criterion: str
+    positive: Any = None
+    rule: str = "adaptive"
+    tolerance: float = 0.005
+    alpha: float = 0.005
+    clean_share: float | None = None
+    warmup_epochs: int = 5
+    federated: bool = False
+    seed: int | None = None
+
+    def __post_init__(self) -> None:
+        check_choice("criterion", self.criterion, GAP_OF)
+        check_choice("rule", self.rule, ("adaptive", "published"))
+        check_amounts(tolerance=self.tolerance, alpha=self.alpha)
+        check_counts(1, warmup_epochs=self.warmup_epochs)
+        if self.seed is not None:
+            check_counts(0, seed=self.seed)
+        if not 0 < self.alpha <= 1:
+            raise InputError(f"alpha is a step of a share, so above 0 and at most 1, but is {self.alpha!r}.")
+        if not self.published and self.alpha != Settings.alpha:
+            raise InputError("alpha is the step of rule='published'. Choose that rule, or leave alpha out.")
+        if self.published and self.tolerance != Settings.tolerance:
+            raise InputError("rule='published' never rests, so it has no tolerance. Leave one of the two out.")
+        if self.tolerance >= 1 and self.criterion != "loss_parity":
+            raise InputError(f"tolerance={self.tolerance!r} would allow every gap. Give a difference of rates below 1.")
+        if self.clean_share is not None:
+            check_amounts(clean_share=self.clean_share)
+            if not 0 < self.clean_share <= 1:
+                raise InputError(f"clean_share must be above 0 and at most 1, but is {self.clean_share!r}.")
+            if self.federated:
+                raise InputError(
+                    "clean_share ranks all rows by their losses, which federated=True keeps private. Leave one out."
+                )
+
+    @property
+    def published(self) -> bool:
+        return self.rule == "published"
+
+    def rule_for(self, layout: Layout) -> AdaptiveRule | PublishedRule:
+        """Give the update rule, or refuse cells that it cannot serve."""
+        layout.check(self.criterion)
+        if not self.published:
+            return AdaptiveRule(layout, self.criterion, self.tolerance)
+        if self.criterion == "demographic_parity" and len(layout.labels) > 2:
+            raise InputError(
+                f"The published rule for demographic parity needs two classes, but targets holds {len(layout.labels)}. "
+                "Leave rule out."
+            )
+        return PublishedRule(layout, self.criterion, self.alpha)

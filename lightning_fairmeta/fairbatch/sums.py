@@ -1,0 +1,91 @@
+"""What is measured of a model: sums over each cell's rows, which add up over batches and processes.
+
+``sums`` is (fields, labels, groups). A sample may favour small cells, so a group's mean weighs the means of its cells
+by their sizes in the data.
+"""
+
+import numpy as np
+
+from lightning_fairmeta.fairbatch.cells import Layout
+
+FIELDS = 6
+ROWS, LOSS, POSITIVE_LOSS, FAVOURED, RIGHT, LIKE_PROBABILITY = range(FIELDS)
+"""Rows; -log p(own label); -log p(favourable label); favourable decisions; right decisions; scores in [0, 1]."""
+
+GAP_OF = {
+    "equal_opportunity": "opportunity_gap",
+    "equalized_odds": "odds_gap",
+    "demographic_parity": "parity_gap",
+    "loss_parity": "loss_gap",
+}
+"""The criteria, and the gap that each closes."""
+
+
+def class_losses(logits: np.ndarray) -> np.ndarray:
+    """Give -log p of every class, as (rows, labels). One column of logits scores the larger of two labels."""
+    if logits.shape[1] == 1:
+        return np.logaddexp(0, logits * [1, -1])
+    return np.logaddexp.reduce(logits, axis=1, keepdims=True) - logits
+
+
+def sum_cells(logits: np.ndarray, cells: np.ndarray, layout: Layout, decisions: np.ndarray | None = None) -> np.ndarray:
+    """Sum over rows with (rows, 1) or (rows, labels) logits. A row's decision is its likeliest label by default."""
+    labels, positive = cells // len(layout.groups), layout.positive or 0
+    with np.errstate(invalid="ignore"):
+        losses = class_losses(logits)
+    if decisions is None:
+        decisions = logits[:, 0] > 0 if logits.shape[1] == 1 else logits.argmax(1)
+    own, bounded = losses[np.arange(len(cells)), labels], ((logits >= 0) & (logits <= 1)).all(1)
+    fields = (None, own, losses[:, positive], decisions == positive, decisions == labels, bounded)
+    sums = [np.bincount(cells, field, layout.sizes.size) for field in fields]
+    return np.array(sums, dtype=float).reshape(FIELDS, *layout.sizes.shape)
+
+
+def cell_means(sums: np.ndarray, field: int) -> np.ndarray:
+    """Give each cell's mean, or NaN where none of its rows was measured."""
+    return sums[field] / np.where(sums[ROWS] > 0, sums[ROWS], np.nan)
+
+
+def _totals(sums: np.ndarray, field: int, layout: Layout) -> np.ndarray:
+    return np.where(layout.sizes > 0, cell_means(sums, field) * layout.sizes, 0).sum(0)
+
+
+def group_means(sums: np.ndarray, field: int, layout: Layout) -> np.ndarray:
+    """Give each group's mean, or NaN where one of its cells was not measured."""
+    sizes = layout.sizes.sum(0)
+    return _totals(sums, field, layout) / np.where(sizes > 0, sizes, np.nan)
+
+
+def overall_mean(sums: np.ndarray, field: int, layout: Layout) -> float:
+    """Give the mean over all the data."""
+    return float(_totals(sums, field, layout).sum() / layout.sizes.sum())
+
+
+def is_constant(sums: np.ndarray, layout: Layout) -> bool:
+    """Say whether every measured row got the same decision, which closes the gaps and is of no use."""
+    rows, right = sums[ROWS].sum(1), sums[RIGHT].sum(1)
+    if layout.positive is not None:
+        return sums[FAVOURED].sum() in (0, rows.sum())
+    return bool(np.count_nonzero(right) == 1 and right.sum() == rows[right.argmax()])
+
+
+def gaps(sums: np.ndarray, layout: Layout) -> dict[str, float]:
+    """Give every gap that has a meaning: the largest minus the smallest of the groups' means.
+
+    A gap is NaN where it has fewer than two groups, or where one that it should compare was not measured.
+    """
+
+    def spread(means: np.ndarray, sizes: np.ndarray) -> float:
+        return float(np.ptp(means[sizes > 0])) if np.count_nonzero(sizes) >= 2 else np.nan
+
+    sizes = layout.sizes.sum(0)
+    recalls = np.array([spread(*label) for label in zip(cell_means(sums, RIGHT), layout.sizes, strict=True)])
+    shared = np.count_nonzero(layout.sizes, axis=1) >= 2
+    found = {
+        "odds_gap": float(recalls[shared].max()) if shared.any() else np.nan,
+        "loss_gap": spread(group_means(sums, LOSS, layout), sizes),
+    }
+    if layout.positive is not None:
+        found["opportunity_gap"] = float(recalls[layout.positive])
+        found["parity_gap"] = spread(group_means(sums, FAVOURED, layout), sizes)
+    return found
