@@ -7,6 +7,6 @@ from lightning_fairmeta import PDFM, EpisodicDataModule
 seed_everything(0)
 data = EpisodicDataModule("adult-occupation")
 model = PDFM()
-trainer = Trainer(max_steps=600, enable_model_summary=False)
+trainer = Trainer(enable_model_summary=False)
 trainer.fit(model, data)
 trainer.test(model, data)

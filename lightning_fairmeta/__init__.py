@@ -9,6 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from lightning_fairmeta.data.module import EpisodicDataModule as EpisodicDataModule
+    from lightning_fairmeta.fairbatch.callback import FairBatch as FairBatch
+    from lightning_fairmeta.fairbatch.classifier import FairBatchClassifier as FairBatchClassifier
+    from lightning_fairmeta.fairbatch.sampler import FairBatchSampler as FairBatchSampler
     from lightning_fairmeta.functional.episodes import Episodes as Episodes
     from lightning_fairmeta.functional.episodes import Rows as Rows
     from lightning_fairmeta.methods.pdfm import PDFM as PDFM
@@ -28,6 +31,9 @@ _HOMES = {
     "EpisodicDataModule": "data.module",
     "EqualOpportunityGap": "metrics",
     "EqualizedOddsGap": "metrics",
+    "FairBatch": "fairbatch.callback",
+    "FairBatchClassifier": "fairbatch.classifier",
+    "FairBatchSampler": "fairbatch.sampler",
     "PDFM": "methods.pdfm",
     "Rows": "functional.episodes",
 }

@@ -1,6 +1,8 @@
 """The package against the reference transcription, learn2learn and an outside solver."""
 
 import random
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -10,13 +12,13 @@ from torch.nn.functional import binary_cross_entropy_with_logits
 
 from lightning_fairmeta import PDFM, Rows
 from lightning_fairmeta.backends.choice import choose_backend
-from lightning_fairmeta.functional.constraints import BoundedCovariance
+from lightning_fairmeta.functional.constraints import BoundedCovariance, Shortfall
 from lightning_fairmeta.functional.inner_loop import InnerLoop
 from lightning_fairmeta.functional.networks import build_mlp
 from tests.helpers import random_episodes, trainer, unpadded
 from tests.reference import pdfm as reference
 
-pytestmark = pytest.mark.parametrize("backend", ["general"])
+pytestmark = pytest.mark.parametrize("backend", ["general", "fused"])
 
 
 def close(actual, expected):
@@ -32,7 +34,7 @@ def loop_of(settings):
     return InnerLoop(constraint, settings.k, settings.q, settings.gamma, settings.alpha, settings.first_order)
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(36))
 def test_adapted_weights_multipliers_and_meta_gradient_match_the_reference(backend, seed):
     torch.manual_seed(seed)
     pick = random.Random(seed).choice
@@ -57,14 +59,19 @@ def test_adapted_weights_multipliers_and_meta_gradient_match_the_reference(backe
         dtype=torch.float64,
     )
     mu = torch.rand(1 if settings.groups == 2 else settings.groups, dtype=torch.float64) * 2
-    runner, theta = choose_backend(backend, network, loop_of(settings)), list(network.parameters())
+    loop, g = loop_of(settings), reference.g
+    if seed % 3 == 2:
+        group, positives_only, mu = pick(range(settings.groups)), pick([False, True]), mu[:1]
+        shortfall = Shortfall(settings.c, loop.constraint.score, settings.groups, group, positives_only)
+        loop, g = replace(loop, constraint=shortfall), partial(reference.shortfall, group, positives_only)
+    runner, theta = choose_backend(backend, network, loop), list(network.parameters())
 
     adapted = runner.adapt(episodes.support, mu)
     for task, (support, _) in enumerate(unpadded(episodes)):
-        weights, multipliers = reference.algorithm_1(theta, mu, support, settings)
+        weights, multipliers = reference.algorithm_1(theta, mu, support, settings, g)
         close(flat(weight[task] for weight in adapted.weights.values()), flat(weights))
         close(adapted.multipliers[task], multipliers)
-    gradient, violation, loss = reference.meta_gradient(theta, mu, unpadded(episodes), settings)
+    gradient, violation, loss = reference.meta_gradient(theta, mu, unpadded(episodes), settings, g)
     close(runner.meta_step(episodes, mu).means, flat([*gradient, violation, loss]))
 
 

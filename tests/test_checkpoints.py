@@ -24,7 +24,7 @@ def seeded(dropout=False, **options):
     return PDFM(network, inner_steps=2, **options)
 
 
-@pytest.mark.parametrize("options", [{"backend": "general"}, {"dropout": True}], ids=str)
+@pytest.mark.parametrize("options", [{"backend": "general"}, {"backend": "fused"}, {"dropout": True}], ids=str)
 @pytest.mark.parametrize("stop", [3, 4, 6])
 def test_a_resumed_run_ends_like_an_unbroken_one(stop, options):
     unbroken = seeded(**options)

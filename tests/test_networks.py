@@ -51,6 +51,14 @@ def test_with_dropout_attention_a_frozen_layer_and_an_unused_head_only_live_weig
     assert all(module.training for module in network.modules())
 
 
+def test_shared_weights_stay_shared():
+    first, second = nn.Linear(5, 5), nn.Linear(5, 5)
+    second.weight = first.weight
+    network = nn.Sequential(first, nn.Tanh(), second, nn.Tanh(), first, nn.Linear(5, 1))
+    assert moved(network) == set(network.state_dict())
+    assert second.weight is first.weight
+
+
 def test_a_recurrent_network_trains():
     network = Recurrent()
     assert moved(network) == set(network.state_dict())

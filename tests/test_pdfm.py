@@ -232,7 +232,7 @@ def test_on_unseen_occupations_the_constraint_halves_the_covariance_and_lowers_d
     results = []
     for options in ({}, OFF):
         torch.manual_seed(0)
-        model, data, run = PDFM(**options), EpisodicDataModule("adult-occupation"), trainer(max_steps=600)
+        model, data, run = PDFM(**options), EpisodicDataModule("adult-occupation"), trainer(max_steps=1000)
         run.fit(model, data)
         results += run.test(model, data, verbose=False)
     fair, free = results

@@ -24,7 +24,7 @@ def fitted(run, tasks_per_batch, ckpt_path=None, **options):
     return model
 
 
-@pytest.mark.parametrize("backend", ["general"])
+@pytest.mark.parametrize("backend", ["general", "fused"])
 def test_two_processes_give_the_weights_multipliers_and_figures_of_one(backend):
     one, two = trainer(max_steps=8), two_processes(max_steps=8)
     assert_same_state(fitted(two, 4, backend=backend), fitted(one, 8, backend=backend), 1e-5)

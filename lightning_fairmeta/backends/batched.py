@@ -31,6 +31,13 @@ class BatchedNetwork:
                 )
         self.network = network
         self._norms = [module for module in network.modules() if isinstance(module, _NormBase)]
+        # Shared weights are tied here: torch's own tying fails to restore a layer that is used twice.
+        names = {parameter: name for name, parameter in network.named_parameters()}
+        self._places = {
+            place: names[parameter]
+            for prefix, module in network.named_modules()
+            for place, parameter in module.named_parameters(prefix, recurse=False, remove_duplicate=False)
+        }
         # vmap has no rule for recurrent layers.
         self._one_by_one = any(isinstance(module, nn.RNNBase | nn.RNNCellBase) for module in network.modules())
 
@@ -77,7 +84,8 @@ class BatchedNetwork:
             return torch.cat([self(weights, part) for part in features.split(rows, dim=1)], dim=1)
 
     def _one_task(self, weights: Weights, features: Tensor) -> Tensor:
-        logits = as_logits(functional_call(self.network, weights, (features,)), len(features))
+        placed = {place: weights[name] for place, name in self._places.items() if name in weights}
+        logits = as_logits(functional_call(self.network, placed, (features,), tie_weights=False), len(features))
         # Under mixed precision the loss and the multipliers still get full precision.
         return logits.to(torch.promote_types(logits.dtype, torch.float32))
 

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from lightning_fairmeta.backends.base import MetaStep, trainable
 from lightning_fairmeta.backends.batched import BatchedNetwork
-from lightning_fairmeta.functional.constraints import violations
+from lightning_fairmeta.functional.constraints import violations_on
 from lightning_fairmeta.functional.episodes import Episodes, Rows, clear_padding
 from lightning_fairmeta.functional.inner_loop import Adapted, InnerLoop, Weights, task_losses
 
@@ -38,7 +38,7 @@ class GeneralBackend:
             adapted = self._run(shared, episodes.support, multipliers, second_order=not self.loop.first_order)
             logits = self.forward(adapted.weights, query.features)
             loss = task_losses(logits, query).mean()
-            violation = violations(self.loop.constraint, logits, query).mean(0)
+            violation = violations_on(self.loop.constraint, query)(logits).mean(0)
             gradients = torch.autograd.grad(
                 loss + (multipliers * violation).sum(), list(shared.values()), materialize_grads=True
             )

@@ -168,7 +168,7 @@ class EpisodicDataModule(LightningDataModule):
         steps_done = self.trainer.global_step if self.trainer and self.trainer.state.fn == "fit" else 0
         return TrainingLoader(
             self._table,
-            self._store(),
+            self._resident(self._store()),
             sampler,
             self.tasks_per_batch,
             self.steps_per_epoch,
@@ -209,6 +209,14 @@ class EpisodicDataModule(LightningDataModule):
 
     def _process(self) -> tuple[int, int]:
         return (self.trainer.global_rank, self.trainer.world_size) if self.trainer else (0, 1)
+
+    def _resident(self, store: RowStore) -> RowStore:
+        """Move the table to a CUDA device that has room for it, so that a step copies no rows."""
+        device = self.trainer.strategy.root_device if self.trainer else torch.device("cpu")
+        fits = (
+            device.type == "cuda" and 4 * store.row_size * len(store.targets) < torch.cuda.mem_get_info(device)[0] / 2
+        )
+        return store.to(device) if fits else store
 
     def _store(self) -> RowStore:
         # A fitted model owns its encoder, whichever tasks this module would have fitted one on.

@@ -2,7 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 from typing import ClassVar
 
 import torch
@@ -16,52 +17,85 @@ Constraint = Callable[[Tensor, Rows], tuple[Tensor, Tensor]]
 
 
 @dataclass(frozen=True)
-class WeightedScore(ABC):
-    """A constraint on a weighted sum of scores: ``violation = |sum(weights * scores)| - tolerance``.
+class CellConstraint(ABC):
+    """Constraints on the scores of the rows in some (label, group) cells. With s = 1 for those rows::
 
-    The bars are dropped where ``two_sided`` is False. A subclass says only what the weights are, and every
-    backend can then run it.
+        violation = |mean((s - mean s) * score)| - tolerance       where ``centred``
+        violation = 1 - mean(score where s = 1) - tolerance        otherwise
+
+    One is inactive in a task that has no such row or, where ``centred``, no other row. A subclass says only
+    which cells count, and every backend can then run it.
     """
 
     tolerance: float
     score: str
-    two_sided: ClassVar[bool] = True
+    num_groups: int
+    centred: ClassVar[bool]
+    # A CUDA graph cannot copy from the host, so each device keeps its table.
+    _tables: dict[torch.device, Tensor] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     @abstractmethod
-    def weights(self, rows: Rows, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-        """Give the weights, (tasks, rows, constraints) and 0 on padding, and which constraints are active."""
+    def cells(self) -> Tensor:
+        """Say which cells each constraint is about, as booleans of (label, group, constraints)."""
 
-    def __call__(self, logits: Tensor, rows: Rows) -> tuple[Tensor, Tensor]:
-        weights, active = self.weights(rows, logits.dtype)
-        scores = logits.sigmoid() if self.score == "probability" else logits
-        total = (weights * scores.unsqueeze(-1)).sum(1)
-        return (total.abs() if self.two_sided else total) - self.tolerance, active
+    def on(self, rows: Rows) -> Callable[[Tensor], Tensor]:
+        """Give the violations of these rows, whose padding is cleared, as a function of their logits."""
+        device = rows.mask.device
+        if device not in self._tables:
+            self._tables[device] = self.cells().to(device)
+        present = rows.mask.unsqueeze(-1)
+        inside = self._tables[device][rows.targets.long(), rows.groups.long()] & present
+        count, size = inside.sum(1, keepdim=True), present.sum(1, keepdim=True)
+        if self.centred:
+            active, above, below = (count > 0) & (count < size), inside * size - present * count, size * size
+        else:
+            active, above, below = count > 0, inside * -1, count
+        active, below = active.squeeze(1), below.clamp(min=1)
+
+        def violation(logits: Tensor) -> Tensor:
+            scores = logits.sigmoid() if self.score == "probability" else logits
+            total = (above.to(scores.dtype) / below * scores.unsqueeze(-1)).sum(1)
+            return ((total.abs() if self.centred else 1 + total) - self.tolerance) * active
+
+        return violation
 
 
 @dataclass(frozen=True)
-class BoundedCovariance(WeightedScore):
-    """The paper's constraint, ``|mean((s - mean s) * score)| <= tolerance``, with s the membership of a group.
-
-    It is inactive in a task whose rows are all inside the group, or all outside it.
+class BoundedCovariance(CellConstraint):
+    """The paper's constraint on the decision boundary covariance, for each group against the rest.
 
     >>> groups = torch.tensor([[0, 0, 1, 1]])
     >>> rows = Rows(torch.zeros(1, 4, 1), torch.zeros(1, 4), groups, torch.ones(1, 4, dtype=torch.bool))
-    >>> BoundedCovariance(0.25, "logit", num_groups=2)(torch.tensor([[-1.0, -1, 1, 1]]), rows)
-    (tensor([[0.2500]]), tensor([[True]]))
+    >>> BoundedCovariance(0.25, "logit", num_groups=2).on(rows)(torch.tensor([[-1.0, -1, 1, 1]]))
+    tensor([[0.2500]])
     """
 
-    num_groups: int
+    centred = True
 
-    def weights(self, rows: Rows, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-        present = rows.mask.unsqueeze(-1).to(dtype)
-        inside = membership(rows.groups, self.num_groups) * present
-        size = present.sum(1, keepdim=True).clamp_(min=1)
-        share = inside.sum(1, keepdim=True) / size
-        return (inside - share * present) / size, ((share > 0) & (share < 1)).squeeze(1)
+    def cells(self) -> Tensor:
+        return membership(torch.arange(self.num_groups).expand(2, -1), self.num_groups)
 
 
-def violations(constraint: Constraint, logits: Tensor, rows: Rows) -> Tensor:
-    """Evaluate a constraint, counting 0 where it is inactive."""
+@dataclass(frozen=True)
+class Shortfall(CellConstraint):
+    """How far the mean score of one group's rows, or of its positive rows alone, falls short of 1."""
+
+    group: int
+    positives_only: bool
+    centred = False
+
+    def cells(self) -> Tensor:
+        cells = torch.zeros(2, self.num_groups, 1, dtype=torch.bool)
+        cells[int(self.positives_only) :, self.group] = True
+        return cells
+
+
+def violations_on(constraint: CellConstraint | Constraint, rows: Rows) -> Callable[[Tensor], Tensor]:
+    """Give a constraint's violations, 0 where it is inactive, as a function of the logits of some rows."""
+    return constraint.on(rows) if isinstance(constraint, CellConstraint) else partial(_checked, constraint, rows)
+
+
+def _checked(constraint: Constraint, rows: Rows, logits: Tensor) -> Tensor:
     result = constraint(logits, rows)
     pair = isinstance(result, tuple | list) and len(result) == 2 and all(isinstance(part, Tensor) for part in result)
     if not pair or result[0].ndim != 2 or result[0].shape != result[1].shape or len(result[0]) != len(logits):

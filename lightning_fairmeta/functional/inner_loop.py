@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
 
-from lightning_fairmeta.functional.constraints import Constraint, violations
+from lightning_fairmeta.functional.constraints import CellConstraint, Constraint, violations_on
 from lightning_fairmeta.functional.episodes import Rows
 
 Weights = dict[str, Tensor]
@@ -36,7 +36,7 @@ class InnerLoop:
     multipliers  = max(0, multipliers + dual_lr * violations(mean of the weights after each step so far))
     """
 
-    constraint: Constraint
+    constraint: CellConstraint | Constraint
     steps: int
     primal_steps: int
     lr: float
@@ -54,11 +54,12 @@ class InnerLoop:
     ) -> Adapted:
         """Adapt ``weights`` on the support rows. No gradient flows through the multipliers."""
         multipliers = multipliers.expand(len(support.mask), -1)
+        violations = violations_on(self.constraint, support)
         totals = {name: torch.zeros_like(weight) for name, weight in weights.items()} if self.dual_lr else {}
         for step in range(1, self.steps + 1):
             for _ in range(self.primal_steps):
                 logits = forward(weights, support.features)
-                penalty = multipliers * violations(self.constraint, logits, support)
+                penalty = multipliers * violations(logits)
                 # Tasks share no weights, so the gradient of the sum is each task's own gradient.
                 lagrangian = task_losses(logits, support).sum() + penalty.sum()
                 gradients = torch.autograd.grad(
@@ -71,6 +72,6 @@ class InnerLoop:
             if self.dual_lr:
                 with torch.no_grad():
                     averages = {name: total.add_(weights[name]) / step for name, total in totals.items()}
-                    violation = violations(self.constraint, forward(averages, support.features), support)
+                    violation = violations(forward(averages, support.features))
                     multipliers = (multipliers + self.dual_lr * violation).clamp(min=0)
         return Adapted(weights, multipliers)

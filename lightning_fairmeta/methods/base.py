@@ -12,7 +12,14 @@ from torch import Tensor, nn
 from lightning_fairmeta.data.loaders import EvaluationLoader, TrainingLoader
 from lightning_fairmeta.data.schema import Schema
 from lightning_fairmeta.errors import DivergedError, InputError, check_counts, listing, notify
-from lightning_fairmeta.functional.episodes import Episodes, Rows, append_groups, check_episodes, count_constraints
+from lightning_fairmeta.functional.episodes import (
+    Episodes,
+    Rows,
+    append_groups,
+    check_episodes,
+    clear_padding,
+    count_constraints,
+)
 from lightning_fairmeta.functional.neighbours import Neighbours
 from lightning_fairmeta.functional.networks import as_scores, build_mlp
 from lightning_fairmeta.methods import checkpoints, trainers
@@ -56,6 +63,12 @@ class MetaLearner(LightningModule):
         self._records: list[pd.DataFrame] = []
         self._neighbours: dict[int, list[Neighbours | None]] = {}
         self._checks_batches = True
+        self._said: set[str] = set()
+
+    def _say_once(self, message: str) -> None:
+        if message not in self._said:
+            self._said.add(message)
+            notify(message)
 
     def _keep_plain_settings(self) -> None:
         """Reduce the saved hyper-parameters to what loads with ``weights_only=True``."""
@@ -194,9 +207,11 @@ class MetaLearner(LightningModule):
         raise NotImplementedError
 
     def _checked_logits(self, batch: Episodes, batch_idx: int) -> Tensor:
-        check_episodes(batch, self._known_schema.num_groups)
+        if not isinstance(trainers.current_loader(self.trainer), EvaluationLoader):
+            check_episodes(batch, self._known_schema.num_groups)
+            batch = Episodes(*map(clear_padding, batch))
         logits = self._query_logits(batch).cpu()
-        if not logits[batch.query.mask.cpu()].isfinite().all():
+        if not (logits.isfinite() | ~batch.query.mask.cpu()).all():
             # NaN is never above 0, so these rows would pass for fair and constant decisions.
             raise DivergedError(
                 "Adapting gave scores that are not finite. Lower inner_lr, or look for NaN in the data."

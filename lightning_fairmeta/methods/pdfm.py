@@ -10,14 +10,15 @@ from torch import Tensor, nn
 from lightning_fairmeta.backends.base import Backend, trainable
 from lightning_fairmeta.backends.batched import BatchedNetwork
 from lightning_fairmeta.backends.choice import BACKENDS, BackendName, choose_backend
+from lightning_fairmeta.backends.general import GeneralBackend
 from lightning_fairmeta.data.schema import Schema
 from lightning_fairmeta.errors import InputError, check_amounts, check_choice, check_counts
-from lightning_fairmeta.functional.constraints import BoundedCovariance, Constraint, violations
+from lightning_fairmeta.functional.constraints import BoundedCovariance, CellConstraint, Constraint, violations_on
 from lightning_fairmeta.functional.episodes import Episodes, Rows, clear_padding, count_constraints
 from lightning_fairmeta.functional.inner_loop import InnerLoop
 from lightning_fairmeta.methods import checkpoints, trainers
 from lightning_fairmeta.methods.base import MetaLearner
-from lightning_fairmeta.methods.outer_loop import OuterStep, seeded_step
+from lightning_fairmeta.methods.outer_loop import FlatAdam, OuterStep, seeded_step
 
 
 class PDFM(MetaLearner):
@@ -55,7 +56,7 @@ class PDFM(MetaLearner):
         constraint: From (logits, Rows) to the violations and whether each is active, both (tasks, constraints).
             It replaces the covariance, and with it tolerance and score.
         max_grad_norm: Clip the meta-gradient to this norm.
-        backend: How the inner loop runs. The results are the same.
+        backend: How the inner loop runs, with the same results. auto takes the fused CPU kernel where it applies.
     """
 
     multipliers: Tensor
@@ -109,7 +110,7 @@ class PDFM(MetaLearner):
             "multipliers", torch.full((count_constraints(num_groups or 2),), float(initial_multiplier))
         )
 
-    def _constraint(self) -> Constraint:
+    def _constraint(self) -> CellConstraint | Constraint:
         """Give the constraint. A preset with another one overrides this."""
         if self._own_constraint is not None:
             return self._own_constraint
@@ -119,7 +120,7 @@ class PDFM(MetaLearner):
         if self._own_constraint is None:
             return count_constraints(self._known_schema.num_groups)
         rows = clear_padding(self._network_rows(self._sample().support))
-        return violations(self._constraint(), torch.zeros(rows.mask.shape, dtype=self.dtype), rows).shape[1]  # type: ignore[arg-type]
+        return violations_on(self._constraint(), rows)(torch.zeros(rows.mask.shape, dtype=self.dtype)).shape[1]  # type: ignore[arg-type]
 
     def _resize_multipliers(self, count: int) -> None:
         if len(self.multipliers) != count:
@@ -147,15 +148,20 @@ class PDFM(MetaLearner):
         # Chosen at first use, when the network is on its device and has its precision.
         if self._runner is None:
             loop = InnerLoop(self._constraint(), **self._loop_settings)
-            self._runner = choose_backend(self._settings["backend"], self.network, loop)
+            self._runner = choose_backend(self._settings["backend"], self.network, loop, self._say_once)
         return self._runner
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        parameters = list(trainable(self.network).values())
-        return torch.optim.Adam(parameters, lr=self._settings["meta_lr"])
+        return FlatAdam(trainable(self.network).values(), self._settings["meta_lr"])
 
     def on_train_start(self) -> None:
         super().on_train_start()
+        if self._settings["backend"] == "cuda_graph" and self.device.type != "cuda":
+            raise InputError(
+                f"backend='cuda_graph' needs a CUDA device, but the model is on {self.device}. Use 'auto'."
+            )
+        if type(self._backend) is not GeneralBackend:
+            trainers.calm_progress_bar(self.trainer)
         self._outer = OuterStep(self.network, self.optimizers(), self._settings["max_grad_norm"])
 
     def training_step(self, batch: Episodes, batch_idx: int) -> None:
@@ -175,7 +181,7 @@ class PDFM(MetaLearner):
 
     def _query_logits(self, batch: Episodes) -> Tensor:
         weights, _ = self._backend.adapt(self._network_rows(batch.support), self.multipliers)
-        return BatchedNetwork(self.network).score(weights, self._network_rows(clear_padding(batch.query)).features)
+        return BatchedNetwork(self.network).score(weights, self._network_rows(batch.query).features)
 
     def _structure(self) -> dict[str, Any]:
         return super()._structure() | {"constraint": "built in" if self._own_constraint is None else "your own"}

@@ -45,6 +45,13 @@ def _check_settings(trainer: Trainer) -> None:
         raise InputError(f"{strategy} shards the weights, but each task needs all of them. Use strategy='ddp'.")
 
 
+def calm_progress_bar(trainer: Trainer) -> None:
+    """Have tqdm's bar redraw every few steps. By default it redraws at each, which costs a fifth of a fast step."""
+    bar: Any = trainer.progress_bar_callback
+    if hasattr(bar, "init_train_tqdm") and bar.refresh_rate == 1:
+        bar._refresh_rate = 20
+
+
 def episodic_data(trainer: Trainer) -> EpisodicDataModule | None:
     """Give the Trainer's DataModule, if it is ours and serves this call."""
     source = getattr(trainer, _LOOPS[trainer.state.fn.value])._data_source.instance  # type: ignore[union-attr]

@@ -48,6 +48,13 @@ def g(theta, rows, settings):
     return torch.stack(values)
 
 
+def shortfall(group, positives_only, theta, rows, settings):
+    x, y, groups = rows
+    d = distance(theta, x)[(groups == group) & ((y == 1) | (not positives_only))]
+    d = torch.sigmoid(d) if settings.probability else d
+    return (1 - d.mean() - settings.c).reshape(1) if len(d) else torch.zeros(1, dtype=torch.float64)
+
+
 def algorithm_1(theta, mu, support, settings, g=g):
     iterates = []
     for _ in range(settings.k):

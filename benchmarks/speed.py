@@ -1,0 +1,196 @@
+"""Time a step of ``Trainer.fit`` against learn2learn and ``vmap(grad)``.
+
+    python -m benchmarks.speed [--device cuda] [PART ...]
+
+Each measurement runs in a process of its own. Run nothing else meanwhile.
+"""
+
+import argparse
+import itertools
+import logging
+import multiprocessing
+import os
+import resource
+import statistics
+import sys
+import tempfile
+import time
+import warnings
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass, replace
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from pytorch_lightning import Trainer
+from pytorch_lightning.callbacks import LambdaCallback, TQDMProgressBar
+
+from benchmarks import baselines
+from lightning_fairmeta import PDFM, EpisodicDataModule
+from lightning_fairmeta.functional.networks import build_mlp
+
+SUPPORT, QUERY, HIDDEN = 20, 40, 40
+
+
+@dataclass(frozen=True)
+class Case:
+    """The paper's settings, unless changed."""
+
+    device: str
+    features: int = 12
+    tasks: int = 8
+    rows: int = 50_000
+    threads: int = torch.get_num_threads()
+
+    def data(self) -> EpisodicDataModule:
+        rng = np.random.default_rng(0)
+        table = pd.DataFrame(rng.standard_normal((self.rows, self.features), dtype=np.float32)).add_prefix("x")
+        group = rng.integers(2, size=self.rows)
+        label = table["x0"] + group / 2 + rng.normal(size=self.rows) > 0
+        table = table.assign(task=rng.integers(25, size=self.rows), group=group, label=label)
+        return EpisodicDataModule(table, "task", "label", True, "group", tasks_per_batch=self.tasks)
+
+    def operations(self) -> float:
+        """Count the floating-point operations in the matrix products of one step of the fused kernel."""
+        first, deep = (self.features + 1) * HIDDEN, (HIDDEN + 1) * (HIDDEN + 1)
+        inner = baselines.INNER_STEPS * SUPPORT * (10 * deep + 2 * SUPPORT * HIDDEN)
+        outer = first * (4 * SUPPORT + 2 * QUERY) + 3 * deep * QUERY + SUPPORT**2 * (self.features + 1)
+        return 2.0 * self.tasks * (inner + outer)
+
+
+def _clock(case: Case) -> float:
+    if case.device == "cuda":
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+def _peak_megabytes() -> float:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
+
+
+def time_fit(case: Case, backend: str, steps: int, tqdm: bool = False) -> dict[str, float]:
+    """Time a whole call of ``fit`` with the default bar, logger, validation and checkpoints, after a first one."""
+    data, peaks, inside = case.data(), [], []
+    Trainer(max_steps=2, accelerator=case.device, devices=1).fit(PDFM(backend=backend), data)
+
+    def time_backend(_: Trainer, model: PDFM) -> None:
+        meta_step = model._backend.meta_step
+
+        def timed(*arguments: Any) -> Any:
+            start = time.perf_counter()
+            result = meta_step(*arguments)
+            inside.append(time.perf_counter() - start)
+            return result
+
+        model._backend.meta_step = timed
+
+    watch = LambdaCallback(on_train_start=time_backend, on_train_epoch_end=lambda *_: peaks.append(_peak_megabytes()))
+    callbacks = [watch, TQDMProgressBar()] if tqdm else [watch]
+    trainer = Trainer(max_steps=steps, accelerator=case.device, devices=1, callbacks=callbacks)
+    start = _clock(case)
+    trainer.fit(PDFM(backend=backend), data)
+    seconds = _clock(case) - start
+    return {"ms": 1000 * seconds / steps, "share": sum(inside) / seconds, "early": peaks[len(peaks) // 10]}
+
+
+def time_baseline(case: Case, build: Callable[[torch.nn.Module], baselines.Step]) -> dict[str, float]:
+    """Time the bare step on ready batches, without a Trainer, logging or validation."""
+    step, times = build(build_mlp(case.features, (HIDDEN, HIDDEN)).to(case.device)), []
+    for batch in itertools.islice(case.data().train_dataloader(), 2 + max(1, 100 // case.tasks)):
+        on_device, start = batch.to(case.device), _clock(case)
+        step(on_device)
+        times.append(_clock(case) - start)
+    return {"ms": 1000 * statistics.median(times[1:])}
+
+
+def time_product(case: Case) -> dict[str, float]:
+    """Find the most operations a second that a large matrix product reaches."""
+    matrix, times = torch.randn(2048, 2048, device=case.device), []
+    for _ in range(6):
+        start = _clock(case)
+        matrix @ matrix
+        times.append(_clock(case) - start)
+    return {"rate": 2 * 2048**3 / min(times)}
+
+
+def _in_child(function: Callable[..., dict[str, float]], case: Case, *arguments: Any) -> dict[str, float]:
+    torch.set_num_threads(case.threads)
+    warnings.simplefilter("ignore")
+    logging.disable(logging.INFO)
+    with tempfile.TemporaryDirectory() as folder:
+        os.chdir(folder)
+        # The bars are drawn as on a terminal, into a file.
+        os.environ["FORCE_COLOR"] = "1"
+        with Path("output").open("w") as output:
+            os.dup2(output.fileno(), 1)
+            return function(case, *arguments) | {"peak": _peak_megabytes()}
+
+
+def measure(function: Callable[..., dict[str, float]], case: Case, *arguments: Any) -> dict[str, float]:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+        return pool.submit(_in_child, function, case, *arguments).result()
+
+
+def best_baseline(case: Case, build: Callable[..., baselines.Step]) -> dict[str, float]:
+    """Give a baseline the number of threads that suits it best."""
+    counts = {1, case.threads} if case.device == "cpu" and case.tasks == 8 else {1}
+    return min((measure(time_baseline, replace(case, threads=n), build) for n in counts), key=lambda run: run["ms"])
+
+
+def row(*cells: object) -> None:
+    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+
+
+def header(*cells: str) -> None:
+    print()
+    row(*cells)
+    row(*["---"] * len(cells))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", default=["step", "growth", "memory"], help="step, growth, memory")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    options = parser.parse_args()
+    paper, fast = Case(options.device), "fused" if options.device == "cpu" else "cuda_graph"
+    has_oracle = find_spec("learn2learn") is not None
+    loop = baselines.learn2learn_step if has_oracle else baselines.plain_loop_step
+    loop_name = "learn2learn" if has_oracle else "Task by task"
+
+    if "step" in options.parts:
+        header("Way", "ms a step", "Times as fast", "Peak MB")
+        runs = {loop_name: best_baseline(paper, loop), "`vmap(grad)`": best_baseline(paper, baselines.vmap_grad_step)}
+        runs["`general`"] = measure(time_fit, paper, "general", 200)
+        runs[f"`{fast}`"] = measure(time_fit, paper, fast, 4000)
+        runs[f"`{fast}`, tqdm's bar"] = measure(time_fit, paper, fast, 2000, True)
+        for name, run in runs.items():
+            row(name, f"{run['ms']:.1f}", f"{runs[loop_name]['ms'] / run['ms']:.1f}", f"{run['peak']:.0f}")
+
+    if "growth" in options.parts:
+        rate = measure(time_product, paper)["rate"]
+        header("Change", "ms a step", f"Against {loop_name}", "In the backend", "Times the limit", "Peak MB")
+        changes: list[dict[str, int]] = [{}, {"features": 100}, {"rows": 500_000}, {"tasks": 64}, {"tasks": 512}]
+        for change in changes:
+            case = replace(paper, **change)
+            ours = measure(time_fit, case, fast, max(100, 16_000 // case.tasks))
+            name = ", ".join(f"{value:,} {key}" for key, value in change.items()) or "None"
+            ratio, limit = best_baseline(case, loop)["ms"] / ours["ms"], 1000 * case.operations() / rate
+            cells = (f"{ours['ms']:.1f}", f"{ratio:.1f}", f"{ours['share']:.0%}", f"{ours['ms'] / limit:.0f}")
+            row(name, *cells, f"{ours['peak']:.0f}")
+        print(f"\nThe limit is the step's arithmetic at {rate / 1e9:.0f} GFLOP/s, the rate of a large matrix product.")
+
+    if "memory" in options.parts:
+        large = replace(paper, rows=500_000, features=100)
+        run = measure(time_fit, large, fast, 20_000)
+        print(
+            f"\nWith an encoded table of {4 * large.rows * large.features / 2**20:.0f} MB, peak memory is "
+            f"{run['early']:.0f} MB after 2,200 steps and {run['peak']:.0f} MB after 20,000."
+        )
+
+
+if __name__ == "__main__":
+    main()

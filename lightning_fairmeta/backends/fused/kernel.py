@@ -1,0 +1,431 @@
+"""Algorithm 1 and its reverse pass for one task after another, compiled by Numba.
+
+The meta-gradient is the query gradient v, carried back through each inner step by ``v -= lr * H v``. The product
+with that step's Hessian H comes from its stored activations: ReLU adds no curvature, and the loss and the
+constraint add only a diagonal one in the logits.
+
+The first layer's input never changes, so a step moves that layer's *output* by ``-lr * X X' delta``. The inner
+loop tracks the output instead of the weights, and its time then does not grow with the number of features.
+
+Numba's cache watches this file alone, which is why all compiled functions are in it. Touch it after a change to
+``intrinsics.py``.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+from numba import njit
+from numba.extending import register_jitable
+
+from lightning_fairmeta.backends.fused.intrinsics import gemm, span
+from lightning_fairmeta.backends.fused.layout import Layout
+
+Array = np.ndarray
+_AS_IS, _FLIP_LEFT, _FLIP_RIGHT = (False, False), (True, False), (False, True)
+# These neither allocate nor keep an array, and counting references to each slice would cost more than its loop.
+_inner = register_jitable(_nrt=False, error_model="numpy")
+# Numba lets only functions that count references return an array.
+_giving = register_jitable(_nrt=True, error_model="numpy")
+
+
+def _cached(function: Callable[..., Any]) -> Callable[..., Any]:
+    try:
+        return njit(nogil=True, error_model="numpy", cache=True)(function)
+    except RuntimeError:
+        # No folder can be written to, so each process compiles for itself.
+        return njit(nogil=True, error_model="numpy")(function)
+
+
+class Settings(NamedTuple):
+    """The inner loop and the constraint. ``order`` is that of the meta-gradient; 0 asks for the adapted weights."""
+
+    steps: int
+    primal_steps: int
+    lr: float
+    dual_lr: float
+    tolerance: float
+    centred: bool
+    on_probability: bool
+    order: int
+
+
+class Batch(NamedTuple):
+    """`Rows` as arrays."""
+
+    features: Array
+    targets: Array
+    groups: Array
+    mask: Array
+
+
+class _Task(NamedTuple):
+    """One task's unmasked rows, moved to the front. ``inputs`` is flat, and each row ends in the constant unit.
+
+    A violation is a function of the sum of the scores times ``weights``, which is (rows, constraints).
+    """
+
+    rows: int
+    inputs: Array
+    targets: Array
+    weights: Array
+    active: Array
+
+
+@_giving
+def _block(layout: Layout, units: Array, layer: int, rows: int) -> Array:
+    """Give one layer's part of a buffer that holds the units of all layers, as rows by width + 1."""
+    start = len(units) // layout.unit_starts[-1] * layout.unit_starts[layer]
+    return span(units, start, rows * (layout.widths[layer + 1] + 1))
+
+
+@_giving
+def _matrix(layout: Layout, deep: Array, layer: int) -> Array:
+    """Give one layer's part of the weights after the first layer's."""
+    start = layout.weight_starts[layer] - layout.weight_starts[1]
+    return span(deep, start, len(deep) - start)
+
+
+@_inner
+def _clear(target: Array) -> None:
+    for i in range(len(target)):
+        target[i] = 0
+
+
+@_inner
+def _copy(source: Array, target: Array) -> None:
+    for i in range(len(target)):
+        target[i] = source[i]
+
+
+@_inner
+def _blend(source: Array, share: float, target: Array) -> None:
+    step = target.dtype.type(share)
+    for i in range(len(target)):
+        target[i] += step * (source[i] - target[i])
+
+
+@_inner
+def _add(source: Array, target: Array) -> None:
+    for i in range(len(source)):
+        target[i] += source[i]
+
+
+@_inner
+def _gate(layout: Layout, layer: int, rows: int, activations: Array, units: Array) -> None:
+    """Zero a layer's units where its ReLU is off. NaN passes, as it does in torch."""
+    if layout.rectified[layer]:
+        gates, values = _block(layout, activations, layer, rows), _block(layout, units, layer, rows)
+        for i in range(len(values)):
+            values[i] = values.dtype.type(0) if gates[i] <= 0 else values[i]
+
+
+@_inner
+def _rectify(layout: Layout, layer: int, rows: int, units: Array) -> None:
+    if layout.rectified[layer]:
+        values = _block(layout, units, layer, rows)
+        for i in range(len(values)):
+            values[i] = values.dtype.type(0) if values[i] <= 0 else values[i]
+
+
+@_inner
+def _onward(layout: Layout, layer: int, rows: int, inputs: Array, matrix: Array, keep: float, outputs: Array) -> None:
+    """outputs = inputs @ matrix + keep * outputs"""
+    narrow, wide = layout.widths[layer] + 1, layout.widths[layer + 1]
+    gemm(_AS_IS, (rows, wide, narrow), 1.0, inputs, matrix, keep, outputs, (narrow, wide, wide + 1))
+
+
+@_inner
+def _backward(layout: Layout, layer: int, rows: int, deltas: Array, matrix: Array, keep: float, below: Array) -> None:
+    """below = deltas @ matrix' + keep * below, leaving the constant unit alone"""
+    narrow, wide = layout.widths[layer], layout.widths[layer + 1]
+    # A single column is its own transpose, and BLAS is four times as fast without the flip.
+    flips, stride = (_AS_IS, narrow) if wide == 1 else (_FLIP_RIGHT, wide)
+    gemm(flips, (rows, narrow, wide), 1.0, deltas, matrix, keep, below, (wide + 1, stride, narrow + 1))
+
+
+@_inner
+def _move(layout: Layout, layer: int, rows: int, inputs: Array, deltas: Array, rate: float, matrix: Array) -> None:
+    """matrix += rate * inputs' @ deltas"""
+    narrow, wide = layout.widths[layer] + 1, layout.widths[layer + 1]
+    gemm(_FLIP_LEFT, (narrow, wide, rows), rate, inputs, deltas, 1.0, matrix, (narrow, wide + 1, wide))
+
+
+@_inner
+def _move_first(
+    layout: Layout, task: _Task, gram: Array, deltas: Array, rate: float, spare: Array, first: Array
+) -> None:
+    """Move the first layer's output as a step on its weights would. Many rows are cheaper without ``gram``."""
+    rows, wide = task.rows, layout.widths[1]
+    if len(gram):
+        gemm(_AS_IS, (rows, wide, rows), rate, gram, deltas, 1.0, first, (max(rows, 1), wide + 1, wide + 1))
+    else:
+        _clear(spare)
+        _move(layout, 0, rows, task.inputs, deltas, rate, spare)
+        _onward(layout, 0, rows, task.inputs, spare, 1.0, first)
+
+
+@_inner
+def _forward(layout: Layout, rows: int, first: Array, deep: Array, activations: Array) -> None:
+    """Fill in the activations from the first layer's output."""
+    below = _block(layout, activations, 0, rows)
+    _copy(first, below)
+    _rectify(layout, 0, rows, activations)
+    for layer in range(1, len(layout.rectified)):
+        above = _block(layout, activations, layer, rows)
+        _onward(layout, layer, rows, below, _matrix(layout, deep, layer), 0.0, above)
+        _rectify(layout, layer, rows, activations)
+        below = above
+
+
+@_inner
+def _backpropagate(
+    layout: Layout, rows: int, activations: Array, deltas: Array, deep: Array, rate: float, target: Array
+) -> None:
+    """Carry the logits' deltas down to the first layer, and add ``rate`` times the gradient to ``target``."""
+    for layer in range(len(layout.rectified) - 1, 0, -1):
+        _gate(layout, layer, rows, activations, deltas)
+        own = _block(layout, deltas, layer, rows)
+        _backward(layout, layer, rows, own, _matrix(layout, deep, layer), 0.0, _block(layout, deltas, layer - 1, rows))
+        inputs = _block(layout, activations, layer - 1, rows)
+        _move(layout, layer, rows, inputs, own, rate, _matrix(layout, target, layer))
+    _gate(layout, 0, rows, activations, deltas)
+
+
+@_inner
+def _sigmoid(logit: float) -> float:
+    return 1.0 / (1.0 + math.exp(-logit))
+
+
+@_inner
+def _judge(settings: Settings, task: _Task, logits: Array, violations: Array, slopes: Array) -> None:
+    """Give each violation, and its slope in the weighted sum of scores. Both are 0 where inactive.
+
+    ``logits`` is the last layer's block, in which every second value is the constant unit.
+    """
+    _clear(violations)
+    for row in range(task.rows):
+        score = _sigmoid(logits[2 * row]) if settings.on_probability else logits[2 * row]
+        for k in range(len(violations)):
+            violations[k] += task.weights[row, k] * score
+    for k in range(len(violations)):
+        total = violations[k]
+        slopes[k] = (np.sign(total) if settings.centred else 1.0) if task.active[k] else 0.0
+        violations[k] = (
+            (abs(total) if settings.centred else 1.0 + total) - settings.tolerance if task.active[k] else 0.0
+        )
+
+
+@_inner
+def _differentiate(
+    settings: Settings, task: _Task, logits: Array, multipliers: Array, slopes: Array, deltas: Array, bends: Array
+) -> None:
+    """Give the first and second derivatives of the Lagrangian in each logit."""
+    for row in range(task.rows):
+        chance, pull = _sigmoid(logits[2 * row]), 0.0
+        for k in range(len(slopes)):
+            pull += multipliers[k] * slopes[k] * task.weights[row, k]
+        spread = chance * (1.0 - chance)
+        deltas[2 * row] = (chance - task.targets[row]) / task.rows + (
+            pull * spread if settings.on_probability else pull
+        )
+        bends[row] = spread / task.rows + (pull * spread * (1.0 - 2.0 * chance) if settings.on_probability else 0.0)
+
+
+@_inner
+def _step_back(
+    layout: Layout,
+    rows: int,
+    stored: tuple[Array, Array, Array, Array],
+    lr: float,
+    first: Array,
+    vector: Array,
+    changes: Array,
+    delta_changes: Array,
+) -> None:
+    """Subtract ``lr * H v`` from ``vector``, which is v after the first layer; ``first`` is X v of that layer.
+
+    ``changes`` and ``delta_changes`` receive how the stored activations and deltas change along v.
+    """
+    activations, deltas, deep, bends = stored
+    last = len(layout.rectified) - 1
+    _copy(first, _block(layout, changes, 0, rows))
+    _gate(layout, 0, rows, activations, changes)
+    for layer in range(1, last + 1):
+        own = _block(layout, changes, layer, rows)
+        _onward(layout, layer, rows, _block(layout, changes, layer - 1, rows), _matrix(layout, deep, layer), 0.0, own)
+        inputs = _block(layout, activations, layer - 1, rows)
+        _onward(layout, layer, rows, inputs, _matrix(layout, vector, layer), 1.0, own)
+        _gate(layout, layer, rows, activations, changes)
+    logit_changes, top = _block(layout, changes, last, rows), _block(layout, delta_changes, last, rows)
+    for row in range(rows):
+        top[2 * row] = bends[row] * logit_changes[2 * row]
+    for layer in range(last, 0, -1):
+        own, own_change = _block(layout, deltas, layer, rows), _block(layout, delta_changes, layer, rows)
+        below, part = _block(layout, delta_changes, layer - 1, rows), _matrix(layout, vector, layer)
+        _backward(layout, layer, rows, own_change, _matrix(layout, deep, layer), 0.0, below)
+        _backward(layout, layer, rows, own, part, 1.0, below)
+        _gate(layout, layer - 1, rows, activations, delta_changes)
+        _move(layout, layer, rows, _block(layout, activations, layer - 1, rows), own_change, -lr, part)
+        _move(layout, layer, rows, _block(layout, changes, layer - 1, rows), own, -lr, part)
+
+
+@_giving
+def _empty_task(layout: Layout, batch: Batch, constraints: int) -> _Task:
+    rows, dtype = batch.mask.shape[1], batch.features.dtype
+    inputs = np.empty(rows * (layout.widths[0] + 1), dtype)
+    return _Task(0, inputs, np.empty(rows, dtype), np.empty((rows, constraints)), np.empty(constraints, np.bool_))
+
+
+@_giving
+def _load(layout: Layout, cells: Array, centred: bool, batch: Batch, number: int, task: _Task) -> _Task:
+    """Copy one task of a batch into the arrays of ``task``, and weigh its rows as `CellConstraint` does."""
+    rows, width = 0, layout.widths[0]
+    for row in range(batch.mask.shape[1]):
+        if batch.mask[number, row]:
+            group, target = batch.groups[number, row], batch.targets[number, row]
+            if not 0 <= group < cells.shape[1]:
+                raise IndexError("a group code is out of range")
+            _copy(batch.features[number, row], span(task.inputs, rows * (width + 1), width))
+            task.inputs[rows * (width + 1) + width] = layout.constants[0]
+            task.targets[rows] = target
+            for k in range(cells.shape[2]):
+                task.weights[rows, k] = cells[int(target > 0), group, k]
+            rows += 1
+    for k in range(cells.shape[2]):
+        inside = 0.0
+        for row in range(rows):
+            inside += task.weights[row, k]
+        task.active[k] = inside > 0 and not (centred and inside == rows)
+        for row in range(rows):
+            own = task.weights[row, k]
+            task.weights[row, k] = (own - inside / rows) / rows if centred else -own / max(inside, 1.0)
+    return _Task(rows, task.inputs, task.targets, task.weights, task.active)
+
+
+@_giving
+def _units(layout: Layout, batch: Batch, count: int, constant: bool) -> Array:
+    """Allocate buffers for the units of all layers. The constant unit is 0 in a buffer of derivatives."""
+    rows = batch.mask.shape[1]
+    buffers = np.zeros((count, rows * layout.unit_starts[-1]), batch.features.dtype)
+    for number in range(count if constant else 0):
+        for layer in range(len(layout.rectified)):
+            block, wide = _block(layout, buffers[number], layer, rows), layout.widths[layer + 1]
+            for row in range(rows):
+                block[row * (wide + 1) + wide] = layout.constants[layer + 1]
+    return buffers
+
+
+@_cached
+def run_tasks(
+    start: int,
+    stop: int,
+    layout: Layout,
+    cells: Array,
+    settings: Settings,
+    shared: Array,
+    shared_multipliers: Array,
+    supports: Batch,
+    queries: Batch,
+    results: Array,
+    query_logits: Array,
+) -> None:
+    """Fill in the rows ``start:stop`` of ``results`` and ``query_logits``, which begin as zeros.
+
+    A row of ``results`` is the task's meta-gradient, its query violations and its query loss. At order 0 it is the
+    adapted weights and multipliers.
+    """
+    dtype, lr, split, last = shared.dtype, settings.lr, layout.weight_starts[1], len(layout.rectified) - 1
+    size, count, width = len(shared), len(shared_multipliers), layout.widths[0] + 1
+    most, total_steps = supports.mask.shape[1], settings.steps * settings.primal_steps
+    kept = max(total_steps, 1) if settings.order == 2 else 1
+
+    support_space, query_space = _empty_task(layout, supports, count), _empty_task(layout, queries, count)
+    activations, deltas = _units(layout, supports, kept + 3, True), _units(layout, supports, kept + 4, False)
+    first, first_mean, trial = activations[kept], activations[kept + 1], activations[kept + 2]
+    delta_sum, first_change, changes, delta_changes = deltas[kept], deltas[kept + 1], deltas[kept + 2], deltas[kept + 3]
+    query_units, query_deltas = _units(layout, queries, 2, True), _units(layout, queries, 1, False)[0]
+    history, bends = (
+        np.empty((kept, size - split), dtype),
+        np.empty((kept + 1, max(most, queries.mask.shape[1])), dtype),
+    )
+    weights, deep_mean, spare = np.empty(size, dtype), np.empty(size - split, dtype), np.empty(split, dtype)
+    gram = np.empty(most * most if most <= 2 * width else 0, dtype)
+    multipliers, violations, slopes = np.empty(count), np.empty(count), np.empty(count)
+    deep = weights[split:]
+
+    for number in range(start, stop):
+        task, result = _load(layout, cells, settings.centred, supports, number, support_space), results[number]
+        rows = task.rows
+        _copy(shared, weights)
+        _copy(shared_multipliers, multipliers)
+        _onward(layout, 0, rows, task.inputs, weights, 0.0, first)
+        if len(gram):
+            gemm(
+                _FLIP_RIGHT, (rows, rows, width), 1.0, task.inputs, task.inputs, 0.0, gram, (width, width, max(rows, 1))
+            )
+        own_mean, own_sum = _block(layout, first_mean, 0, rows), _block(layout, delta_sum, 0, rows)
+        _clear(own_sum)
+
+        for step in range(total_steps):
+            slot = step % kept
+            _forward(layout, rows, first, deep, activations[slot])
+            logits = _block(layout, activations[slot], last, rows)
+            _judge(settings, task, logits, violations, slopes)
+            top = _block(layout, deltas[slot], last, rows)
+            _differentiate(settings, task, logits, multipliers, slopes, top, bends[slot])
+            _copy(deep, history[slot])
+            _backpropagate(layout, rows, activations[slot], deltas[slot], history[slot], -lr, deep)
+            _move_first(layout, task, gram, deltas[slot], -lr, spare, first)
+            _add(_block(layout, deltas[slot], 0, rows), own_sum)
+
+            done, partial = divmod(step + 1, settings.primal_steps)
+            # The meta-gradient does not depend on the last dual step.
+            if settings.dual_lr and not partial and (done < settings.steps or not settings.order):
+                if done == 1:
+                    _copy(first, own_mean)
+                    _copy(deep, deep_mean)
+                else:
+                    _blend(first, 1.0 / done, own_mean)
+                    _blend(deep, 1.0 / done, deep_mean)
+                _forward(layout, rows, own_mean, deep_mean, trial)
+                _judge(settings, task, _block(layout, trial, last, rows), violations, slopes)
+                for k in range(count):
+                    raised = multipliers[k] + settings.dual_lr * violations[k]
+                    multipliers[k] = 0.0 if raised < 0 else raised
+        _move(layout, 0, rows, task.inputs, own_sum, -lr, weights)
+        if not settings.order:
+            _copy(weights, result[:size])
+            _copy(multipliers, result[size : size + count])
+            continue
+
+        query = _load(layout, cells, settings.centred, queries, number, query_space)
+        _onward(layout, 0, query.rows, query.inputs, weights, 0.0, query_units[0])
+        _forward(layout, query.rows, query_units[0], deep, query_units[1])
+        logits = _block(layout, query_units[1], last, query.rows)
+        _judge(settings, query, logits, violations, slopes)
+        _copy(violations, result[size : size + count])
+        _copy(shared_multipliers, multipliers)
+        top = _block(layout, query_deltas, last, query.rows)
+        _differentiate(settings, query, logits, multipliers, slopes, top, bends[kept])
+        vector = result[split:size]
+        _backpropagate(layout, query.rows, query_units[1], query_deltas, deep, 1.0, vector)
+        _move(layout, 0, query.rows, query.inputs, query_deltas, 1.0, result)
+        row, loss = 0, 0.0
+        for place in range(queries.mask.shape[1]):
+            if queries.mask[number, place]:
+                logit = query_logits[number, place] = logits[2 * row]
+                loss += 0.5 * (logit + abs(logit)) + math.log1p(math.exp(-abs(logit))) - logit * query.targets[row]
+                row += 1
+        result[-1] = loss / max(row, 1)
+
+        if settings.order == 2:
+            _onward(layout, 0, rows, task.inputs, result, 0.0, first_change)
+            _clear(own_sum)
+            for step in range(total_steps - 1, -1, -1):
+                stored = (activations[step], deltas[step], history[step], bends[step])
+                _step_back(layout, rows, stored, lr, first_change, vector, changes, delta_changes)
+                _move_first(layout, task, gram, delta_changes, -lr, spare, first_change)
+                _add(_block(layout, delta_changes, 0, rows), own_sum)
+            _move(layout, 0, rows, task.inputs, own_sum, -lr, result)

@@ -1,0 +1,182 @@
+"""What is particular to each backend. `test_algorithms.py` holds them all to the reference."""
+
+import copy
+import subprocess
+import sys
+import warnings
+
+import pytest
+import torch
+from torch import nn
+
+from benchmarks import baselines
+from lightning_fairmeta import PDFM
+from lightning_fairmeta.backends.choice import choose_backend
+from lightning_fairmeta.backends.fused.backend import FusedBackend
+from lightning_fairmeta.backends.general import GeneralBackend
+from lightning_fairmeta.backends.graph import GraphBackend
+from lightning_fairmeta.functional.constraints import BoundedCovariance
+from lightning_fairmeta.functional.inner_loop import InnerLoop
+from lightning_fairmeta.functional.networks import build_mlp
+from lightning_fairmeta.methods.outer_loop import FlatAdam
+from tests.helpers import assert_same_state, datamodule, random_episodes, trainer
+
+LOOP = InnerLoop(BoundedCovariance(0.05, "logit", 2), steps=4, primal_steps=1, lr=0.1, dual_lr=0.5)
+ONE = torch.ones(1)
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: nn.Linear(3, 1),
+        lambda: nn.Sequential(nn.Linear(3, 5, bias=False), nn.ReLU(inplace=True), nn.Linear(5, 1, bias=False)),
+        lambda: nn.Sequential(nn.Linear(3, 5), nn.Linear(5, 4), nn.ReLU(), nn.ReLU(), nn.Linear(4, 1)),
+        lambda: nn.Sequential(nn.Sequential(nn.Linear(3, 5), nn.ReLU()), nn.Linear(5, 1), nn.ReLU()),
+        lambda: build_mlp(3, (300, 200)),
+        lambda: build_mlp(3, (9,) * 7),
+    ],
+    ids=["bare", "no bias", "no ReLU between", "nested with a last ReLU", "wide", "deep"],
+)
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 2e-5), (torch.float64, 1e-12)])
+def test_the_fused_kernel_runs_any_plain_sequential(build, dtype, tolerance):
+    network, episodes = build().to(dtype), random_episodes(rows=5, kept=0.8, dtype=dtype)
+    fused = choose_backend("auto", network, LOOP)
+    assert isinstance(fused, FusedBackend)
+    ours, general = (runner.meta_step(episodes, ONE.to(dtype)) for runner in (fused, GeneralBackend(network, LOOP)))
+    torch.testing.assert_close(ours.means, general.means, atol=tolerance, rtol=0)
+    torch.testing.assert_close(ours.logits, general.logits * episodes.query.mask, atol=tolerance, rtol=0)
+
+
+def test_the_fused_result_does_not_depend_on_the_threads(monkeypatch):
+    runner, episodes = FusedBackend(build_mlp(3, (40, 40)), LOOP), random_episodes(tasks=13, rows=20, kept=0.8)
+    alone = runner.meta_step(episodes, ONE)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
+    torch.testing.assert_close(runner.meta_step(episodes, ONE), alone, atol=0, rtol=0)
+    assert runner._pool._threads
+
+
+def test_the_fused_kernel_is_compiled_once_for_all_processes():
+    FusedBackend(nn.Linear(3, 1), LOOP).meta_step(random_episodes(), ONE)
+    script = """
+import torch
+from lightning_fairmeta.backends.fused.backend import FusedBackend, InnerLoop, Rows, run_tasks
+from lightning_fairmeta.functional.constraints import BoundedCovariance
+loop = InnerLoop(BoundedCovariance(0, "logit", 2), 1, 1, 1, 1)
+rows = Rows(torch.ones(1, 1, 2), *torch.ones(2, 1, 1), torch.ones(1, 1, dtype=torch.bool))
+FusedBackend(torch.nn.Linear(2, 1), loop).adapt(rows, torch.ones(1))
+print(len(run_tasks.stats.cache_hits), len(run_tasks.stats.cache_misses))
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == ["1", "0"]
+
+
+def hooked():
+    network = nn.Linear(5, 1)
+    network.register_forward_hook(lambda _, __, output: 2 * output)
+    return network
+
+
+def tied():
+    layer = nn.Linear(5, 5)
+    return nn.Sequential(layer, nn.ReLU(), layer, nn.Linear(5, 1))
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        ({"network": nn.Sequential(nn.Linear(5, 3), nn.Tanh(), nn.Linear(3, 1))}, "holds a Tanh"),
+        ({"network": nn.Sequential(nn.Linear(5, 3).requires_grad_(False), nn.Linear(3, 1))}, "frozen or shared"),
+        ({"network": tied()}, "frozen or shared"),
+        ({"network": hooked()}, "has hooks"),
+        ({"constraint": lambda logits, rows: (logits[:, :1], rows.mask[:, :1])}, "not a built-in one"),
+    ],
+)
+def test_auto_says_once_why_it_is_slow_and_fused_refuses(options, reason):
+    model = PDFM(inner_steps=1, **options)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        trainer().fit(model, datamodule())
+        trainer().test(model, datamodule())
+    assert sum(reason in str(warning.message) for warning in caught) == 1
+    with pytest.raises(ValueError, match=f"backend='fused' does not apply, because .*{reason}"):
+        trainer().fit(PDFM(backend="fused", **options), datamodule())
+
+
+def test_the_fused_kernel_refuses_rows_of_another_width():
+    with pytest.raises(ValueError, match=r"takes 4 features, but a row has shape \(5,\)"):
+        trainer().fit(PDFM(nn.Linear(4, 1)), datamodule())
+
+
+def test_a_run_resumes_on_another_backend():
+    unbroken = PDFM(build_mlp(5, (6,)), backend="general")
+    first, resumed = PDFM(copy.deepcopy(unbroken.network), backend="fused"), PDFM(build_mlp(5, (6,)), backend="general")
+    run = trainer(max_steps=3)
+    run.fit(first, datamodule())
+    run.save_checkpoint("fused.ckpt")
+    trainer(max_steps=6).fit(resumed, datamodule(), ckpt_path="fused.ckpt")
+    trainer(max_steps=6).fit(unbroken, datamodule())
+    assert_same_state(resumed, unbroken, 1e-5)
+
+
+@pytest.mark.parametrize("weight_decay", [0, 0.3])
+def test_flat_adam_is_adamw(weight_decay):
+    ours = build_mlp(3, (4,)).double()
+    theirs = copy.deepcopy(ours)
+    optimizers = (
+        FlatAdam(ours.parameters(), 0.1, weight_decay),
+        torch.optim.AdamW(theirs.parameters(), 0.1, weight_decay=weight_decay),
+    )
+    for rows in torch.randn(20, 6, 3, dtype=torch.float64):
+        for network, optimizer in zip((ours, theirs), optimizers, strict=True):
+            optimizer.zero_grad()
+            (network(rows) - 1).square().mean().backward()
+            optimizer.step()
+    assert_same_state(ours, theirs, 1e-12)
+
+
+@pytest.mark.parametrize("build", [baselines.learn2learn_step, baselines.plain_loop_step, baselines.vmap_grad_step])
+def test_the_benchmarks_baselines_do_the_same_work(build, learn2learn):
+    model, batches = PDFM(build_mlp(3, (6, 5)), num_groups=2), [random_episodes() for _ in range(4)]
+    network = copy.deepcopy(model.network)
+    step = build(network)
+    for batch in batches:
+        step(batch)
+    trainer().fit(model, iter(batches))
+    assert_same_state(network, model.network, 1e-5)
+
+
+def record_without_a_gpu(step, device):
+    """Stand in for a CUDA graph: a replay sees only the recorded tensors, and overwrites the same outputs."""
+    outputs = step()
+
+    def replay():
+        for output, value in zip(outputs, step(), strict=True):
+            output.copy_(value)
+        return outputs
+
+    return replay
+
+
+def test_a_recorded_step_follows_new_batches_weights_and_shapes():
+    network = build_mlp(3, (4,))
+    graph, results = GraphBackend(network, LOOP, record_without_a_gpu), []
+    with pytest.warns(UserWarning, match="came in 4 shapes"):
+        for rows in (3, 3, 4, 5, 6, 7, 3):
+            episodes, multipliers = random_episodes(rows=rows), torch.rand(1)
+            network[0].bias.data += 0.1
+            results.append([run.meta_step(episodes, multipliers) for run in (graph, GeneralBackend(network, LOOP))])
+    torch.testing.assert_close(*zip(*results, strict=True))
+
+
+def test_a_step_that_cannot_be_recorded_runs_all_the_same():
+    def refuse(step, device):
+        raise RuntimeError("called a synchronizing CUDA operation")
+
+    network, episodes = build_mlp(3, (4,)), random_episodes()
+    with pytest.warns(UserWarning, match="cannot be captured"):
+        result = GraphBackend(network, LOOP, refuse).meta_step(episodes, ONE)
+    torch.testing.assert_close(result, GeneralBackend(network, LOOP).meta_step(episodes, ONE))
+
+
+def test_a_cuda_graph_is_refused_on_the_cpu():
+    with pytest.raises(ValueError, match="needs a CUDA device"):
+        trainer().fit(PDFM(backend="cuda_graph"), datamodule())
