@@ -112,7 +112,7 @@ class FairBatch(Callback):
         if isinstance(loader, EpisodeLoader):
             if self._targets is not None:
                 raise InputError("An EpisodicDataModule knows its labels and groups. Leave targets= and groups= out.")
-            steering = EpisodeSteering(self._settings, loader, processes)
+            steering = EpisodeSteering(self._settings, loader, trainer.lightning_module, processes)
         elif sampler := _own_sampler(loader):
             steering = self._adopt(sampler, loader, processes)
         else:
@@ -213,6 +213,7 @@ class FairBatch(Callback):
         self._let_go()
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self._saved = None
         self._let_go()
 
     def _let_go(self) -> None:

@@ -1,8 +1,10 @@
 """FairBatch around an estimator that has no batches and no gradients."""
 
+from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
 import numpy as np
+from sklearn import config_context
 from sklearn.base import BaseEstimator, ClassifierMixin, MetaEstimatorMixin, clone
 from sklearn.pipeline import Pipeline
 from sklearn.utils import _safe_indexing, check_random_state, get_tags, indexable
@@ -32,22 +34,23 @@ def _inner_has(method: str) -> Any:
 class FairBatchClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
     """Refits a scikit-learn classifier with a weight for each (label, group) until its gap is closed.
 
-    Each round measures the gap by cross-validation and moves the weights by its sign. The best round's weights then
-    fit all rows. An estimator without ``sample_weight`` gets resampled rows. Predicting needs no groups.
+    Each round fits all rows, estimates that fit's gap on new rows by cross-validation, and moves the weights by its
+    sign. The best round's fit is kept. An estimator without ``sample_weight`` gets resampled rows.
+    Predicting needs no groups.
 
     Args:
         estimator: Any classifier or pipeline. It is cloned.
         criterion: As for `FairBatch`. ``"loss_parity"`` needs ``predict_proba``.
         positive: The favourable label: 1 or True by default, and required for other labels.
         tolerance: The search ends at a gap within this.
-        max_rounds: The most sets of weights to try. Each costs ``folds`` fits.
+        max_rounds: The most sets of weights to try. Each costs ``folds + 1`` fits.
         folds: Of the cross-validation.
         random_state: Of the folds and of resampling. The estimator has its own.
 
     Attributes:
         estimator_: The fitted estimator.
         shares_: The share of the weight that each (label, group) got.
-        gap_: The best round's cross-validated gap. Being the best of several, it errs low: judge on held-out rows.
+        gap_: Its estimated gap on new rows. Being the best of several, it errs low: judge on held-out rows.
 
     >>> from sklearn.tree import DecisionTreeClassifier
     >>> X, y, groups = np.arange(60).reshape(-1, 1) % 2, np.arange(60) % 2, ["a"] * 30 + ["b"] * 30
@@ -78,27 +81,24 @@ class FairBatchClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
         if (fewest := layout.sizes.sum(1).min()) < self.folds:
             raise InputError(f"A label has {fewest} rows, too few for folds={self.folds}. Add rows, or lower folds.")
         seed = int(check_random_state(self.random_state).randint(2**31))
-        search = _Search(self.estimator, X, np.asarray(y).reshape(-1), cells, layout, seed)
+        search = _Search(
+            self.estimator, X, np.asarray(y).reshape(-1), cells, layout, seed, self.criterion == "loss_parity"
+        )
 
         rule, trials = BisectionRule(layout, self.criterion), []
         state = rule.start()
         for _ in range(self.max_rounds):
-            sums = search.cross_validate(state["shares"], self.folds, with_losses=self.criterion == "loss_parity")
+            fitted, sums, constant = search.fit_and_judge(state["shares"], self.folds)
             gap = gaps(sums, layout)[GAP_OF[self.criterion]]
-            trial = _Trial(is_constant(sums, layout), gap, 1 - overall_mean(sums, RIGHT, layout))
-            trials.append((trial, state["shares"]))
-            before, state = state, rule.update(state, sums)
-            if gap <= self.tolerance and not trial.constant:
+            trials.append(trial := _Trial(constant, gap, 1 - overall_mean(sums, RIGHT, layout)))
+            if trial == min(trials):
+                self.estimator_, self.shares_, self.gap_ = fitted, layout.named(state["shares"]), gap
+            before = state
+            state = rule.retreat(state) if constant and len(trials) > 1 else rule.update(state, sums)
+            if (gap <= self.tolerance and not constant) or np.array_equal(state["shares"], before["shares"]):
                 break
-            if trial.constant and len(trials) > 1:
-                state = rule.retreat(before)
-            if np.array_equal(state["shares"], before["shares"]):
-                break
-
-        best, shares = min(trials, key=lambda entry: entry[0])
-        self.estimator_ = search.fit(shares, np.arange(len(cells)))
-        self.classes_, self.shares_, self.gap_ = np.unique(search.y), layout.named(shares), best.gap
-        self._warn(best, trials[0][0])
+        self.classes_ = np.unique(search.y)
+        self._warn(min(trials), trials[0])
         return self
 
     def _check_arguments(self, groups: Any) -> None:
@@ -153,11 +153,17 @@ class FairBatchClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
         return self.estimator_.feature_names_in_
 
 
+@dataclass(frozen=True)
 class _Search:
     """Fits an estimator to given shares of the cells."""
 
-    def __init__(self, estimator: Any, X: Any, y: np.ndarray, cells: np.ndarray, layout: Layout, seed: int) -> None:
-        self.estimator, self.X, self.y, self.cells, self.layout, self.seed = estimator, X, y, cells, layout, seed
+    estimator: Any
+    X: Any
+    y: np.ndarray
+    cells: np.ndarray
+    layout: Layout
+    seed: int
+    with_losses: bool
 
     def fit(self, shares: np.ndarray, rows: np.ndarray) -> Any:
         cells, options = self.cells[rows], {}
@@ -169,20 +175,35 @@ class _Search:
             deck = Deck(split_by_cell(cells, count), len(rows), [self.seed])
             rows = np.sort(rows[deck.deal(np.bincount(cells, weights, count))])
         fitted = clone(self.estimator)
-        fitted.fit(_safe_indexing(self.X, rows), self.y[rows], **options)
+        # With routing on, a pipeline would want every step to declare whether it takes the weights.
+        with config_context(enable_metadata_routing=False):
+            fitted.fit(_safe_indexing(self.X, rows), self.y[rows], **options)
         return fitted
 
-    def cross_validate(self, shares: np.ndarray, folds: int, with_losses: bool) -> np.ndarray:
-        """Sum over every row, as scored by a fit without it. The folds divide each cell evenly, however small."""
+    def fit_and_judge(self, shares: np.ndarray, folds: int) -> tuple[Any, np.ndarray, bool]:
+        """Fit all rows; give the fit, the sums that it would show on new rows, and whether it is constant.
+
+        A tree's gap can jump from one fit to the next, so the fits of the folds do not stand for it. They tell only
+        how held-out rows differ from fitted ones, which is added to the sums of the fit itself.
+        """
+        # The folds divide each cell evenly, however small.
         order = np.lexsort((np.random.default_rng(self.seed).random(len(self.cells)), self.cells))
-        logits, decisions = np.zeros((len(order), len(self.layout.labels))), np.zeros(len(order), dtype=int)
+        rows = np.arange(len(order))
+        own = self._sums(whole := self.fit(shares, rows), rows)
+        held_out, fitted_on = np.zeros_like(own), np.zeros_like(own)
         for fold in range(folds):
-            held = order[fold::folds]
-            fitted, features = self.fit(shares, np.setdiff1d(order, held)), _safe_indexing(self.X, held)
-            decisions[held] = np.searchsorted(np.unique(self.y), fitted.predict(features))
-            if with_losses:
-                logits[held] = np.log(np.clip(fitted.predict_proba(features), 1e-6, None))
-        return sum_cells(logits, self.cells, self.layout, decisions)
+            fitted = self.fit(shares, rest := np.setdiff1d(rows, order[fold::folds]))
+            held_out += self._sums(fitted, order[fold::folds])
+            fitted_on += self._sums(fitted, rest)
+        constant = is_constant(own, self.layout) or is_constant(held_out, self.layout)
+        return whole, own + held_out - fitted_on / (folds - 1), constant
+
+    def _sums(self, fitted: Any, rows: np.ndarray) -> np.ndarray:
+        features, logits = _safe_indexing(self.X, rows), np.zeros((len(rows), len(self.layout.labels)))
+        if self.with_losses:
+            logits = np.log(np.clip(fitted.predict_proba(features), 1e-6, None))
+        decisions = np.searchsorted(np.unique(self.y), fitted.predict(features))
+        return sum_cells(logits, self.cells[rows], self.layout, decisions)
 
 
 def _weight_argument(estimator: Any) -> str | None:

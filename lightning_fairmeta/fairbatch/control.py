@@ -29,11 +29,15 @@ _ROWS_TO_SUSPECT = 2000
 
 
 class Controller:
-    """Turns measurements into shares. Every process holds an equal one."""
+    """Turns measurements into shares. Every process holds an equal one.
 
-    def __init__(self, settings: Settings, layout: Layout) -> None:
+    Args:
+        constrained: The model has a fairness constraint of its own.
+    """
+
+    def __init__(self, settings: Settings, layout: Layout, constrained: bool = False) -> None:
         self.settings, self.layout = settings, layout
-        self._rule = settings.rule_for(layout)
+        self._rule = settings.rule_for(layout, constrained)
         self._state = self._rule.start()
         self._recent: list[np.ndarray] = []
         self._recent_epoch = 0
@@ -94,6 +98,13 @@ class Controller:
                 "The model gave every row that FairBatch last measured the same decision, so its small gaps mean "
                 "nothing. Train for longer, or check that forward= gives logits.",
             )
+        if (direction := self._state.get("direction", 1)) != 1:
+            remedy = "moves them the other way" if direction else "leaves them at the data's, having tried both ways"
+            self._warn_once(
+                remedy,
+                f"The {name.replace('_', ' ')} widened as FairBatch moved the shares, since the model's own constraint "
+                f"works against it. It now {remedy}. Compare with a run without FairBatch on validation tasks.",
+            )
         if bound.any() and (self.settings.published or gap > self.settings.tolerance):
             self._warn_once(
                 "bound",
@@ -136,7 +147,7 @@ class Controller:
                     f"FairBatch's earlier state has {name}={saved[name]!r}, but this run has {here!r}. Continue with "
                     "the same data and arguments, or load only the weights and start a new run."
                 )
-        self._state = {name: values.cpu().numpy() for name, values in saved["state"].items()}
+        self._state = self._rule.start() | {name: values.cpu().numpy() for name, values in saved["state"].items()}
         self._recent, self._recent_epoch = list(saved["recent"].cpu().numpy()), saved["recent_epoch"]
 
 

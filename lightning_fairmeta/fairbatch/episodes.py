@@ -4,7 +4,7 @@ from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 
-from lightning_fairmeta.errors import InputError
+from lightning_fairmeta.errors import InputError, notify
 from lightning_fairmeta.fairbatch.cells import Layout
 from lightning_fairmeta.fairbatch.control import Controller
 from lightning_fairmeta.fairbatch.processes import Processes
@@ -36,7 +36,7 @@ class EpisodeLoader(Protocol):
 class EpisodeSteering:
     """Measures the adapted model on unsteered episodes, pooled over their tasks, and weighs the loader's cells."""
 
-    def __init__(self, settings: Settings, loader: EpisodeLoader, processes: Processes) -> None:
+    def __init__(self, settings: Settings, loader: EpisodeLoader, module: Any, processes: Processes) -> None:
         for name in ("positive", "clean_share", "federated", "seed"):
             if getattr(settings, name) is not getattr(Settings, name):
                 raise InputError(
@@ -45,7 +45,13 @@ class EpisodeSteering:
                 )
         self.settings, self._loader, self._processes = settings, loader, processes
         self.layout = Layout([0, 1], list(loader.group_names), loader.cell_shares, positive=1)
-        self.controller = Controller(settings, self.layout)
+        constrained = _has_constraint(module)
+        if constrained and settings.published:
+            notify(
+                "The model's own constraint sees the steered episodes and can turn the published rule's steps against "
+                "the gap. The default rule notices that; with this one, watch the validation gap."
+            )
+        self.controller = Controller(settings, self.layout, constrained)
         self.steps, self._consumed = len(loader), 0
         self._apply()
 
@@ -88,3 +94,12 @@ class EpisodeSteering:
             raise InputError("FairBatch's earlier state is of a run on a DataLoader. Load only the weights.")
         self._consumed = saved["consumed"]
         self._apply()
+
+
+def _has_constraint(module: Any) -> bool:
+    """Say whether a meta-learner's multipliers are or can become positive."""
+    settings = getattr(module, "hparams", {})
+    rates = ("initial_multiplier", "inner_dual_lr", "meta_dual_lr")
+    if all(name in settings for name in rates):
+        return any(settings[name] > 0 for name in rates)
+    return hasattr(module, "multipliers") and bool(module.multipliers.any())

@@ -120,10 +120,10 @@ class AdaptiveRule:
     layout: Layout
     criterion: str
     tolerance: float = 0.005
-    step: float = 0.8
+    step: float = 0.7
     patience: float = 10.0
     gain: float = 2.5
-    memory: float = 0.7
+    memory: float = 0.45
     limit: float = 2.5
     floor: float = 0.1
     leak: float = 0.02
@@ -131,11 +131,12 @@ class AdaptiveRule:
     def start(self) -> State:
         zeros = np.zeros(self.layout.sizes.shape)
         state = dict.fromkeys(("integral", "flips", "signs"), zeros)
-        return state | {"shares": self.layout.natural, "sums": np.zeros((FIELDS, *zeros.shape))}
+        sums = np.zeros((FIELDS, *zeros.shape))
+        return state | {"shares": self.layout.natural, "sums": sums, "direction": np.ones(())}
 
     def update(self, state: State, sums: np.ndarray) -> State:
         sums = self.memory * state["sums"] + sums
-        behind = shortfalls(self.criterion, sums, self.layout, self.tolerance)
+        behind = state["direction"] * shortfalls(self.criterion, sums, self.layout, self.tolerance)
         if not behind.any():
             return state | {"sums": sums}
         flips = state["flips"] + (behind * state["signs"] < 0)
@@ -147,7 +148,7 @@ class AdaptiveRule:
             integral -= self.leak * step * integral.mean(0)
         integral = integral.clip(-self.limit, self.limit)
         offsets = (integral + self.gain * behind).clip(-self.limit, self.limit)
-        return {
+        return state | {
             "shares": tilt(self.criterion, self.layout, offsets, self.floor),
             "integral": integral,
             "flips": flips,
@@ -158,6 +159,34 @@ class AdaptiveRule:
     def at_bound(self, state: State) -> np.ndarray:
         """Say which cells have been pushed as far as the rule goes."""
         return (np.abs(state["integral"]) >= 0.98 * self.limit) & (self.layout.sizes > 0)
+
+
+@dataclass(frozen=True)
+class TurningRule(AdaptiveRule):
+    """The adaptive rule, for a model that has a fairness constraint of its own.
+
+    Such a constraint holds on the steered rows. More favourable rows of a group hide its disadvantage from the
+    constraint, which then helps that group less, and the gap on unsteered rows can widen without end. So where the
+    gap is wider after a far push than it was during the first part of that push, the rule starts again in the other
+    direction; and if that fails too, it rests at the data's shares.
+    """
+
+    near: float = 0.5
+    far: float = 1.0
+
+    def start(self) -> State:
+        return super().start() | {"gaps": np.zeros(2)}
+
+    def update(self, state: State, sums: np.ndarray) -> State:
+        state = super().update(state, sums)
+        push = np.abs(state["integral"]).max()
+        gap = np.ptp(shortfalls(self.criterion, state["sums"], self.layout, self.tolerance), axis=1).max()
+        # Moving means: the latest gap, and what that was when the push was last near.
+        latest = (state["gaps"][0] + gap) / 2
+        earlier = latest if push <= self.near else state["gaps"][1]
+        if push >= self.far and latest > earlier:
+            return self.start() | {"direction": np.array(-1.0 if state["direction"] > 0 else 0.0)}
+        return state | {"gaps": np.array([latest, earlier])}
 
 
 @dataclass(frozen=True)

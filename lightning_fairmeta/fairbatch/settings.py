@@ -5,7 +5,7 @@ from typing import Any
 
 from lightning_fairmeta.errors import InputError, check_amounts, check_choice, check_counts
 from lightning_fairmeta.fairbatch.cells import Layout
-from lightning_fairmeta.fairbatch.rules import AdaptiveRule, PublishedRule
+from lightning_fairmeta.fairbatch.rules import AdaptiveRule, PublishedRule, TurningRule
 from lightning_fairmeta.fairbatch.sums import GAP_OF
 
 
@@ -51,11 +51,11 @@ class Settings:
     def published(self) -> bool:
         return self.rule == "published"
 
-    def rule_for(self, layout: Layout) -> AdaptiveRule | PublishedRule:
+    def rule_for(self, layout: Layout, constrained: bool) -> AdaptiveRule | PublishedRule:
         """Give the update rule, or refuse cells that it cannot serve."""
         layout.check(self.criterion)
         if not self.published:
-            return AdaptiveRule(layout, self.criterion, self.tolerance)
+            return (TurningRule if constrained else AdaptiveRule)(layout, self.criterion, self.tolerance)
         if self.criterion == "demographic_parity" and len(layout.labels) > 2:
             raise InputError(
                 f"The published rule for demographic parity needs two classes, but targets holds {len(layout.labels)}. "

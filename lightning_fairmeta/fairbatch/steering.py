@@ -22,7 +22,7 @@ from lightning_fairmeta.fairbatch.sums import class_losses, sum_cells
 LAG = 16
 """Batches before new shares apply. Workers draw ahead, and up to this depth they change no result."""
 STEPS_PER_MEASURED_BATCH = 8
-_LEAST_MEASURED_ROWS = 128
+_LEAST_MEASURED_ROWS, _MEASURED_PER_CELL = 128, 8
 _TRAINING, _MEASURING = 0, 1
 
 
@@ -124,7 +124,7 @@ class RowSteering:
 
     def _pace(self) -> tuple[int, int]:
         """Give the batches of one measurement, and the training steps from one to the next."""
-        wanted = math.ceil(_LEAST_MEASURED_ROWS / self._common_batch)
+        wanted = math.ceil(max(_LEAST_MEASURED_ROWS, _MEASURED_PER_CELL * self.layout.sizes.size) / self._common_batch)
         batches = max(1, min(wanted, self.steps // STEPS_PER_MEASURED_BATCH))
         return batches, min(batches * STEPS_PER_MEASURED_BATCH, self.steps)
 
@@ -169,7 +169,9 @@ class RowSteering:
             losses = np.zeros(size)
             losses[rows] = class_losses(logits)[np.arange(len(rows)), cells // len(self.layout.groups)]
             losses = self.processes.add(losses)
-            self._selected = select_clean(losses, self.cells, self.controller.shares, self.settings.clean_share)
+            # The adaptive rule's shares go so far from the data's that a selection held to them would lose clean rows.
+            shares = self.controller.shares if self.settings.published else None
+            self._selected = select_clean(losses, self.cells, self.settings.clean_share, shares)
 
     def figures(self) -> dict[str, float]:
         """Give the controller's figures, and the share of the rows that are selected as clean."""

@@ -63,9 +63,9 @@ def overall_mean(sums: np.ndarray, field: int, layout: Layout) -> float:
 
 def is_constant(sums: np.ndarray, layout: Layout) -> bool:
     """Say whether every measured row got the same decision, which closes the gaps and is of no use."""
-    rows, right = sums[ROWS].sum(1), sums[RIGHT].sum(1)
     if layout.positive is not None:
-        return sums[FAVOURED].sum() in (0, rows.sum())
+        return not sums[FAVOURED].any() or np.array_equal(sums[FAVOURED], sums[ROWS])
+    rows, right = sums[ROWS].sum(1), sums[RIGHT].sum(1)
     return bool(np.count_nonzero(right) == 1 and right.sum() == rows[right.argmax()])
 
 
