@@ -76,7 +76,10 @@ class FairBatch(Callback):
         self._steering: RowSteering | EpisodeSteering | None = None
         self._saved: dict[str, Any] | None = None
         self._undo: Callable[[], None] | None = None
-        self._let_go()
+        self._loader: Any = None
+        self._refusal: InputError | None = None
+        self._scorer: LoaderScorer | None = None
+        self._advance: Callable[[], bool] | None = None
 
     @property
     def shares(self) -> dict[tuple[Any, Any], float]:
@@ -222,13 +225,9 @@ class FairBatch(Callback):
             self._undo()
         if isinstance(self._steering, RowSteering):
             self._steering.release()
-        if sampler := _own_sampler(getattr(self, "_loader", None)):
+        if sampler := _own_sampler(self._loader):
             sampler._stepped_by_callback = False
-        self._undo = None
-        self._loader: Any = None
-        self._refusal: InputError | None = None
-        self._scorer: LoaderScorer | None = None
-        self._advance: Callable[[], bool] | None = None
+        self._undo = self._loader = self._refusal = self._scorer = self._advance = None
 
     def state_dict(self) -> dict[str, Any]:
         return self._steering.state_dict() if self._steering else self._saved or {}

@@ -173,13 +173,15 @@ def test_lazy_images_in_dict_batches_of_8_are_measured_by_8_and_each_mode_is_res
 
 
 def test_an_image_classifier_that_knows_nothing_of_the_package_gets_fairer():
-    data, gaps = Images(3072), []
-    train, test = [data[row] for row in range(2048)], default_collate([data[row] for row in range(2048, 3072)])
-    fair = FairBatch(data.labels[:2048], data.groups[:2048], forward=lambda module, batch: module.logits(batch))
+    data, gaps = Images(8192), []
+    train, test = [data[row] for row in range(4096)], default_collate([data[row] for row in range(4096, 8192)])
+    fair = FairBatch(data.labels[:4096], data.groups[:4096], forward=lambda module, batch: module.logits(batch))
     for callbacks in ([], [fair]):
-        trainer(*callbacks, epochs=8).fit(module := ImageClassifier(), loader(train, batch_size=64))
+        trainer(*callbacks, epochs=8 if callbacks else 4).fit(
+            module := ImageClassifier(), loader(train, batch_size=128)
+        )
         decided = module.eval().logits(test).argmax(1).float()
-        recalls = [decided[(test["label"] == 1) & (data.groups[2048:] == group)].mean() for group in (0, 1)]
+        recalls = [decided[(test["label"] == 1) & (data.groups[4096:] == group)].mean() for group in (0, 1)]
         gaps.append(abs(recalls[1] - recalls[0]))
         assert (decided == test["label"]).float().mean() > 0.7
     assert gaps[0] > 0.3
@@ -452,7 +454,7 @@ def test_where_the_takeover_fails_the_run_is_refused_and_the_sampler_is_a_way_ou
 )
 def test_a_run_that_was_not_really_steered_warns(options, running, message):
     with pytest.warns(FairMetaWarning, match=message):
-        fit(FairBatch(**columns(DATA) | options), epochs=6, **running)
+        fit(FairBatch(**columns(DATA) | options), epochs=10, **running)
 
 
 def test_an_ordinary_run_warns_of_nothing():

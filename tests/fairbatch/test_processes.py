@@ -100,12 +100,16 @@ def federated(*callbacks, epochs=10, **options):
     return trainer(fair, Note(), *callbacks, epochs=epochs, make=two_processes)
 
 
+class Settling(Client):
+    """Its learning rate falls to 0, so that the last steps' noise does not decide a comparison."""
+
+    def configure_optimizers(self):
+        optimizer = super().configure_optimizers()
+        return [optimizer], [torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, total_iters=10)]
+
+
 def test_skewed_private_shards_reach_the_gap_of_the_pooled_run():
-    fair, pooled, module = (
-        FairBatch(**columns(Client.data), criterion="demographic_parity"),
-        Logistic(0.02),
-        Client(0.02),
-    )
+    fair, pooled, module = FairBatch(**columns(Client.data), criterion="demographic_parity"), Settling(), Settling()
     trainer(fair, epochs=10).fit(pooled, loader(Client.data, batch_size=128))
     federated().fit(module)
     first, second = notes()
