@@ -30,6 +30,7 @@ from pytorch_lightning import Trainer
 from pytorch_lightning.callbacks import LambdaCallback, TQDMProgressBar
 
 from benchmarks import baselines
+from benchmarks.tables import header, row
 from lightning_fairmeta import PDFM, EpisodicDataModule
 from lightning_fairmeta.functional.networks import build_mlp
 
@@ -139,16 +140,6 @@ def best_baseline(case: Case, build: Callable[..., baselines.Step]) -> dict[str,
     """Give a baseline the number of threads that suits it best."""
     counts = {1, case.threads} if case.device == "cpu" and case.tasks == 8 else {1}
     return min((measure(time_baseline, replace(case, threads=n), build) for n in counts), key=lambda run: run["ms"])
-
-
-def row(*cells: object) -> None:
-    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
-
-
-def header(*cells: str) -> None:
-    print()
-    row(*cells)
-    row(*["---"] * len(cells))
 
 
 def main() -> None:

@@ -9,11 +9,14 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from lightning_fairmeta.data.module import EpisodicDataModule as EpisodicDataModule
+    from lightning_fairmeta.deploy.model import AdaptedModel as AdaptedModel
+    from lightning_fairmeta.deploy.model import load as load
     from lightning_fairmeta.fairbatch.callback import FairBatch as FairBatch
     from lightning_fairmeta.fairbatch.classifier import FairBatchClassifier as FairBatchClassifier
     from lightning_fairmeta.fairbatch.sampler import FairBatchSampler as FairBatchSampler
     from lightning_fairmeta.functional.episodes import Episodes as Episodes
     from lightning_fairmeta.functional.episodes import Rows as Rows
+    from lightning_fairmeta.methods.decision import DecisionPDFM as DecisionPDFM
     from lightning_fairmeta.methods.pdfm import PDFM as PDFM
     from lightning_fairmeta.metrics import Consistency as Consistency
     from lightning_fairmeta.metrics import DecisionBoundaryCovariance as DecisionBoundaryCovariance
@@ -24,8 +27,10 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 _HOMES = {
+    "AdaptedModel": "deploy.model",
     "Consistency": "metrics",
     "DecisionBoundaryCovariance": "metrics",
+    "DecisionPDFM": "methods.decision",
     "Discrimination": "metrics",
     "Episodes": "functional.episodes",
     "EpisodicDataModule": "data.module",
@@ -36,6 +41,7 @@ _HOMES = {
     "FairBatchSampler": "fairbatch.sampler",
     "PDFM": "methods.pdfm",
     "Rows": "functional.episodes",
+    "load": "deploy.model",
 }
 __all__ = list(_HOMES)
 

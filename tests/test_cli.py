@@ -1,11 +1,12 @@
 import shlex
 from pathlib import Path
 
+import pandas as pd
 import pytest
 import yaml
 
-from lightning_fairmeta import PDFM
-from lightning_fairmeta.cli import main
+from lightning_fairmeta import PDFM, AdaptedModel, DecisionPDFM
+from lightning_fairmeta.cli import main, shipping
 from tests.helpers import datamodule, sites, trainer
 
 CONFIGS = sorted((Path(__file__).parents[1] / "configs").glob("*.yaml"))
@@ -73,3 +74,52 @@ def test_a_mistake_gives_one_message_and_status_2(command, message, capsys):
     assert stopped.value.code == 2
     assert message in printed
     assert printed.count("fairmeta: error") == 1
+
+
+@pytest.fixture
+def checkpoint(capsys):
+    fairmeta(f"fit {DATA} --trainer.max_steps 3")
+    return capsys.readouterr().out.split("--ckpt_path ")[1].split()[0]
+
+
+@pytest.mark.parametrize("rows", ["sites.csv", "sites.parquet"])
+def test_adapt_and_predict_do_what_python_does_a_part_at_a_time(checkpoint, rows, monkeypatch):
+    new = sites((220,), seed=3)
+    new[:20].to_csv("labelled.csv", index=False)
+    new[20:].drop(columns="outcome").to_csv("others.csv", index=False)
+    sites().to_parquet("sites.parquet")
+    expected = DecisionPDFM.load_from_checkpoint(checkpoint).adapt(new[:20], new[20:])
+    expected = pd.concat([expected.predict(sites()), expected.predict_proba(sites())], axis=1)
+
+    sizes, predict_proba = [], AdaptedModel.predict_proba
+    monkeypatch.setattr(shipping, "_CELLS_AT_ONCE", 500)
+    monkeypatch.setattr(
+        AdaptedModel, "predict_proba", lambda site, part: sizes.append(len(part)) or predict_proba(site, part)
+    )
+    fairmeta(f"adapt {checkpoint} labelled.csv --unlabelled others.csv --out site")
+    fairmeta(f"predict site {rows} --out out.csv")
+    pd.testing.assert_frame_equal(pd.read_csv("out.csv"), expected, atol=1e-6)
+    assert max(sizes) == 100
+
+
+def test_a_label_that_looks_like_a_formula_stays_text():
+    table = sites().replace({"outcome": {"yes": "=1+1", "no": "@no"}})
+    model = DecisionPDFM()
+    trainer().fit(model, datamodule(table, positive="=1+1"))
+    model.adapt(table[:20]).save("site")
+    fairmeta("predict site sites.csv --out out.csv")
+    assert set(pd.read_csv("out.csv")["prediction"]) == {"'=1+1", "'@no"}
+
+
+def test_a_predict_that_fails_leaves_the_files_as_they_were(checkpoint, capsys):
+    fairmeta(f"adapt {checkpoint} sites.csv --out site")
+    sites().assign(skill=[1] * 719 + ["high"]).to_csv("broken.csv", index=False)
+    Path("out.csv").write_text("earlier")
+    for command, message in {
+        "broken.csv --out out.csv": "'high'",
+        "out.csv --out out.csv": "overwrite the rows",
+    }.items():
+        with pytest.raises(SystemExit, match="2"):
+            fairmeta(f"predict site {command}")
+        assert message in capsys.readouterr().err
+        assert Path("out.csv").read_text() == "earlier"

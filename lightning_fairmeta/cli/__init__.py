@@ -1,6 +1,5 @@
 """The ``fairmeta`` command. A subcommand's module is imported only when it runs, so that ``--help`` is quick."""
 
-import argparse
 import logging
 import sys
 import warnings
@@ -9,18 +8,21 @@ from importlib import import_module
 from typing import Any
 
 from lightning_fairmeta import __version__
+from lightning_fairmeta.cli.parser import PlainParser, fail
 
 _COMMANDS = {
     "fit": ("training", "meta-train a model on a table's training tasks"),
     "validate": ("training", "score a checkpoint on the validation tasks"),
     "test": ("training", "score a checkpoint on the test tasks"),
+    "adapt": ("shipping", "give a new task its own model, from a checkpoint and some rows"),
+    "predict": ("shipping", "score a file of rows with an adapted model"),
 }
 
 
 def main(args: Sequence[str] | None = None) -> None:
     """Run a subcommand. A user's mistake ends with one message and status 2."""
     arguments = list(sys.argv[1:] if args is None else args)
-    parser = argparse.ArgumentParser(
+    parser = PlainParser(
         prog="fairmeta",
         description="Fair learning from little data.",
         epilog="fairmeta COMMAND --help lists a command's options.",
@@ -39,8 +41,7 @@ def main(args: Sequence[str] | None = None) -> None:
             _keep_output_useful()
             module.run(arguments)
     except (InputError, DivergedError, OSError) as error:
-        print(f"fairmeta: error: {error}", file=sys.stderr)
-        raise SystemExit(1 if isinstance(error, DivergedError) else 2) from None
+        fail(error, 1 if isinstance(error, DivergedError) else 2)
 
 
 def _keep_output_useful() -> None:

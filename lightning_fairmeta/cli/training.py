@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import sys
 import warnings
 from pathlib import Path
 from typing import Any, NoReturn
@@ -10,13 +9,14 @@ from typing import Any, NoReturn
 from pytorch_lightning import LightningModule, Trainer
 from pytorch_lightning.cli import LightningArgumentParser, LightningCLI, SaveConfigCallback
 
-import lightning_fairmeta
+from lightning_fairmeta.cli.parser import fail
 from lightning_fairmeta.data.module import EpisodicDataModule
 from lightning_fairmeta.errors import InputError
 from lightning_fairmeta.methods import checkpoints
 from lightning_fairmeta.methods.base import MetaLearner
+from lightning_fairmeta.methods.catalogue import methods
 
-_DEFAULT_METHOD = "PDFM"
+_DEFAULT_METHOD = "DecisionPDFM"
 
 
 class Parser(LightningArgumentParser):
@@ -25,8 +25,7 @@ class Parser(LightningArgumentParser):
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
         if not self.exit_on_error:
             super().error(message, ex)
-        print(f"fairmeta: error: {message}", file=sys.stderr)
-        raise SystemExit(2)
+        fail(message)
 
 
 class _SaveConfig(SaveConfigCallback):
@@ -50,9 +49,7 @@ class _TrainingCLI(LightningCLI):
     def __init__(self, arguments: list[str]) -> None:
         self._arguments = arguments
         # --model finds a class by its bare name once it has been imported.
-        for name, home in lightning_fairmeta._HOMES.items():
-            if home.startswith("methods."):
-                getattr(lightning_fairmeta, name)
+        methods()
         super().__init__(
             MetaLearner,
             EpisodicDataModule,
@@ -84,7 +81,7 @@ class _TrainingCLI(LightningCLI):
             return
         self._checkpoint = checkpoints.read_file(path)
         method = checkpoints.read_entry(self._checkpoint)["method"]
-        if method in lightning_fairmeta.__all__:
+        if method in methods():
             model = {"class_path": f"lightning_fairmeta.{method}", "init_args": self._checkpoint["hyper_parameters"]}
             self.config = self.parser.parse_args([command, f"--model={json.dumps(model)}", *self._arguments[1:]])
 

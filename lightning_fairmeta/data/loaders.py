@@ -150,6 +150,11 @@ class EvaluationLoader:
             support = self.store.gather(_padded([draw.support for draw in draws]))
             yield Episodes(support, self.store.gather(_padded([draw.scored for draw in draws])))
 
+    def unlabelled(self, batch: int) -> list[Rows]:
+        """Give the rows of each draw of a batch that may be used without their labels, which are NaN."""
+        gathered = [self.store.gather(draw.unlabelled[None]) for draw in self.batches[batch]]
+        return [rows._replace(targets=rows.targets * np.nan) for rows in gathered]
+
     def identify(self, batch: int) -> pd.DataFrame:
         """Give the index and the task of each scored row of a batch, in the order of its unmasked rows."""
         draws = self.batches[batch]

@@ -1,5 +1,6 @@
 """The DataModule."""
 
+import copy
 import hashlib
 from collections.abc import Mapping, Sequence
 from functools import cached_property
@@ -13,13 +14,14 @@ import torch
 from lightning_fairmeta.data.description import describe_tasks, notify_thin_tasks
 from lightning_fairmeta.data.kinds import Kind
 from lightning_fairmeta.data.loaders import EvaluationLoader, TrainingLoader
-from lightning_fairmeta.data.sampling import TaskIndex, TrainingSampler, evaluation_draw
+from lightning_fairmeta.data.sampling import Draw, EvaluationSampler, TaskIndex, TrainingSampler
 from lightning_fairmeta.data.schema import Schema
-from lightning_fairmeta.data.splits import SPLITS, check_held_out, check_training_tasks, split_tasks
+from lightning_fairmeta.data.splits import SPLITS, check_held_out, check_training_tasks, find_tasks, split_tasks
 from lightning_fairmeta.data.store import RowStore
 from lightning_fairmeta.data.table import Roles, TaskTable, built_in_named
 from lightning_fairmeta.data.values import as_list
-from lightning_fairmeta.errors import InputError, check_counts
+from lightning_fairmeta.errors import InputError, check_amounts, check_counts
+from lightning_fairmeta.functional.episodes import Episodes
 from lightning_fairmeta.namespaces import LightningDataModule
 
 Value = str | int | float | bool
@@ -53,6 +55,7 @@ class EpisodicDataModule(LightningDataModule):
         seed: Fixes the splits and every episode.
         balance_classes: Draw as many rows of each class, instead of rows as they come.
         min_rows: Tasks with fewer rows are left out.
+        unlabelled: The share of a held-out task's other rows that a method may use without labels. They are not scored.
         draws: Supports drawn for each held-out task. By default 5, and fewer where there are many tasks.
         max_scored_rows: The most rows scored in one draw.
     """
@@ -75,6 +78,7 @@ class EpisodicDataModule(LightningDataModule):
         seed: int = 0,
         balance_classes: bool = False,
         min_rows: int = 4,
+        unlabelled: float = 0.0,
         draws: int | None = None,
         max_scored_rows: int = 1500,
     ) -> None:
@@ -83,6 +87,9 @@ class EpisodicDataModule(LightningDataModule):
         check_counts(1, max_scored_rows=max_scored_rows, draws=1 if draws is None else draws)
         check_counts(2, min_rows=min_rows)
         check_counts(0, seed=seed)
+        check_amounts(unlabelled=unlabelled)
+        if unlabelled >= 1:
+            raise InputError(f"unlabelled={unlabelled} would leave no row to score. Give a share below 1.")
         check_held_out("val_tasks", val_tasks)
         check_held_out("test_tasks", test_tasks)
         self._source, self._dataset = table, None
@@ -90,7 +97,7 @@ class EpisodicDataModule(LightningDataModule):
         self.shots, self.tasks_per_batch, self.steps_per_epoch = int(shots), int(tasks_per_batch), int(steps_per_epoch)
         self.val_tasks, self.test_tasks, self.seed = val_tasks, test_tasks, int(seed)
         self.balance_classes, self.min_rows = balance_classes, min_rows
-        self.draws, self.max_scored_rows = draws, max_scored_rows
+        self.unlabelled, self.draws, self.max_scored_rows = unlabelled, draws, max_scored_rows
         self._encoded: tuple[Schema, RowStore] | None = None
         self._announced = False
 
@@ -114,6 +121,16 @@ class EpisodicDataModule(LightningDataModule):
         module = cls(pd.DataFrame(columns), task="tasks", target="targets", sensitive="groups", **options)
         module._dataset = dataset
         return module
+
+    def _variant(self, **changes: Any) -> "EpisodicDataModule":
+        """Give a module with other settings over the same table, which is not read again."""
+        variant = copy.copy(self)
+        vars(variant).update(
+            changes, _table=self._table, _index=self._index, _encoded=None, _announced=True, trainer=None
+        )
+        for derived in ("_splits", "_schema"):
+            vars(variant).pop(derived, None)
+        return variant
 
     @cached_property
     def _table(self) -> TaskTable:
@@ -147,6 +164,10 @@ class EpisodicDataModule(LightningDataModule):
         _, strata = self._index.strata(self.balance_classes)
         return describe_tasks(self._table, self._splits, strata, self.shots, self.min_rows)
 
+    def rows_of(self, task: Any) -> pd.DataFrame:
+        """Give one task's usable rows as they stand in the table, to try ``adapt`` on a task that was held out."""
+        return self._table.frame[np.isin(self._table.tasks, find_tasks(self._table, [task], "rows_of"))]
+
     def prepare_data(self) -> None:
         """Download a built-in data set, once for each node."""
         built_in = built_in_named(self._source)
@@ -164,7 +185,10 @@ class EpisodicDataModule(LightningDataModule):
 
     def train_dataloader(self) -> TrainingLoader:
         check_training_tasks(self._table, self._splits)
-        sampler = TrainingSampler(self._index, self._tasks("train"), self.shots, self.balance_classes, self.seed)
+        size_cap = getattr(self.trainer.lightning_module, "_task_size_cap", None) if self.trainer else None
+        sampler = TrainingSampler(
+            self._index, self._tasks("train"), self.shots, self.balance_classes, self.seed, size_cap
+        )
         steps_done = self.trainer.global_step if self.trainer and self.trainer.state.fn == "fit" else 0
         return TrainingLoader(
             self._table,
@@ -191,13 +215,25 @@ class EpisodicDataModule(LightningDataModule):
         tasks = self._tasks(split)
         if not len(tasks):
             raise InputError(f"{split}_tasks holds no task. Give it a share, a count or names.")
-        sizes = (self.shots, self.balance_classes, self.max_scored_rows)
-        drawn = [
-            evaluation_draw(self._index, task, [self.seed, SPLITS.index(split), task, number], *sizes)
-            for task in tasks.tolist()
-            for number in range(draws or min(5, max(1, 64 // len(tasks))))
-        ]
+        sampler = EvaluationSampler(
+            self._index, self.shots, self.balance_classes, self.unlabelled, self.max_scored_rows
+        )
+        drawn = self._draw(sampler, split, tasks, draws or min(5, max(1, 64 // len(tasks))))
         return EvaluationLoader(self._table, self._store(), drawn, self.tasks_per_batch, *self._process())
+
+    def _draw(self, sampler: EvaluationSampler, split: str, tasks: np.ndarray, draws: int) -> list[Draw]:
+        keys = [[self.seed, SPLITS.index(split), task, number] for task in tasks.tolist() for number in range(draws)]
+        return [sampler.draw(key[2], key) for key in keys]
+
+    def _whole_tasks(self, split: str, most_tasks: int, most_rows: int, most_values: int) -> list[Episodes]:
+        """Give a split's tasks, each once with many query rows, the same on every process."""
+        store, tasks = self._store(), self._tasks(split)
+        tasks = np.sort(np.random.default_rng(self.seed).permutation(tasks)[:most_tasks])
+        rows = int(
+            np.clip(most_values // (store.row_size * max(1, len(tasks))), min(most_rows, 4 * self.shots), most_rows)
+        )
+        sampler = EvaluationSampler(self._index, self.shots, self.balance_classes, 0.0, rows)
+        return list(EvaluationLoader(self._table, store, self._draw(sampler, split, tasks, 1), self.tasks_per_batch))
 
     def _tasks(self, split: str) -> np.ndarray:
         return np.flatnonzero(self._splits == split)

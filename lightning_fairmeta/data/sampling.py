@@ -1,5 +1,6 @@
 """Which rows make up an episode: a pure function of the seed, the split and the episode's number."""
 
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -9,6 +10,7 @@ from lightning_fairmeta.data.store import PADDING
 
 # Training episodes are drawn in blocks, each from its own generator. Changing this changes every run.
 _BLOCK = 512
+_MOST_UNLABELLED = 10_000
 
 
 class TaskIndex:
@@ -47,12 +49,18 @@ def distinct_ranks(uniforms: np.ndarray, sizes: np.ndarray) -> np.ndarray:
 
 
 class TrainingSampler:
-    """Draws training episodes: ``2 * shots`` support and ``4 * shots`` query rows of one task, disjoint."""
+    """Draws training episodes: ``2 * shots`` support and ``4 * shots`` query rows of one task, disjoint.
 
-    def __init__(self, index: TaskIndex, tasks: np.ndarray, shots: int, balance_classes: bool, seed: int) -> None:
+    Tasks are equally likely, or, with ``size_cap``, in proportion to their rows up to that many.
+    """
+
+    def __init__(
+        self, index: TaskIndex, tasks: np.ndarray, shots: int, balance_classes: bool, seed: int, size_cap: int | None
+    ) -> None:
         self.index, self.tasks, self.shots, self.seed = index, tasks, shots, seed
         self.starts, self.sizes = index.strata(balance_classes)
-        self.chances: np.ndarray | None = None
+        rows = self.sizes[tasks].sum(1)
+        self.chances = None if size_cap is None else np.minimum(rows, size_cap) / np.minimum(rows, size_cap).sum()
         self._last: tuple[int, np.ndarray] | None = None
 
     def draw(self, numbers: np.ndarray) -> np.ndarray:
@@ -97,16 +105,26 @@ class Draw(NamedTuple):
     task: int
     support: np.ndarray
     scored: np.ndarray
+    unlabelled: np.ndarray
 
 
-def evaluation_draw(
-    index: TaskIndex, task: int, key: list[int], shots: int, balance_classes: bool, max_scored_rows: int
-) -> Draw:
-    """Draw a task's support rows, and score the others."""
-    generator = np.random.default_rng(key)
-    starts, sizes = (part[task] for part in index.strata(balance_classes))
-    shuffled = [index.order[start + generator.permutation(size)] for start, size in zip(starts, sizes, strict=True)]
-    counts, _ = episode_sizes(sizes, shots)
-    support = np.concatenate([rows[:count] for rows, count in zip(shuffled, counts, strict=True)])
-    others = np.concatenate([rows[count:] for rows, count in zip(shuffled, counts, strict=True)])
-    return Draw(task, support, generator.permutation(others)[:max_scored_rows].copy())
+@dataclass(frozen=True)
+class EvaluationSampler:
+    """Draws a task's support rows, gives the share ``unlabelled`` of the others without labels, and scores the rest."""
+
+    index: TaskIndex
+    shots: int
+    balance_classes: bool
+    unlabelled: float
+    max_scored_rows: int
+
+    def draw(self, task: int, key: list[int]) -> Draw:
+        generator = np.random.default_rng(key)
+        starts, sizes = (part[task] for part in self.index.strata(self.balance_classes))
+        shuffled = [start + generator.permutation(size) for start, size in zip(starts, sizes, strict=True)]
+        counts, _ = episode_sizes(sizes, self.shots)
+        support = np.concatenate([rows[:count] for rows, count in zip(shuffled, counts, strict=True)])
+        others = generator.permutation(np.concatenate([rows[n:] for rows, n in zip(shuffled, counts, strict=True)]))
+        unlabelled, scored = np.split(others, [int(self.unlabelled * len(others))])
+        parts = (support, scored[: self.max_scored_rows], unlabelled[:_MOST_UNLABELLED])
+        return Draw(task, *(self.index.order[part] for part in parts))

@@ -32,7 +32,8 @@ def is_mixed(counts: np.ndarray) -> np.ndarray:
     return (counts.sum(1) > 0).sum(1) >= 2
 
 
-def _can_be_judged(counts: np.ndarray) -> np.ndarray:
+def can_be_judged(counts: np.ndarray) -> np.ndarray:
+    """Say which tasks are large and mixed enough to show a gap."""
     return (counts.sum((1, 2)) >= _ROWS_TO_JUDGE) & is_mixed(counts)
 
 
@@ -43,7 +44,7 @@ def split_tasks(table: TaskTable, val_tasks: HeldOut, test_tasks: HeldOut, min_r
     wishes = {"test": test_tasks, "val": val_tasks}
     for split, wish in wishes.items():
         if not isinstance(wish, Real):
-            for task in _find_tasks(table, wish, split):
+            for task in find_tasks(table, wish, f"{split}_tasks"):
                 if splits[task] != "train":
                     why = f"has fewer than min_rows={min_rows} rows" if not usable[task] else "is a test task too"
                     raise InputError(f"{split}_tasks names {table.task_names[task]!r}, which {why}. Name another.")
@@ -51,7 +52,7 @@ def split_tasks(table: TaskTable, val_tasks: HeldOut, test_tasks: HeldOut, min_r
 
     # A held-out task that cannot show a gap would make the model look fair, so those that can come first.
     order = np.random.default_rng(seed).permutation(len(splits))
-    order = order[np.argsort(~_can_be_judged(table.counts)[order], kind="stable")]
+    order = order[np.argsort(~can_be_judged(table.counts)[order], kind="stable")]
     order = order[splits[order] == "train"]
     # Training needs a task with two groups as well.
     reserved = order[is_mixed(table.counts)[order]][-1:]
@@ -65,11 +66,12 @@ def split_tasks(table: TaskTable, val_tasks: HeldOut, test_tasks: HeldOut, min_r
     return splits
 
 
-def _find_tasks(table: TaskTable, names: Any, split: str) -> list[int]:
+def find_tasks(table: TaskTable, names: Any, argument: str) -> list[int]:
+    """Give the codes of the tasks that an argument names."""
     places = {normalise(name): place for place, name in enumerate(table.task_names)}
     places |= {key: place for place, key in enumerate(table.task_keys)}
     if unknown := [name for name in as_list(names) if joint_key(name) not in places]:
-        raise InputError(f"{split}_tasks names {listing(unknown)}, but the tasks are {listing(table.task_names, 20)}.")
+        raise InputError(f"{argument} names {listing(unknown)}, but the tasks are {listing(table.task_names, 20)}.")
     return sorted({places[joint_key(name)] for name in as_list(names)})
 
 

@@ -11,6 +11,7 @@ import pandas as pd
 from lightning_fairmeta.data.encoding import Encoder
 from lightning_fairmeta.data.kinds import KINDS, Kind, detect_kind
 from lightning_fairmeta.data.labels import Labels
+from lightning_fairmeta.data.leaks import notify_copies_of_label
 from lightning_fairmeta.data.reading import TableLike, read_table
 from lightning_fairmeta.data.schema import Schema
 from lightning_fairmeta.data.store import DatasetFeatures, RowStore
@@ -126,6 +127,8 @@ class TaskTable:
                 )
         shape = [encoder.width] if encoder else list(DatasetFeatures(self.dataset, self.positions).shape)
         sensitive = [str(name) for name in self.roles.sensitive]
+        if encoder:
+            notify_copies_of_label(self.frame, self.kinds, self.targets, rows)
         return Schema(shape, self.groups.keys, self.groups.names, sensitive, self.labels, encoder)
 
     def encode(self, schema: Schema) -> RowStore:

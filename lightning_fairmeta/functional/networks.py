@@ -1,6 +1,7 @@
 """The default network, and the reading of any network's output."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from itertools import pairwise
 
 import torch
@@ -15,6 +16,18 @@ def build_mlp(inputs: int, hidden: Sequence[int], outputs: int = 1) -> nn.Sequen
     for narrow, wide in pairwise([inputs, *hidden, outputs]):
         layers += [nn.Linear(narrow, wide), nn.ReLU()]
     return nn.Sequential(*layers[:-1])
+
+
+@contextmanager
+def evaluating(network: nn.Module) -> Iterator[None]:
+    """Switch to evaluation mode, and then give each submodule its own mode back."""
+    modes = {module: module.training for module in network.modules()}
+    try:
+        network.eval()
+        yield
+    finally:
+        for module, training in modes.items():
+            module.training = training
 
 
 def as_logits(output: Tensor, rows: int) -> Tensor:

@@ -10,7 +10,11 @@ from pytorch_lightning import Trainer
 from torch import Tensor, nn
 
 from lightning_fairmeta.data.loaders import EvaluationLoader, TrainingLoader
+from lightning_fairmeta.data.reading import TableLike
 from lightning_fairmeta.data.schema import Schema
+from lightning_fairmeta.deploy.blueprint import Blueprint
+from lightning_fairmeta.deploy.model import AdaptedModel
+from lightning_fairmeta.deploy.rows import NewTask
 from lightning_fairmeta.errors import DivergedError, InputError, check_counts, listing, notify
 from lightning_fairmeta.functional.episodes import (
     Episodes,
@@ -21,7 +25,7 @@ from lightning_fairmeta.functional.episodes import (
     count_constraints,
 )
 from lightning_fairmeta.functional.neighbours import Neighbours
-from lightning_fairmeta.functional.networks import as_scores, build_mlp
+from lightning_fairmeta.functional.networks import as_scores, build_mlp, evaluating
 from lightning_fairmeta.methods import checkpoints, trainers
 from lightning_fairmeta.methods.evaluation import neighbours_of, record_episodes, summarise
 from lightning_fairmeta.methods.progress import Progress
@@ -33,12 +37,15 @@ _ON_PROGRESS_BAR = ("train/loss", "val/accuracy", "val/disc")
 class MetaLearner(LightningModule):
     """A method that learns on some tasks and is judged, after adapting, on others.
 
-    A subclass gives ``training_step``, ``configure_optimizers`` and ``_query_logits``.
+    A subclass gives ``training_step``, ``configure_optimizers``, ``_query_logits`` and ``_adapted_network``.
     """
 
     network: nn.Module
     _held_out_from: ClassVar[tuple[str, ...]] = ("train",)
     """The splits that shape the model, and on whose tasks it therefore must not be tested."""
+    _uses_unlabelled: ClassVar[bool] = False
+    _task_size_cap: ClassVar[int | None] = None
+    """Where set, the DataModule draws a task in proportion to its rows, up to this many."""
 
     def __init__(
         self, network: nn.Module | None, num_groups: int | None, hidden: Sequence[int], group_aware: bool
@@ -61,6 +68,7 @@ class MetaLearner(LightningModule):
         self._fitted = False
         self._progress = Progress()
         self._records: list[pd.DataFrame] = []
+        self._task_figures: dict[str, pd.DataFrame] = {}
         self._neighbours: dict[int, list[Neighbours | None]] = {}
         self._checks_batches = True
         self._said: set[str] = set()
@@ -144,6 +152,12 @@ class MetaLearner(LightningModule):
             features = append_groups(features, rows.groups, self._known_schema.num_groups)
         return rows if features is rows.features else rows._replace(features=features)
 
+    def _network_support(self, support: Rows) -> Rows:
+        """Give rows to adapt on. Those of one class are masked: they would only teach that one answer."""
+        positives = (support.mask & (support.targets == 1)).sum(1, keepdim=True)
+        mixed = (positives > 0) & (positives < support.mask.sum(1, keepdim=True))
+        return self._network_rows(support._replace(mask=support.mask & mixed))
+
     def _training_episodes(self, batch: Episodes) -> Episodes:
         """Give a training batch as the network takes it. Only a user's own loader needs checking."""
         if self._checks_batches:
@@ -185,13 +199,15 @@ class MetaLearner(LightningModule):
     def on_predict_start(self) -> None:
         self.on_test_start()
 
-    def _log_progress(self, more: dict[str, Tensor] | None = None) -> None:
+    def _log_progress(self, **more: Tensor | None) -> None:
+        """Log the figures since the last time. ``more`` adds some, or withholds one as None."""
         self._check_finite()
         figures = self._progress.report(
             self._known_schema.num_groups, lambda sums: trainers.average(self.trainer, sums)
         )
-        for name, value in (figures | (more or {})).items():
-            self.log(f"train/{name}", value, prog_bar=f"train/{name}" in _ON_PROGRESS_BAR, batch_size=1)
+        for name, value in (figures | more).items():
+            if value is not None:
+                self.log(f"train/{name}", value, prog_bar=f"train/{name}" in _ON_PROGRESS_BAR, batch_size=1)
 
     def _check_finite(self) -> None:
         learned = [*self.parameters(), *self.buffers(recurse=False)]
@@ -202,15 +218,49 @@ class MetaLearner(LightningModule):
                 "the features, the network or the constraint."
             )
 
-    def _query_logits(self, batch: Episodes) -> Tensor:
+    def _query_logits(self, batch: Episodes, unlabelled: Sequence[Rows] = ()) -> Tensor:
         """Adapt to each task and give the logits of its query rows, leaving the model as it was."""
         raise NotImplementedError
 
+    def _adapted_network(self, support: Rows, unlabelled: Rows | None) -> nn.Module:
+        """Adapt to one task, and give a whole classifier that shares no tensor with the model."""
+        raise NotImplementedError
+
+    def adapt(self, rows: TableLike | Rows | None = None, unlabelled: TableLike | Rows | None = None) -> AdaptedModel:
+        """Give a new task its own model. This needs no Trainer and no training data, and leaves the model as it is.
+
+        Where there are no labelled rows, or they hold one class or one group, it warns and falls back on what
+        was meta-learned.
+
+        Args:
+            rows: The task's labelled rows: a DataFrame or a path, or `Rows` for data that is no table.
+            unlabelled: More rows of the task, with their group. `DecisionPDFM` measures the task's gap on them.
+        """
+        if not self._fitted:
+            raise InputError("The model has not been fitted. Call Trainer.fit, or load_from_checkpoint.")
+        task = NewTask.read(self._known_schema, rows, unlabelled)
+        for remark in task.shortcomings(self._uses_unlabelled):
+            notify(remark)
+        support, others = (Rows(*(part.to(self.device) for part in own)) for own in (task.support, task.unlabelled))
+        with evaluating(self):
+            network = self._adapted_network(support, others)
+        if not all(tensor.isfinite().all() for tensor in network.parameters()):
+            raise DivergedError("Adapting gave weights that are not finite. Look for extreme values in the rows.")
+        used = task.fingerprints(self._uses_unlabelled)
+        return AdaptedModel(network.cpu(), self._blueprint(), self._known_schema, used)
+
+    def _blueprint(self) -> Blueprint:
+        """Describe what `_adapted_network` gives, so that it can be rebuilt without this class."""
+        return Blueprint(type(self).__name__, None if self._own_network else self._hidden, bool(self._group_aware))
+
     def _checked_logits(self, batch: Episodes, batch_idx: int) -> Tensor:
-        if not isinstance(trainers.current_loader(self.trainer), EvaluationLoader):
+        loader, unlabelled = trainers.current_loader(self.trainer), []
+        if isinstance(loader, EvaluationLoader):
+            unlabelled = loader.unlabelled(batch_idx) if self._uses_unlabelled else []
+        else:
             check_episodes(batch, self._known_schema.num_groups)
             batch = Episodes(*map(clear_padding, batch))
-        logits = self._query_logits(batch).cpu()
+        logits = self._query_logits(batch, unlabelled).cpu()
         if not (logits.isfinite() | ~batch.query.mask.cpu()).all():
             # NaN is never above 0, so these rows would pass for fair and constant decisions.
             raise DivergedError(
@@ -252,7 +302,8 @@ class MetaLearner(LightningModule):
         records = [frame for frame in trainers.gather(self.trainer, self._records) if len(frame)]
         self._records = []
         if records:
-            for name, value in summarise(pd.concat(records).groupby("task", sort=False).mean()).items():
+            self._task_figures[prefix] = pd.concat(records).groupby("task", sort=False).mean()
+            for name, value in summarise(self._task_figures[prefix]).items():
                 key = f"{prefix}/{name}"
                 self.log(key, torch.tensor(value, device=self.device), prog_bar=key in _ON_PROGRESS_BAR, sync_dist=True)
 

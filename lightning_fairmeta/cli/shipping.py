@@ -1,0 +1,64 @@
+"""``fairmeta adapt`` and ``fairmeta predict``."""
+
+import warnings
+from pathlib import Path
+
+import pandas as pd
+
+from lightning_fairmeta.atomic import replacing
+from lightning_fairmeta.cli.parser import PlainParser
+from lightning_fairmeta.data.reading import read_in_parts
+from lightning_fairmeta.deploy.model import load
+from lightning_fairmeta.deploy.spreadsheet import as_csv
+from lightning_fairmeta.errors import FairMetaWarning, InputError, notify
+
+_CELLS_AT_ONCE = 500_000
+_MOST_WARNINGS = 5
+
+
+def _adapt(arguments: list[str]) -> None:
+    parser = PlainParser(prog="fairmeta adapt", description="Give a new task its own model.")
+    parser.add_argument("checkpoint", metavar="CHECKPOINT", help="a checkpoint that fairmeta fit wrote")
+    parser.add_argument("rows", metavar="ROWS", help="the task's labelled rows")
+    parser.add_argument("--unlabelled", metavar="ROWS", help="more of its rows, with their group but no label")
+    parser.add_argument("--out", metavar="DIR", required=True, help="the folder for the model")
+    options = parser.parse_args(arguments)
+
+    from lightning_fairmeta.methods.catalogue import load_method
+
+    load_method(options.checkpoint).adapt(options.rows, options.unlabelled).save(options.out)
+    print(f"Saved. Predict with:\n  fairmeta predict {options.out} ROWS --out predictions.csv")
+
+
+def _predict(arguments: list[str]) -> None:
+    parser = PlainParser(prog="fairmeta predict", description="Write each row's prediction and score, in order.")
+    parser.add_argument("model", metavar="DIR", help="a folder that fairmeta adapt wrote")
+    parser.add_argument("rows", metavar="ROWS", type=Path, help="the rows to score")
+    parser.add_argument("--out", metavar="FILE", type=Path, required=True, help="the CSV file to write")
+    options = parser.parse_args(arguments)
+    if options.out.exists() and options.rows.exists() and options.out.samefile(options.rows):
+        raise InputError(f"--out {options.out} would overwrite the rows. Choose another file.")
+    if options.out.is_dir() or options.out.suffix.lower() in (".xlsx", ".parquet", ".tsv", ".gz", ".zip", ".json"):
+        raise InputError(f"--out names the CSV file to write, which {options.out} cannot be. End it in .csv.")
+
+    model, written, remarks = load(options.model), 0, []
+    rows_at_once = max(1, _CELLS_AT_ONCE // (model._schema.feature_shape or [1])[0])
+    with replacing(options.out) as file:
+        file.write(as_csv(pd.DataFrame(columns=["prediction", "score"])))
+        for part in read_in_parts(options.rows, rows_at_once):
+            with warnings.catch_warnings(record=True) as caught:
+                warnings.simplefilter("always", FairMetaWarning)
+                scores = model.predict_proba(part)
+            remarks += [f"Rows {written + 1:,} to {written + len(part):,}: {one.message}" for one in caught]
+            file.write(as_csv(pd.concat([model._labelled(scores), scores], axis=1), header=False))
+            written += len(part)
+    for remark in remarks[:_MOST_WARNINGS]:
+        notify(remark)
+    if len(remarks) > _MOST_WARNINGS:
+        notify(f"Later rows gave {len(remarks) - _MOST_WARNINGS:,} more such warnings.")
+    print(f"Wrote {written:,} predictions to {options.out}.")
+
+
+def run(arguments: list[str]) -> None:
+    """Run the subcommand with which ``arguments`` begins."""
+    {"adapt": _adapt, "predict": _predict}[arguments[0]](arguments[1:])

@@ -1,0 +1,60 @@
+"""Cross-validation over tasks, in which every method gets the same draws."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from pytorch_lightning import Trainer
+from torch import Tensor
+
+from lightning_fairmeta.data.module import EpisodicDataModule
+from lightning_fairmeta.data.splits import can_be_judged
+from lightning_fairmeta.errors import InputError
+from lightning_fairmeta.functional.episodes import Episodes
+from lightning_fairmeta.methods.base import MetaLearner
+from lightning_fairmeta.methods.evaluation import neighbours_of, record_episodes
+
+UNLABELLED = 0.5
+
+
+def folds(data: EpisodicDataModule, count: int, seed: int, **changes: Any) -> Iterator[EpisodicDataModule]:
+    """Give DataModules whose test tasks together are all the tasks that can show a gap, each once."""
+    judged = np.flatnonzero(can_be_judged(data._table.counts))
+    if len(judged) < max(count, 3):
+        raise InputError(
+            f"Only {len(judged)} tasks have 30 rows and two groups, which is too few to compare on {count} folds."
+        )
+    for tested in np.array_split(np.random.default_rng(seed).permutation(judged), count):
+        names = [data._table.task_names[task] for task in tested]
+        yield data._variant(test_tasks=names, seed=seed, unlabelled=UNLABELLED, **changes)
+
+
+def fit(model: MetaLearner, data: EpisodicDataModule, steps: int, **options: Any) -> Trainer:
+    """Train on the CPU without output, and give the Trainer."""
+    quiet = {
+        "logger": False,
+        "enable_checkpointing": False,
+        "enable_progress_bar": False,
+        "enable_model_summary": False,
+    }
+    trainer = Trainer(accelerator="cpu", devices=1, max_steps=steps, limit_val_batches=0, **quiet | options)  # type: ignore[arg-type]
+    trainer.fit(model, data)
+    return trainer
+
+
+def score_method(model: MetaLearner, data: EpisodicDataModule, trainer: Trainer) -> pd.DataFrame:
+    """Give a fitted method's figures for each test task."""
+    trainer.test(model, data, verbose=False)
+    return model._task_figures["test"]
+
+
+def score_rival(logits_of: Callable[[Episodes], Tensor], data: EpisodicDataModule) -> pd.DataFrame:
+    """Give, for each test task, the figures of a function from episodes to the logits of their query rows."""
+    loader, records = data.test_dataloader(), []
+    for draws, batch in zip(loader.batches, loader, strict=True):
+        tasks = [loader.table.task_names[draw.task] for draw in draws]
+        records.append(
+            record_episodes(logits_of(batch), batch.query, data.num_groups, neighbours_of(batch.query), tasks)
+        )
+    return pd.concat(records).groupby("task", sort=False).mean()

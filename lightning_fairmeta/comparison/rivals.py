@@ -1,0 +1,87 @@
+"""What one would do without meta-learning. A rival learns from a DataModule, and gives a scorer of episodes."""
+
+import warnings
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from fairlearn.reductions import DemographicParity, EqualizedOdds, ExponentiatedGradient, TruePositiveRateParity
+from sklearn.linear_model import LogisticRegression
+from torch import Tensor
+
+from lightning_fairmeta.data.module import EpisodicDataModule
+from lightning_fairmeta.functional.episodes import Episodes
+
+Scorer = Callable[[Episodes], Tensor]
+_MOMENTS = {
+    "demographic_parity": DemographicParity,
+    "equal_opportunity": TruePositiveRateParity,
+    "equalized_odds": EqualizedOdds,
+}
+_ROWS_OF_A_TASK, _BOUND = 1000, 0.01
+
+
+def _logistic() -> LogisticRegression:
+    return LogisticRegression(C=0.1, max_iter=1000)
+
+
+def _pooled(data: EpisodicDataModule) -> list[np.ndarray]:
+    """Give the features, targets and groups of the training tasks, at most 1,000 rows of each."""
+    index, generator = data._index, np.random.default_rng(data.seed)
+    starts, sizes = index.strata(by_label=False)
+    places = [starts[task] + generator.permutation(sizes[task, 0])[:_ROWS_OF_A_TASK] for task in data._tasks("train")]
+    features, targets, groups, _ = data._store().gather(index.order[np.concatenate(places)])
+    return [features.flatten(1).double().numpy(), targets.long().numpy(), groups.numpy()]
+
+
+def _on_query(decide: Callable[[np.ndarray], np.ndarray]) -> Scorer:
+    def scorer(batch: Episodes) -> Tensor:
+        rows = batch.query.features.flatten(0, 1).flatten(1).double().numpy()
+        return torch.as_tensor(decide(rows), dtype=torch.float64).view(batch.query.mask.shape)
+
+    return scorer
+
+
+def _fairlearn(rows: list[np.ndarray], criterion: str, seed: int) -> Callable[[np.ndarray], np.ndarray]:
+    """Fit fairlearn's reduction. It decides at random, so its decisions, as -1 and 1, stand in for logits."""
+    features, targets, groups = rows
+    if len(np.unique(targets)) < 2:
+        return lambda new: np.full(len(new), 2.0 * targets.sum().clip(max=1) - 1)
+    model = ExponentiatedGradient(_logistic(), _MOMENTS[criterion](difference_bound=_BOUND))
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        model.fit(features, targets, sensitive_features=groups)
+    generator = np.random.RandomState(seed)
+    return lambda new: 2.0 * np.asarray(model.predict(new, random_state=generator)) - 1
+
+
+def constant(data: EpisodicDataModule, criterion: str) -> Scorer:
+    """The training tasks' commoner label, for every row."""
+    rate = _pooled(data)[1].mean()
+    return _on_query(lambda rows: np.full(len(rows), np.log(rate / (1 - rate))))
+
+
+def pooled_logistic(data: EpisodicDataModule, criterion: str) -> Scorer:
+    """Logistic regression on the pooled training tasks."""
+    return _on_query(_logistic().fit(*_pooled(data)[:2]).decision_function)
+
+
+def pooled_fairlearn(data: EpisodicDataModule, criterion: str) -> Scorer:
+    """fairlearn's ExponentiatedGradient over that regression, on the pooled training tasks."""
+    return _on_query(_fairlearn(_pooled(data), criterion, data.seed))
+
+
+def site_fairlearn(data: EpisodicDataModule, criterion: str) -> Scorer:
+    """The same reduction on each task's support rows alone."""
+
+    def scorer(batch: Episodes) -> Tensor:
+        logits = []
+        for features, targets, groups, mask, query in zip(*batch.support, batch.query.features, strict=True):
+            own = [features[mask].flatten(1).double().numpy(), targets[mask].long().numpy(), groups[mask].numpy()]
+            logits.append(_fairlearn(own, criterion, data.seed)(query.flatten(1).double().numpy()))
+        return torch.from_numpy(np.stack(logits))
+
+    return scorer
+
+
+RIVALS = {rival.__name__: rival for rival in (constant, pooled_logistic, pooled_fairlearn, site_fairlearn)}

@@ -1,0 +1,155 @@
+"""Reading the rows of a new task by a model's schema."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from lightning_fairmeta.data.reading import TableLike, read_table
+from lightning_fairmeta.data.schema import Schema
+from lightning_fairmeta.data.table import notify_left_out
+from lightning_fairmeta.data.values import code_columns, find_columns
+from lightning_fairmeta.deploy.overlap import fingerprint
+from lightning_fairmeta.errors import InputError, listing, notify
+from lightning_fairmeta.functional.episodes import Rows, check_rows
+
+
+class People(NamedTuple):
+    """Rows without padding. A missing target is NaN, and a missing group -1.
+
+    Attributes:
+        group_names: Those of the model, and after them any that it has not seen.
+    """
+
+    features: Tensor
+    targets: Tensor
+    groups: Tensor
+    index: pd.Index
+    group_names: list[Any]
+
+    def select(self, kept: Tensor) -> "People":
+        return People(
+            self.features[kept], self.targets[kept], self.groups[kept], self.index[kept.numpy()], self.group_names
+        )
+
+    def as_task(self) -> Rows:
+        return Rows(
+            self.features[None], self.targets[None], self.groups[None], torch.ones(1, len(self.index), dtype=torch.bool)
+        )
+
+
+def read_people(schema: Schema, rows: TableLike | Rows | Tensor, *, labels: bool, groups: bool) -> People:
+    """Encode rows, with their labels and groups where asked."""
+    if isinstance(rows, Rows | Tensor):
+        return _from_tensors(schema, rows, labels, groups)
+    if schema.encoder is None or schema.labels is None:
+        raise InputError("This model was not fitted on a table. Give it Rows, or a tensor to predict.")
+    frame = read_table(rows)
+    features = torch.from_numpy(schema.encoder.transform(frame))
+    targets, codes, names = np.full(len(frame), -1), np.full(len(frame), -1), list(schema.group_names)
+    if labels:
+        (column,) = find_columns(frame, [schema.labels.column], "the label")
+        targets = schema.labels.transform(frame[column])
+    if groups:
+        coded = code_columns(frame, find_columns(frame, schema.sensitive, "the protected group"))
+        codes = coded.recode([*schema.group_keys, *(key for key in coded.keys if key not in schema.group_keys)])
+        names += coded.outside(schema.group_keys)
+    known = torch.from_numpy(np.where(targets < 0, np.nan, targets)).float()
+    return People(features, known, torch.from_numpy(codes).long(), frame.index, names)
+
+
+def _from_tensors(schema: Schema, rows: Rows | Tensor, labels: bool, groups: bool) -> People:
+    if isinstance(rows, Tensor):
+        if labels or groups:
+            raise InputError(f"This needs each row's {'label' if labels else 'group'}. Give Rows instead of a tensor.")
+        features = rows.detach().cpu()
+        targets, codes = torch.full((len(rows),), torch.nan), torch.full((len(rows),), -1)
+    else:
+        task = Rows(*(part.detach().cpu()[None] if rows.mask.ndim == 1 else part.detach().cpu() for part in rows))
+        check_rows(task if labels else task._replace(targets=torch.zeros_like(task.targets)), schema.num_groups, "rows")
+        if len(task.mask) != 1:
+            raise InputError(f"These Rows hold {len(task.mask)} tasks. Give one.")
+        features, targets, codes = (part[task.mask] for part in task[:3])
+        targets = targets.float() if labels else torch.full((len(codes),), torch.nan)
+    if schema.feature_shape is not None and list(features.shape[1:]) != schema.feature_shape:
+        raise InputError(
+            f"A row has shape {tuple(features.shape[1:])}, but the model takes {tuple(schema.feature_shape)}."
+        )
+    if not features.isfinite().all():
+        raise InputError("The features hold NaN or infinity. Fill in missing values first.")
+    return People(features, targets, codes.long(), pd.RangeIndex(len(features)), list(schema.group_names))
+
+
+def _of_known_groups(schema: Schema, people: People) -> People:
+    if (missing := people.groups < 0).any():
+        notify_left_out(people.index[missing.numpy()], schema.sensitive)
+    if (unseen := people.groups >= schema.num_groups).any():
+        notify(
+            f"{int(unseen.sum()):,} rows are of {listing(people.group_names[schema.num_groups :])}, which training "
+            "did not see. They are left out of adapting, and no gap is closed for them."
+        )
+    return people.select(~missing & ~unseen)
+
+
+@dataclass(frozen=True)
+class NewTask:
+    """The rows that a model adapts on."""
+
+    labelled: People
+    others: People
+
+    @classmethod
+    def read(cls, schema: Schema, rows: TableLike | Rows | None, unlabelled: TableLike | Rows | None) -> "NewTask":
+        """Read both tables. A row of the first that lacks its label joins the second."""
+        parts = []
+        for table, labels in ((rows, True), (unlabelled, False)):
+            if table is None or (isinstance(table, pd.DataFrame) and table.empty):
+                continue
+            parts.append(_of_known_groups(schema, read_people(schema, table, labels=labels, groups=True)))
+            if labels and (blank := parts[0].targets.isnan()).any():
+                notify(
+                    f"{int(blank.sum()):,} rows have no label and count as unlabelled: those at index "
+                    f"{listing(parts[0].index[blank.numpy()], 5)}."
+                )
+        if not parts:
+            nothing = torch.zeros(0, *(schema.feature_shape or []))
+            parts.append(_from_tensors(schema, nothing, labels=False, groups=False))
+        features, targets, groups = (torch.cat([part[field] for part in parts]) for field in range(3))  # type: ignore[misc]
+        everyone = People(
+            features, targets, groups, parts[0].index.append([part.index for part in parts[1:]]), schema.group_names
+        )
+        return cls(everyone.select(~targets.isnan()), everyone.select(targets.isnan()))
+
+    @property
+    def support(self) -> Rows:
+        return self.labelled.as_task()
+
+    @property
+    def unlabelled(self) -> Rows:
+        return self.others.as_task()
+
+    def _used(self, with_unlabelled: bool) -> list[People]:
+        return [self.labelled, self.others] if with_unlabelled else [self.labelled]
+
+    def shortcomings(self, with_unlabelled: bool) -> list[str]:
+        """Say where the rows are too few to adapt on, and what is done instead."""
+        remarks, classes = [], len(self.labelled.targets.unique())
+        if classes < 2:
+            problem = "The labelled rows hold only one class" if classes else "There are no labelled rows"
+            remarks.append(f"{problem}, so the model falls back on its meta-learned weights.")
+        groups = torch.cat([people.groups for people in self._used(with_unlabelled)]).unique()
+        if len(groups) == 1:
+            remarks.append(
+                f"The rows hold only one group, {self.labelled.group_names[int(groups)]!r}, so no gap can be measured "
+                "and the model falls back on its meta-learned multipliers."
+            )
+        if len(self.others.index) and not with_unlabelled:
+            remarks.append("This method makes no use of unlabelled rows. DecisionPDFM does.")
+        return remarks
+
+    def fingerprints(self, with_unlabelled: bool) -> Tensor:
+        """Give `fingerprint` of the rows that were used."""
+        return torch.cat([fingerprint(own.features, own.groups, own.index) for own in self._used(with_unlabelled)])

@@ -1,0 +1,145 @@
+"""Fair decisions as a threshold that depends on the row, with one multiplier for each constraint.
+
+A row is decided 1 where ``logit(x) > multipliers . pressure(x)``. Its pressure is how much that decision is
+expected to widen a gap. Menon and Williamson (2018) set such a threshold on the probability. We set it on the
+logit, since near 0 and 1 a small change in the former overturns a whole group's decisions.
+"""
+
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from lightning_fairmeta.functional.episodes import count_constraints, membership
+
+Criterion = Literal["demographic_parity", "equal_opportunity", "equalized_odds"]
+COMPARED_LABELS: dict[str, list[tuple[int, ...]]] = {
+    "demographic_parity": [(0, 1)],
+    "equal_opportunity": [(1,)],
+    "equalized_odds": [(0,), (1,)],
+}
+"""For each criterion, the sets of labels within which the groups' rates of positive decisions must agree."""
+
+_FIRST_STEP, _LARGEST_MULTIPLIER = 0.2, 200.0
+
+
+def thresholded(logits: Tensor, pressures: Tensor, multipliers: Tensor) -> Tensor:
+    """Give logits that are above 0 where a row passes its threshold."""
+    return logits - pressures @ multipliers
+
+
+class FairRule(nn.Module):
+    """A whole classifier, from (rows, ...) to logits of (rows,), with the fairness correction inside.
+
+    Its uncorrected logit is ``blend * network(x) + linear(x)``. ``groups`` gives the logits of a row's group; a
+    group-aware rule reads the group from the last columns of its input instead.
+    """
+
+    blend: Tensor
+    compared: Tensor
+    shares: Tensor
+    multipliers: Tensor
+
+    def __init__(self, network: nn.Module, inputs: int, num_groups: int, criterion: str, group_aware: bool) -> None:
+        super().__init__()
+        self.network, self.group_aware = network, group_aware
+        self.columns = count_constraints(num_groups)
+        self.linear = nn.utils.skip_init(nn.Linear, inputs, 1)
+        self.groups = nn.utils.skip_init(nn.Linear, inputs, num_groups)
+        for parameter in (*self.linear.parameters(), *self.groups.parameters()):
+            parameter.requires_grad_(False).zero_()
+        compared = torch.tensor([[label in labels for labels in COMPARED_LABELS[criterion]] for label in (0, 1)])
+        self.register_buffer("compared", compared.float(), persistent=False)
+        self.register_buffer("blend", torch.ones(()))
+        self.register_buffer("shares", torch.zeros(compared.shape[1], self.columns))
+        self.register_buffer("multipliers", torch.zeros(self.shares.numel()))
+
+    def _flat(self, features: Tensor) -> Tensor:
+        return features.flatten(1).to(self.blend.dtype)
+
+    def uncorrected(self, features: Tensor, network_logits: Tensor) -> Tensor:
+        """Give the logits before the correction."""
+        return self.blend * network_logits + self.linear(self._flat(features))[:, 0]
+
+    def group_chances(self, features: Tensor) -> Tensor:
+        """Give the chance that each row is in each constrained group, (rows, columns)."""
+        flat = self._flat(features)
+        return (flat if self.group_aware else self.groups(flat).softmax(1))[:, -self.columns :]
+
+    def relevance(self, logits: Tensor) -> Tensor:
+        """Give the chance that each row has a label of each compared set, (rows, sets)."""
+        chances = logits.sigmoid()
+        return torch.stack([1 - chances, chances], dim=1) @ self.compared
+
+    def pressures(self, features: Tensor, logits: Tensor) -> Tensor:
+        """Give (rows, constraints): for each set of labels, then each group."""
+        surplus = self.group_chances(features).unsqueeze(1) - self.shares
+        return (self.relevance(logits).unsqueeze(2) * surplus).flatten(1)
+
+    def corrected(self, features: Tensor, network_logits: Tensor) -> Tensor:
+        """Give the final logits, from those of the network."""
+        logits = self.uncorrected(features, network_logits)
+        return thresholded(logits, self.pressures(features, logits), self.multipliers)
+
+    def forward(self, features: Tensor) -> Tensor:
+        return self.corrected(features, self.network(features).reshape(-1))
+
+
+class Gaps(NamedTuple):
+    """Each constraint's signed gap on some rows: a group's rate of positive decisions minus that of the others.
+
+    Attributes:
+        inside: (rows, constraints), whether the row counts toward the group's rate.
+        outside: The same, toward the others'.
+    """
+
+    inside: Tensor
+    outside: Tensor
+
+    @classmethod
+    def of(cls, groups: Tensor, targets: Tensor, num_groups: int, criterion: str) -> "Gaps":
+        """A row whose target is NaN counts only where the label does not matter."""
+        sets = [
+            torch.isin(targets, targets.new_tensor(labels)) | (len(labels) == 2)
+            for labels in COMPARED_LABELS[criterion]
+        ]
+        counted, members = torch.stack(sets, dim=1).unsqueeze(2), membership(groups, num_groups).unsqueeze(1)
+        return cls((counted & members).flatten(1), (counted & ~members).flatten(1))
+
+    def weights(self) -> Tensor:
+        """Give the matrix that maps decisions to gaps; 0 for a constraint that lacks one side."""
+        inside, outside = self.inside.sum(0), self.outside.sum(0)
+        return (self.inside / inside.clamp(min=1) - self.outside / outside.clamp(min=1)) * (inside * outside > 0)
+
+    def variances(self, decisions: Tensor) -> Tensor:
+        """Give each gap's sampling variance; infinite where it lacks one side."""
+        counted = self.inside | self.outside
+        # Smoothed, since a few rows that all got the same decision do not show that the gap is known.
+        rate = ((counted & decisions.unsqueeze(1)).sum(0) + 2) / (counted.sum(0) + 4)
+        return rate * (1 - rate) * (1 / self.inside.sum(0) + 1 / self.outside.sum(0))
+
+
+def solve_multipliers(logits: Tensor, pressures: Tensor, weights: Tensor, limits: Tensor, start: Tensor) -> Tensor:
+    """Find the smallest multipliers at which each gap, ``decisions @ weights``, is within its limit.
+
+    It is dual ascent on signs: a step grows until its gap overshoots, and is then halved, as in bisection. Gaps
+    move in jumps, so the best point met is returned. A constraint without weights stays at ``start``.
+    """
+    live, weights = weights.ne(0).any(0), weights.to(start.dtype)
+    multipliers, steps = start.clone(), torch.full_like(start, _FIRST_STEP)
+    before, best, least = torch.zeros_like(start), start, torch.inf
+    for _ in range(24 if len(start) == 1 else 80):
+        gaps = (logits > pressures @ multipliers).to(start.dtype) @ weights
+        # A multiplier that is not 0 must hold its gap at the limit; at 0 the gap may be anywhere within it.
+        aims = torch.where(multipliers == 0, gaps.clamp(-limits, limits), multipliers.sign() * limits)
+        errors = (gaps - aims) * live
+        if (size := float(errors.square().sum())) < least:
+            best, least = multipliers, size
+        if size == 0:
+            break
+        signs = errors.sign()
+        steps = steps * torch.where(signs * before < 0, 0.5, torch.where(signs * before > 0, 1.5, 1.0))
+        before = torch.where(signs * before < 0, 0, signs)
+        moved = (multipliers + steps * signs).clamp(-_LARGEST_MULTIPLIER, _LARGEST_MULTIPLIER)
+        multipliers = torch.where((moved * multipliers < 0) & (limits > 0), 0, moved)
+    return best

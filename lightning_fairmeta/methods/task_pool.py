@@ -1,0 +1,95 @@
+"""The multipliers that serve many tasks at once, from which each new task starts."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from lightning_fairmeta.functional.decisions import Gaps, solve_multipliers, thresholded
+
+# With few tasks the estimate can be 0, and a new task's own rows would then never count.
+_LEAST_SPREAD = 0.025
+# How much of the mean gap stays, for each unit of scatter between tasks that their own rows cannot correct.
+_SLACK = 2.5
+
+
+def inside(limit: float, deviations: Tensor) -> Tensor:
+    """Aim inside a limit by the gap's uncertainty: aiming at it would miss half the time."""
+    return (limit - deviations).clamp(min=0)
+
+
+class TaskPool:
+    """The rows of some tasks, with their logits and pressures."""
+
+    def __init__(self, logits: Sequence[Tensor], pressures: Sequence[Tensor], gaps: Sequence[Gaps]) -> None:
+        self.logits, self.pressures = torch.cat(list(logits)), torch.cat(list(pressures))
+        self.weights = torch.cat([own.weights() for own in gaps]).to(self.logits.dtype)
+        self.tasks = torch.arange(len(gaps)).repeat_interleave(torch.tensor([len(own) for own in logits]))
+        self.variances = torch.stack([own.variances(z > 0) for own, z in zip(gaps, logits, strict=True)]).to(
+            self.logits
+        )
+
+    def _gaps(self, multipliers: Tensor) -> Tensor:
+        """Give (tasks, constraints)."""
+        decisions = thresholded(self.logits, self.pressures, multipliers) > 0
+        return torch.zeros_like(self.variances).index_add_(0, self.tasks, self.weights * decisions.unsqueeze(1))
+
+    def _trust(self, spreads: Tensor | float, power: int = 1) -> Tensor:
+        """Weigh each task's gap by its precision; the weights of a constraint add up to 1."""
+        trust = (spreads**2 + self.variances) ** -power
+        return (trust / trust.sum(0)).nan_to_num()
+
+    def _spreads(self, multipliers: Tensor) -> Tensor:
+        """Estimate the root mean square of the tasks' true gaps."""
+        squares = (self._gaps(multipliers) ** 2 - self.variances).nan_to_num(neginf=0)
+        spreads = torch.full_like(multipliers, 2 * _LEAST_SPREAD)
+        for _ in range(10):
+            spreads = (self._trust(spreads, power=2) * squares).sum(0).clamp(min=_LEAST_SPREAD**2).sqrt()
+        return spreads
+
+    def _close_mean_gap(self, spreads: Tensor, limits: Tensor, start: Tensor) -> Tensor:
+        weights = self.weights * self._trust(spreads)[self.tasks]
+        return solve_multipliers(self.logits, self.pressures, weights, limits, start)
+
+    def solve(self, limit: float, columns: int) -> tuple[Tensor, Tensor]:
+        """Give the multipliers, and how far the tasks' true gaps scatter under them.
+
+        ``columns`` is the number of constraints for each set of labels.
+        """
+        zeros = self.logits.new_zeros(self.weights.shape[1])
+        closing = self._close_mean_gap(zeros + 2 * _LEAST_SPREAD, zeros, zeros)
+        spreads = self._spreads(closing)
+        # Where thin tasks scatter widely, no multiplier serves them all. Closing the last of the mean gap then
+        # reverses it at about as many tasks as it helps, and costs accuracy at every one.
+        uncorrected = (self.variances / (self.variances + spreads**2)).nanmedian(0).values.nan_to_num()
+        limits = inside(limit, spreads).maximum(_SLACK * (spreads - _LEAST_SPREAD) * uncorrected)
+        multipliers = self._close_mean_gap(spreads, limits, closing)
+        if len(zeros) > columns:
+            multipliers = self._search(multipliers, limit, columns)
+            spreads = self._spreads(multipliers)
+        return multipliers, spreads
+
+    def _search(self, proposal: Tensor, limit: float, columns: int) -> Tensor:
+        """Lower the tasks' own gaps directly, from the better of no multipliers and a proposal.
+
+        The two rates of equalized odds can hardly be moved apart without knowing the group. Multipliers that
+        close both mean gaps may then be large and opposed, and widen the gap of nearly every task.
+        """
+        trust = self._trust(4 * _LEAST_SPREAD)
+
+        def excess(multipliers: Tensor) -> float:
+            return float(((trust * self._gaps(multipliers) ** 2).sum(0) - limit**2).clamp(min=0).sum())
+
+        single = torch.eye(len(proposal), dtype=proposal.dtype)
+        directions = torch.cat([single, single[:columns, :columns].repeat(1, len(proposal) // columns)])
+        best = min((torch.zeros_like(proposal), proposal), key=excess)
+        least, step = excess(best), 1.0
+        for _ in range(20):
+            before = least
+            for move in torch.cat([directions, -directions]) * step:
+                if (found := excess(best + move)) < 0.98 * least:
+                    best, least = best + move, found
+            step /= 1 if least < before else 2
+            if step < 0.1:
+                break
+        return best

@@ -1,0 +1,143 @@
+"""What DecisionPDFM knows about tasks in general, and how that becomes one task's rule."""
+
+import copy
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import binary_cross_entropy_with_logits
+
+from lightning_fairmeta.functional.decisions import FairRule, Gaps, solve_multipliers, thresholded
+from lightning_fairmeta.methods.task_pool import TaskPool, inside
+
+# In order of preference. A few validation tasks cannot show how much steadier an even blend is between tasks,
+# so another must beat it by this factor in loss.
+_BLENDS, _CLEARLY_WORSE = (0.5, 0.75, 0.25, 1.0, 0.0), 1.02
+_OFFSET_VARIANCES = (0.0, 0.03, 0.1, 0.3, 1.0)
+# The furthest from the meta-learned multipliers that a few rows are believed to point.
+_REACH = 2.0
+# The threshold moves this share of the way from 1/2 to the task's rate of positives. Accuracy is flat there, and
+# fewer tasks get the same decision for all.
+_LEAN = 0.1
+
+
+class Observed(NamedTuple):
+    """One task's rows on the CPU, with the adapted network's logits. The first ``labelled`` are its support."""
+
+    features: Tensor
+    targets: Tensor
+    groups: Tensor
+    network_logits: Tensor
+    labelled: int
+
+
+def _label_offset(logits: Tensor, targets: Tensor, variance: float) -> Tensor:
+    """Find a task's most likely shift of the logits, under a normal prior, by Newton's method."""
+    offset = logits.new_zeros(())
+    # Rows of one class would only teach that one answer.
+    if variance and 0 < targets.sum() < len(targets):
+        for _ in range(4):
+            chances = (logits + offset).sigmoid()
+            slope = (targets - chances).sum() - offset / variance
+            offset += (slope / ((chances * (1 - chances)).sum() + 1 / variance)).clamp(-1, 1)
+    return offset
+
+
+class TaskPrior(nn.Module):
+    """The meta-learned part of the rule, beside the network.
+
+    Attributes:
+        rule: The rule of a task about which nothing is known, without its network.
+        linear: The weights and, last, the bias of a logistic model of the label over the pooled training tasks.
+        offset_variance: Of a task's own shift in the logit.
+        prior_rows: How many rows of a task weigh as much as the training tasks' mix of groups.
+        spreads: For each constraint, the standard deviation between tasks of the true gap under ``rule``.
+    """
+
+    linear: Tensor
+    offset_variance: Tensor
+    prior_rows: Tensor
+    spreads: Tensor
+
+    def __init__(self, inputs: int, num_groups: int, criterion: str, max_gap: float, group_aware: bool) -> None:
+        super().__init__()
+        self.num_groups, self.criterion = num_groups, criterion
+        # If each of several groups is within half of the bound from the rest, any two are within the bound.
+        self.limit = max_gap if num_groups == 2 else max_gap / 2
+        self.rule = FairRule(nn.Identity(), inputs, num_groups, criterion, group_aware)
+        self.register_buffer("linear", torch.zeros(inputs + 1))
+        self.register_buffer("offset_variance", torch.zeros(()))
+        self.register_buffer("prior_rows", torch.ones(()))
+        self.register_buffer("spreads", torch.zeros_like(self.rule.multipliers))
+
+    def _set_blend(self, blend: float) -> None:
+        self.rule.blend.fill_(blend)
+        self.rule.linear.weight.copy_((1 - blend) * self.linear[:-1])
+        self.rule.linear.bias.copy_((1 - blend) * self.linear[-1])
+
+    def _uncorrected_rule(self, task: Observed) -> tuple[FairRule, Tensor, Tensor]:
+        """Fit the rule's offset and its groups' shares to a task. Also give its rows' logits and pressures."""
+        rule, support = copy.deepcopy(self.rule), slice(task.labelled)
+        logits = rule.uncorrected(task.features, task.network_logits)
+        offset = _label_offset(logits[support], task.targets[support], float(self.offset_variance))
+        rate = ((logits + offset).sigmoid().sum() + 0.5) / (len(logits) + 1)
+        offset -= (0.5 + _LEAN * (rate - 0.5)).logit()
+        rule.linear.bias += offset
+        logits = logits + offset
+        relevance = rule.relevance(logits)
+        own = relevance.T @ rule.group_chances(task.features)
+        rule.shares = (own + self.prior_rows * rule.shares) / (relevance.sum(0).unsqueeze(1) + self.prior_rows)
+        return rule, logits, rule.pressures(task.features, logits)
+
+    def _gaps(self, task: Observed) -> Gaps:
+        return Gaps.of(task.groups, task.targets, self.num_groups, self.criterion)
+
+    def rule_for(self, task: Observed) -> FairRule:
+        """Give a task's rule, without its network.
+
+        Its multipliers move from the meta-learned ones toward those that close the gap on its own rows, by the
+        share ``spread ** 2 / (spread ** 2 + the gap's sampling variance)``.
+        """
+        rule, logits, pressures = self._uncorrected_rule(task)
+        gaps, start = self._gaps(task), rule.multipliers
+        variances = gaps.variances(thresholded(logits, pressures, start) > 0).to(start.dtype)
+        own = solve_multipliers(logits, pressures, gaps.weights(), inside(self.limit, variances.sqrt()), start)
+        trust = self.spreads**2 / (self.spreads**2 + variances)
+        # Closing the gap of a handful of rows can take any multiplier at all, and a small share of that is still large.
+        reach = _REACH / (1 - trust)
+        rule.multipliers = start + trust * (own - start).clamp(-reach, reach)
+        return rule
+
+    def _query_loss(self, tasks: Sequence[Observed], variance: float) -> float:
+        total = 0.0
+        for task in tasks:
+            logits, cut = self.rule.uncorrected(task.features, task.network_logits), task.labelled
+            logits = logits[cut:] + _label_offset(logits[:cut], task.targets[:cut], variance)
+            loss = binary_cross_entropy_with_logits(logits, task.targets[cut:].to(logits.dtype), reduction="sum")
+            total += float(loss) / max(len(logits), 100)
+        return total
+
+    def learn(self, training: Sequence[Observed], validation: Sequence[Observed], blend: float) -> None:
+        """Choose the blend on the validation tasks, if any, and learn the rest from all."""
+        tasks, losses = [*training, *validation], {}
+        for candidate in _BLENDS if validation else [blend]:
+            self._set_blend(candidate)
+            losses[candidate] = self._query_loss(validation, 0.1)
+        self._set_blend(next(own for own, loss in losses.items() if loss <= _CLEARLY_WORSE * min(losses.values())))
+        self.offset_variance.fill_(min(_OFFSET_VARIANCES, key=lambda variance: self._query_loss(tasks, variance)))
+
+        relevance = [self.rule.relevance(self.rule.uncorrected(task.features, task.network_logits)) for task in tasks]
+        chances = [self.rule.group_chances(task.features) for task in tasks]
+        self.rule.shares = torch.cat(relevance).T @ torch.cat(chances) / torch.cat(relevance).sum(0).unsqueeze(1)
+        means = torch.stack([own.mean(0) for own in chances])
+        within = torch.stack([own.var(0).sum() for own in chances]).nan_to_num()
+        noise = (within / torch.tensor([len(own) for own in chances])).mean()
+        between = (means.var(0, correction=0).sum() - noise).clamp(min=1e-9)
+        self.prior_rows.copy_((within.mean() / between).clamp(2, 500))
+        self._learn_multipliers(tasks)
+
+    def _learn_multipliers(self, tasks: Sequence[Observed]) -> None:
+        _, logits, pressures = zip(*map(self._uncorrected_rule, tasks), strict=True)
+        pool = TaskPool(logits, pressures, [self._gaps(task) for task in tasks])
+        self.rule.multipliers, self.spreads = pool.solve(self.limit, self.rule.columns)

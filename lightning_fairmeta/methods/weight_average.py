@@ -1,0 +1,60 @@
+"""A running average of a network's weights, and the best that it has been."""
+
+import torch
+from torch import Tensor, nn
+
+from lightning_fairmeta.backends.base import trainable
+from lightning_fairmeta.functional.inner_loop import Weights
+
+_MEMORY_IN_STEPS = 100
+
+
+class WeightAverage(nn.Module):
+    """Holds flat vectors, as buffers, so that a checkpoint resumes with them."""
+
+    running: Tensor
+    steps: Tensor
+    best: Tensor
+    best_loss: Tensor
+
+    def __init__(self, network: nn.Module) -> None:
+        super().__init__()
+        weights = _flat(network)
+        self.register_buffer("running", weights)
+        self.register_buffer("steps", weights.new_zeros(()))
+        self.register_buffer("best", weights.clone())
+        self.register_buffer("best_loss", weights.new_full((), -1))
+
+    @property
+    def has_best(self) -> bool:
+        return bool(self.best_loss >= 0)
+
+    def update(self, network: nn.Module) -> None:
+        """Move toward the network's weights. Early on, the average reaches back a fifth of the run."""
+        self.running.lerp_(_flat(network), (5 / (self.steps + 5)).clamp(min=1 / _MEMORY_IN_STEPS))
+        self.steps += 1
+
+    def offer(self, loss: float) -> bool:
+        """Keep the running average if it has the lowest loss so far, and say whether it has."""
+        better = not self.has_best or loss < float(self.best_loss)
+        if better:
+            self.best.copy_(self.running)
+            self.best_loss.fill_(loss)
+        return better
+
+    def current(self, network: nn.Module) -> Weights:
+        """Give the running average by the network's names."""
+        return _named(self.running, network)
+
+    def chosen(self, network: nn.Module) -> Weights:
+        """Give the best average, or the running one until any has been offered."""
+        return _named(self.best if self.has_best else self.running, network)
+
+
+def _flat(network: nn.Module) -> Tensor:
+    return torch.cat([weight.detach().reshape(-1) for weight in trainable(network).values()])
+
+
+def _named(flat: Tensor, network: nn.Module) -> Weights:
+    weights = trainable(network)
+    return dict(zip(weights, flat.split([weight.numel() for weight in weights.values()]), strict=True))

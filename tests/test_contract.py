@@ -1,0 +1,62 @@
+"""Every method goes through the same life: fit, test, resume, adapt, save, and two processes."""
+
+import lightning
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from pytorch_lightning import seed_everything
+from pytorch_lightning.callbacks import ModelCheckpoint
+
+from lightning_fairmeta import load
+from lightning_fairmeta.methods.catalogue import load_method, methods
+from tests.helpers import assert_same_state, datamodule, sites, trainer, two_processes
+
+TABLE = sites((90, 40, 9, 120, 60, 70, 33, 50))
+pytestmark = [
+    pytest.mark.parametrize("name", methods()),
+    pytest.mark.filterwarnings("ignore:Too thin", "ignore:This method makes no use"),
+]
+
+
+def fitted(name, run, ckpt_path=None, tasks_per_batch=4):
+    seed_everything(0)
+    model = methods()[name]()
+    run.fit(model, datamodule(TABLE, tasks_per_batch=tasks_per_batch, steps_per_epoch=40), ckpt_path=ckpt_path)
+    return model
+
+
+def test_it_learns_under_the_other_trainer_too(name):
+    run = trainer(lightning.Trainer, max_steps=160)
+    (results,) = run.test(fitted(name, run), datamodule(TABLE), verbose=False)
+    assert results["test/accuracy"] > 0.7
+    assert all(np.isfinite(results[f"test/{key}"]) for key in ("loss", "dbc", "disc", "true_gap", "cons"))
+
+
+def test_a_checkpoint_adapts_saves_and_predicts_as_the_module_evaluates(name):
+    keep = ModelCheckpoint(".", filename="model")
+    model = fitted(name, trainer(max_steps=7, enable_checkpointing=True, callbacks=[keep]))
+    data = datamodule(TABLE, unlabelled=0.5)
+    expected = pd.concat(trainer().predict(model, data)).set_index("index")["score"]
+    restored = load_method("model.ckpt")
+    assert type(restored) is type(model)
+    for draw in (draw for draws in data.predict_dataloader().batches for draw in draws):
+        unlabelled = TABLE.iloc[draw.unlabelled].drop(columns="outcome")
+        restored.adapt(TABLE.iloc[draw.support], unlabelled).save("site")
+        scores = load("site").predict_proba(TABLE.iloc[draw.scored])
+        np.testing.assert_allclose(scores, expected[scores.index], atol=1e-5)
+
+
+def test_a_resumed_run_ends_like_an_unbroken_one(name):
+    unbroken = fitted(name, trainer(max_steps=105))
+    run = trainer(max_steps=57)
+    fitted(name, run)
+    run.save_checkpoint("stopped.ckpt")
+    assert torch.load("stopped.ckpt", weights_only=True)["fairmeta"]["method"] == name
+    assert_same_state(fitted(name, trainer(max_steps=105), "stopped.ckpt"), unbroken)
+
+
+def test_two_processes_give_the_model_of_one(name):
+    assert_same_state(
+        fitted(name, two_processes(max_steps=6), tasks_per_batch=2), fitted(name, trainer(max_steps=6)), 1e-4
+    )

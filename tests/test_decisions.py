@@ -1,0 +1,136 @@
+"""DecisionPDFM, and the solver under it."""
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from fairlearn import metrics as fairlearn
+from pytorch_lightning.callbacks import LambdaCallback, ModelCheckpoint
+from scipy.optimize import linprog
+
+from lightning_fairmeta import DecisionPDFM
+from lightning_fairmeta.functional.decisions import Gaps, solve_multipliers, thresholded
+from tests.helpers import assert_same_state, datamodule, random_episodes, sites, trainer
+
+GAPS = {
+    "demographic_parity": fairlearn.demographic_parity_difference,
+    "equal_opportunity": fairlearn.equal_opportunity_difference,
+    "equalized_odds": fairlearn.equalized_odds_difference,
+}
+
+
+@pytest.mark.parametrize("limit", [0.0, 0.1, 0.9])
+@pytest.mark.parametrize("num_groups", [2, 4])
+def test_the_solver_finds_the_optimum_of_the_linear_program(num_groups, limit):
+    groups = torch.randint(num_groups, (3000,))
+    logits = (torch.randn(3000) + groups * 0.6 - 1).double()
+    weights = Gaps.of(groups, torch.full((3000,), torch.nan), num_groups, "demographic_parity").weights().double()
+    pressures, start = weights * 3000 / 4, torch.zeros(weights.shape[1], dtype=torch.float64)
+    multipliers = solve_multipliers(logits, pressures, weights, start + limit, start)
+    decisions, gains = (thresholded(logits, pressures, multipliers) > 0).double(), logits
+
+    best = linprog(-gains, torch.cat([weights.T, -weights.T]), [limit + 1e-5] * 2 * len(start), bounds=(0, 1))
+    assert (decisions @ weights).abs().max() <= limit + 0.004
+    assert (decisions @ gains).item() / 3000 == pytest.approx(-best.fun / 3000, abs=0.004)
+    assert limit < 0.9 or not multipliers.any()
+
+
+def fitted(table, steps=100, **options):
+    torch.manual_seed(0)
+    model = DecisionPDFM(meta_lr=0.01, **options)
+    trainer(max_steps=steps).fit(model, datamodule(table, steps_per_epoch=100))
+    return model
+
+
+def gap_of(site, rows, criterion="demographic_parity"):
+    return GAPS[criterion](rows.outcome == "yes", site.predict(rows) == "yes", sensitive_features=rows.sex)
+
+
+@pytest.mark.parametrize("criterion", GAPS)
+@pytest.mark.parametrize(("groups", "group_aware"), [("fm", False), ("fm", True), ("abc", False)])
+def test_a_new_task_gets_under_half_of_the_gap_without_the_constraint(criterion, groups, group_aware):
+    table, new = sites((1000,) * 8, groups=groups), sites((12_000,), seed=1, groups=groups)
+    fair, free = (
+        fitted(table, criterion=criterion, max_gap=gap, group_aware=group_aware).adapt(new[:20], new[20:2000])
+        for gap in (0.02, 1)
+    )
+    assert gap_of(fair, new[2000:], criterion) < gap_of(free, new[2000:], criterion) / 2
+    assert fair.evaluate(new[2000:]).balanced_accuracy > 0.7
+
+
+def test_a_looser_bound_is_used_and_kept():
+    table, new = sites((1000,) * 8), sites((12_000,), seed=1)
+    tight, loose = (fitted(table, max_gap=gap).adapt(new[:20], new[20:5000]) for gap in (0.02, 0.15))
+    assert gap_of(tight, new[5000:]) < 0.035
+    assert 0.09 < gap_of(loose, new[5000:]) < 0.165
+    assert loose.evaluate(new[5000:]).accuracy > tight.evaluate(new[5000:]).accuracy
+
+
+def test_a_tasks_own_rows_count_as_far_as_there_are_enough_of_them():
+    def tilted(table, tilts):
+        tilt = table.site.str[5:].astype(int).map(dict(enumerate(tilts)))
+        return table.assign(skill=table.skill + tilt * np.where(table.sex == "m", 0.5, -0.5))
+
+    model = fitted(tilted(sites((600,) * 10), np.linspace(-0.3, 0.3, 10)))
+    new = tilted(sites((12_000,), seed=1), [0.6])
+    few, many = model.adapt(new[:20]), model.adapt(new[:20], new[20:4000])
+    moves = [(site.export().multipliers - model.multipliers).abs().item() for site in (few, many)]
+    assert moves[0] < moves[1] / 2
+    assert (
+        gap_of(many, new[4000:]) < 0.06 < 0.12 < gap_of(few, new[4000:])
+    )  # sampling alone gives the first a deviation of .02
+
+
+def test_nothing_is_learned_from_the_test_tasks_or_from_unlabelled_rows_labels():
+    table, split = sites(), {"test_tasks": ["site-0"], "unlabelled": 0.5}
+    (draw,) = datamodule(table, **split).predict_dataloader().batches[0]
+    changed = table.assign(skill=table.skill.where(table.site != "site-0", 9.0))
+    models = [DecisionPDFM(), DecisionPDFM()]
+    for model, rows in zip(models, (table, changed), strict=True):
+        torch.manual_seed(0)
+        trainer(max_steps=55).fit(model, datamodule(rows, **split))
+    assert_same_state(*models)
+    assert not {*draw.unlabelled} & {*draw.scored, *draw.support}
+    (unlabelled,) = datamodule(table, **split).predict_dataloader().unlabelled(0)
+    assert unlabelled.targets.isnan().all()
+
+
+def test_it_is_not_tested_on_the_tasks_that_tuned_it():
+    model = DecisionPDFM()
+    trainer().fit(model, datamodule(val_tasks=["site-1"]))
+    with pytest.raises(ValueError, match="learned from the test tasks 'site-1'"):
+        trainer().test(model, datamodule(test_tasks=["site-1"]))
+
+
+@pytest.mark.parametrize("val_tasks", [0, 1])
+def test_each_checkpoint_predicts_as_the_module_did_when_it_was_saved(val_tasks):
+    table, expected = sites(), {}
+
+    def record(run, model, *_):
+        if run.global_step % 35 == 0:
+            expected[run.global_step] = model.adapt(table[:20]).predict_proba(table)
+
+    keep = ModelCheckpoint(".", filename="{step}", every_n_train_steps=35, save_top_k=-1)
+    run = trainer(max_steps=70, enable_checkpointing=True, callbacks=[LambdaCallback(on_train_batch_end=record), keep])
+    run.fit(DecisionPDFM(meta_lr=0.01), datamodule(table, val_tasks=val_tasks, steps_per_epoch=200))
+    assert not expected[35].equals(expected[70])
+    for step, scores in expected.items():
+        restored = DecisionPDFM.load_from_checkpoint(f"step={step}.ckpt")
+        assert restored.multipliers.abs() > 0
+        pd.testing.assert_series_equal(restored.adapt(table[:20]).predict_proba(table), scores)
+
+
+@pytest.mark.parametrize("options", [{"precision": "64-true"}, {"precision": "bf16-mixed"}], ids=str)
+def test_backends_and_precisions_agree(options):
+    scores = []
+    for backend, chosen in (("fused", {}), ("general", options)):
+        torch.manual_seed(0)
+        model, run = DecisionPDFM(backend=backend), trainer(**chosen)
+        run.fit(model, datamodule())
+        scores.append(pd.concat(run.predict(model, datamodule()))["score"])
+    np.testing.assert_allclose(*scores, atol=0.03)
+
+
+def test_a_plain_loader_is_refused():
+    with pytest.raises(ValueError, match="needs an EpisodicDataModule"):
+        trainer().fit(DecisionPDFM(), iter([random_episodes()]))
