@@ -11,6 +11,8 @@ from lightning_fairmeta.functional.decisions import Gaps, solve_multipliers, thr
 _LEAST_SPREAD = 0.025
 # How much of the mean gap stays, for each unit of scatter between tasks that their own rows cannot correct.
 _SLACK = 2.5
+# A new task's gap scatters more than those of the tasks to which the score and the multipliers were fitted.
+_UNSEEN = 1.5
 
 
 def inside(limit: float, deviations: Tensor) -> Tensor:
@@ -52,7 +54,7 @@ class TaskPool:
         return solve_multipliers(self.logits, self.pressures, weights, limits, start)
 
     def solve(self, limit: float, columns: int) -> tuple[Tensor, Tensor]:
-        """Give the multipliers, and how far the tasks' true gaps scatter under them.
+        """Give the multipliers, and how far a new task's true gap scatters under them.
 
         ``columns`` is the number of constraints for each set of labels.
         """
@@ -67,7 +69,7 @@ class TaskPool:
         if len(zeros) > columns:
             multipliers = self._search(multipliers, limit, columns)
             spreads = self._spreads(multipliers)
-        return multipliers, spreads
+        return multipliers, _UNSEEN * spreads
 
     def _search(self, proposal: Tensor, limit: float, columns: int) -> Tensor:
         """Lower the tasks' own gaps directly, from the better of no multipliers and a proposal.
