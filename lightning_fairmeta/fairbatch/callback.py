@@ -205,7 +205,7 @@ class FairBatch(Callback):
         if isinstance(steering, RowSteering) and steering.position and trainers.epoch_was_cut(trainer):
             steering.end_epoch(self._scorer)
         for name, value in steering.figures().items():
-            pl_module.log(f"fairbatch/{name}", value, sync_dist=True, batch_size=1)
+            pl_module.log(f"fairbatch/{name}", value, sync_dist=trainer.world_size > 1, batch_size=1)
         steering.controller.warn(finished=False)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:

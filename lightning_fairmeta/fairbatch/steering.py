@@ -3,8 +3,11 @@
 import itertools
 import math
 import zlib
+from bisect import bisect_right
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import replace
+from operator import itemgetter
 from typing import Any, Protocol
 
 import numpy as np
@@ -72,7 +75,7 @@ class RowSteering:
         return self.controller.layout
 
     def _shares_at(self, position: int) -> np.ndarray:
-        return next(shares for start, shares in reversed(self._schedule) if start <= position)
+        return self._schedule[bisect_right(self._schedule, position, key=itemgetter(0)) - 1][1]
 
     def _own_part(self, shares: np.ndarray) -> np.ndarray:
         """Give the part of each cell's share that falls to this process's rows."""
@@ -89,15 +92,18 @@ class RowSteering:
 
     def batches(self) -> Iterator[list[int]]:
         """Give the rest of this epoch. Drawing changes nothing: only `advance` does."""
-        deck, first, epoch, entry = self._deck(_TRAINING, self._selected), self.position, self.epoch, 0
+        deck, first, epoch = self._deck(_TRAINING, self._selected), self.position, self.epoch
+        dealt: deque[list[int]] = deque()
         for position in itertools.count():
             if position >= self.steps or epoch != self.epoch:
                 return
-            while entry + 1 < len(self._schedule) and self._schedule[entry + 1][0] <= position:
-                entry += 1
-            rows = self._deal(deck, self._schedule[entry][1])
+            if not dealt:
+                # The shares are settled for LAG batches ahead, and dealing those in one go is several times as fast.
+                ahead = range(position, min(self.steps, max(position + 1, self.position + LAG)))
+                dealt.extend(self._deal(deck, self._shares_at(own)).tolist() for own in ahead)
+            rows = dealt.popleft()
             if position >= first:
-                yield rows.tolist()
+                yield rows
 
     @property
     def gradient_weight(self) -> float:
@@ -169,9 +175,7 @@ class RowSteering:
             losses = np.zeros(size)
             losses[rows] = class_losses(logits)[np.arange(len(rows)), cells // len(self.layout.groups)]
             losses = self.processes.add(losses)
-            # The adaptive rule's shares go so far from the data's that a selection held to them would lose clean rows.
-            shares = self.controller.shares if self.settings.published else None
-            self._selected = select_clean(losses, self.cells, self.settings.clean_share, shares)
+            self._selected = select_clean(losses, self.cells, self.settings.clean_share, self.controller.shares)
 
     def figures(self) -> dict[str, float]:
         """Give the controller's figures, and the share of the rows that are selected as clean."""
