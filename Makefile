@@ -8,7 +8,7 @@ install: .venv/.installed
 
 .venv/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(PIP) --editable ".[tables,dev]"
+	$(PIP) --editable ".[tables,wandb,dev]"
 	touch $@
 
 # The tests' outside oracle. Its published C sources no longer compile, and build_ext writes them anew.

@@ -134,3 +134,32 @@ def test_backends_and_precisions_agree(options):
 def test_a_plain_loader_is_refused():
     with pytest.raises(ValueError, match="needs an EpisodicDataModule"):
         trainer().fit(DecisionPDFM(), iter([random_episodes()]))
+
+
+def test_a_task_whose_proxy_points_the_other_way_gets_no_wider_gap():
+    table, new = sites((1000,) * 8), sites((12_000,), seed=1)
+    new = new.assign(proxy=1 - new.proxy, skill=new.skill + (new.sex == "m"))
+    fair, free = (fitted(table, max_gap=gap).adapt(new[:20], new[20:4000]) for gap in (0.02, 1))
+    assert gap_of(fair, new[4000:]) < gap_of(free, new[4000:]) / 2
+
+
+def test_a_gap_that_cannot_be_closed_is_reported_and_costs_no_accuracy_in_vain():
+    new = sites((6000,), seed=1)
+    new = new.assign(proxy=0.5, skill=new.skill + 1.5 * (new.sex == "m") - 0.75)
+    new = new.assign(outcome=np.where(new.skill > 0, "yes", "no"))
+    with pytest.warns(UserWarning, match="the gap is still at least"):
+        site = fitted(sites((1000,) * 8)).adapt(new[:20], new[20:3000])
+    assert site.evaluate(new[3000:]).accuracy > 0.8
+
+
+@pytest.mark.parametrize("group_aware", [False, True])
+def test_many_rare_groups_get_a_smaller_gap(group_aware):
+    table, new = sites((300,) * 12, groups="abcdefgh"), sites((20_000,), seed=1, groups="abcdefgh")
+    fair, free = (fitted(table, max_gap=gap, group_aware=group_aware).adapt(new[:20], new[20:520]) for gap in (0.02, 1))
+    assert gap_of(fair, new[520:]) < gap_of(free, new[520:]) / 2
+
+
+def test_a_second_fit_without_validation_tasks_counts():
+    model, flipped = fitted(sites()), sites().assign(skill=lambda table: -table.skill)
+    trainer(max_steps=150).fit(model, datamodule(flipped, val_tasks=0, steps_per_epoch=150))
+    assert model.adapt(flipped[:20]).evaluate(flipped[20:]).accuracy > 0.75

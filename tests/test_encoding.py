@@ -53,7 +53,7 @@ def test_a_constant_column_stays_silent_when_it_changes():
         (["No", " yes", "YES"], "Yes", [0, 1, 1], ["No", "yes"]),
         (["no", "yes"], True, [0, 1], ["no", "yes"]),
         ([0, 1], "1", [0, 1], [0, 1]),
-        (["1.0", "0.0", ""], None, [1, 0, -1], [0, 1]),
+        (["1.0", "0.0", ""], None, [1, 0, -1], ["0.0", "1.0"]),
         ([True, False], "yes", [1, 0], [False, True]),
         ([1, 2], 1, [1, 0], [2, 1]),
         (["low", "mid", "high"], ["mid", "high"], [0, 1, 1], [0, 1]),

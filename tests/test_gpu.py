@@ -77,3 +77,9 @@ def test_a_network_that_waits_for_the_host_trains_without_a_graph():
         on_gpu().fit(model, datamodule())
     on_gpu().fit(general, datamodule())
     assert_same_state(model, general, 1e-6)
+
+
+def test_a_users_constraint_trains_on_a_resident_table():
+    model = PDFM(constraint=lambda logits, rows: ((logits * rows.mask)[:, :2], rows.mask[:, :2]))
+    on_gpu().fit(model, datamodule())
+    assert model.multipliers.shape == (2,)

@@ -108,6 +108,10 @@ def test_the_model_keeps_its_encoder_on_another_table():
     ("options", "message"),
     [
         ({"test_tasks": ["site-0"]}, "learned from the test tasks 'site-0'"),
+        (
+            {"table": sites().assign(twin=sites().sex), "sensitive": "twin"},
+            "fair by 'sex', but this data protects 'twin'",
+        ),
         ({"positive": "no"}, "favourable label is 'yes', but this data's is 'no'"),
         ({"table": sites(groups=("f", "x"))}, "groups 'x', but the model was fitted on 'f', 'm'"),
     ],
@@ -239,3 +243,23 @@ def test_on_unseen_occupations_the_constraint_halves_the_covariance_and_lowers_d
     assert fair["test/dbc"] < free["test/dbc"] / 2
     assert fair["test/disc"] < free["test/disc"]
     assert fair["test/balanced_accuracy"] > free["test/balanced_accuracy"] - 0.07
+
+
+def test_a_loader_taken_out_of_its_datamodule_is_checked_too():
+    model, split = PDFM(inner_steps=1), {"test_tasks": ["site-7"], "val_tasks": ["site-6"]}
+    trainer().fit(model, datamodule(**split))
+    with pytest.raises(ValueError, match="encodes rows unlike the model"):
+        trainer().test(model, datamodule(sites().iloc[:, ::-1], **split).test_dataloader())
+    model = PDFM(inner_steps=1, num_groups=2)
+    trainer().fit(model, datamodule(**split).train_dataloader())
+    with pytest.raises(ValueError, match="learned from the test tasks 'site-0'"):
+        trainer().test(model, datamodule(test_tasks=["site-0"]).test_dataloader())
+
+
+def test_a_constant_model_is_not_chosen_for_its_fairness_in_silence():
+    network = torch.nn.Linear(5, 1)
+    network.bias.data.fill_(-50)
+    run = trainer(callbacks=[pytorch_lightning.callbacks.EarlyStopping("val/disc")])
+    with pytest.warns(UserWarning, match="which 'val/disc' rewards. Monitor 'val/guarded_gap'"):
+        run.fit(PDFM(network), datamodule())
+    assert (run.callback_metrics["val/disc"], run.callback_metrics["val/guarded_gap"]) == (0, 1)

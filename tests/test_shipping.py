@@ -15,6 +15,7 @@ from torch import nn
 
 from lightning_fairmeta import PDFM, DecisionPDFM, EpisodicDataModule, Rows, load
 from lightning_fairmeta.deploy import files
+from lightning_fairmeta.deploy.overlap import fingerprint, overlaps
 from tests.helpers import assert_same_state, datamodule, sites, trainer
 
 NEW = sites((3000,), seed=5).set_axis([f"person-{number}" for number in range(3000)])
@@ -269,3 +270,23 @@ def test_images_adapt_from_rows_and_load_with_the_users_network(method):
     expected = trainer().predict(model, data)[0]["score"]
     np.testing.assert_allclose(site.predict_proba(batch.query.features[0]), expected, atol=1e-5)
     assert site.evaluate(Rows(*(part[0] for part in batch.query))).rows == 52
+
+
+@pytest.mark.parametrize("levels", [5, 20, 600])
+def test_overlap_is_found_among_few_kinds_of_rows_and_not_imagined(levels):
+    kinds = torch.randint(levels, (6000, 1)).float()
+
+    def prints(rows, index=None):
+        return fingerprint(kinds[rows], torch.zeros(len(rows), dtype=torch.long), pd.Index(index or range(len(rows))))
+
+    used = prints(range(3000))
+    assert overlaps(used, prints(torch.randperm(3000)))
+    assert overlaps(used, prints(range(1800, 6000), index=range(1800, 6000)))
+    assert not overlaps(used, prints(range(3000, 6000)))
+
+
+def test_labels_keep_their_type_and_a_files_get_the_type_that_pandas_gives_them():
+    table = sites().assign(outcome=lambda table: table.outcome.map({"yes": "1", "no": "0"}))
+    table.to_csv("sites.csv", index=False)
+    for source, expected in ((table, {"0", "1"}), ("sites.csv", {0, 1})):
+        assert set(fitted(source, steps=2).adapt(table[:20]).predict(table)) == expected

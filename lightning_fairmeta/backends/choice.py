@@ -48,6 +48,7 @@ def choose_backend(
     if name == "fused":
         raise InputError(f"backend='fused' does not apply, because {obstacle}. Use backend='auto' or 'general'.")
     if say:
-        advice = "Try backend='cuda_graph', or" if device.type == "cuda" else "To hide this notice,"
+        advice = "To hide this notice," if device.type == "cpu" else "For a small MLP try accelerator='cpu'; or"
+        advice += " try backend='cuda_graph'; or" * (device.type == "cuda")
         say(f"The slower general backend runs, because {obstacle}. {advice} choose backend='general'.")
     return GeneralBackend(network, loop)

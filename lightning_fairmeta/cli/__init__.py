@@ -14,8 +14,10 @@ _COMMANDS = {
     "fit": ("training", "meta-train a model on a table's training tasks"),
     "validate": ("training", "score a checkpoint on the validation tasks"),
     "test": ("training", "score a checkpoint on the test tasks"),
+    "compare": ("comparing", "compare methods on held-out tasks: results.csv and report.html"),
     "adapt": ("shipping", "give a new task its own model, from a checkpoint and some rows"),
     "predict": ("shipping", "score a file of rows with an adapted model"),
+    "dashboard": ("dashboard", "create a W&B workspace for these runs"),
 }
 
 

@@ -2,12 +2,14 @@
 
 import itertools
 import json
+import traceback
 import warnings
 from pathlib import Path
 from typing import Any, NoReturn
 
 from pytorch_lightning import LightningModule, Trainer
 from pytorch_lightning.cli import LightningArgumentParser, LightningCLI, SaveConfigCallback
+from pytorch_lightning.utilities.exceptions import MisconfigurationException
 
 from lightning_fairmeta.cli.parser import fail
 from lightning_fairmeta.data.module import EpisodicDataModule
@@ -101,4 +103,11 @@ class _TrainingCLI(LightningCLI):
 def run(arguments: list[str]) -> None:
     """Run the subcommand with which ``arguments`` begins."""
     warnings.filterwarnings("ignore", message="LightningCLI's args parameter")
-    _TrainingCLI(arguments)
+    try:
+        _TrainingCLI(arguments)
+    except (MisconfigurationException, ValueError, RuntimeError) as error:
+        # What Lightning itself refuses is one of the Trainer's settings.
+        raiser = list(traceback.walk_tb(error.__traceback__))[-1][0].f_globals["__name__"]
+        if raiser.partition(".")[0] in ("pytorch_lightning", "lightning_fabric", "lightning"):
+            raise InputError(str(error)) from error
+        raise

@@ -7,23 +7,24 @@ from scipy.stats import bootstrap
 CONFIDENCE = 0.95
 
 
-def _statistic(values: np.ndarray, measure: str, axis: int = -1) -> np.ndarray:
-    means = np.mean(values, axis=axis)
-    return np.sqrt(np.maximum(means, 0)) if measure == "true_gap" else means
-
-
 def by_task(records: pd.DataFrame, measure: str) -> pd.Series:
-    """Give each task's mean over its records. A task that occurs under several seeds still counts once."""
-    return records.groupby("task")["squared_gap" if measure == "true_gap" else measure].mean().dropna()
+    """Give each task's mean over its records."""
+    return records.groupby("task")[measure].mean().dropna()
 
 
 def estimate(records: pd.DataFrame, measure: str, rival: pd.DataFrame | None = None) -> tuple[float, float, float]:
-    """Give a measure and its limits, or, with ``rival``, those of the difference on the same tasks."""
-    sides = [by_task(side, measure) for side in ([records] if rival is None else [records, rival])]
-    samples = list(pd.concat(sides, axis=1, join="inner").to_numpy().T)
+    """Give a measure and its limits, or, with ``rival``, those of the difference on the same tasks.
+
+    There is a record for each task and seed, and those that have the measure weigh equally. So a task whose gap
+    could be measured under one seed of five counts a fifth. A task is resampled with all its records.
+    """
+    column = "squared_gap" if measure == "true_gap" else measure
+    sides = [side.groupby("task")[column].agg(["sum", "count"]) for side in (records, rival) if side is not None]
+    samples = list(pd.concat([side[side["count"] > 0] for side in sides], axis=1, join="inner").to_numpy(float).T)
 
     def statistic(*values: np.ndarray, axis: int = -1) -> np.ndarray:
-        own, *others = (_statistic(side, measure, axis) for side in values)
+        means = [total.sum(axis) / count.sum(axis) for total, count in zip(values[::2], values[1::2], strict=True)]
+        own, *others = (np.sqrt(np.maximum(mean, 0)) if measure == "true_gap" else mean for mean in means)
         return own - sum(others)
 
     if len(samples[0]) < 2:

@@ -43,10 +43,11 @@ def fit(model: MetaLearner, data: EpisodicDataModule, steps: int, **options: Any
     return trainer
 
 
-def score_method(model: MetaLearner, data: EpisodicDataModule, trainer: Trainer) -> pd.DataFrame:
-    """Give a fitted method's figures for each test task."""
-    trainer.test(model, data, verbose=False)
-    return model._task_figures["test"]
+def score_method(model: MetaLearner, data: EpisodicDataModule, trainer: Trainer, split: str = "test") -> pd.DataFrame:
+    """Give a fitted method's figures for each task of a split."""
+    trainer.limit_val_batches = 1.0
+    (trainer.test if split == "test" else trainer.validate)(model, data, verbose=False)
+    return model._task_figures[split]
 
 
 def score_rival(logits_of: Callable[[Episodes], Tensor], data: EpisodicDataModule) -> pd.DataFrame:

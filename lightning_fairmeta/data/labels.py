@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from lightning_fairmeta.data.reading import FROM_TEXT
 from lightning_fairmeta.data.values import as_list, code_column, normalise
 from lightning_fairmeta.errors import InputError, listing
 
@@ -64,7 +65,8 @@ class Labels:
         if not others:
             raise InputError(f"{found}, so every row is positive. A classifier needs rows of both classes.")
         names = [coded.names[coded.keys.index(key)] for key in others + favourable]
-        return cls(str(name), others, favourable, _typed(names) if len(names) == 2 else [0, 1])
+        names = _typed(names) if column.attrs.get(FROM_TEXT) else names
+        return cls(str(name), others, favourable, names if len(names) == 2 else [0, 1])
 
     def transform(self, column: pd.Series) -> np.ndarray:
         """Give 1, 0, or -1 where the label is missing. Refuses a value that is in neither class."""

@@ -76,7 +76,7 @@ class TrainingLoader:
     @property
     def group_names(self) -> list[Any]:
         """The groups, in the order of their codes in a batch."""
-        return self.store.group_names
+        return self.store.schema.group_names
 
     @property
     def cell_shares(self) -> np.ndarray:

@@ -1,7 +1,6 @@
 """The DataModule."""
 
 import copy
-import hashlib
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -237,11 +236,6 @@ class EpisodicDataModule(LightningDataModule):
 
     def _tasks(self, split: str) -> np.ndarray:
         return np.flatnonzero(self._splits == split)
-
-    def _task_hashes(self, split: str) -> dict[str, Any]:
-        """Map the hash by which a model remembers each task of a split to the task's name."""
-        keys, names = self._table.task_keys, self._table.task_names
-        return {hashlib.sha256(keys[task].encode()).hexdigest()[:16]: names[task] for task in self._tasks(split)}
 
     def _process(self) -> tuple[int, int]:
         return (self.trainer.global_rank, self.trainer.world_size) if self.trainer else (0, 1)

@@ -16,6 +16,8 @@ from lightning_fairmeta.data.values import normalise
 from lightning_fairmeta.errors import InputError, listing
 
 TableLike: TypeAlias = str | PathLike[str] | pd.DataFrame
+FROM_TEXT = "from_text"
+"""In the ``attrs`` of a table whose cells were read as text, whatever they stand for."""
 
 
 def read_table(table: TableLike) -> pd.DataFrame:
@@ -79,7 +81,9 @@ def _under_header(parts: Iterator[pd.DataFrame]) -> Iterator[pd.DataFrame]:
         raise ValueError("it is empty")
     header = [str(cell).strip() for cell in first.iloc[0]]
     for part in itertools.chain([first.iloc[1:]], parts):
-        yield part.set_axis(header, axis=1).set_axis(part.index - 1)
+        table = part.set_axis(header, axis=1).set_axis(part.index - 1)
+        table.attrs[FROM_TEXT] = True
+        yield table
 
 
 def _separator(path: Path) -> str:

@@ -63,7 +63,7 @@ class RowStore:
     features: Tensor | DatasetFeatures
     targets: Tensor
     groups: Tensor
-    group_names: list[Any]
+    schema: Schema
     group_codes: list[int]
     """The model's code for each of the table's groups."""
 
@@ -79,7 +79,7 @@ class RowStore:
             torch.from_numpy(features) if isinstance(features, np.ndarray) else features,
             torch.from_numpy(np.append(targets, 0)).float(),
             torch.from_numpy(np.append(groups.recode(schema.group_keys), 0)).long(),
-            schema.group_names,
+            schema,
             [schema.group_keys.index(key) for key in groups.keys],
         )
 

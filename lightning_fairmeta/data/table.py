@@ -1,6 +1,7 @@
 """A table with the roles of its columns: tasks, labels, groups and features."""
 
-from collections.abc import Mapping, Sequence
+import hashlib
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -82,7 +83,7 @@ class TaskTable:
             if (codes < 0).any() and not self.quiet:
                 notify_left_out(frame.index[codes < 0], names)
 
-        self.positions = np.flatnonzero(usable)
+        self.rows_read, self.positions = len(frame), np.flatnonzero(usable)
         self.frame = frame if usable.all() else frame.iloc[self.positions]
         self.task_keys, self.task_names, self.tasks = tasks.keys, tasks.names, tasks.codes[usable]
         self.incomplete = np.bincount(tasks.codes[~usable & (tasks.codes >= 0)], minlength=len(tasks.keys))
@@ -115,6 +116,10 @@ class TaskTable:
             notify(f"The dates in {listing(dates)} count as a number of days. Leave them out with drop= if unwanted.")
         return kinds
 
+    def hashes(self, tasks: Iterable[int]) -> dict[str, Any]:
+        """Map the hash by which a model remembers each of some tasks to the task's name."""
+        return {hashlib.sha256(self.task_keys[task].encode()).hexdigest()[:16]: self.task_names[task] for task in tasks}
+
     def fit_schema(self, rows: np.ndarray) -> Schema:
         """Describe the table, learning the encoder from the given rows alone."""
         encoder = None
@@ -145,6 +150,11 @@ class TaskTable:
         if (schema.encoder is None) != (self.dataset is not None):
             was, now = ("a table", "a data set") if schema.encoder else ("tensors", "a table")
             raise InputError(f"The model was fitted on {was}, but this is {now}. Give it data of the same kind.")
+        if schema.sensitive and list(map(normalise, schema.sensitive)) != list(map(normalise, self.roles.sensitive)):
+            raise InputError(
+                f"The model was fitted to be fair by {listing(schema.sensitive)}, but this data protects "
+                f"{listing(self.roles.sensitive)}. Give the same sensitive= as in training."
+            )
         if schema.labels and self.labels.transform(pd.Series(schema.labels.positive)).min() < 1:
             raise InputError(
                 f"The model's favourable label is {listing(schema.labels.positive)}, but this data's is "

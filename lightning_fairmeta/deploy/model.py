@@ -118,12 +118,12 @@ class AdaptedModel:
             raise InputError("No row has both a label and a group, so there is nothing to evaluate.")
         if unseen := people.group_names[self._schema.num_groups :]:
             notify(f"Training did not see the groups {listing(unseen)}. They count in the gap like any other.")
-        decisions = self._logits(people) > 0
-        counts = cell_counts(
-            decisions, people.targets, people.groups, torch.ones_like(decisions), len(people.group_names)
-        )
         in_sample = overlaps(self._used_rows, fingerprint(people.features, people.groups, people.index))
-        return weigh_evidence(np.array(counts.tolist()), people.group_names, judged, max_gap, confidence, in_sample)
+        return weigh_evidence(self._counts(people), people.group_names, judged, max_gap, confidence, in_sample)
+
+    def _counts(self, people: People) -> np.ndarray:
+        decisions, groups = self._logits(people) > 0, len(people.group_names)
+        return cell_counts(decisions, people.targets, people.groups, torch.ones_like(decisions), groups).numpy()
 
     def save(self, folder: str | PathLike[str]) -> None:
         """Write the model as JSON and safetensors. An earlier model there stays whole until this one is."""

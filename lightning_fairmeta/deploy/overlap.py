@@ -8,7 +8,7 @@ import torch
 from scipy.stats import binom
 from torch import Tensor
 
-_LEVEL = 0.001
+_SHUFFLES, _MOST_KINDS = 1000, 3000
 
 
 def _digest(content: bytes) -> int:
@@ -30,11 +30,21 @@ def overlaps(first: Tensor, second: Tensor) -> bool:
     small, large = sorted((first.numpy(), second.numpy()), key=len)
     if not len(small):
         return False
-    # Where few kinds of rows exist, equal features prove nothing, but an equal index beside them does.
-    if np.isin(small[:, 1], large[:, 1]).mean() > 0.75:
+    _, kinds, totals = np.unique(np.r_[small[:, 0], large[:, 0]], return_inverse=True, return_counts=True)
+    own = np.bincount(kinds[: len(small)], minlength=len(totals))
+    same_index = np.isin(small[:, 1], large[:, 1]).sum()
+    if same_index == len(small) or np.array_equal(2 * own, totals):
         return True
-    _, counts = np.unique(large[:, 0], return_counts=True)
-    with_a_twin = counts[counts > 1].sum()
-    shared = np.isin(np.unique(small[:, 0]), large[:, 0]).sum()
-    chance = min(1.0, (with_a_twin + 3 * np.sqrt(2 * with_a_twin) + 2) / len(large))
-    return bool(binom.sf(shared - 1, len(small), chance) < _LEVEL or (shared == len(small) > 4 and chance < 0.9))
+    # Two people at the same index are of one kind no more often than any two people.
+    others = totals - own
+    chance = ((others * (others - 1)).sum() + 1) / (len(large) * (len(large) - 1) + 1)
+    return bool(binom.sf(same_index - 1, len(small), chance) < 1 / _SHUFFLES) or _alike_beyond_chance(own, totals)
+
+
+def _alike_beyond_chance(own: np.ndarray, totals: np.ndarray) -> bool:
+    """Say whether more rows pair off between the two sets than in any random division of all their rows."""
+    repeated = np.flatnonzero(totals > 1)[:_MOST_KINDS]
+    sizes = np.r_[totals[repeated], totals.sum() - totals[repeated].sum()]
+    divisions = np.random.default_rng(0).multivariate_hypergeometric(sizes, own.sum(), _SHUFFLES)[:, :-1]
+    by_chance = np.minimum(divisions, totals[repeated] - divisions).sum(1)
+    return bool(np.minimum(own, totals - own)[repeated].sum() > by_chance.max())

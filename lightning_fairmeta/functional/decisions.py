@@ -21,6 +21,8 @@ COMPARED_LABELS: dict[str, list[tuple[int, ...]]] = {
 """For each criterion, the sets of labels within which the groups' rates of positive decisions must agree."""
 
 _FIRST_STEP, _LARGEST_MULTIPLIER = 0.2, 200.0
+# The gap wins, but not at any price: a point of it is worth four points of accuracy.
+_PRICE_OF_ACCURACY = 0.25
 
 
 def thresholded(logits: Tensor, pressures: Tensor, multipliers: Tensor) -> Tensor:
@@ -119,23 +121,47 @@ class Gaps(NamedTuple):
         return rate * (1 - rate) * (1 / self.inside.sum(0) + 1 / self.outside.sum(0))
 
 
+def accuracy_cost(logits: Tensor, decisions: Tensor) -> float:
+    """Give the expected accuracy that some decisions lose against deciding by the logits alone."""
+    return float(((logits / 2).tanh().abs() * (decisions != (logits > 0))).sum()) / max(len(logits), 1)
+
+
 def solve_multipliers(logits: Tensor, pressures: Tensor, weights: Tensor, limits: Tensor, start: Tensor) -> Tensor:
     """Find the smallest multipliers at which each gap, ``decisions @ weights``, is within its limit.
 
-    It is dual ascent on signs: a step grows until its gap overshoots, and is then halved, as in bisection. Gaps
-    move in jumps, so the best point met is returned. A constraint without weights stays at ``start``.
+    Gaps move in jumps, so the result is the best point met. A constraint without weights stays at ``start``.
     """
     live, weights = weights.ne(0).any(0), weights.to(start.dtype)
-    multipliers, steps = start.clone(), torch.full_like(start, _FIRST_STEP)
-    before, best, least = torch.zeros_like(start), start, torch.inf
+    if not live.any():
+        return start
+    best, miss, score = _ascend(logits, pressures, weights, limits, start)
+    # Where the features tell the groups apart the other way round than in training, so do the pressures.
+    if miss > (jump := float(weights.abs().max()) + 0.01):
+        mirrored, _, mirrored_score = _ascend(logits, -pressures, weights, limits, torch.where(live, 0, -start))
+        if mirrored_score < score - jump:
+            return -mirrored
+    return best
+
+
+def _ascend(
+    logits: Tensor, pressures: Tensor, weights: Tensor, limits: Tensor, start: Tensor
+) -> tuple[Tensor, float, float]:
+    """Run dual ascent on signs: a step grows until its gap overshoots, and is then halved, as in bisection.
+
+    Gives the best multipliers, by how much their gaps miss, and that miss plus the price of the accuracy lost.
+    """
+    live, multipliers, steps = weights.ne(0).any(0), start.clone(), torch.full_like(start, _FIRST_STEP)
+    before, best = torch.zeros_like(start), (start, torch.inf, torch.inf)
     for _ in range(24 if len(start) == 1 else 80):
-        gaps = (logits > pressures @ multipliers).to(start.dtype) @ weights
+        decisions = thresholded(logits, pressures, multipliers) > 0
+        gaps = decisions.to(start.dtype) @ weights
         # A multiplier that is not 0 must hold its gap at the limit; at 0 the gap may be anywhere within it.
         aims = torch.where(multipliers == 0, gaps.clamp(-limits, limits), multipliers.sign() * limits)
         errors = (gaps - aims) * live
-        if (size := float(errors.square().sum())) < least:
-            best, least = multipliers, size
-        if size == 0:
+        miss = float(errors.norm())
+        if miss < best[2] and (score := miss + _PRICE_OF_ACCURACY * accuracy_cost(logits, decisions)) < best[2]:
+            best = multipliers, miss, score
+        if miss == 0:
             break
         signs = errors.sign()
         steps = steps * torch.where(signs * before < 0, 0.5, torch.where(signs * before > 0, 1.5, 1.0))

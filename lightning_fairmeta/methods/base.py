@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, ClassVar
 
 import pandas as pd
@@ -15,7 +16,7 @@ from lightning_fairmeta.data.schema import Schema
 from lightning_fairmeta.deploy.blueprint import Blueprint
 from lightning_fairmeta.deploy.model import AdaptedModel
 from lightning_fairmeta.deploy.rows import NewTask
-from lightning_fairmeta.errors import DivergedError, InputError, check_counts, listing, notify
+from lightning_fairmeta.errors import DivergedError, InputError, check_amounts, check_counts, listing, notify
 from lightning_fairmeta.functional.episodes import (
     Episodes,
     Rows,
@@ -27,11 +28,14 @@ from lightning_fairmeta.functional.episodes import (
 from lightning_fairmeta.functional.neighbours import Neighbours
 from lightning_fairmeta.functional.networks import as_scores, build_mlp, evaluating
 from lightning_fairmeta.methods import checkpoints, trainers
-from lightning_fairmeta.methods.evaluation import neighbours_of, record_episodes, summarise
+from lightning_fairmeta.methods.evaluation import MOSTLY, neighbours_of, record_episodes, summarise
+from lightning_fairmeta.methods.outer_loop import seeded_step
 from lightning_fairmeta.methods.progress import Progress
+from lightning_fairmeta.methods.seen_tasks import SeenTasks
 from lightning_fairmeta.namespaces import LightningModule
 
 _ON_PROGRESS_BAR = ("train/loss", "val/accuracy", "val/disc")
+_FLATTERED_BY_CONSTANTS = {f"val/{key}" for key in ("dbc", "disc", "true_gap", "opportunity_gap", "odds_gap", "cons")}
 
 
 class MetaLearner(LightningModule):
@@ -46,9 +50,16 @@ class MetaLearner(LightningModule):
     _uses_unlabelled: ClassVar[bool] = False
     _task_size_cap: ClassVar[int | None] = None
     """Where set, the DataModule draws a task in proportion to its rows, up to this many."""
+    _weight_argument: ClassVar[str | None] = None
+    """The constructor's argument that is a fixed weight on fairness, which a comparison tunes."""
 
     def __init__(
-        self, network: nn.Module | None, num_groups: int | None, hidden: Sequence[int], group_aware: bool
+        self,
+        network: nn.Module | None,
+        num_groups: int | None,
+        hidden: Sequence[int],
+        group_aware: bool,
+        max_grad_norm: float | None,
     ) -> None:
         super().__init__()
         if network is not None and not isinstance(network, nn.Module):
@@ -59,12 +70,16 @@ class MetaLearner(LightningModule):
             raise InputError(f"hidden={hidden} must be a list with each hidden layer's width, such as [{hidden}].")
         for width in hidden:
             check_counts(1, hidden=width)
+        check_amounts(max_grad_norm=max_grad_norm or 0)
+        if max_grad_norm == 0:
+            raise InputError("max_grad_norm=0 would stop all learning. Give None for no clipping.")
         self.automatic_optimization = False
+        self._max_grad_norm, self._step_seed = max_grad_norm, 0
         self.network = network  # type: ignore[assignment]
         self._own_network = network is not None
         self._num_groups, self._hidden, self._group_aware = num_groups, [int(width) for width in hidden], group_aware
         self._schema: Schema | None = None
-        self._seen_tasks: dict[str, list[str]] = {}
+        self._seen = SeenTasks()
         self._fitted = False
         self._progress = Progress()
         self._records: list[pd.DataFrame] = []
@@ -78,8 +93,10 @@ class MetaLearner(LightningModule):
             self._said.add(message)
             notify(message)
 
-    def _keep_plain_settings(self) -> None:
-        """Reduce the saved hyper-parameters to what loads with ``weights_only=True``."""
+    def _keep_plain_settings(self, without: Sequence[str] = ()) -> None:
+        """Reduce the saved hyper-parameters to what loads with ``weights_only=True``, less a preset's fixed ones."""
+        for name in without:
+            del self.hparams[name]
         for name, value in list(self.hparams.items()):
             try:
                 self.hparams[name] = checkpoints.plain_setting(value)
@@ -109,6 +126,7 @@ class MetaLearner(LightningModule):
         self._progress, self._neighbours = Progress(), {}
         if self._fitted:
             return
+        self._step_seed = torch.initial_seed() % 2**31
         data = trainers.episodic_data(self.trainer)
         if data is not None and self._num_groups not in (None, data.num_groups):
             raise InputError(
@@ -167,34 +185,50 @@ class MetaLearner(LightningModule):
     def on_fit_start(self) -> None:
         self._fitted = True
         if data := trainers.episodic_data(self.trainer):
-            if seen := self._seen_among("val", ("train",)):
-                notify(f"The model trained on the validation tasks {listing(seen)}, so their figures flatter it.")
             for split in self._held_out_from:
-                self._seen_tasks[split] = sorted({*self._seen_tasks.get(split, []), *data._task_hashes(split)})
+                self._seen.add(split, data._table.hashes(data._tasks(split)))
+            if seen := self._seen.among(data._table.hashes(data._tasks("val")), ["train"]):
+                notify(f"The model trained on the validation tasks {listing(seen)}, so their figures flatter it.")
 
     def on_train_start(self) -> None:
-        self._checks_batches = not isinstance(self.trainer.train_dataloader, TrainingLoader)
+        loader = self.trainer.train_dataloader
+        self._checks_batches = not isinstance(loader, TrainingLoader)
+        if isinstance(loader, TrainingLoader):
+            self._seen.add("train", loader.table.hashes(loader.sampler.tasks))
 
-    def _seen_among(self, split: str, shaping: Sequence[str]) -> list[Any]:
-        data = trainers.episodic_data(self.trainer)
-        seen = {digest for name in shaping for digest in self._seen_tasks.get(name, [])}
-        return [name for digest, name in data._task_hashes(split).items() if digest in seen] if data else []
+    def _seeded_step(self) -> AbstractContextManager[None]:
+        return (
+            seeded_step([self._step_seed, self.global_step, self.global_rank]) if self._own_network else nullcontext()
+        )
 
-    def _refuse_seen_tasks(self, split: str, shaping: Sequence[str]) -> None:
-        if seen := self._seen_among(split, shaping):
-            raise InputError(
-                f"The model learned from the {split} tasks {listing(seen)}, so its figures there would flatter it. "
-                f"Use the split and seed of its training, or name unseen tasks in {split}_tasks."
-            )
+    def __getstate__(self) -> dict[str, Any]:
+        # These hold this network's own tensors, and a copy makes its own when it trains.
+        return super().__getstate__() | {"_backend": None, "_outer": None}
+
+    def _check_evaluation(self, split: str, shaping: Sequence[str]) -> None:
+        """Refuse an evaluation whose figures would mislead."""
+        if not self._fitted:
+            notify("The model has not been fitted, so these figures are of its initial weights.")
+        loaders = trainers.current_loader(self.trainer)
+        for loader in loaders if isinstance(loaders, list | tuple) else [loaders]:
+            if not isinstance(loader, EvaluationLoader):
+                continue
+            if self._known_schema.encoder and loader.store.schema != self._schema:
+                raise InputError("This loader encodes rows unlike the model. Give the Trainer the DataModule itself.")
+            if seen := self._seen.among(loader.table.hashes(loader.tasks), shaping):
+                raise InputError(
+                    f"The model learned from the {split} tasks {listing(seen)}, so its figures there would flatter it. "
+                    f"Use the split and seed of its training, or name unseen tasks in {split}_tasks."
+                )
 
     def on_validation_start(self) -> None:
         self._records = []
         if self.trainer.state.fn != "fit":
-            self._refuse_seen_tasks("val", ("train",))
+            self._check_evaluation("val", ["train"])
 
     def on_test_start(self) -> None:
         self._records = []
-        self._refuse_seen_tasks("test", self._held_out_from)
+        self._check_evaluation("test", self._held_out_from)
 
     def on_predict_start(self) -> None:
         self.on_test_start()
@@ -247,7 +281,12 @@ class MetaLearner(LightningModule):
         if not all(tensor.isfinite().all() for tensor in network.parameters()):
             raise DivergedError("Adapting gave weights that are not finite. Look for extreme values in the rows.")
         used = task.fingerprints(self._uses_unlabelled)
-        return AdaptedModel(network.cpu(), self._blueprint(), self._known_schema, used)
+        site = AdaptedModel(network.cpu(), self._blueprint(), self._known_schema, used)
+        self._check_adapted(site, task)
+        return site
+
+    def _check_adapted(self, site: AdaptedModel, task: NewTask) -> None:
+        """Warn where the task's own rows show that the method missed its aim."""
 
     def _blueprint(self) -> Blueprint:
         """Describe what `_adapted_network` gives, so that it can be rebuilt without this class."""
@@ -303,7 +342,16 @@ class MetaLearner(LightningModule):
         self._records = []
         if records:
             self._task_figures[prefix] = pd.concat(records).groupby("task", sort=False).mean()
-            for name, value in summarise(self._task_figures[prefix]).items():
+            figures = summarise(self._task_figures[prefix])
+            if self.trainer.sanity_checking:
+                # It covers only some tasks, before any training.
+                del self._task_figures[prefix]
+            elif figures["constant"] >= MOSTLY and (keys := trainers.monitored(self.trainer) & _FLATTERED_BY_CONSTANTS):
+                self._say_once(
+                    f"The model gives nearly all rows one decision, which {listing(sorted(keys))} rewards. "
+                    "Monitor 'val/guarded_gap' instead, which is then 1."
+                )
+            for name, value in figures.items():
                 key = f"{prefix}/{name}"
                 self.log(key, torch.tensor(value, device=self.device), prog_bar=key in _ON_PROGRESS_BAR, sync_dist=True)
 
@@ -324,12 +372,13 @@ class MetaLearner(LightningModule):
             "method": type(self).__name__,
             "structure": self._structure(),
             "schema": self._known_schema.to_plain(),
-            "seen_tasks": copy.deepcopy(self._seen_tasks),
+            "seen_tasks": self._seen.to_plain(),
+            "step_seed": self._step_seed,
         }
 
     def _restore(self, entry: dict[str, Any], state: dict[str, Tensor]) -> None:
         """Take over a description, and make room for the tensors of ``state``."""
-        self._fitted, self._seen_tasks = True, copy.deepcopy(entry["seen_tasks"])
+        self._fitted, self._seen, self._step_seed = True, SeenTasks(entry["seen_tasks"]), entry["step_seed"]
         self._bind(Schema.from_plain(entry["schema"]))
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from math import prod
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -13,7 +14,10 @@ from lightning_fairmeta.backends.batched import BatchedNetwork
 from lightning_fairmeta.backends.choice import BackendName
 from lightning_fairmeta.data.schema import Schema
 from lightning_fairmeta.deploy.blueprint import Blueprint
-from lightning_fairmeta.errors import InputError, check_amounts, check_choice, check_counts
+from lightning_fairmeta.deploy.evidence import gap_interval
+from lightning_fairmeta.deploy.model import AdaptedModel
+from lightning_fairmeta.deploy.rows import NewTask
+from lightning_fairmeta.errors import InputError, check_amounts, check_choice, check_counts, notify
 from lightning_fairmeta.functional.constraints import BoundedCovariance
 from lightning_fairmeta.functional.decisions import COMPARED_LABELS, Criterion, FairRule
 from lightning_fairmeta.functional.episodes import Episodes, Rows, count_constraints
@@ -25,6 +29,7 @@ from lightning_fairmeta.methods.task_prior import Observed, TaskPrior
 from lightning_fairmeta.methods.weight_average import WeightAverage
 
 _STEPS_BETWEEN_CHECKS = 50
+_WORTH_A_WARNING = 0.02
 # Bounds on the sample of whole tasks that is held in memory to tune on.
 _MOST_TASKS, _MOST_VALUES = {"train": 200, "val": 40}, 2**24
 
@@ -123,7 +128,6 @@ class DecisionPDFM(GradientLearner):
         return super().__getstate__() | {"_tasks": {}}
 
     def on_fit_start(self) -> None:
-        fitted = self._fitted
         super().on_fit_start()
         data = trainers.episodic_data(self.trainer)
         if data is None:
@@ -133,11 +137,12 @@ class DecisionPDFM(GradientLearner):
         rows = 1000 if self._criterion == "demographic_parity" else 4000
         self._tasks = {split: data._whole_tasks(split, most, rows, _MOST_VALUES) for split, most in _MOST_TASKS.items()}
         self._stale = True
-        if not fitted:
-            self._fit_linear_models()
-        elif self._tasks["val"] and self.average.has_best:
-            # The validation tasks may be others than those on which the best weights were chosen.
-            self.average.best_loss.fill_(self._validation_loss(self.average.chosen(self.network)))
+        self._fit_linear_models()
+        # The validation tasks may be others than those on which the best weights were chosen, or there may be none.
+        if self.average.has_best:
+            self.average.rescore(
+                self._validation_loss(self.average.chosen(self.network)) if self._tasks["val"] else None
+            )
 
     def _fit_linear_models(self) -> None:
         def pooled(split: str) -> list[Tensor]:
@@ -232,6 +237,18 @@ class DecisionPDFM(GradientLearner):
         _, weights, (rule,) = self._rules(support, [] if unlabelled is None else [unlabelled])
         rule.network = self._network_with(weights).cpu()
         return rule.eval()
+
+    def _check_adapted(self, site: AdaptedModel, task: NewTask) -> None:
+        # Parity ignores the labels, so a missing one may count as either.
+        parts = [task.labelled, task.others] if self._criterion == "demographic_parity" else [task.labelled]
+        counts = sum(site._counts(own._replace(targets=own.targets.nan_to_num())) for own in parts)
+        least, _ = gap_interval(np.asarray(counts), self._criterion, confidence=0.99)
+        if least > self._max_gap + _WORTH_A_WARNING:
+            notify(
+                f"On the rows that it adapted on, the gap is still at least {least:.2f}, against "
+                f"max_gap={self._max_gap}. Give more unlabelled rows, or train with group_aware=True, "
+                "and use evaluate before relying on the model."
+            )
 
     def _blueprint(self) -> Blueprint:
         return replace(super()._blueprint(), criterion=self._criterion, corrected=True)

@@ -12,6 +12,8 @@ from lightning_fairmeta.functional.episodes import Rows
 from lightning_fairmeta.functional.inner_loop import task_losses
 from lightning_fairmeta.functional.neighbours import Neighbours, consistency, find_neighbours
 
+MOSTLY = 0.5
+"""From this share of constant predictors on, a model's gaps say nothing in its favour."""
 _NEIGHBOURS = 5
 
 
@@ -53,4 +55,6 @@ def summarise(tasks: pd.DataFrame) -> dict[str, float]:
     """Weigh tasks equally. A task that lacks a figure stays out of its mean, and those without a gap are counted."""
     means = {str(name): float(value) for name, value in tasks.mean().items()}
     means["true_gap"] = float(np.sqrt(np.maximum(means.pop("squared_gap"), 0)))
+    gap = means["disc"] if np.isnan(means["true_gap"]) else means["true_gap"]
+    means["guarded_gap"] = 1.0 if means["constant"] >= MOSTLY else gap
     return means | {"tasks_without_gap": float(tasks["disc"].isna().sum())}

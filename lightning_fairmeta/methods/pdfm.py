@@ -105,7 +105,7 @@ class PDFM(GradientLearner):
         if isinstance(constraint := self._constraint(), CellConstraint):
             return constraint.cells().shape[2]
         rows = clear_padding(self._network_rows(self._sample().support))
-        return violations_on(constraint, rows)(self.multipliers.new_zeros(rows.mask.shape).cpu()).shape[1]
+        return violations_on(constraint, rows)(torch.zeros_like(rows.mask, dtype=self.multipliers.dtype)).shape[1]
 
     def _resize_multipliers(self, count: int) -> None:
         if len(self.multipliers) != count:

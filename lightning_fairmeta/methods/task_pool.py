@@ -5,14 +5,15 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from lightning_fairmeta.functional.decisions import Gaps, solve_multipliers, thresholded
+from lightning_fairmeta.functional.decisions import Gaps, accuracy_cost, solve_multipliers, thresholded
 
 # With few tasks the estimate can be 0, and a new task's own rows would then never count.
 _LEAST_SPREAD = 0.025
 # How much of the mean gap stays, for each unit of scatter between tasks that their own rows cannot correct.
-_SLACK = 2.5
-# A new task's gap scatters more than those of the tasks to which the score and the multipliers were fitted.
-_UNSEEN = 1.5
+_SLACK = 3.0
+_MUCH_ACCURACY = 0.02
+# A new task's gap scatters by this much more than those of the tasks to which the rule was fitted.
+_UNSEEN = 0.05
 
 
 def inside(limit: float, deviations: Tensor) -> Tensor:
@@ -61,15 +62,29 @@ class TaskPool:
         zeros = self.logits.new_zeros(self.weights.shape[1])
         closing = self._close_mean_gap(zeros + 2 * _LEAST_SPREAD, zeros, zeros)
         spreads = self._spreads(closing)
-        # Where thin tasks scatter widely, no multiplier serves them all. Closing the last of the mean gap then
-        # reverses it at about as many tasks as it helps, and costs accuracy at every one.
-        uncorrected = (self.variances / (self.variances + spreads**2)).nanmedian(0).values.nan_to_num()
-        limits = inside(limit, spreads).maximum(_SLACK * (spreads - _LEAST_SPREAD) * uncorrected)
-        multipliers = self._close_mean_gap(spreads, limits, closing)
-        if len(zeros) > columns:
+        multipliers = self._close_mean_gap(spreads, inside(limit, spreads), closing)
+        if len(zeros) == 1:
+            multipliers = self._eased(multipliers, spreads, limit)
+        elif len(zeros) > columns:
             multipliers = self._search(multipliers, limit, columns)
             spreads = self._spreads(multipliers)
-        return multipliers, _UNSEEN * spreads
+        # Among several groups the errors of their corrections add up in the gap, so each is trusted less.
+        return multipliers, (spreads**2 + (_UNSEEN / len(zeros)) ** 2).sqrt()
+
+    def _eased(self, multipliers: Tensor, spreads: Tensor, limit: float) -> Tensor:
+        """Leave part of the mean gap where thin tasks scatter widely, if that saves much accuracy.
+
+        No multiplier serves all such tasks. Closing the last of their mean gap reverses it at about as many of them
+        as it helps.
+        """
+        uncorrected = (self.variances / (self.variances + spreads**2)).nanmedian(0).values.nan_to_num()
+        limits = inside(limit, spreads).maximum(_SLACK * (spreads - _LEAST_SPREAD) * uncorrected)
+        eased = self._close_mean_gap(spreads, limits, multipliers)
+        costs = [
+            accuracy_cost(self.logits, thresholded(self.logits, self.pressures, own) > 0)
+            for own in (multipliers, eased)
+        ]
+        return eased if costs[0] - costs[1] > _MUCH_ACCURACY else multipliers
 
     def _search(self, proposal: Tensor, limit: float, columns: int) -> Tensor:
         """Lower the tasks' own gaps directly, from the better of no multipliers and a proposal.

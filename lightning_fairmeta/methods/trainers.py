@@ -20,6 +20,7 @@ def prepare(trainer: Trainer) -> None:
     """Check a Trainer and complete its settings, before Lightning applies its own checks and defaults."""
     _check_settings(trainer)
     _limit_steps(trainer)
+    _calm_rich_bar(trainer)
 
 
 def _limit_steps(trainer: Trainer) -> None:
@@ -45,11 +46,18 @@ def _check_settings(trainer: Trainer) -> None:
         raise InputError(f"{strategy} shards the weights, but each task needs all of them. Use strategy='ddp'.")
 
 
-def calm_progress_bar(trainer: Trainer) -> None:
+def calm_tqdm_bar(trainer: Trainer) -> None:
     """Have tqdm's bar redraw every few steps. By default it redraws at each, which costs a fifth of a fast step."""
     bar: Any = trainer.progress_bar_callback
     if hasattr(bar, "init_train_tqdm") and bar.refresh_rate == 1:
         bar._refresh_rate = 20
+
+
+def _calm_rich_bar(trainer: Trainer) -> None:
+    """Have rich's bar redraw 4 times a second. By default it does 100 times, which costs a third of a fast step."""
+    bar: Any = trainer.progress_bar_callback
+    if hasattr(bar, "theme") and bar.refresh_rate == 100:
+        bar._refresh_rate = 4
 
 
 def episodic_data(trainer: Trainer) -> EpisodicDataModule | None:
@@ -85,6 +93,11 @@ def is_logging_step(trainer: Trainer) -> bool:
     """Say whether the step that just ended is one that the Trainer logs, or the last of an epoch or of the run."""
     step, every = trainer.global_step, trainer.log_every_n_steps  # type: ignore[attr-defined]
     return (every > 0 and step % every == 0) or trainer.is_last_batch or step == trainer.max_steps
+
+
+def monitored(trainer: Trainer) -> set[str | None]:
+    """Give the keys by which callbacks choose a checkpoint or stop early."""
+    return {getattr(callback, "monitor", None) for callback in trainer.callbacks}  # type: ignore[attr-defined]
 
 
 def average(trainer: Trainer, values: Tensor) -> Tensor:

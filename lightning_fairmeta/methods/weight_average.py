@@ -42,6 +42,10 @@ class WeightAverage(nn.Module):
             self.best_loss.fill_(loss)
         return better
 
+    def rescore(self, loss: float | None) -> None:
+        """Give the best average a new loss, or forget it."""
+        self.best_loss.fill_(-1 if loss is None else loss)
+
     def current(self, network: nn.Module) -> Weights:
         """Give the running average by the network's names."""
         return _named(self.running, network)

@@ -1,0 +1,87 @@
+"""From the runs' records to the table of results, and to what it shows."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import pandas as pd
+
+from lightning_fairmeta.comparison.intervals import by_task, estimate
+from lightning_fairmeta.comparison.rivals import RIVALS
+from lightning_fairmeta.comparison.runs import Outcome, Run
+from lightning_fairmeta.methods.evaluation import MOSTLY, summarise
+
+MEASURES = ("accuracy", "balanced_accuracy", "true_gap", "disc", "dbc", "cons")
+_NOISE = 0.02
+
+
+def records_of(outcomes: Mapping[Run, Outcome], split: str) -> pd.DataFrame:
+    """Give one row for each run and task."""
+    rows = [vars(run) | record for run, outcome in outcomes.items() for record in outcome.get(split, [])]
+    return pd.DataFrame(rows) if rows else pd.DataFrame(columns=["method", "shots", "weight", "task"])
+
+
+def choose_weight(candidates: Mapping[Run, Outcome]) -> float | None:
+    """Give the weight with the best balanced accuracy minus true gap on the validation tasks.
+
+    Mostly constant predictors count as having a gap of 1. None where every run failed.
+    """
+    merits = {}
+    for run, outcome in candidates.items():
+        if "val" in outcome:
+            figures = summarise(pd.DataFrame(outcome["val"]).set_index("task"))
+            merits[run.weight] = np.nan_to_num(figures["balanced_accuracy"] - figures["guarded_gap"])
+    return max(merits, key=merits.__getitem__, default=None)
+
+
+def tabulate(outcomes: Mapping[Run, Outcome]) -> pd.DataFrame:
+    """Give one row for each method and number of shots, with intervals that resample the tasks."""
+    records, rows = records_of(outcomes, "test"), []
+    for method, shots in dict.fromkeys((run.method, run.shots) for run in outcomes):
+        runs = [run for run in outcomes if (run.method, run.shots) == (method, shots)]
+        own = records[(records["method"] == method) & (records["shots"] == shots)]
+        row: dict[str, object] = {"method": method, "shots": shots}
+        for measure in MEASURES:
+            figures = estimate(own, measure) if len(own) else (np.nan,) * 3
+            row |= dict(zip((measure, f"{measure}_low", f"{measure}_high"), figures, strict=True))
+        gaps = by_task(own, "disc") if len(own) else pd.Series(dtype=float)
+        errors = [outcomes[run]["error"] for run in runs if "error" in outcomes[run]]
+        rows.append(
+            row
+            | {"constant": by_task(own, "constant").mean() if len(own) else np.nan}
+            | {"worst_task": gaps.idxmax() if len(gaps) else None, "worst_disc": gaps.max()}
+            | {"weights": " ".join(f"{run.weight:g}" for run in runs if run.weight is not None)}
+            | {"tasks": own["task"].nunique(), "runs": len(runs), "failed": len(errors), "error": (errors or [""])[0]}
+        )
+    return pd.DataFrame(rows)
+
+
+def finding(results: pd.DataFrame) -> str:
+    """Say which method to use, from the results at one number of shots, and what its fairness costs.
+
+    Of the methods that predict something, it is the most accurate among those whose true gap is near the smallest.
+    """
+    whole = results[results["failed"] == 0].set_index("method")
+    edge = whole["balanced_accuracy"] - 0.5
+    # A model that has given up on predicting has no gap either.
+    useful = whole[(whole["constant"] < MOSTLY) & (edge >= max(edge.max() / 2, _NOISE))]
+    if useful.empty:
+        return "No method predicted much better than a constant, so their gaps show nothing."
+    if useful["true_gap"].isna().all():
+        return "No task had 5 scored rows in each of two groups, so no gap could be measured."
+    merit = useful["accuracy"] + useful["balanced_accuracy"]
+    name, sharpest = merit[useful["true_gap"] <= useful["true_gap"].min() + _NOISE].idxmax(), merit.idxmax()
+    best, other = useful.loc[name], useful.loc[sharpest]
+    verdict = (
+        f"{'A simple rival wins: ' if name in RIVALS else 'Use '}{name}, with a true gap of {best['true_gap']:.3f} "
+        f"({best['true_gap_low']:.3f} to {best['true_gap_high']:.3f}) at accuracy {best['accuracy']:.3f}"
+    )
+    others = useful.drop(index=name)
+    if close := list(others.index[others["true_gap_low"] <= best["true_gap"]]):
+        verdict += f"; the intervals do not rule out as small a gap for {', '.join(close)}"
+    if name == sharpest:
+        return f"{verdict}. No method predicted better, so its fairness costs nothing here."
+    return (
+        f"{verdict}. Against {sharpest}, which predicts best and has a gap of {other['true_gap']:.3f}, accuracy "
+        f"changes by {best['accuracy'] - other['accuracy']:+.3f} and balanced accuracy by "
+        f"{best['balanced_accuracy'] - other['balanced_accuracy']:+.3f}."
+    )

@@ -1,0 +1,169 @@
+"""Running a whole comparison."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import joblib
+import pandas as pd
+from tqdm.auto import tqdm
+
+from lightning_fairmeta.atomic import replacing
+from lightning_fairmeta.comparison import entrants, protocol
+from lightning_fairmeta.comparison.results import choose_weight, finding, records_of, tabulate
+from lightning_fairmeta.comparison.runs import Outcome, Run, Shelf, execute, fingerprint
+from lightning_fairmeta.data.module import EpisodicDataModule
+from lightning_fairmeta.data.values import as_list
+from lightning_fairmeta.deploy.spreadsheet import as_csv
+from lightning_fairmeta.errors import InputError, check_amounts, check_counts, notify
+from lightning_fairmeta.methods.evaluation import summarise
+from lightning_fairmeta.reporting import tracking
+from lightning_fairmeta.reporting.report import render_report
+
+GRID = (0.001, 0.01, 0.1, 1.0, 10.0, 100.0, 1000.0)
+
+
+def compare(
+    data: EpisodicDataModule,
+    methods: str | Sequence[str] = entrants.DEFAULT,
+    *,
+    shots: int | Sequence[int] | None = None,
+    folds: int = 3,
+    folds_run: int | None = None,
+    seeds: int | Sequence[int] | None = None,
+    steps: int = 1000,
+    grid: Sequence[float] = GRID,
+    out: str | Path | None = None,
+    workers: int | None = None,
+    wandb_project: str | None = None,
+) -> pd.DataFrame:
+    """Compare methods and four simple rivals on tasks that none of them saw, by cross-validation over tasks.
+
+    All get the same draws: a labelled support, half of the task's other rows without labels, and the rest to be
+    scored. The result has a row for each method and number of shots, and ``attrs["finding"]`` says what it shows.
+
+    Args:
+        data: The table and its roles. Its test_tasks and unlabelled are not used.
+        methods: Class names, FMAML-opportunity, PDFM+FairBatch, or all. The rivals always take part.
+        shots: One number of shots or several. By default the data's.
+        folds: How many parts the tasks are divided into.
+        folds_run: Test on only so many of those parts, for each seed.
+        seeds: One seed or several. By default the data's.
+        steps: Training steps of a run.
+        grid: The fixed weights to choose from on validation tasks, at the number of shots nearest to 10.
+        out: A folder for results.csv, tasks.csv and report.html. A second call goes on from the runs in it.
+        workers: Processes. By default one for each core.
+        wandb_project: Also log the runs to this W&B project, as one group.
+    """
+    if not isinstance(data, EpisodicDataModule):
+        raise InputError(f"compare takes an EpisodicDataModule, but got a {type(data).__name__}.")
+    names = entrants.resolve(as_list(methods))
+    sizes, seeds = (
+        list(dict.fromkeys(as_list(own) or [usual])) for own, usual in ((shots, data.shots), (seeds, data.seed))
+    )
+    _check_settings(sizes, seeds, folds, folds if folds_run is None else folds_run, steps, grid, workers)
+    if wandb_project is not None:
+        tracking.require_wandb()
+    data.prepare_data()
+    parts = {
+        (size, seed, number): fold
+        for size, seed in itertools.product(sizes, seeds)
+        for number, fold in enumerate(itertools.islice(protocol.folds(data, folds, seed, shots=size), folds_run))
+    }
+    for part in parts.values():
+        part.setup("fit")
+    first = next(iter(parts.values()))
+    if any(map(entrants.has_weight, names)) and not len(first._tasks("val")):
+        raise InputError("Fixed weights are chosen on validation tasks, but val_tasks holds none. Give it some.")
+
+    shelf = Shelf(None if out is None else Path(out) / "runs", fingerprint(first, folds, steps))
+    tuned_at = min(sizes, key=lambda size: abs(size - 10))
+    planned = [Run(name, *part) for name in names for part in parts]
+    outcomes, sweep = _run_all(
+        planned, parts, tuned_at, [float(weight) for weight in grid], steps, shelf, workers or -1
+    )
+    for run, outcome in (sweep | outcomes).items():
+        if "error" in outcome:
+            notify(f"The run {run} failed: {outcome['error']}")
+
+    results = tabulate(outcomes)
+    results.attrs["finding"] = finding(results[results["shots"] == tuned_at])
+    if out is not None:
+        tasks = records_of(outcomes, "test")
+        settings = {"shots": tuned_at, "folds": folds, "folds_run": folds_run or folds, "seeds": seeds, "steps": steps}
+        page = render_report(results, tasks, records_of(sweep, "val"), first, settings)
+        for name, content in {"results.csv": as_csv(results), "tasks.csv": as_csv(tasks), "report.html": page}.items():
+            with replacing(Path(out) / name) as file:
+                file.write(content)
+    if wandb_project is not None:
+        finished = {run: pd.DataFrame(own["test"]).set_index("task") for run, own in outcomes.items() if "test" in own}
+        runs = [(str(run), vars(run), summarise(tasks), tasks) for run, tasks in finished.items()]
+        tracking.log_comparison(wandb_project, f"compare-{shelf.key[:8]}", runs, out)
+    return results
+
+
+def _check_settings(
+    shots: list[int],
+    seeds: list[int],
+    folds: int,
+    folds_run: int,
+    steps: int,
+    grid: Sequence[float],
+    workers: int | None,
+) -> None:
+    check_counts(2, folds=folds)
+    check_counts(1, folds_run=folds_run, steps=steps, workers=1 if workers is None else workers)
+    for size, seed in itertools.product(shots, seeds):
+        check_counts(1, shots=size)
+        check_counts(0, seeds=seed)
+    for weight in grid:
+        check_amounts(grid=weight)
+    if not len(grid) or folds_run > folds:
+        raise InputError(f"grid={list(grid)} must hold a weight, and folds_run={folds_run} be at most folds={folds}.")
+
+
+def _run_all(
+    planned: list[Run],
+    parts: dict[tuple[int, int, int], EpisodicDataModule],
+    tuned_at: int,
+    grid: list[float],
+    steps: int,
+    shelf: Shelf,
+    workers: int,
+) -> tuple[dict[Run, Outcome], dict[Run, Outcome]]:
+    """Give the outcomes of the planned runs, with their chosen weights, and those of the search for the weights."""
+    searches = {
+        run: [replace(run, shots=tuned_at, weight=weight) for weight in grid]
+        for run in planned
+        if entrants.has_weight(run.method)
+    }
+    search = list(dict.fromkeys(itertools.chain(*searches.values())))
+    done: dict[Run, Outcome] = {}
+    total = len(search) + sum(run not in searches or run.shots != tuned_at for run in planned)
+    with tqdm(total=total, desc="Runs", unit="run", smoothing=0) as bar:
+
+        def finish(runs: list[Run]) -> None:
+            kept = {run: outcome for run in runs if run not in done and (outcome := shelf.get(run))}
+            done.update(kept)
+            # Kept runs leave the total, so that they do not distort the time left.
+            bar.total -= len(kept)
+            calls = [
+                joblib.delayed(execute)(run, parts[run.shots, run.seed, run.fold], steps)
+                for run in runs
+                if run not in done
+            ]
+            pool = joblib.Parallel(
+                workers if calls else 1, return_as="generator_unordered", batch_size=1, max_nbytes=None
+            )
+            for run, outcome in pool(calls):
+                shelf.put(run, outcome)
+                done[run] = outcome
+                bar.update()
+
+        finish([run for run in planned if run not in searches] + search)
+        weights = {run: choose_weight({own: done[own] for own in tried}) for run, tried in searches.items()}
+        done |= {run: done[searches[run][0]] for run, weight in weights.items() if weight is None}
+        final = [replace(run, weight=weights.get(run)) for run in planned]
+        finish(final)
+    return {run: done[run] for run in final}, {run: done[run] for run in search}

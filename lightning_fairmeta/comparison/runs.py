@@ -1,0 +1,108 @@
+"""One run of a comparison, and the file that keeps it."""
+
+import hashlib
+import json
+import logging
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+
+from lightning_fairmeta import __version__
+from lightning_fairmeta.atomic import replacing
+from lightning_fairmeta.comparison import protocol
+from lightning_fairmeta.comparison.entrants import ENTRANTS
+from lightning_fairmeta.comparison.rivals import RIVALS
+from lightning_fairmeta.data.module import EpisodicDataModule
+
+Outcome = dict[str, Any]
+"""A run's figures by split, each a list with a record for each task; or its ``error``."""
+
+
+@dataclass(frozen=True)
+class Run:
+    """A method on one fold. ``weight`` is its fixed weight on fairness, if it has one."""
+
+    method: str
+    shots: int
+    seed: int
+    fold: int
+    weight: float | None = None
+
+    def __str__(self) -> str:
+        weight = "" if self.weight is None else f", weight {self.weight:g}"
+        return f"{self.method} ({self.shots} shots, seed {self.seed}, fold {self.fold}{weight})"
+
+
+@contextmanager
+def _quietly(seed: int) -> Iterator[None]:
+    disabled = logging.root.manager.disable
+    logging.disable(logging.INFO)
+    try:
+        with warnings.catch_warnings(), torch.random.fork_rng(devices=[]):
+            warnings.simplefilter("ignore")
+            torch.default_generator.manual_seed(seed)
+            yield
+    finally:
+        logging.disable(disabled)
+
+
+def execute(run: Run, data: EpisodicDataModule, steps: int) -> tuple[Run, Outcome]:
+    """Train and score. A failure becomes the outcome, so that it ends no other run."""
+    try:
+        with _quietly(run.seed):
+            if run.method in RIVALS:
+                figures = {"test": protocol.score_rival(RIVALS[run.method](data, "demographic_parity"), data)}
+            else:
+                entrant = ENTRANTS[run.method]
+                model = entrant.build(run.weight)
+                trainer = protocol.fit(model, data, steps, callbacks=entrant.callbacks())
+                splits = ["test"] if run.weight is None else ["val", "test"]
+                figures = {split: protocol.score_method(model, data, trainer, split) for split in splits}
+    except Exception as error:
+        return run, {"error": f"{type(error).__name__}: {error}"}
+    return run, {split: table.reset_index().to_dict("records") for split, table in figures.items()}
+
+
+def fingerprint(data: EpisodicDataModule, *settings: Any) -> str:
+    """Give a hash of all that a run's outcome depends on, beside the `Run` itself."""
+    table, digest = data._table, hashlib.sha256()
+    for part in (table.cells, pd.util.hash_pandas_object(table.frame, index=False).to_numpy()):
+        digest.update(part.tobytes())
+    if table.dataset is not None:
+        digest.update(
+            data._store().gather(np.linspace(0, len(table.cells) - 1, 64, dtype=int)).features.numpy().tobytes()
+        )
+    names = ("tasks_per_batch", "val_tasks", "balance_classes", "min_rows", "draws", "max_scored_rows")
+    digest.update(repr([__version__, table.roles, settings, [getattr(data, name) for name in names]]).encode())
+    return digest.hexdigest()
+
+
+@dataclass(frozen=True)
+class Shelf:
+    """The finished runs of one table under one set of settings. Without a folder it keeps nothing."""
+
+    folder: Path | None
+    key: str
+
+    def _path(self, run: Run) -> Path:
+        assert self.folder is not None
+        return self.folder / f"{hashlib.sha256(f'{self.key} {run!r}'.encode()).hexdigest()[:20]}.json"
+
+    def get(self, run: Run) -> Outcome | None:
+        try:
+            return json.loads(self._path(run).read_bytes()) if self.folder else None
+        except (FileNotFoundError, ValueError):
+            return None
+
+    def put(self, run: Run, outcome: Outcome) -> None:
+        """Keep an outcome. A failure is not kept, so the next call tries again."""
+        if self.folder and "error" not in outcome:
+            with replacing(self._path(run)) as file:
+                file.write(json.dumps(outcome | {"run": str(run)}).encode())

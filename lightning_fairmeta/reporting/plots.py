@@ -1,0 +1,122 @@
+"""The plots. They use no global state of matplotlib's, and draw names as plain text."""
+
+import base64
+import io
+import warnings
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+from matplotlib import colormaps
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+_MARKERS = "osD^vP*X"
+_LABELS = {
+    "accuracy": "Accuracy",
+    "balanced_accuracy": "Balanced accuracy",
+    "true_gap": "True gap (lower is fairer)",
+    "disc": "Disc (lower is fairer)",
+    "cons": "Cons (higher is fairer)",
+    "dbc": "DBC (lower is fairer)",
+    "loss": "Validation loss",
+}
+_MOST_TASKS = 30
+
+
+def _figure(columns: int, height: float = 3.8) -> tuple[Figure, list[Axes]]:
+    figure = Figure(figsize=(10, height), layout="constrained")
+    axes = list(figure.subplots(1, columns, squeeze=False)[0])
+    for own in axes:
+        own.spines[["top", "right"]].set_visible(False)
+        own.grid(alpha=0.25)
+    return figure, axes
+
+
+def _style(method: str, methods: Sequence[str]) -> dict[str, object]:
+    place = list(methods).index(method)
+    return {"color": colormaps["tab10"](place % 10), "marker": _MARKERS[place % len(_MARKERS)], "label": method}
+
+
+def _legend(figure: Figure) -> Figure:
+    figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside right upper", frameon=False)
+    return figure
+
+
+def _bars(rows: pd.DataFrame, measure: str) -> np.ndarray:
+    return np.nan_to_num([rows[measure] - rows[f"{measure}_low"], rows[f"{measure}_high"] - rows[measure]]).clip(0)
+
+
+def _short(name: object) -> str:
+    return str(name) if len(str(name)) <= 40 else f"{str(name)[:39]}…"
+
+
+def accuracy_against_gap(results: pd.DataFrame, methods: Sequence[str]) -> Figure:
+    """Plot each method with its intervals."""
+    figure, axes = _figure(2)
+    for own, measure in zip(axes, ("accuracy", "balanced_accuracy"), strict=True):
+        for method, rows in results.groupby("method", sort=False):
+            bars = {"xerr": _bars(rows, "true_gap"), "yerr": _bars(rows, measure), "elinewidth": 0.7}
+            own.errorbar(rows["true_gap"], rows[measure], linestyle="", markersize=8, **bars | _style(method, methods))  # type: ignore[arg-type]
+        own.set(xlabel=_LABELS["true_gap"], ylabel=_LABELS[measure])
+    return _legend(figure)
+
+
+def against_shots(results: pd.DataFrame, methods: Sequence[str]) -> Figure:
+    """Plot Disc and Cons against the number of shots, as the paper's Figure 2 does."""
+    figure, axes = _figure(2)
+    for own, measure in zip(axes, ("disc", "cons"), strict=True):
+        for method, rows in results.sort_values("shots", kind="stable").groupby("method", sort=False):
+            own.errorbar(rows["shots"], rows[measure], _bars(rows, measure), elinewidth=0.7, **_style(method, methods))  # type: ignore[arg-type]
+        own.set(xlabel="Shots (half of the labelled rows)", ylabel=_LABELS[measure], xticks=results["shots"].unique())
+    return _legend(figure)
+
+
+def weight_sweep(sweep: pd.DataFrame, methods: Sequence[str]) -> Figure:
+    """Plot loss against fairness on the validation tasks as the fixed weight grows, as the paper's Figure 3 does."""
+    figure, axes = _figure(2)
+    for own, measure in zip(axes, ("dbc", "disc"), strict=True):
+        for method, rows in sweep.groupby("method", sort=False):
+            means = rows.groupby("weight")[[measure, "loss"]].mean()
+            own.plot(means[measure], means["loss"], **_style(method, methods))  # type: ignore[arg-type]
+            for weight, point in means.iloc[[0, -1]].iterrows():
+                own.annotate(f"{weight:g}", tuple(point), xytext=(4, 4), textcoords="offset points", fontsize=8)
+        own.set(xlabel=_LABELS[measure], ylabel=_LABELS["loss"], yscale="log")
+    return _legend(figure)
+
+
+def task_gaps(gaps: pd.DataFrame, methods: Sequence[str]) -> Figure:
+    """Plot each task's Disc, from a table of tasks by methods. The first method's worst tasks come first."""
+    worst = gaps.sort_values(list(gaps.columns[:1]), ascending=False).head(_MOST_TASKS)
+    figure, (axes,) = _figure(1, height=max(2.5, 1 + 0.24 * len(worst)))
+    for method in worst:
+        axes.plot(worst[method], range(len(worst)), linestyle="", **_style(method, methods))  # type: ignore[arg-type]
+    axes.set_yticks(range(len(worst)), map(_short, worst.index), parse_math=False)
+    axes.set(xlabel=_LABELS["disc"], ylim=(len(worst) - 0.5, -0.5))
+    return _legend(figure)
+
+
+def trade_off(tasks: pd.DataFrame) -> Figure:
+    """Plot one model's accuracy against its gap, with a point for each task and the worst named."""
+    figure, (axes,) = _figure(1)
+    axes.scatter(tasks["disc"], tasks["accuracy"])
+    for name, task in tasks.nlargest(5, "disc").iterrows():
+        point = (task["disc"], task["accuracy"])
+        axes.annotate(_short(name), point, xytext=(4, 4), textcoords="offset points", parse_math=False)
+    axes.set(xlabel=_LABELS["disc"], ylabel=_LABELS["accuracy"])
+    return figure
+
+
+def as_png(figure: Figure) -> bytes:
+    """Draw a figure."""
+    buffer = io.BytesIO()
+    with warnings.catch_warnings():
+        # The tables beside a plot show a name whose script the font lacks.
+        warnings.filterwarnings("ignore", message="Glyph .* missing")
+        figure.savefig(buffer, format="png", dpi=130, metadata={"Software": None})
+    return buffer.getvalue()
+
+
+def as_address(figure: Figure) -> str:
+    """Give a figure as the ``src`` of an image that needs no other file."""
+    return f"data:image/png;base64,{base64.b64encode(as_png(figure)).decode()}"
