@@ -8,7 +8,7 @@ The defaults were chosen on seeds 0 and 1. Finished runs stay in DIR, and a seco
 import argparse
 import logging
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -23,6 +23,7 @@ from lightning_fairmeta.comparison import protocol, rivals
 from lightning_fairmeta.comparison.intervals import estimate
 
 FOLDS, STEPS = 3, 1000
+DATA_SETS = ("adult-occupation", "adult", "communities", "bank")
 MEASURES = ("accuracy", "balanced_accuracy", "true_gap")
 Run = Callable[[EpisodicDataModule], pd.DataFrame]
 
@@ -55,9 +56,9 @@ def shown(*figures: float, sign: str = "") -> str:
     return f"{value} ({limits[0]} to {limits[1]})" if limits else value
 
 
-def against_fairlearn(seeds: list[int], keep: Path) -> None:
+def against_fairlearn(seeds: list[int], keep: Path, names: Sequence[str] = DATA_SETS) -> None:
     header("Data", "Method", "Accuracy", "Balanced accuracy", "True gap", "Constant")
-    for name in ("adult-occupation", "adult", "communities", "bank"):
+    for name in names:
         data = EpisodicDataModule(name)
         runs = {own: partial(rival, own) for own in ("pooled_logistic", "pooled_fairlearn")} | {"DecisionPDFM": ours}
         results = {method: records(run, data, seeds, keep / f"{name}-{method}") for method, run in runs.items()}
@@ -88,12 +89,14 @@ def other_criteria(seeds: list[int], keep: Path) -> None:
 
 
 def main() -> None:
-    parts = {"fairlearn": against_fairlearn, "criteria": other_criteria}
+    parts: dict[str, Callable[..., None]] = {"fairlearn": against_fairlearn, "criteria": other_criteria}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(parts), help=", ".join(parts))
     parser.add_argument("--seeds", type=int, nargs="+", default=[2, 3, 4, 5, 6])
     parser.add_argument("--keep", type=Path, default=Path("build/decisions"))
+    parser.add_argument("--data", nargs="+", choices=DATA_SETS, default=DATA_SETS, help="for the part fairlearn")
     options = parser.parse_args()
+    parts["fairlearn"] = partial(against_fairlearn, names=options.data)
     warnings.simplefilter("ignore")
     logging.disable(logging.INFO)
     for part in options.parts:

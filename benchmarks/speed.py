@@ -78,7 +78,9 @@ def time_fit(case: Case, backend: str, steps: int, tqdm: bool = False) -> dict[s
     data, peaks, inside = case.data(), [], []
     Trainer(max_steps=2, accelerator=case.device, devices=1).fit(PDFM(backend=backend), data)
 
-    def time_backend(_: Trainer, model: PDFM) -> None:
+    def time_backend(trainer: Trainer, model: PDFM) -> None:
+        if trainer.global_step:
+            return
         meta_step = model._backend.meta_step
 
         def timed(*arguments: Any) -> Any:
@@ -89,7 +91,9 @@ def time_fit(case: Case, backend: str, steps: int, tqdm: bool = False) -> dict[s
 
         model._backend.meta_step = timed
 
-    watch = LambdaCallback(on_train_start=time_backend, on_train_epoch_end=lambda *_: peaks.append(_peak_megabytes()))
+    watch = LambdaCallback(
+        on_train_epoch_start=time_backend, on_train_epoch_end=lambda *_: peaks.append(_peak_megabytes())
+    )
     callbacks = [watch, TQDMProgressBar()] if tqdm else [watch]
     trainer = Trainer(max_steps=steps, accelerator=case.device, devices=1, callbacks=callbacks)
     start = _clock(case)

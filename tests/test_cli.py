@@ -9,7 +9,8 @@ from lightning_fairmeta import PDFM, AdaptedModel, DecisionPDFM
 from lightning_fairmeta.cli import main, shipping
 from tests.helpers import datamodule, sites, trainer
 
-CONFIGS = sorted((Path(__file__).parents[1] / "configs").glob("*.yaml"))
+ROOT = Path(__file__).parents[1]
+CONFIGS = sorted(path for path in (ROOT / "configs").rglob("*.yaml") if path.stem != "sweep")
 DATA = "--data.table sites.csv --data.task site --data.target outcome --data.positive yes --data.sensitive sex"
 
 
@@ -54,6 +55,16 @@ def test_every_config_is_accepted(config, capsys):
         assert given[section].keys() <= printed[section].keys()
 
 
+def test_the_sweeps_command_is_accepted(monkeypatch, capsys):
+    monkeypatch.chdir(ROOT)
+    sweep = yaml.safe_load(Path("configs/sweep.yaml").read_text())
+    chosen = {name: own["values"][-1] for name, own in sweep["parameters"].items()}
+    with pytest.raises(SystemExit, match="0"):
+        main([*sweep["command"][1:-1], *(f"--{name}={value}" for name, value in chosen.items()), "--print_config"])
+    printed = yaml.safe_load(capsys.readouterr().out)["model"]["init_args"]
+    assert chosen == {name: printed[name.removeprefix("model.")] for name in chosen}
+
+
 @pytest.mark.parametrize(
     ("command", "message"),
     [
@@ -64,6 +75,8 @@ def test_every_config_is_accepted(config, capsys):
         (f"fit {DATA} --trainer.gradient_clip_val 1", "max_grad_norm"),
         (f"test {DATA}", "Give --ckpt_path"),
         (f"test {DATA} --ckpt_path sites.csv", "is no checkpoint"),
+        (f"fit {DATA} --trainer.val_check_interval 500", "val_check_interval"),
+        (f"fit {DATA} --seed_everything -1", "-1"),
         ("fit", "data.table"),
     ],
 )

@@ -1,0 +1,5 @@
+# Needs the extra "wandb". fairmeta dashboard --entity YOU creates the workspace for these runs.
+trainer:
+  logger: WandbLogger
+  callbacks:
+    - lightning_fairmeta.FairnessReport

@@ -1,0 +1,173 @@
+import re
+from html.parser import HTMLParser
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from sklearn.linear_model import LogisticRegression
+
+from lightning_fairmeta import compare
+from lightning_fairmeta.cli import main
+from lightning_fairmeta.comparison import protocol, runner
+from lightning_fairmeta.comparison.intervals import estimate
+from lightning_fairmeta.comparison.results import choose_weight, finding
+from lightning_fairmeta.comparison.runs import Run
+from tests.helpers import datamodule, sites
+
+HOSTILE = ["<script>alert(1)</script>", "=1+1", "$x^$", "東京"]
+TABLE = sites((100,) * 4 + (10,)).replace({"site": dict(zip(sites().site.unique(), HOSTILE, strict=False))})
+RIVALS = ["constant", "pooled_logistic", "pooled_fairlearn", "site_fairlearn"]
+QUICK = {"folds": 2, "steps": 30, "workers": 1}
+
+
+def data(table=TABLE):
+    return datamodule(table, draws=1)
+
+
+@pytest.fixture(scope="module")
+def compared(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("compared")
+    methods = ["DecisionPDFM", "fairmaml", "PDFM+FairBatch"]
+    return compare(data(), methods, shots=[3, 5], grid=[0.1, 10], out=folder, **QUICK), folder
+
+
+def test_folds_test_every_task_that_can_show_a_gap_once():
+    splits = pd.concat([fold.describe() for fold in protocol.folds(data(), 2, seed=0)])
+    assert sorted(splits.query("split == 'test'")["task"]) == sorted(HOSTILE)
+
+
+def test_the_results_have_a_row_for_each_method_and_shots(compared):
+    results, folder = compared
+    assert results["method"].unique().tolist() == ["DecisionPDFM", "FairMAML", "PDFM+FairBatch", *RIVALS]
+    assert (len(results), set(results["tasks"]), set(results["failed"])) == (14, {4}, {0})
+    assert (results["accuracy_low"] <= results["accuracy"]).all()
+    assert results.query("method == 'FairMAML'")["weights"].nunique() == 1, "chosen once, and used at both sizes"
+    assert results.query("method == 'constant'")[["constant", "disc"]].to_numpy().tolist() == [[1, 0]] * 2
+    numbers = results.select_dtypes("number").columns
+    pd.testing.assert_frame_equal(pd.read_csv(folder / "results.csv")[numbers], results[numbers])
+
+
+def test_the_pooled_rival_is_scikit_learns_on_the_scored_rows(compared):
+    accuracies = []
+    for fold in protocol.folds(data(), 2, seed=0):
+        training = TABLE.site.isin(fold.describe().query("split == 'train'")["task"])
+        features, y = fold._schema.encoder.transform(TABLE), (TABLE.outcome == "yes").to_numpy()
+        model = LogisticRegression(C=0.1).fit(features[training], y[training])
+        for draw in fold.test_dataloader().batches[0]:
+            assert (len(draw.support), len(draw.unlabelled), len(draw.scored)) == (10, 45, 45)
+            accuracies.append(model.score(features[draw.scored], y[draw.scored]))
+    row = compared[0].query("method == 'pooled_logistic' and shots == 5")
+    assert row["accuracy"].item() == pytest.approx(np.mean(accuracies))
+
+
+def test_the_report_needs_no_other_file_and_names_stay_text(compared):
+    results, folder = compared
+    tags, words = [], []
+
+    class Page(HTMLParser):
+        handle_data = staticmethod(words.append)
+
+        def handle_starttag(self, tag, attributes):
+            tags.append((tag, dict(attributes)))
+
+    Page().feed((folder / "report.html").read_text(encoding="utf-8"))
+    assert {tag for tag, _ in tags}.isdisjoint({"script", "link", "iframe"})
+    assert [attributes["src"][:14] for _, attributes in tags if "src" in attributes] == ["data:image/png"] * 4
+    assert {*HOSTILE, results.attrs["finding"]} <= set(words)
+    assert "'=1+1" in set(pd.read_csv(folder / "tasks.csv")["task"])
+
+
+def test_an_interrupted_comparison_goes_on_from_its_finished_runs(monkeypatch):
+    expected, execute, started = compare(data(), "MaskedMAML", **QUICK), runner.execute, []
+
+    def interrupted_at_the_fourth(run, *arguments):
+        started.append(run)
+        if len(started) == 4:
+            raise KeyboardInterrupt
+        return execute(run, *arguments)
+
+    monkeypatch.setattr(runner, "execute", interrupted_at_the_fourth)
+    with pytest.raises(KeyboardInterrupt):
+        compare(data(), "MaskedMAML", out="out", **QUICK)
+    pd.testing.assert_frame_equal(compare(data(), "MaskedMAML", out="out", **QUICK), expected)
+    assert len(started) == 10 + 1
+    compare(data(TABLE.assign(skill=-TABLE.skill)), [], out="out", **QUICK)
+    assert len(started) == 11 + 8, "another table reuses nothing"
+
+
+def test_a_failed_run_is_reported_and_ends_no_other():
+    with pytest.warns(UserWarning, match=r"FairMAML \(5 shots, seed 0, fold 0, weight 1e\+30\) failed: DivergedError"):
+        results = compare(data(), "FairMAML", grid=[1e30], out="out", **QUICK).set_index("method")
+    assert results["failed"].to_dict() == {"FairMAML": 2} | dict.fromkeys(RIVALS, 0)
+    assert "2 of 2 runs failed" in Path("out/report.html").read_text(encoding="utf-8")
+
+
+def test_the_command_on_two_workers_gives_the_results_of_the_function(compared, capsys):
+    TABLE.to_csv("sites.csv", index=False)
+    command = (
+        "compare --data.table sites.csv --data.task site --data.target outcome --data.sensitive sex --data.shots 5 "
+        "--data.tasks_per_batch 4 --data.val_tasks 1 --data.draws 1 --methods DecisionPDFM --folds 2 --steps 30 "
+        "--workers 2 --out out"
+    )
+    main(command.split())
+    written = pd.read_csv("out/results.csv").set_index("method")["disc"]
+    assert written.to_dict() == pytest.approx(
+        compared[0].query("shots == 5").set_index("method")["disc"][written.index].to_dict()
+    )
+    assert "out/report.html" in capsys.readouterr().out
+
+
+def test_a_weight_is_chosen_on_validation_tasks_and_never_for_being_constant():
+    def outcome(balanced_accuracy, gap, constant):
+        task = {
+            "task": "a",
+            "balanced_accuracy": balanced_accuracy,
+            "squared_gap": gap**2,
+            "disc": gap,
+            "constant": constant,
+        }
+        return {"val": [task], "test": []}
+
+    tried = {0.1: outcome(0.7, 0.4, 0), 1: outcome(0.65, 0.2, 0), 10: outcome(0.5, 0, 1), 100: {"error": "diverged"}}
+    assert choose_weight({Run("FairMAML", 10, 0, 0, weight): own for weight, own in tried.items()}) == 1
+
+
+@pytest.mark.parametrize(
+    ("rival_gap", "expected"),
+    [(0.2, "Use DecisionPDFM, .* accuracy changes by -0.030"), (0.04, "A simple rival wins: pooled_fairlearn")],
+)
+def test_the_finding_passes_over_constant_models_and_says_when_a_rival_wins(rival_gap, expected):
+    rows = [
+        ("constant", 0.8, 0.5, 0.0, 1),
+        ("PDFM", 0.8, 0.53, 0.0, 0.2),
+        ("DecisionPDFM", 0.82, 0.68, 0.03, 0),
+        ("pooled_fairlearn", 0.83, 0.69, rival_gap, 0),
+        ("pooled_logistic", 0.85, 0.7, 0.25, 0),
+    ]
+    results = pd.DataFrame(rows, columns=["method", "accuracy", "balanced_accuracy", "true_gap", "constant"])
+    results = results.assign(failed=0, true_gap_low=results.true_gap - 0.01, true_gap_high=results.true_gap + 0.01)
+    assert re.match(expected, finding(results))
+
+
+def test_intervals_resample_tasks_so_that_more_seeds_do_not_narrow_them():
+    values = np.random.default_rng(0).normal(size=100)
+    records = pd.DataFrame({"task": range(100), "accuracy": values})
+    mean, low, high = estimate(pd.concat([records] * 5), "accuracy")
+    assert (mean, high - low) == pytest.approx((values.mean(), 2 * 1.96 * values.std() / 10), rel=0.06)
+    seldom = pd.DataFrame({"task": ["a"] * 4 + ["b"] * 4, "squared_gap": [0] * 4 + [0.8] + [np.nan] * 3})
+    assert estimate(seldom, "true_gap")[0] == pytest.approx(0.4)
+    assert estimate(records.assign(accuracy=values + 1), "accuracy", records) == pytest.approx((1, 1, 1))
+
+
+@pytest.mark.parametrize(
+    ("table", "options", "message"),
+    [
+        (TABLE, {"methods": "PDFN"}, "no method 'PDFN'"),
+        (TABLE, {"folds": 9}, "Only 4 tasks have 30 rows"),
+        (TABLE, {"shots": [0]}, "shots must be"),
+    ],
+)
+def test_a_mistake_is_named_before_any_run(table, options, message):
+    with pytest.raises(ValueError, match=message):
+        compare(data(table), **QUICK | options)

@@ -1,0 +1,107 @@
+"""Real offline W&B runs, and the other loggers."""
+
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pandas as pd
+import pytest
+import wandb
+from pytorch_lightning.loggers import CSVLogger, TensorBoardLogger, WandbLogger
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from lightning_fairmeta import PDFM, FairBatch, FairnessReport, compare
+from lightning_fairmeta.cli import main
+from lightning_fairmeta.reporting import tracking
+from tests.helpers import datamodule, sites, trainer
+
+SCRIPT = """
+import sys, wandb
+from pytorch_lightning.loggers import WandbLogger
+from tests.test_reporting import run_with
+run_with(WandbLogger(), devices=2, strategy="ddp")
+wandb.finish()
+"""
+
+
+@pytest.fixture(autouse=True)
+def own_wandb_folders(monkeypatch, tmp_path):
+    for variable in ("WANDB_DIR", "WANDB_DATA_DIR", "WANDB_CACHE_DIR"):
+        monkeypatch.setenv(variable, str(tmp_path))
+    yield
+    wandb.teardown()
+
+
+def run_with(logger, **options):
+    callbacks, model, data = [FairBatch(), FairnessReport()], PDFM(), datamodule()
+    run = trainer(
+        logger=logger, callbacks=callbacks, max_steps=8, log_every_n_steps=2, enable_checkpointing=True, **options
+    )
+    run.fit(model, data)
+    return run, run.test(model, data, verbose=False)[0]
+
+
+def summary_of(folder):
+    return json.loads(subprocess.check_output([sys.executable, "-m", "wandb", "leet", "summary", str(folder)]))[
+        "summary"
+    ]
+
+
+def keys_of_panels():
+    panels = [panel for section in tracking.build_workspace("team", "project").sections for panel in section.panels]
+    for panel in panels:
+        if getattr(panel, "metric_regex", None):
+            yield panel.metric_regex
+        for field in ("x", "y", "media_keys", "table_name"):
+            named = getattr(panel, field, None) or []
+            yield from (re.escape(getattr(key, "name", key)) for key in (named if isinstance(named, list) else [named]))
+
+
+@pytest.mark.parametrize("processes", [1, 2])
+def test_an_offline_run_holds_every_key_of_the_workspace_and_no_row(processes, monkeypatch):
+    if processes == 1:
+        run_with(WandbLogger())
+        wandb.finish()
+    else:
+        monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[1]))
+        Path("script.py").write_text(SCRIPT)
+        subprocess.run([sys.executable, "script.py"], check=True, timeout=240)
+    (folder,) = Path("wandb").glob("offline-run-*")
+    logged, wanted = summary_of(folder), list(keys_of_panels())
+    assert len(wanted) > 15
+    assert [key for key in wanted if not any(re.fullmatch(key, own) for own in logged)] == []
+
+    (table,) = folder.glob("files/media/table/test/*.json")
+    assert len(json.loads(table.read_text())["data"]) == 2
+    content = b"".join(path.read_bytes() for path in [table, *folder.glob("*.wandb")])
+    assert b"model.ckpt" in content
+    assert not any(str(value)[:9].encode() in content for value in sites()["skill"])
+
+
+def test_compare_logs_its_runs_as_one_group():
+    results = compare(datamodule(draws=1), [], folds=2, folds_run=1, workers=1, wandb_project="trial")
+    folders = list(Path("wandb").glob("offline-run-*"))
+    groups = {re.search(rb"compare-[0-9a-f]{8}", next(own.glob("*.wandb")).read_bytes())[0] for own in folders}
+    assert len(groups) == 1
+    assert sorted(summary_of(own)["test/accuracy"] for own in folders) == pytest.approx(sorted(results["accuracy"]))
+
+
+def test_other_loggers_get_the_same_scalars_and_the_report_goes_to_their_folder(monkeypatch):
+    monkeypatch.setitem(sys.modules, "wandb", None)
+    loggers = [CSVLogger("csv"), TensorBoardLogger("board", default_hp_metric=False)]
+    run, tested = run_with(loggers)
+    columns = set(pd.read_csv(f"{loggers[0].log_dir}/metrics.csv")) - {"step"}
+    assert columns == set(EventAccumulator(loggers[1].log_dir).Reload().Tags()["scalars"])
+    assert {key for curves in tracking.CURVES.values() for keys in curves for key in keys} <= columns
+    assert pd.read_csv(f"{run.log_dir}/test-tasks.csv")["disc"].mean() == pytest.approx(tested["test/disc"])
+    assert Path(run.log_dir, "test-trade_off.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_dashboard_says_what_it_lacks(monkeypatch, capsys):
+    for message in ("W&B is offline", "its extra 'wandb'"):
+        with pytest.raises(SystemExit, match="2"):
+            main(["dashboard", "--entity", "team"])
+        assert message in capsys.readouterr().err
+        monkeypatch.setattr(tracking, "find_spec", lambda _: None)
