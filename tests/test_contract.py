@@ -60,3 +60,10 @@ def test_two_processes_give_the_model_of_one(name):
     assert_same_state(
         fitted(name, two_processes(max_steps=6), tasks_per_batch=2), fitted(name, trainer(max_steps=6)), 1e-4
     )
+
+
+@pytest.mark.parametrize("rows", [None, TABLE[TABLE.outcome == "no"][:20]], ids=["no rows", "one class"])
+def test_without_two_classes_it_says_that_it_falls_back(name, rows):
+    model = fitted(name, trainer(max_steps=2))
+    with pytest.warns(UserWarning, match="falls back on its meta-learned weights"):
+        assert model.adapt(rows).predict_proba(TABLE).between(0, 1).all()

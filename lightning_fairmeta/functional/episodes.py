@@ -76,6 +76,12 @@ def clear_padding(rows: Rows) -> Rows:
     )
 
 
+def has_both_classes(rows: Rows) -> Tensor:
+    """Say which tasks have rows to adapt on. Rows of one class would only teach that one answer."""
+    positives = (rows.mask & (rows.targets == 1)).sum(1)
+    return (positives > 0) & (positives < rows.mask.sum(1))
+
+
 def check_rows(rows: Rows, num_groups: int, name: str) -> None:
     """Refuse rows that the formulas would misread."""
     shape = rows.features.shape[:2]

@@ -10,7 +10,7 @@ from lightning_fairmeta.backends.base import trainable
 from lightning_fairmeta.backends.choice import BACKENDS, BackendName, choose_backend
 from lightning_fairmeta.backends.general import GeneralBackend
 from lightning_fairmeta.errors import InputError, check_amounts, check_choice
-from lightning_fairmeta.functional.episodes import Episodes, Rows, count_constraints
+from lightning_fairmeta.functional.episodes import Episodes, Rows, count_constraints, has_both_classes
 from lightning_fairmeta.functional.inner_loop import InnerLoop, Weights
 from lightning_fairmeta.methods import trainers
 from lightning_fairmeta.methods.base import MetaLearner
@@ -76,7 +76,13 @@ class GradientLearner(MetaLearner):
         if multipliers is None:
             multipliers = next(network.parameters()).new_zeros(count_constraints(self._known_schema.num_groups))
         backend = choose_backend(self._backend_name, network, self._inner_loop())
-        return backend.adapt(self._network_support(support), multipliers).weights
+        usable, shared = has_both_classes(support), trainable(network)
+        weights = {name: own.detach().repeat(len(usable), *[1] * own.ndim) for name, own in shared.items()}
+        if usable.any():
+            rows = self._network_rows(Rows(*(part[usable] for part in support)))
+            for name, adapted in backend.adapt(rows, multipliers).weights.items():
+                weights[name][usable] = adapted
+        return weights
 
     def _network_with(self, weights: Weights) -> nn.Module:
         """Give a copy of the network, in evaluation mode, with other trainable weights."""

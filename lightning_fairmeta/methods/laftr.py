@@ -19,6 +19,7 @@ from lightning_fairmeta.functional.episodes import (
     append_groups,
     clear_padding,
     count_constraints,
+    has_both_classes,
     membership,
 )
 from lightning_fairmeta.functional.inner_loop import task_losses
@@ -129,8 +130,9 @@ class LAFTR(MetaLearner):
             self._log_progress()
 
     def _classifiers(self, support: Rows) -> list[nn.Linear]:
-        support, classifiers = self._network_support(clear_padding(support)), []
-        for codes, targets, mask in zip(self._codes(support.features), support.targets, support.mask, strict=True):
+        support, classifiers = self._network_rows(clear_padding(support)), []
+        masks = support.mask & has_both_classes(support).unsqueeze(1)
+        for codes, targets, mask in zip(self._codes(support.features), support.targets, masks, strict=True):
             classifiers.append(classifier := copy.deepcopy(self._layers[-1]))
             if mask.any():
                 weights = fit_logistic(codes[mask].cpu().double(), targets[mask].cpu(), 2, strengths=[1.0]).diff(dim=0)
