@@ -25,6 +25,11 @@ from lightning_fairmeta.comparison.intervals import estimate
 FOLDS, STEPS = 3, 1000
 DATA_SETS = ("adult-occupation", "adult", "communities", "bank")
 MEASURES = ("accuracy", "balanced_accuracy", "true_gap")
+CRITERIA = {
+    "equal_opportunity": ("sex", "opportunity_gap"),
+    "equalized_odds": ("sex", "odds_gap"),
+    "demographic_parity": ("race", "true_gap"),
+}
 Run = Callable[[EpisodicDataModule], pd.DataFrame]
 
 
@@ -68,13 +73,10 @@ def against_fairlearn(seeds: list[int], keep: Path, names: Sequence[str] = DATA_
         row("", "Minus fairlearn", *(shown(*difference, sign="+") for difference in paired), "")
 
 
-def other_criteria(seeds: list[int], keep: Path) -> None:
+def other_criteria(seeds: list[int], keep: Path, names: Sequence[str] = tuple(CRITERIA)) -> None:
     header("Constraint", "Measure", "Without", "With", "Difference", "Accuracy without", "With")
-    for criterion, sensitive, measure in (
-        ("equal_opportunity", "sex", "opportunity_gap"),
-        ("equalized_odds", "sex", "odds_gap"),
-        ("demographic_parity", "race", "true_gap"),
-    ):
+    for criterion in names:
+        sensitive, measure = CRITERIA[criterion]
         data = EpisodicDataModule("adult-occupation", sensitive=sensitive)
         free = records(partial(ours, max_gap=1), data, seeds, keep / f"free-{sensitive}")
         fair = records(partial(ours, criterion=criterion), data, seeds, keep / f"{criterion}-{sensitive}")
@@ -95,7 +97,9 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, nargs="+", default=[2, 3, 4, 5, 6])
     parser.add_argument("--keep", type=Path, default=Path("build/decisions"))
     parser.add_argument("--data", nargs="+", choices=DATA_SETS, default=DATA_SETS, help="for the part fairlearn")
+    parser.add_argument("--criteria", nargs="+", choices=CRITERIA, default=CRITERIA, help="for the part criteria")
     options = parser.parse_args()
+    parts["criteria"] = partial(other_criteria, names=options.criteria)
     parts["fairlearn"] = partial(against_fairlearn, names=options.data)
     warnings.simplefilter("ignore")
     logging.disable(logging.INFO)

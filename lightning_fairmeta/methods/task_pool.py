@@ -14,6 +14,8 @@ _SLACK = 3.0
 _MUCH_ACCURACY = 0.02
 # A new task's gap scatters by this much more than those of the tasks to which the rule was fitted.
 _UNSEEN = 0.05
+# For equalized odds: the gap that a multiplier of 1 must save.
+_PRICE_OF_SIZE = 0.005
 
 
 def inside(limit: float, deviations: Tensor) -> Tensor:
@@ -87,26 +89,31 @@ class TaskPool:
         return eased if costs[0] - costs[1] > _MUCH_ACCURACY else multipliers
 
     def _search(self, proposal: Tensor, limit: float, columns: int) -> Tensor:
-        """Lower the tasks' own gaps directly, from the better of no multipliers and a proposal.
+        """Lower the tasks' own largest gaps directly, by small steps from 0. A proposal must do far better to count.
 
         The two rates of equalized odds can hardly be moved apart without knowing the group. Multipliers that
-        close both mean gaps may then be large and opposed, and widen the gap of nearly every task.
+        close both mean gaps may then be large and opposed, and widen the gap of nearly every new task.
         """
-        trust = self._trust(4 * _LEAST_SPREAD)
+        measurable = self.variances.isfinite().any(1)
+
+        def beyond(multipliers: Tensor) -> Tensor:
+            return (self._gaps(multipliers)[measurable].abs().amax(1) - limit).clamp(min=0)
 
         def excess(multipliers: Tensor) -> float:
-            return float(((trust * self._gaps(multipliers) ** 2).sum(0) - limit**2).clamp(min=0).sum())
+            return float(beyond(multipliers).mean().nan_to_num() + _PRICE_OF_SIZE * multipliers.abs().mean())
 
         single = torch.eye(len(proposal), dtype=proposal.dtype)
         directions = torch.cat([single, single[:columns, :columns].repeat(1, len(proposal) // columns)])
-        best = min((torch.zeros_like(proposal), proposal), key=excess)
-        least, step = excess(best), 1.0
-        for _ in range(20):
-            before = least
-            for move in torch.cat([directions, -directions]) * step:
-                if (found := excess(best + move)) < 0.98 * least:
-                    best, least = best + move, found
-            step /= 1 if least < before else 2
-            if step < 0.1:
+        best = torch.zeros_like(proposal)
+        least, step = excess(best), 0.5
+        for _ in range(30):
+            moved = min((best + move for move in torch.cat([directions, -directions]) * step), key=excess)
+            if (found := excess(moved)) < least:
+                best, least = moved, found
+            elif (step := step / 2) < 0.2:
                 break
-        return best
+        best = proposal if excess(proposal) < 0.6 * least else best
+        # A gain that few noisy tasks show is partly chance, and a step too far reverses the gap.
+        gains = beyond(torch.zeros_like(best)) - beyond(best)
+        doubt = 4 * gains.var(correction=0) / (len(gains) * gains.mean() ** 2)
+        return best * (1 - doubt.nan_to_num()).clamp(min=0.5)
