@@ -89,6 +89,8 @@ def test_a_file_gives_the_batches_of_its_dataframe(name):
     ("values", "message"),
     [
         ([*map(str, range(719)), "12a"], "'x' holds numbers, but also '12a'"),
+        (["\u22121.5", "2.5"] * 360, "'x' holds numbers, but also"),
+        (["1.5-", "2.5"] * 360, "'x' holds numbers, but also '1.5-'"),
         ([np.inf, 1] * 360, "'x' holds inf, for one at index 0"),
         (["01/02/2024", "03/04/2024"] * 360, "'x' holds dates"),
     ],

@@ -16,7 +16,7 @@ KINDS = ("number", "category", "date")
 # Among words these can be values of their own, but not among numbers.
 _NO_NUMBER = MISSING | {"none", "-", "--", ".", "missing", "unknown"}
 _CODE = re.compile(r"0\d+")
-_AMOUNT = re.compile(r"[-+(]?[$€£]? ?[-+]?\d[\d.,' ]*[%$€£)]?")
+_AMOUNT = re.compile(r"[-+(\u2212]?[$€£]? ?[-+\u2212]?\d[\d.,' ]*[-%$€£)]?")
 _TIME = r"([ t]\d{1,2}:\d\d.*)?"
 _ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d" + _TIME)
 _MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
