@@ -38,6 +38,14 @@ def test_fit_prints_the_command_that_tests_its_checkpoint(capsys):
     assert str(validated["val/loss"])[:7] in capsys.readouterr().out
 
 
+@pytest.mark.parametrize("choice", ["--model PDFM", f"--config {ROOT}/configs/paper.yaml"])
+def test_another_class_gets_its_own_defaults(choice, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        fairmeta(f"fit {DATA} {choice} --print_config")
+    settings = yaml.safe_load(capsys.readouterr().out)["model"]["init_args"]
+    assert (settings["inner_steps"], settings["inner_lr"]) == (10, 0.01)
+
+
 def test_fit_never_overwrites_a_config():
     Path("config.yaml").write_text("mine")
     fairmeta(f"fit {DATA} --trainer.max_steps 1 --trainer.logger false")

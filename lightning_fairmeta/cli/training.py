@@ -61,7 +61,8 @@ class _TrainingCLI(LightningCLI):
             trainer_defaults={"enable_model_summary": False},
             parser_class=Parser,
             parser_kwargs={"prog": "fairmeta"},
-            args=arguments,
+            # As a default of the parser, its settings would carry over to whichever class the user chooses.
+            args=[arguments[0], f"--model=lightning_fairmeta.{_DEFAULT_METHOD}", *arguments[1:]],
             auto_configure_optimizers=False,
             load_from_checkpoint_support=False,
         )
@@ -69,9 +70,6 @@ class _TrainingCLI(LightningCLI):
     @staticmethod
     def subcommands() -> dict[str, set[str]]:
         return {name: skipped for name, skipped in LightningCLI.subcommands().items() if name != "predict"}
-
-    def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
-        parser.set_defaults({"model": {"class_path": f"lightning_fairmeta.{_DEFAULT_METHOD}"}})
 
     def _parse_ckpt_path(self) -> None:
         """Take the model's class and settings from the checkpoint, except those that the user gave."""
