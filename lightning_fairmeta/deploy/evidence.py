@@ -37,8 +37,8 @@ def gap_interval(counts: np.ndarray, criterion: str, confidence: float) -> tuple
     A difference combines the exact limits of its two rates, in squares (Newcombe, 1998). The largest difference
     is below its own upper limit, so that side needs no allowance for the number of pairs; the lower side does.
     """
-    # A little under half, since combining the limits in squares falls just short of its rate on a few rows.
-    decided, tail = _compared(counts, criterion), 0.4 * (1 - confidence)
+    # Under half, since combining the limits in squares falls just short of its rate on a few rows.
+    decided, tail = _compared(counts, criterion), 0.35 * (1 - confidence)
     different = ~np.eye(len(counts), dtype=bool)
     rates, low, high = _rate_limits(decided, tail)
     differences = rates[:, :, None] - rates[:, None, :]
