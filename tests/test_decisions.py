@@ -35,6 +35,12 @@ def test_the_solver_finds_the_optimum_of_the_linear_program(num_groups, limit):
     assert limit < 0.9 or not multipliers.any()
 
 
+def test_a_row_counts_toward_each_labels_gap_by_its_chance_of_that_label():
+    gaps = Gaps.of(torch.tensor([1, 1, 0, 0]), torch.tensor([0.75, 0.25, 1.0, 0.5]), 2, "equalized_odds")
+    decisions = torch.tensor([1.0, 0.0, 0.0, 1.0])
+    assert (decisions @ gaps.weights()).tolist() == pytest.approx([0.25 / 1 - 0.5 / 0.5, 0.75 / 1 - 0.5 / 1.5])
+
+
 def fitted(table, steps=100, **options):
     torch.manual_seed(0)
     model = DecisionPDFM(meta_lr=0.01, **options)
@@ -66,11 +72,20 @@ def test_a_looser_bound_is_used_and_kept():
     assert loose.evaluate(new[5000:]).accuracy > tight.evaluate(new[5000:]).accuracy
 
 
-def test_a_tasks_own_rows_count_as_far_as_there_are_enough_of_them():
-    def tilted(table, tilts):
-        tilt = table.site.str[5:].astype(int).map(dict(enumerate(tilts)))
-        return table.assign(skill=table.skill + tilt * np.where(table.sex == "m", 0.5, -0.5))
+def tilted(table, tilts):
+    tilt = table.site.str[5:].astype(int).map(dict(enumerate(tilts)))
+    return table.assign(skill=table.skill + tilt * np.where(table.sex == "m", 0.5, -0.5))
 
+
+@pytest.mark.parametrize("criterion", ["equal_opportunity", "equalized_odds"])
+def test_rows_without_labels_narrow_a_gap_that_depends_on_labels(criterion):
+    model = fitted(tilted(sites((600,) * 10), np.linspace(-0.3, 0.3, 10)), criterion=criterion)
+    new = tilted(sites((12_000,), seed=1), [0.6])
+    few, many = model.adapt(new[:20]), model.adapt(new[:20], new[20:4000].drop(columns="outcome"))
+    assert gap_of(many, new[4000:], criterion) < 0.8 * gap_of(few, new[4000:], criterion)
+
+
+def test_a_tasks_own_rows_count_as_far_as_there_are_enough_of_them():
     model = fitted(tilted(sites((600,) * 10), np.linspace(-0.3, 0.3, 10)))
     new = tilted(sites((12_000,), seed=1), [0.6])
     few, many = model.adapt(new[:20]), model.adapt(new[:20], new[20:4000])

@@ -5,6 +5,7 @@ expected to widen a gap. Menon and Williamson (2018) set such a threshold on the
 logit, since near 0 and 1 a small change in the former overturns a whole group's decisions.
 """
 
+from collections.abc import Callable
 from typing import Literal, NamedTuple
 
 import torch
@@ -23,6 +24,8 @@ COMPARED_LABELS: dict[str, list[tuple[int, ...]]] = {
 _FIRST_STEP, _LARGEST_MULTIPLIER = 0.2, 200.0
 # The gap wins, but not at any price: a point of it is worth four points of accuracy.
 _PRICE_OF_ACCURACY = 0.25
+# The gap that a move of 1 in one multiplier must save.
+_PRICE_OF_MOVING = 0.01
 
 
 def thresholded(logits: Tensor, pressures: Tensor, multipliers: Tensor) -> Tensor:
@@ -91,7 +94,7 @@ class Gaps(NamedTuple):
     """Each constraint's signed gap on some rows: a group's rate of positive decisions minus that of the others.
 
     Attributes:
-        inside: (rows, constraints), whether the row counts toward the group's rate.
+        inside: (rows, constraints), how much the row counts toward the group's rate, from 0 to 1.
         outside: The same, toward the others'.
     """
 
@@ -100,25 +103,23 @@ class Gaps(NamedTuple):
 
     @classmethod
     def of(cls, groups: Tensor, targets: Tensor, num_groups: int, criterion: str) -> "Gaps":
-        """A row whose target is NaN counts only where the label does not matter."""
-        sets = [
-            torch.isin(targets, targets.new_tensor(labels)) | (len(labels) == 2)
-            for labels in COMPARED_LABELS[criterion]
-        ]
-        counted, members = torch.stack(sets, dim=1).unsqueeze(2), membership(groups, num_groups).unsqueeze(1)
-        return cls((counted & members).flatten(1), (counted & ~members).flatten(1))
+        """A target may be the chance of a 1. A row whose target is NaN counts only where the label does not matter."""
+        chances = {(0,): 1 - targets, (1,): targets, (0, 1): torch.ones_like(targets)}
+        counted = torch.stack([chances[labels] for labels in COMPARED_LABELS[criterion]], dim=1).nan_to_num().float()
+        counted, members = counted.unsqueeze(2), membership(groups, num_groups).unsqueeze(1)
+        return cls((counted * members).flatten(1), (counted * ~members).flatten(1))
 
     def weights(self) -> Tensor:
         """Give the matrix that maps decisions to gaps; 0 for a constraint that lacks one side."""
-        inside, outside = self.inside.sum(0), self.outside.sum(0)
-        return (self.inside / inside.clamp(min=1) - self.outside / outside.clamp(min=1)) * (inside * outside > 0)
+        return (self.inside / self.inside.sum(0) - self.outside / self.outside.sum(0)).nan_to_num()
 
     def variances(self, decisions: Tensor) -> Tensor:
         """Give each gap's sampling variance; infinite where it lacks one side."""
-        counted = self.inside | self.outside
+        counted = self.inside + self.outside
         # Smoothed, since a few rows that all got the same decision do not show that the gap is known.
-        rate = ((counted & decisions.unsqueeze(1)).sum(0) + 2) / (counted.sum(0) + 4)
-        return rate * (1 - rate) * (1 / self.inside.sum(0) + 1 / self.outside.sum(0))
+        rate = ((counted * decisions.unsqueeze(1)).sum(0) + 2) / (counted.sum(0) + 4)
+        inside, outside = ((side.sum(0) * (side.sum(0) / side.square().sum(0))).nan_to_num() for side in self)
+        return rate * (1 - rate) * (1 / inside + 1 / outside)
 
 
 def accuracy_cost(logits: Tensor, decisions: Tensor) -> float:
@@ -169,3 +170,35 @@ def _ascend(
         moved = (multipliers + steps * signs).clamp(-_LARGEST_MULTIPLIER, _LARGEST_MULTIPLIER)
         multipliers = torch.where((moved * multipliers < 0) & (limits > 0), 0, moved)
     return best
+
+
+def search_multipliers(objective: Callable[[Tensor], float], start: Tensor, columns: int) -> Tensor:
+    """Lower an objective by small steps from ``start``: in one multiplier, or in all those of one group.
+
+    The two rates of equalized odds can hardly be moved apart without knowing the group. Multipliers that close
+    both gaps exactly may then be large and opposed, and widen the gap on any other rows.
+    """
+    single = torch.eye(len(start), dtype=start.dtype)
+    directions = torch.cat([single, single[:columns, :columns].repeat(1, len(start) // columns)])
+    best, least, step = start, objective(start), 0.5
+    for _ in range(30):
+        moved = min((best + move for move in torch.cat([directions, -directions]) * step), key=objective)
+        if (found := objective(moved)) < least:
+            best, least = moved, found
+        elif (step := step / 2) < 0.2:
+            break
+    return best
+
+
+def narrow_gaps(
+    logits: Tensor, pressures: Tensor, weights: Tensor, limits: Tensor, start: Tensor, columns: int
+) -> Tensor:
+    """Like `solve_multipliers`, for gaps that cannot all be closed: stay near ``start`` unless moving pays."""
+
+    def objective(multipliers: Tensor) -> float:
+        decisions = thresholded(logits, pressures, multipliers) > 0
+        miss = ((decisions.to(weights.dtype) @ weights).abs() - limits).clamp(min=0).norm()
+        price = _PRICE_OF_MOVING * (multipliers - start).abs().sum()
+        return float(miss + price) + _PRICE_OF_ACCURACY * accuracy_cost(logits, decisions)
+
+    return search_multipliers(objective, start, columns)

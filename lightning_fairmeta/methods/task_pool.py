@@ -5,7 +5,13 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from lightning_fairmeta.functional.decisions import Gaps, accuracy_cost, solve_multipliers, thresholded
+from lightning_fairmeta.functional.decisions import (
+    Gaps,
+    accuracy_cost,
+    search_multipliers,
+    solve_multipliers,
+    thresholded,
+)
 
 # With few tasks the estimate can be 0, and a new task's own rows would then never count.
 _LEAST_SPREAD = 0.025
@@ -89,11 +95,7 @@ class TaskPool:
         return eased if costs[0] - costs[1] > _MUCH_ACCURACY else multipliers
 
     def _search(self, proposal: Tensor, limit: float, columns: int) -> Tensor:
-        """Lower the tasks' own largest gaps directly, by small steps from 0. A proposal must do far better to count.
-
-        The two rates of equalized odds can hardly be moved apart without knowing the group. Multipliers that
-        close both mean gaps may then be large and opposed, and widen the gap of nearly every new task.
-        """
+        """Lower the tasks' own largest gaps directly, by small steps from 0. A proposal must do far better to count."""
         measurable = self.variances.isfinite().any(1)
 
         def beyond(multipliers: Tensor) -> Tensor:
@@ -102,17 +104,8 @@ class TaskPool:
         def excess(multipliers: Tensor) -> float:
             return float(beyond(multipliers).mean().nan_to_num() + _PRICE_OF_SIZE * multipliers.abs().mean())
 
-        single = torch.eye(len(proposal), dtype=proposal.dtype)
-        directions = torch.cat([single, single[:columns, :columns].repeat(1, len(proposal) // columns)])
-        best = torch.zeros_like(proposal)
-        least, step = excess(best), 0.5
-        for _ in range(30):
-            moved = min((best + move for move in torch.cat([directions, -directions]) * step), key=excess)
-            if (found := excess(moved)) < least:
-                best, least = moved, found
-            elif (step := step / 2) < 0.2:
-                break
-        best = proposal if excess(proposal) < 0.6 * least else best
+        best = search_multipliers(excess, torch.zeros_like(proposal), columns)
+        best = proposal if excess(proposal) < 0.6 * excess(best) else best
         # A gain that few noisy tasks show is partly chance, and a step too far reverses the gap.
         gains = beyond(torch.zeros_like(best)) - beyond(best)
         doubt = 4 * gains.var(correction=0) / (len(gains) * gains.mean() ** 2)

@@ -8,7 +8,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy_with_logits
 
-from lightning_fairmeta.functional.decisions import FairRule, Gaps, solve_multipliers, thresholded
+from lightning_fairmeta.functional.decisions import FairRule, Gaps, narrow_gaps, solve_multipliers, thresholded
+from lightning_fairmeta.functional.episodes import membership
+from lightning_fairmeta.methods.linear import fit_logistic
 from lightning_fairmeta.methods.task_pool import TaskPool, inside
 
 # In order of preference. A few validation tasks cannot show how much steadier an even blend is between tasks,
@@ -53,12 +55,15 @@ class TaskPrior(nn.Module):
         offset_variance: Of a task's own shift in the logit.
         prior_rows: How many rows of a task weigh as much as the training tasks' mix of groups.
         spreads: For each constraint, the standard deviation between tasks of the true gap under ``rule``.
+        label_model: Where the criterion needs labels: the weights of `_label_clues` and, last, the bias of a
+            logistic model of the label. It stands in for the labels that a new task's rows lack.
     """
 
     linear: Tensor
     offset_variance: Tensor
     prior_rows: Tensor
     spreads: Tensor
+    label_model: Tensor | None
 
     def __init__(self, inputs: int, num_groups: int, criterion: str, max_gap: float, group_aware: bool) -> None:
         super().__init__()
@@ -70,6 +75,8 @@ class TaskPrior(nn.Module):
         self.register_buffer("offset_variance", torch.zeros(()))
         self.register_buffer("prior_rows", torch.ones(()))
         self.register_buffer("spreads", torch.zeros_like(self.rule.multipliers))
+        needs_labels = criterion != "demographic_parity"
+        self.register_buffer("label_model", torch.zeros(self.rule.columns + 2) if needs_labels else None)
 
     def _set_blend(self, blend: float) -> None:
         self.rule.blend.fill_(blend)
@@ -90,8 +97,17 @@ class TaskPrior(nn.Module):
         rule.shares = (own + self.prior_rows * rule.shares) / (relevance.sum(0).unsqueeze(1) + self.prior_rows)
         return rule, logits, rule.pressures(task.features, logits)
 
-    def _gaps(self, task: Observed) -> Gaps:
-        return Gaps.of(task.groups, task.targets, self.num_groups, self.criterion)
+    def _label_clues(self, task: Observed, logits: Tensor) -> Tensor:
+        """Give each row's logit, and what its group tells beyond its features."""
+        surprise = membership(task.groups, self.num_groups).to(logits) - self.rule.group_chances(task.features)
+        return torch.cat([logits.unsqueeze(1), surprise], dim=1)
+
+    def _gaps(self, task: Observed, logits: Tensor) -> Gaps:
+        targets = task.targets
+        if self.label_model is not None:
+            chances = (self._label_clues(task, logits) @ self.label_model[:-1] + self.label_model[-1]).sigmoid()
+            targets = torch.where(targets.isnan(), chances, targets)
+        return Gaps.of(task.groups, targets, self.num_groups, self.criterion)
 
     def rule_for(self, task: Observed) -> FairRule:
         """Give a task's rule, without its network.
@@ -100,9 +116,10 @@ class TaskPrior(nn.Module):
         share ``spread ** 2 / (spread ** 2 + the gap's sampling variance)``.
         """
         rule, logits, pressures = self._uncorrected_rule(task)
-        gaps, start = self._gaps(task), rule.multipliers
+        gaps, start = self._gaps(task, logits), rule.multipliers
         variances = gaps.variances(thresholded(logits, pressures, start) > 0).to(start.dtype)
-        own = solve_multipliers(logits, pressures, gaps.weights(), inside(self.limit, variances.sqrt()), start)
+        problem = logits, pressures, gaps.weights(), inside(self.limit, variances.sqrt()), start
+        own = narrow_gaps(*problem, rule.columns) if len(start) > rule.columns else solve_multipliers(*problem)
         trust = self.spreads**2 / (self.spreads**2 + variances)
         # Closing the gap of a handful of rows can take any multiplier at all, and a small share of that is still large.
         reach = _REACH / (1 - trust)
@@ -139,5 +156,8 @@ class TaskPrior(nn.Module):
 
     def _learn_multipliers(self, tasks: Sequence[Observed]) -> None:
         _, logits, pressures = zip(*map(self._uncorrected_rule, tasks), strict=True)
-        pool = TaskPool(logits, pressures, [self._gaps(task) for task in tasks])
+        if self.label_model is not None:
+            clues, targets = torch.cat(list(map(self._label_clues, tasks, logits))), [task.targets for task in tasks]
+            self.label_model.copy_(fit_logistic(clues, torch.cat(targets), 2, strengths=[1.0]).diff(dim=0)[0])
+        pool = TaskPool(logits, pressures, list(map(self._gaps, tasks, logits)))
         self.rule.multipliers, self.spreads = pool.solve(self.limit, self.rule.columns)
