@@ -50,13 +50,14 @@ def test_no_feature_gives_away_the_label_or_the_group(data_folder):
 
 def zipped(name, content):
     buffer = io.BytesIO()
-    with zipfile.ZipFile(buffer, "w") as archive:
+    with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr(name, content)
     return buffer.getvalue()
 
 
 CONTENT = b"a,b\n1,2\n"
 ARCHIVE = zipped("inner.zip", zipped("folder/rows.csv", CONTENT))
+PACKED = zipped("rows.csv", CONTENT)
 
 
 @pytest.fixture
@@ -95,15 +96,21 @@ def test_a_file_downloads_once_with_a_progress_bar(publisher, capsys):
 
 @pytest.mark.parametrize(
     "answer",
-    [(404, b""), (200, ARCHIVE[: len(ARCHIVE) // 2]), (200, b"<html>" * 99), (200, zipped("rows.csv", b"other" * 99))],
-    ids=["absent", "truncated", "no archive", "other content"],
+    [
+        (404, b""),
+        (200, ARCHIVE[: len(ARCHIVE) // 2]),
+        (200, b"<html>" * 99),
+        (200, zipped("rows.csv", b"other" * 99)),
+        (200, PACKED[:38] + b"\xff" * 4 + PACKED[42:]),
+    ],
+    ids=["absent", "truncated", "no archive", "other content", "garbled"],
 )
 def test_a_broken_download_leaves_nothing_and_says_which_file_goes_where(publisher, answer, tmp_path):
     answers, remote = publisher
     answers += [answer, (200, ARCHIVE)]
     with pytest.raises(ValueError, match=r"download rows.csv.*put it in .*cache.*FAIRMETA_DATA"):
         remote.fetch()
-    assert not list((tmp_path / "cache").iterdir())
+    assert not list(tmp_path.glob("cache/*"))
     assert remote.fetch().read_bytes() == CONTENT
 
 

@@ -11,6 +11,7 @@ from lightning_fairmeta import __version__
 from lightning_fairmeta.cli.parser import PlainParser, fail
 
 _COMMANDS = {
+    "inspect": ("inspecting", "show how a table is read: columns, tasks, label gaps and warnings"),
     "fit": ("training", "meta-train a model on a table's training tasks"),
     "validate": ("training", "score a checkpoint on the validation tasks"),
     "test": ("training", "score a checkpoint on the test tasks"),

@@ -1,19 +1,39 @@
 """``fairmeta adapt`` and ``fairmeta predict``."""
 
 import warnings
+from argparse import Namespace
+from dataclasses import fields
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 
 from lightning_fairmeta.atomic import replacing
 from lightning_fairmeta.cli.parser import PlainParser
-from lightning_fairmeta.data.reading import read_in_parts
+from lightning_fairmeta.data.dialect import Dialect, facts_of
+from lightning_fairmeta.data.files.reading import read_in_parts
 from lightning_fairmeta.deploy.model import load
 from lightning_fairmeta.deploy.spreadsheet import as_csv
 from lightning_fairmeta.errors import FairMetaWarning, InputError, notify
 
 _CELLS_AT_ONCE = 500_000
 _MOST_WARNINGS = 5
+_TRUTHS = {"true": True, "false": False}
+
+
+def _parse(parser: PlainParser, arguments: list[str]) -> tuple[Namespace, dict[str, Any]]:
+    """Give the options, and among them those that settle an ambiguous file."""
+    group = parser.add_argument_group("where a file is ambiguous")
+    group.add_argument("--encoding", help="of a text file, such as cp1250")
+    group.add_argument("--separator", help="between a text file's cells")
+    group.add_argument("--header_row", type=int, help="the line that names the columns, counted from 1")
+    group.add_argument("--sheet", help="the name of a workbook's sheet")
+    group.add_argument("--decimal", help="the decimal mark, a point or a comma")
+    group.add_argument(
+        "--day_first", type=lambda text: _TRUTHS.get(text.lower(), text), help="true if 01/02/2024 is in February"
+    )
+    options = parser.parse_args(arguments)
+    return options, {field.name: getattr(options, field.name) for field in fields(Dialect)}
 
 
 def _adapt(arguments: list[str]) -> None:
@@ -22,11 +42,11 @@ def _adapt(arguments: list[str]) -> None:
     parser.add_argument("rows", metavar="ROWS", help="the task's labelled rows")
     parser.add_argument("--unlabelled", metavar="ROWS", help="more of its rows, with their group but no label")
     parser.add_argument("--out", metavar="DIR", required=True, help="the folder for the model")
-    options = parser.parse_args(arguments)
+    options, dialect = _parse(parser, arguments)
 
     from lightning_fairmeta.methods.catalogue import load_method
 
-    load_method(options.checkpoint).adapt(options.rows, options.unlabelled).save(options.out)
+    load_method(options.checkpoint).adapt(options.rows, options.unlabelled, **dialect).save(options.out)
     print(f"Saved. Predict with:\n  fairmeta predict {options.out} ROWS --out predictions.csv")
 
 
@@ -35,7 +55,7 @@ def _predict(arguments: list[str]) -> None:
     parser.add_argument("model", metavar="DIR", help="a folder that fairmeta adapt wrote")
     parser.add_argument("rows", metavar="ROWS", type=Path, help="the rows to score")
     parser.add_argument("--out", metavar="FILE", type=Path, required=True, help="the CSV file to write")
-    options = parser.parse_args(arguments)
+    options, dialect = _parse(parser, arguments)
     if options.out.exists() and options.rows.exists() and options.out.samefile(options.rows):
         raise InputError(f"--out {options.out} would overwrite the rows. Choose another file.")
     if options.out.is_dir() or options.out.suffix.lower() in (".xlsx", ".parquet", ".tsv", ".gz", ".zip", ".json"):
@@ -45,13 +65,15 @@ def _predict(arguments: list[str]) -> None:
     rows_at_once = max(1, _CELLS_AT_ONCE // (model._schema.feature_shape or [1])[0])
     with replacing(options.out) as file:
         file.write(as_csv(pd.DataFrame(columns=["prediction", "score"])))
-        for part in read_in_parts(options.rows, rows_at_once):
+        for part in read_in_parts(options.rows, Dialect(**dialect), model._schema.columns, rows_at_once):
             with warnings.catch_warnings(record=True) as caught:
                 warnings.simplefilter("always", FairMetaWarning)
                 scores = model.predict_proba(part)
             remarks += [f"Rows {written + 1:,} to {written + len(part):,}: {one.message}" for one in caught]
             file.write(as_csv(pd.concat([model._labelled(scores), scores], axis=1), header=False))
             written += len(part)
+    if empty := facts_of(part).get("empty_rows"):
+        notify(f"{empty:,} empty rows got no prediction. Remove them before setting the two files side by side.")
     for remark in remarks[:_MOST_WARNINGS]:
         notify(remark)
     if len(remarks) > _MOST_WARNINGS:

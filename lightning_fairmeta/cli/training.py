@@ -5,29 +5,21 @@ import json
 import traceback
 import warnings
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 from pytorch_lightning import LightningModule, Trainer
-from pytorch_lightning.cli import LightningArgumentParser, LightningCLI, SaveConfigCallback
+from pytorch_lightning.cli import LightningCLI, SaveConfigCallback
 from pytorch_lightning.utilities.exceptions import MisconfigurationException
 
-from lightning_fairmeta.cli.parser import fail
+from lightning_fairmeta.cli.configured import Parser
 from lightning_fairmeta.data.module import EpisodicDataModule
+from lightning_fairmeta.data.values import as_list
 from lightning_fairmeta.errors import InputError
 from lightning_fairmeta.methods import checkpoints
 from lightning_fairmeta.methods.base import MetaLearner
 from lightning_fairmeta.methods.catalogue import methods
 
 _DEFAULT_METHOD = "DecisionPDFM"
-
-
-class Parser(LightningArgumentParser):
-    """Reports a mistake without the page of usage before it."""
-
-    def error(self, message: str, ex: Exception | None = None) -> NoReturn:
-        if not self.exit_on_error:
-            super().error(message, ex)
-        fail(message)
 
 
 class _SaveConfig(SaveConfigCallback):
@@ -77,6 +69,10 @@ class _TrainingCLI(LightningCLI):
         path = self.config[command].get("ckpt_path")
         if path is None and command != "fit":
             raise InputError(f"Give --ckpt_path: without it, {command} would score a model that was never trained.")
+        if path == "last" and (newest := self._newest_checkpoint()):
+            print(f"The last checkpoint is {newest}.")
+            path = self.config[command]["ckpt_path"] = str(newest)
+            self._arguments = [*self._arguments, f"--ckpt_path={path}"]
         if path is None or (command == "fit" and path == "last"):
             return
         self._checkpoint = checkpoints.read_file(path)
@@ -84,6 +80,15 @@ class _TrainingCLI(LightningCLI):
         if method in methods():
             model = {"class_path": f"lightning_fairmeta.{method}", "init_args": self._checkpoint["hyper_parameters"]}
             self.config = self.parser.parse_args([command, f"--model={json.dumps(model)}", *self._arguments[1:]])
+
+    def _newest_checkpoint(self) -> Path | None:
+        """Look through the earlier runs' folders. Lightning looks only in this run's, which is new and empty."""
+        trainer = self.config[self._arguments[0]]["trainer"]
+        if any(callback.get("init_args.dirpath") for callback in as_list(trainer["callbacks"])):
+            return None
+        root = Path(trainer["default_root_dir"] or ".")
+        found = [*root.glob("checkpoints/*.ckpt"), *root.glob("*/*/checkpoints/*.ckpt")]
+        return max(found, key=lambda path: path.stat().st_mtime_ns, default=None)
 
     def instantiate_classes(self) -> None:
         try:

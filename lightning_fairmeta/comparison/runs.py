@@ -80,7 +80,9 @@ def fingerprint(data: EpisodicDataModule, *settings: Any) -> str:
             data._store().gather(np.linspace(0, len(table.cells) - 1, 64, dtype=int)).features.numpy().tobytes()
         )
     names = ("tasks_per_batch", "val_tasks", "balance_classes", "min_rows", "draws", "max_scored_rows")
-    digest.update(repr([__version__, table.roles, settings, [getattr(data, name) for name in names]]).encode())
+    digest.update(
+        repr([__version__, table.roles, data._dialect, settings, [getattr(data, name) for name in names]]).encode()
+    )
     return digest.hexdigest()
 
 

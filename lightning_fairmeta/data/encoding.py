@@ -7,13 +7,17 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from lightning_fairmeta.data import limits
 from lightning_fairmeta.data.kinds import Kind, as_numbers
-from lightning_fairmeta.data.values import code_column, find_columns
+from lightning_fairmeta.data.values import code_column, find_columns, missing_beside
 from lightning_fairmeta.errors import listing, notify
 
 # Rarer values teach nothing, and storing them would put single rows' names and codes into every checkpoint.
 _LEAST_ROWS = 3
 _MISSING_KEY = ""
+# In standard deviations of the training rows.
+_FAR = 20
+_MOST_REMARKS = 10
 
 
 @dataclass(frozen=True)
@@ -45,7 +49,12 @@ class NumberColumn:
         out[:, 0] = np.where(missing, 0, (numbers - self.mean) * self.scale)
         if self.flags_missing:
             out[:, 1] = missing
-        elif missing.any():
+        if (np.abs(out[:, 0]) > _FAR).sum() > (~missing).sum() / 2:
+            return (
+                f"{self.name!r} is around {np.nanmedian(numbers):.4g}, far from its mean in training, {self.mean:.4g}; "
+                "check its unit and decimal="
+            )
+        if missing.any() and not self.flags_missing:
             return f"{self.name!r} is empty in {missing.sum():,} rows but never was in training; they get its mean"
         return None
 
@@ -70,23 +79,49 @@ class CategoryColumn:
         return len(self.keys)
 
     def write(self, column: pd.Series, out: np.ndarray) -> str | None:
-        coded = code_column(column)
+        """Write the place of each row's indicator among this column's, or -1."""
+        coded = code_column(column, missing_beside(self.keys))
         places = coded.recode(self.keys)
         if _MISSING_KEY in self.keys:
             places[coded.codes < 0] = self.keys.index(_MISSING_KEY)
-        known = np.flatnonzero(places >= 0)
-        out[known, places[known]] = 1
-        if len(known) == len(column):
+        out[:] = places
+        if places.min(initial=0) >= 0:
             return None
         unseen = coded.outside(self.keys) + [_MISSING_KEY] * bool((places[coded.codes < 0] < 0).any())
         return (
-            f"{self.name!r} holds {listing(unseen, 5)} in {len(column) - len(known):,} rows, unseen or rare "
+            f"{self.name!r} holds {listing(unseen, 5)} in {(places < 0).sum():,} rows, unseen or rare "
             "in training; they count as none of its categories"
         )
 
 
 def _column_class(kind: Kind) -> type[NumberColumn] | type[CategoryColumn]:
     return CategoryColumn if kind == "category" else NumberColumn
+
+
+@dataclass(frozen=True)
+class CompactRows:
+    """Encoded rows with one number for each category column, so that memory does not grow with the categories.
+
+    Attributes:
+        numbers: (rows, places), the values at ``number_places``.
+        categories: (rows, columns), which of a column's indicators is 1, counted from its place in ``starts``, or -1.
+    """
+
+    numbers: np.ndarray
+    number_places: np.ndarray
+    categories: np.ndarray
+    starts: np.ndarray
+    width: int
+
+    def spread(self, positions: np.ndarray) -> np.ndarray:
+        """Give some rows as the network takes them, and zeros for a negative position."""
+        features = np.zeros((len(positions), self.width), dtype=np.float32)
+        features[:, self.number_places] = self.numbers[positions]
+        for start, own in zip(self.starts, self.categories[positions].T, strict=True):
+            known = np.flatnonzero(own >= 0)
+            features[known, start + own[known]] = 1
+        features[positions < 0] = 0
+        return features
 
 
 @dataclass(frozen=True)
@@ -104,17 +139,33 @@ class Encoder:
     def width(self) -> int:
         return sum(column.width for column in self.columns)
 
-    def transform(self, table: pd.DataFrame, quiet: bool = False) -> np.ndarray:
-        """Encode rows as float32, finding each column by name. Warns of values that it has not learned."""
-        headers = find_columns(table, [column.name for column in self.columns], "the model's features")
-        features = np.zeros((len(table), self.width), dtype=np.float32)
-        start, remarks = 0, []
-        for column, header in zip(self.columns, headers, strict=True):
-            remarks.append(column.write(table[header], features[:, start : start + column.width]))
-            start += column.width
-        if any(remarks) and not quiet:
-            notify(f"Column {'. Column '.join(filter(None, remarks))}.")
-        return features
+    def headers(self, table: pd.DataFrame) -> dict[Any, Kind]:
+        """Find each column in a table by its name, and give its kind."""
+        found = find_columns(table, [column.name for column in self.columns], "the model's features")
+        return {header: column.kind for header, column in zip(found, self.columns, strict=True)}
+
+    def compact(self, table: pd.DataFrame, quiet: bool = False) -> CompactRows:
+        """Encode rows. Warns of values that it has not learned."""
+        widths = np.array([column.width for column in self.columns])
+        numeric = np.array([column.kind != "category" for column in self.columns])
+        numbers = np.zeros((len(table), widths[numeric].sum()), dtype=np.float32)
+        categories = np.zeros((len(table), (~numeric).sum()), dtype=np.int32)
+        of_numbers, of_categories = iter(np.split(numbers, widths[numeric].cumsum(), axis=1)), iter(categories.T)
+        remarks = [
+            column.write(table[header], next(of_categories if column.kind == "category" else of_numbers))
+            for column, header in zip(self.columns, self.headers(table), strict=True)
+        ]
+        if (said := list(filter(None, remarks))) and not quiet:
+            more = f" So it is with {len(said) - _MOST_REMARKS:,} more columns." if len(said) > _MOST_REMARKS else ""
+            notify(f"Column {'. Column '.join(said[:_MOST_REMARKS])}.{more}")
+        places, starts = np.flatnonzero(numeric.repeat(widths)), widths.cumsum() - widths
+        return CompactRows(numbers, places, categories, starts[~numeric], self.width)
+
+    def transform(self, table: pd.DataFrame) -> np.ndarray:
+        """Encode rows as the network takes them."""
+        advice = f"Give {limits.VALUES_AT_ONCE // self.width:,} rows at a time, or use fairmeta predict, which does."
+        limits.check_limit(len(table) * self.width, limits.VALUES_AT_ONCE, "values in the encoded rows", advice)
+        return self.compact(table).spread(np.arange(len(table)))
 
     def to_plain(self) -> list[dict[str, Any]]:
         return [asdict(column) for column in self.columns]

@@ -7,83 +7,92 @@ import numpy as np
 import pandas as pd
 from pandas.api import types
 
-from lightning_fairmeta.data.values import MISSING, code_column, normalise
+from lightning_fairmeta.data.dates import DATE, parse_dates
+from lightning_fairmeta.data.numerals import NUMERAL, parse_numbers
+from lightning_fairmeta.data.values import MAYBE_MISSING, MISSING, code_column, factorize, normalise
 from lightning_fairmeta.errors import InputError, listing
 
 Kind = Literal["number", "category", "date"]
 KINDS = ("number", "category", "date")
 
-# Among words these can be values of their own, but not among numbers.
-_NO_NUMBER = MISSING | {"none", "-", "--", ".", "missing", "unknown"}
+_NO_NUMBER = MISSING | MAYBE_MISSING
 _CODE = re.compile(r"0\d+")
-_AMOUNT = re.compile(r"[-+(\u2212]?[$€£]? ?[-+\u2212]?\d[\d.,' ]*[-%$€£)]?")
-_TIME = r"([ t]\d{1,2}:\d\d.*)?"
-_ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d" + _TIME)
-_MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
-_DATE = re.compile(
-    rf"(\d{{4}}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.](\d\d|\d{{4}})|(19|20)\d\d[-/]\d\d|\d\d?[-/](19|20)\d\d"
-    rf"|(\d\d?\.?[- ])?{_MONTH}[- ](\d\d?,? )?(\d\d|\d{{4}})),?{_TIME}"
-)
-_SAMPLE = 10_000
+_NUMBER = re.compile(rf"{NUMERAL.pattern}|[-+]?inf(inity)?")
+_WITH_WORD = re.compile(r"-?\d[\d.,]* \D\S*|\D\S{0,2} -?\d[\d.,]*[.,]\d+")
+_SAMPLE = 5000
+_HOW = {
+    "number": "Mend or empty those cells, check decimal=",
+    "date": "Write them as YYYY-MM-DD, check day_first=",
+}
 
 
 def detect_kind(column: pd.Series) -> Kind:
-    """Tell a column's kind, and refuse one that is ambiguous."""
+    """Tell a column's kind from a sample. One of numbers or dates stays that with a few stray cells, to name them."""
     if types.is_datetime64_any_dtype(column):
         return "date"
-    if isinstance(column.dtype, pd.CategoricalDtype) or types.is_bool_dtype(column):
+    if types.is_bool_dtype(column):
         return "category"
     if types.is_numeric_dtype(column):
         return "number"
-    present = column.dropna()
-    coded = code_column(present.iloc[:: max(1, len(present) // _SAMPLE)], _NO_NUMBER)
+    coded = code_column(column.sample(min(len(column), _SAMPLE), random_state=0), _NO_NUMBER)
     if not coded.keys:
-        return "number"
-    keys = pd.Series(coded.keys, dtype=object)
-    shares = np.bincount(coded.codes[coded.codes >= 0]) / (coded.codes >= 0).sum()
+        coded = code_column(column, _NO_NUMBER)
+    sizes = np.bincount(coded.codes[coded.codes >= 0])
 
     def share_like(pattern: re.Pattern[str]) -> float:
-        return float(shares[[pattern.fullmatch(key) is not None for key in coded.keys]].sum())
+        return sizes[[pattern.fullmatch(key) is not None for key in coded.keys]].sum() / max(1, sizes.sum())
 
-    if share_like(_ISO_DATE) > 0.9:
+    if share_like(DATE) > 0.5:
         return "date"
-    if share_like(_DATE) > 0.5:
-        raise InputError(
-            f"Column {column.name!r} holds dates such as {listing(coded.names, 2)}. Write them as YYYY-MM-DD to use "
-            f"them as days, leave them out with drop=, or give kinds={{{column.name!r}: 'category'}}."
-        )
-    numeric = pd.to_numeric(keys, errors="coerce").notna().to_numpy()
-    if share_like(_CODE) > 0:
+    if isinstance(column.dtype, pd.CategoricalDtype) or share_like(_CODE) > 0:
         return "category"
-    # A column of numbers with a few stray words counts as numbers, so that reading it names those words.
-    mostly_numbers = shares[numeric].sum() > 0.5 and numeric.sum() > 10
-    return "number" if numeric.all() or mostly_numbers or share_like(_AMOUNT) > 0.9 else "category"
+    if not coded.keys:
+        return "category" if len(code_column(column).keys) > 1 else "number"
+    numbers, varied = share_like(_NUMBER), len(coded.keys) > 10
+    with_units = len(coded.keys) > 30 and share_like(_WITH_WORD) > 0.9
+    return "number" if numbers > (0.5 if varied else 0.9) or with_units else "category"
+
+
+def typed(column: pd.Series, kind: Kind) -> pd.Series:
+    """Give a column of numbers or dates that type. Refuses a cell that is neither such a value nor missing."""
+    if kind == "category" or (types.is_numeric_dtype if kind == "number" else types.is_datetime64_any_dtype)(column):
+        return column
+    codes, spellings = factorize(column)
+    cells = pd.Series(spellings)
+    parsed = _numbers(cells, column) if kind == "number" else parse_dates(_texts(cells), column)
+    if wrong := [cell for cell in cells[parsed.isna()].iloc[:1000] if normalise(cell) not in _NO_NUMBER]:
+        raise InputError(
+            f"Column {column.name!r} holds {kind}s, but also {listing(wrong, 3)}, first at index "
+            f"{listing(column.index[(column == wrong[0]).to_numpy(dtype=bool, na_value=False)][:1])}. {_HOW[kind]}, "
+            f"or train with kinds={{{column.name!r}: 'category'}} or with the column in drop=."
+        )
+    return pd.Series(parsed.array.take(codes, allow_fill=True), column.index, name=column.name)
+
+
+def _texts(cells: pd.Series) -> pd.Series:
+    return (cells.astype("int64") if types.is_float_dtype(cells) else cells).astype("string")
+
+
+def _numbers(cells: pd.Series, column: pd.Series) -> pd.Series:
+    if isinstance(cells.dtype, pd.StringDtype):
+        return pd.Series(parse_numbers(cells, column))
+    # A workbook's number is a number, whichever decimal mark its texts have.
+    cells = cells.astype(object)
+    is_text = np.array([isinstance(cell, str) for cell in cells], dtype=bool)
+    numbers = pd.to_numeric(cells.mask(is_text), errors="coerce").astype(float)
+    numbers[is_text] = parse_numbers(cells[is_text].astype("string"), column)
+    return numbers
 
 
 def as_numbers(column: pd.Series, kind: Kind) -> np.ndarray:
     """Give a column as floats, NaN where missing. A date counts the days since 1970."""
-    if kind == "number" and types.is_numeric_dtype(column):
-        numbers = column.to_numpy(dtype=float, na_value=np.nan)
-    else:
-        codes, spellings = pd.factorize(column)
-        values = pd.Series(np.asarray(spellings, dtype=object), dtype=object)
-        parsed = _parse(values, kind)
-        if wrong := [value for value in values[np.isnan(parsed)] if normalise(value) not in _NO_NUMBER]:
-            raise InputError(
-                f"Column {column.name!r} holds {kind}s, but also {listing(wrong, 3)}. Mend or empty those cells, "
-                f"or train with kinds={{{column.name!r}: 'category'}} or with the column in drop=."
-            )
-        numbers = np.append(parsed, np.nan)[codes]
+    column = typed(column, kind)
+    if kind == "date":
+        column = (pd.to_datetime(column, utc=True) - pd.Timestamp(0, unit="s", tz="UTC")) / pd.Timedelta(days=1)
+    numbers = column.to_numpy(dtype=float, na_value=np.nan)
     if (endless := np.abs(numbers) > 1e150).any():
         raise InputError(
             f"Column {column.name!r} holds {numbers[endless][0]}, for one at index "
             f"{listing(column.index[endless][:1])}. Mend or empty such cells."
         )
     return numbers
-
-
-def _parse(values: pd.Series, kind: Kind) -> np.ndarray:
-    if kind == "number":
-        return pd.to_numeric(values, errors="coerce").to_numpy(dtype=float, na_value=np.nan)
-    moments = pd.to_datetime(values.astype(str).str.strip(), format="ISO8601", errors="coerce", utc=True)
-    return ((moments - pd.Timestamp(0, tz="UTC")) / pd.Timedelta(days=1)).to_numpy(dtype=float, na_value=np.nan)

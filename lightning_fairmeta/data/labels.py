@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from lightning_fairmeta.data.reading import FROM_TEXT
-from lightning_fairmeta.data.values import as_list, code_column, normalise
+from lightning_fairmeta.data.dialect import facts_of
+from lightning_fairmeta.data.values import as_list, code_column, missing_beside, normalise
 from lightning_fairmeta.errors import InputError, listing
 
 # The command line and YAML turn "yes" into True, and a file's True is the text "true".
@@ -65,12 +65,13 @@ class Labels:
         if not others:
             raise InputError(f"{found}, so every row is positive. A classifier needs rows of both classes.")
         names = [coded.names[coded.keys.index(key)] for key in others + favourable]
-        names = _typed(names) if column.attrs.get(FROM_TEXT) else names
+        names = _typed(names) if "header_row" in facts_of(column) else names
         return cls(str(name), others, favourable, names if len(names) == 2 else [0, 1])
 
     def transform(self, column: pd.Series) -> np.ndarray:
         """Give 1, 0, or -1 where the label is missing. Refuses a value that is in neither class."""
-        coded, known = code_column(column), self.negative + self.positive
+        known = self.negative + self.positive
+        coded = code_column(column, missing_beside(known))
         matches = [_match(key, known) for key in coded.keys]
         if unknown := [name for name, match in zip(coded.names, matches, strict=True) if not match]:
             raise InputError(

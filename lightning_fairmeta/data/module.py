@@ -4,13 +4,14 @@ import copy
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
 import torch
 
 from lightning_fairmeta.data.description import describe_tasks, notify_thin_tasks
+from lightning_fairmeta.data.dialect import Dialect
 from lightning_fairmeta.data.kinds import Kind
 from lightning_fairmeta.data.loaders import EvaluationLoader, TrainingLoader
 from lightning_fairmeta.data.sampling import Draw, EvaluationSampler, TaskIndex, TrainingSampler
@@ -57,6 +58,12 @@ class EpisodicDataModule(LightningDataModule):
         unlabelled: The share of a held-out task's other rows that a method may use without labels. They are not scored.
         draws: Supports drawn for each held-out task. By default 5, and fewer where there are many tasks.
         max_scored_rows: The most rows scored in one draw.
+        encoding: Of a text file, such as cp1250. This and the next five settle what the table leaves open.
+        separator: Between a text file's cells.
+        header_row: The line that names the columns, counted from 1.
+        sheet: The name of a workbook's sheet.
+        decimal: The decimal mark, a point or a comma.
+        day_first: Whether 01/02/2024 is the first of February.
     """
 
     def __init__(
@@ -80,6 +87,12 @@ class EpisodicDataModule(LightningDataModule):
         unlabelled: float = 0.0,
         draws: int | None = None,
         max_scored_rows: int = 1500,
+        encoding: str | None = None,
+        separator: str | None = None,
+        header_row: int | None = None,
+        sheet: str | None = None,
+        decimal: Literal[".", ","] | None = None,
+        day_first: bool | None = None,
     ) -> None:
         super().__init__()
         check_counts(1, shots=shots, tasks_per_batch=tasks_per_batch, steps_per_epoch=steps_per_epoch)
@@ -92,6 +105,7 @@ class EpisodicDataModule(LightningDataModule):
         check_held_out("val_tasks", val_tasks)
         check_held_out("test_tasks", test_tasks)
         self._source, self._dataset = table, None
+        self._dialect = Dialect(encoding, separator, header_row, sheet, decimal, day_first)
         self._roles = Roles(as_list(task), target, positive, as_list(sensitive), as_list(drop), kinds or {})
         self.shots, self.tasks_per_batch, self.steps_per_epoch = int(shots), int(tasks_per_batch), int(steps_per_epoch)
         self.val_tasks, self.test_tasks, self.seed = val_tasks, test_tasks, int(seed)
@@ -133,7 +147,7 @@ class EpisodicDataModule(LightningDataModule):
 
     @cached_property
     def _table(self) -> TaskTable:
-        return TaskTable(self._source, self._roles, self._dataset)
+        return TaskTable(self._source, self._roles, self._dialect, self._dataset)
 
     @cached_property
     def _index(self) -> TaskIndex:

@@ -33,6 +33,12 @@ class Schema:
     def num_groups(self) -> int:
         return len(self.group_keys)
 
+    @property
+    def columns(self) -> list[str]:
+        """The names of the features, the label and the protected columns."""
+        features = [column.name for column in self.encoder.columns] if self.encoder else []
+        return [*features, *([self.labels.column] if self.labels else []), *self.sensitive]
+
     def to_plain(self) -> dict[str, Any]:
         """Give the schema in JSON's types."""
         return asdict(self) | {"encoder": self.encoder.to_plain() if self.encoder else None}

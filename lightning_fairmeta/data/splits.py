@@ -14,7 +14,7 @@ SPLITS = ("train", "val", "test")
 LEFT_OUT = "left out"
 HeldOut = float | Sequence[Any]
 
-_ROWS_TO_JUDGE = 30
+ROWS_TO_JUDGE = 30
 
 
 def check_held_out(name: str, value: HeldOut) -> None:
@@ -34,7 +34,7 @@ def is_mixed(counts: np.ndarray) -> np.ndarray:
 
 def can_be_judged(counts: np.ndarray) -> np.ndarray:
     """Say which tasks are large and mixed enough to show a gap."""
-    return (counts.sum((1, 2)) >= _ROWS_TO_JUDGE) & is_mixed(counts)
+    return (counts.sum((1, 2)) >= ROWS_TO_JUDGE) & is_mixed(counts)
 
 
 def split_tasks(table: TaskTable, val_tasks: HeldOut, test_tasks: HeldOut, min_rows: int, seed: int) -> np.ndarray:

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_fairmeta.data.encoding import CompactRows
 from lightning_fairmeta.data.schema import Schema
 from lightning_fairmeta.data.values import Coded
 from lightning_fairmeta.errors import InputError
@@ -15,6 +16,8 @@ from lightning_fairmeta.functional.episodes import Rows
 
 PADDING = -1
 """The position that stands for no row."""
+# A larger table stays compact, and each batch is spread out when it is gathered.
+_MOST_SPREAD_VALUES = 2**27
 
 
 class DatasetFeatures:
@@ -58,9 +61,9 @@ class DatasetFeatures:
 
 @dataclass(frozen=True)
 class RowStore:
-    """Every usable row. ``targets`` and ``groups`` end in one more, of zeros, and so does a table of ``features``."""
+    """Every usable row. ``targets`` and ``groups`` end in one more, of zeros, and so does a tensor of ``features``."""
 
-    features: Tensor | DatasetFeatures
+    features: Tensor | CompactRows | DatasetFeatures
     targets: Tensor
     groups: Tensor
     schema: Schema
@@ -69,14 +72,14 @@ class RowStore:
 
     @classmethod
     def build(
-        cls, features: np.ndarray | DatasetFeatures, targets: np.ndarray, groups: Coded, schema: Schema
+        cls, features: CompactRows | DatasetFeatures, targets: np.ndarray, groups: Coded, schema: Schema
     ) -> "RowStore":
         """Take over the arrays, and append the row that `PADDING` points at."""
-        if isinstance(features, np.ndarray):
-            # In place, since a copy would double the memory of the largest array that we hold.
-            features.resize((len(features) + 1, features.shape[1]), refcheck=False)
+        held: Tensor | CompactRows | DatasetFeatures = features
+        if isinstance(features, CompactRows) and len(targets) * features.width <= _MOST_SPREAD_VALUES:
+            held = torch.from_numpy(features.spread(np.append(np.arange(len(targets)), PADDING)))
         return cls(
-            torch.from_numpy(features) if isinstance(features, np.ndarray) else features,
+            held,
             torch.from_numpy(np.append(targets, 0)).float(),
             torch.from_numpy(np.append(groups.recode(schema.group_keys), 0)).long(),
             schema,
@@ -86,10 +89,12 @@ class RowStore:
     @property
     def row_size(self) -> int:
         """The number of values in one row's features."""
-        return self.features.shape[1] if isinstance(self.features, Tensor) else self.features.shape.numel()
+        if isinstance(self.features, DatasetFeatures):
+            return self.features.shape.numel()
+        return self.features.shape[1] if isinstance(self.features, Tensor) else self.features.width
 
     def to(self, device: torch.device) -> "RowStore":
-        """Make a table resident on a device. A data set stays where it is."""
+        """Make a table resident on a device. A data set or a compact table stays where it is."""
         if not isinstance(self.features, Tensor):
             return self
         moved = {name: getattr(self, name).to(device) for name in ("features", "targets", "groups")}
@@ -103,6 +108,8 @@ class RowStore:
         mask = places != PADDING
         if isinstance(self.features, Tensor):
             features = self.features.index_select(0, (places % len(self.features)).view(-1))
+        elif isinstance(self.features, CompactRows):
+            features = torch.from_numpy(self.features.spread(positions.ravel()))
         else:
             features = self.features.gather(places.view(-1))
         return Rows(features.unflatten(0, places.shape), self.targets[places], self.groups[places], mask)

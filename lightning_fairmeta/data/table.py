@@ -9,19 +9,21 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from lightning_fairmeta.data.encoding import Encoder
-from lightning_fairmeta.data.kinds import KINDS, Kind, detect_kind
+from lightning_fairmeta.data import limits
+from lightning_fairmeta.data.dialect import Dialect
+from lightning_fairmeta.data.encoding import CompactRows, Encoder
+from lightning_fairmeta.data.files.reading import TableLike, read_table
+from lightning_fairmeta.data.kinds import KINDS, Kind, detect_kind, typed
 from lightning_fairmeta.data.labels import Labels
-from lightning_fairmeta.data.leaks import notify_copies_of_label
-from lightning_fairmeta.data.reading import TableLike, read_table
 from lightning_fairmeta.data.schema import Schema
 from lightning_fairmeta.data.store import DatasetFeatures, RowStore
-from lightning_fairmeta.data.values import MISSING, code_columns, find_columns, normalise
+from lightning_fairmeta.data.suspects import unfit_features
+from lightning_fairmeta.data.values import MAYBE_MISSING, MISSING, Coded, as_list, code_columns, find_columns, normalise
 from lightning_fairmeta.datasets import BUILT_IN, BuiltIn
 from lightning_fairmeta.errors import InputError, check_choice, listing, notify
 
 # NA is also Namibia, North America and any number of sites.
-_NO_TASK = MISSING - {"na"}
+NO_TASK = MISSING - {"na"}
 
 
 @dataclass(frozen=True)
@@ -62,9 +64,10 @@ class TaskTable:
         incomplete: For each task, how many of its rows lack a label or a group.
     """
 
-    def __init__(self, table: TableLike, roles: Roles, dataset: Any = None) -> None:
+    def __init__(self, table: TableLike, roles: Roles, dialect: Dialect, dataset: Any = None) -> None:
         built_in = built_in_named(table)
-        frame = built_in.load() if built_in else read_table(table)
+        named = [*roles.task, *as_list(roles.target), *roles.sensitive, *roles.drop]
+        frame = built_in.load() if built_in else read_table(table, dialect, named)
         roles = roles.completed_by(built_in) if built_in else roles
         self.roles = roles = _resolve(frame, roles)
         # The gaps and rare values of a built-in set are documented, and nothing that its user could mend.
@@ -73,15 +76,17 @@ class TaskTable:
         if frame.empty:
             raise InputError("The table has no rows.")
 
-        tasks = code_columns(frame, roles.task, _NO_TASK)
-        groups = code_columns(frame, roles.sensitive)
+        tasks = _code(frame, roles.task, NO_TASK, limits.TASKS, "tasks", "Check that task= names no identifier.")
+        advice = "Join rare groups, or cut a number such as age into bands."
+        groups = _code(frame, roles.sensitive, MISSING, limits.GROUPS, "groups", advice)
+        limits.check_distinct(frame, [roles.target], limits.CATEGORIES, "labels", "A label is binary; check target=.")
         self.labels = Labels.fit(frame[roles.target], roles.positive)
         targets = self.labels.transform(frame[roles.target])
         columns = [(roles.task, tasks.codes), ([roles.target], targets), (roles.sensitive, groups.codes)]
         usable = np.logical_and.reduce([codes >= 0 for _, codes in columns])
         for names, codes in columns:
             if (codes < 0).any() and not self.quiet:
-                notify_left_out(frame.index[codes < 0], names)
+                notify_left_out(frame.index[codes < 0], names, frame[list(names)][codes < 0])
 
         self.rows_read, self.positions = len(frame), np.flatnonzero(usable)
         self.frame = frame if usable.all() else frame.iloc[self.positions]
@@ -93,6 +98,9 @@ class TaskTable:
                 f"The protected column {listing(roles.sensitive)} holds only one group: "
                 f"{listing(self.groups.names) or 'none'}. Fairness compares two or more; check sensitive=."
             )
+        if vague := [name for name in self.groups.names if MAYBE_MISSING.intersection(normalise(name).split(" / "))]:
+            notify(f"{listing(vague)} counts as a group of {listing(roles.sensitive)}. Empty it if it means missing.")
+        self._typed: dict[tuple[Any, Kind], pd.Series] = {}
 
     @cached_property
     def counts(self) -> np.ndarray:
@@ -114,7 +122,17 @@ class TaskTable:
         kinds = {name: roles.kinds.get(name) or detect_kind(self.frame[name]) for name in names}
         if dates := [name for name, kind in kinds.items() if kind == "date" and name not in roles.kinds]:
             notify(f"The dates in {listing(dates)} count as a number of days. Leave them out with drop= if unwanted.")
+        categories = [name for name, kind in kinds.items() if kind == "category"]
+        advice = "If it is an identifier or free text, leave it out with drop=. Or join its rare values."
+        limits.check_distinct(self.frame, categories, limits.CATEGORIES, "categories", advice)
         return kinds
+
+    def features(self, kinds: Mapping[Any, Kind]) -> pd.DataFrame:
+        """Give some columns in the types of their kinds. Each is parsed whole, since any cell may show how."""
+        for name, kind in kinds.items():
+            if (name, kind) not in self._typed:
+                self._typed[name, kind] = typed(self.frame[name], kind).reset_index(drop=True)
+        return pd.DataFrame({name: self._typed[name, kind] for name, kind in kinds.items()}, copy=False)
 
     def hashes(self, tasks: Iterable[int]) -> dict[str, Any]:
         """Map the hash by which a model remembers each of some tasks to the task's name."""
@@ -124,27 +142,31 @@ class TaskTable:
         """Describe the table, learning the encoder from the given rows alone."""
         encoder = None
         if self.dataset is None:
-            encoder = Encoder.fit(self.frame, self.kinds, rows)
+            encoder = Encoder.fit(self.features(self.kinds), self.kinds, rows)
             if not encoder.width:
                 raise InputError(
                     f"No feature is left: the table's columns are {listing(self.frame.columns)}. "
                     "Add columns that describe each row, or shorten drop=."
                 )
+            advice = "Each category counts as one. Leave out the columns with the most categories, with drop=."
+            limits.check_limit(encoder.width, limits.ENCODED_COLUMNS, "encoded columns", advice)
+            for remark in unfit_features(self.features(self.kinds), self.kinds, self.targets, rows):
+                notify(remark)
         shape = [encoder.width] if encoder else list(DatasetFeatures(self.dataset, self.positions).shape)
         sensitive = [str(name) for name in self.roles.sensitive]
-        if encoder:
-            notify_copies_of_label(self.frame, self.kinds, self.targets, rows)
         return Schema(shape, self.groups.keys, self.groups.names, sensitive, self.labels, encoder)
 
     def encode(self, schema: Schema) -> RowStore:
         """Encode every row as a model with that schema expects it."""
         self._check_fits(schema)
-        if self.dataset is not None:
-            features: np.ndarray | DatasetFeatures = DatasetFeatures(self.dataset, self.positions)
-        else:
-            assert schema.encoder
-            features = schema.encoder.transform(self.frame, self.quiet)
-        return RowStore.build(features, self.targets, self.groups, schema)
+        if schema.encoder is None:
+            return RowStore.build(DatasetFeatures(self.dataset, self.positions), self.targets, self.groups, schema)
+        return RowStore.build(self.compact(schema), self.targets, self.groups, schema)
+
+    def compact(self, schema: Schema) -> CompactRows:
+        """Encode the features of a table."""
+        assert schema.encoder
+        return schema.encoder.compact(self.features(schema.encoder.headers(self.frame)), self.quiet)
 
     def _check_fits(self, schema: Schema) -> None:
         if (schema.encoder is None) != (self.dataset is not None):
@@ -167,11 +189,23 @@ class TaskTable:
             )
 
 
-def notify_left_out(index: pd.Index, columns: Sequence[Any]) -> None:
-    """Count and name the rows that lack a value which they need."""
+def _code(
+    frame: pd.DataFrame, names: Sequence[Any], missing: frozenset[str], limit: int, what: str, advice: str
+) -> Coded:
+    limits.check_distinct(frame, names, limit, what, advice)
+    coded = code_columns(frame, names, missing)
+    limits.check_limit(len(coded.keys), limit, f"{what} in {listing(names)}", advice)
+    return coded
+
+
+def notify_left_out(index: pd.Index, columns: Sequence[Any], cells: pd.DataFrame | None = None) -> None:
+    """Count and name the rows that lack a value which they need. ``cells`` are what they hold instead."""
+    held = [] if cells is None else pd.unique(cells.to_numpy(dtype=object).ravel())
+    spelled = [cell for cell in held if isinstance(cell, str) and normalise(cell) and normalise(cell) in MISSING]
     notify(
         f"{len(index):,} rows have no value in {listing(columns)} and are left out: "
         f"those at index {listing(index[:1000], 5) if len(index) <= 1000 else listing(index[:5]) + ' and more'}."
+        + (f" {listing(spelled)} counts as missing; rename it if it is a value." if spelled else "")
     )
 
 

@@ -11,21 +11,30 @@ import pandas as pd
 
 from lightning_fairmeta.errors import InputError, listing
 
-MISSING = frozenset({"", "?", "na", "n/a", "n.a.", "nan", "null", "#n/a", "<na>", "nat", "\\n"})
-_WHOLE_WITH_DECIMALS = re.compile(r"(-?\d+)\.0*")
+MISSING = frozenset(
+    {"", "?", "-", "--", ".", "..", "na", "n/a", "n.a.", "nan", "-nan", "null", "#n/a", "#na", "<na>", "nat", "\\n"}
+    | {"(null)", "<null>", "(blank)", "#null!"}
+)
+MAYBE_MISSING = frozenset({"none", "nil", "missing", "unknown", "not available", "not applicable"})
+"""Missing among numbers and dates, but values of their own among words."""
+_WHOLE_WITH_DECIMALS = re.compile(r"(-?\d+)(\.0*|,00?)")
+# Dashes and apostrophes as a word processor sets them, and characters that cannot be seen.
+_TYPOGRAPHY = str.maketrans("\u2010\u2013\u2014\u2212\u2018\u2019", "----''", "\u00ad\u200b\u200e\u200f\u2060\ufeff")
 _JOINT = "\x1f"
 
 
-def normalise(value: Any) -> str:
-    """Give the text by which a value is compared: letter case, spacing and a trailing ``.0`` do not count.
+def normalise(value: Any, trim_zeros: bool = True) -> str:
+    """Give the text by which a value is compared: letter case, spacing, typography and a trailing ``.0`` do not count.
 
-    >>> normalise(" YES "), normalise(1.0), normalise("1.0"), normalise("007")
+    >>> normalise(" YES "), normalise(1.0), normalise("1,0"), normalise("007")
     ('yes', '1', '1', '007')
     """
     if isinstance(value, float | np.floating) and float(value).is_integer():
         return str(int(value))
-    text = " ".join(unicodedata.normalize("NFC", str(value)).split()).casefold()
-    whole = _WHOLE_WITH_DECIMALS.fullmatch(text)
+    text = str(value)
+    text = text if text.isascii() else unicodedata.normalize("NFKC", text).translate(_TYPOGRAPHY)
+    text = " ".join(text.split()).casefold()
+    whole = trim_zeros and _WHOLE_WITH_DECIMALS.fullmatch(text)
     return whole[1] if whole else text
 
 
@@ -68,17 +77,27 @@ class Coded(NamedTuple):
         return Coded(codes, [self.keys[code] for code in used], [self.names[code] for code in used])
 
 
-def code_column(column: pd.Series, missing: Collection[str] = MISSING) -> Coded:
-    """Code a column. Each value is named as it was first spelled."""
+def factorize(column: pd.Series) -> tuple[np.ndarray, pd.Index]:
+    """Give codes, -1 where a cell is null, into a column's distinct cells."""
     try:
-        codes, spellings = pd.factorize(column)
-    except TypeError as error:
+        return pd.factorize(column)
+    except (TypeError, NotImplementedError) as error:
         raise InputError(
             f"Column {column.name!r} holds lists or other containers. Give one value a cell, or put it in drop=."
         ) from error
-    keys = [normalise(spelling) for spelling in spellings]
-    first = dict(zip(keys[::-1], list(spellings)[::-1], strict=True))
-    kept = sorted(key for key in first if key not in missing)
+
+
+def missing_beside(keys: Iterable[str]) -> frozenset[str]:
+    """Give the spellings of missing in a column that is known to have these values."""
+    return MISSING - {part for key in keys for part in key.split(_JOINT) if part}
+
+
+def code_column(column: pd.Series, missing: Collection[str] = MISSING) -> Coded:
+    """Code a column. Each value is named as it was first spelled."""
+    codes, spellings = factorize(column)
+    keys = [normalise(spelling) for spelling in spellings.tolist()]
+    first = dict(zip(keys[::-1], spellings.tolist()[::-1], strict=True))
+    kept = sorted(key for key in first if key not in missing or (key == "-" and "+" in first))
     return Coded(Coded(codes, keys, []).recode(kept), kept, [plain(first[key]) for key in kept])
 
 

@@ -3,12 +3,13 @@
 import hashlib
 import io
 import os
-import tempfile
+import zlib
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import IO
 from zipfile import BadZipFile, ZipFile
 
+from lightning_fairmeta.atomic import replacing
 from lightning_fairmeta.errors import InputError
 
 FOLDER_VARIABLE = "FAIRMETA_DATA"
@@ -39,7 +40,7 @@ class RemoteFile:
         if not cached.is_file() or _checksum(cached.read_bytes()) != self.sha256:
             try:
                 self._download(cached)
-            except (OSError, BadZipFile, ValueError) as error:
+            except (OSError, BadZipFile, ValueError, EOFError, zlib.error) as error:
                 raise InputError(
                     f"Could not download {self.name} ({error}). Take it out of {self.url} and put it in "
                     f"{folder or cached.parent}, or in any folder that the variable {FOLDER_VARIABLE} names."
@@ -49,24 +50,22 @@ class RemoteFile:
     def _download(self, destination: Path) -> None:
         import pooch
 
-        destination.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=destination.parent) as scratch:
-            archive, unpacked = Path(scratch, "archive.zip"), Path(scratch, self.name)
-            pooch.HTTPDownloader(progressbar=True, timeout=30)(self.url, str(archive), None)
-            content = _extract(archive, self.name)
-            if content is None:
-                raise ValueError("the archive does not hold it")
-            if _checksum(content) != self.sha256:
-                raise ValueError("its checksum is wrong")
-            unpacked.write_bytes(content)
-            unpacked.replace(destination)
+        archive = io.BytesIO()
+        pooch.HTTPDownloader(progressbar=True, timeout=30)(self.url, archive, None)
+        content = _extract(archive, self.name)
+        if content is None:
+            raise ValueError("the archive does not hold it")
+        if _checksum(content) != self.sha256:
+            raise ValueError("its checksum is wrong")
+        with replacing(destination) as file:
+            file.write(content)
 
 
 def _checksum(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()
 
 
-def _extract(archive: Path | IO[bytes], name: str) -> bytes | None:
+def _extract(archive: IO[bytes], name: str) -> bytes | None:
     with ZipFile(archive) as opened:
         for member in map(PurePosixPath, opened.namelist()):
             if member.name == name:

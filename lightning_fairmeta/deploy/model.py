@@ -4,13 +4,15 @@ import copy
 from dataclasses import asdict
 from os import PathLike
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor, nn
 
-from lightning_fairmeta.data.reading import TableLike
+from lightning_fairmeta.data.dialect import Dialect
+from lightning_fairmeta.data.files.reading import TableLike
 from lightning_fairmeta.data.schema import Schema
 from lightning_fairmeta.data.table import notify_left_out
 from lightning_fairmeta.deploy.blueprint import Blueprint
@@ -33,6 +35,7 @@ class AdaptedModel:
 
     Rows are a DataFrame or a path. They need neither the label nor the task, nor the protected column unless the
     method was group-aware. For data that is no table they are a tensor of (rows, ...), or `Rows`.
+    ``dialect`` takes the options of `EpisodicDataModule` that settle an ambiguous file, such as ``decimal=","``.
     """
 
     def __init__(self, network: nn.Module, blueprint: Blueprint, schema: Schema, used_rows: Tensor) -> None:
@@ -41,22 +44,24 @@ class AdaptedModel:
     def __repr__(self) -> str:
         return f"<AdaptedModel: {self._blueprint.method} adapted on {len(self._used_rows):,} rows>"
 
-    def predict(self, rows: TableLike | Rows | Tensor) -> pd.Series:
+    def predict(self, rows: TableLike | Rows | Tensor, **dialect: Any) -> pd.Series:
         """Give each row's decision as the table's own label, or as 0 and 1 where several values made up a class."""
-        return self._labelled(self.predict_proba(rows))
+        return self._labelled(self.predict_proba(rows, **dialect))
 
     def _labelled(self, scores: pd.Series) -> pd.Series:
         values = pd.Series(self._schema.labels.values if self._schema.labels else [0, 1], name="prediction")
         return values.take((scores > 0.5).to_numpy(dtype=int)).set_axis(scores.index)
 
-    def predict_proba(self, rows: TableLike | Rows | Tensor) -> pd.Series:
+    def predict_proba(self, rows: TableLike | Rows | Tensor, **dialect: Any) -> pd.Series:
         """Give each row's score from 0 to 1. The decision is positive exactly where it is above .5."""
-        people = read_people(self._schema, rows, labels=False, groups=self._blueprint.group_aware)
+        people = read_people(self._schema, rows, Dialect(**dialect), labels=False, groups=self._blueprint.group_aware)
         return pd.Series(as_scores(self._logits(people)).numpy(), index=people.index, name="score")
 
-    def encode(self, rows: TableLike | Rows | Tensor) -> Tensor:
+    def encode(self, rows: TableLike | Rows | Tensor, **dialect: Any) -> Tensor:
         """Give rows as the input of the module from `export`."""
-        return self._inputs(read_people(self._schema, rows, labels=False, groups=self._blueprint.group_aware))
+        return self._inputs(
+            read_people(self._schema, rows, Dialect(**dialect), labels=False, groups=self._blueprint.group_aware)
+        )
 
     def export(self) -> nn.Module:
         """Give a copy of the whole classifier as a plain module, from `encode`'s tensor to logits."""
@@ -92,7 +97,12 @@ class AdaptedModel:
         return logits
 
     def evaluate(
-        self, rows: TableLike | Rows, max_gap: float = 0.1, confidence: float = 0.95, criterion: Criterion | None = None
+        self,
+        rows: TableLike | Rows,
+        max_gap: float = 0.1,
+        confidence: float = 0.95,
+        criterion: Criterion | None = None,
+        **dialect: Any,
     ) -> Evidence:
         """Judge whether the gap is within ``max_gap``, on labelled rows that the model did not adapt on.
 
@@ -108,7 +118,7 @@ class AdaptedModel:
             raise InputError(
                 f"max_gap={max_gap} and confidence={confidence} must be shares below 1, such as 0.1 and 0.95."
             )
-        people = read_people(self._schema, rows, labels=True, groups=True)
+        people = read_people(self._schema, rows, Dialect(**dialect), labels=True, groups=True)
         label = [self._schema.labels.column] if self._schema.labels else []
         for lacking, columns in ((people.targets.isnan(), label), (people.groups < 0, self._schema.sensitive)):
             if lacking.any():

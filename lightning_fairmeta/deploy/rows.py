@@ -8,10 +8,12 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from lightning_fairmeta.data.reading import TableLike, read_table
+from lightning_fairmeta.data import limits
+from lightning_fairmeta.data.dialect import Dialect
+from lightning_fairmeta.data.files.reading import TableLike, read_table
 from lightning_fairmeta.data.schema import Schema
 from lightning_fairmeta.data.table import notify_left_out
-from lightning_fairmeta.data.values import code_columns, find_columns
+from lightning_fairmeta.data.values import code_columns, find_columns, missing_beside
 from lightning_fairmeta.deploy.overlap import fingerprint
 from lightning_fairmeta.errors import InputError, listing, notify
 from lightning_fairmeta.functional.episodes import Rows, check_rows
@@ -41,20 +43,24 @@ class People(NamedTuple):
         )
 
 
-def read_people(schema: Schema, rows: TableLike | Rows | Tensor, *, labels: bool, groups: bool) -> People:
+def read_people(
+    schema: Schema, rows: TableLike | Rows | Tensor, dialect: Dialect, *, labels: bool, groups: bool
+) -> People:
     """Encode rows, with their labels and groups where asked."""
     if isinstance(rows, Rows | Tensor):
         return _from_tensors(schema, rows, labels, groups)
     if schema.encoder is None or schema.labels is None:
         raise InputError("This model was not fitted on a table. Give it Rows, or a tensor to predict.")
-    frame = read_table(rows)
+    frame = read_table(rows, dialect, schema.columns)
     features = torch.from_numpy(schema.encoder.transform(frame))
     targets, codes, names = np.full(len(frame), -1), np.full(len(frame), -1), list(schema.group_names)
     if labels:
         (column,) = find_columns(frame, [schema.labels.column], "the label")
         targets = schema.labels.transform(frame[column])
     if groups:
-        coded = code_columns(frame, find_columns(frame, schema.sensitive, "the protected group"))
+        protected = find_columns(frame, schema.sensitive, "the protected group")
+        limits.check_distinct(frame, protected, 2 * limits.GROUPS, "groups", "Write the groups as in training.")
+        coded = code_columns(frame, protected, missing_beside(schema.group_keys))
         codes = coded.recode([*schema.group_keys, *(key for key in coded.keys if key not in schema.group_keys)])
         names += coded.outside(schema.group_keys)
     known = torch.from_numpy(np.where(targets < 0, np.nan, targets)).float()
@@ -102,13 +108,15 @@ class NewTask:
     others: People
 
     @classmethod
-    def read(cls, schema: Schema, rows: TableLike | Rows | None, unlabelled: TableLike | Rows | None) -> "NewTask":
+    def read(
+        cls, schema: Schema, rows: TableLike | Rows | None, unlabelled: TableLike | Rows | None, dialect: Dialect
+    ) -> "NewTask":
         """Read both tables. A row of the first that lacks its label joins the second."""
         parts = []
         for table, labels in ((rows, True), (unlabelled, False)):
             if table is None or (isinstance(table, pd.DataFrame) and table.empty):
                 continue
-            parts.append(_of_known_groups(schema, read_people(schema, table, labels=labels, groups=True)))
+            parts.append(_of_known_groups(schema, read_people(schema, table, dialect, labels=labels, groups=True)))
             if labels and (blank := parts[0].targets.isnan()).any():
                 notify(
                     f"{int(blank.sum()):,} rows have no label and count as unlabelled: those at index "

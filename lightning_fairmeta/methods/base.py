@@ -7,8 +7,9 @@ from typing import Any, ClassVar
 from pytorch_lightning import Trainer
 from torch import Tensor, nn
 
+from lightning_fairmeta.data.dialect import Dialect
+from lightning_fairmeta.data.files.reading import TableLike
 from lightning_fairmeta.data.loaders import TrainingLoader
-from lightning_fairmeta.data.reading import TableLike
 from lightning_fairmeta.deploy.blueprint import Blueprint
 from lightning_fairmeta.deploy.model import AdaptedModel
 from lightning_fairmeta.deploy.rows import NewTask
@@ -123,7 +124,9 @@ class MetaLearner(EvaluatedModule):
         """Adapt to one task, and give a whole classifier that shares no tensor with the model."""
         raise NotImplementedError
 
-    def adapt(self, rows: TableLike | Rows | None = None, unlabelled: TableLike | Rows | None = None) -> AdaptedModel:
+    def adapt(
+        self, rows: TableLike | Rows | None = None, unlabelled: TableLike | Rows | None = None, **dialect: Any
+    ) -> AdaptedModel:
         """Give a new task its own model. This needs no Trainer and no training data, and leaves the model as it is.
 
         Where there are no labelled rows, or they hold one class or one group, it warns and falls back on what
@@ -132,10 +135,11 @@ class MetaLearner(EvaluatedModule):
         Args:
             rows: The task's labelled rows: a DataFrame or a path, or `Rows` for data that is no table.
             unlabelled: More rows of the task, with their group. `DecisionPDFM` measures the task's gap on them.
+            dialect: The options of `EpisodicDataModule` that settle an ambiguous file, such as ``decimal=","``.
         """
         if not self._fitted:
             raise InputError("The model has not been fitted. Call Trainer.fit, or load_from_checkpoint.")
-        task = NewTask.read(self._known_schema, rows, unlabelled)
+        task = NewTask.read(self._known_schema, rows, unlabelled, Dialect(**dialect))
         for remark in task.shortcomings(self._uses_unlabelled):
             notify(remark)
         support, others = (Rows(*(part.to(self.device) for part in own)) for own in (task.support, task.unlabelled))

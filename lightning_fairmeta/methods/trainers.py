@@ -10,6 +10,7 @@ from torch import Tensor
 
 from lightning_fairmeta.data.module import EpisodicDataModule
 from lightning_fairmeta.errors import InputError
+from lightning_fairmeta.methods.checkpoint_io import WholeCheckpointIO
 
 DEFAULT_STEPS = 4000
 _PRECISIONS = ("32-true", "64-true", "bf16-mixed")
@@ -21,6 +22,8 @@ def prepare(trainer: Trainer) -> None:
     _check_settings(trainer)
     _limit_steps(trainer)
     _calm_rich_bar(trainer)
+    if type(trainer.strategy.checkpoint_io).__name__ == "TorchCheckpointIO":
+        trainer.strategy.checkpoint_io = WholeCheckpointIO()
 
 
 def _limit_steps(trainer: Trainer) -> None:

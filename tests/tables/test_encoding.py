@@ -6,6 +6,7 @@ import pytest
 import torch
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
+from lightning_fairmeta.data import store
 from lightning_fairmeta.data.encoding import Encoder
 from lightning_fairmeta.data.kinds import detect_kind
 from lightning_fairmeta.data.labels import Labels
@@ -73,28 +74,23 @@ def test_rows_without_task_label_or_group_are_counted_and_named(column):
         assert datamodule(table).describe()["rows"].sum() == 718
 
 
-@pytest.mark.parametrize("name", ["sites.csv", "sites.csv.gz", "sites.tsv", "sites.parquet", "sites.xlsx"])
-def test_a_file_gives_the_batches_of_its_dataframe(name):
-    table = sites()
-    if name.endswith("parquet"):
-        table.to_parquet(name)
-    elif name.endswith("xlsx"):
-        table.to_excel(name, index=False)
-    else:
-        table.to_csv(name, index=False, sep="\t" if name.endswith("tsv") else ",")
-    torch.testing.assert_close(list(datamodule(name).train_dataloader()), list(datamodule().train_dataloader()))
+def test_a_table_too_large_to_spread_out_gives_the_same_batches(monkeypatch):
+    table = sites((7, 90, 90, 90, 30)).assign(skill=lambda own: own.skill.mask(own.index % 9 == 0))
+    spread = list(datamodule(table).train_dataloader())
+    monkeypatch.setattr(store, "_MOST_SPREAD_VALUES", 0)
+    loader = datamodule(table).train_dataloader()
+    assert loader.store.features.categories.shape == (307, 1)
+    torch.testing.assert_close(list(loader), spread)
 
 
-@pytest.mark.parametrize(
-    ("values", "message"),
-    [
-        ([*map(str, range(719)), "12a"], "'x' holds numbers, but also '12a'"),
-        (["\u22121.5", "2.5"] * 360, "'x' holds numbers, but also"),
-        (["1.5-", "2.5"] * 360, "'x' holds numbers, but also '1.5-'"),
-        ([np.inf, 1] * 360, "'x' holds inf, for one at index 0"),
-        (["01/02/2024", "03/04/2024"] * 360, "'x' holds dates"),
-    ],
-)
-def test_a_column_that_would_be_misread_is_refused(values, message):
-    with pytest.raises(ValueError, match=message):
-        datamodule(sites().assign(x=values)).train_dataloader()
+def test_a_dash_is_missing_except_beside_a_plus():
+    assert fitted(pd.DataFrame({"c": ["-", "a", ""] * 3})).columns[0].keys == ["", "a"]
+    signs = fitted(pd.DataFrame({"c": ["-", "+", ""] * 3}))
+    assert signs.transform(pd.DataFrame({"c": ["-"]})).tolist() == [[0, 0, 1]]
+
+
+def test_a_group_that_may_mean_missing_is_named_either_way():
+    with pytest.warns(UserWarning, match="'Unknown' counts as a group"):
+        assert datamodule(sites(groups=["f", "m", "Unknown"])).num_groups == 3
+    with pytest.warns(UserWarning, match="'NA' counts as missing; rename it"):
+        assert datamodule(sites(groups=["f", "m", "NA"])).num_groups == 2

@@ -1,0 +1,80 @@
+"""How a table was read, in plain values."""
+
+import warnings
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from lightning_fairmeta.data.dialect import facts_of
+from lightning_fairmeta.data.kinds import as_numbers
+from lightning_fairmeta.data.module import EpisodicDataModule
+from lightning_fairmeta.data.splits import LEFT_OUT, ROWS_TO_JUDGE, can_be_judged
+from lightning_fairmeta.data.suspects import proxies
+from lightning_fairmeta.data.table import NO_TASK, TaskTable
+from lightning_fairmeta.data.values import MISSING, code_column
+from lightning_fairmeta.errors import FairMetaWarning, listing
+
+_EXAMPLES = 3
+
+
+def inspect_table(data: EpisodicDataModule) -> dict[str, Any]:
+    """Read a new DataModule's table as training would, and give its file, columns, groups, tasks and warnings."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", FairMetaWarning)
+        table = data._table
+        data.setup("fit")
+        table.compact(data._schema)
+    remarks = [str(one.message) for one in caught if issubclass(one.category, FairMetaWarning)]
+    protected = {name: code_column(table.frame[name], ()) for name in table.roles.sensitive}
+    remarks += proxies(table.features(table.kinds), table.kinds, protected)
+    tasks, counts = data.describe(), table.counts.sum(0)
+    if (unjudged := ~can_be_judged(table.counts) & (tasks["split"] != LEFT_OUT)).any():
+        remarks.append(
+            f"Too thin to show a gap, with under {ROWS_TO_JUDGE} rows or one group: "
+            f"{listing(tasks['task'][unjudged])}. They are the last to be held out."
+        )
+    tasks.insert(len(tasks.columns) - 1, "label_gap", _label_gap(table.counts))
+    groups = zip(table.groups.names, counts.sum(0).tolist(), (counts[1] / counts.sum(0)).tolist(), strict=True)
+    facts = dict(facts_of(table.frame))
+    if usual := facts.pop("usual_decimal", None):
+        facts.setdefault("decimal", usual)
+    return {
+        "file": facts,
+        "rows": {"read": table.rows_read, "used": int(tasks["rows"][tasks["split"] != LEFT_OUT].sum())},
+        "labels": {"positive": table.labels.positive, "negative": table.labels.negative},
+        "columns": [_column(table, name) for name in table.frame.columns],
+        "groups": [{"group": name, "rows": rows, "positive_rate": rate} for name, rows, rate in groups],
+        "label_gap": float(_label_gap(counts)),
+        "tasks": tasks.astype(object).where(tasks.notna(), None).to_dict("records"),
+        "warnings": list(dict.fromkeys(remarks)),
+    }
+
+
+def _label_gap(counts: np.ndarray) -> np.ndarray:
+    """Give, from (..., label, group), the spread of the groups' rates of positive labels; NaN without two groups."""
+    sizes = counts.sum(-2)
+    rates = counts[..., 1, :] / np.maximum(sizes, 1)
+    spread = rates.max(-1) - np.where(sizes > 0, rates, 1).min(-1)
+    return np.where((sizes > 0).sum(-1) >= 2, spread, np.nan)
+
+
+def _column(table: TaskTable, name: Any) -> dict[str, Any]:
+    """Describe a column over the rows that have a task, a label and a group."""
+    roles = table.roles
+    taken = {"task": roles.task, "target": [roles.target], "sensitive": roles.sensitive, "dropped": roles.drop}
+    role = next((role for role, names in taken.items() if name in names), "feature")
+    head = {"name": str(name), "role": role}
+    if role == "dropped":
+        return head | {"kind": None, "missing": None, "distinct": None, "values": ""}
+    kind = table.kinds.get(name, "category")
+    if kind == "category":
+        coded = code_column(table.frame[name], NO_TASK if role == "task" else MISSING)
+        sizes = np.bincount(coded.codes[coded.codes >= 0], minlength=len(coded.keys))
+        values = listing([coded.names[code] for code in np.argsort(-sizes, kind="stable")], _EXAMPLES)
+        return head | {"kind": kind, "missing": int((coded.codes < 0).sum()), "distinct": len(sizes), "values": values}
+    column = table.features({name: kind})[name]
+    numbers = pd.Series(as_numbers(column, kind))
+    form = "%Y-%m-%d" if kind == "date" else ".10g"
+    values = f"{column.min():{form}} to {column.max():{form}}" if numbers.notna().any() else ""
+    return head | {"kind": kind, "missing": int(numbers.isna().sum()), "distinct": numbers.nunique(), "values": values}

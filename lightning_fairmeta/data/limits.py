@@ -1,0 +1,37 @@
+"""The sizes beyond which a table is refused, before it can exhaust the machine."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import pandas as pd
+
+from lightning_fairmeta.data.values import code_column
+from lightning_fairmeta.errors import InputError, listing
+
+COLUMNS = 10_000
+CATEGORIES = 10_000
+ENCODED_COLUMNS = 20_000
+GROUPS = 100
+TASKS = 200_000
+VALUES_AT_ONCE = 2**30
+"""Encoded values of the rows in one call of ``adapt``, ``predict`` or ``evaluate``."""
+
+_SPELLINGS_OF_A_VALUE = 10
+
+
+def check_limit(count: int, limit: int, what: str, advice: str) -> None:
+    """Refuse a count above its limit."""
+    if count > limit:
+        raise InputError(f"There are {count:,} {what}, but the limit is {limit:,}. {advice}")
+
+
+def check_distinct(table: pd.DataFrame, names: Sequence[Any], limit: int, what: str, advice: str) -> None:
+    """Refuse a column with more values than a limit, without the work of coding millions of them."""
+    for name in names if len(table) > limit else ():
+        column = table[name]
+        try:
+            spellings = column.drop_duplicates()
+        except TypeError:
+            spellings = column
+        if len(spellings) > limit and len(code_column(spellings.iloc[: _SPELLINGS_OF_A_VALUE * limit]).keys) > limit:
+            check_limit(len(spellings), limit, f"{what} in {listing([name])}", advice)

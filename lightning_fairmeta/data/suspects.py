@@ -1,0 +1,95 @@
+"""Feature columns that should perhaps be none: identifiers, and those that give another column away."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from lightning_fairmeta.data.kinds import Kind, as_numbers
+from lightning_fairmeta.data.values import Coded, code_column
+from lightning_fairmeta.errors import listing
+
+_SAMPLE = 5000
+_LEAST_ROWS = 20
+_COPY, _PROXY = 0.98, 0.6
+_NAMES_AN_IDENTIFIER = re.compile(r"(?i:(^|[\W_])(id|key|no|nr|number|index)([\W_]|$))|[a-z]I[dD]$")
+
+
+def _sample(rows: np.ndarray) -> np.ndarray:
+    return np.random.default_rng(0).choice(rows, min(len(rows), _SAMPLE), replace=False)
+
+
+def _codes(column: pd.Series, kind: Kind) -> np.ndarray:
+    if kind == "category":
+        return code_column(column).codes + 1
+    return np.unique(as_numbers(column, kind), return_inverse=True)[1]
+
+
+def revealed_share(codes: np.ndarray, kind: Kind, marked: np.ndarray) -> float:
+    """Say how well a column's codes tell the marked rows from the others: 0 for as well as chance, 1 for wholly.
+
+    A category predicts its majority, and a number is cut at its best threshold. That gives a true positive rate
+    minus a false positive rate, which is set against that of shuffled marks. Categories of a few rows predict nothing.
+    """
+    if marked.all() or not marked.any():
+        return 0.0
+
+    def separation(weights: np.ndarray) -> float:
+        sums = np.bincount(codes, weights)
+        return np.abs(sums[np.bincount(codes) >= 5]).sum() / 2 if kind == "category" else np.abs(sums.cumsum()).max()
+
+    weights = np.where(marked, 1 / marked.sum(), -1 / (~marked).sum())
+    chance = separation(np.random.default_rng(0).permutation(weights))
+    return float((separation(weights) - chance) / max(1 - chance, 1e-3))
+
+
+def _is_identifier(column: pd.Series, kind: Kind, rows: int) -> bool:
+    """Judge by a sample of a table of so many rows. Amounts differ from row to row too, but leave gaps."""
+    if kind == "category":
+        coded = code_column(column)
+        return len(coded.keys) >= max(_LEAST_ROWS, 0.8 * (coded.codes >= 0).sum())
+    numbers = as_numbers(column, kind)
+    distinct = len(np.unique(numbers))
+    if kind == "date" or (numbers % 1).any() or distinct < 0.8 * len(numbers):
+        return False
+    counts_rows = distinct == len(numbers) and np.ptp(numbers) < 2 * rows
+    return bool(counts_rows or _NAMES_AN_IDENTIFIER.search(str(column.name)))
+
+
+def unfit_features(table: pd.DataFrame, kinds: Mapping[Any, Kind], targets: np.ndarray, rows: np.ndarray) -> list[str]:
+    """Name the identifiers, and the features that alone decide the label, judging by the given rows."""
+    if len(sample := _sample(rows)) < _LEAST_ROWS:
+        return []
+    part, marked, remarks = table.iloc[sample], targets[sample] == 1, []
+    if names := [name for name, kind in kinds.items() if _is_identifier(part[name], kind, len(table))]:
+        remarks.append(
+            f"Column {listing(names)} looks like an identifier, since nearly every row has its own value, "
+            "but is used as a feature. Leave it out with drop=."
+        )
+    if names := [own for own, kind in kinds.items() if revealed_share(_codes(part[own], kind), kind, marked) > _COPY]:
+        remarks.append(
+            f"Column {listing(names)} alone gives the label away, so accuracy will look better than it is. "
+            "If it is not known when a decision is made, leave it out with drop=."
+        )
+    return remarks
+
+
+def proxies(table: pd.DataFrame, kinds: Mapping[Any, Kind], protected: Mapping[Any, Coded]) -> list[str]:
+    """Name the features that alone nearly tell a group of a protected column."""
+    sample, remarks = _sample(np.arange(len(table))), []
+    part = table.iloc[sample]
+    for name, kind in kinds.items():
+        codes = _codes(part[name], kind)
+        for column, groups in protected.items():
+            own = groups.codes[sample]
+            large = np.flatnonzero(np.bincount(own) >= _LEAST_ROWS)
+            shares = {code: revealed_share(codes, kind, own == code) for code in large}
+            if shares and (share := shares[code := max(shares, key=shares.__getitem__)]) > _PROXY:
+                remarks.append(
+                    f"Column {name!r} is a near proxy of {column!r}: alone it tells {groups.names[code]!r} from the "
+                    f"others with a score of {share:.2f}, where chance has 0 and a copy 1. If decisions must not "
+                    "rest on the group, leave it out with drop=."
+                )
+    return remarks

@@ -1,0 +1,209 @@
+"""An ordinary file gives the result of the clean table."""
+
+import bz2
+import csv
+import gzip
+import itertools
+import lzma
+import shlex
+import zipfile
+from pathlib import Path
+
+import numpy as np
+import openpyxl
+import pandas as pd
+import pytest
+
+from lightning_fairmeta import DecisionPDFM
+from lightning_fairmeta.cli import main, shipping
+from lightning_fairmeta.data.files import grid
+from tests.helpers import datamodule, trainer
+from tests.tables.writing import assert_reads_as, cells, clean, grouped, write
+
+UNWARNED = pytest.mark.filterwarnings("error::lightning_fairmeta.errors.FairMetaWarning", "ignore:The dates in")
+TABLE = clean()
+ROWS = cells(TABLE)
+
+
+def cycling(*spellings):
+    turns = itertools.cycle(spellings)
+    return lambda text: next(turns)(text)
+
+
+def packed(ending, compress):
+    Path(f"table.csv.{ending}").write_bytes(compress(Path(write(ROWS, encoding="utf-16")).read_bytes()))
+    return f"table.csv.{ending}"
+
+
+def zipped():
+    with zipfile.ZipFile("table.zip", "w") as archive:
+        archive.write(write(ROWS))
+        archive.writestr("__MACOSX/._table.csv", "")
+    return "table.zip"
+
+
+def workbook(rows, **others):
+    book = openpyxl.Workbook()
+    book.remove(book.active)
+    for name, own in (others | {"People": rows}).items():
+        sheet = book.create_sheet(name)
+        for row in own:
+            sheet.append(row)
+    book.save("table.xlsx")
+    return "table.xlsx"
+
+
+def typed_rows():
+    return [list(TABLE.columns), *TABLE.astype(object).where(TABLE.notna(), None).to_numpy().tolist()]
+
+
+def with_column(name, spell):
+    return write(cells(TABLE.assign(**{name: TABLE[name].map(spell)})))
+
+
+SILENT = {
+    "commas": lambda: write(ROWS),
+    "tabs": lambda: write(ROWS, "table.tsv", delimiter="\t"),
+    "bars": lambda: write(ROWS, "table.txt", delimiter="|"),
+    "declared separator": lambda: write(ROWS, before="sep=;\r\n", delimiter=";"),
+    "all quoted": lambda: write(ROWS, quoting=csv.QUOTE_ALL),
+    "gzip": lambda: packed("gz", gzip.compress),
+    "bzip2": lambda: packed("bz2", bz2.compress),
+    "xz": lambda: packed("xz", lzma.compress),
+    "zip": zipped,
+    "parquet": lambda: TABLE.to_parquet("table.parquet") or "table.parquet",
+    "xlsx": lambda: workbook(typed_rows()),
+    "xlsx of text": lambda: workbook(cells(TABLE, grouped(".", ","))),
+    "xlsx after a sheet of notes": lambda: workbook(typed_rows(), Notes=[["site", "where it is"]], Empty=[]),
+    "xlsx off the corner": lambda: workbook([[], *([None, *row] for row in typed_rows())]),
+    "DataFrame of text": lambda: pd.DataFrame(cells(TABLE, grouped(".", ","))[1:], columns=TABLE.columns),
+    "decimal commas": lambda: write(cells(TABLE, grouped("", ",")), delimiter=";"),
+    "quoted decimal commas": lambda: write(cells(TABLE, grouped("", ","))),
+    "thousands by commas": lambda: write(cells(TABLE, grouped(",", "."))),
+    "thousands by points": lambda: write(cells(TABLE, grouped(".", ",")), delimiter=";"),
+    "thousands by narrow spaces": lambda: write(cells(TABLE, grouped("\u202f", ",")), delimiter=";"),
+    "thousands by apostrophes": lambda: write(cells(TABLE, grouped("\u2019", ".")), delimiter=";"),
+    "exponents": lambda: write(cells(TABLE, "{:.9E}".format)),
+    "minus signs": lambda: write(cells(TABLE, lambda number: str(number).replace("-", "\u2212"))),
+    "accounting": lambda: with_column("proxy", lambda own: f"(${-own})" if own < 0 else f"${own}"),
+    "percent": lambda: with_column("proxy", "{:.0%}".format),
+    "byte-order mark": lambda: write(ROWS, encoding="utf-8-sig", quoting=csv.QUOTE_ALL),
+    "utf-16": lambda: write(ROWS, encoding="utf-16", delimiter="\t", lineterminator="\r\n"),
+    "utf-16 big-endian": lambda: write(ROWS, encoding="utf-16-be", before="\ufeff"),
+    "crlf": lambda: write(ROWS, lineterminator="\r\n"),
+    "cr": lambda: write(ROWS, lineterminator="\r"),
+    "empty rows": lambda: write([[], ROWS[0], [""] * 9, *ROWS[1:50], [], [" "], *ROWS[50:], [""] * 9, []]),
+    "empty columns": lambda: write([[*row, "", ""] for row in ROWS]),
+    "stray spaces": lambda: write([[f" {cell}\u00a0 " for cell in row] for row in ROWS]),
+    "spaces round quotes": lambda: write([], before="\n".join(",".join(f' "{cell}" ' for cell in row) for row in ROWS)),
+    "letter case": lambda: write(cells(TABLE, text=cycling(str.upper, str.title, " {}".format), header=str.upper)),
+    "day first": lambda: write(cells(TABLE, date="%d/%m/%Y")),
+    "month first": lambda: write(cells(TABLE, date="%m/%d/%Y %H:%M")),
+    "dotted dates": lambda: write(cells(TABLE, date="%d.%m.%Y")),
+    "named months": lambda: write(cells(TABLE, date="%d %b %Y")),
+    "year first": lambda: write(cells(TABLE, date="%Y/%m/%d")),
+} | {
+    f"missing as {spelling}": lambda spelling=spelling: write(cells(TABLE, missing=spelling))
+    for spelling in ("NA", "n/a", "NaN", "NULL", "?", "-", "\u2014", "#N/A", ".")
+}
+SAID = {
+    "Windows-1252": (lambda: write(ROWS, encoding="cp1252"), "Windows-1252, it holds 'crème', 'Zürich'"),
+    "title": (lambda: write(ROWS, before="People; all sites\nExported,2024-01-31\n\n"), "line 4.*'People; all sites'"),
+    "padded title": (lambda: write([["People", *[""] * 8], *ROWS], delimiter=";"), "header_row=2"),
+    "xlsx title": (lambda: workbook([["People"], [], *typed_rows()]), "header_row=3"),
+    "row numbers": (lambda: write([[place or "", *row] for place, row in enumerate(ROWS)]), "Column 1 .* no name"),
+    "joined files": (lambda: write([*ROWS[:90], ROWS[0], *ROWS[90:]]), "Line 91 .* repeats the header"),
+    "total": (lambda: write([*ROWS, ["", "Total", *[""] * 7]]), "1 rows have no value in"),
+}
+
+
+@UNWARNED
+@pytest.mark.parametrize("form", SILENT)
+def test_a_form_reads_as_the_clean_table(form):
+    assert_reads_as(SILENT[form](), TABLE)
+
+
+@pytest.mark.parametrize("form", SAID)
+def test_what_is_guessed_or_left_out_is_said(form):
+    save, remark = SAID[form]
+    with pytest.warns(UserWarning) as caught:
+        assert_reads_as(save(), TABLE)
+    assert pd.Series([str(one.message) for one in caught]).str.contains(remark).any()
+
+
+@UNWARNED
+def test_an_option_confirms_a_guess_and_ends_its_warning():
+    assert_reads_as(write(ROWS, encoding="cp1252", before="People\n"), TABLE, encoding="cp1252", header_row=2)
+
+
+def test_sites_keep_their_names():
+    assert {"NA", "007", "7", "Zürich"} < set(datamodule(write(ROWS)).describe()["task"])
+
+
+@pytest.mark.parametrize("seed", range(25))
+def test_a_generated_table_comes_back_whatever_mix_of_forms_it_was_written_in(seed, monkeypatch):
+    rng, table = np.random.default_rng(seed), clean(seed)
+
+    def one_of(*choices):
+        return choices[rng.integers(len(choices))]
+
+    words = ["".join(rng.choice(list('aé ,;|\t"\n1.'), 6)) + f"x{number}" for number in range(5)]
+    table = table.assign(remark=rng.choice(words, 180), size=rng.normal(size=180) * 10.0 ** rng.integers(-2, 9))
+    table = table[list(rng.permutation(table.columns))]
+    rows = cells(
+        table,
+        grouped(*one_of(("", "."), (",", "."), (" ", "."), ("", ","), (".", ","), ("\u00a0", ","))),
+        date=one_of("%Y-%m-%d", "%d/%m/%Y", "%m-%d-%Y", "%B %d, %Y"),
+        missing=one_of("", "N/A", "null"),
+        text=one_of(str, str.upper, "{} ".format),
+        header=one_of(str, str.title),
+    )
+    for place in rng.integers(len(rows), size=3):
+        rows.insert(place, one_of([], [""] * table.shape[1]))
+    monkeypatch.setattr(grid, "_CELLS_AT_ONCE", 1)
+    monkeypatch.setattr(grid, "_LEAST_ROWS_AT_ONCE", one_of(60, 500))
+    name = write(
+        rows,
+        encoding=one_of("utf-8", "utf-8-sig", "utf-16", "cp1252"),
+        before=one_of("", "A title, with a comma\r\n"),
+        delimiter=one_of(*",;\t|"),
+        lineterminator=one_of("\n", "\r\n"),
+        quoting=one_of(csv.QUOTE_MINIMAL, csv.QUOTE_ALL),
+    )
+    assert_reads_as(name, table)
+
+
+@pytest.fixture
+def model():
+    fitted = DecisionPDFM()
+    run = trainer()
+    run.fit(fitted, datamodule(TABLE.assign(code=[1, 2, 3] * 60), kinds={"code": "category"}))
+    run.save_checkpoint("model.ckpt")
+    return fitted
+
+
+def test_adapt_predict_and_evaluate_read_as_training_does(model, monkeypatch, capsys):
+    new = clean(1).assign(code=[1, 2, 3] * 60)
+    rows = cells(new.assign(code=new.code * 1.0), grouped(".", ","), "%d/%m/%Y", "n/a", str.upper, str.title)
+    write([*rows[:9], [], *rows[9:]], encoding="cp1252", before="New site\n", delimiter=";")
+    right, site = model.adapt(new), model.adapt("table.csv")
+    pd.testing.assert_series_equal(site.predict_proba("table.csv"), right.predict_proba(new))
+    pd.testing.assert_frame_equal(site.evaluate("table.csv").groups, right.evaluate(new).groups)
+
+    monkeypatch.setattr(shipping, "_CELLS_AT_ONCE", 179 * model._schema.encoder.width)
+    main(shlex.split("adapt model.ckpt table.csv --out site"))
+    main(shlex.split("predict site table.csv --out out.csv --day_first true --encoding cp1252"))
+    np.testing.assert_allclose(pd.read_csv("out.csv")["score"], right.predict_proba(new), atol=1e-6)
+
+
+def test_a_row_on_its_own_is_read_by_the_options_given(model):
+    site, row = model.adapt(TABLE.assign(code=1)), TABLE[:1].assign(code=1, skill=1.25, proxy=1, income=1250)
+    row = row.assign(joined=pd.Timestamp("2024-02-01"))
+    write(cells(row.assign(skill="1,250"), grouped(".", ","), "%d/%m/%Y"), delimiter=";")
+    with pytest.raises(ValueError, match="decimal='.' or decimal=','"):
+        site.predict("table.csv")
+    with pytest.raises(ValueError, match="day_first=True or"):
+        site.predict("table.csv", decimal=",")
+    assert site.predict_proba("table.csv", decimal=",", day_first=True).equals(site.predict_proba(row))
+    with pytest.warns(UserWarning, match="'skill' is around 1250, far from its mean in training"):
+        site.predict("table.csv", decimal=".", day_first=True)

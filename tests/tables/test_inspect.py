@@ -1,0 +1,90 @@
+import json
+import shlex
+
+import numpy as np
+import pytest
+from fairlearn.metrics import demographic_parity_difference
+
+from lightning_fairmeta.cli import main
+from tests.helpers import datamodule, sites
+from tests.tables.writing import cells, clean, grouped, write
+
+DATA = "--data.table table.csv --data.task site --data.target outcome --data.sensitive sex"
+
+
+@pytest.fixture
+def inspect(capsys):
+    def run(table, flags="--json", **dialect):
+        write(cells(table, grouped("", ",")) if dialect else cells(table), **dialect)
+        main(shlex.split(f"inspect {DATA} {flags}"))
+        printed = capsys.readouterr().out
+        return json.loads(printed) if "--json" in flags else printed
+
+    return run
+
+
+def label_gap(rows):
+    return demographic_parity_difference(rows.outcome == "yes", rows.outcome == "yes", sensitive_features=rows.sex)
+
+
+def test_it_shows_the_file_the_columns_and_the_tasks(inspect):
+    table = clean()
+    found = inspect(table, "--json --data.drop proxy --data.kinds.visits category", delimiter=";", encoding="utf-16")
+    assert found["file"].items() >= {"encoding": "utf-16", "separator": ";", "decimal": ",", "header_row": 1}.items()
+    columns = {column["name"]: column for column in found["columns"]}
+    assert [(own["role"], own["kind"]) for own in columns.values()] == [
+        *[("task", "category"), ("feature", "number"), ("dropped", None), ("feature", "category")],
+        *[("sensitive", "category"), ("target", "category"), ("feature", "number"), ("feature", "category")],
+        ("feature", "date"),
+    ]
+    assert [columns[name]["missing"] for name in ("skill", "colour")] == table[
+        ["skill", "colour"]
+    ].isna().sum().tolist()
+    assert columns["income"]["values"] == f"{table.income.min():.10g} to {table.income.max():.10g}"
+    assert found["label_gap"] == pytest.approx(label_gap(table))
+    assert len(found["tasks"]) == 6
+    for task in found["tasks"]:
+        rows = table[table.site == task["task"]]
+        assert task["label_gap"] == pytest.approx(label_gap(rows))
+        assert task["positive, f"] == len(rows.query("outcome == 'yes' and sex == 'f'"))
+
+
+def test_a_plain_table_has_no_warning(inspect):
+    rng = np.random.default_rng(1)
+    table = sites(groups=["f"] * 30 + ["m"]).drop(columns="proxy")
+    table = table.assign(income=rng.integers(10**6, size=720), town=rng.integers(20, size=720)).astype({"town": str})
+    assert inspect(table, "--json --data.kinds.town category")["warnings"] == []
+
+
+@pytest.mark.parametrize(
+    ("column", "warning"),
+    [
+        (lambda table: table.index + 1000, "'extra' looks like an identifier"),
+        (lambda table: table.index.map("P-{}".format), "'extra' looks like an identifier"),
+        (lambda table: table.outcome.map({"yes": "paid", "no": "unpaid"}), "'extra' alone gives the label away"),
+        (lambda table: table.sex.mask(table.index % 10 == 0, "x"), "'extra' is a near proxy of 'sex'"),
+        (lambda table: table.skill / 4 + (table.sex == "m"), "'extra' is a near proxy of 'sex'"),
+    ],
+)
+def test_a_suspect_column_is_named(inspect, column, warning):
+    assert warning in inspect(sites().assign(extra=column), "")
+
+
+def test_thin_tasks_are_named_and_have_no_gap_of_0(inspect):
+    table = sites((90, 90, 90, 90, 3, 12))
+    found = inspect(table.assign(sex=table.sex.mask(table.site == "site-5", "f")))
+    assert found["rows"] == {"read": 375, "used": 372}
+    assert found["tasks"][5]["label_gap"] is None
+    assert "Left out, with fewer than min_rows=4 rows: 'site-4'" in found["warnings"][0]
+    assert "Too thin to show a gap, with under 30 rows or one group: 'site-5'" in found["warnings"][-1]
+
+
+def test_a_name_cannot_steer_the_terminal(inspect):
+    printed = inspect(sites().replace({"site-0": "\x1b[2Jsite"}), "")
+    assert "\\x1b[2Jsite" in printed
+    assert "\x1b" not in printed
+
+
+def test_training_warns_of_an_identifier_too():
+    with pytest.warns(UserWarning, match="'PersonID' looks like an identifier"):
+        datamodule(sites().assign(PersonID=np.arange(720) ** 2)).setup()
