@@ -113,14 +113,14 @@ def test_adapt_and_predict_do_what_python_does_a_part_at_a_time(checkpoint, rows
     expected = pd.concat([expected.predict(sites()), expected.predict_proba(sites())], axis=1)
 
     sizes, predict_proba = [], AdaptedModel.predict_proba
-    monkeypatch.setattr(shipping, "_CELLS_AT_ONCE", 500)
+    monkeypatch.setattr(shipping, "_CELLS_AT_ONCE", 2500)
     monkeypatch.setattr(
         AdaptedModel, "predict_proba", lambda site, part: sizes.append(len(part)) or predict_proba(site, part)
     )
     fairmeta(f"adapt {checkpoint} labelled.csv --unlabelled others.csv --out site")
     fairmeta(f"predict site {rows} --out out.csv")
     pd.testing.assert_frame_equal(pd.read_csv("out.csv"), expected, atol=1e-6)
-    assert max(sizes) == 100
+    assert max(sizes) == 500
 
 
 def test_a_label_that_looks_like_a_formula_stays_text():

@@ -1,5 +1,6 @@
 """The ``fairmeta`` command. A subcommand's module is imported only when it runs, so that ``--help`` is quick."""
 
+import io
 import logging
 import sys
 import warnings
@@ -52,6 +53,9 @@ def _keep_output_useful() -> None:
         print(f"fairmeta: warning: {message}", file=sys.stderr)
 
     warnings.showwarning = show
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A name from the table may not fit the terminal's encoding.
+        sys.stdout.reconfigure(errors="backslashreplace")
     # Lightning trips a deprecation inside torch, and its notices list absent hardware and other products.
     warnings.filterwarnings("ignore", message=".*LeafSpec")
     warnings.filterwarnings("ignore", message=".*`tensorboardX` has been removed")

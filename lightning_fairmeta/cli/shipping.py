@@ -16,7 +16,7 @@ from lightning_fairmeta.deploy.model import load
 from lightning_fairmeta.deploy.spreadsheet import as_csv
 from lightning_fairmeta.errors import FairMetaWarning, InputError, notify
 
-_CELLS_AT_ONCE = 500_000
+_CELLS_AT_ONCE, _LEAST_ROWS_AT_ONCE = 2_000_000, 500
 _MOST_WARNINGS = 5
 _TRUTHS = {"true": True, "false": False}
 
@@ -62,7 +62,7 @@ def _predict(arguments: list[str]) -> None:
         raise InputError(f"--out names the CSV file to write, which {options.out} cannot be. End it in .csv.")
 
     model, written, remarks = load(options.model), 0, []
-    rows_at_once = max(1, _CELLS_AT_ONCE // (model._schema.feature_shape or [1])[0])
+    rows_at_once = max(_LEAST_ROWS_AT_ONCE, _CELLS_AT_ONCE // (model._schema.feature_shape or [1])[0])
     with replacing(options.out) as file:
         file.write(as_csv(pd.DataFrame(columns=["prediction", "score"])))
         for part in read_in_parts(options.rows, Dialect(**dialect), model._schema.columns, rows_at_once):

@@ -19,6 +19,7 @@ _MOMENTS = {
     "equalized_odds": EqualizedOdds,
 }
 _ROWS_OF_A_TASK, _BOUND = 1000, 0.01
+_MOST_VALUES = 2**26
 
 
 def _logistic() -> LogisticRegression:
@@ -26,11 +27,16 @@ def _logistic() -> LogisticRegression:
 
 
 def _pooled(data: EpisodicDataModule) -> list[np.ndarray]:
-    """Give the features, targets and groups of the training tasks, at most 1,000 rows of each."""
+    """Give the features, targets and groups of the training tasks, at most 1,000 rows of each.
+
+    Where that would not fit in half a gigabyte, a random part of those rows.
+    """
     index, generator = data._index, np.random.default_rng(data.seed)
     starts, sizes = index.strata(by_label=False)
     places = [starts[task] + generator.permutation(sizes[task, 0])[:_ROWS_OF_A_TASK] for task in data._tasks("train")]
-    features, targets, groups, _ = data._store().gather(index.order[np.concatenate(places)])
+    chosen, most = np.concatenate(places), _MOST_VALUES // data._store().row_size
+    chosen = chosen if len(chosen) <= most else generator.choice(chosen, most, replace=False)
+    features, targets, groups, _ = data._store().gather(index.order[chosen])
     return [features.flatten(1).double().numpy(), targets.long().numpy(), groups.numpy()]
 
 

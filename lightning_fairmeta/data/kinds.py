@@ -8,7 +8,7 @@ import pandas as pd
 from pandas.api import types
 
 from lightning_fairmeta.data.dates import DATE, parse_dates
-from lightning_fairmeta.data.numerals import NUMERAL, parse_numbers
+from lightning_fairmeta.data.numerals import NUMERAL, parse_numbers, plain_numbers
 from lightning_fairmeta.data.values import MAYBE_MISSING, MISSING, code_column, factorize, normalise
 from lightning_fairmeta.errors import InputError, listing
 
@@ -34,7 +34,10 @@ def detect_kind(column: pd.Series) -> Kind:
         return "category"
     if types.is_numeric_dtype(column):
         return "number"
-    coded = code_column(column.sample(min(len(column), _SAMPLE), random_state=0), _NO_NUMBER)
+    sample = column.iloc[np.random.default_rng(0).choice(len(column), min(len(column), _SAMPLE), replace=False)]
+    if (plain := plain_numbers(sample)) is not None and np.isfinite(plain).any():
+        return "number"
+    coded = code_column(sample, _NO_NUMBER)
     if not coded.keys:
         coded = code_column(column, _NO_NUMBER)
     sizes = np.bincount(coded.codes[coded.codes >= 0])
@@ -57,6 +60,8 @@ def typed(column: pd.Series, kind: Kind) -> pd.Series:
     """Give a column of numbers or dates that type. Refuses a cell that is neither such a value nor missing."""
     if kind == "category" or (types.is_numeric_dtype if kind == "number" else types.is_datetime64_any_dtype)(column):
         return column
+    if kind == "number" and (plain := plain_numbers(column)) is not None:
+        return pd.Series(plain, column.index, name=column.name, copy=False)
     codes, spellings = factorize(column)
     cells = pd.Series(spellings)
     parsed = _numbers(cells, column) if kind == "number" else parse_dates(_texts(cells), column)

@@ -12,6 +12,8 @@ COLUMNS = 10_000
 CATEGORIES = 10_000
 ENCODED_COLUMNS = 20_000
 GROUPS = 100
+GROUPS_FOR_ODDS = 20
+"""`DecisionPDFM` searches for these multipliers, in a time that grows with the square of the groups."""
 TASKS = 200_000
 VALUES_AT_ONCE = 2**30
 """Encoded values of the rows in one call of ``adapt``, ``predict`` or ``evaluate``."""

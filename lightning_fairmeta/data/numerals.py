@@ -17,7 +17,7 @@ NUMERAL = re.compile(
 """What may be a number, once normalised."""
 _SIGNS = {"": "", "+": "", "-": "-", "()": "-"}
 _OTHER = {".": ",", ",": "."}
-_HEAD, _SAMPLE = 1000, 2000
+_HEAD, _ENOUGH_COLUMNS = 1000, 20
 
 
 def _pattern(decimal: str) -> str:
@@ -28,7 +28,7 @@ def _pattern(decimal: str) -> str:
     return f"-?(?:(?:{whole})(?:[{decimal}][0-9]*)?|[{decimal}][0-9]+)(?:e[-+]?[0-9]+)?"
 
 
-_VALID = {decimal: re.compile(_pattern(decimal)) for decimal in _OTHER}
+_VALID = {decimal: _pattern(decimal) for decimal in _OTHER}
 
 
 def _undressed(text: str) -> tuple[str, str]:
@@ -40,43 +40,62 @@ def _undressed(text: str) -> tuple[str, str]:
     return sign + found["digits"], found["first"] or found["last"]
 
 
-def _marks(digits: str) -> frozenset[str]:
-    """Give the decimal marks with which some digits are a number."""
-    return frozenset(decimal for decimal, pattern in _VALID.items() if pattern.fullmatch(digits))
+def _digits(texts: pd.Series) -> tuple[pd.Series, np.ndarray]:
+    """Give `_undressed` of each text."""
+    digits, units = texts.str.strip(), np.full(len(texts), "")
+    if (dressed := ~digits.str.fullmatch("-?[0-9.,]+").to_numpy(dtype=bool)).any():
+        bare, units[dressed] = zip(*map(_undressed, digits[dressed].tolist()), strict=True)
+        digits[dressed] = list(bare)
+    return digits, units
 
 
-def _shown_mark(numerals: list[str]) -> str | None:
-    """Give the mark that most of those numerals need which can be read in only one way."""
-    shown = [decimal for marks in map(_marks, numerals) if len(marks) == 1 for decimal in marks]
-    return max(_OTHER, key=shown.count) if shown else None
+def _validity(digits: pd.Series) -> dict[str, np.ndarray]:
+    """Say, for each decimal mark, which digits are a number with it."""
+    return {decimal: digits.str.fullmatch(pattern).to_numpy(dtype=bool) for decimal, pattern in _VALID.items()}
+
+
+def _shown_mark(valid: dict[str, np.ndarray]) -> str | None:
+    """Give the mark with which more digits are numbers, where some can be read in only one way."""
+    return max(valid, key=lambda decimal: valid[decimal].sum()) if (valid["."] != valid[","]).any() else None
 
 
 def usual_decimal(table: pd.DataFrame) -> str | None:
-    """Give the decimal mark that the first rows show, if all their columns of numbers agree on it."""
-    shown = set()
-    for _, column in table.iloc[: max(20, min(_HEAD, 100 * _HEAD // max(1, table.shape[1])))].items():
-        if not pd.api.types.is_numeric_dtype(column):
-            texts = {cell for cell in column.tolist() if isinstance(cell, str) and ("." in cell or "," in cell)}
-            numerals = [_undressed(text)[0] for text in sorted(texts)[:: 1 + len(texts) // 100]]
-            if sum(bool(_marks(digits)) for digits in numerals) > 0.9 * len(numerals):
-                shown.add(_shown_mark(numerals))
-    shown.discard(None)
-    return shown.pop() if len(shown) == 1 else None
+    """Give the decimal mark that the first rows show, if their columns of numbers agree on it."""
+    shown: list[str] = []
+    for _, column in table.iloc[:_HEAD].select_dtypes(exclude="number").items():
+        texts = {cell for cell in column.tolist() if isinstance(cell, str) and ("." in cell or "," in cell)}
+        if texts:
+            valid = _validity(_digits(pd.Series(list(texts), dtype="string"))[0])
+            if (valid["."] | valid[","]).mean() > 0.9 and (mark := _shown_mark(valid)):
+                shown.append(mark)
+        if len(shown) == _ENOUGH_COLUMNS:
+            break
+    return shown[0] if len(set(shown)) == 1 else None
 
 
-def _decimal(digits: pd.Series, column: pd.Series) -> str:
+def plain_numbers(column: pd.Series) -> np.ndarray | None:
+    """Read text at once where all of it is empty or as a program writes numbers. None where it is not."""
+    facts = facts_of(column)
+    decimals = r"(?:\.[0-9]+)?(?:e[-+]?[0-9]+)?" if facts.get("decimal", facts.get("usual_decimal")) == "." else ""
+    if not isinstance(column.dtype, pd.StringDtype):
+        return None
+    if not column.str.fullmatch(f"(?:-?(?:0|[1-9][0-9]*){decimals})?", na=True).all():
+        return None
+    texts = column.to_numpy(dtype=object, na_value="")
+    return np.where(texts == "", np.nan, texts).astype(float)
+
+
+def _decimal(digits: pd.Series, valid: dict[str, np.ndarray], column: pd.Series) -> str:
     """Choose a column's decimal mark: as it was given, as the column shows it, or as the rest of its table does."""
     facts = facts_of(column)
     if "decimal" in facts:
         return facts["decimal"]
-    marked = digits[digits.str.contains("[.,]")]
-    sample, usual = marked.iloc[:: 1 + len(marked) // _SAMPLE].tolist(), facts.get("usual_decimal")
-    if own := _shown_mark(sample):
+    usual = facts.get("usual_decimal")
+    if own := _shown_mark(valid):
         if usual not in (None, own):
             notify(f"Column {column.name!r} is read with the decimal mark {own!r}, though the others have {usual!r}.")
         return own
-    doubtful = [text for text in sample if _marks(text)]
-    if usual or not doubtful:
+    if usual or not (doubtful := digits[valid["."] & digits.str.contains("[.,]")].tolist()):
         return usual or "."
     doubt = f"Column {column.name!r} holds {listing(doubtful, 2)}, where the mark may begin decimals or part thousands."
     # Whoever writes decimal commas does not put commas between cells.
@@ -89,15 +108,9 @@ def _decimal(digits: pd.Series, column: pd.Series) -> str:
 
 def parse_numbers(texts: pd.Series, column: pd.Series) -> np.ndarray:
     """Read the distinct texts of a column. What is no number becomes NaN, and 5% becomes .05."""
-    digits, scales = texts.str.strip(), np.ones(len(texts))
-    dressed = ~digits.str.fullmatch("-?[0-9.,]+").to_numpy(dtype=bool)
-    units = np.full(len(texts), "")
-    if dressed.any():
-        bare, units[dressed] = zip(*map(_undressed, digits[dressed].tolist()), strict=True)
-        digits[dressed] = list(bare)
-        scales[units == "%"] = 100
-    decimal = _decimal(digits, column)
-    valid = digits.str.fullmatch(_VALID[decimal].pattern).to_numpy(dtype=bool)
+    digits, units = _digits(texts)
+    decimal = _decimal(digits, validity := _validity(digits), column)
+    valid = validity[decimal]
     plain = digits[valid]
     for mark in (_OTHER[decimal], "'", " "):
         plain = plain.str.replace(mark, "", regex=False)
@@ -109,4 +122,4 @@ def parse_numbers(texts: pd.Series, column: pd.Series) -> np.ndarray:
     _, firsts = np.unique(units[counted], return_index=True)
     if len(firsts) > 1:
         raise InputError(f"Column {column.name!r} mixes units: {listing(texts[counted].iloc[firsts])}. Keep to one.")
-    return numbers / scales
+    return np.where(units == "%", numbers / 100, numbers)

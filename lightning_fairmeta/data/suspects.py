@@ -1,7 +1,9 @@
-"""Feature columns that should perhaps be none: identifiers, and those that give another column away."""
+"""Columns that can be read, but may not be what their user means: identifiers, copies, proxies and misspellings."""
 
 import re
-from collections.abc import Mapping
+import unicodedata
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -14,6 +16,7 @@ from lightning_fairmeta.errors import listing
 _SAMPLE = 5000
 _LEAST_ROWS = 20
 _COPY, _PROXY = 0.98, 0.6
+_ACCENTS = re.compile("[\u0300-\u036f]")
 _NAMES_AN_IDENTIFIER = re.compile(r"(?i:(^|[\W_])(id|key|no|nr|number|index)([\W_]|$))|[a-z]I[dD]$")
 
 
@@ -59,7 +62,7 @@ def _is_identifier(column: pd.Series, kind: Kind, rows: int) -> bool:
 
 
 def unfit_features(table: pd.DataFrame, kinds: Mapping[Any, Kind], targets: np.ndarray, rows: np.ndarray) -> list[str]:
-    """Name the identifiers, and the features that alone decide the label, judging by the given rows."""
+    """Name identifiers, features that alone decide the label, and misspelt categories, by the given rows."""
     if len(sample := _sample(rows)) < _LEAST_ROWS:
         return []
     part, marked, remarks = table.iloc[sample], targets[sample] == 1, []
@@ -73,7 +76,21 @@ def unfit_features(table: pd.DataFrame, kinds: Mapping[Any, Kind], targets: np.n
             f"Column {listing(names)} alone gives the label away, so accuracy will look better than it is. "
             "If it is not known when a decision is made, leave it out with drop=."
         )
-    return remarks
+    categories = [name for name, kind in kinds.items() if kind == "category"]
+    return remarks + [remark for name in categories for remark in lookalikes(code_column(part[name]), [name])][:3]
+
+
+def lookalikes(coded: Coded, columns: Iterable[Any]) -> list[str]:
+    """Name values that differ only in accents or in the punctuation at their end, and may be one."""
+    alike = defaultdict(list)
+    for key, name in zip(coded.keys, coded.names, strict=True):
+        alike[_ACCENTS.sub("", unicodedata.normalize("NFD", key)).rstrip(".,;:!*") or key].append(name)
+    twins = [" and ".join(map(repr, names[:2])) for names in alike.values() if len(names) > 1]
+    if not twins:
+        return []
+    return [
+        f"In {listing(columns)}, {'; '.join(twins[:3])} count as different values. Spell them alike if they are one."
+    ]
 
 
 def proxies(table: pd.DataFrame, kinds: Mapping[Any, Kind], protected: Mapping[Any, Coded]) -> list[str]:

@@ -17,7 +17,7 @@ from lightning_fairmeta.data.kinds import KINDS, Kind, detect_kind, typed
 from lightning_fairmeta.data.labels import Labels
 from lightning_fairmeta.data.schema import Schema
 from lightning_fairmeta.data.store import DatasetFeatures, RowStore
-from lightning_fairmeta.data.suspects import unfit_features
+from lightning_fairmeta.data.suspects import lookalikes, unfit_features
 from lightning_fairmeta.data.values import MAYBE_MISSING, MISSING, Coded, as_list, code_columns, find_columns, normalise
 from lightning_fairmeta.datasets import BUILT_IN, BuiltIn
 from lightning_fairmeta.errors import InputError, check_choice, listing, notify
@@ -195,6 +195,8 @@ def _code(
     limits.check_distinct(frame, names, limit, what, advice)
     coded = code_columns(frame, names, missing)
     limits.check_limit(len(coded.keys), limit, f"{what} in {listing(names)}", advice)
+    for remark in lookalikes(coded, names):
+        notify(remark)
     return coded
 
 

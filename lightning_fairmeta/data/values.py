@@ -19,7 +19,7 @@ MAYBE_MISSING = frozenset({"none", "nil", "missing", "unknown", "not available",
 """Missing among numbers and dates, but values of their own among words."""
 _WHOLE_WITH_DECIMALS = re.compile(r"(-?\d+)(\.0*|,00?)")
 # Dashes and apostrophes as a word processor sets them, and characters that cannot be seen.
-_TYPOGRAPHY = str.maketrans("\u2010\u2013\u2014\u2212\u2018\u2019", "----''", "\u00ad\u200b\u200e\u200f\u2060\ufeff")
+_TYPOGRAPHY = str.maketrans("\u2010\u2013\u2014\u2212\u2018\u2019", "----''", "\0\u00ad\u200b\u200e\u200f\u2060\ufeff")
 _JOINT = "\x1f"
 
 
@@ -32,7 +32,7 @@ def normalise(value: Any, trim_zeros: bool = True) -> str:
     if isinstance(value, float | np.floating) and float(value).is_integer():
         return str(int(value))
     text = str(value)
-    text = text if text.isascii() else unicodedata.normalize("NFKC", text).translate(_TYPOGRAPHY)
+    text = text if text.isascii() and "\0" not in text else unicodedata.normalize("NFKC", text).translate(_TYPOGRAPHY)
     text = " ".join(text.split()).casefold()
     whole = trim_zeros and _WHOLE_WITH_DECIMALS.fullmatch(text)
     return whole[1] if whole else text

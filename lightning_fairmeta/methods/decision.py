@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from lightning_fairmeta.backends.batched import BatchedNetwork
 from lightning_fairmeta.backends.choice import BackendName
+from lightning_fairmeta.data import limits
 from lightning_fairmeta.data.schema import Schema
 from lightning_fairmeta.deploy.blueprint import Blueprint
 from lightning_fairmeta.deploy.evidence import gap_interval
@@ -115,6 +116,9 @@ class DecisionPDFM(GradientLearner):
         raise InputError("DecisionPDFM measures gaps on whole tasks, so it needs an EpisodicDataModule, not a loader.")
 
     def _bind(self, schema: Schema) -> None:
+        if self._criterion == "equalized_odds":
+            advice = "Join rare groups, or choose another criterion."
+            limits.check_limit(schema.num_groups, limits.GROUPS_FOR_ODDS, "groups for equalized odds", advice)
         super()._bind(schema)
         columns = count_constraints(schema.num_groups)
         inputs = prod(schema.feature_shape or []) + self._group_aware * columns

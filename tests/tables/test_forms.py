@@ -190,7 +190,8 @@ def test_adapt_predict_and_evaluate_read_as_training_does(model, monkeypatch, ca
     pd.testing.assert_series_equal(site.predict_proba("table.csv"), right.predict_proba(new))
     pd.testing.assert_frame_equal(site.evaluate("table.csv").groups, right.evaluate(new).groups)
 
-    monkeypatch.setattr(shipping, "_CELLS_AT_ONCE", 179 * model._schema.encoder.width)
+    monkeypatch.setattr(shipping, "_CELLS_AT_ONCE", 1)
+    monkeypatch.setattr(shipping, "_LEAST_ROWS_AT_ONCE", 179)
     main(shlex.split("adapt model.ckpt table.csv --out site"))
     main(shlex.split("predict site table.csv --out out.csv --day_first true --encoding cp1252"))
     np.testing.assert_allclose(pd.read_csv("out.csv")["score"], right.predict_proba(new), atol=1e-6)

@@ -70,6 +70,13 @@ def test_a_suspect_column_is_named(inspect, column, warning):
     assert warning in inspect(sites().assign(extra=column), "")
 
 
+@pytest.mark.parametrize(("column", "twin"), [("site", "sité-0"), ("sex", "f."), ("colour", "red.")])
+def test_values_that_may_be_one_are_named(inspect, column, twin):
+    table = sites()
+    table.loc[::40, column] = twin
+    assert f"{twin!r} count as different values" in inspect(table, "")
+
+
 def test_thin_tasks_are_named_and_have_no_gap_of_0(inspect):
     table = sites((90, 90, 90, 90, 3, 12))
     found = inspect(table.assign(sex=table.sex.mask(table.site == "site-5", "f")))

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from lightning_fairmeta import PDFM
+from lightning_fairmeta import PDFM, DecisionPDFM
 from lightning_fairmeta.data import limits
 from lightning_fairmeta.data.kinds import as_numbers, detect_kind
 from lightning_fairmeta.errors import InputError
@@ -155,6 +155,11 @@ def test_the_limit_on_groups_counts_intersections_and_not_spellings():
     assert datamodule(pd.concat([table, table.assign(sex=table.sex.str.upper())])).num_groups == 100
     with pytest.raises(InputError, match="groups in 'sex', 'colour', but the limit is 100"):
         datamodule(table, sensitive=["sex", "colour"]).setup()
+
+
+def test_equalized_odds_has_a_lower_limit_on_groups():
+    with pytest.raises(InputError, match="21 groups for equalized odds, but the limit is 20"):
+        trainer().fit(DecisionPDFM("equalized_odds"), datamodule(many("sex", 21, 2000)))
 
 
 def test_too_many_rows_for_one_call_are_refused(monkeypatch):

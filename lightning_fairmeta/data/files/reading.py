@@ -68,7 +68,8 @@ def _checked(parts: Iterator[pd.DataFrame], dialect: Dialect) -> Iterator[pd.Dat
             counts = Counter(map(normalise, part.columns))
             if repeated := [header for header in part.columns if counts[normalise(header)] > 1]:
                 raise InputError(f"The table has more than one column named {listing(repeated)}. Rename them.")
-            facts = {"decimal": dialect.decimal, "day_first": dialect.day_first, "usual_decimal": usual_decimal(part)}
+            usual = facts_of(part).get("usual_decimal") or usual_decimal(part)
+            facts = {"decimal": dialect.decimal, "day_first": dialect.day_first, "usual_decimal": usual}
         yield with_facts(part, **facts)
 
 
