@@ -1,12 +1,9 @@
 """Meta-train on ten occupations of the Adult census, test on unseen ones, and give one of those its own model."""
 
-import warnings
-
 from pytorch_lightning import Trainer, seed_everything
 
 from lightning_fairmeta import DecisionPDFM, EpisodicDataModule
 
-warnings.filterwarnings("ignore", message=".*LeafSpec")  # a deprecation that Lightning trips inside torch
 seed_everything(0)
 
 # At each held-out task, 20 rows have labels, half of the others may be used without, and the rest are scored.

@@ -1,8 +1,12 @@
+import re
 import shlex
+import subprocess
+import sys
 from pathlib import Path
 
 import pandas as pd
 import pytest
+import torch
 import yaml
 
 from lightning_fairmeta import PDFM, AdaptedModel, DecisionPDFM
@@ -10,7 +14,9 @@ from lightning_fairmeta.cli import main, shipping
 from tests.helpers import datamodule, sites, trainer
 
 ROOT = Path(__file__).parents[1]
-CONFIGS = sorted(path for path in (ROOT / "configs").rglob("*.yaml") if path.stem != "sweep")
+CONFIGS = sorted(
+    path for path in (ROOT / "configs").rglob("*.yaml") if path.stem != "sweep" and path.parent.name != "compare"
+)
 DATA = "--data.table sites.csv --data.task site --data.target outcome --data.positive yes --data.sensitive sex"
 
 
@@ -63,6 +69,13 @@ def test_every_config_is_accepted(config, capsys):
         assert given[section].keys() <= printed[section].keys()
 
 
+@pytest.mark.parametrize("config", sorted((ROOT / "configs" / "compare").iterdir()), ids=lambda path: path.stem)
+def test_every_comparisons_config_is_accepted(config, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        fairmeta(f"compare --data.table adult --config {config} --print_config")
+    assert yaml.safe_load(capsys.readouterr().out)["shots"] == [5, 10, 15, 20]
+
+
 def test_the_sweeps_command_is_accepted(monkeypatch, capsys):
     monkeypatch.chdir(ROOT)
     sweep = yaml.safe_load(Path("configs/sweep.yaml").read_text())
@@ -95,6 +108,22 @@ def test_a_mistake_gives_one_message_and_status_2(command, message, capsys):
     assert stopped.value.code == 2
     assert message in printed
     assert printed.count("fairmeta: error") == 1
+
+
+def test_a_default_run_says_only_what_to_do_next():
+    script = [sys.executable, "-m", "lightning_fairmeta", "fit", *DATA.split(), "--trainer.max_steps=2"]
+    done = subprocess.run([*script, "--trainer.accelerator=cpu"], capture_output=True, text=True, check=True)
+    assert done.stderr == "" or torch.cuda.is_available()
+    assert "Score it on unseen tasks" in done.stdout
+    assert "/-2" not in done.stdout
+
+
+def test_help_imports_none_of_the_large_libraries():
+    script = [sys.executable, "-X", "importtime", "-m", "lightning_fairmeta", "--help"]
+    done = subprocess.run(script, capture_output=True, text=True, check=True)
+    assert "inspect" in done.stdout
+    assert "lightning_fairmeta.cli" in done.stderr
+    assert not re.search("torch|pandas|numpy", done.stderr)
 
 
 @pytest.fixture

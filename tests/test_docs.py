@@ -1,22 +1,43 @@
-"""The manual's Python examples run, each page from top to bottom, and its links lead somewhere."""
+"""The manual's examples run, each page from top to bottom, and its links lead somewhere."""
 
 import re
+import shlex
 from pathlib import Path
 
 import pytest
 
+import lightning_fairmeta
+from benchmarks import paper
+from lightning_fairmeta.cli import main
 from tests.helpers import sites
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+SHORTER = {
+    "fit": "--trainer.max_steps 2 --trainer.accelerator cpu",
+    "compare": "--steps 2 --folds_run 1 --workers 1 --data.draws 1",
+}
 
 
 def examples(page):
-    return re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
+    """Give the page's Python blocks and its fairmeta commands, in order."""
+    blocks = re.findall(r"```(python|sh)\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
+    found = [[code] if kind == "python" else re.findall("^fairmeta .*", code, re.MULTILINE) for kind, code in blocks]
+    return [example for block in found for example in block]
+
+
+def run_command(command):
+    if "configs/" in command:
+        # These take several GPUs, or an hour. Their options are checked.
+        with pytest.raises(SystemExit, match="0"):
+            main([*shlex.split(command.replace("configs/", f"{ROOT}/configs/"), comments=True)[1:], "--print_config"])
+    else:
+        arguments = shlex.split(command, comments=True)[1:]
+        main([*arguments, *SHORTER.get(arguments[0], "").split()])
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.stem)
-def test_a_pages_examples_run(page):
+def test_a_pages_examples_run(page, capsys):
     sites().to_csv("sites.csv", index=False)
     new = sites((400,), seed=1)
     parts = {"labelled": new[:20], "unlabelled": new[20:200].drop(columns="outcome"), "held-out": new[200:]}
@@ -24,8 +45,23 @@ def test_a_pages_examples_run(page):
         rows.to_csv(f"{name}.csv", index=False)
     names = {"__name__": __name__}
     for example in examples(page):
-        exec(compile(example, page.name, "exec"), names)
-    assert any(getattr(value, "__module__", "").startswith("lightning_fairmeta") for value in names.values())
+        if example.startswith("fairmeta "):
+            capsys.readouterr()
+            run_command(example)
+            assert capsys.readouterr().out
+        else:
+            exec(compile(example, page.name, "exec"), names)
+    made = [getattr(value, "__module__", "") for name, value in names.items() if not name.startswith("__")]
+    assert not made or any(module.startswith("lightning_fairmeta") for module in made)
+
+
+def test_the_api_page_names_all_that_is_public():
+    page = (ROOT / "docs" / "api.md").read_text(encoding="utf-8")
+    assert [name for name in lightning_fairmeta.__all__ if not re.search(f"`{name}[`(]", page)] == []
+
+
+def test_the_papers_tables_are_those_of_the_results_file():
+    assert paper.PAGE.read_text(encoding="utf-8").partition(paper.MARK)[2] == paper.tables()
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)

@@ -10,10 +10,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 
 from lightning_fairmeta.errors import InputError, notify
+from lightning_fairmeta.functional.episodes import VALUES_AT_ONCE
 from lightning_fairmeta.functional.inner_loop import Weights
 from lightning_fairmeta.functional.networks import as_logits
-
-_VALUES_AT_ONCE = 2**21
 
 
 class BatchedNetwork:
@@ -79,7 +78,7 @@ class BatchedNetwork:
 
     def score(self, weights: Weights, features: Tensor) -> Tensor:
         """Give logits without a graph, some rows at a time."""
-        rows = max(1, _VALUES_AT_ONCE // max(1, features[:, :1].numel()))
+        rows = max(1, VALUES_AT_ONCE // max(1, features[:, :1].numel()))
         with torch.no_grad(), self.differentiable():
             return torch.cat([self(weights, part) for part in features.split(rows, dim=1)], dim=1)
 

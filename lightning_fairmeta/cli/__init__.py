@@ -56,8 +56,7 @@ def _keep_output_useful() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A name from the table may not fit the terminal's encoding.
         sys.stdout.reconfigure(errors="backslashreplace")
-    # Lightning trips a deprecation inside torch, and its notices list absent hardware and other products.
-    warnings.filterwarnings("ignore", message=".*LeafSpec")
+    # Lightning's notices list absent hardware and other products.
     warnings.filterwarnings("ignore", message=".*`tensorboardX` has been removed")
     warnings.filterwarnings("ignore", message="The dirpath has changed")
     for name in ("pytorch_lightning", "lightning.pytorch", "lightning_fabric", "lightning.fabric"):

@@ -73,7 +73,8 @@ def execute(run: Run, data: EpisodicDataModule, steps: int) -> tuple[Run, Outcom
 def fingerprint(data: EpisodicDataModule, *settings: Any) -> str:
     """Give a hash of all that a run's outcome depends on, beside the `Run` itself."""
     table, digest = data._table, hashlib.sha256()
-    for part in (table.cells, pd.util.hash_pandas_object(table.frame, index=False).to_numpy()):
+    used = table.frame.drop(columns=list(table.roles.drop))
+    for part in (table.cells, pd.util.hash_pandas_object(used, index=False).to_numpy()):
         digest.update(part.tobytes())
     if table.dataset is not None:
         digest.update(
@@ -81,7 +82,9 @@ def fingerprint(data: EpisodicDataModule, *settings: Any) -> str:
         )
     names = ("tasks_per_batch", "val_tasks", "balance_classes", "min_rows", "draws", "max_scored_rows")
     digest.update(
-        repr([__version__, table.roles, data._dialect, settings, [getattr(data, name) for name in names]]).encode()
+        repr(
+            [__version__, list(used), table.roles, data._dialect, settings, [getattr(data, name) for name in names]]
+        ).encode()
     )
     return digest.hexdigest()
 

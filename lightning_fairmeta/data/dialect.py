@@ -45,6 +45,14 @@ def facts_of(table: pd.DataFrame | pd.Series) -> dict[str, Any]:
     return table.attrs.get(_ATTRIBUTE, {})
 
 
+def how_written(table: pd.DataFrame) -> dict[str, Any]:
+    """Give those facts to show, with the one decimal mark that applies."""
+    facts = dict(facts_of(table))
+    if usual := facts.pop("usual_decimal", None):
+        facts.setdefault("decimal", usual)
+    return facts
+
+
 def with_facts(table: pd.DataFrame, **facts: Any) -> pd.DataFrame:
     """Give a table that carries more such facts. They are plain values, since pandas writes them into Parquet."""
     known = facts_of(table) | {name: value for name, value in facts.items() if value is not None}

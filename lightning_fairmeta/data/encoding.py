@@ -163,8 +163,8 @@ class Encoder:
 
     def transform(self, table: pd.DataFrame) -> np.ndarray:
         """Encode rows as the network takes them."""
-        advice = f"Give {limits.VALUES_AT_ONCE // self.width:,} rows at a time, or use fairmeta predict, which does."
-        limits.check_limit(len(table) * self.width, limits.VALUES_AT_ONCE, "values in the encoded rows", advice)
+        advice = f"Give {limits.VALUES_IN_A_CALL // self.width:,} rows at a time, or use fairmeta predict, which does."
+        limits.check_limit(len(table) * self.width, limits.VALUES_IN_A_CALL, "values in the encoded rows", advice)
         return self.compact(table).spread(np.arange(len(table)))
 
     def to_plain(self) -> list[dict[str, Any]]:

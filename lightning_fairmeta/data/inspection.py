@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from lightning_fairmeta.data.dialect import facts_of
+from lightning_fairmeta.data.dialect import how_written
 from lightning_fairmeta.data.kinds import as_numbers
 from lightning_fairmeta.data.module import EpisodicDataModule
 from lightning_fairmeta.data.splits import LEFT_OUT, ROWS_TO_JUDGE, can_be_judged
@@ -36,11 +36,8 @@ def inspect_table(data: EpisodicDataModule) -> dict[str, Any]:
         )
     tasks.insert(len(tasks.columns) - 1, "label_gap", _label_gap(table.counts))
     groups = zip(table.groups.names, counts.sum(0).tolist(), (counts[1] / counts.sum(0)).tolist(), strict=True)
-    facts = dict(facts_of(table.frame))
-    if usual := facts.pop("usual_decimal", None):
-        facts.setdefault("decimal", usual)
     return {
-        "file": facts,
+        "file": how_written(table.frame),
         "rows": {"read": table.rows_read, "used": int(tasks["rows"][tasks["split"] != LEFT_OUT].sum())},
         "labels": {"positive": table.labels.positive, "negative": table.labels.negative},
         "columns": [_column(table, name) for name in table.frame.columns],

@@ -15,7 +15,7 @@ GROUPS = 100
 GROUPS_FOR_ODDS = 20
 """`DecisionPDFM` searches for these multipliers, in a time that grows with the square of the groups."""
 TASKS = 200_000
-VALUES_AT_ONCE = 2**30
+VALUES_IN_A_CALL = 2**30
 """Encoded values of the rows in one call of ``adapt``, ``predict`` or ``evaluate``."""
 
 _SPELLINGS_OF_A_VALUE = 10

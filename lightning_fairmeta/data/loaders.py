@@ -14,9 +14,8 @@ from lightning_fairmeta.data.sampling import Draw, TrainingSampler
 from lightning_fairmeta.data.steering import redraw
 from lightning_fairmeta.data.store import PADDING, RowStore
 from lightning_fairmeta.data.table import TaskTable
-from lightning_fairmeta.functional.episodes import Episodes, Rows
+from lightning_fairmeta.functional.episodes import VALUES_AT_ONCE, Episodes, Rows
 
-_VALUES_AT_ONCE = 2**21
 _STEERED_STEPS_AT_ONCE = 8
 # Streams of random numbers beside those of the three splits.
 _STEERING_STREAM, _PROBE_STREAM = 3, 4
@@ -59,7 +58,7 @@ class TrainingLoader:
     def _gather_ahead(self, most: int) -> None:
         """Gather several steps at once, which spreads the cost of each call over them."""
         size = len(self._own)
-        steps = min(most, max(1, _VALUES_AT_ONCE // 8 // (size * 6 * self.sampler.shots * self.store.row_size)))
+        steps = min(most, max(1, VALUES_AT_ONCE // 8 // (size * 6 * self.sampler.shots * self.store.row_size)))
         if self._weights is not None:
             steps = min(steps, _STEERED_STEPS_AT_ONCE)
         numbers = (self._drawn + self._stride * np.arange(steps)[:, None] + self._own).ravel()
@@ -136,7 +135,7 @@ class EvaluationLoader:
         batches: list[list[Draw]] = []
         for draw in sorted(draws, key=lambda draw: -len(draw.scored)):
             last = batches[-1] if batches else []
-            if last and len(last) < min(tasks_per_batch, _VALUES_AT_ONCE // (len(last[0].scored) * store.row_size)):
+            if last and len(last) < min(tasks_per_batch, VALUES_AT_ONCE // (len(last[0].scored) * store.row_size)):
                 last.append(draw)
             else:
                 batches.append([draw])

@@ -14,11 +14,12 @@ from lightning_fairmeta.data.description import describe_tasks, notify_thin_task
 from lightning_fairmeta.data.dialect import Dialect
 from lightning_fairmeta.data.kinds import Kind
 from lightning_fairmeta.data.loaders import EvaluationLoader, TrainingLoader
+from lightning_fairmeta.data.roles import Roles
 from lightning_fairmeta.data.sampling import Draw, EvaluationSampler, TaskIndex, TrainingSampler
 from lightning_fairmeta.data.schema import Schema
 from lightning_fairmeta.data.splits import SPLITS, check_held_out, check_training_tasks, find_tasks, split_tasks
 from lightning_fairmeta.data.store import RowStore
-from lightning_fairmeta.data.table import Roles, TaskTable, built_in_named
+from lightning_fairmeta.data.table import TaskTable, built_in_named
 from lightning_fairmeta.data.values import as_list
 from lightning_fairmeta.errors import InputError, check_amounts, check_counts
 from lightning_fairmeta.functional.episodes import Episodes

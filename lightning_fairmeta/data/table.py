@@ -2,7 +2,6 @@
 
 import hashlib
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -13,42 +12,18 @@ from lightning_fairmeta.data import limits
 from lightning_fairmeta.data.dialect import Dialect
 from lightning_fairmeta.data.encoding import CompactRows, Encoder
 from lightning_fairmeta.data.files.reading import TableLike, read_table
-from lightning_fairmeta.data.kinds import KINDS, Kind, detect_kind, typed
+from lightning_fairmeta.data.kinds import Kind, detect_kind, typed
 from lightning_fairmeta.data.labels import Labels
+from lightning_fairmeta.data.roles import Roles
 from lightning_fairmeta.data.schema import Schema
 from lightning_fairmeta.data.store import DatasetFeatures, RowStore
 from lightning_fairmeta.data.suspects import lookalikes, unfit_features
-from lightning_fairmeta.data.values import MAYBE_MISSING, MISSING, Coded, as_list, code_columns, find_columns, normalise
+from lightning_fairmeta.data.values import MAYBE_MISSING, MISSING, Coded, as_list, code_columns, normalise
 from lightning_fairmeta.datasets import BUILT_IN, BuiltIn
-from lightning_fairmeta.errors import InputError, check_choice, listing, notify
+from lightning_fairmeta.errors import InputError, listing, notify
 
 # NA is also Namibia, North America and any number of sites.
 NO_TASK = MISSING - {"na"}
-
-
-@dataclass(frozen=True)
-class Roles:
-    """What the user said about the columns."""
-
-    task: Sequence[Any]
-    target: Any
-    positive: Any
-    sensitive: Sequence[Any]
-    drop: Sequence[Any] = ()
-    kinds: Mapping[Any, Kind] = field(default_factory=dict)
-
-    def completed_by(self, built_in: BuiltIn) -> "Roles":
-        """Fill in what was left unsaid from a built-in data set."""
-        sensitive = self.sensitive or [built_in.sensitive]
-        revealed = any(normalise(name) in built_in.protected for name in sensitive)
-        return replace(
-            self,
-            task=self.task or built_in.task,
-            target=built_in.target if self.target is None else self.target,
-            positive=built_in.positive if self.positive is None and self.target is None else self.positive,
-            sensitive=sensitive,
-            drop=[*self.drop, *(built_in.protected if revealed else ())],
-        )
 
 
 def built_in_named(table: TableLike) -> BuiltIn | None:
@@ -69,7 +44,7 @@ class TaskTable:
         named = [*roles.task, *as_list(roles.target), *roles.sensitive, *roles.drop]
         frame = built_in.load() if built_in else read_table(table, dialect, named)
         roles = roles.completed_by(built_in) if built_in else roles
-        self.roles = roles = _resolve(frame, roles)
+        self.roles = roles = roles.found_in(frame)
         # The gaps and rare values of a built-in set are documented, and nothing that its user could mend.
         self.quiet = built_in is not None
         self.dataset = dataset
@@ -209,19 +184,3 @@ def notify_left_out(index: pd.Index, columns: Sequence[Any], cells: pd.DataFrame
         f"those at index {listing(index[:1000], 5) if len(index) <= 1000 else listing(index[:5]) + ' and more'}."
         + (f" {listing(spelled)} counts as missing; rename it if it is a value." if spelled else "")
     )
-
-
-def _resolve(frame: pd.DataFrame, roles: Roles) -> Roles:
-    """Put the table's own headers in place of the user's spelling of them."""
-    given = {"task": roles.task, "target": [] if roles.target is None else [roles.target], "sensitive": roles.sensitive}
-    if unsaid := [f"{role}=" for role, names in given.items() if not names]:
-        raise InputError(f"Give {' and '.join(unsaid)}. The table's columns are {listing(frame.columns, 30)}.")
-    found = {role: find_columns(frame, names, f"{role}=") for role, names in given.items()}
-    named = [name for names in found.values() for name in names]
-    if twice := [name for name in dict.fromkeys(named) if named.count(name) > 1]:
-        raise InputError(f"Column {listing(twice)} has more than one role. task, target and sensitive must differ.")
-    for name, kind in roles.kinds.items():
-        check_choice(f"kinds[{name!r}]", kind, KINDS)
-    kinds = dict(zip(find_columns(frame, list(roles.kinds), "kinds="), roles.kinds.values(), strict=True))
-    drop = find_columns(frame, roles.drop, "drop=")
-    return Roles(found["task"], found["target"][0], roles.positive, found["sensitive"], drop, kinds)

@@ -22,11 +22,10 @@ from lightning_fairmeta.deploy.overlap import fingerprint, overlaps
 from lightning_fairmeta.deploy.rows import People, read_people
 from lightning_fairmeta.errors import InputError, check_amounts, check_choice, listing, notify
 from lightning_fairmeta.functional.decisions import COMPARED_LABELS, Criterion
-from lightning_fairmeta.functional.episodes import Rows, append_groups, count_constraints
+from lightning_fairmeta.functional.episodes import VALUES_AT_ONCE, Rows, append_groups, count_constraints
 from lightning_fairmeta.functional.measures import cell_counts
 from lightning_fairmeta.functional.networks import as_logits, as_scores
 
-_VALUES_AT_ONCE = 2**21
 _USED_ROWS = "fairmeta.used_rows"
 
 
@@ -88,7 +87,7 @@ class AdaptedModel:
         if not len(inputs):
             return torch.zeros(0)
         with torch.no_grad():
-            parts = inputs.split(max(1, _VALUES_AT_ONCE // inputs[0].numel()))
+            parts = inputs.split(max(1, VALUES_AT_ONCE // inputs[0].numel()))
             logits = torch.cat([as_logits(self._network(part), len(part)) for part in parts])
         if (broken := logits.isnan()).any():
             raise InputError(

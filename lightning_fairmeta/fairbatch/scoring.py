@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader
 
 from lightning_fairmeta.errors import InputError, notify
 from lightning_fairmeta.fairbatch.loaders import SideLoader
+from lightning_fairmeta.functional.networks import evaluating
 
 Forward = Callable[[Any, Any], Any] | str | None
 _WAY_OUT = "Give forward= a function of (module, batch) that returns the logits, or the name of such a method."
@@ -23,21 +24,6 @@ def check_forward(forward: Any) -> None:
     """Refuse a ``forward`` that is neither a function nor a name."""
     if not (forward is None or isinstance(forward, str) or callable(forward)):
         raise InputError(f"forward is a {type(forward).__name__}. {_WAY_OUT}")
-
-
-@contextmanager
-def evaluating(module: nn.Module) -> Iterator[None]:
-    """Switch to evaluation without gradients, and then every submodule back to its own mode."""
-    modes = [(part, part.training) for part in module.modules()]
-    module.eval()
-    try:
-        with torch.no_grad():
-            yield
-    finally:
-        # Parents come first. train() is called, since some layers do more in it than set the flag.
-        for part, training in modes:
-            if part.training != training:
-                part.train(training)
 
 
 @dataclass(frozen=True)
@@ -51,7 +37,7 @@ class Model:
 
     def logits(self, batch: Any) -> np.ndarray:
         """Score a batch, and leave the module as it was."""
-        with evaluating(self.module):
+        with evaluating(self.module), torch.no_grad():
             batch = self.prepare(batch)
             with self.precision():
                 output = self._call(batch)

@@ -7,6 +7,9 @@ from torch import Tensor
 
 from lightning_fairmeta.errors import InputError, listing
 
+VALUES_AT_ONCE = 2**21
+"""More feature values than this are gathered or scored a part at a time."""
+
 
 class Rows(NamedTuple):
     """Some rows of each of several tasks, padded to one length.

@@ -26,8 +26,10 @@ def evaluating(network: nn.Module) -> Iterator[None]:
         network.eval()
         yield
     finally:
+        # Parents come first. train() is called, since some layers do more in it than set the flag.
         for module, training in modes.items():
-            module.training = training
+            if module.training != training:
+                module.train(training)
 
 
 def as_logits(output: Tensor, rows: int) -> Tensor:

@@ -21,6 +21,7 @@ from lightning_fairmeta.functional.episodes import (
 )
 from lightning_fairmeta.functional.networks import evaluating
 from lightning_fairmeta.methods import trainers
+from lightning_fairmeta.methods.bound import NOT_FITTED
 from lightning_fairmeta.methods.evaluated import EvaluatedModule
 from lightning_fairmeta.methods.outer_loop import seeded_step
 from lightning_fairmeta.methods.progress import Progress
@@ -138,7 +139,7 @@ class MetaLearner(EvaluatedModule):
             dialect: The options of `EpisodicDataModule` that settle an ambiguous file, such as ``decimal=","``.
         """
         if not self._fitted:
-            raise InputError("The model has not been fitted. Call Trainer.fit, or load_from_checkpoint.")
+            raise InputError(NOT_FITTED)
         task = NewTask.read(self._known_schema, rows, unlabelled, Dialect(**dialect))
         for remark in task.shortcomings(self._uses_unlabelled):
             notify(remark)

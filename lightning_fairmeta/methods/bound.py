@@ -21,6 +21,8 @@ from lightning_fairmeta.methods import checkpoints, trainers
 from lightning_fairmeta.methods.seen_tasks import SeenTasks
 from lightning_fairmeta.namespaces import LightningModule
 
+NOT_FITTED = "The model has not been fitted. Call Trainer.fit, or load_from_checkpoint."
+
 
 class BoundModule(LightningModule):
     """A network that is sized from the data of its first fit, and from then on owns that data's schema."""
@@ -83,7 +85,7 @@ class BoundModule(LightningModule):
     @property
     def _known_schema(self) -> Schema:
         if self._schema is None:
-            raise InputError("The model has not been fitted. Call Trainer.fit, or load_from_checkpoint.")
+            raise InputError(NOT_FITTED)
         return self._schema
 
     def _schema_of_loader(self) -> Schema:

@@ -1,6 +1,7 @@
 """What a method needs of its Trainer. Every use of Lightning's internals is in this file."""
 
 import itertools
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -22,6 +23,8 @@ def prepare(trainer: Trainer) -> None:
     _check_settings(trainer)
     _limit_steps(trainer)
     _calm_rich_bar(trainer)
+    # Lightning trips a deprecation inside torch at every loader, which no user can mend.
+    warnings.filterwarnings("ignore", message=r"`isinstance\(treespec, LeafSpec\)` is deprecated")
     if type(trainer.strategy.checkpoint_io).__name__ == "TorchCheckpointIO":
         trainer.strategy.checkpoint_io = WholeCheckpointIO()
 
@@ -61,6 +64,9 @@ def _calm_rich_bar(trainer: Trainer) -> None:
     bar: Any = trainer.progress_bar_callback
     if hasattr(bar, "theme") and bar.refresh_rate == 100:
         bar._refresh_rate = 4
+    if hasattr(bar, "theme") and trainer.max_epochs in (None, -1) and trainer.max_steps != -1:
+        # Where steps end the run, it would count to "Epoch 3/-2".
+        bar._get_train_description = "Epoch {}".format
 
 
 def episodic_data(trainer: Trainer) -> EpisodicDataModule | None:

@@ -6,6 +6,7 @@ from typing import Any
 import jinja2
 import pandas as pd
 
+from lightning_fairmeta.data.dialect import how_written
 from lightning_fairmeta.data.module import EpisodicDataModule
 from lightning_fairmeta.reporting import plots
 
@@ -38,6 +39,7 @@ def render_report(
         results=results.to_dict("records"),
         images={name: plots.as_address(figure) for name, figure in figures.items()},
         table=data._table,
+        written=how_written(data._table.frame),
         labels=data._table.labels,
         kinds={} if data._table.dataset is not None else data._table.kinds,
         tasks=data.describe().drop(columns=["split", "support", "note"]),

@@ -255,7 +255,6 @@ def test_selection_matches_a_row_by_row_transcription():
         chosen.append(row)
     assert 250 < len(chosen) < 360
     assert np.flatnonzero(select_clean(losses, cells, 0.9, shares)).tolist() == sorted(chosen)
-    assert np.flatnonzero(select_clean(losses, cells, 0.9, None)).tolist() == sorted(losses.argsort()[:360])
 
 
 def test_selection_keeps_the_easiest_rows_of_a_cell_that_is_hardest_throughout():

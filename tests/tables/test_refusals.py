@@ -165,6 +165,6 @@ def test_equalized_odds_has_a_lower_limit_on_groups():
 def test_too_many_rows_for_one_call_are_refused(monkeypatch):
     model = PDFM()
     trainer().fit(model, datamodule())
-    monkeypatch.setattr(limits, "VALUES_AT_ONCE", 500)
+    monkeypatch.setattr(limits, "VALUES_IN_A_CALL", 500)
     with pytest.raises(InputError, match="Give 100 rows at a time, or use fairmeta predict"):
         model.adapt(sites()[:100]).predict(sites()[:101])
