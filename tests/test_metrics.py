@@ -219,3 +219,9 @@ def test_plot_shows_the_result(name):
 def test_input_that_would_be_misread_is_refused(change, options, message):
     with pytest.raises(ValueError, match=message):
         collection(**options).update(**sample(0, 2, rows=2) | change)
+
+
+def test_columns_that_never_vary_do_not_change_the_consistency():
+    features, preds = torch.randn(60, 3), torch.randn(60)
+    wide = torch.cat([torch.ones(60, 1200), features], dim=1)
+    assert Consistency()(preds=preds, features=wide) == Consistency()(preds=preds, features=features)

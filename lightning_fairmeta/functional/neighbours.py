@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 
 _DISTANCES_AT_ONCE = 2**21
+# Of so many columns, most are indicators of categories that these rows lack, which add nothing to a distance.
+_WIDE = 1000
 
 
 class Neighbours(NamedTuple):
@@ -29,8 +31,10 @@ def find_neighbours(features: Tensor, k: int) -> Neighbours | None:
     """Find neighbours by Euclidean distance, a block of rows at a time. None where there are not k others."""
     if len(features) <= k:
         return None
-    flat = features.detach().cpu().reshape(len(features), -1).double()
-    places, points, sizes = flat.unique(dim=0, return_inverse=True, return_counts=True)
+    flat = features.detach().cpu().reshape(len(features), -1)
+    if flat.shape[1] > _WIDE and (varying := flat.amax(0) != flat.amin(0)).any():
+        flat = flat[:, varying]
+    places, points, sizes = flat.double().unique(dim=0, return_inverse=True, return_counts=True)
     # Distances come from inner products, which lose their digits far from the origin.
     places -= places.median(0).values
     norms = places.square().sum(1)
