@@ -12,6 +12,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 _MARKERS = "osD^vP*X"
+_COLOURS = (*colormaps["tab10"](range(10)), "black", "goldenrod", "darkslateblue", "lightcoral")
 _LABELS = {
     "accuracy": "Accuracy",
     "balanced_accuracy": "Balanced accuracy",
@@ -35,7 +36,8 @@ def _figure(columns: int, height: float = 3.8) -> tuple[Figure, list[Axes]]:
 
 def _style(method: str, methods: Sequence[str]) -> dict[str, object]:
     place = list(methods).index(method)
-    return {"color": colormaps["tab10"](place % 10), "marker": _MARKERS[place % len(_MARKERS)], "label": method}
+    # No two share a colour: the constant's perfect line must not pass for a method's.
+    return {"color": _COLOURS[place % len(_COLOURS)], "marker": _MARKERS[place % len(_MARKERS)], "label": method}
 
 
 def _legend(figure: Figure) -> Figure:
@@ -79,9 +81,10 @@ def weight_sweep(sweep: pd.DataFrame, methods: Sequence[str]) -> Figure:
         for method, rows in sweep.groupby("method", sort=False):
             means = rows.groupby("weight")[[measure, "loss"]].mean()
             own.plot(means[measure], means["loss"], **_style(method, methods))  # type: ignore[arg-type]
-            for weight, point in means.iloc[[0, -1]].iterrows():
-                own.annotate(f"{weight:g}", tuple(point), xytext=(4, 4), textcoords="offset points", fontsize=8)
+            own.annotate(f"{means.index[-1]:g}", tuple(means.iloc[-1]), (4, 4), textcoords="offset points", fontsize=8)
         own.set(xlabel=_LABELS[measure], ylabel=_LABELS["loss"], yscale="log")
+        own.yaxis.set_major_formatter("{x:g}")
+        own.yaxis.set_minor_formatter("{x:g}")
     return _legend(figure)
 
 

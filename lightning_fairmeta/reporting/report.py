@@ -36,7 +36,7 @@ def render_report(
     template = environment.from_string((files(__package__) / "report.html.jinja").read_text(encoding="utf-8"))
     return template.render(
         finding=results.attrs["finding"],
-        results=results.to_dict("records"),
+        results=results.sort_values("shots", kind="stable").to_dict("records"),
         images={name: plots.as_address(figure) for name, figure in figures.items()},
         table=data._table,
         written=how_written(data._table.frame),
