@@ -2,6 +2,7 @@
 
 import glob
 import os
+import shutil
 import time
 import uuid
 from collections.abc import Iterator
@@ -20,6 +21,8 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
     try:
         with partial.open("wb") as file:
+            with suppress(OSError):
+                shutil.copymode(path, partial)
             yield file
             file.flush()
             os.fsync(file.fileno())

@@ -63,11 +63,39 @@ def test_the_next_run_goes_on_from_the_last_whole_checkpoint(fault):
         )
     )
     main(shlex.split(f"{FIT} --model PDFM --trainer.max_steps 5"))
-    resume = shlex.split(f"{FIT} --trainer.max_steps 15 --ckpt_path last")
+    resume = shlex.split(f"{FIT} --model PDFM --trainer.max_steps 15 --ckpt_path last")
     fault(lambda: main(resume), 20_000)
     main(resume)
     (resumed,), (unbroken,) = (list(root.rglob("*step=15.ckpt")) for root in (Path(), Path(f"{Path.cwd()}-unbroken")))
     assert_same_state(*map(PDFM.load_from_checkpoint, (resumed, unbroken)))
+
+
+@pytest.mark.parametrize(
+    "place",
+    [
+        "",
+        "--trainer.logger CSVLogger --trainer.logger.save_dir logs",
+        "--trainer.callbacks ModelCheckpoint --trainer.callbacks.dirpath .kept",
+    ],
+)
+def test_last_is_of_the_same_command_and_not_of_a_later_one(place, capsys):
+    def fit(flags):
+        main(shlex.split(f"{FIT} {place} {flags} --ckpt_path last"))
+        return capsys.readouterr().out
+
+    sites().to_csv("sites.csv", index=False)
+    assert "starts anew" in fit("--model FairMAML --trainer.max_steps 5")
+    assert "starts anew" in fit("--model PDFM --trainer.max_steps 2")
+    assert "starts anew" in fit("--model FairMAML --trainer.max_steps 3 --data.shots 5")
+    assert "step=5.ckpt." in fit("--model FairMAML --trainer.max_steps 10")
+    assert "step=10.ckpt." in fit("--model FairMAML --trainer.max_steps 15")
+
+
+def test_a_replaced_file_keeps_its_permissions():
+    Path("private.csv").touch(mode=0o600)
+    with replacing(Path("private.csv")) as file:
+        file.write(b"new")
+    assert Path("private.csv").stat().st_mode & 0o777 == 0o600
 
 
 @pytest.mark.parametrize("cut", ["weights", "description"])

@@ -65,7 +65,7 @@ def _predict(arguments: list[str]) -> None:
     rows_at_once = max(_LEAST_ROWS_AT_ONCE, _CELLS_AT_ONCE // (model._schema.feature_shape or [1])[0])
     with replacing(options.out) as file:
         file.write(as_csv(pd.DataFrame(columns=["prediction", "score"])))
-        for part in read_in_parts(options.rows, Dialect(**dialect), model._schema.columns, rows_at_once):
+        for part in read_in_parts(options.rows, Dialect(**dialect), model._schema.wanted, rows_at_once):
             with warnings.catch_warnings(record=True) as caught:
                 warnings.simplefilter("always", FairMetaWarning)
                 scores = model.predict_proba(part)

@@ -12,8 +12,8 @@ from pytorch_lightning.cli import LightningCLI, SaveConfigCallback
 from pytorch_lightning.utilities.exceptions import MisconfigurationException
 
 from lightning_fairmeta.cli.configured import Parser
+from lightning_fairmeta.cli.resuming import CommandStamp
 from lightning_fairmeta.data.module import EpisodicDataModule
-from lightning_fairmeta.data.values import as_list
 from lightning_fairmeta.errors import InputError
 from lightning_fairmeta.methods import checkpoints
 from lightning_fairmeta.methods.base import MetaLearner
@@ -69,11 +69,11 @@ class _TrainingCLI(LightningCLI):
         path = self.config[command].get("ckpt_path")
         if path is None and command != "fit":
             raise InputError(f"Give --ckpt_path: without it, {command} would score a model that was never trained.")
-        if path == "last" and (newest := self._newest_checkpoint()):
-            print(f"The last checkpoint is {newest}.")
-            path = self.config[command]["ckpt_path"] = str(newest)
+        self._stamp = CommandStamp(self.config[command])
+        if path == "last":
+            path = self.config[command]["ckpt_path"] = self._last_checkpoint(command)
             self._arguments = [*self._arguments, f"--ckpt_path={path}"]
-        if path is None or (command == "fit" and path == "last"):
+        if path is None:
             return
         self._checkpoint = checkpoints.read_file(path)
         method = checkpoints.read_entry(self._checkpoint)["method"]
@@ -81,14 +81,17 @@ class _TrainingCLI(LightningCLI):
             model = {"class_path": f"lightning_fairmeta.{method}", "init_args": self._checkpoint["hyper_parameters"]}
             self.config = self.parser.parse_args([command, f"--model={json.dumps(model)}", *self._arguments[1:]])
 
-    def _newest_checkpoint(self) -> Path | None:
-        """Look through the earlier runs' folders. Lightning looks only in this run's, which is new and empty."""
-        trainer = self.config[self._arguments[0]]["trainer"]
-        if any(callback.get("init_args.dirpath") for callback in as_list(trainer["callbacks"])):
-            return None
-        root = Path(trainer["default_root_dir"] or ".")
-        found = [*root.glob("checkpoints/*.ckpt"), *root.glob("*/*/checkpoints/*.ckpt")]
-        return max(found, key=lambda path: path.stat().st_mtime_ns, default=None)
+    def _last_checkpoint(self, command: str) -> str | None:
+        """A fit goes on only from its own settings, while scoring takes any model of the table."""
+        newest = self._stamp.newest("settings") or (None if command == "fit" else self._stamp.newest("table"))
+        if newest is None and command != "fit":
+            raise InputError("No checkpoint of this table was found. Give its path to --ckpt_path.")
+        print(
+            f"The last checkpoint is {newest}."
+            if newest
+            else "No checkpoint has these settings, so the run starts anew."
+        )
+        return str(newest) if newest else None
 
     def instantiate_classes(self) -> None:
         try:
@@ -99,6 +102,7 @@ class _TrainingCLI(LightningCLI):
             while cause.__cause__ is not None and not isinstance(cause, InputError):
                 cause = cause.__cause__
             raise InputError(str(cause)) from error
+        self.trainer.callbacks.append(self._stamp)  # type: ignore[attr-defined]
         if self._checkpoint is not None:
             self.model.on_load_checkpoint(self._checkpoint)
 

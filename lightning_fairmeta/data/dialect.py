@@ -1,8 +1,9 @@
 """How a table is written: what its user said about that, and what was found."""
 
 import codecs
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import pandas as pd
 
@@ -40,6 +41,20 @@ class Dialect:
             raise InputError(f"day_first={self.day_first!r} must be True or False.")
 
 
+class Wanted(NamedTuple):
+    """What is known of a table's columns before it is read, by their normalised names.
+
+    Attributes:
+        names: Some that it should have, by which its header and its sheet are found.
+        is_number: Whether one may be used as a number. No other may show the table's decimal mark.
+        dates: Those that are known to hold dates.
+    """
+
+    names: Collection[str]
+    is_number: Callable[[str], bool]
+    dates: Collection[str] = ()
+
+
 def facts_of(table: pd.DataFrame | pd.Series) -> dict[str, Any]:
     """Give what is known of how a table, or the table of a column, was written."""
     return table.attrs.get(_ATTRIBUTE, {})
@@ -48,6 +63,7 @@ def facts_of(table: pd.DataFrame | pd.Series) -> dict[str, Any]:
 def how_written(table: pd.DataFrame) -> dict[str, Any]:
     """Give those facts to show, with the one decimal mark that applies."""
     facts = dict(facts_of(table))
+    facts.pop("orders", None)
     if usual := facts.pop("usual_decimal", None):
         facts.setdefault("decimal", usual)
     return facts

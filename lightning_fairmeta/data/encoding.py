@@ -9,13 +9,12 @@ import pandas as pd
 
 from lightning_fairmeta.data import limits
 from lightning_fairmeta.data.kinds import Kind, as_numbers
-from lightning_fairmeta.data.values import code_column, find_columns, missing_beside
+from lightning_fairmeta.data.values import code_column, find_columns, matching, missing_beside
 from lightning_fairmeta.errors import listing, notify
 
 # Rarer values teach nothing, and storing them would put single rows' names and codes into every checkpoint.
 _LEAST_ROWS = 3
 _MISSING_KEY = ""
-# In standard deviations of the training rows.
 _FAR = 20
 _MOST_REMARKS = 10
 
@@ -43,13 +42,20 @@ class NumberColumn:
     def width(self) -> int:
         return 1 + self.flags_missing
 
+    def _is_far(self, numbers: np.ndarray) -> bool:
+        """Say whether most numbers lie far outside those of training, or several are all far smaller."""
+        if not self.scale or not len(numbers):
+            return False
+        shrunk = np.abs(numbers).max() < np.hypot(self.mean, 1 / self.scale) / _FAR and len(np.unique(numbers)) > 3
+        return bool(shrunk or (np.abs(numbers - self.mean) * self.scale > _FAR).mean() > 0.5)
+
     def write(self, column: pd.Series, out: np.ndarray) -> str | None:
         numbers = as_numbers(column, self.kind)
         missing = np.isnan(numbers)
         out[:, 0] = np.where(missing, 0, (numbers - self.mean) * self.scale)
         if self.flags_missing:
             out[:, 1] = missing
-        if (np.abs(out[:, 0]) > _FAR).sum() > (~missing).sum() / 2:
+        if self._is_far(numbers[~missing]):
             return (
                 f"{self.name!r} is around {np.nanmedian(numbers):.4g}, far from its mean in training, {self.mean:.4g}; "
                 "check its unit and decimal="
@@ -81,6 +87,8 @@ class CategoryColumn:
     def write(self, column: pd.Series, out: np.ndarray) -> str | None:
         """Write the place of each row's indicator among this column's, or -1."""
         coded = code_column(column, missing_beside(self.keys))
+        if len(set(self.keys) - {_MISSING_KEY}) <= 2:
+            coded = coded._replace(keys=[(matching(key, self.keys) or [key])[0] for key in coded.keys])
         places = coded.recode(self.keys)
         if _MISSING_KEY in self.keys:
             places[coded.codes < 0] = self.keys.index(_MISSING_KEY)

@@ -18,7 +18,6 @@ KINDS = ("number", "category", "date")
 _NO_NUMBER = MISSING | MAYBE_MISSING
 _CODE = re.compile(r"0\d+")
 _NUMBER = re.compile(rf"{NUMERAL.pattern}|[-+]?inf(inity)?")
-_WITH_WORD = re.compile(r"-?\d[\d.,]* \D\S*|\D\S{0,2} -?\d[\d.,]*[.,]\d+")
 _SAMPLE = 5000
 _HOW = {
     "number": "Mend or empty those cells, check decimal=",
@@ -32,7 +31,7 @@ def detect_kind(column: pd.Series) -> Kind:
         return "date"
     if types.is_bool_dtype(column):
         return "category"
-    if types.is_numeric_dtype(column):
+    if types.is_numeric_dtype(column) or types.is_timedelta64_dtype(column):
         return "number"
     sample = column.iloc[np.random.default_rng(0).choice(len(column), min(len(column), _SAMPLE), replace=False)]
     if (plain := plain_numbers(sample)) is not None and np.isfinite(plain).any():
@@ -51,15 +50,15 @@ def detect_kind(column: pd.Series) -> Kind:
         return "category"
     if not coded.keys:
         return "category" if len(code_column(column).keys) > 1 else "number"
-    numbers, varied = share_like(_NUMBER), len(coded.keys) > 10
-    with_units = len(coded.keys) > 30 and share_like(_WITH_WORD) > 0.9
-    return "number" if numbers > (0.5 if varied else 0.9) or with_units else "category"
+    return "number" if share_like(_NUMBER) > (0.5 if len(coded.keys) > 10 else 0.9) else "category"
 
 
 def typed(column: pd.Series, kind: Kind) -> pd.Series:
     """Give a column of numbers or dates that type. Refuses a cell that is neither such a value nor missing."""
     if kind == "category" or (types.is_numeric_dtype if kind == "number" else types.is_datetime64_any_dtype)(column):
         return column
+    if kind == "number" and types.is_timedelta64_dtype(column):
+        return column.dt.total_seconds()
     if kind == "number" and (plain := plain_numbers(column)) is not None:
         return pd.Series(plain, column.index, name=column.name, copy=False)
     codes, spellings = factorize(column)

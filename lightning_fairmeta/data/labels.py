@@ -8,18 +8,8 @@ import numpy as np
 import pandas as pd
 
 from lightning_fairmeta.data.dialect import facts_of
-from lightning_fairmeta.data.values import as_list, code_column, missing_beside, normalise
+from lightning_fairmeta.data.values import as_list, code_column, matching, missing_beside, normalise
 from lightning_fairmeta.errors import InputError, listing
-
-# The command line and YAML turn "yes" into True, and a file's True is the text "true".
-_SYNONYMS = ({"true", "yes", "on", "1"}, {"false", "no", "off", "0"})
-
-
-def _match(value: Any, keys: list[str]) -> list[str]:
-    key = normalise(value)
-    if key in keys:
-        return [key]
-    return [other for synonyms in _SYNONYMS if key in synonyms for other in keys if other in synonyms]
 
 
 def _typed(names: list[Any]) -> list[Any]:
@@ -56,11 +46,11 @@ class Labels:
                 f"{found}, so the label is not binary. Mend the column, or give positive= a list of the values "
                 "that count as favourable."
             )
-        if not wanted and not _match(True, coded.keys):
+        if not wanted and not matching(True, coded.keys):
             raise InputError(f"{found}. Say which value is the favourable outcome with positive=.")
-        if absent := [value for value in wanted if not _match(value, coded.keys)]:
+        if absent := [value for value in wanted if not matching(value, coded.keys)]:
             raise InputError(f"{found}, but never positive={listing(absent)}. Choose among the values that occur.")
-        favourable = sorted({key for value in wanted or [True] for key in _match(value, coded.keys)})
+        favourable = sorted({key for value in wanted or [True] for key in matching(value, coded.keys)})
         others = [key for key in coded.keys if key not in favourable]
         if not others:
             raise InputError(f"{found}, so every row is positive. A classifier needs rows of both classes.")
@@ -72,7 +62,7 @@ class Labels:
         """Give 1, 0, or -1 where the label is missing. Refuses a value that is in neither class."""
         known = self.negative + self.positive
         coded = code_column(column, missing_beside(known))
-        matches = [_match(key, known) for key in coded.keys]
+        matches = [matching(key, known) for key in coded.keys]
         if unknown := [name for name, match in zip(coded.names, matches, strict=True) if not match]:
             raise InputError(
                 f"Column {column.name!r} holds {listing(unknown)}, but the model's labels are {listing(known)}. "

@@ -1,6 +1,7 @@
 """Numbers as people write them: with a decimal comma, thousands separators, a currency or a percent sign."""
 
 import re
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -16,6 +17,8 @@ NUMERAL = re.compile(
 )
 """What may be a number, once normalised."""
 _SIGNS = {"": "", "+": "", "-": "-", "()": "-"}
+# Flags, and the dash by which accountants write an amount of nothing.
+_IN_WORDS = {"true": "1", "false": "0"} | {form.format(unit): "0" for unit in "$€£" for form in ("{}-", "-{}")}
 _OTHER = {".": ",", ",": "."}
 _HEAD, _ENOUGH_COLUMNS = 1000, 20
 
@@ -33,7 +36,8 @@ _VALID = {decimal: _pattern(decimal) for decimal in _OTHER}
 
 def _undressed(text: str) -> tuple[str, str]:
     """Give a numeral's signed digits and its unit; no digits for what is no numeral."""
-    found = NUMERAL.fullmatch(normalise(text, trim_zeros=False))
+    text = normalise(text, trim_zeros=False)
+    found = NUMERAL.fullmatch(_IN_WORDS.get(text.replace(" ", ""), text))
     sign = found and _SIGNS.get(found["before"] + found["inner"] + found["after"])
     if not found or sign is None or (found["first"] and found["last"]):
         return "", ""
@@ -61,22 +65,35 @@ def _shown_mark(valid: dict[str, np.ndarray]) -> str | None:
 
 def usual_decimal(table: pd.DataFrame) -> str | None:
     """Give the decimal mark that the first rows show, if their columns of numbers agree on it."""
-    shown: list[str] = []
-    for _, column in table.iloc[:_HEAD].select_dtypes(exclude="number").items():
+    shown: dict[Any, str] = {}
+    for name, column in table.iloc[:_HEAD].select_dtypes(exclude="number").items():
         texts = {cell for cell in column.tolist() if isinstance(cell, str) and ("." in cell or "," in cell)}
         if texts:
-            valid = _validity(_digits(pd.Series(list(texts), dtype="string"))[0])
-            if (valid["."] | valid[","]).mean() > 0.9 and (mark := _shown_mark(valid)):
-                shown.append(mark)
+            digits, _ = _digits(pd.Series(list(texts), dtype="string"))
+            valid, is_code = _validity(digits), digits.str.match("0[0-9]").any()
+            if not is_code and (valid["."] | valid[","]).mean() > 0.9 and (mark := _shown_mark(valid)):
+                shown[name] = mark
         if len(shown) == _ENOUGH_COLUMNS:
             break
-    return shown[0] if len(set(shown)) == 1 else None
+    if len(marks := set(shown.values())) != 1:
+        return None
+    if facts_of(table).get("separator") in marks:
+        notify(
+            f"Column {listing(shown, 3)} is read with decimal commas, though commas also part the cells. Give "
+            "decimal=',' to confirm that. If it lists codes, name it in kinds= or drop=."
+        )
+    return marks.pop()
+
+
+def _trusted_mark(facts: dict[str, Any]) -> str | None:
+    """Give the table's decimal mark, unless it is a point among semicolons, where points often part thousands."""
+    usual = facts.get("usual_decimal")
+    return facts.get("decimal", None if (usual, facts.get("separator")) == (".", ";") else usual)
 
 
 def plain_numbers(column: pd.Series) -> np.ndarray | None:
     """Read text at once where all of it is empty or as a program writes numbers. None where it is not."""
-    facts = facts_of(column)
-    decimals = r"(?:\.[0-9]+)?(?:e[-+]?[0-9]+)?" if facts.get("decimal", facts.get("usual_decimal")) == "." else ""
+    decimals = r"(?:\.[0-9]+)?(?:e[-+]?[0-9]+)?" if _trusted_mark(facts_of(column)) == "." else ""
     if not isinstance(column.dtype, pd.StringDtype):
         return None
     if not column.str.fullmatch(f"(?:-?(?:0|[1-9][0-9]*){decimals})?", na=True).all():
@@ -95,14 +112,18 @@ def _decimal(digits: pd.Series, valid: dict[str, np.ndarray], column: pd.Series)
         if usual not in (None, own):
             notify(f"Column {column.name!r} is read with the decimal mark {own!r}, though the others have {usual!r}.")
         return own
-    if usual or not (doubtful := digits[valid["."] & digits.str.contains("[.,]")].tolist()):
+    doubtful = digits[valid["."] & digits.str.contains("[.,]")].tolist()
+    if not doubtful or _trusted_mark(facts):
         return usual or "."
-    doubt = f"Column {column.name!r} holds {listing(doubtful, 2)}, where the mark may begin decimals or part thousands."
-    # Whoever writes decimal commas does not put commas between cells.
-    if facts.get("separator", ",") != ",":
+    # Whoever writes decimal commas seldom puts commas between the cells.
+    separator = facts.get("separator")
+    doubt = (
+        f"Column {column.name!r} holds {listing(doubtful[:2])}, where the mark may begin decimals or part thousands."
+    )
+    if not usual and separator != "," and "header_row" in facts:
         raise InputError(f"{doubt} Say which mark begins decimals with decimal='.' or decimal=','.")
-    if any("," in text for text in doubtful):
-        notify(f"{doubt} It is taken to part thousands. Give decimal='.' to confirm that, or decimal=','.")
+    if separator != "," or any("," in text for text in doubtful):
+        notify(f"{doubt} A point is taken to begin decimals. Give decimal='.' to confirm that, or decimal=','.")
     return "."
 
 

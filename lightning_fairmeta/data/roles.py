@@ -6,8 +6,9 @@ from typing import Any
 
 import pandas as pd
 
+from lightning_fairmeta.data.dialect import Wanted
 from lightning_fairmeta.data.kinds import KINDS, Kind
-from lightning_fairmeta.data.values import find_columns, normalise
+from lightning_fairmeta.data.values import as_list, find_columns, normalise
 from lightning_fairmeta.datasets import BuiltIn
 from lightning_fairmeta.errors import InputError, check_choice, listing
 
@@ -22,6 +23,13 @@ class Roles:
     sensitive: Sequence[Any]
     drop: Sequence[Any] = ()
     kinds: Mapping[Any, Kind] = field(default_factory=dict)
+
+    @property
+    def wanted(self) -> Wanted:
+        """What to tell the reader of the table."""
+        names = set(map(normalise, [*self.task, *as_list(self.target), *self.sensitive, *self.drop]))
+        others = names | {normalise(name) for name, kind in self.kinds.items() if kind != "number"}
+        return Wanted(names, lambda name: name not in others)
 
     def completed_by(self, built_in: BuiltIn) -> "Roles":
         """Fill in what was left unsaid from a built-in data set."""

@@ -3,21 +3,23 @@
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from lightning_fairmeta.data.kinds import Kind, as_numbers
-from lightning_fairmeta.data.values import Coded, code_column
+from lightning_fairmeta.data.numerals import NUMERAL
+from lightning_fairmeta.data.values import MAYBE_MISSING, Coded, code_column, normalise
 from lightning_fairmeta.errors import listing
 
 _SAMPLE = 5000
 _LEAST_ROWS = 20
 _COPY, _PROXY = 0.98, 0.6
 _ACCENTS = re.compile("[\u0300-\u036f]")
-_NAMES_AN_IDENTIFIER = re.compile(r"(?i:(^|[\W_])(id|key|no|nr|number|index)([\W_]|$))|[a-z]I[dD]$")
+_NAMES_AN_IDENTIFIER = re.compile(r"(?i:(^|[\W_])(id|key|no|nr|number)\.?$|^(id[\W_]|index$))|[a-z]I[dD]$")
+_WITH_WORD = re.compile(r"-?\d[\d.,]* ?[^\d\s]+|[a-z]{3} -?\d[\d.,]*")
 
 
 def _sample(rows: np.ndarray) -> np.ndarray:
@@ -78,6 +80,40 @@ def unfit_features(table: pd.DataFrame, kinds: Mapping[Any, Kind], targets: np.n
         )
     categories = [name for name, kind in kinds.items() if kind == "category"]
     return remarks + [remark for name in categories for remark in lookalikes(code_column(part[name]), [name])][:3]
+
+
+def numbers_as_categories(table: pd.DataFrame, categories: Iterable[Any]) -> list[str]:
+    """Name the columns of text that were taken for categories, though most of their cells are numbers."""
+    sample, remarks = _sample(np.arange(len(table))), []
+    for name in categories:
+        if isinstance(table[name].dtype, pd.CategoricalDtype):
+            continue
+        coded = code_column(table[name].iloc[sample])
+        bare = [NUMERAL.fullmatch(key) is not None for key in coded.keys]
+        with_word = [len(coded.keys) > 10 and _WITH_WORD.fullmatch(key) is not None for key in coded.keys]
+        if coded.keys and np.logical_or(bare, with_word)[coded.codes[coded.codes >= 0]].mean() > 0.5:
+            causes = [
+                own for own, plain in zip(coded.names, bare, strict=True) if not plain or re.match(r"0\d", str(own))
+            ]
+            remarks.append(
+                f"Column {name!r} looks like numbers, but is read as categories because of {listing(causes, 3)}. "
+                f"Mend those cells, or settle it with kinds={{{name!r}: 'category'}} or 'number'."
+            )
+    return remarks
+
+
+def placeholders(
+    table: pd.DataFrame, tasks: Coded, groups: Coded, task: Sequence[Any], sensitive: Sequence[Any]
+) -> list[str]:
+    """Name the tasks and groups whose names may stand for a missing value."""
+    remarks = []
+    if vague := [name for name in groups.names if MAYBE_MISSING.intersection(normalise(name).split(" / "))]:
+        remarks.append(f"{listing(vague)} counts as a group of {listing(sensitive)}. Empty it if it means missing.")
+    if "na" in tasks.keys and table.iloc[:_SAMPLE].drop(columns=list(task)).isin(["NA"]).to_numpy().any():
+        remarks.append(
+            f"'NA' counts as a task of {listing(task)}, though elsewhere as missing. Empty it if it is that."
+        )
+    return remarks
 
 
 def lookalikes(coded: Coded, columns: Iterable[Any]) -> list[str]:

@@ -17,8 +17,8 @@ from lightning_fairmeta.data.labels import Labels
 from lightning_fairmeta.data.roles import Roles
 from lightning_fairmeta.data.schema import Schema
 from lightning_fairmeta.data.store import DatasetFeatures, RowStore
-from lightning_fairmeta.data.suspects import lookalikes, unfit_features
-from lightning_fairmeta.data.values import MAYBE_MISSING, MISSING, Coded, as_list, code_columns, normalise
+from lightning_fairmeta.data.suspects import lookalikes, numbers_as_categories, placeholders, unfit_features
+from lightning_fairmeta.data.values import MISSING, Coded, code_columns, normalise
 from lightning_fairmeta.datasets import BUILT_IN, BuiltIn
 from lightning_fairmeta.errors import InputError, listing, notify
 
@@ -41,8 +41,7 @@ class TaskTable:
 
     def __init__(self, table: TableLike, roles: Roles, dialect: Dialect, dataset: Any = None) -> None:
         built_in = built_in_named(table)
-        named = [*roles.task, *as_list(roles.target), *roles.sensitive, *roles.drop]
-        frame = built_in.load() if built_in else read_table(table, dialect, named)
+        frame = built_in.load() if built_in else read_table(table, dialect, roles.wanted)
         roles = roles.completed_by(built_in) if built_in else roles
         self.roles = roles = roles.found_in(frame)
         # The gaps and rare values of a built-in set are documented, and nothing that its user could mend.
@@ -73,8 +72,8 @@ class TaskTable:
                 f"The protected column {listing(roles.sensitive)} holds only one group: "
                 f"{listing(self.groups.names) or 'none'}. Fairness compares two or more; check sensitive=."
             )
-        if vague := [name for name in self.groups.names if MAYBE_MISSING.intersection(normalise(name).split(" / "))]:
-            notify(f"{listing(vague)} counts as a group of {listing(roles.sensitive)}. Empty it if it means missing.")
+        for remark in placeholders(self.frame, tasks, self.groups, roles.task, roles.sensitive):
+            notify(remark)
         self._typed: dict[tuple[Any, Kind], pd.Series] = {}
 
     @cached_property
@@ -100,6 +99,8 @@ class TaskTable:
         categories = [name for name, kind in kinds.items() if kind == "category"]
         advice = "If it is an identifier or free text, leave it out with drop=. Or join its rare values."
         limits.check_distinct(self.frame, categories, limits.CATEGORIES, "categories", advice)
+        for remark in numbers_as_categories(self.frame, [name for name in categories if name not in roles.kinds]):
+            notify(remark)
         return kinds
 
     def features(self, kinds: Mapping[Any, Kind]) -> pd.DataFrame:

@@ -20,6 +20,8 @@ MAYBE_MISSING = frozenset({"none", "nil", "missing", "unknown", "not available",
 _WHOLE_WITH_DECIMALS = re.compile(r"(-?\d+)(\.0*|,00?)")
 # Dashes and apostrophes as a word processor sets them, and characters that cannot be seen.
 _TYPOGRAPHY = str.maketrans("\u2010\u2013\u2014\u2212\u2018\u2019", "----''", "\0\u00ad\u200b\u200e\u200f\u2060\ufeff")
+# The command line and YAML turn "yes" into True, and programs write True as "true" or as 1.
+_SYNONYMS = ({"true", "yes", "on", "1"}, {"false", "no", "off", "0"})
 _JOINT = "\x1f"
 
 
@@ -36,6 +38,14 @@ def normalise(value: Any, trim_zeros: bool = True) -> str:
     text = " ".join(text.split()).casefold()
     whole = trim_zeros and _WHOLE_WITH_DECIMALS.fullmatch(text)
     return whole[1] if whole else text
+
+
+def matching(value: Any, keys: Sequence[str]) -> list[str]:
+    """Give the keys that a value stands for: its own, or else those that say yes or no as it does."""
+    key = normalise(value)
+    if key in keys:
+        return [key]
+    return [other for synonyms in _SYNONYMS if key in synonyms for other in keys if other in synonyms]
 
 
 def plain(value: Any) -> str | int | float | bool:
@@ -130,6 +140,7 @@ def find_columns(table: pd.DataFrame, names: Sequence[Any], role: str) -> list[A
     if absent := [name for name in names if normalise(name) not in headers]:
         close = get_close_matches(normalise(absent[0]), headers, n=1)
         hint = f" Did you mean {headers[close[0]]!r}?" if close else ""
+        hint = " Give several as a list, such as [a,b]." if "," in str(absent[0]) else hint
         raise InputError(
             f"The table has no column {listing(absent)} for {role}.{hint} Its columns are {listing(table.columns, 30)}."
         )

@@ -51,7 +51,7 @@ def read_people(
         return _from_tensors(schema, rows, labels, groups)
     if schema.encoder is None or schema.labels is None:
         raise InputError("This model was not fitted on a table. Give it Rows, or a tensor to predict.")
-    frame = read_table(rows, dialect, schema.columns)
+    frame = read_table(rows, dialect, schema.wanted)
     features = torch.from_numpy(schema.encoder.transform(frame))
     targets, codes, names = np.full(len(frame), -1), np.full(len(frame), -1), list(schema.group_names)
     if labels:

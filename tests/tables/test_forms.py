@@ -73,12 +73,13 @@ SILENT = {
     "zip": zipped,
     "parquet": lambda: TABLE.to_parquet("table.parquet") or "table.parquet",
     "xlsx": lambda: workbook(typed_rows()),
+    "parquet with an index": lambda: TABLE.set_index(["site", "skill"]).to_parquet("table.pq") or "table.pq",
+    "xlsx with merged cells": lambda: TABLE.set_index(["site", "skill"]).to_excel("table.xlsx") or "table.xlsx",
     "xlsx of text": lambda: workbook(cells(TABLE, grouped(".", ","))),
     "xlsx after a sheet of notes": lambda: workbook(typed_rows(), Notes=[["site", "where it is"]], Empty=[]),
     "xlsx off the corner": lambda: workbook([[], *([None, *row] for row in typed_rows())]),
     "DataFrame of text": lambda: pd.DataFrame(cells(TABLE, grouped(".", ","))[1:], columns=TABLE.columns),
     "decimal commas": lambda: write(cells(TABLE, grouped("", ",")), delimiter=";"),
-    "quoted decimal commas": lambda: write(cells(TABLE, grouped("", ","))),
     "thousands by commas": lambda: write(cells(TABLE, grouped(",", "."))),
     "thousands by points": lambda: write(cells(TABLE, grouped(".", ",")), delimiter=";"),
     "thousands by narrow spaces": lambda: write(cells(TABLE, grouped("\u202f", ",")), delimiter=";"),
@@ -101,12 +102,18 @@ SILENT = {
     "month first": lambda: write(cells(TABLE, date="%m/%d/%Y %H:%M")),
     "dotted dates": lambda: write(cells(TABLE, date="%d.%m.%Y")),
     "named months": lambda: write(cells(TABLE, date="%d %b %Y")),
+    "spaced dates": lambda: write(cells(TABLE, date="%d. %m. %Y")),
+    "dates in UTC": lambda: write(cells(TABLE, date="%Y-%m-%d %H:%M:%S UTC")),
+    "compact dates": lambda: write(cells(TABLE, date="%Y%m%dT%H%M%S")),
     "year first": lambda: write(cells(TABLE, date="%Y/%m/%d")),
 } | {
     f"missing as {spelling}": lambda spelling=spelling: write(cells(TABLE, missing=spelling))
-    for spelling in ("NA", "n/a", "NaN", "NULL", "?", "-", "\u2014", "#N/A", ".")
+    for spelling in ("N/A", "n/a", "NaN", "NULL", "?", "-", "\u2014", "#N/A", ".")
 }
 SAID = {
+    "quoted decimal commas": (lambda: write(cells(TABLE, grouped("", ","))), "commas also part the cells"),
+    "R's NA": (lambda: write(cells(TABLE, missing="NA")), "'NA' counts as a task of 'site'"),
+    "R's row names": (lambda: write([ROWS[0], *([row, *ROWS[row]] for row in range(1, 181))]), "Column 1 .* no name"),
     "Windows-1252": (lambda: write(ROWS, encoding="cp1252"), "Windows-1252, it holds 'crème', 'Zürich'"),
     "title": (lambda: write(ROWS, before="People; all sites\nExported,2024-01-31\n\n"), "line 4.*'People; all sites'"),
     "padded title": (lambda: write([["People", *[""] * 8], *ROWS], delimiter=";"), "header_row=2"),
@@ -184,6 +191,7 @@ def model():
 
 def test_adapt_predict_and_evaluate_read_as_training_does(model, monkeypatch, capsys):
     new = clean(1).assign(code=[1, 2, 3] * 60)
+    new.loc[179, "joined"] = pd.Timestamp("2024-02-01")
     rows = cells(new.assign(code=new.code * 1.0), grouped(".", ","), "%d/%m/%Y", "n/a", str.upper, str.title)
     write([*rows[:9], [], *rows[9:]], encoding="cp1252", before="New site\n", delimiter=";")
     right, site = model.adapt(new), model.adapt("table.csv")
@@ -193,7 +201,7 @@ def test_adapt_predict_and_evaluate_read_as_training_does(model, monkeypatch, ca
     monkeypatch.setattr(shipping, "_CELLS_AT_ONCE", 1)
     monkeypatch.setattr(shipping, "_LEAST_ROWS_AT_ONCE", 179)
     main(shlex.split("adapt model.ckpt table.csv --out site"))
-    main(shlex.split("predict site table.csv --out out.csv --day_first true --encoding cp1252"))
+    main(shlex.split("predict site table.csv --out out.csv --encoding cp1252"))
     np.testing.assert_allclose(pd.read_csv("out.csv")["score"], right.predict_proba(new), atol=1e-6)
 
 
@@ -208,3 +216,19 @@ def test_a_row_on_its_own_is_read_by_the_options_given(model):
     assert site.predict_proba("table.csv", decimal=",", day_first=True).equals(site.predict_proba(row))
     with pytest.warns(UserWarning, match="'skill' is around 1250, far from its mean in training"):
         site.predict("table.csv", decimal=".", day_first=True)
+
+
+def test_a_unit_that_changed_is_noticed_in_either_direction():
+    table = TABLE.assign(share=np.arange(180) % 90 + 5)
+    encoder = datamodule(table)._schema.encoder
+    for changed in (table.share.map("{}%".format), table.share * 1000):
+        with pytest.warns(UserWarning, match="'share' is around .* far from its mean in training"):
+            encoder.transform(table.assign(share=changed))
+
+
+@UNWARNED
+def test_a_flag_may_be_written_another_way_in_the_next_file():
+    flags = pd.Series([True, False] * 90)
+    for trained, later in ((flags, flags.astype(int)), (flags.astype(int), flags.astype(str))):
+        encoder = datamodule(TABLE.assign(flag=trained))._schema.encoder
+        assert np.array_equal(*(encoder.transform(TABLE.assign(flag=own)) for own in (trained, later)))

@@ -95,3 +95,8 @@ def test_a_name_cannot_steer_the_terminal(inspect):
 def test_training_warns_of_an_identifier_too():
     with pytest.warns(UserWarning, match="'PersonID' looks like an identifier"):
         datamodule(sites().assign(PersonID=np.arange(720) ** 2)).setup()
+
+
+def test_a_site_with_a_leading_zero_can_be_named_from_the_shell(inspect):
+    tasks = inspect(clean(), """--json --data.test_tasks '["007"]' --data.val_tasks [7]""")["tasks"]
+    assert {task["task"]: task["split"] for task in tasks}.items() >= {"007": "test", "7": "val"}.items()

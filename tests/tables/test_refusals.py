@@ -15,6 +15,16 @@ from tests.helpers import datamodule, sites, trainer
 from tests.tables.test_forms import ROWS, TABLE, typed_rows, workbook
 from tests.tables.writing import assert_reads_as, cells, grouped, outcome, write
 
+UNREADABLE_DATES = [
+    "05Sep2023:00:00:00",
+    "05-Sep-2023 12.00.00 AM",
+    "2023-09-05-00.00.00",
+    "2023m01",
+    "05-Sep",
+    "20230905 00:00",
+    "22.02.2023 00.00",
+]
+
 
 @pytest.mark.parametrize(
     ("values", "message"),
@@ -25,7 +35,7 @@ from tests.tables.writing import assert_reads_as, cells, grouped, outcome, write
         (["(-1)", "2"] * 360, r"also '\(-1\)'"),
         (["$5", "€5"] * 360, "'x' mixes units"),
         (["45%", "45"] * 360, "'x' mixes units"),
-        ([f"{number} kg" for number in range(720)], "also '0 kg'.*kinds="),
+        *(([spelled] * 720, "holds dates") for spelled in UNREADABLE_DATES),
         ([np.inf, 1] * 360, "'x' holds inf, for one at index 0"),
         (["inf", "1"] * 360, "also 'inf'"),
         (["01/02/2024", "03/04/2024"] * 360, "day_first=True or day_first=False"),
@@ -49,6 +59,7 @@ def test_a_column_that_would_be_misread_is_refused(values, message):
         pd.Series(pd.to_datetime(["1970-01-02", "1970-02-01"])).dt.tz_localize("UTC").dt.tz_convert("Asia/Tokyo"),
         pd.Series(["1970-01-02T01:00:00+01:00", "1970-02-01T00:00:00Z"]),
         pd.Series(["Friday, January 2nd, 1970", "1-Feb-1970"]),
+        pd.Series(["1970-Jan-02", "02.1970"]),
     ],
 )
 def test_dates_are_never_taken_for_categories(column):
@@ -68,8 +79,39 @@ def test_a_mark_that_nothing_explains_needs_decimal():
     with pytest.raises(InputError, match=r"'visits' holds '\d\.\d{3}'.*decimal=','"):
         outcome("table.csv")
     assert_reads_as("table.csv", table, decimal=",")
-    with pytest.warns(UserWarning, match="taken to part thousands. Give decimal='.'"):
+    with pytest.warns(UserWarning, match="taken to begin decimals. Give decimal='.'"):
         assert_reads_as(write(cells(table, grouped(",", "."))), table)
+
+
+def test_a_column_that_is_not_used_as_a_number_does_not_explain_the_mark():
+    table = TABLE[["site", "sex", "outcome", "visits"]]
+    write(cells(table.assign(icd="250.01", month="01.2024"), grouped(".", ",")), delimiter=";")
+    with pytest.raises(InputError, match="'visits' holds .*decimal=','"):
+        outcome("table.csv", drop="icd")
+    with pytest.warns(UserWarning, match="'visits' holds .* A point is taken to begin decimals"):
+        outcome("table.csv")
+    with pytest.raises(InputError, match="'visits' holds .*decimal=','"):
+        outcome(workbook(cells(table, grouped(".", ","))))
+
+
+@pytest.mark.parametrize(
+    ("values", "cause"),
+    [
+        (["05", *map(str, range(1, 10))], "'05'"),
+        (["1", "2", "3", "4", ".a"], "'.a'"),
+        ([f"{weight}kg" for weight in range(60, 80)], "'60kg'"),
+    ],
+)
+def test_numbers_that_are_read_as_categories_are_named(values, cause):
+    with pytest.warns(UserWarning, match=f"'x' looks like numbers, but is read as categories because of {cause}"):
+        outcome(sites().assign(x=values * (720 // len(values))))
+
+
+def test_other_spellings_that_are_no_dates_or_have_one_meaning():
+    assert detect_kind(pd.Series(["Market 10", "Market 11"])) == "category"
+    assert as_numbers(pd.Series([" $-   ", "$1,000.50", "1,23,456"]), "number").tolist() == [0, 1000.5, 123456]
+    waits = pd.Series(pd.to_timedelta(["1min", "1h"]))
+    assert as_numbers(waits, detect_kind(waits)).tolist() == [60, 3600]
 
 
 def test_the_options_settle_other_encodings_separators_and_sheets():
@@ -116,7 +158,7 @@ def text():
         (lambda: write(ROWS[:1]), {}, "no rows"),
         (lambda: write(ROWS[1:]), {}, "no column 'site'|more than one column"),
         (lambda: write([[*row, row[1].upper()] for row in ROWS]), {}, "more than one column named 'skill', 'SKILL'"),
-        (lambda: workbook([[*ROWS[0], "twice"], [*ROWS[1], "=B2*2"]]), {}, "Line 2 .* formula '=B2\\*2' without"),
+        (lambda: workbook([[*ROWS[0], "twice"], [*ROWS[1], "=B2*2"]]), {}, "Cell J2 .* formula without"),
         (lambda: workbook(ROWS), {"sheet": "Other"}, "no sheet='Other'. Its sheets are 'People'"),
         (lambda: write(ROWS, encoding="cp1252"), {"encoding": "utf-8"}, "not in utf-8 throughout"),
         (lambda: write(ROWS), {"encoding": "klingon"}, "encoding='klingon' is not known"),

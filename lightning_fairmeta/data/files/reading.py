@@ -1,19 +1,21 @@
 """The one way in for tables."""
 
+import itertools
 import lzma
 import zlib
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterator
 from os import PathLike
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import TypeAlias
 from xml.etree.ElementTree import ParseError
 from zipfile import BadZipFile
 
 import pandas as pd
 
 from lightning_fairmeta.data import limits
-from lightning_fairmeta.data.dialect import Dialect, facts_of, with_facts
+from lightning_fairmeta.data.dates import shown_order
+from lightning_fairmeta.data.dialect import Dialect, Wanted, facts_of, with_facts
 from lightning_fairmeta.data.files.text import open_text
 from lightning_fairmeta.data.files.workbooks import open_workbook
 from lightning_fairmeta.data.numerals import usual_decimal
@@ -24,13 +26,10 @@ TableLike: TypeAlias = str | PathLike[str] | pd.DataFrame
 _DAMAGE = (OSError, ValueError, EOFError, KeyError, BadZipFile, ParseError, zlib.error, lzma.LZMAError)
 
 
-def read_table(table: TableLike, dialect: Dialect, wanted: Iterable[Any]) -> pd.DataFrame:
-    """Give a DataFrame's or a file's cells. A text file's stay text, so that ``007`` is not 7.
-
-    ``wanted`` are names of columns, by which the header and the sheet are found.
-    """
+def read_table(table: TableLike, dialect: Dialect, wanted: Wanted) -> pd.DataFrame:
+    """Give a DataFrame's or a file's cells. A text file's stay text, so that ``007`` is not 7."""
     if isinstance(table, pd.DataFrame):
-        return next(_checked(iter([table]), dialect))
+        return next(_checked(iter([table]), dialect, wanted))
     if not isinstance(table, str | PathLike):
         raise InputError(f"A table is a path or a DataFrame, but this is a {type(table).__name__}.")
     parts = list(read_in_parts(table, dialect, wanted, rows=None))
@@ -38,7 +37,7 @@ def read_table(table: TableLike, dialect: Dialect, wanted: Iterable[Any]) -> pd.
 
 
 def read_in_parts(
-    path: str | PathLike[str], dialect: Dialect, wanted: Iterable[Any], rows: int | None
+    path: str | PathLike[str], dialect: Dialect, wanted: Wanted, rows: int | None
 ) -> Iterator[pd.DataFrame]:
     """Read a file some rows at a time, or, with None, in parts of whatever size suits its format."""
     path = Path(path).expanduser()
@@ -48,9 +47,9 @@ def read_in_parts(
         raise InputError(f"{path.name} is in a format that cannot be read. Save it as xlsx or CSV.")
     try:
         if path.suffix.lower() in (".parquet", ".pq"):
-            yield from _checked(_parquet_parts(path, rows), dialect)
+            yield from _checked(_parquet_parts(path, rows), dialect, wanted)
         else:
-            yield from _checked(_grid_parts(path, dialect, set(map(normalise, wanted)), rows), dialect)
+            yield from _checked(_grid_parts(path, dialect, wanted.names, rows), dialect, wanted)
     except InputError:
         raise
     except ImportError as error:
@@ -59,33 +58,39 @@ def read_in_parts(
         raise InputError(f"Could not read {path.name} as a table: {str(error).strip()}") from error
 
 
-def _checked(parts: Iterator[pd.DataFrame], dialect: Dialect) -> Iterator[pd.DataFrame]:
-    """Check the columns, and tell every part how the table writes its numbers and dates."""
-    facts: dict[str, Any] = {}
-    for part in parts:
-        if not facts:
-            limits.check_limit(part.shape[1], limits.COLUMNS, "columns", "Keep those that describe a row best.")
-            counts = Counter(map(normalise, part.columns))
-            if repeated := [header for header in part.columns if counts[normalise(header)] > 1]:
-                raise InputError(f"The table has more than one column named {listing(repeated)}. Rename them.")
-            usual = facts_of(part).get("usual_decimal") or usual_decimal(part)
-            facts = {"decimal": dialect.decimal, "day_first": dialect.day_first, "usual_decimal": usual}
-        yield with_facts(part, **facts)
+def _checked(parts: Iterator[pd.DataFrame], dialect: Dialect, wanted: Wanted) -> Iterator[pd.DataFrame]:
+    """Check the columns, and tell every part what the earlier ones showed of the table's numbers and dates."""
+    first = next(parts)
+    limits.check_limit(first.shape[1], limits.COLUMNS, "columns", "Keep those that describe a row best.")
+    keys = list(map(normalise, first.columns))
+    counts = Counter(keys)
+    if repeated := [header for header, key in zip(first.columns, keys, strict=True) if counts[key] > 1]:
+        raise InputError(f"The table has more than one column named {listing(repeated)}. Rename them.")
+    usual = facts_of(first).get("usual_decimal")
+    if usual is None and dialect.decimal is None:
+        usual = usual_decimal(first.loc[:, list(map(wanted.is_number, keys))])
+    orders = {key: facts_of(first).get("orders", {}).get(key) for key in keys if key in wanted.dates}
+    for part in itertools.chain([first], parts):
+        orders |= {key: shown_order(part.iloc[:, keys.index(key)]) for key, own in orders.items() if own is None}
+        yield with_facts(
+            part, decimal=dialect.decimal, day_first=dialect.day_first, usual_decimal=usual, orders=orders or None
+        )
 
 
 def _parquet_parts(path: Path, rows: int | None) -> Iterator[pd.DataFrame]:
     from pyarrow.parquet import ParquetFile
 
     with ParquetFile(path) as file:
-        if rows is None or not file.metadata.num_rows:
-            yield file.read().to_pandas()
-            return
         start = 0
-        for batch in file.iter_batches(rows):
-            yield batch.to_pandas().set_axis(pd.RangeIndex(start, start := start + len(batch)))
+        for batch in file.iter_batches(rows) if rows and file.metadata.num_rows else [file.read()]:
+            part = batch.to_pandas()
+            # An index with a name is a column like any other, as it would be in a text file.
+            named = [name for name in part.index.names if name is not None and name not in part.columns]
+            part = part.reset_index(named) if named else part
+            yield part.set_axis(pd.RangeIndex(start, start := start + len(part))) if rows else part
 
 
-def _grid_parts(path: Path, dialect: Dialect, wanted: set[str], rows: int | None) -> Iterator[pd.DataFrame]:
+def _grid_parts(path: Path, dialect: Dialect, wanted: Collection[str], rows: int | None) -> Iterator[pd.DataFrame]:
     opener = open_workbook if path.suffix.lower() in (".xlsx", ".xlsm") else open_text
     with opener(path, dialect, wanted) as grid:
         if grid is None:

@@ -105,7 +105,16 @@ def open_text(path: Path, dialect: Dialect, wanted: Collection[str]) -> Iterator
                 return
             records = _records(itertools.chain(head[header.line - 1 :], file), separator, header.line - 1, path.name)
             next(records)
-            yield Grid(path.name, header, records, {"encoding": encoding, "separator": separator})
+            first = list(itertools.islice(records, 5))
+            # R numbers the rows, and writes no header for those numbers.
+            if first and all(
+                own[:1] == [str(row)] and len(own) == len(header.cells) + 1 and own[-1]
+                for row, (_, own) in enumerate(first, 1)
+            ):
+                header = header._replace(cells=["", *header.cells])
+            yield Grid(
+                path.name, header, itertools.chain(first, records), {"encoding": encoding, "separator": separator}
+            )
     except UnicodeError as error:
         raise InputError(
             f"{path.name} is not in {encoding} throughout. Name its encoding=, or save it as UTF-8."

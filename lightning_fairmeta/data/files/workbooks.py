@@ -1,7 +1,9 @@
 """Excel's xlsx files."""
 
 import itertools
+import re
 import warnings
+from collections import defaultdict
 from collections.abc import Collection, Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -12,6 +14,9 @@ from lightning_fairmeta.data.files.grid import HEAD, Grid, Record, find_header
 from lightning_fairmeta.data.values import normalise
 from lightning_fairmeta.errors import InputError, listing
 
+_MERGED = re.compile(rb'mergeCell ref="([A-Z0-9:]+)"')
+_BARE_FORMULA = re.compile(rb'<c r="(\w+)"(?![^>]*t="str")[^>]*><f[^<]*(?:</f>)?(?:<v ?/>|<v></v>)?</c>')
+
 
 def _records(sheet: Any, before: int = 0) -> Iterator[Record]:
     # Some programs declare a size that is smaller than the sheet.
@@ -20,20 +25,39 @@ def _records(sheet: Any, before: int = 0) -> Iterator[Record]:
         yield line, ["" if cell is None else cell for cell in cells]
 
 
-def _check_formulas(path: Path, sheet: Any, head: list[Record]) -> None:
-    """Refuse formulas that were never worked out, which would all read as missing."""
-    from openpyxl import load_workbook
+def _merged_ranges(sheet: Any, name: str) -> list[tuple[int, int, int, int]]:
+    """Give each range's left, top, right and bottom, and refuse a formula that was never worked out.
 
-    with closing(load_workbook(path, read_only=True)) as book:
-        for (line, written), stored in zip(
-            _records(book[sheet.title]), sheet.iter_rows(max_row=len(head)), strict=False
-        ):
-            for formula, cell in zip(written, stored, strict=False):
-                if formula != "" and cell.value is None and cell.data_type == "n":
-                    raise InputError(
-                        f"Line {line} of {path.name} holds the formula {formula!r} without its result. "
-                        "Open the file in a spreadsheet and save it again."
-                    )
+    openpyxl shows neither when it reads row by row, and both would pass for missing values.
+    """
+    from openpyxl.utils import range_boundaries
+
+    ranges, rest = [], b""
+    with sheet._get_source() as source:
+        for block in itertools.chain(iter(lambda: source.read(2**20), b""), [b"row>"]):
+            whole, _, rest = (rest + block).rpartition(b"row>")
+            if b"f>" in whole and (formula := _BARE_FORMULA.search(whole)):
+                raise InputError(
+                    f"Cell {formula[1].decode()} of {name} holds a formula without its result. "
+                    "Open the file in a spreadsheet and save it again."
+                )
+            ranges += [range_boundaries(found.decode()) for found in _MERGED.findall(whole)]
+    return ranges
+
+
+def _unmerged(records: Iterator[Record], ranges: list[tuple[int, int, int, int]]) -> Iterator[Record]:
+    """Give every row of a merged cell its value."""
+    starts: dict[int, list[tuple[int, int]]] = defaultdict(list)
+    for left, top, _, bottom in ranges:
+        starts[top].append((left - 1, bottom))
+    running: dict[int, tuple[Any, int]] = {}
+    for line, cells in records:
+        running = {place: own for place, own in running.items() if line <= own[1]}
+        for place, (value, _) in running.items():
+            cells += [""] * (place + 1 - len(cells))
+            cells[place] = value
+        running |= {place: (cells[place], bottom) for place, bottom in starts.get(line, ()) if place < len(cells)}
+        yield line, cells
 
 
 @contextmanager
@@ -62,5 +86,5 @@ def open_workbook(path: Path, dialect: Dialect, wanted: Collection[str]) -> Iter
                 f"The table in {path.name} may be on the sheets {listing(own.title for own in [sheet, *rivals])}. "
                 "Name one with sheet=, or join them."
             )
-        _check_formulas(path, sheet, heads[sheet])
-        yield Grid(path.name, headers[sheet], _records(sheet, headers[sheet].line), {"sheet": sheet.title})
+        records = _unmerged(_records(sheet, headers[sheet].line), _merged_ranges(sheet, path.name))
+        yield Grid(path.name, headers[sheet], records, {"sheet": sheet.title})

@@ -1,0 +1,52 @@
+"""Which checkpoint ``--ckpt_path last`` means. Lightning looks only in the new run's own, empty folder."""
+
+import glob
+import hashlib
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from pytorch_lightning import Callback, LightningModule, Trainer
+
+from lightning_fairmeta.data.values import as_list
+from lightning_fairmeta.errors import InputError
+from lightning_fairmeta.methods import checkpoints
+
+_KEY = "fairmeta_command"
+_DEPTH = 5
+
+
+class CommandStamp(Callback):
+    """Marks checkpoints with hashes of a command's table, and of all its settings for the model and the data."""
+
+    def __init__(self, config: Any) -> None:
+        parts = {"table": config["data"]["table"], "settings": [_settled(config[part]) for part in ("model", "data")]}
+        self._stamp = {name: hashlib.sha256(repr(part).encode()).hexdigest()[:16] for name, part in parts.items()}
+        trainer = config["trainer"]
+        plugins = [own for own in (*_listed(trainer["callbacks"]), *_listed(trainer["logger"])) if hasattr(own, "get")]
+        named = [own.get(f"init_args.{name}") for own in plugins for name in ("dirpath", "save_dir")]
+        self._folders = [str(trainer["default_root_dir"] or "."), *(str(folder) for folder in named if folder)]
+
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        checkpoint[_KEY] = self._stamp
+
+    def newest(self, same: str) -> Path | None:
+        """Give the newest checkpoint under the command's folders that has the same "table" or "settings"."""
+        patterns = [f"{glob.escape(own)}/{'*/' * depth}*.ckpt" for own in self._folders for depth in range(_DEPTH)]
+        # Unlike pathlib's, this glob passes over hidden folders, such as an environment.
+        found = {Path(path) for pattern in patterns for path in glob.glob(pattern)}  # noqa: PTH207
+        for path in sorted(filter(Path.is_file, found), key=lambda path: path.stat().st_mtime_ns, reverse=True):
+            with suppress(InputError):
+                content = checkpoints.read_file(path)
+                if isinstance(content, dict) and content.get(_KEY, {}).get(same) == self._stamp[same]:
+                    return path
+        return None
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
+def _settled(section: Any) -> list[tuple[str, str]]:
+    """Give a section's settings in one form, whether they came from flags, a config or the defaults."""
+    return sorted((name, str(as_list(value))) for name, value in section.items() if "__" not in name)
