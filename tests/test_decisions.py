@@ -117,6 +117,13 @@ def test_it_is_not_tested_on_the_tasks_that_tuned_it():
         trainer().test(model, datamodule(test_tasks=["site-1"]))
 
 
+def test_tasks_of_another_column_may_hold_training_rows_and_that_is_said():
+    model = DecisionPDFM()
+    trainer().fit(model, datamodule())
+    with pytest.warns(UserWarning, match="other columns than 'region'.*flatter"):
+        trainer().test(model, datamodule(sites().assign(region=np.arange(720) % 5), task="region"))
+
+
 @pytest.mark.parametrize("val_tasks", [0, 1])
 def test_each_checkpoint_predicts_as_the_module_did_when_it_was_saved(val_tasks):
     table, expected = sites(), {}

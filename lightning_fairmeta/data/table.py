@@ -18,7 +18,7 @@ from lightning_fairmeta.data.roles import Roles
 from lightning_fairmeta.data.schema import Schema
 from lightning_fairmeta.data.store import DatasetFeatures, RowStore
 from lightning_fairmeta.data.suspects import lookalikes, numbers_as_categories, placeholders, unfit_features
-from lightning_fairmeta.data.values import MISSING, Coded, code_columns, normalise
+from lightning_fairmeta.data.values import MISSING, Coded, code_columns, joint_key, normalise
 from lightning_fairmeta.datasets import BUILT_IN, BuiltIn
 from lightning_fairmeta.errors import InputError, listing, notify
 
@@ -112,7 +112,12 @@ class TaskTable:
 
     def hashes(self, tasks: Iterable[int]) -> dict[str, Any]:
         """Map the hash by which a model remembers each of some tasks to the task's name."""
-        return {hashlib.sha256(self.task_keys[task].encode()).hexdigest()[:16]: self.task_names[task] for task in tasks}
+        return {_hash(self.task_keys[task]): self.task_names[task] for task in tasks}
+
+    @property
+    def task_columns_hash(self) -> str:
+        """The hash by which a model remembers which columns made up its tasks."""
+        return _hash(joint_key(self.roles.task))
 
     def fit_schema(self, rows: np.ndarray) -> Schema:
         """Describe the table, learning the encoder from the given rows alone."""
@@ -163,6 +168,10 @@ class TaskTable:
                 f"The data holds the groups {listing(unknown)}, but the model was fitted on "
                 f"{listing(schema.group_names)}. Give the same sensitive= as in training, or fit a new model."
             )
+
+
+def _hash(key: str) -> str:
+    return hashlib.sha256(key.encode()).hexdigest()[:16]
 
 
 def _code(

@@ -78,6 +78,7 @@ class MetaLearner(EvaluatedModule):
     def on_fit_start(self) -> None:
         self._fitted = True
         if data := trainers.episodic_data(self.trainer):
+            self._seen.add_columns(data._table.task_columns_hash)
             for split in self._held_out_from:
                 self._seen.add(split, data._table.hashes(data._tasks(split)))
             if seen := self._seen.among(data._table.hashes(data._tasks("val")), ["train"]):

@@ -56,6 +56,11 @@ class EvaluatedModule(BoundModule):
                 continue
             if self._known_schema.encoder and loader.store.schema != self._schema:
                 raise InputError("This loader encodes rows unlike the model. Give the Trainer the DataModule itself.")
+            if not self._seen.knows_columns(loader.table.task_columns_hash):
+                self._say_once(
+                    f"The model's tasks were of other columns than {listing(loader.table.roles.task)}. If it learned "
+                    "from these rows, their figures flatter it. Give the same task= as in training."
+                )
             if seen := self._seen.among(loader.table.hashes(loader.tasks), shaping):
                 raise InputError(
                     f"The model learned from the {split} tasks {listing(seen)}, so its figures there would flatter it. "

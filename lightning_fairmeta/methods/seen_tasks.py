@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+_COLUMNS = "task columns"
+
 
 class SeenTasks:
     """Hashes of tasks, by the split in which the model met them."""
@@ -12,6 +14,14 @@ class SeenTasks:
 
     def add(self, split: str, hashes: Iterable[str]) -> None:
         self._hashes.setdefault(split, set()).update(hashes)
+
+    def add_columns(self, digest: str) -> None:
+        """Remember which columns made up the tasks."""
+        self.add(_COLUMNS, [digest])
+
+    def knows_columns(self, digest: str) -> bool:
+        """Say whether `among` can recognise tasks that are made up of these columns."""
+        return self._hashes.get(_COLUMNS, {digest}) == {digest}
 
     def among(self, names: Mapping[str, Any], splits: Iterable[str]) -> list[Any]:
         """Give the names, from a mapping of hashes to names, of the tasks that were met in some splits."""
