@@ -1,6 +1,7 @@
 """Running a whole comparison."""
 
 import itertools
+import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -141,7 +142,9 @@ def _run_all(
     search = list(dict.fromkeys(itertools.chain(*searches.values())))
     done: dict[Run, Outcome] = {}
     total = len(search) + sum(run not in searches or run.shots != tuned_at for run in planned)
-    with tqdm(total=total, desc="Runs", unit="run", smoothing=0) as bar:
+    with tqdm(total=total, desc="Runs", unit="run", smoothing=0) as bar, warnings.catch_warnings():
+        # joblib replaces a worker that has grown, between two runs, and loses none.
+        warnings.filterwarnings("ignore", message="A worker stopped while some jobs")
 
         def finish(runs: list[Run]) -> None:
             kept = {run: outcome for run in runs if run not in done and (outcome := shelf.get(run))}
