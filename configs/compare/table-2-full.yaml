@@ -1,5 +1,5 @@
 # The same at the paper's full settings: 4,000 steps, ten repeats, and as many rows of each class.
-# It trains 40 times as many steps as table-2.yaml. The methods' other defaults are the paper's already.
+# The methods' other defaults are the paper's already.
 methods: all
 shots: [5, 10, 15, 20]
 seeds: [0, 1, 2, 3, 4, 5, 6, 7, 8, 9]
