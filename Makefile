@@ -31,4 +31,4 @@ lint: install
 	$(BIN)/lint-imports
 
 check: lint test
-	.ci/installed
+	.ci/installed --all
