@@ -1,5 +1,7 @@
+import json
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -52,6 +54,43 @@ def test_another_class_gets_its_own_defaults(choice, capsys):
     assert (settings["inner_steps"], settings["inner_lr"]) == (10, 0.01)
 
 
+def test_the_commands_that_fit_prints_run_from_a_folder_with_spaces(capsys):
+    fairmeta(f"fit {DATA} --trainer.max_steps 1 --trainer.default_root_dir 'my run'")
+    tests, adapts = re.findall("fairmeta (.*)", capsys.readouterr().out)
+    fairmeta(tests)
+    fairmeta(adapts.replace("ROWS", "sites.csv").replace("DIR", "'my site'"))
+    for command in re.findall("fairmeta (.*)", capsys.readouterr().out):
+        fairmeta(command.replace("ROWS", "sites.csv"))
+    assert "parity gap of at most" in capsys.readouterr().out
+    assert len(pd.read_csv("predictions.csv")) == len(sites())
+
+
+@pytest.mark.parametrize("by_config", [False, True])
+def test_a_name_keeps_its_spelling_in_a_list_and_in_a_config(by_config, capsys):
+    asked, lookalikes = ["010", "NO", "1.10", "1_2", "12:30", "1e3", "41"], ["8", "False", "1.1", "12", "750", "1000"]
+    table = sites((40,) * 13).replace({"site": {f"site-{place}": own for place, own in enumerate(asked + lookalikes)}})
+    table.assign(**{"No": 1, "2020": 2, "8": 3, "010": 4}).to_csv("sites.csv", index=False, sep="~")
+    settings = {"test_tasks": f"[{', '.join(asked)}]", "drop": "[No, 2020, 010]", "separator": "~"}
+    Path("data.yaml").write_text("data:\n" + "".join(f"  {name}: {value}\n" for name, value in settings.items()))
+    flags = " ".join(f"--data.{name} '{value}'" for name, value in settings.items())
+    fairmeta(f"inspect {DATA} {'--config data.yaml' if by_config else flags} --json")
+    found = json.loads(capsys.readouterr().out)
+    assert {task["task"] for task in found["tasks"] if task["split"] == "test"} == set(asked)
+    assert [column["name"] for column in found["columns"] if column["role"] == "dropped"] == ["No", "2020", "010"]
+
+
+@pytest.mark.filterwarnings("always::lightning_fairmeta.errors.FairMetaWarning")
+def test_inspect_and_compare_take_the_config_of_a_fit(capsys):
+    fairmeta(f"fit {DATA} --data.test_tasks site-3 --model.hidden [4,4] --model.meta_lr 1e-2 --trainer.max_steps 1")
+    config = capsys.readouterr().out.split("--config ")[1].split()[0]
+    assert yaml.safe_load(Path(config).read_text())["model"]["init_args"]["hidden"] == [4, 4]
+    fairmeta(f"inspect --config {config} --json")
+    assert [own["task"] for own in json.loads(capsys.readouterr().out)["tasks"] if own["split"] == "test"] == ["site-3"]
+    with pytest.raises(SystemExit, match="2"):
+        fairmeta(f"compare --config {config} --out comparison --folds 9")
+    assert re.search("does not use the settings 'model', 'trainer'.*\n.*on 9 folds", capsys.readouterr().err)
+
+
 def test_fit_never_overwrites_a_config():
     Path("config.yaml").write_text("mine")
     fairmeta(f"fit {DATA} --trainer.max_steps 1 --trainer.logger false")
@@ -98,7 +137,10 @@ def test_the_sweeps_command_is_accepted(monkeypatch, capsys):
         (f"test {DATA} --ckpt_path sites.csv", "is no checkpoint"),
         (f"fit {DATA} --trainer.val_check_interval 500", "val_check_interval"),
         (f"fit {DATA} --seed_everything -1", "-1"),
-        ("fit", "data.table"),
+        ("fit", "Give --data.table a file"),
+        ("inspect sites.csv", "--data.table sites.csv"),
+        ("inspect --data.table sites.csv --data.task site", "In the shell: --data.target, --data.sensitive."),
+        ("adapt . sites.csv --out site", "holds no checkpoint"),
     ],
 )
 def test_a_mistake_gives_one_message_and_status_2(command, message, capsys):
@@ -150,6 +192,33 @@ def test_adapt_and_predict_do_what_python_does_a_part_at_a_time(checkpoint, rows
     fairmeta(f"predict site {rows} --out out.csv")
     pd.testing.assert_frame_equal(pd.read_csv("out.csv"), expected, atol=1e-6)
     assert max(sizes) == 500
+
+
+def test_evaluate_prints_the_gap_of_the_predictions(checkpoint, capsys):
+    new = sites((420,), seed=3).assign(site="new")
+    new[:20].to_csv("labelled.csv", index=False)
+    new[20:].to_csv("held-out.csv", index=False, sep="~")
+    fairmeta("adapt lightning_logs labelled.csv --out site")
+    fairmeta("predict site held-out.csv --separator ~ --out out.csv")
+    rows = new[20:].assign(selected=pd.read_csv("out.csv")["prediction"].eq("yes").to_numpy())
+    rates = rows[rows["outcome"] == "yes"].groupby("sex")["selected"].mean()
+    capsys.readouterr()
+
+    fairmeta("evaluate site held-out.csv --separator ~ --criterion equal_opportunity --max_gap 0.9 --confidence 0.8")
+    printed = capsys.readouterr().out
+    assert "equal opportunity gap of at most 0.9: met" in printed
+    assert f"the gap is {abs(rates['f'] - rates['m']):.3f} (80% interval" in printed
+    assert re.search(rf"\nf +{(rows['sex'] == 'f').sum()} +\S+ +{rates['f']:.3f} ", printed)
+    assert "demographic_parity" in printed
+    fairmeta("evaluate site labelled.csv --max_gap 0.99")
+    assert "in-sample" in capsys.readouterr().out
+
+
+def test_adapt_does_not_choose_among_a_folders_checkpoints(checkpoint, capsys):
+    shutil.copy(checkpoint, "lightning_logs/other.ckpt")
+    with pytest.raises(SystemExit, match="2"):
+        fairmeta("adapt lightning_logs sites.csv --out site")
+    assert re.search("several checkpoints.*other.ckpt.*step=3.ckpt", capsys.readouterr().err)
 
 
 def test_a_label_that_looks_like_a_formula_stays_text():

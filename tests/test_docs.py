@@ -21,7 +21,7 @@ SHORTER = {
 
 def examples(page):
     """Give the page's Python blocks and its fairmeta commands, in order."""
-    blocks = re.findall(r"```(python|sh)\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
+    blocks = re.findall(r"```(python|sh)\n(.*?)```", page.read_text(encoding="utf-8").replace("\\\n", ""), re.DOTALL)
     found = [[code] if kind == "python" else re.findall("^fairmeta .*", code, re.MULTILINE) for kind, code in blocks]
     return [example for block in found for example in block]
 
@@ -39,7 +39,7 @@ def run_command(command):
 @pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.stem)
 def test_a_pages_examples_run(page, capsys):
     sites().to_csv("sites.csv", index=False)
-    new = sites((400,), seed=1)
+    new = sites((400,), seed=1).assign(site="new")
     parts = {"labelled": new[:20], "unlabelled": new[20:200].drop(columns="outcome"), "held-out": new[200:]}
     for name, rows in (parts | {"new": new[["skill", "proxy", "colour"]]}).items():
         rows.to_csv(f"{name}.csv", index=False)

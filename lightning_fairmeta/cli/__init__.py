@@ -4,7 +4,8 @@ import io
 import logging
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from importlib import import_module
 from typing import Any
 
@@ -18,6 +19,7 @@ _COMMANDS = {
     "test": ("training", "score a checkpoint on the test tasks"),
     "compare": ("comparing", "compare methods on held-out tasks: results.csv and report.html"),
     "adapt": ("shipping", "give a new task its own model, from a checkpoint and some rows"),
+    "evaluate": ("shipping", "judge an adapted model's gap on labelled rows, with an interval and a verdict"),
     "predict": ("shipping", "score a file of rows with an adapted model"),
     "dashboard": ("dashboard", "create a W&B workspace for these runs"),
 }
@@ -37,20 +39,23 @@ def main(args: Sequence[str] | None = None) -> None:
         commands.add_parser(name, help=summary)
     command = parser.parse_args(arguments[:1]).command
 
+    from lightning_fairmeta.cli.printing import with_flags
     from lightning_fairmeta.errors import DivergedError, InputError
 
-    module = import_module(f"{__name__}.{_COMMANDS[command][0]}")
+    home = _COMMANDS[command][0]
+    module = import_module(f"{__name__}.{home}")
+    worded = partial(with_flags, file_prefix="--" if home == "shipping" else "--data.")
     try:
         with warnings.catch_warnings():
-            _keep_output_useful()
+            _keep_output_useful(worded)
             module.run(arguments)
     except (InputError, DivergedError, OSError) as error:
-        fail(error, 1 if isinstance(error, DivergedError) else 2)
+        fail(worded(error), 1 if isinstance(error, DivergedError) else 2)
 
 
-def _keep_output_useful() -> None:
+def _keep_output_useful(worded: Callable[[object], str]) -> None:
     def show(message: Any, *_: Any, **__: Any) -> None:
-        print(f"fairmeta: warning: {message}", file=sys.stderr)
+        print(f"fairmeta: warning: {worded(message)}", file=sys.stderr)
 
     warnings.showwarning = show
     if isinstance(sys.stdout, io.TextIOWrapper):

@@ -3,18 +3,23 @@
 from lightning_fairmeta.cli.configured import data_parser, parse_options
 from lightning_fairmeta.comparison.runner import compare
 from lightning_fairmeta.data.module import EpisodicDataModule
-from lightning_fairmeta.errors import InputError
+from lightning_fairmeta.errors import InputError, listing, notify
 
-_SHOWN = ["method", "shots", "accuracy", "balanced_accuracy", "true_gap", "constant", "failed"]
+_SHOWN = ["method", "shots", "accuracy", "balanced_accuracy", "true_gap", "true_gap_high", "constant", "failed"]
 
 
 def run(arguments: list[str]) -> None:
     """Compare, and print the main figures and the finding."""
     parser = data_parser("compare", "Compare methods on tasks that none of them saw.")
     parser.add_function_arguments(compare, skip={"data"}, as_group=False)
-    options = parse_options(parser, arguments)
+    options, unused = parse_options(parser, arguments)
     if options["out"] is None:
         raise InputError("Give --out a folder for the results and the report.")
+    if unused:
+        notify(
+            f"compare does not use the settings {listing(unused)}: each method runs with its defaults. "
+            "Choose with --methods, --steps and --seeds."
+        )
     results = compare(EpisodicDataModule(**options.pop("data")), **options)
     print(results[_SHOWN].to_string(index=False, float_format="%.3f"))
     print(f"\n{results.attrs['finding']}\nThe report is {options['out']}/report.html.")

@@ -1,32 +1,47 @@
 """Parsers whose flags come from signatures, and which read YAML configs."""
 
+import re
+from argparse import SUPPRESS
 from typing import Any, NoReturn
 
 from pytorch_lightning.cli import LightningArgumentParser
 
+from lightning_fairmeta.cli import spelling
 from lightning_fairmeta.cli.parser import fail
 from lightning_fairmeta.data.module import EpisodicDataModule
 
+_OF_A_FIT = ("model", "trainer", "seed_everything", "ckpt_path", "weights_only")
+
 
 class Parser(LightningArgumentParser):
-    """Reports a mistake without the page of usage before it."""
+    """Keeps the spelling of names, and reports a mistake without the page of usage before it."""
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        options["parser_mode"] = spelling.MODE
+        super().__init__(*args, **options)
 
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
         if not self.exit_on_error:
             super().error(message, ex)
+        if "data.table" in message and "required" in message:
+            message = "Give --data.table a file, or the name of a built-in data set."
+        elif re.match("unrecognized arguments: [^-]", message, re.IGNORECASE):
+            message += ". Each value follows its flag, as in --data.table sites.csv or --data.drop [id,name]."
         fail(message)
 
 
 def data_parser(command: str, description: str) -> Parser:
-    """Give a parser of ``--config`` and ``--data.*``."""
+    """Give a parser of ``--config`` and ``--data.*``. It also takes the config of a fit."""
     parser = Parser(prog=f"fairmeta {command}", description=description)
     parser.add_argument("--config", action="config", help="a YAML file with any of these options")
     parser.add_class_arguments(EpisodicDataModule, "data")
+    for name in _OF_A_FIT:
+        parser.add_argument(f"--{name}", type=Any, default=SUPPRESS, help=SUPPRESS)
     return parser
 
 
-def parse_options(parser: Parser, arguments: list[str]) -> dict[str, Any]:
-    """Parse what follows the subcommand."""
+def parse_options(parser: Parser, arguments: list[str]) -> tuple[dict[str, Any], list[str]]:
+    """Parse what follows the subcommand. Also name the settings of a fit that were given, and are left out."""
     options = parser.parse_args(arguments[1:]).as_dict()
     options.pop("config", None)
-    return options
+    return options, [name for name in _OF_A_FIT if options.pop(name, None) is not None]

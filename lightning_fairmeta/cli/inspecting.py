@@ -3,31 +3,13 @@
 import json
 from typing import Any
 
-import pandas as pd
-
 from lightning_fairmeta.cli.configured import data_parser, parse_options
+from lightning_fairmeta.cli.printing import as_table, with_flags
 from lightning_fairmeta.data.inspection import inspect_table
 from lightning_fairmeta.data.module import EpisodicDataModule
 from lightning_fairmeta.errors import listing
 
 _MOST_TASKS, _MOST_GROUPS_SHOWN = 60, 6
-
-
-def _shown(cell: Any) -> str:
-    text = "" if cell is None else f"{cell:.3f}" if isinstance(cell, float) else str(cell)
-    # A name from the table must not steer the terminal.
-    return text if text.isprintable() else repr(text)
-
-
-def _table(records: list[dict[str, Any]]) -> str:
-    """Lay out records with text to the left and numbers to the right."""
-    columns = []
-    for name, cells in pd.DataFrame(records, dtype=object).items():
-        texts = [_shown(name), *map(_shown, cells)]
-        pad = str.ljust if any(isinstance(cell, str) for cell in cells) else str.rjust
-        width = max(map(len, texts))
-        columns.append([pad(text, width) for text in texts])
-    return "\n".join("  ".join(line).rstrip() for line in zip(*columns, strict=True))
 
 
 def _as_text(found: dict[str, Any]) -> str:
@@ -41,12 +23,12 @@ def _as_text(found: dict[str, Any]) -> str:
     return "\n\n".join(
         [
             f"{rows['used']:,} of {rows['read']:,} rows are used." + (f" Read with {facts}." if facts else ""),
-            _table(found["columns"]),
+            as_table(found["columns"]),
             f"The favourable label is {listing(labels['positive'])}, against {listing(labels['negative'])}. "
             f"The gap in the labels is {found['label_gap']:.3f}.",
-            _table(found["groups"]),
-            _table(tasks[:_MOST_TASKS]) + f"\n--json has all {len(tasks):,} tasks with all their counts." * shortened,
-            "\n".join(f"Warning: {remark}" for remark in found["warnings"]) or "No warnings.",
+            as_table(found["groups"]),
+            as_table(tasks[:_MOST_TASKS]) + f"\n--json has all {len(tasks):,} tasks with all their counts." * shortened,
+            "\n".join(f"Warning: {with_flags(remark)}" for remark in found["warnings"]) or "No warnings.",
         ]
     )
 
@@ -55,6 +37,6 @@ def run(arguments: list[str]) -> None:
     """Print how the table was read."""
     parser = data_parser("inspect", "Show how a table is read, before any training.")
     parser.add_argument("--json", action="store_true", help="print all of it as JSON")
-    options = parse_options(parser, arguments)
+    options, _ = parse_options(parser, arguments)
     found = inspect_table(EpisodicDataModule(**options["data"]))
     print(json.dumps(found, indent=1, allow_nan=False) if options["json"] else _as_text(found))

@@ -1,4 +1,4 @@
-"""Which checkpoint ``--ckpt_path last`` means. Lightning looks only in the new run's own, empty folder."""
+"""Which checkpoint a folder or ``--ckpt_path last`` means. For that, Lightning looks only in the new run's folder."""
 
 import glob
 import hashlib
@@ -9,7 +9,7 @@ from typing import Any
 from pytorch_lightning import Callback, LightningModule, Trainer
 
 from lightning_fairmeta.data.values import as_list
-from lightning_fairmeta.errors import InputError
+from lightning_fairmeta.errors import InputError, listing
 from lightning_fairmeta.methods import checkpoints
 
 _KEY = "fairmeta_command"
@@ -32,15 +32,30 @@ class CommandStamp(Callback):
 
     def newest(self, same: str) -> Path | None:
         """Give the newest checkpoint under the command's folders that has the same "table" or "settings"."""
-        patterns = [f"{glob.escape(own)}/{'*/' * depth}*.ckpt" for own in self._folders for depth in range(_DEPTH)]
-        # Unlike pathlib's, this glob passes over hidden folders, such as an environment.
-        found = {Path(path) for pattern in patterns for path in glob.glob(pattern)}  # noqa: PTH207
-        for path in sorted(filter(Path.is_file, found), key=lambda path: path.stat().st_mtime_ns, reverse=True):
+        for path in _newest_first(self._folders):
             with suppress(InputError):
                 content = checkpoints.read_file(path)
                 if isinstance(content, dict) and content.get(_KEY, {}).get(same) == self._stamp[same]:
                     return path
         return None
+
+
+def only_checkpoint(path: str) -> Path:
+    """Give a file as it is, and for a folder the one checkpoint under it."""
+    if not Path(path).is_dir():
+        return Path(path)
+    found = _newest_first([path])
+    if len(found) != 1:
+        several = f"several checkpoints, the newest first: {listing(map(str, found), 4)}. Name one"
+        raise InputError(f"The folder {path!r} holds {several if found else 'no checkpoint'}.")
+    return found[0]
+
+
+def _newest_first(folders: list[str]) -> list[Path]:
+    patterns = [f"{glob.escape(own)}/{'*/' * depth}*.ckpt" for own in folders for depth in range(_DEPTH)]
+    # Unlike pathlib's, this glob passes over hidden folders, such as an environment.
+    found = {Path(path) for pattern in patterns for path in glob.glob(pattern)}  # noqa: PTH207
+    return sorted(filter(Path.is_file, found), key=lambda path: path.stat().st_mtime_ns, reverse=True)
 
 
 def _listed(value: Any) -> list[Any]:

@@ -1,8 +1,9 @@
-"""``fairmeta adapt`` and ``fairmeta predict``."""
+"""``fairmeta adapt | evaluate | predict``: the commands for a new task."""
 
 import warnings
 from argparse import Namespace
 from dataclasses import fields
+from inspect import signature
 from pathlib import Path
 from typing import Any
 
@@ -10,11 +11,13 @@ import pandas as pd
 
 from lightning_fairmeta.atomic import replacing
 from lightning_fairmeta.cli.parser import PlainParser
+from lightning_fairmeta.cli.printing import as_argument, as_table
 from lightning_fairmeta.data.dialect import Dialect, facts_of
 from lightning_fairmeta.data.files.reading import read_in_parts
-from lightning_fairmeta.deploy.model import load
+from lightning_fairmeta.deploy.model import AdaptedModel, load
 from lightning_fairmeta.deploy.spreadsheet import as_csv
 from lightning_fairmeta.errors import FairMetaWarning, InputError, notify
+from lightning_fairmeta.functional.decisions import COMPARED_LABELS
 
 _CELLS_AT_ONCE, _LEAST_ROWS_AT_ONCE = 2_000_000, 500
 _MOST_WARNINGS = 5
@@ -38,16 +41,40 @@ def _parse(parser: PlainParser, arguments: list[str]) -> tuple[Namespace, dict[s
 
 def _adapt(arguments: list[str]) -> None:
     parser = PlainParser(prog="fairmeta adapt", description="Give a new task its own model.")
-    parser.add_argument("checkpoint", metavar="CHECKPOINT", help="a checkpoint that fairmeta fit wrote")
+    parser.add_argument(
+        "checkpoint", metavar="CHECKPOINT", help="one that fairmeta fit wrote, or a folder with just one"
+    )
     parser.add_argument("rows", metavar="ROWS", help="the task's labelled rows")
     parser.add_argument("--unlabelled", metavar="ROWS", help="more of its rows, with their group but no label")
     parser.add_argument("--out", metavar="DIR", required=True, help="the folder for the model")
     options, dialect = _parse(parser, arguments)
 
+    from lightning_fairmeta.cli.resuming import only_checkpoint
     from lightning_fairmeta.methods.catalogue import load_method
 
-    load_method(options.checkpoint).adapt(options.rows, options.unlabelled, **dialect).save(options.out)
-    print(f"Saved. Predict with:\n  fairmeta predict {options.out} ROWS --out predictions.csv")
+    method = load_method(only_checkpoint(options.checkpoint))
+    method.adapt(options.rows, options.unlabelled, **dialect).save(options.out)
+    folder = as_argument(options.out)
+    print(f"Saved. Check its gap on other labelled rows, and predict, with:\n  fairmeta evaluate {folder} ROWS")
+    print(f"  fairmeta predict {folder} ROWS --out predictions.csv")
+
+
+def _evaluate(arguments: list[str]) -> None:
+    parser = PlainParser(prog="fairmeta evaluate", description="Judge whether a model's gap is within a bound.")
+    parser.add_argument("model", metavar="DIR", help="a folder that fairmeta adapt wrote")
+    parser.add_argument("rows", metavar="ROWS", help="labelled rows that the model did not adapt on")
+    usual = {name: own.default for name, own in signature(AdaptedModel.evaluate).parameters.items()}
+    parser.add_argument("--max_gap", type=float, default=usual["max_gap"], help="the bound (%(default)s)")
+    parser.add_argument("--confidence", type=float, default=usual["confidence"], help="of the interval (%(default)s)")
+    parser.add_argument("--criterion", choices=COMPARED_LABELS, help="the gap to judge (the model's own)")
+    options, dialect = _parse(parser, arguments)
+
+    found = load(options.model).evaluate(
+        options.rows, options.max_gap, options.confidence, options.criterion, **dialect
+    )
+    groups = found.groups[["rows", "selection_rate", "true_positive_rate", "false_positive_rate"]]
+    tables = (groups, found.gaps.rename_axis("criterion"))
+    print(found, *(as_table(table.reset_index().to_dict("records")) for table in tables), sep="\n\n")
 
 
 def _predict(arguments: list[str]) -> None:
@@ -83,4 +110,4 @@ def _predict(arguments: list[str]) -> None:
 
 def run(arguments: list[str]) -> None:
     """Run the subcommand with which ``arguments`` begins."""
-    {"adapt": _adapt, "predict": _predict}[arguments[0]](arguments[1:])
+    {"adapt": _adapt, "evaluate": _evaluate, "predict": _predict}[arguments[0]](arguments[1:])

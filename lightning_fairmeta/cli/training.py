@@ -12,6 +12,7 @@ from pytorch_lightning.cli import LightningCLI, SaveConfigCallback
 from pytorch_lightning.utilities.exceptions import MisconfigurationException
 
 from lightning_fairmeta.cli.configured import Parser
+from lightning_fairmeta.cli.printing import as_argument
 from lightning_fairmeta.cli.resuming import CommandStamp
 from lightning_fairmeta.data.module import EpisodicDataModule
 from lightning_fairmeta.errors import InputError
@@ -36,7 +37,9 @@ class _SaveConfig(SaveConfigCallback):
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         saved = getattr(trainer.checkpoint_callback, "best_model_path", None)
         if trainer.is_global_zero and saved:
-            print(f"Score it on unseen tasks with:\n  fairmeta test --config {self.path} --ckpt_path {saved}")
+            config, saved = as_argument(self.path), as_argument(saved)
+            print(f"Score it on unseen tasks with:\n  fairmeta test --config {config} --ckpt_path {saved}")
+            print(f"Give a new task its model with:\n  fairmeta adapt {saved} ROWS --unlabelled ROWS --out DIR")
 
 
 class _TrainingCLI(LightningCLI):

@@ -55,4 +55,4 @@ def notify_thin_tasks(tasks: pd.DataFrame, shots: int, min_rows: int) -> None:
     if left_out.any():
         remarks.append(f"Left out, with fewer than min_rows={min_rows} rows: {named(tasks[left_out])}.")
     if remarks:
-        notify(" ".join([*remarks, "describe() lists every task."]))
+        notify(" ".join([*remarks, "describe() and fairmeta inspect list every task."]))

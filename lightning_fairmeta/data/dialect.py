@@ -19,7 +19,7 @@ class Dialect:
     encoding: str | None = None
     separator: str | None = None
     header_row: int | None = None
-    sheet: str | None = None
+    sheet: str | float | None = None
     decimal: Literal[".", ","] | None = None
     day_first: bool | None = None
 

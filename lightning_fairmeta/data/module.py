@@ -25,7 +25,8 @@ from lightning_fairmeta.errors import InputError, check_amounts, check_counts
 from lightning_fairmeta.functional.episodes import Episodes
 from lightning_fairmeta.namespaces import LightningDataModule
 
-Value = str | int | float | bool
+Name = str | int | float
+Value = Name | bool
 
 
 class EpisodicDataModule(LightningDataModule):
@@ -51,7 +52,7 @@ class EpisodicDataModule(LightningDataModule):
         shots: Half the number of support rows.
         tasks_per_batch: Episodes in a batch, on each process.
         steps_per_epoch: Batches between two validations.
-        val_tasks: A share below 1, a count, or a list of names.
+        val_tasks: A share below 1, a count, or a name or list of names.
         test_tasks: The same, for the test.
         seed: Fixes the splits and every episode.
         balance_classes: Draw as many rows of each class, instead of rows as they come.
@@ -70,18 +71,18 @@ class EpisodicDataModule(LightningDataModule):
     def __init__(
         self,
         table: str | Path | pd.DataFrame,
-        task: str | list[str] | None = None,
-        target: str | None = None,
+        task: Name | list[Name] | None = None,
+        target: Name | None = None,
         positive: Value | list[Value] | None = None,
-        sensitive: str | list[str] | None = None,
-        drop: str | list[str] | None = None,
+        sensitive: Name | list[Name] | None = None,
+        drop: Name | list[Name] | None = None,
         *,
         kinds: Mapping[str, Kind] | None = None,
         shots: int = 10,
         tasks_per_batch: int = 8,
         steps_per_epoch: int = 200,
-        val_tasks: float | list[str | int | float] = 0.15,
-        test_tasks: float | list[str | int | float] = 0.15,
+        val_tasks: float | str | list[Name] = 0.15,
+        test_tasks: float | str | list[Name] = 0.15,
         seed: int = 0,
         balance_classes: bool = False,
         min_rows: int = 4,
@@ -91,7 +92,7 @@ class EpisodicDataModule(LightningDataModule):
         encoding: str | None = None,
         separator: str | None = None,
         header_row: int | None = None,
-        sheet: str | None = None,
+        sheet: Name | None = None,
         decimal: Literal[".", ","] | None = None,
         day_first: bool | None = None,
     ) -> None:

@@ -1,0 +1,51 @@
+"""Tables and messages for a terminal."""
+
+import os
+import re
+import shlex
+import subprocess
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from lightning_fairmeta.data.dialect import Dialect
+from lightning_fairmeta.data.roles import Roles
+
+_OF_FILES = {field.name for field in fields(Dialect)}
+_OF_DATA = {field.name for field in fields(Roles)} | {"val_tasks", "test_tasks", "min_rows", "seed"}
+
+
+def _shown(cell: Any) -> str:
+    text = "" if cell is None else f"{cell:.3f}" if isinstance(cell, float) else str(cell)
+    # A name from the table must not steer the terminal.
+    return text if text.isprintable() else repr(text)
+
+
+def as_table(records: list[dict[str, Any]]) -> str:
+    """Lay out records with text to the left and numbers to the right."""
+    columns = []
+    for name, cells in pd.DataFrame(records, dtype=object).items():
+        texts = [_shown(name), *map(_shown, cells)]
+        pad = str.ljust if any(isinstance(cell, str) for cell in cells) else str.rjust
+        width = max(map(len, texts))
+        columns.append([pad(text, width) for text in texts])
+    return "\n".join("  ".join(line).rstrip() for line in zip(*columns, strict=True))
+
+
+def as_argument(path: str | Path) -> str:
+    """Write a path so that it can be pasted into a command."""
+    text = str(path).removeprefix(f"{Path.cwd()}{os.sep}")
+    return subprocess.list2cmdline([text]) if os.name == "nt" else shlex.quote(text)
+
+
+def with_flags(message: object, file_prefix: str = "--data.") -> str:
+    """Add the flags for the arguments that a message names as Python spells them.
+
+    >>> with_flags("Leave it out with drop=.")
+    'Leave it out with drop=. In the shell: --data.drop.'
+    """
+    named = dict.fromkeys(re.findall(r"(?<= )([a-z_]+)=", str(message)))
+    flags = [(file_prefix if name in _OF_FILES else "--data.") + name for name in named if name in _OF_FILES | _OF_DATA]
+    return f"{message} In the shell: {', '.join(flags)}." if flags else str(message)
