@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -18,7 +19,7 @@ from lightning_fairmeta.deploy import files
 from lightning_fairmeta.deploy.overlap import fingerprint, overlaps
 from tests.helpers import assert_same_state, datamodule, sites, trainer
 
-NEW = sites((3000,), seed=5).set_axis([f"person-{number}" for number in range(3000)])
+NEW = sites((3000,), seed=5).assign(site="new").set_axis([f"person-{number}" for number in range(3000)])
 SUPPORT, UNLABELLED, HELD_OUT = NEW[:20], NEW[20:1000].drop(columns="outcome"), NEW[1000:]
 
 
@@ -57,6 +58,25 @@ def test_adapting_leaves_the_model_and_other_tasks_alone(model, site):
     assert_same_state(model, before)
     assert site.predict_proba(HELD_OUT).equals(scores)
     assert model.adapt(SUPPORT, unlabelled=UNLABELLED).predict_proba(HELD_OUT).equals(scores)
+
+
+@pytest.mark.parametrize("task", ["site", ["wing", "site"]], ids=str)
+def test_adapting_says_when_the_rows_are_of_a_task_that_shaped_the_model_or_of_several(task):
+    data, model = (
+        datamodule(sites().assign(wing="east"), task=task, drop=[] if "wing" in task else "wing"),
+        DecisionPDFM(),
+    )
+    trainer().fit(model, data)
+    tasks = data.describe().groupby("split")["task"].agg(list)
+    for split in ("train", "val"):
+        with pytest.warns(UserWarning, match=f"learned from '{tasks[split][0]}'"):
+            model.adapt(data.rows_of(tasks[split][0]).rename(columns=str.upper))
+    first, second = map(data.rows_of, tasks["test"])
+    with pytest.warns(UserWarning, match="of 2 tasks"):
+        model.adapt(first, unlabelled=second)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", message=".*(learned from|tasks)")
+        model.adapt(first[:20], unlabelled=first[20:])
 
 
 def test_an_export_is_a_plain_module_with_the_correction_inside(site):

@@ -112,12 +112,12 @@ class TaskTable:
 
     def hashes(self, tasks: Iterable[int]) -> dict[str, Any]:
         """Map the hash by which a model remembers each of some tasks to the task's name."""
-        return {_hash(self.task_keys[task]): self.task_names[task] for task in tasks}
+        return {digest(self.task_keys[task]): self.task_names[task] for task in tasks}
 
     @property
     def task_columns_hash(self) -> str:
         """The hash by which a model remembers which columns made up its tasks."""
-        return _hash(joint_key(self.roles.task))
+        return digest(joint_key(self.roles.task))
 
     def fit_schema(self, rows: np.ndarray) -> Schema:
         """Describe the table, learning the encoder from the given rows alone."""
@@ -170,7 +170,8 @@ class TaskTable:
             )
 
 
-def _hash(key: str) -> str:
+def digest(key: str) -> str:
+    """Give the hash by which a model remembers a name."""
     return hashlib.sha256(key.encode()).hexdigest()[:16]
 
 

@@ -13,7 +13,7 @@ from lightning_fairmeta.data.dialect import Dialect
 from lightning_fairmeta.data.files.reading import TableLike, read_table
 from lightning_fairmeta.data.schema import Schema
 from lightning_fairmeta.data.table import notify_left_out
-from lightning_fairmeta.data.values import code_columns, find_columns, missing_beside
+from lightning_fairmeta.data.values import code_columns, find_columns, missing_beside, normalise
 from lightning_fairmeta.deploy.overlap import fingerprint
 from lightning_fairmeta.errors import InputError, listing, notify
 from lightning_fairmeta.functional.episodes import Rows, check_rows
@@ -102,20 +102,24 @@ def _of_known_groups(schema: Schema, people: People) -> People:
 
 @dataclass(frozen=True)
 class NewTask:
-    """The rows that a model adapts on."""
+    """The rows that a model adapts on. ``unread`` has each table's other columns, which may name its task."""
 
     labelled: People
     others: People
+    unread: list[pd.DataFrame]
 
     @classmethod
     def read(
         cls, schema: Schema, rows: TableLike | Rows | None, unlabelled: TableLike | Rows | None, dialect: Dialect
     ) -> "NewTask":
         """Read both tables. A row of the first that lacks its label joins the second."""
-        parts = []
+        parts, unread, wanted = [], [], schema.wanted
         for table, labels in ((rows, True), (unlabelled, False)):
             if table is None or (isinstance(table, pd.DataFrame) and table.empty):
                 continue
+            if schema.encoder and not isinstance(table, Rows | Tensor):
+                table = read_table(table, dialect, wanted)
+                unread.append(table.loc[:, [normalise(name) not in wanted.names for name in table.columns]])
             parts.append(_of_known_groups(schema, read_people(schema, table, dialect, labels=labels, groups=True)))
             if labels and (blank := parts[0].targets.isnan()).any():
                 notify(
@@ -129,7 +133,7 @@ class NewTask:
         everyone = People(
             features, targets, groups, parts[0].index.append([part.index for part in parts[1:]]), schema.group_names
         )
-        return cls(everyone.select(~targets.isnan()), everyone.select(targets.isnan()))
+        return cls(everyone.select(~targets.isnan()), everyone.select(targets.isnan()), unread)
 
     @property
     def support(self) -> Rows:

@@ -144,6 +144,7 @@ class MetaLearner(EvaluatedModule):
         task = NewTask.read(self._known_schema, rows, unlabelled, Dialect(**dialect))
         for remark in task.shortcomings(self._uses_unlabelled):
             notify(remark)
+        self._check_new(task)
         support, others = (Rows(*(part.to(self.device) for part in own)) for own in (task.support, task.unlabelled))
         with evaluating(self):
             network = self._adapted_network(support, others)
@@ -153,6 +154,20 @@ class MetaLearner(EvaluatedModule):
         site = AdaptedModel(network.cpu(), self._blueprint(), self._known_schema, used)
         self._check_adapted(site, task)
         return site
+
+    def _check_new(self, task: NewTask) -> None:
+        """Warn where the rows name several tasks, or one that shaped the model."""
+        named = {hashed: name for table in task.unread for hashed, name in self._seen.tasks_in(table).items()}
+        if len(named) > 1:
+            notify(
+                f"The rows are of {len(named):,} tasks: {listing(named.values(), 3)}. They get one model, and a small "
+                "gap over them all can hide each task's own. Give one task's rows."
+            )
+        if seen := self._seen.among(named, self._held_out_from):
+            notify(
+                f"The model learned from {listing(seen, 3)}, so evaluating it on those rows of the training table "
+                "flatters it. Evaluate on rows collected since, or try it on one of the test tasks."
+            )
 
     def _check_adapted(self, site: AdaptedModel, task: NewTask) -> None:
         """Warn where the task's own rows show that the method missed its aim."""
