@@ -7,7 +7,7 @@ import torch
 from pytorch_lightning.callbacks import LambdaCallback, ModelCheckpoint
 from torch import nn
 
-from lightning_fairmeta import PDFM
+from lightning_fairmeta import LAFTR, PDFM, DecisionPDFM
 from tests.helpers import assert_same_state, datamodule, sites, trainer
 
 
@@ -53,6 +53,15 @@ def test_a_checkpoint_alone_gives_the_models_results():
     assert trainer().test(PDFM.load_from_checkpoint(path), datamodule()) == expected
     with pytest.raises(ValueError, match="learned from"):
         trainer().test(PDFM.load_from_checkpoint(path), datamodule(test_tasks=7, val_tasks=0))
+
+
+@pytest.mark.parametrize("method", [PDFM, DecisionPDFM, LAFTR])
+def test_a_new_model_takes_a_checkpoint_to_a_table_without_training_tasks(method):
+    model, table = method(), sites((90, 90), seed=1).replace({"site-0": "north", "site-1": "south"})
+    path, expected = saved(model), trainer().test(model, datamodule(table, val_tasks=0))
+    assert trainer().test(method(), datamodule(table, val_tasks=0), ckpt_path=path) == expected
+    with pytest.raises(ValueError, match="none is left to train on"):
+        trainer().test(method(), datamodule(table, val_tasks=0))
 
 
 def test_a_checkpoint_holds_no_row_and_no_task_name():

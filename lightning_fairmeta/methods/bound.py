@@ -59,6 +59,9 @@ class BoundModule(LightningModule):
             return
         self._step_seed = torch.initial_seed() % 2**31
         data = trainers.episodic_data(self.trainer)
+        if data is not None and stage != "fit" and not len(data._tasks("train")):
+            # Nothing here could size it. Lightning loads a ckpt_path only after this hook.
+            return
         if data is not None and self._num_groups not in (None, data.num_groups):
             raise InputError(
                 f"num_groups={self._num_groups}, but the data holds {listing(data._schema.group_names)}. "

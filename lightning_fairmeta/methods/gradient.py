@@ -45,7 +45,7 @@ class GradientLearner(MetaLearner):
 
     def setup(self, stage: str) -> None:
         super().setup(stage)
-        if not trainable(self.network):
+        if self._schema and not trainable(self.network):
             raise InputError("The network has no parameter that requires a gradient, so there is nothing to learn.")
 
     def configure_optimizers(self) -> torch.optim.Optimizer:

@@ -113,7 +113,7 @@ class PDFM(GradientLearner):
 
     def setup(self, stage: str) -> None:
         super().setup(stage)
-        if not self._fitted:
+        if self._schema and not self._fitted:
             self._resize_multipliers(self._count_constraints())
 
     def training_step(self, batch: Episodes, batch_idx: int) -> None:
