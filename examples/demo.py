@@ -1,20 +1,26 @@
 """Meta-train on ten occupations of the Adult census, test on unseen ones, and give one of those its own model."""
 
+import logging
+
 from pytorch_lightning import Trainer, seed_everything
 
 from lightning_fairmeta import DecisionPDFM, EpisodicDataModule
 
-seed_everything(0)
+# Lightning's notices list absent hardware and other products.
+logging.getLogger("pytorch_lightning").setLevel(logging.WARNING)
+seed_everything(0, verbose=False)
+print("Training. The first run also compiles the inner loop, which takes about a minute.")
 
 # At each held-out task, 20 rows have labels, half of the others may be used without, and the rest are scored.
 data = EpisodicDataModule("adult-occupation", test_tasks=["Sales", "Tech-support"], unlabelled=0.5)
 model = DecisionPDFM(max_gap=0.02)
-trainer = Trainer(max_steps=1000, enable_model_summary=False)
+trainer = Trainer(max_steps=1000, enable_model_summary=False, logger=False, enable_checkpointing=False)
 trainer.fit(model, data)
 trainer.test(model, data)
 
 rows = data.rows_of("Sales").sample(frac=1, random_state=0)
 site = model.adapt(rows[:20], unlabelled=rows[20:2000].drop(columns="income"))
-print(site.evaluate(rows[2000:]))
+evidence = site.evaluate(rows[2000:])
+print(evidence, "Closing one gap can open another:", evidence.gaps.round(3), sep="\n")
 new = rows[2000:2008].drop(columns=["income", "sex"])
 print(new[["age", "education", "hours-per-week"]].assign(prediction=site.predict(new), score=site.predict_proba(new)))
