@@ -7,8 +7,8 @@ from pytorch_lightning import Trainer, seed_everything
 from lightning_fairmeta import DecisionPDFM, EpisodicDataModule
 
 # Lightning's notices list absent hardware and other products.
-logging.getLogger("pytorch_lightning").setLevel(logging.WARNING)
-seed_everything(0, verbose=False)
+logging.disable(logging.INFO)
+seed_everything(0)
 print("Training. The first run also compiles the inner loop, which takes about a minute.")
 
 # At each held-out task, 20 rows have labels, half of the others may be used without, and the rest are scored.

@@ -1,5 +1,8 @@
 """DecisionPDFM, and the solver under it."""
 
+import re
+import warnings
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -172,6 +175,32 @@ def test_a_gap_that_cannot_be_closed_is_reported_and_costs_no_accuracy_in_vain()
     with pytest.warns(UserWarning, match="the gap is still at least"):
         site = fitted(sites((1000,) * 8)).adapt(new[:20], new[20:3000])
     assert site.evaluate(new[3000:]).accuracy > 0.8
+
+
+def figure_in(caught, before):
+    (figure,) = re.findall(rf"{before} (0\.\d+)", " ".join(str(one.message) for one in caught))
+    return float(figure)
+
+
+def test_fit_says_when_the_mean_gap_of_its_tasks_stays_open():
+    table = tilted(sites((60,) * 60), np.linspace(0, 2, 60)).drop(columns="proxy")
+    with pytest.warns(UserWarning, match="mean gap is still") as caught:
+        model = fitted(table, group_aware=True)
+    assert 0.04 < figure_in(caught, "at least") < gap_of(model.adapt(table[:0]), table)
+
+
+def test_fit_says_when_the_gap_costs_much_accuracy_and_its_advice_helps():
+    table = tilted(sites((600,) * 8), [0.8] * 8).drop(columns="proxy")
+    noise = np.random.default_rng(1).normal(size=len(table)) / 2
+    table = table.assign(outcome=np.where(table.skill + noise > 0, "yes", "no"))
+    with pytest.warns(UserWarning, match="in accuracy.*group_aware=True") as caught:
+        blind = fitted(table)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", message=".*(mean gap|in accuracy)")
+        models = blind, fitted(table, max_gap=1), fitted(table, group_aware=True)
+    blind, free, aware = ((own.adapt(table[:0]).predict(table) == table.outcome).mean() for own in models)
+    assert figure_in(caught, "about") == pytest.approx(free - blind, abs=0.1)
+    assert aware > blind + 0.1
 
 
 @pytest.mark.parametrize("group_aware", [False, True])

@@ -6,7 +6,6 @@ from dataclasses import replace
 from math import prod
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -15,22 +14,21 @@ from lightning_fairmeta.backends.choice import BackendName
 from lightning_fairmeta.data import limits
 from lightning_fairmeta.data.schema import Schema
 from lightning_fairmeta.deploy.blueprint import Blueprint
-from lightning_fairmeta.deploy.evidence import gap_interval
 from lightning_fairmeta.deploy.model import AdaptedModel
 from lightning_fairmeta.deploy.rows import NewTask
-from lightning_fairmeta.errors import InputError, check_amounts, check_choice, check_counts, notify
+from lightning_fairmeta.errors import InputError, check_amounts, check_choice, check_counts
 from lightning_fairmeta.functional.constraints import BoundedCovariance
 from lightning_fairmeta.functional.decisions import COMPARED_LABELS, Criterion, FairRule
 from lightning_fairmeta.functional.episodes import Episodes, Rows, count_constraints
 from lightning_fairmeta.functional.inner_loop import InnerLoop, Weights, task_losses
-from lightning_fairmeta.methods import trainers
+from lightning_fairmeta.methods import shortfall, trainers
 from lightning_fairmeta.methods.gradient import GradientLearner
 from lightning_fairmeta.methods.linear import fit_logistic
+from lightning_fairmeta.methods.task_pool import Balance
 from lightning_fairmeta.methods.task_prior import Observed, TaskPrior
 from lightning_fairmeta.methods.weight_average import WeightAverage
 
 _STEPS_BETWEEN_CHECKS = 50
-_WORTH_A_WARNING = 0.02
 # Bounds on the sample of whole tasks that is held in memory to tune on.
 _MOST_TASKS, _MOST_VALUES = {"train": 200, "val": 40}, 2**24
 
@@ -100,7 +98,7 @@ class DecisionPDFM(GradientLearner):
         self._criterion, self._max_gap = criterion, float(max_gap)
         self._steps = (int(inner_steps), 1, float(inner_lr), 0.0, bool(first_order))
         self._tasks: dict[str, list[Episodes]] = {}
-        self._stale = False
+        self._stale, self._balance = False, Balance()
 
     @property
     def multipliers(self) -> Tensor:
@@ -215,7 +213,7 @@ class DecisionPDFM(GradientLearner):
                     queries = [Rows(*(part[None] for part in rows)) for rows in zip(*batch.query, strict=True)]
                     observed[split] += self._observe(network, self._adapted_weights(network, support), support, queries)
             prior = copy.deepcopy(self.prior).cpu()
-            prior.learn(observed["train"], observed["val"], blend=1.0 if self._own_network else 0.5)
+            self._balance = prior.learn(observed["train"], observed["val"], blend=1.0 if self._own_network else 0.5)
             self.prior.load_state_dict(prior.state_dict())
 
     def _rules(self, support: Rows, unlabelled: Sequence[Rows]) -> tuple[nn.Module, Weights, list[FairRule]]:
@@ -243,16 +241,7 @@ class DecisionPDFM(GradientLearner):
         return rule.eval()
 
     def _check_adapted(self, site: AdaptedModel, task: NewTask) -> None:
-        # Parity ignores the labels, so a missing one may count as either.
-        parts = [task.labelled, task.others] if self._criterion == "demographic_parity" else [task.labelled]
-        counts = sum(site._counts(own._replace(targets=own.targets.nan_to_num())) for own in parts)
-        least, _ = gap_interval(np.asarray(counts), self._criterion, confidence=0.99)
-        if least > self._max_gap + _WORTH_A_WARNING:
-            notify(
-                f"On the rows that it adapted on, the gap is still at least {least:.2f}, against "
-                f"max_gap={self._max_gap}. Give more unlabelled rows, or train with group_aware=True, "
-                "and use evaluate before relying on the model."
-            )
+        shortfall.check_adapted(site, task, self._max_gap)
 
     def _blueprint(self) -> Blueprint:
         return replace(super()._blueprint(), criterion=self._criterion, corrected=True)
@@ -260,6 +249,7 @@ class DecisionPDFM(GradientLearner):
     def on_train_end(self) -> None:
         self._calibrate()
         self._tasks = {}
+        shortfall.check_fit(self._balance, self._max_gap, self._group_aware)
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         self._calibrate()

@@ -1,6 +1,7 @@
 """The multipliers that serve many tasks at once, from which each new task starts."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -27,6 +28,13 @@ _PRICE_OF_SIZE = 0.005
 def inside(limit: float, deviations: Tensor) -> Tensor:
     """Aim inside a limit by the gap's uncertainty: aiming at it would miss half the time."""
     return (limit - deviations).clamp(min=0)
+
+
+class Balance(NamedTuple):
+    """The largest of some tasks' mean gaps, less two standard errors, and the accuracy paid for narrowing it."""
+
+    open_gap: float = 0.0
+    accuracy_cost: float = 0.0
 
 
 class TaskPool:
@@ -79,6 +87,15 @@ class TaskPool:
         # Among several groups the errors of their corrections add up in the gap, so each is trusted less.
         return multipliers, (spreads**2 + (_UNSEEN / len(zeros)) ** 2).sqrt()
 
+    def _cost(self, multipliers: Tensor) -> float:
+        return accuracy_cost(self.logits, thresholded(self.logits, self.pressures, multipliers) > 0)
+
+    def balance(self, multipliers: Tensor, spreads: Tensor) -> Balance:
+        """Say what some multipliers do on these tasks."""
+        means = (self._trust(spreads) * self._gaps(multipliers)).sum(0)
+        errors = (spreads**2 + self.variances).reciprocal().sum(0).rsqrt()
+        return Balance(float((means.abs() - 2 * errors).max()), self._cost(multipliers))
+
     def _eased(self, multipliers: Tensor, spreads: Tensor, limit: float) -> Tensor:
         """Leave part of the mean gap where thin tasks scatter widely, if that saves much accuracy.
 
@@ -88,11 +105,7 @@ class TaskPool:
         uncorrected = (self.variances / (self.variances + spreads**2)).nanmedian(0).values.nan_to_num()
         limits = inside(limit, spreads).maximum(_SLACK * (spreads - _LEAST_SPREAD) * uncorrected)
         eased = self._close_mean_gap(spreads, limits, multipliers)
-        costs = [
-            accuracy_cost(self.logits, thresholded(self.logits, self.pressures, own) > 0)
-            for own in (multipliers, eased)
-        ]
-        return eased if costs[0] - costs[1] > _MUCH_ACCURACY else multipliers
+        return eased if self._cost(multipliers) - self._cost(eased) > _MUCH_ACCURACY else multipliers
 
     def _search(self, proposal: Tensor, limit: float, columns: int) -> Tensor:
         """Lower the tasks' own largest gaps directly, by small steps from 0. A proposal must do far better to count."""

@@ -11,7 +11,7 @@ from torch.nn.functional import binary_cross_entropy_with_logits
 from lightning_fairmeta.functional.decisions import FairRule, Gaps, narrow_gaps, solve_multipliers, thresholded
 from lightning_fairmeta.functional.episodes import membership
 from lightning_fairmeta.methods.linear import fit_logistic
-from lightning_fairmeta.methods.task_pool import TaskPool, inside
+from lightning_fairmeta.methods.task_pool import Balance, TaskPool, inside
 
 # In order of preference. A few validation tasks cannot show how much steadier an even blend is between tasks,
 # so another must beat it by this factor in loss.
@@ -135,7 +135,7 @@ class TaskPrior(nn.Module):
             total += float(loss) / max(len(logits), 100)
         return total
 
-    def learn(self, training: Sequence[Observed], validation: Sequence[Observed], blend: float) -> None:
+    def learn(self, training: Sequence[Observed], validation: Sequence[Observed], blend: float) -> Balance:
         """Choose the blend on the validation tasks, if any, and learn the rest from all."""
         tasks, losses = [*training, *validation], {}
         for candidate in _BLENDS if validation else [blend]:
@@ -152,12 +152,13 @@ class TaskPrior(nn.Module):
         noise = (within / torch.tensor([len(own) for own in chances])).mean()
         between = (means.var(0, correction=0).sum() - noise).clamp(min=1e-9)
         self.prior_rows.copy_((within.mean() / between).clamp(2, 500))
-        self._learn_multipliers(tasks)
+        return self._learn_multipliers(tasks)
 
-    def _learn_multipliers(self, tasks: Sequence[Observed]) -> None:
+    def _learn_multipliers(self, tasks: Sequence[Observed]) -> Balance:
         _, logits, pressures = zip(*map(self._uncorrected_rule, tasks), strict=True)
         if self.label_model is not None:
             clues, targets = torch.cat(list(map(self._label_clues, tasks, logits))), [task.targets for task in tasks]
             self.label_model.copy_(fit_logistic(clues, torch.cat(targets), 2, strengths=[1.0]).diff(dim=0)[0])
         pool = TaskPool(logits, pressures, list(map(self._gaps, tasks, logits)))
         self.rule.multipliers, self.spreads = pool.solve(self.limit, self.rule.columns)
+        return pool.balance(self.rule.multipliers, self.spreads)
