@@ -164,8 +164,7 @@ def _run_all(
                 done[run] = outcome
                 bar.update()
 
-        # From the end, where the slowest rival stands, so that no worker is left with it while the others idle.
-        finish([run for run in reversed(planned) if run not in searches] + search)
+        finish([run for run in planned if run not in searches] + search)
         weights = {run: choose_weight({own: done[own] for own in tried}) for run, tried in searches.items()}
         done |= {run: done[searches[run][0]] for run, weight in weights.items() if weight is None}
         final = [replace(run, weight=weights.get(run)) for run in planned]
