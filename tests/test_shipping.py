@@ -79,6 +79,27 @@ def test_adapting_says_when_the_rows_are_of_a_task_that_shaped_the_model_or_of_s
         model.adapt(first[:20], unlabelled=first[20:])
 
 
+def test_evidence_says_when_its_rows_are_of_several_tasks_or_of_another(model, site, tmp_path):
+    site.save(tmp_path / "site")
+    assert "new" not in json.loads((tmp_path / "site" / "model.json").read_text())["task"]["tasks"]
+    # One task selects only women and the other only men, so each gap is 1 and the pooled one is near 0.
+    opposed = HELD_OUT.assign(sex=np.resize(["F", "M"], len(HELD_OUT)))
+    opposed["site"] = np.where((site.predict(opposed) == "yes") == (opposed["sex"] == "F"), "north", "south")
+    opposed.to_csv(tmp_path / "opposed.csv", index=False)
+    for judged in (site, load(tmp_path / "site")):
+        with pytest.warns(UserWarning, match="of 2 tasks: 'north', 'south'. Their gaps can cancel"):
+            assert judged.evaluate(tmp_path / "opposed.csv").gap < 0.05
+        with pytest.warns(UserWarning, match="of 'north', but the model adapted to another task"):
+            assert judged.evaluate(opposed[opposed["site"] == "north"]).gap == 1
+        with warnings.catch_warnings():
+            warnings.simplefilter("error")
+            judged.evaluate(HELD_OUT.assign(site=" NEW"))
+            judged.evaluate(HELD_OUT.drop(columns="site"))
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        model.adapt(SUPPORT.drop(columns="site")).evaluate(HELD_OUT)
+
+
 def test_an_export_is_a_plain_module_with_the_correction_inside(site):
     module, inputs = site.export(), site.encode(HELD_OUT)
     program = torch.export.export(module, (inputs,)).module()

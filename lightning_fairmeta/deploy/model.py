@@ -19,7 +19,8 @@ from lightning_fairmeta.deploy.blueprint import Blueprint
 from lightning_fairmeta.deploy.evidence import Evidence, weigh_evidence
 from lightning_fairmeta.deploy.files import read_model, write_model
 from lightning_fairmeta.deploy.overlap import fingerprint, overlaps
-from lightning_fairmeta.deploy.rows import People, read_people
+from lightning_fairmeta.deploy.rows import People, read_people, read_with_rest
+from lightning_fairmeta.deploy.tasks import OwnTask
 from lightning_fairmeta.errors import InputError, check_amounts, check_choice, listing, notify
 from lightning_fairmeta.functional.decisions import COMPARED_LABELS, Criterion
 from lightning_fairmeta.functional.episodes import VALUES_AT_ONCE, Rows, append_groups, count_constraints
@@ -37,8 +38,11 @@ class AdaptedModel:
     ``dialect`` takes the options of `EpisodicDataModule` that settle an ambiguous file, such as ``decimal=","``.
     """
 
-    def __init__(self, network: nn.Module, blueprint: Blueprint, schema: Schema, used_rows: Tensor) -> None:
+    def __init__(
+        self, network: nn.Module, blueprint: Blueprint, schema: Schema, used_rows: Tensor, own_task: OwnTask
+    ) -> None:
         self._network, self._blueprint, self._schema, self._used_rows = network.eval(), blueprint, schema, used_rows
+        self._own_task = own_task
 
     def __repr__(self) -> str:
         return f"<AdaptedModel: {self._blueprint.method} adapted on {len(self._used_rows):,} rows>"
@@ -117,7 +121,8 @@ class AdaptedModel:
             raise InputError(
                 f"max_gap={max_gap} and confidence={confidence} must be shares below 1, such as 0.1 and 0.95."
             )
-        people = read_people(self._schema, rows, Dialect(**dialect), labels=True, groups=True)
+        people, rest = read_with_rest(self._schema, rows, Dialect(**dialect), labels=True)
+        self._own_task.check([rest])
         label = [self._schema.labels.column] if self._schema.labels else []
         for lacking, columns in ((people.targets.isnan(), label), (people.groups < 0, self._schema.sensitive)):
             if lacking.any():
@@ -136,7 +141,11 @@ class AdaptedModel:
 
     def save(self, folder: str | PathLike[str]) -> None:
         """Write the model as JSON and safetensors. An earlier model there stays whole until this one is."""
-        description = {"blueprint": asdict(self._blueprint), "schema": self._schema.to_plain()}
+        description = {
+            "blueprint": asdict(self._blueprint),
+            "schema": self._schema.to_plain(),
+            "task": asdict(self._own_task),
+        }
         write_model(Path(folder), description, {**self._network.state_dict(), _USED_ROWS: self._used_rows})
 
 
@@ -155,4 +164,4 @@ def load(folder: str | PathLike[str], network: nn.Module | None = None) -> Adapt
         classifier.to(next(t.dtype for t in tensors.values() if t.is_floating_point())).load_state_dict(tensors)
     except RuntimeError as error:
         raise InputError(f"The given network is not the one that was saved in {folder}. {error}") from error
-    return AdaptedModel(classifier, blueprint, schema, used_rows)
+    return AdaptedModel(classifier, blueprint, schema, used_rows, OwnTask(**description.get("task", {})))

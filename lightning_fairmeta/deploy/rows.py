@@ -67,6 +67,18 @@ def read_people(
     return People(features, known, torch.from_numpy(codes).long(), frame.index, names)
 
 
+def read_with_rest(
+    schema: Schema, rows: TableLike | Rows, dialect: Dialect, *, labels: bool
+) -> tuple[People, pd.DataFrame]:
+    """Encode rows with their groups. Also give the table's other columns, which may name the rows' task."""
+    rest = pd.DataFrame()
+    if schema.encoder and not isinstance(rows, Rows | Tensor):
+        wanted = schema.wanted
+        rows = read_table(rows, dialect, wanted)
+        rest = rows.loc[:, [normalise(name) not in wanted.names for name in rows.columns]]
+    return read_people(schema, rows, dialect, labels=labels, groups=True), rest
+
+
 def _from_tensors(schema: Schema, rows: Rows | Tensor, labels: bool, groups: bool) -> People:
     if isinstance(rows, Tensor):
         if labels or groups:
@@ -102,7 +114,7 @@ def _of_known_groups(schema: Schema, people: People) -> People:
 
 @dataclass(frozen=True)
 class NewTask:
-    """The rows that a model adapts on. ``unread`` has each table's other columns, which may name its task."""
+    """The rows that a model adapts on. ``unread`` has each table's other columns."""
 
     labelled: People
     others: People
@@ -113,14 +125,13 @@ class NewTask:
         cls, schema: Schema, rows: TableLike | Rows | None, unlabelled: TableLike | Rows | None, dialect: Dialect
     ) -> "NewTask":
         """Read both tables. A row of the first that lacks its label joins the second."""
-        parts, unread, wanted = [], [], schema.wanted
+        parts, unread = [], []
         for table, labels in ((rows, True), (unlabelled, False)):
             if table is None or (isinstance(table, pd.DataFrame) and table.empty):
                 continue
-            if schema.encoder and not isinstance(table, Rows | Tensor):
-                table = read_table(table, dialect, wanted)
-                unread.append(table.loc[:, [normalise(name) not in wanted.names for name in table.columns]])
-            parts.append(_of_known_groups(schema, read_people(schema, table, dialect, labels=labels, groups=True)))
+            people, rest = read_with_rest(schema, table, dialect, labels=labels)
+            parts.append(_of_known_groups(schema, people))
+            unread.append(rest)
             if labels and (blank := parts[0].targets.isnan()).any():
                 notify(
                     f"{int(blank.sum()):,} rows have no label and count as unlabelled: those at index "

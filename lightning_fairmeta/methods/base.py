@@ -13,6 +13,7 @@ from lightning_fairmeta.data.loaders import TrainingLoader
 from lightning_fairmeta.deploy.blueprint import Blueprint
 from lightning_fairmeta.deploy.model import AdaptedModel
 from lightning_fairmeta.deploy.rows import NewTask
+from lightning_fairmeta.deploy.tasks import OwnTask, tasks_in
 from lightning_fairmeta.errors import DivergedError, InputError, check_amounts, listing, notify
 from lightning_fairmeta.functional.episodes import (
     Episodes,
@@ -144,20 +145,21 @@ class MetaLearner(EvaluatedModule):
         task = NewTask.read(self._known_schema, rows, unlabelled, Dialect(**dialect))
         for remark in task.shortcomings(self._uses_unlabelled):
             notify(remark)
-        self._check_new(task)
+        named = tasks_in(task.unread, self._seen.columns)
+        self._check_new(named)
         support, others = (Rows(*(part.to(self.device) for part in own)) for own in (task.support, task.unlabelled))
         with evaluating(self):
             network = self._adapted_network(support, others)
         if not all(tensor.isfinite().all() for tensor in network.parameters()):
             raise DivergedError("Adapting gave weights that are not finite. Look for extreme values in the rows.")
         used = task.fingerprints(self._uses_unlabelled)
-        site = AdaptedModel(network.cpu(), self._blueprint(), self._known_schema, used)
+        own_task = OwnTask(self._seen.columns, sorted(named))
+        site = AdaptedModel(network.cpu(), self._blueprint(), self._known_schema, used, own_task)
         self._check_adapted(site, task)
         return site
 
-    def _check_new(self, task: NewTask) -> None:
+    def _check_new(self, named: dict[str, Any]) -> None:
         """Warn where the rows name several tasks, or one that shaped the model."""
-        named = {hashed: name for table in task.unread for hashed, name in self._seen.tasks_in(table).items()}
         if len(named) > 1:
             notify(
                 f"The rows are of {len(named):,} tasks: {listing(named.values(), 3)}. They get one model, and a small "
