@@ -132,7 +132,7 @@ def test_the_sweeps_command_is_accepted(monkeypatch, capsys):
         (f"fit {DATA} --data.shots 0", "shots must be"),
         (f"fit {DATA} --data.shotz 3", "shotz"),
         (f"fit {DATA} --trainer.accelerator abacus", "abacus"),
-        (f"fit {DATA} --trainer.gradient_clip_val 1", "max_grad_norm"),
+        (f"fit {DATA} --trainer.gradient_clip_val 1", "In the shell: --model.max_grad_norm."),
         (f"test {DATA}", "Give --ckpt_path"),
         (f"test {DATA} --ckpt_path sites.csv", "is no checkpoint"),
         (f"fit {DATA} --trainer.val_check_interval 500", "val_check_interval"),

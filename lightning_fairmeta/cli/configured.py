@@ -26,7 +26,7 @@ class Parser(LightningArgumentParser):
         if "data.table" in message and "required" in message:
             message = "Give --data.table a file, or the name of a built-in data set."
         elif re.match("unrecognized arguments: [^-]", message, re.IGNORECASE):
-            message += ". Each value follows its flag, as in --data.table sites.csv or --data.drop [id,name]."
+            message += ". Each value follows its flag, as in --data.table sites.csv or --data.drop '[id,name]'."
         fail(message)
 
 

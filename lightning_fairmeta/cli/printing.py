@@ -13,8 +13,9 @@ import pandas as pd
 from lightning_fairmeta.data.dialect import Dialect
 from lightning_fairmeta.data.roles import Roles
 
-_OF_FILES = {field.name for field in fields(Dialect)}
-_OF_DATA = {field.name for field in fields(Roles)} | {"val_tasks", "test_tasks", "min_rows", "seed"}
+_OF_FILES = [field.name for field in fields(Dialect)]
+_OF_DATA = [*(field.name for field in fields(Roles)), "val_tasks", "test_tasks", "min_rows", "seed"]
+_PREFIXES = dict.fromkeys(_OF_DATA, "--data.") | dict.fromkeys(["group_aware", "max_grad_norm"], "--model.")
 
 
 def _shown(cell: Any) -> str:
@@ -47,5 +48,6 @@ def with_flags(message: object, file_prefix: str = "--data.") -> str:
     'Leave it out with drop=. In the shell: --data.drop.'
     """
     named = dict.fromkeys(re.findall(r"(?<= )([a-z_]+)=", str(message)))
-    flags = [(file_prefix if name in _OF_FILES else "--data.") + name for name in named if name in _OF_FILES | _OF_DATA]
+    prefixes = _PREFIXES | dict.fromkeys(_OF_FILES, file_prefix)
+    flags = [prefixes[name] + name for name in named if name in prefixes]
     return f"{message} In the shell: {', '.join(flags)}." if flags else str(message)
