@@ -168,6 +168,18 @@ def test_the_default_network_is_sized_from_a_loader_without_losing_its_first_bat
     assert 0 <= run.test(model, torch.utils.data.DataLoader(batches, batch_size=None))[0]["test/accuracy"] <= 1
 
 
+def test_adapting_on_no_rows_asks_for_their_shape_where_the_model_never_learned_it():
+    batch, model = random_episodes(shape=(7,)), PDFM(torch.nn.Linear(7, 1), num_groups=2)
+    trainer(max_steps=1).fit(model, iter([batch]))
+    with pytest.raises(ValueError, match="does not know the shape of a row"):
+        model.adapt()
+    rows = batch.support._make(part[0] for part in batch.support)
+    with pytest.warns(UserWarning, match="no labelled rows"):
+        site = model.adapt(rows._replace(mask=torch.zeros_like(rows.mask)))
+    expected = model.network(rows.features).sigmoid().flatten().tolist()
+    assert site.predict_proba(rows.features).tolist() == pytest.approx(expected, abs=1e-6)
+
+
 def test_clipping_bounds_the_norm_of_the_gradient():
     norms = []
     watch = LambdaCallback(

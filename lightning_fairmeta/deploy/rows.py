@@ -138,7 +138,12 @@ class NewTask:
                     f"{listing(parts[0].index[blank.numpy()], 5)}."
                 )
         if not parts:
-            nothing = torch.zeros(0, *(schema.feature_shape or []))
+            if schema.feature_shape is None:
+                raise InputError(
+                    "A model with a network and a loader of your own does not know the shape of a row. "
+                    "Give adapt Rows; their mask may be all False."
+                )
+            nothing = torch.zeros(0, *schema.feature_shape)
             parts.append(_from_tensors(schema, nothing, labels=False, groups=False))
         features, targets, groups = (torch.cat([part[field] for part in parts]) for field in range(3))  # type: ignore[misc]
         everyone = People(
