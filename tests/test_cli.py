@@ -58,7 +58,8 @@ def test_the_commands_that_fit_prints_run_from_a_folder_with_spaces(capsys):
     fairmeta(f"fit {DATA} --trainer.max_steps 1 --trainer.default_root_dir 'my run'")
     tests, adapts = re.findall("fairmeta (.*)", capsys.readouterr().out)
     fairmeta(tests)
-    fairmeta(adapts.replace("ROWS", "sites.csv").replace("DIR", "'my site'"))
+    shutil.copy("sites.csv", "more.csv")
+    fairmeta(adapts.replace("ROWS", "sites.csv", 1).replace("ROWS", "more.csv").replace("DIR", "'my site'"))
     for command in re.findall("fairmeta (.*)", capsys.readouterr().out):
         fairmeta(command.replace("ROWS", "sites.csv"))
     assert "parity gap of at most" in capsys.readouterr().out
@@ -140,6 +141,7 @@ def test_the_sweeps_command_is_accepted(monkeypatch, capsys):
         ("fit", "Give --data.table a file"),
         ("inspect sites.csv", "--data.table sites.csv"),
         ("inspect --data.table sites.csv --data.task site", "In the shell: --data.target, --data.sensitive."),
+        (f"inspect {DATA} --data.drop [Smoker?,id]", "with quotes round a name that has punctuation"),
         ("adapt . sites.csv --out site", "holds no checkpoint"),
     ],
 )
@@ -242,3 +244,17 @@ def test_a_predict_that_fails_leaves_the_files_as_they_were(checkpoint, capsys):
             fairmeta(f"predict site {command}")
         assert message in capsys.readouterr().err
         assert Path("out.csv").read_text() == "earlier"
+
+
+@pytest.mark.parametrize("command", ["inspect", "fit --trainer.max_steps 1"])
+def test_a_flag_of_several_values_that_is_repeated_is_named(command, capsys):
+    fairmeta(f"{command} {DATA} --data.sensitive=colour")
+    assert capsys.readouterr().err.count("Only the last --data.sensitive counts") == 1
+
+
+def test_test_takes_a_folder_with_one_checkpoint(checkpoint, capsys):
+    printed = []
+    for path in (checkpoint, "lightning_logs"):
+        fairmeta(f"test {DATA} --ckpt_path {path}")
+        printed.append(re.search(r"test/loss\D+([\d.]+)", capsys.readouterr().out)[1])
+    assert printed[0] == printed[1]

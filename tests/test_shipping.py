@@ -17,6 +17,7 @@ from torch import nn
 from lightning_fairmeta import PDFM, DecisionPDFM, EpisodicDataModule, Rows, load
 from lightning_fairmeta.deploy import files
 from lightning_fairmeta.deploy.overlap import fingerprint, overlaps
+from lightning_fairmeta.deploy.repeats import are_copies
 from tests.helpers import assert_same_state, datamodule, sites, trainer
 
 NEW = sites((3000,), seed=5).assign(site="new").set_axis([f"person-{number}" for number in range(3000)])
@@ -89,6 +90,8 @@ def test_evidence_says_when_its_rows_are_of_several_tasks_or_of_another(model, s
     for judged in (site, load(tmp_path / "site")):
         with pytest.warns(UserWarning, match="of 2 tasks: 'north', 'south'. Their gaps can cancel"):
             assert judged.evaluate(tmp_path / "opposed.csv").gap < 0.05
+        with pytest.warns(UserWarning, match="of 2 tasks"):
+            judged.evaluate(opposed.set_index("site"))
         with pytest.warns(UserWarning, match="of 'north', but the model adapted to another task"):
             assert judged.evaluate(opposed[opposed["site"] == "north"]).gap == 1
         with warnings.catch_warnings():
@@ -269,6 +272,26 @@ def test_evidence_on_rows_used_to_adapt_is_in_sample_and_never_met(site, rows):
     rows.to_csv("rows.csv", index=False)
     evidence = load("site").evaluate("rows.csv", max_gap=0.9)
     assert (evidence.in_sample, evidence.verdict) == (True, "not enough evidence")
+
+
+@pytest.mark.parametrize("copies", [4, np.random.default_rng(0).geometric(0.25, 200)], ids=["appended", "joined"])
+def test_copies_of_rows_do_not_make_a_verdict_met(site, copies):
+    rows = HELD_OUT[:200]
+    once, often = site.evaluate(rows), site.evaluate(rows.iloc[np.arange(200).repeat(copies)], max_gap=0.9)
+    assert not once.repeated
+    assert often.interval[1] < 0.9
+    assert (often.repeated, often.verdict) == (True, "not enough evidence")
+    assert "Give each person once" in str(often)
+
+
+@pytest.mark.parametrize("digits", [0, 1, 2])
+def test_different_people_with_equal_features_are_not_taken_for_copies(digits):
+    for seed, size in enumerate([100, 300, 1000, 5000] * 10):
+        rows = sites((size,), seed)
+        parts = (rows[["skill", "proxy"]].round(digits), rows.sex == "m", rows.outcome == "yes")
+        people = [torch.tensor(part.to_numpy()) for part in parts]
+        assert not are_copies(*people)
+        assert are_copies(*(torch.cat([part, part]) for part in people))
 
 
 def test_different_people_with_equal_features_are_not_in_sample():

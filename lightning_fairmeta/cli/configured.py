@@ -9,8 +9,13 @@ from pytorch_lightning.cli import LightningArgumentParser
 from lightning_fairmeta.cli import spelling
 from lightning_fairmeta.cli.parser import fail
 from lightning_fairmeta.data.module import EpisodicDataModule
+from lightning_fairmeta.errors import notify
 
 _OF_A_FIT = ("model", "trainer", "seed_everything", "ckpt_path", "weights_only")
+_OF_LISTS = (
+    *(f"--data.{name}" for name in ("task", "positive", "sensitive", "drop", "val_tasks", "test_tasks")),
+    *("--methods", "--shots", "--seeds"),
+)
 
 
 class Parser(LightningArgumentParser):
@@ -30,6 +35,14 @@ class Parser(LightningArgumentParser):
         fail(message)
 
 
+def notify_repeated(arguments: list[str]) -> None:
+    """Warn where a flag that takes several values is given once for each."""
+    flags = [argument.partition("=")[0] for argument in arguments]
+    for flag in _OF_LISTS:
+        if flags.count(flag) > 1:
+            notify(f"Only the last {flag} counts. Give several values as one list, as in {flag} '[a,b]'.")
+
+
 def data_parser(command: str, description: str) -> Parser:
     """Give a parser of ``--config`` and ``--data.*``. It also takes the config of a fit."""
     parser = Parser(prog=f"fairmeta {command}", description=description)
@@ -42,6 +55,7 @@ def data_parser(command: str, description: str) -> Parser:
 
 def parse_options(parser: Parser, arguments: list[str]) -> tuple[dict[str, Any], list[str]]:
     """Parse what follows the subcommand. Also name the settings of a fit that were given, and are left out."""
+    notify_repeated(arguments)
     options = parser.parse_args(arguments[1:]).as_dict()
     options.pop("config", None)
     return options, [name for name in _OF_A_FIT if options.pop(name, None) is not None]

@@ -12,9 +12,10 @@ import pandas as pd
 from lightning_fairmeta.atomic import replacing
 from lightning_fairmeta.cli.parser import PlainParser
 from lightning_fairmeta.cli.printing import as_argument, as_table
-from lightning_fairmeta.data.dialect import Dialect, facts_of
+from lightning_fairmeta.data.dialect import Dialect
 from lightning_fairmeta.data.files.reading import read_in_parts
 from lightning_fairmeta.deploy.model import AdaptedModel, load
+from lightning_fairmeta.deploy.rows import notify_unscored
 from lightning_fairmeta.deploy.spreadsheet import as_csv
 from lightning_fairmeta.errors import FairMetaWarning, InputError, notify
 from lightning_fairmeta.functional.decisions import COMPARED_LABELS
@@ -99,8 +100,7 @@ def _predict(arguments: list[str]) -> None:
             remarks += [f"Rows {written + 1:,} to {written + len(part):,}: {one.message}" for one in caught]
             file.write(as_csv(pd.concat([model._labelled(scores), scores], axis=1), header=False))
             written += len(part)
-    if empty := facts_of(part).get("empty_rows"):
-        notify(f"{empty:,} empty rows got no prediction. Remove them before setting the two files side by side.")
+    notify_unscored(part)
     for remark in remarks[:_MOST_WARNINGS]:
         notify(remark)
     if len(remarks) > _MOST_WARNINGS:

@@ -24,6 +24,8 @@ def _names_in(root: yaml.Node | None) -> list[yaml.Node]:
 
 def _load(text: str) -> Any:
     """Quote what YAML would respell. An option that takes a number or a truth value still converts its text."""
+    if text.startswith("#") and "\n" not in text:
+        return text
     root = yaml.compose(text, yaml.SafeLoader)
     names = [
         node

@@ -11,9 +11,9 @@ from pytorch_lightning import LightningModule, Trainer
 from pytorch_lightning.cli import LightningCLI, SaveConfigCallback
 from pytorch_lightning.utilities.exceptions import MisconfigurationException
 
-from lightning_fairmeta.cli.configured import Parser
+from lightning_fairmeta.cli.configured import Parser, notify_repeated
 from lightning_fairmeta.cli.printing import as_argument
-from lightning_fairmeta.cli.resuming import CommandStamp
+from lightning_fairmeta.cli.resuming import CommandStamp, only_checkpoint
 from lightning_fairmeta.data.module import EpisodicDataModule
 from lightning_fairmeta.errors import InputError
 from lightning_fairmeta.methods import checkpoints
@@ -73,8 +73,9 @@ class _TrainingCLI(LightningCLI):
         if path is None and command != "fit":
             raise InputError(f"Give --ckpt_path: without it, {command} would score a model that was never trained.")
         self._stamp = CommandStamp(self.config[command])
-        if path == "last":
-            path = self.config[command]["ckpt_path"] = self._last_checkpoint(command)
+        if path == "last" or (path and Path(path).is_dir()):
+            path = self._last_checkpoint(command) if path == "last" else str(only_checkpoint(path))
+            self.config[command]["ckpt_path"] = path
             self._arguments = [*self._arguments, f"--ckpt_path={path}"]
         if path is None:
             return
@@ -113,6 +114,7 @@ class _TrainingCLI(LightningCLI):
 def run(arguments: list[str]) -> None:
     """Run the subcommand with which ``arguments`` begins."""
     warnings.filterwarnings("ignore", message="LightningCLI's args parameter")
+    notify_repeated(arguments)
     try:
         _TrainingCLI(arguments)
     except (MisconfigurationException, ValueError, RuntimeError) as error:

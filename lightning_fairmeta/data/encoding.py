@@ -9,7 +9,7 @@ import pandas as pd
 
 from lightning_fairmeta.data import limits
 from lightning_fairmeta.data.kinds import Kind, as_numbers
-from lightning_fairmeta.data.values import code_column, find_columns, matching, missing_beside
+from lightning_fairmeta.data.values import code_column, find_columns, missing_beside
 from lightning_fairmeta.errors import listing, notify
 
 # Rarer values teach nothing, and storing them would put single rows' names and codes into every checkpoint.
@@ -46,8 +46,14 @@ class NumberColumn:
         """Say whether most numbers lie far outside those of training, or several are all far smaller."""
         if not self.scale or not len(numbers):
             return False
-        shrunk = np.abs(numbers).max() < np.hypot(self.mean, 1 / self.scale) / _FAR and len(np.unique(numbers)) > 3
-        return bool(shrunk or (np.abs(numbers - self.mean) * self.scale > _FAR).mean() > 0.5)
+        bounds = ((np.hypot(self.mean, 1 / self.scale) / _FAR, 4), (abs(self.mean) / 4, 10))
+        shrunk = any(np.abs(numbers).max() < bound and len(np.unique(numbers)) >= several for bound, several in bounds)
+        return bool(shrunk or (np.abs(numbers - self.mean) * self.scale > _FAR / 2).mean() > 0.5)
+
+    def _far_code(self, numbers: np.ndarray) -> np.ndarray:
+        """Mark the rows of one value far outside those of training, if a hundredth of all rows hold it."""
+        far = pd.Series(numbers[(np.abs(numbers - self.mean) * self.scale > _FAR) & (numbers != 1)]).value_counts()
+        return numbers == (far.index[0] if len(far) and far.iloc[0] >= len(numbers) / 100 else np.nan)
 
     def write(self, column: pd.Series, out: np.ndarray) -> str | None:
         numbers = as_numbers(column, self.kind)
@@ -59,6 +65,11 @@ class NumberColumn:
             return (
                 f"{self.name!r} is around {np.nanmedian(numbers):.4g}, far from its mean in training, {self.mean:.4g}; "
                 "check its unit and decimal="
+            )
+        if (coded := self._far_code(numbers)).any():
+            return (
+                f"{self.name!r} is {column[coded].iloc[0]} in {coded.sum():,} rows, far outside its values in "
+                "training; empty those cells if that stands for missing"
             )
         if missing.any() and not self.flags_missing:
             return f"{self.name!r} is empty in {missing.sum():,} rows but never was in training; they get its mean"
@@ -86,9 +97,7 @@ class CategoryColumn:
 
     def write(self, column: pd.Series, out: np.ndarray) -> str | None:
         """Write the place of each row's indicator among this column's, or -1."""
-        coded = code_column(column, missing_beside(self.keys))
-        if len(set(self.keys) - {_MISSING_KEY}) <= 2:
-            coded = coded._replace(keys=[(matching(key, self.keys) or [key])[0] for key in coded.keys])
+        coded = code_column(column, missing_beside(self.keys)).spelled_as(self.keys)
         places = coded.recode(self.keys)
         if _MISSING_KEY in self.keys:
             places[coded.codes < 0] = self.keys.index(_MISSING_KEY)

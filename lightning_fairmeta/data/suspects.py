@@ -10,12 +10,14 @@ import numpy as np
 import pandas as pd
 
 from lightning_fairmeta.data.kinds import Kind, as_numbers
+from lightning_fairmeta.data.labels import Labels
 from lightning_fairmeta.data.numerals import NUMERAL
-from lightning_fairmeta.data.values import MAYBE_MISSING, Coded, code_column, normalise
+from lightning_fairmeta.data.roles import Roles
+from lightning_fairmeta.data.values import MAYBE_MISSING, Coded, code_column, matching, normalise
 from lightning_fairmeta.errors import listing
 
 _SAMPLE = 5000
-_LEAST_ROWS = 20
+_LEAST_ROWS, _FEW_VALUES = 20, 10
 _COPY, _PROXY = 0.98, 0.6
 _ACCENTS = re.compile("[\u0300-\u036f]")
 _NAMES_AN_IDENTIFIER = re.compile(r"(?i:(^|[\W_])(id|key|no|nr|number)\.?$|^(id[\W_]|index$))|[a-z]I[dD]$")
@@ -102,11 +104,36 @@ def numbers_as_categories(table: pd.DataFrame, categories: Iterable[Any]) -> lis
     return remarks
 
 
-def placeholders(
-    table: pd.DataFrame, tasks: Coded, groups: Coded, task: Sequence[Any], sensitive: Sequence[Any]
-) -> list[str]:
-    """Name the tasks and groups whose names may stand for a missing value."""
-    remarks = []
+def _stand_in(numbers: np.ndarray) -> float | None:
+    """Give a value that repeats far beyond all others, or is the one negative number and made of nines."""
+    values, counts = np.unique(numbers[~np.isnan(numbers)], return_counts=True)
+    if len(values) <= _FEW_VALUES:
+        return None
+    nines = re.fullmatch(r"-9+", f"{values[0]:.12g}") and values[1] >= 0
+    if counts[0] >= 3 and (nines or values[1] - values[0] > 2 * (values[-1] - values[1])):
+        return float(values[0])
+    return float(values[-1]) if counts[-1] >= 3 and values[-1] - values[-2] > 2 * (values[-2] - values[0]) else None
+
+
+def missing_codes(table: pd.DataFrame, kinds: Mapping[Any, Kind]) -> list[str]:
+    """Name the numbers and dates, such as -999, that may stand for a missing value."""
+    part, found = table.iloc[_sample(np.arange(len(table)))], []
+    for name, kind in kinds.items():
+        if kind != "category" and (code := _stand_in(numbers := as_numbers(part[name], kind))) is not None:
+            cell = part[name][numbers == code].iloc[0]
+            found.append(f"{cell:{'%Y-%m-%d' if kind == 'date' else '.12g'}} in {name!r}")
+    return [
+        f"The value {own} lies apart from all others, and counts as it stands. Empty those cells if it means "
+        "missing, or else confirm the column's kind with kinds=."
+        for own in found[:5]
+    ]
+
+
+def placeholders(table: pd.DataFrame, tasks: Coded, groups: Coded, labels: Labels, roles: Roles) -> list[str]:
+    """Name the tasks, groups and labels whose names may stand for a missing value."""
+    remarks, task, sensitive = [], roles.task, roles.sensitive
+    if len(labels.negative) > 1 and (unclear := sorted(MAYBE_MISSING.intersection(labels.negative))):
+        remarks.append(f"The label {listing(unclear)} counts as unfavourable. Empty it if it means missing.")
     if vague := [name for name in groups.names if MAYBE_MISSING.intersection(normalise(name).split(" / "))]:
         remarks.append(f"{listing(vague)} counts as a group of {listing(sensitive)}. Empty it if it means missing.")
     if "na" in tasks.keys and table.iloc[:_SAMPLE].drop(columns=list(task)).isin(["NA"]).to_numpy().any():
@@ -116,11 +143,22 @@ def placeholders(
     return remarks
 
 
+def _other_spellings(keys: Sequence[str]) -> dict[str, str]:
+    """Map values to what they may stand for, in a column that has M and F beside their words, or two pairs of flags."""
+    if len(keys) > _FEW_VALUES:
+        return {}
+    flags = {key: word for word in ("yes", "no") for key in keys if matching(key, [word])}
+    letters = {key for key in keys if len(key) == 1 and key.isalpha()}
+    words = {key: key[0] for key in keys if key[:1] in letters and len(key) > 1}
+    return words if len(set(words.values())) == len(letters) > 1 else flags if len(flags) > 3 else {}
+
+
 def lookalikes(coded: Coded, columns: Iterable[Any]) -> list[str]:
-    """Name values that differ only in accents or in the punctuation at their end, and may be one."""
-    alike = defaultdict(list)
+    """Name values that may be one: they differ only in accents or their last mark, or spell one word in two ways."""
+    alike, meant = defaultdict(list), _other_spellings(coded.keys)
     for key, name in zip(coded.keys, coded.names, strict=True):
-        alike[_ACCENTS.sub("", unicodedata.normalize("NFD", key)).rstrip(".,;:!*") or key].append(name)
+        bare = _ACCENTS.sub("", unicodedata.normalize("NFD", key)).rstrip(".,;:!*") or key
+        alike[meant.get(key, bare)].append(name)
     twins = [" and ".join(map(repr, names[:2])) for names in alike.values() if len(names) > 1]
     if not twins:
         return []

@@ -17,7 +17,13 @@ from lightning_fairmeta.data.labels import Labels
 from lightning_fairmeta.data.roles import Roles
 from lightning_fairmeta.data.schema import Schema
 from lightning_fairmeta.data.store import DatasetFeatures, RowStore
-from lightning_fairmeta.data.suspects import lookalikes, numbers_as_categories, placeholders, unfit_features
+from lightning_fairmeta.data.suspects import (
+    lookalikes,
+    missing_codes,
+    numbers_as_categories,
+    placeholders,
+    unfit_features,
+)
 from lightning_fairmeta.data.values import MISSING, Coded, code_columns, joint_key, normalise
 from lightning_fairmeta.datasets import BUILT_IN, BuiltIn
 from lightning_fairmeta.errors import InputError, listing, notify
@@ -72,7 +78,7 @@ class TaskTable:
                 f"The protected column {listing(roles.sensitive)} holds only one group: "
                 f"{listing(self.groups.names) or 'none'}. Fairness compares two or more; check sensitive=."
             )
-        for remark in placeholders(self.frame, tasks, self.groups, roles.task, roles.sensitive):
+        for remark in placeholders(self.frame, tasks, self.groups, self.labels, roles):
             notify(remark)
         self._typed: dict[tuple[Any, Kind], pd.Series] = {}
 
@@ -131,7 +137,11 @@ class TaskTable:
                 )
             advice = "Each category counts as one. Leave out the columns with the most categories, with drop=."
             limits.check_limit(encoder.width, limits.ENCODED_COLUMNS, "encoded columns", advice)
-            for remark in unfit_features(self.features(self.kinds), self.kinds, self.targets, rows):
+            features = self.features(self.kinds)
+            guessed = {
+                name: kind for name, kind in self.kinds.items() if name not in self.roles.kinds and not self.quiet
+            }
+            for remark in unfit_features(features, self.kinds, self.targets, rows) + missing_codes(features, guessed):
                 notify(remark)
         shape = [encoder.width] if encoder else list(DatasetFeatures(self.dataset, self.positions).shape)
         sensitive = [str(name) for name in self.roles.sensitive]

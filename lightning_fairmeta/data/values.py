@@ -76,6 +76,12 @@ class Coded(NamedTuple):
         places = {key: place for place, key in enumerate(keys)}
         return np.array([*(places.get(key, unknown) for key in self.keys), -1])[self.codes]
 
+    def spelled_as(self, keys: Sequence[str]) -> "Coded":
+        """Let True stand for yes or 1, and False likewise, where the known keys are no more than two."""
+        if len(set(keys) - {""}) > 2:
+            return self
+        return self._replace(keys=[(matching(key, keys) or [key])[0] for key in self.keys])
+
     def outside(self, keys: Collection[str]) -> list[Any]:
         """Name the values that are not among some keys."""
         known = set(keys)
@@ -140,7 +146,8 @@ def find_columns(table: pd.DataFrame, names: Sequence[Any], role: str) -> list[A
     if absent := [name for name in names if normalise(name) not in headers]:
         close = get_close_matches(normalise(absent[0]), headers, n=1)
         hint = f" Did you mean {headers[close[0]]!r}?" if close else ""
-        hint = " Give several as a list, such as [a,b]." if "," in str(absent[0]) else hint
+        if "," in str(absent[0]):
+            hint = """ Give several as a list, with quotes round a name that has punctuation: '[id,"Smoker?"]'."""
         raise InputError(
             f"The table has no column {listing(absent)} for {role}.{hint} Its columns are {listing(table.columns, 30)}."
         )

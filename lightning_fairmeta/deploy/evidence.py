@@ -83,6 +83,7 @@ class Evidence:
             stayed as they are. None where it is settled, or where no number would do.
         constant: Every row got the same decision, which closes every gap and is of no use.
         in_sample: The model adapted on these rows, so the verdict is never *met*.
+        repeated: Many rows are copies of others, which narrows the interval, so the verdict is never *met*.
     """
 
     groups: pd.DataFrame
@@ -99,6 +100,7 @@ class Evidence:
     rows_needed: int | None
     constant: bool
     in_sample: bool
+    repeated: bool
 
     def __repr__(self) -> str:
         name = self.criterion.replace("_", " ")
@@ -112,6 +114,8 @@ class Evidence:
             lines.append("The model is constant: it gave every row the same decision, so its gap shows nothing.")
         if self.in_sample:
             lines.append("This is in-sample: the model adapted on these rows. Evaluate it on others.")
+        if self.repeated:
+            lines.append("Many rows look like copies of others, so the interval is too narrow. Give each person once.")
         if math.isnan(self.gap):
             rates = [rate for rate, labels in _RATES.items() if labels in COMPARED_LABELS[self.criterion]]
             lines.append(
@@ -123,7 +127,13 @@ class Evidence:
 
 
 def weigh_evidence(
-    counts: np.ndarray, names: Sequence[Any], criterion: str, max_gap: float, confidence: float, in_sample: bool = False
+    counts: np.ndarray,
+    names: Sequence[Any],
+    criterion: str,
+    max_gap: float,
+    confidence: float,
+    in_sample: bool = False,
+    repeated: bool = False,
 ) -> Evidence:
     """Judge counts of (group, label, decision)."""
     columns = {"rows": counts.sum((1, 2))}
@@ -141,7 +151,7 @@ def weigh_evidence(
     }
     gap, low, high = map(float, gaps[criterion])
     verdict = _verdict((low, high), max_gap)
-    if verdict == "met" and in_sample:
+    if verdict == "met" and (in_sample or repeated):
         verdict = "not enough evidence"
     tallies = torch.from_numpy(counts)
     return Evidence(
@@ -161,4 +171,5 @@ def weigh_evidence(
         else None,
         constant=bool(measures.is_constant(tallies)),
         in_sample=in_sample,
+        repeated=repeated,
     )

@@ -12,14 +12,15 @@ import torch
 from torch import Tensor, nn
 
 from lightning_fairmeta.data.dialect import Dialect
-from lightning_fairmeta.data.files.reading import TableLike
+from lightning_fairmeta.data.files.reading import TableLike, read_table
 from lightning_fairmeta.data.schema import Schema
 from lightning_fairmeta.data.table import notify_left_out
 from lightning_fairmeta.deploy.blueprint import Blueprint
 from lightning_fairmeta.deploy.evidence import Evidence, weigh_evidence
 from lightning_fairmeta.deploy.files import read_model, write_model
 from lightning_fairmeta.deploy.overlap import fingerprint, overlaps
-from lightning_fairmeta.deploy.rows import People, read_people, read_with_rest
+from lightning_fairmeta.deploy.repeats import are_copies
+from lightning_fairmeta.deploy.rows import People, notify_unscored, read_people, read_with_rest
 from lightning_fairmeta.deploy.tasks import OwnTask
 from lightning_fairmeta.errors import InputError, check_amounts, check_choice, listing, notify
 from lightning_fairmeta.functional.decisions import COMPARED_LABELS, Criterion
@@ -57,7 +58,11 @@ class AdaptedModel:
 
     def predict_proba(self, rows: TableLike | Rows | Tensor, **dialect: Any) -> pd.Series:
         """Give each row's score from 0 to 1. The decision is positive exactly where it is above .5."""
-        people = read_people(self._schema, rows, Dialect(**dialect), labels=False, groups=self._blueprint.group_aware)
+        written = Dialect(**dialect)
+        if self._schema.encoder and isinstance(rows, str | PathLike):
+            rows = read_table(rows, written, self._schema.wanted)
+            notify_unscored(rows)
+        people = read_people(self._schema, rows, written, labels=False, groups=self._blueprint.group_aware)
         return pd.Series(as_scores(self._logits(people)).numpy(), index=people.index, name="score")
 
     def encode(self, rows: TableLike | Rows | Tensor, **dialect: Any) -> Tensor:
@@ -133,7 +138,10 @@ class AdaptedModel:
         if unseen := people.group_names[self._schema.num_groups :]:
             notify(f"Training did not see the groups {listing(unseen)}. They count in the gap like any other.")
         in_sample = overlaps(self._used_rows, fingerprint(people.features, people.groups, people.index))
-        return weigh_evidence(self._counts(people), people.group_names, judged, max_gap, confidence, in_sample)
+        repeated = are_copies(people.features, people.groups, people.targets)
+        return weigh_evidence(
+            self._counts(people), people.group_names, judged, max_gap, confidence, in_sample, repeated
+        )
 
     def _counts(self, people: People) -> np.ndarray:
         decisions, groups = self._logits(people) > 0, len(people.group_names)

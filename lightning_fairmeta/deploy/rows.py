@@ -1,6 +1,8 @@
 """Reading the rows of a new task by a model's schema."""
 
 from dataclasses import dataclass
+from os import PathLike
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,8 +11,8 @@ import torch
 from torch import Tensor
 
 from lightning_fairmeta.data import limits
-from lightning_fairmeta.data.dialect import Dialect
-from lightning_fairmeta.data.files.reading import TableLike, read_table
+from lightning_fairmeta.data.dialect import Dialect, facts_of
+from lightning_fairmeta.data.files.reading import TableLike, read_table, with_index_as_columns
 from lightning_fairmeta.data.schema import Schema
 from lightning_fairmeta.data.table import notify_left_out
 from lightning_fairmeta.data.values import code_columns, find_columns, missing_beside, normalise
@@ -60,7 +62,7 @@ def read_people(
     if groups:
         protected = find_columns(frame, schema.sensitive, "the protected group")
         limits.check_distinct(frame, protected, 2 * limits.GROUPS, "groups", "Write the groups as in training.")
-        coded = code_columns(frame, protected, missing_beside(schema.group_keys))
+        coded = code_columns(frame, protected, missing_beside(schema.group_keys)).spelled_as(schema.group_keys)
         codes = coded.recode([*schema.group_keys, *(key for key in coded.keys if key not in schema.group_keys)])
         names += coded.outside(schema.group_keys)
     known = torch.from_numpy(np.where(targets < 0, np.nan, targets)).float()
@@ -76,7 +78,14 @@ def read_with_rest(
         wanted = schema.wanted
         rows = read_table(rows, dialect, wanted)
         rest = rows.loc[:, [normalise(name) not in wanted.names for name in rows.columns]]
+        rest = with_index_as_columns(rest)
     return read_people(schema, rows, dialect, labels=labels, groups=True), rest
+
+
+def notify_unscored(table: pd.DataFrame) -> None:
+    """Warn that a file's empty rows put its predictions out of step with it."""
+    if empty := facts_of(table).get("empty_rows"):
+        notify(f"{empty:,} empty rows got no prediction. Remove them before setting the predictions beside the file.")
 
 
 def _from_tensors(schema: Schema, rows: Rows | Tensor, labels: bool, groups: bool) -> People:
@@ -125,6 +134,12 @@ class NewTask:
         cls, schema: Schema, rows: TableLike | Rows | None, unlabelled: TableLike | Rows | None, dialect: Dialect
     ) -> "NewTask":
         """Read both tables. A row of the first that lacks its label joins the second."""
+        paths = [Path(table).resolve() for table in (rows, unlabelled) if isinstance(table, str | PathLike)]
+        if len(set(paths)) < len(paths):
+            raise InputError(
+                f"{paths[0].name} is given twice, so its rows would count twice. Give it once, with an empty label "
+                "in the unlabelled rows, or save those as a file of their own."
+            )
         parts, unread = [], []
         for table, labels in ((rows, True), (unlabelled, False)):
             if table is None or (isinstance(table, pd.DataFrame) and table.empty):

@@ -46,4 +46,5 @@ class OwnTask:
             notify(
                 f"The rows are of {listing(named.values())}, but the model adapted to another task, of which the "
                 "verdict says nothing. Evaluate on that task's rows."
+                + (" A leading zero counts: 041 is not 41." if str(*named.values()).isdigit() else "")
             )

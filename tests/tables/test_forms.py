@@ -232,3 +232,38 @@ def test_a_flag_may_be_written_another_way_in_the_next_file():
     for trained, later in ((flags, flags.astype(int)), (flags.astype(int), flags.astype(str))):
         encoder = datamodule(TABLE.assign(flag=trained))._schema.encoder
         assert np.array_equal(*(encoder.transform(TABLE.assign(flag=own)) for own in (trained, later)))
+
+
+@UNWARNED
+def test_a_code_for_missing_or_a_monthly_amount_is_noticed_in_a_new_file():
+    table = TABLE.assign(pay=np.random.default_rng(0).normal(44_000, 12_000, 180).round())
+    encoder = datamodule(table)._schema.encoder
+    encoder.transform(table.assign(pay=table.pay * 0.6))
+    with pytest.warns(UserWarning, match="'pay' is around .* far from its mean in training"):
+        encoder.transform(table.assign(pay=table.pay / 12))
+    with pytest.warns(UserWarning, match="'skill' is -999.0 in 18 rows"):
+        encoder.transform(table.assign(skill=table.skill.mask(table.index % 10 == 0, -999)))
+
+
+def test_groups_may_be_written_as_flags_in_the_next_file():
+    table, model = TABLE.assign(sex=TABLE.sex == "m"), DecisionPDFM()
+    trainer().fit(model, datamodule(table.astype({"sex": int})))
+    groups = model.adapt(table[:20]).evaluate(table[20:]).groups
+    assert groups["rows"].tolist() == [(~table.sex[20:]).sum(), table.sex[20:].sum()]
+
+
+def test_a_sheet_without_labels_is_not_passed_over_for_one_with_them(model):
+    new = clean(1).assign(code=1)
+    site, unlabelled = model.adapt(new[:20]), new[20:].drop(columns="outcome")
+    workbook(cells(new[:20]), New=cells(unlabelled))
+    with pytest.raises(ValueError, match="sheets 'New', 'People'. Name one with sheet="):
+        site.predict("table.xlsx")
+    np.testing.assert_allclose(site.predict_proba("table.xlsx", sheet="New"), site.predict_proba(unlabelled))
+    with pytest.raises(ValueError, match="table.xlsx is given twice"):
+        model.adapt("table.xlsx", unlabelled="./table.xlsx", sheet="People")
+
+
+def test_predicting_says_that_a_files_empty_rows_got_no_prediction(model):
+    rows = cells(TABLE.assign(code=1))
+    with pytest.warns(UserWarning, match="1 empty rows got no prediction"):
+        assert len(model.adapt().predict(write([*rows[:3], [""] * 10, *rows[3:]]))) == len(TABLE)

@@ -2,6 +2,7 @@ import json
 import shlex
 
 import numpy as np
+import pandas as pd
 import pytest
 from fairlearn.metrics import demographic_parity_difference
 
@@ -100,3 +101,36 @@ def test_training_warns_of_an_identifier_too():
 def test_a_site_with_a_leading_zero_can_be_named_from_the_shell(inspect):
     tasks = inspect(clean(), """--json --data.test_tasks '["007"]' --data.val_tasks [7]""")["tasks"]
     assert {task["task"]: task["split"] for task in tasks}.items() >= {"007": "test", "7": "val"}.items()
+
+
+@pytest.mark.parametrize(
+    ("column", "spellings", "twins"),
+    [
+        ("sex", ["F", "M", "Female", "Male"], "'F' and 'Female'"),
+        ("colour", ["yes", "no", "TRUE", "FALSE"], "'TRUE' and 'yes'"),
+    ],
+)
+def test_two_ways_to_spell_the_same_values_are_named(inspect, column, spellings, twins):
+    assert twins in inspect(sites().assign(**{column: np.resize(spellings, 720)}), "")
+    for distinct in (["A", "B", "AB", "O"], ["0", "1", "2", "none"], ["yes", "no", "maybe", "n"]):
+        assert "count as different" not in inspect(sites().assign(**{column: np.resize(distinct, 720)}), "")
+
+
+@pytest.mark.parametrize(
+    ("column", "code"), [("proxy", 999), ("income", -99), ("visits", 99999999), ("joined", pd.Timestamp("1900-01-01"))]
+)
+def test_a_code_for_missing_among_numbers_is_named_until_the_kind_is_confirmed(inspect, column, code):
+    table = clean()
+    table.loc[::20, column] = code
+    assert f"The value {str(code)[:10]} in {column!r} lies apart" in inspect(table, "")
+    assert "lies apart" not in inspect(table, f"--data.kinds.{column} {'date' if column == 'joined' else 'number'}")
+
+
+def test_a_label_that_may_mean_missing_is_named(inspect):
+    table = sites()
+    table.loc[::9, "outcome"] = "Unknown"
+    assert "The label 'unknown' counts as unfavourable" in inspect(table, "--data.positive [yes]")
+
+
+def test_a_hash_sign_can_be_the_separator(inspect):
+    assert inspect(clean(), "--json --data.separator '#'", delimiter="#")["file"]["separator"] == "#"

@@ -159,6 +159,7 @@ def text():
         (lambda: write(ROWS[1:]), {}, "no column 'site'|more than one column"),
         (lambda: write([[*row, row[1].upper()] for row in ROWS]), {}, "more than one column named 'skill', 'SKILL'"),
         (lambda: workbook([[*ROWS[0], "twice"], [*ROWS[1], "=B2*2"]]), {}, "Cell J2 .* formula without"),
+        (lambda: workbook(ROWS, Later=cells(TABLE.rename(columns={"sex": "gender"}))), {}, "sheets 'Later', 'People'"),
         (lambda: workbook(ROWS), {"sheet": "Other"}, "no sheet='Other'. Its sheets are 'People'"),
         (lambda: write(ROWS, encoding="cp1252"), {"encoding": "utf-8"}, "not in utf-8 throughout"),
         (lambda: write(ROWS), {"encoding": "klingon"}, "encoding='klingon' is not known"),

@@ -77,16 +77,19 @@ def _checked(parts: Iterator[pd.DataFrame], dialect: Dialect, wanted: Wanted) ->
         )
 
 
+def with_index_as_columns(table: pd.DataFrame) -> pd.DataFrame:
+    """Make an index with a name a column like any other, as it would be in a text file."""
+    named = [name for name in table.index.names if name is not None and name not in table.columns]
+    return table.reset_index(named) if named else table
+
+
 def _parquet_parts(path: Path, rows: int | None) -> Iterator[pd.DataFrame]:
     from pyarrow.parquet import ParquetFile
 
     with ParquetFile(path) as file:
         start = 0
         for batch in file.iter_batches(rows) if rows and file.metadata.num_rows else [file.read()]:
-            part = batch.to_pandas()
-            # An index with a name is a column like any other, as it would be in a text file.
-            named = [name for name in part.index.names if name is not None and name not in part.columns]
-            part = part.reset_index(named) if named else part
+            part = with_index_as_columns(batch.to_pandas())
             yield part.set_axis(pd.RangeIndex(start, start := start + len(part))) if rows else part
 
 

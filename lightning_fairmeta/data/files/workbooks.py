@@ -80,7 +80,9 @@ def open_workbook(path: Path, dialect: Dialect, wanted: Collection[str]) -> Iter
             yield None
             return
         most = max(header.matches for header in headers.values())
-        sheet, *rivals = [sheet for sheet, header in headers.items() if header.matches == most]
+        # A sheet that lacks some columns may still be the one meant: rows to score have no label.
+        enough = min(most, max(2, most / 2))
+        sheet, *rivals = [sheet for sheet, header in headers.items() if header.matches >= enough]
         if rivals:
             raise InputError(
                 f"The table in {path.name} may be on the sheets {listing(own.title for own in [sheet, *rivals])}. "
