@@ -52,8 +52,10 @@ class NumberColumn:
 
     def _far_code(self, numbers: np.ndarray) -> np.ndarray:
         """Mark the rows of one value far outside those of training, if a hundredth of all rows hold it."""
-        far = pd.Series(numbers[(np.abs(numbers - self.mean) * self.scale > _FAR) & (numbers != 1)]).value_counts()
-        return numbers == (far.index[0] if len(far) and far.iloc[0] >= len(numbers) / 100 else np.nan)
+        # A rare flag's 1 lies far out too.
+        far = (np.abs(numbers - self.mean) * self.scale > _FAR) & (numbers != 1)
+        values, counts = np.unique(numbers[far], return_counts=True)
+        return numbers == (values[counts.argmax()] if counts.max(initial=0) >= max(1, len(numbers) / 100) else np.nan)
 
     def write(self, column: pd.Series, out: np.ndarray) -> str | None:
         numbers = as_numbers(column, self.kind)
@@ -63,7 +65,7 @@ class NumberColumn:
             out[:, 1] = missing
         if self._is_far(numbers[~missing]):
             return (
-                f"{self.name!r} is around {np.nanmedian(numbers):.4g}, far from its mean in training, {self.mean:.4g}; "
+                f"{self.name!r} is around {np.nanmedian(numbers):.4g}, far from its mean in training, {self.mean:.6g}; "
                 "check its unit and decimal="
             )
         if (coded := self._far_code(numbers)).any():
