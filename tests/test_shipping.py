@@ -188,6 +188,10 @@ def test_files_of_the_first_format_still_open():
     rows = pd.read_csv(stored / "rows.csv")
     assert files.FORMAT_VERSION >= json.loads((stored / "site" / "model.json").read_text())["format_version"] == 1
     np.testing.assert_allclose(load(stored / "site").predict_proba(rows), rows["DecisionPDFM"], atol=1e-5)
+    with_task = load(stored / "site-with-task")
+    np.testing.assert_allclose(with_task.predict_proba(rows), rows["DecisionPDFM"], atol=1e-5)
+    with pytest.warns(UserWarning, match="adapted to another task"):
+        with_task.evaluate(rows.assign(site="elsewhere"))
     for method in (DecisionPDFM, PDFM):
         model = method.load_from_checkpoint(stored / f"{method.__name__}.ckpt")
         np.testing.assert_allclose(model.adapt(rows[:20]).predict_proba(rows), rows[method.__name__], atol=1e-5)

@@ -19,6 +19,13 @@ _FAR = 20
 _MOST_REMARKS = 10
 
 
+def _far_code(numbers: np.ndarray, distances: np.ndarray) -> np.ndarray:
+    """Mark the rows of one value far outside those of training, if a hundredth of all rows hold it."""
+    # A rare flag's 1 lies far out too.
+    values, counts = np.unique(numbers[(distances > _FAR) & (numbers != 1)], return_counts=True)
+    return numbers == (values[counts.argmax()] if counts.max(initial=0) >= max(1, len(numbers) / 100) else np.nan)
+
+
 @dataclass(frozen=True)
 class NumberColumn:
     """``(value - mean) * scale``, 0 where missing, then a flag for missing if training had such rows."""
@@ -42,20 +49,14 @@ class NumberColumn:
     def width(self) -> int:
         return 1 + self.flags_missing
 
-    def _is_far(self, numbers: np.ndarray) -> bool:
+    def _is_far(self, numbers: np.ndarray, distances: np.ndarray) -> bool:
         """Say whether most numbers lie far outside those of training, or several are all far smaller."""
         if not self.scale or not len(numbers):
             return False
         bounds = ((np.hypot(self.mean, 1 / self.scale) / _FAR, 4), (abs(self.mean) / 4, 10))
-        shrunk = any(np.abs(numbers).max() < bound and len(np.unique(numbers)) >= several for bound, several in bounds)
-        return bool(shrunk or (np.abs(numbers - self.mean) * self.scale > _FAR / 2).mean() > 0.5)
-
-    def _far_code(self, numbers: np.ndarray) -> np.ndarray:
-        """Mark the rows of one value far outside those of training, if a hundredth of all rows hold it."""
-        # A rare flag's 1 lies far out too.
-        far = (np.abs(numbers - self.mean) * self.scale > _FAR) & (numbers != 1)
-        values, counts = np.unique(numbers[far], return_counts=True)
-        return numbers == (values[counts.argmax()] if counts.max(initial=0) >= max(1, len(numbers) / 100) else np.nan)
+        largest = np.abs(numbers).max()
+        shrunk = any(largest < bound and len(np.unique(numbers)) >= several for bound, several in bounds)
+        return bool(shrunk or (distances > _FAR / 2).mean() > 0.5)
 
     def write(self, column: pd.Series, out: np.ndarray) -> str | None:
         numbers = as_numbers(column, self.kind)
@@ -63,12 +64,13 @@ class NumberColumn:
         out[:, 0] = np.where(missing, 0, (numbers - self.mean) * self.scale)
         if self.flags_missing:
             out[:, 1] = missing
-        if self._is_far(numbers[~missing]):
+        distances = np.abs(out[:, 0])
+        if self._is_far(numbers[~missing], distances[~missing]):
             return (
                 f"{self.name!r} is around {np.nanmedian(numbers):.4g}, far from its mean in training, {self.mean:.6g}; "
                 "check its unit and decimal="
             )
-        if (coded := self._far_code(numbers)).any():
+        if (coded := _far_code(numbers, distances)).any():
             return (
                 f"{self.name!r} is {column[coded].iloc[0]} in {coded.sum():,} rows, far outside its values in "
                 "training; empty those cells if that stands for missing"

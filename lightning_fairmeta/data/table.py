@@ -129,7 +129,8 @@ class TaskTable:
         """Describe the table, learning the encoder from the given rows alone."""
         encoder = None
         if self.dataset is None:
-            encoder = Encoder.fit(self.features(self.kinds), self.kinds, rows)
+            features = self.features(self.kinds)
+            encoder = Encoder.fit(features, self.kinds, rows)
             if not encoder.width:
                 raise InputError(
                     f"No feature is left: the table's columns are {listing(self.frame.columns)}. "
@@ -137,7 +138,6 @@ class TaskTable:
                 )
             advice = "Each category counts as one. Leave out the columns with the most categories, with drop=."
             limits.check_limit(encoder.width, limits.ENCODED_COLUMNS, "encoded columns", advice)
-            features = self.features(self.kinds)
             guessed = {
                 name: kind for name, kind in self.kinds.items() if name not in self.roles.kinds and not self.quiet
             }

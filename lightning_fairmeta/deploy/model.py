@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_fairmeta.data.dialect import Dialect
-from lightning_fairmeta.data.files.reading import TableLike, read_table
+from lightning_fairmeta.data.files.reading import TableLike
 from lightning_fairmeta.data.schema import Schema
 from lightning_fairmeta.data.table import notify_left_out
 from lightning_fairmeta.deploy.blueprint import Blueprint
@@ -20,7 +20,7 @@ from lightning_fairmeta.deploy.evidence import Evidence, weigh_evidence
 from lightning_fairmeta.deploy.files import read_model, write_model
 from lightning_fairmeta.deploy.overlap import fingerprint, overlaps
 from lightning_fairmeta.deploy.repeats import are_copies
-from lightning_fairmeta.deploy.rows import People, notify_unscored, read_people, read_with_rest
+from lightning_fairmeta.deploy.rows import People, read_people, read_with_rest
 from lightning_fairmeta.deploy.tasks import OwnTask
 from lightning_fairmeta.errors import InputError, check_amounts, check_choice, listing, notify
 from lightning_fairmeta.functional.decisions import COMPARED_LABELS, Criterion
@@ -58,11 +58,7 @@ class AdaptedModel:
 
     def predict_proba(self, rows: TableLike | Rows | Tensor, **dialect: Any) -> pd.Series:
         """Give each row's score from 0 to 1. The decision is positive exactly where it is above .5."""
-        written = Dialect(**dialect)
-        if self._schema.encoder and isinstance(rows, str | PathLike):
-            rows = read_table(rows, written, self._schema.wanted)
-            notify_unscored(rows)
-        people = read_people(self._schema, rows, written, labels=False, groups=self._blueprint.group_aware)
+        people = read_people(self._schema, rows, Dialect(**dialect), labels=False, groups=self._blueprint.group_aware)
         return pd.Series(as_scores(self._logits(people)).numpy(), index=people.index, name="score")
 
     def encode(self, rows: TableLike | Rows | Tensor, **dialect: Any) -> Tensor:
@@ -127,7 +123,7 @@ class AdaptedModel:
                 f"max_gap={max_gap} and confidence={confidence} must be shares below 1, such as 0.1 and 0.95."
             )
         people, rest = read_with_rest(self._schema, rows, Dialect(**dialect), labels=True)
-        self._own_task.check([rest])
+        self._own_task.check(rest)
         label = [self._schema.labels.column] if self._schema.labels else []
         for lacking, columns in ((people.targets.isnan(), label), (people.groups < 0, self._schema.sensitive)):
             if lacking.any():

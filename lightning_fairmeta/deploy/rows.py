@@ -54,6 +54,8 @@ def read_people(
     if schema.encoder is None or schema.labels is None:
         raise InputError("This model was not fitted on a table. Give it Rows, or a tensor to predict.")
     frame = read_table(rows, dialect, schema.wanted)
+    if not labels and not isinstance(rows, pd.DataFrame):
+        notify_unscored(frame)
     features = torch.from_numpy(schema.encoder.transform(frame))
     targets, codes, names = np.full(len(frame), -1), np.full(len(frame), -1), list(schema.group_names)
     if labels:

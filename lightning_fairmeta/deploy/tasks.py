@@ -34,9 +34,9 @@ class OwnTask:
     columns: list[str] = field(default_factory=list)
     tasks: list[str] = field(default_factory=list)
 
-    def check(self, tables: Iterable[pd.DataFrame]) -> None:
+    def check(self, table: pd.DataFrame) -> None:
         """Warn where rows for evidence are not of this task alone."""
-        named = tasks_in(tables, self.columns)
+        named = tasks_in([table], self.columns)
         if len(named) > 1:
             notify(
                 f"The rows are of {len(named):,} tasks: {listing(named.values(), 3)}. Their gaps can cancel, so the "

@@ -267,3 +267,5 @@ def test_predicting_says_that_a_files_empty_rows_got_no_prediction(model):
     rows = cells(TABLE.assign(code=1))
     with pytest.warns(UserWarning, match="1 empty rows got no prediction"):
         assert len(model.adapt().predict(write([*rows[:3], [""] * 10, *rows[3:]]))) == len(TABLE)
+    with pytest.warns(UserWarning, match="1 empty rows got no prediction"):
+        model.adapt().encode("table.csv")
