@@ -18,7 +18,7 @@ import torch
 
 from benchmarks.tables import header, row
 from lightning_fairmeta import DecisionPDFM, EpisodicDataModule
-from lightning_fairmeta.atomic import replacing
+from lightning_fairmeta.atomic import atomic_write
 from lightning_fairmeta.comparison import protocol, rivals
 from lightning_fairmeta.comparison.intervals import estimate
 
@@ -51,7 +51,7 @@ def records(run: Run, data: EpisodicDataModule, seeds: list[int], stem: Path) ->
             paths.append(stem.with_name(f"{stem.name}-{seed}-{number}.csv"))
             if not paths[-1].exists():
                 figures = run(fold)
-                with replacing(paths[-1]) as file:
+                with atomic_write(paths[-1]) as file:
                     figures.to_csv(file)
     return pd.concat(map(pd.read_csv, paths))
 

@@ -14,7 +14,7 @@ _ABANDONED_SECONDS = 3600
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
+def atomic_write(path: Path) -> Iterator[BinaryIO]:
     """Write beside ``path``, and take its place only once all is on the disk."""
     path.parent.mkdir(parents=True, exist_ok=True)
     _remove_abandoned(path)

@@ -21,16 +21,16 @@ class FairMetaWarning(UserWarning):
     """Something was left out, filled in or done another way than asked."""
 
 
-def notify(message: str) -> None:
+def warn(message: str) -> None:
     """Warn, on the first process only."""
     if getattr(rank_zero_only, "rank", 0) == 0:
         warnings.warn(message, FairMetaWarning, stacklevel=2)
 
 
-def listing(values: Iterable[Any], most: int = 8) -> str:
+def quoted(values: Iterable[Any], most: int = 8) -> str:
     """Quote some values for a message.
 
-    >>> listing(["a", "b", 3], most=2)
+    >>> quoted(["a", "b", 3], most=2)
     "'a', 'b' and 1 more"
     """
     items = [value.item() if hasattr(value, "item") else value for value in values]
@@ -41,7 +41,7 @@ def listing(values: Iterable[Any], most: int = 8) -> str:
 def check_choice(name: str, value: Any, choices: Collection[str]) -> None:
     """Refuse an argument that is none of its choices."""
     if not isinstance(value, str) or value not in choices:
-        raise InputError(f"{name}={value!r} is not known. Choose one of {listing(choices)}.")
+        raise InputError(f"{name}={value!r} is not known. Choose one of {quoted(choices)}.")
 
 
 def check_counts(least: int, **arguments: Any) -> None:

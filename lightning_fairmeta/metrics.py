@@ -12,7 +12,7 @@ from torch import Tensor
 from torchmetrics import Metric
 from torchmetrics.utilities.data import dim_zero_cat
 
-from lightning_fairmeta.errors import InputError, check_choice, check_counts, listing
+from lightning_fairmeta.errors import InputError, check_choice, check_counts, quoted
 from lightning_fairmeta.functional import measures
 from lightning_fairmeta.functional.neighbours import consistency, find_neighbours
 
@@ -33,7 +33,7 @@ def _codes(name: str, values: Tensor, rows: int, count: int, advice: str) -> Ten
     values = _column(name, values, rows)
     codes = values.long()
     if len(wrong := values[(codes != values) | (codes < 0) | (codes >= count)]):
-        raise InputError(f"{name} holds {listing(wrong.unique())}, outside the codes 0 to {count - 1}. {advice}")
+        raise InputError(f"{name} holds {quoted(wrong.unique())}, outside the codes 0 to {count - 1}. {advice}")
     return codes
 
 
@@ -59,7 +59,7 @@ class _FairnessMetric(Metric):
             allowed = (scores >= 0) & (scores <= 1) if self.preds_are == "probabilities" else ~scores.isnan()
         if not allowed.all():
             raise InputError(
-                f"preds holds {listing(scores[~allowed][:3])}, which cannot be {self.preds_are}. "
+                f"preds holds {quoted(scores[~allowed][:3])}, which cannot be {self.preds_are}. "
                 "Check the model's output, or set preds_are to what it gives."
             )
         return scores

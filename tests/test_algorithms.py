@@ -12,7 +12,7 @@ from torch.nn.functional import binary_cross_entropy_with_logits
 
 from lightning_fairmeta import PDFM, Rows
 from lightning_fairmeta.backends.choice import choose_backend
-from lightning_fairmeta.functional.constraints import BoundedCovariance, Shortfall
+from lightning_fairmeta.functional.constraints import BoundedCovariance, LowGroupScore
 from lightning_fairmeta.functional.inner_loop import InnerLoop
 from lightning_fairmeta.functional.networks import build_mlp
 from tests.helpers import random_episodes, trainer, unpadded
@@ -62,7 +62,7 @@ def test_adapted_weights_multipliers_and_meta_gradient_match_the_reference(backe
     loop, g = loop_of(settings), reference.g
     if seed % 3 == 2:
         group, positives_only, mu = pick(range(settings.groups)), pick([False, True]), mu[:1]
-        shortfall = Shortfall(settings.c, loop.constraint.score, settings.groups, group, positives_only)
+        shortfall = LowGroupScore(settings.c, loop.constraint.score, settings.groups, group, positives_only)
         loop, g = replace(loop, constraint=shortfall), partial(reference.shortfall, group, positives_only)
     runner, theta = choose_backend(backend, network, loop), list(network.parameters())
 

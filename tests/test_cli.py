@@ -12,7 +12,7 @@ import torch
 import yaml
 
 from lightning_fairmeta import PDFM, AdaptedModel, DecisionPDFM
-from lightning_fairmeta.cli import main, shipping
+from lightning_fairmeta.cli import main, predict
 from tests.helpers import datamodule, sites, trainer
 
 ROOT = Path(__file__).parents[1]
@@ -186,7 +186,7 @@ def test_adapt_and_predict_do_what_python_does_a_part_at_a_time(checkpoint, rows
     expected = pd.concat([expected.predict(sites()), expected.predict_proba(sites())], axis=1)
 
     sizes, predict_proba = [], AdaptedModel.predict_proba
-    monkeypatch.setattr(shipping, "_CELLS_AT_ONCE", 2500)
+    monkeypatch.setattr(predict, "_CELLS_AT_ONCE", 2500)
     monkeypatch.setattr(
         AdaptedModel, "predict_proba", lambda site, part: sizes.append(len(part)) or predict_proba(site, part)
     )

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy.stats import binom, binomtest
 
-from lightning_fairmeta.deploy.evidence import gap_interval, weigh_evidence
+from lightning_fairmeta.auditing.evidence import gap_interval, weigh_evidence
 
 
 def counts_of(*groups):

@@ -13,7 +13,7 @@ import pytest
 import torch
 
 from lightning_fairmeta import PDFM, DecisionPDFM, compare, load
-from lightning_fairmeta.atomic import replacing
+from lightning_fairmeta.atomic import atomic_write
 from lightning_fairmeta.cli import main
 from tests.helpers import assert_same_state, datamodule, sites, trainer
 
@@ -93,7 +93,7 @@ def test_last_is_of_the_same_command_and_not_of_a_later_one(place, capsys):
 
 def test_a_replaced_file_keeps_its_permissions():
     Path("private.csv").touch(mode=0o600)
-    with replacing(Path("private.csv")) as file:
+    with atomic_write(Path("private.csv")) as file:
         file.write(b"new")
     assert Path("private.csv").stat().st_mode & 0o777 == 0o600
 
@@ -141,6 +141,6 @@ def test_what_a_killed_writer_left_is_removed_once_it_is_old():
     old, young = Path(".out[1].csv.0123abcd.partial"), Path(".out[1].csv.4567abcd.partial")
     old.touch(), young.touch()
     os.utime(old, (0, 0))
-    with replacing(Path("out[1].csv")) as file:
+    with atomic_write(Path("out[1].csv")) as file:
         file.write(b"new")
     assert sorted(Path().iterdir()) == [young, Path("out[1].csv")]

@@ -9,7 +9,7 @@ from torch.func import functional_call, vmap
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 
-from lightning_fairmeta.errors import InputError, notify
+from lightning_fairmeta.errors import InputError, warn
 from lightning_fairmeta.functional.episodes import VALUES_AT_ONCE
 from lightning_fairmeta.functional.inner_loop import Weights
 from lightning_fairmeta.functional.networks import as_logits
@@ -73,7 +73,7 @@ class BatchedNetwork:
         # A fault of the network itself comes up again here, with a plain traceback.
         logits = self._loop(weights, features)
         self._one_by_one = True
-        notify(f"torch.func.vmap cannot run this network, so tasks adapt one at a time, which is slower: {reason}")
+        warn(f"torch.func.vmap cannot run this network, so tasks adapt one at a time, which is slower: {reason}")
         return logits
 
     def score(self, weights: Weights, features: Tensor) -> Tensor:
@@ -90,4 +90,4 @@ class BatchedNetwork:
 
     def _loop(self, weights: Weights, features: Tensor) -> Tensor:
         tasks = zip(features, *weights.values(), strict=True)
-        return torch.stack([self._one_task(dict(zip(weights, own, strict=True)), rows) for rows, *own in tasks])
+        return torch.stack([self._one_task(dict(zip(weights, task, strict=True)), rows) for rows, *task in tasks])

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from lightning_fairmeta.backends.base import MetaStep
 from lightning_fairmeta.backends.general import GeneralBackend
-from lightning_fairmeta.errors import notify
+from lightning_fairmeta.errors import warn
 from lightning_fairmeta.functional.episodes import Episodes, Rows
 from lightning_fairmeta.functional.inner_loop import InnerLoop
 
@@ -89,10 +89,10 @@ class GraphBackend(GeneralBackend):
             self._graphs[key] = inputs, self._record(step, device)
         except RuntimeError as error:
             self._capturable = False
-            notify(
+            warn(
                 "The step cannot be captured in a CUDA graph, so it runs without one, which is slower. Remove "
                 f".item(), boolean indexing and branches on values from the network and the constraint: {error}"
             )
         else:
             if len(self._graphs) == _MOST_GRAPHS:
-                notify(f"Batches came in {_MOST_GRAPHS} shapes. Others run without a CUDA graph; pad to one shape.")
+                warn(f"Batches came in {_MOST_GRAPHS} shapes. Others run without a CUDA graph; pad to one shape.")

@@ -13,15 +13,15 @@ from lightning_fairmeta import __version__
 from lightning_fairmeta.cli.parser import PlainParser, fail
 
 _COMMANDS = {
-    "inspect": ("inspecting", "show how a table is read: columns, tasks, label gaps and warnings"),
-    "fit": ("training", "meta-train a model on a table's training tasks"),
-    "validate": ("training", "score a checkpoint on the validation tasks"),
-    "test": ("training", "score a checkpoint on the test tasks"),
-    "compare": ("comparing", "compare methods on held-out tasks: results.csv and report.html"),
-    "adapt": ("shipping", "give a new task its own model, from a checkpoint and some rows"),
-    "evaluate": ("shipping", "judge an adapted model's gap on labelled rows, with an interval and a verdict"),
-    "predict": ("shipping", "score a file of rows with an adapted model"),
-    "dashboard": ("dashboard", "create a W&B workspace for these runs"),
+    "inspect": "show how a table is read: columns, tasks, label gaps and warnings",
+    "fit": "meta-train a model on a table's training tasks",
+    "validate": "score a checkpoint on the validation tasks",
+    "test": "score a checkpoint on the test tasks",
+    "compare": "compare methods on held-out tasks: results.csv and report.html",
+    "adapt": "give a new task its own model, from a checkpoint and some rows",
+    "evaluate": "judge an adapted model's gap on labelled rows, with an interval and a verdict",
+    "predict": "score a file of rows with an adapted model",
+    "dashboard": "create a W&B workspace for these runs",
 }
 
 
@@ -35,16 +35,15 @@ def main(args: Sequence[str] | None = None) -> None:
     )
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for name, (_, summary) in _COMMANDS.items():
+    for name, summary in _COMMANDS.items():
         commands.add_parser(name, help=summary)
     command = parser.parse_args(arguments[:1]).command
 
     from lightning_fairmeta.cli.printing import with_flags
     from lightning_fairmeta.errors import DivergedError, InputError
 
-    home = _COMMANDS[command][0]
-    module = import_module(f"{__name__}.{home}")
-    worded = partial(with_flags, file_prefix="--" if home == "shipping" else "--data.")
+    module = import_module(f"{__name__}.{'fit' if command in ('validate', 'test') else command}")
+    worded = partial(with_flags, file_prefix="--" if command in ("adapt", "evaluate", "predict") else "--data.")
     try:
         with warnings.catch_warnings():
             _keep_output_useful(worded)

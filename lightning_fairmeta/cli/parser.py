@@ -1,8 +1,11 @@
-"""How every subcommand reports a wrong command line."""
+"""The parser of the commands that take no config. It imports nothing large, so that ``--help`` is quick."""
 
 import argparse
 import sys
-from typing import NoReturn
+from typing import Any, NoReturn
+
+DIALECT = ("encoding", "separator", "header_row", "sheet", "decimal", "day_first")
+_TRUTHS = {"true": True, "false": False}
 
 
 def fail(message: object, status: int = 2) -> NoReturn:
@@ -14,3 +17,18 @@ def fail(message: object, status: int = 2) -> NoReturn:
 class PlainParser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         fail(f"{message}. See {self.prog} --help.")
+
+
+def parse_with_dialect(parser: PlainParser, arguments: list[str]) -> tuple[argparse.Namespace, dict[str, Any]]:
+    """Give the options, and among them those that settle an ambiguous file."""
+    group = parser.add_argument_group("where a file is ambiguous")
+    group.add_argument("--encoding", help="of a text file, such as cp1250")
+    group.add_argument("--separator", help="between a text file's cells")
+    group.add_argument("--header_row", type=int, help="the line that names the columns, counted from 1")
+    group.add_argument("--sheet", help="the name of a workbook's sheet")
+    group.add_argument("--decimal", help="the decimal mark, a point or a comma")
+    group.add_argument(
+        "--day_first", type=lambda text: _TRUTHS.get(text.lower(), text), help="true if 01/02/2024 is in February"
+    )
+    options = parser.parse_args(arguments)
+    return options, {name: getattr(options, name) for name in DIALECT}

@@ -10,10 +10,9 @@ from typing import Any
 
 import pandas as pd
 
-from lightning_fairmeta.data.dialect import Dialect
-from lightning_fairmeta.data.roles import Roles
+from lightning_fairmeta.cli.parser import DIALECT
+from lightning_fairmeta.tables.roles import Roles
 
-_OF_FILES = [field.name for field in fields(Dialect)]
 _OF_DATA = [*(field.name for field in fields(Roles)), "val_tasks", "test_tasks", "min_rows", "seed"]
 _PREFIXES = dict.fromkeys(_OF_DATA, "--data.") | dict.fromkeys(["group_aware", "max_grad_norm"], "--model.")
 
@@ -48,6 +47,6 @@ def with_flags(message: object, file_prefix: str = "--data.") -> str:
     'Leave it out with drop=. In the shell: --data.drop.'
     """
     named = dict.fromkeys(re.findall(r"(?<= )([a-z_]+)=", str(message)))
-    prefixes = _PREFIXES | dict.fromkeys(_OF_FILES, file_prefix)
+    prefixes = _PREFIXES | dict.fromkeys(DIALECT, file_prefix)
     flags = [prefixes[name] + name for name in named if name in prefixes]
     return f"{message} In the shell: {', '.join(flags)}." if flags else str(message)

@@ -8,9 +8,9 @@ from typing import Any
 
 from pytorch_lightning import Callback, LightningModule, Trainer
 
-from lightning_fairmeta.data.values import as_list
-from lightning_fairmeta.errors import InputError, listing
+from lightning_fairmeta.errors import InputError, quoted
 from lightning_fairmeta.methods import checkpoints
+from lightning_fairmeta.tables.values import as_list
 
 _KEY = "fairmeta_command"
 _DEPTH = 5
@@ -23,8 +23,10 @@ class CommandStamp(Callback):
         parts = {"table": config["data"]["table"], "settings": [_settled(config[part]) for part in ("model", "data")]}
         self._stamp = {name: hashlib.sha256(repr(part).encode()).hexdigest()[:16] for name, part in parts.items()}
         trainer = config["trainer"]
-        plugins = [own for own in (*_listed(trainer["callbacks"]), *_listed(trainer["logger"])) if hasattr(own, "get")]
-        named = [own.get(f"init_args.{name}") for own in plugins for name in ("dirpath", "save_dir")]
+        plugins = [
+            item for item in (*_listed(trainer["callbacks"]), *_listed(trainer["logger"])) if hasattr(item, "get")
+        ]
+        named = [item.get(f"init_args.{name}") for item in plugins for name in ("dirpath", "save_dir")]
         self._folders = [str(trainer["default_root_dir"] or "."), *(str(folder) for folder in named if folder)]
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
@@ -46,13 +48,13 @@ def only_checkpoint(path: str) -> Path:
         return Path(path)
     found = _newest_first([path])
     if len(found) != 1:
-        several = f"several checkpoints, the newest first: {listing(map(str, found), 4)}. Name one"
+        several = f"several checkpoints, the newest first: {quoted(map(str, found), 4)}. Name one"
         raise InputError(f"The folder {path!r} holds {several if found else 'no checkpoint'}.")
     return found[0]
 
 
 def _newest_first(folders: list[str]) -> list[Path]:
-    patterns = [f"{glob.escape(own)}/{'*/' * depth}*.ckpt" for own in folders for depth in range(_DEPTH)]
+    patterns = [f"{glob.escape(folder)}/{'*/' * depth}*.ckpt" for folder in folders for depth in range(_DEPTH)]
     # Unlike pathlib's, this glob passes over hidden folders, such as an environment.
     found = {Path(path) for pattern in patterns for path in glob.glob(pattern)}  # noqa: PTH207
     return sorted(filter(Path.is_file, found), key=lambda path: path.stat().st_mtime_ns, reverse=True)

@@ -15,7 +15,7 @@ def _names_in(root: yaml.Node | None) -> list[yaml.Node]:
     """Give the nodes that may be names: a flag's value or a config's data settings, and the items of either."""
     if not isinstance(root, yaml.MappingNode):
         return [*root.value] if isinstance(root, yaml.SequenceNode) else [root] if root else []
-    sections = [own for key, own in root.value if key.value == "data" and isinstance(own, yaml.MappingNode)]
+    sections = [node for key, node in root.value if key.value == "data" and isinstance(node, yaml.MappingNode)]
     nodes = [value for section in sections for _, value in section.value]
     items = [item for node in nodes if isinstance(node, yaml.SequenceNode) for item in node.value]
     keys = [key for node in nodes if isinstance(node, yaml.MappingNode) for key, _ in node.value]

@@ -24,8 +24,8 @@ def estimate(records: pd.DataFrame, measure: str, rival: pd.DataFrame | None = N
 
     def statistic(*values: np.ndarray, axis: int = -1) -> np.ndarray:
         means = [total.sum(axis) / count.sum(axis) for total, count in zip(values[::2], values[1::2], strict=True)]
-        own, *others = (np.sqrt(np.maximum(mean, 0)) if measure == "true_gap" else mean for mean in means)
-        return own - sum(others)
+        first, *others = (np.sqrt(np.maximum(mean, 0)) if measure == "true_gap" else mean for mean in means)
+        return first - sum(others)
 
     if len(samples[0]) < 2:
         return float(statistic(*samples)) if len(samples[0]) else np.nan, np.nan, np.nan

@@ -38,19 +38,24 @@ def tabulate(outcomes: Mapping[Run, Outcome]) -> pd.DataFrame:
     records, rows = records_of(outcomes, "test"), []
     for method, shots in dict.fromkeys((run.method, run.shots) for run in outcomes):
         runs = [run for run in outcomes if (run.method, run.shots) == (method, shots)]
-        own = records[(records["method"] == method) & (records["shots"] == shots)]
+        tested = records[(records["method"] == method) & (records["shots"] == shots)]
         row: dict[str, object] = {"method": method, "shots": shots}
         for measure in MEASURES:
-            figures = estimate(own, measure) if len(own) else (np.nan,) * 3
+            figures = estimate(tested, measure) if len(tested) else (np.nan,) * 3
             row |= dict(zip((measure, f"{measure}_low", f"{measure}_high"), figures, strict=True))
-        gaps = by_task(own, "disc") if len(own) else pd.Series(dtype=float)
+        gaps = by_task(tested, "disc") if len(tested) else pd.Series(dtype=float)
         errors = [outcomes[run]["error"] for run in runs if "error" in outcomes[run]]
         rows.append(
             row
-            | {"constant": by_task(own, "constant").mean() if len(own) else np.nan}
+            | {"constant": by_task(tested, "constant").mean() if len(tested) else np.nan}
             | {"worst_task": gaps.idxmax() if len(gaps) else None, "worst_disc": gaps.max()}
             | {"weights": " ".join(f"{run.weight:g}" for run in runs if run.weight is not None)}
-            | {"tasks": own["task"].nunique(), "runs": len(runs), "failed": len(errors), "error": (errors or [""])[0]}
+            | {
+                "tasks": tested["task"].nunique(),
+                "runs": len(runs),
+                "failed": len(errors),
+                "error": (errors or [""])[0],
+            }
         )
     return pd.DataFrame(rows)
 

@@ -83,8 +83,8 @@ def site_fairlearn(data: EpisodicDataModule, criterion: str) -> Scorer:
     def scorer(batch: Episodes) -> Tensor:
         logits = []
         for features, targets, groups, mask, query in zip(*batch.support, batch.query.features, strict=True):
-            own = [features[mask].flatten(1).double().numpy(), targets[mask].long().numpy(), groups[mask].numpy()]
-            logits.append(_fairlearn(own, criterion, data.seed)(query.flatten(1).double().numpy()))
+            support = [features[mask].flatten(1).double().numpy(), targets[mask].long().numpy(), groups[mask].numpy()]
+            logits.append(_fairlearn(support, criterion, data.seed)(query.flatten(1).double().numpy()))
         return torch.from_numpy(np.stack(logits))
 
     return scorer

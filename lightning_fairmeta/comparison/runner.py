@@ -10,24 +10,24 @@ import joblib
 import pandas as pd
 from tqdm.auto import tqdm
 
-from lightning_fairmeta.atomic import replacing
-from lightning_fairmeta.comparison import entrants, protocol
+from lightning_fairmeta.atomic import atomic_write
+from lightning_fairmeta.comparison import candidates, protocol
 from lightning_fairmeta.comparison.results import choose_weight, finding, records_of, tabulate
-from lightning_fairmeta.comparison.runs import Outcome, Run, Shelf, execute, fingerprint
+from lightning_fairmeta.comparison.runs import Outcome, Run, RunCache, execute, fingerprint
 from lightning_fairmeta.data.module import EpisodicDataModule
-from lightning_fairmeta.data.values import as_list
-from lightning_fairmeta.deploy.spreadsheet import as_csv
-from lightning_fairmeta.errors import InputError, check_amounts, check_counts, notify
+from lightning_fairmeta.errors import InputError, check_amounts, check_counts, warn
 from lightning_fairmeta.methods.evaluation import summarise
 from lightning_fairmeta.reporting import tracking
 from lightning_fairmeta.reporting.report import render_report
+from lightning_fairmeta.tables.spreadsheet import as_csv
+from lightning_fairmeta.tables.values import as_list
 
 GRID = (0.001, 0.01, 0.1, 1.0, 10.0, 100.0, 1000.0)
 
 
 def compare(
     data: EpisodicDataModule,
-    methods: str | Sequence[str] = entrants.DEFAULT,
+    methods: str | Sequence[str] = candidates.DEFAULT,
     *,
     shots: int | Sequence[int] | None = None,
     folds: int = 3,
@@ -59,9 +59,9 @@ def compare(
     """
     if not isinstance(data, EpisodicDataModule):
         raise InputError(f"compare takes an EpisodicDataModule, but got a {type(data).__name__}.")
-    names = entrants.resolve(as_list(methods))
+    names = candidates.resolve(as_list(methods))
     sizes, seeds = (
-        list(dict.fromkeys(as_list(own) or [usual])) for own, usual in ((shots, data.shots), (seeds, data.seed))
+        list(dict.fromkeys(as_list(given) or [usual])) for given, usual in ((shots, data.shots), (seeds, data.seed))
     )
     _check_settings(sizes, seeds, folds, folds if folds_run is None else folds_run, steps, grid, workers)
     if wandb_project is not None:
@@ -75,18 +75,18 @@ def compare(
     for part in parts.values():
         part.setup("fit")
     first = next(iter(parts.values()))
-    if any(map(entrants.has_weight, names)) and not len(first._tasks("val")):
+    if any(map(candidates.has_weight, names)) and not len(first._tasks("val")):
         raise InputError("Fixed weights are chosen on validation tasks, but val_tasks holds none. Give it some.")
 
-    shelf = Shelf(None if out is None else Path(out) / "runs", fingerprint(first, folds, steps))
+    cache = RunCache(None if out is None else Path(out) / "runs", fingerprint(first, folds, steps))
     tuned_at = min(sizes, key=lambda size: abs(size - 10))
     planned = [Run(name, *part) for name in names for part in parts]
     outcomes, sweep = _run_all(
-        planned, parts, tuned_at, [float(weight) for weight in grid], steps, shelf, workers or -1
+        planned, parts, tuned_at, [float(weight) for weight in grid], steps, cache, workers or -1
     )
     for run, outcome in (sweep | outcomes).items():
         if "error" in outcome:
-            notify(f"The run {run} failed: {outcome['error']}")
+            warn(f"The run {run} failed: {outcome['error']}")
 
     results = tabulate(outcomes)
     results.attrs["finding"] = finding(results[results["shots"] == tuned_at])
@@ -95,12 +95,16 @@ def compare(
         settings = {"shots": tuned_at, "folds": folds, "folds_run": folds_run or folds, "seeds": seeds, "steps": steps}
         page = render_report(results, tasks, records_of(sweep, "val"), first, settings)
         for name, content in {"results.csv": as_csv(results), "tasks.csv": as_csv(tasks), "report.html": page}.items():
-            with replacing(Path(out) / name) as file:
+            with atomic_write(Path(out) / name) as file:
                 file.write(content)
     if wandb_project is not None:
-        finished = {run: pd.DataFrame(own["test"]).set_index("task") for run, own in outcomes.items() if "test" in own}
+        finished = {
+            run: pd.DataFrame(outcome["test"]).set_index("task")
+            for run, outcome in outcomes.items()
+            if "test" in outcome
+        }
         runs = [(str(run), vars(run), summarise(tasks), tasks) for run, tasks in finished.items()]
-        tracking.log_comparison(wandb_project, f"compare-{shelf.key[:8]}", runs, out)
+        tracking.log_comparison(wandb_project, f"compare-{cache.key[:8]}", runs, out)
     return results
 
 
@@ -130,14 +134,14 @@ def _run_all(
     tuned_at: int,
     grid: list[float],
     steps: int,
-    shelf: Shelf,
+    cache: RunCache,
     workers: int,
 ) -> tuple[dict[Run, Outcome], dict[Run, Outcome]]:
     """Give the outcomes of the planned runs, with their chosen weights, and those of the search for the weights."""
     searches = {
         run: [replace(run, shots=tuned_at, weight=weight) for weight in grid]
         for run in planned
-        if entrants.has_weight(run.method)
+        if candidates.has_weight(run.method)
     }
     search = list(dict.fromkeys(itertools.chain(*searches.values())))
     done: dict[Run, Outcome] = {}
@@ -147,7 +151,7 @@ def _run_all(
         warnings.filterwarnings("ignore", message="A worker stopped while some jobs")
 
         def finish(runs: list[Run]) -> None:
-            kept = {run: outcome for run in runs if run not in done and (outcome := shelf.get(run))}
+            kept = {run: outcome for run in runs if run not in done and (outcome := cache.get(run))}
             done.update(kept)
             # Kept runs leave the total, so that they do not distort the time left.
             bar.total -= len(kept)
@@ -160,12 +164,12 @@ def _run_all(
                 workers if calls else 1, return_as="generator_unordered", batch_size=1, max_nbytes=None
             )
             for run, outcome in pool(calls):
-                shelf.put(run, outcome)
+                cache.put(run, outcome)
                 done[run] = outcome
                 bar.update()
 
         finish([run for run in planned if run not in searches] + search)
-        weights = {run: choose_weight({own: done[own] for own in tried}) for run, tried in searches.items()}
+        weights = {run: choose_weight({trial: done[trial] for trial in tried}) for run, tried in searches.items()}
         done |= {run: done[searches[run][0]] for run, weight in weights.items() if weight is None}
         final = [replace(run, weight=weights.get(run)) for run in planned]
         finish(final)

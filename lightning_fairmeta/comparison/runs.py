@@ -15,9 +15,9 @@ import pandas as pd
 import torch
 
 from lightning_fairmeta import __version__
-from lightning_fairmeta.atomic import replacing
+from lightning_fairmeta.atomic import atomic_write
 from lightning_fairmeta.comparison import protocol
-from lightning_fairmeta.comparison.entrants import ENTRANTS
+from lightning_fairmeta.comparison.candidates import CANDIDATES
 from lightning_fairmeta.comparison.rivals import RIVALS
 from lightning_fairmeta.data.module import EpisodicDataModule
 
@@ -60,9 +60,9 @@ def execute(run: Run, data: EpisodicDataModule, steps: int) -> tuple[Run, Outcom
             if run.method in RIVALS:
                 figures = {"test": protocol.score_rival(RIVALS[run.method](data, "demographic_parity"), data)}
             else:
-                entrant = ENTRANTS[run.method]
-                model = entrant.build(run.weight)
-                trainer = protocol.fit(model, data, steps, callbacks=entrant.callbacks())
+                candidate = CANDIDATES[run.method]
+                model = candidate.build(run.weight)
+                trainer = protocol.fit(model, data, steps, callbacks=candidate.callbacks())
                 splits = ["test"] if run.weight is None else ["val", "test"]
                 figures = {split: protocol.score_method(model, data, trainer, split) for split in splits}
     except Exception as error:
@@ -90,7 +90,7 @@ def fingerprint(data: EpisodicDataModule, *settings: Any) -> str:
 
 
 @dataclass(frozen=True)
-class Shelf:
+class RunCache:
     """The finished runs of one table under one set of settings. Without a folder it keeps nothing."""
 
     folder: Path | None
@@ -109,5 +109,5 @@ class Shelf:
     def put(self, run: Run, outcome: Outcome) -> None:
         """Keep an outcome. A failure is not kept, so the next call tries again."""
         if self.folder and "error" not in outcome:
-            with replacing(self._path(run)) as file:
+            with atomic_write(self._path(run)) as file:
                 file.write(json.dumps(outcome | {"run": str(run)}).encode())

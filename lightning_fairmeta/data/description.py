@@ -6,7 +6,7 @@ import pandas as pd
 from lightning_fairmeta.data.sampling import episode_sizes
 from lightning_fairmeta.data.splits import LEFT_OUT, is_mixed
 from lightning_fairmeta.data.table import TaskTable
-from lightning_fairmeta.errors import notify
+from lightning_fairmeta.errors import warn
 
 
 def describe_tasks(table: TaskTable, splits: np.ndarray, strata: np.ndarray, shots: int, min_rows: int) -> pd.DataFrame:
@@ -38,7 +38,7 @@ def describe_tasks(table: TaskTable, splits: np.ndarray, strata: np.ndarray, sho
     return pd.DataFrame(head | cells | {"note": notes})
 
 
-def notify_thin_tasks(tasks: pd.DataFrame, shots: int, min_rows: int) -> None:
+def warn_thin_tasks(tasks: pd.DataFrame, shots: int, min_rows: int) -> None:
     """Name the tasks that cannot fill a support, and say what is done with them."""
 
     def named(some: pd.DataFrame) -> str:
@@ -55,4 +55,4 @@ def notify_thin_tasks(tasks: pd.DataFrame, shots: int, min_rows: int) -> None:
     if left_out.any():
         remarks.append(f"Left out, with fewer than min_rows={min_rows} rows: {named(tasks[left_out])}.")
     if remarks:
-        notify(" ".join([*remarks, "describe() and fairmeta inspect list every task."]))
+        warn(" ".join([*remarks, "describe() and fairmeta inspect list every task."]))

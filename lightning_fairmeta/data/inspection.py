@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from lightning_fairmeta.data.dialect import how_written
-from lightning_fairmeta.data.kinds import as_numbers
 from lightning_fairmeta.data.module import EpisodicDataModule
 from lightning_fairmeta.data.splits import LEFT_OUT, ROWS_TO_JUDGE, can_be_judged
-from lightning_fairmeta.data.suspects import proxies
-from lightning_fairmeta.data.table import NO_TASK, TaskTable
-from lightning_fairmeta.data.values import MISSING, code_column
-from lightning_fairmeta.errors import FairMetaWarning, listing
+from lightning_fairmeta.data.table import TaskTable
+from lightning_fairmeta.errors import FairMetaWarning, quoted
+from lightning_fairmeta.tables.checks import proxies
+from lightning_fairmeta.tables.dialect import how_written
+from lightning_fairmeta.tables.kinds import as_numbers
+from lightning_fairmeta.tables.values import MISSING, NO_TASK, code_column
 
 _EXAMPLES = 3
 
@@ -32,7 +32,7 @@ def inspect_table(data: EpisodicDataModule) -> dict[str, Any]:
     if (unjudged := ~can_be_judged(table.counts) & (tasks["split"] != LEFT_OUT)).any():
         remarks.append(
             f"Too thin to show a gap, with under {ROWS_TO_JUDGE} rows or one group: "
-            f"{listing(tasks['task'][unjudged])}. They are the last to be held out."
+            f"{quoted(tasks['task'][unjudged])}. They are the last to be held out."
         )
     tasks.insert(len(tasks.columns) - 1, "label_gap", _label_gap(table.counts))
     groups = zip(table.groups.names, counts.sum(0).tolist(), (counts[1] / counts.sum(0)).tolist(), strict=True)
@@ -68,7 +68,7 @@ def _column(table: TaskTable, name: Any) -> dict[str, Any]:
     if kind == "category":
         coded = code_column(table.frame[name], NO_TASK if role == "task" else MISSING)
         sizes = np.bincount(coded.codes[coded.codes >= 0], minlength=len(coded.keys))
-        values = listing([coded.names[code] for code in np.argsort(-sizes, kind="stable")], _EXAMPLES)
+        values = quoted([coded.names[code] for code in np.argsort(-sizes, kind="stable")], _EXAMPLES)
         return head | {"kind": kind, "missing": int((coded.codes < 0).sum()), "distinct": len(sizes), "values": values}
     column = table.features({name: kind})[name]
     numbers = pd.Series(as_numbers(column, kind))

@@ -107,8 +107,8 @@ class TrainingLoader:
 
 def _padded(rows: Sequence[np.ndarray], width: int = 1) -> np.ndarray:
     positions = np.full((max(1, len(rows)), max([width, *map(len, rows)])), PADDING)
-    for place, own in enumerate(rows):
-        positions[place, : len(own)] = own
+    for place, episode in enumerate(rows):
+        positions[place, : len(episode)] = episode
     return positions
 
 

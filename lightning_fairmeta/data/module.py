@@ -10,20 +10,20 @@ import numpy as np
 import pandas as pd
 import torch
 
-from lightning_fairmeta.data.description import describe_tasks, notify_thin_tasks
-from lightning_fairmeta.data.dialect import Dialect
-from lightning_fairmeta.data.kinds import Kind
+from lightning_fairmeta.data.description import describe_tasks, warn_thin_tasks
 from lightning_fairmeta.data.loaders import EvaluationLoader, TrainingLoader
-from lightning_fairmeta.data.roles import Roles
 from lightning_fairmeta.data.sampling import Draw, EvaluationSampler, TaskIndex, TrainingSampler
-from lightning_fairmeta.data.schema import Schema
 from lightning_fairmeta.data.splits import SPLITS, check_held_out, check_training_tasks, find_tasks, split_tasks
 from lightning_fairmeta.data.store import RowStore
 from lightning_fairmeta.data.table import TaskTable, built_in_named
-from lightning_fairmeta.data.values import as_list
 from lightning_fairmeta.errors import InputError, check_amounts, check_counts
 from lightning_fairmeta.functional.episodes import Episodes
 from lightning_fairmeta.namespaces import LightningDataModule
+from lightning_fairmeta.tables.dialect import Dialect
+from lightning_fairmeta.tables.kinds import Kind
+from lightning_fairmeta.tables.roles import Roles
+from lightning_fairmeta.tables.schema import Schema
+from lightning_fairmeta.tables.values import as_list
 
 Name = str | int | float
 Value = Name | bool
@@ -192,7 +192,7 @@ class EpisodicDataModule(LightningDataModule):
     def setup(self, stage: str | None = None) -> None:
         """Read and check the table, split its tasks, and fit the encoder."""
         if not self._announced and not self._table.quiet:
-            notify_thin_tasks(self.describe(), self.shots, self.min_rows)
+            warn_thin_tasks(self.describe(), self.shots, self.min_rows)
         self._announced = True
         # A fitted model brings its own encoder, so a table for testing needs no training tasks.
         if stage in (None, "fit"):

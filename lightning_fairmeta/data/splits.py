@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from lightning_fairmeta.data.table import TaskTable
-from lightning_fairmeta.data.values import as_list, joint_key, normalise
-from lightning_fairmeta.errors import InputError, listing
+from lightning_fairmeta.errors import InputError, quoted
+from lightning_fairmeta.tables.values import as_list, joint_key, normalise
 
 SPLITS = ("train", "val", "test")
 LEFT_OUT = "left out"
@@ -71,15 +71,15 @@ def find_tasks(table: TaskTable, names: Any, argument: str) -> list[int]:
     places = {normalise(name): place for place, name in enumerate(table.task_names)}
     places |= {key: place for place, key in enumerate(table.task_keys)}
     if unknown := [name for name in as_list(names) if joint_key(name) not in places]:
-        raise InputError(f"{argument} names {listing(unknown)}, but the tasks are {listing(table.task_names, 20)}.")
+        raise InputError(f"{argument} names {quoted(unknown)}, but the tasks are {quoted(table.task_names, 20)}.")
     return sorted({places[joint_key(name)] for name in as_list(names)})
 
 
 def _too_few(table: TaskTable, splits: np.ndarray, problem: str) -> InputError:
     usable = [name for name, split in zip(table.task_names, splits, strict=True) if split != LEFT_OUT]
     return InputError(
-        f"Too few tasks: {listing(table.roles.task)} gives {len(usable)} with at least min_rows rows "
-        f"({listing(usable) or 'none'}), and {problem}. Lower val_tasks and test_tasks, or check task=."
+        f"Too few tasks: {quoted(table.roles.task)} gives {len(usable)} with at least min_rows rows "
+        f"({quoted(usable) or 'none'}), and {problem}. Lower val_tasks and test_tasks, or check task=."
     )
 
 
@@ -90,7 +90,7 @@ def check_training_tasks(table: TaskTable, splits: np.ndarray) -> None:
         raise _too_few(table, splits, "none is left to train on")
     if not (training & is_mixed(table.counts)).any():
         raise InputError(
-            f"Every training task holds only one group of {listing(table.roles.sensitive)}, so no gap can be "
+            f"Every training task holds only one group of {quoted(table.roles.sensitive)}, so no gap can be "
             "measured within a task. Check sensitive= and task=, or hold out other tasks."
         )
     if not table.counts[training].sum((0, 2)).all():

@@ -23,7 +23,7 @@ def redraw(
     labels = cells[positions] // num_groups % 2
     sizes = index.counts[tasks]
     generators = [np.random.default_rng(key) for key in keys]
-    clocks, uniforms = np.stack([own.random((2, width, 2, num_groups)) for own in generators], axis=2)
+    clocks, uniforms = np.stack([rng.random((2, width, 2, num_groups)) for rng in generators], axis=2)
     candidates = index.starts[tasks] + distinct_ranks(uniforms, sizes)
 
     # Every row waits an exponential time at the rate of its weight, and those that come first are drawn.

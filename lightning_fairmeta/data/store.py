@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_fairmeta.data.encoding import CompactRows
-from lightning_fairmeta.data.schema import Schema
-from lightning_fairmeta.data.values import Coded
 from lightning_fairmeta.errors import InputError
 from lightning_fairmeta.functional.episodes import Rows
+from lightning_fairmeta.tables.encoding import CompactRows
+from lightning_fairmeta.tables.schema import Schema
+from lightning_fairmeta.tables.values import CodedColumn
 
 PADDING = -1
 """The position that stands for no row."""
@@ -72,7 +72,7 @@ class RowStore:
 
     @classmethod
     def build(
-        cls, features: CompactRows | DatasetFeatures, targets: np.ndarray, groups: Coded, schema: Schema
+        cls, features: CompactRows | DatasetFeatures, targets: np.ndarray, groups: CodedColumn, schema: Schema
     ) -> "RowStore":
         """Take over the arrays, and append the row that `PADDING` points at."""
         held: Tensor | CompactRows | DatasetFeatures = features

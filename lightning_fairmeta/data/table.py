@@ -1,6 +1,5 @@
 """A table with the roles of its columns: tasks, labels, groups and features."""
 
-import hashlib
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
@@ -8,28 +7,26 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from lightning_fairmeta.data import limits
-from lightning_fairmeta.data.dialect import Dialect
-from lightning_fairmeta.data.encoding import CompactRows, Encoder
-from lightning_fairmeta.data.files.reading import TableLike, read_table
-from lightning_fairmeta.data.kinds import Kind, detect_kind, typed
-from lightning_fairmeta.data.labels import Labels
-from lightning_fairmeta.data.roles import Roles
-from lightning_fairmeta.data.schema import Schema
 from lightning_fairmeta.data.store import DatasetFeatures, RowStore
-from lightning_fairmeta.data.suspects import (
+from lightning_fairmeta.datasets import BUILT_IN, BuiltIn
+from lightning_fairmeta.errors import InputError, quoted, warn
+from lightning_fairmeta.tables import limits
+from lightning_fairmeta.tables.checks import (
     lookalikes,
     missing_codes,
     numbers_as_categories,
     placeholders,
     unfit_features,
+    warn_left_out,
 )
-from lightning_fairmeta.data.values import MISSING, Coded, code_columns, joint_key, normalise
-from lightning_fairmeta.datasets import BUILT_IN, BuiltIn
-from lightning_fairmeta.errors import InputError, listing, notify
-
-# NA is also Namibia, North America and any number of sites.
-NO_TASK = MISSING - {"na"}
+from lightning_fairmeta.tables.dialect import Dialect
+from lightning_fairmeta.tables.encoding import CompactRows, Encoder
+from lightning_fairmeta.tables.kinds import Kind, detect_kind, typed
+from lightning_fairmeta.tables.labels import Labels
+from lightning_fairmeta.tables.reading import TableLike, read_table
+from lightning_fairmeta.tables.roles import Roles
+from lightning_fairmeta.tables.schema import Schema
+from lightning_fairmeta.tables.values import MISSING, NO_TASK, CodedColumn, code_columns, digest, joint_key, normalise
 
 
 def built_in_named(table: TableLike) -> BuiltIn | None:
@@ -47,7 +44,7 @@ class TaskTable:
 
     def __init__(self, table: TableLike, roles: Roles, dialect: Dialect, dataset: Any = None) -> None:
         built_in = built_in_named(table)
-        frame = built_in.load() if built_in else read_table(table, dialect, roles.wanted)
+        frame = built_in.load() if built_in else read_table(table, dialect, roles.expected_columns)
         roles = roles.completed_by(built_in) if built_in else roles
         self.roles = roles = roles.found_in(frame)
         # The gaps and rare values of a built-in set are documented, and nothing that its user could mend.
@@ -66,7 +63,7 @@ class TaskTable:
         usable = np.logical_and.reduce([codes >= 0 for _, codes in columns])
         for names, codes in columns:
             if (codes < 0).any() and not self.quiet:
-                notify_left_out(frame.index[codes < 0], names, frame[list(names)][codes < 0])
+                warn_left_out(frame.index[codes < 0], names, frame[list(names)][codes < 0])
 
         self.rows_read, self.positions = len(frame), np.flatnonzero(usable)
         self.frame = frame if usable.all() else frame.iloc[self.positions]
@@ -75,11 +72,11 @@ class TaskTable:
         self.targets, self.groups = targets[usable], groups.select(self.positions)
         if len(self.groups.keys) < 2:
             raise InputError(
-                f"The protected column {listing(roles.sensitive)} holds only one group: "
-                f"{listing(self.groups.names) or 'none'}. Fairness compares two or more; check sensitive=."
+                f"The protected column {quoted(roles.sensitive)} holds only one group: "
+                f"{quoted(self.groups.names) or 'none'}. Fairness compares two or more; check sensitive=."
             )
         for remark in placeholders(self.frame, tasks, self.groups, self.labels, roles):
-            notify(remark)
+            warn(remark)
         self._typed: dict[tuple[Any, Kind], pd.Series] = {}
 
     @cached_property
@@ -101,12 +98,12 @@ class TaskTable:
         names = [name for name in self.frame.columns if name not in taken]
         kinds = {name: roles.kinds.get(name) or detect_kind(self.frame[name]) for name in names}
         if dates := [name for name, kind in kinds.items() if kind == "date" and name not in roles.kinds]:
-            notify(f"The dates in {listing(dates)} count as a number of days. Leave them out with drop= if unwanted.")
+            warn(f"The dates in {quoted(dates)} count as a number of days. Leave them out with drop= if unwanted.")
         categories = [name for name, kind in kinds.items() if kind == "category"]
         advice = "If it is an identifier or free text, leave it out with drop=. Or join its rare values."
         limits.check_distinct(self.frame, categories, limits.CATEGORIES, "categories", advice)
         for remark in numbers_as_categories(self.frame, [name for name in categories if name not in roles.kinds]):
-            notify(remark)
+            warn(remark)
         return kinds
 
     def features(self, kinds: Mapping[Any, Kind]) -> pd.DataFrame:
@@ -133,7 +130,7 @@ class TaskTable:
             encoder = Encoder.fit(features, self.kinds, rows)
             if not encoder.width:
                 raise InputError(
-                    f"No feature is left: the table's columns are {listing(self.frame.columns)}. "
+                    f"No feature is left: the table's columns are {quoted(self.frame.columns)}. "
                     "Add columns that describe each row, or shorten drop=."
                 )
             advice = "Each category counts as one. Leave out the columns with the most categories, with drop=."
@@ -142,7 +139,7 @@ class TaskTable:
                 name: kind for name, kind in self.kinds.items() if name not in self.roles.kinds and not self.quiet
             }
             for remark in unfit_features(features, self.kinds, self.targets, rows) + missing_codes(features, guessed):
-                notify(remark)
+                warn(remark)
         shape = [encoder.width] if encoder else list(DatasetFeatures(self.dataset, self.positions).shape)
         sensitive = [str(name) for name in self.roles.sensitive]
         return Schema(shape, self.groups.keys, self.groups.names, sensitive, self.labels, encoder)
@@ -165,43 +162,27 @@ class TaskTable:
             raise InputError(f"The model was fitted on {was}, but this is {now}. Give it data of the same kind.")
         if schema.sensitive and list(map(normalise, schema.sensitive)) != list(map(normalise, self.roles.sensitive)):
             raise InputError(
-                f"The model was fitted to be fair by {listing(schema.sensitive)}, but this data protects "
-                f"{listing(self.roles.sensitive)}. Give the same sensitive= as in training."
+                f"The model was fitted to be fair by {quoted(schema.sensitive)}, but this data protects "
+                f"{quoted(self.roles.sensitive)}. Give the same sensitive= as in training."
             )
         if schema.labels and self.labels.transform(pd.Series(schema.labels.positive)).min() < 1:
             raise InputError(
-                f"The model's favourable label is {listing(schema.labels.positive)}, but this data's is "
-                f"{listing(self.labels.positive)}. Give the same positive= as in training."
+                f"The model's favourable label is {quoted(schema.labels.positive)}, but this data's is "
+                f"{quoted(self.labels.positive)}. Give the same positive= as in training."
             )
         if unknown := self.groups.outside(schema.group_keys):
             raise InputError(
-                f"The data holds the groups {listing(unknown)}, but the model was fitted on "
-                f"{listing(schema.group_names)}. Give the same sensitive= as in training, or fit a new model."
+                f"The data holds the groups {quoted(unknown)}, but the model was fitted on "
+                f"{quoted(schema.group_names)}. Give the same sensitive= as in training, or fit a new model."
             )
-
-
-def digest(key: str) -> str:
-    """Give the hash by which a model remembers a name."""
-    return hashlib.sha256(key.encode()).hexdigest()[:16]
 
 
 def _code(
     frame: pd.DataFrame, names: Sequence[Any], missing: frozenset[str], limit: int, what: str, advice: str
-) -> Coded:
+) -> CodedColumn:
     limits.check_distinct(frame, names, limit, what, advice)
     coded = code_columns(frame, names, missing)
-    limits.check_limit(len(coded.keys), limit, f"{what} in {listing(names)}", advice)
+    limits.check_limit(len(coded.keys), limit, f"{what} in {quoted(names)}", advice)
     for remark in lookalikes(coded, names):
-        notify(remark)
+        warn(remark)
     return coded
-
-
-def notify_left_out(index: pd.Index, columns: Sequence[Any], cells: pd.DataFrame | None = None) -> None:
-    """Count and name the rows that lack a value which they need. ``cells`` are what they hold instead."""
-    held = [] if cells is None else pd.unique(cells.to_numpy(dtype=object).ravel())
-    spelled = [cell for cell in held if isinstance(cell, str) and normalise(cell) and normalise(cell) in MISSING]
-    notify(
-        f"{len(index):,} rows have no value in {listing(columns)} and are left out: "
-        f"those at index {listing(index[:1000], 5) if len(index) <= 1000 else listing(index[:5]) + ' and more'}."
-        + (f" {listing(spelled)} counts as missing; rename it if it is a value." if spelled else "")
-    )

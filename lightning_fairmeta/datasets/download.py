@@ -9,7 +9,7 @@ from pathlib import Path, PurePosixPath
 from typing import IO
 from zipfile import BadZipFile, ZipFile
 
-from lightning_fairmeta.atomic import replacing
+from lightning_fairmeta.atomic import atomic_write
 from lightning_fairmeta.errors import InputError
 
 FOLDER_VARIABLE = "FAIRMETA_DATA"
@@ -26,13 +26,13 @@ class RemoteFile:
     def fetch(self) -> Path:
         """Give the file's path: in the folder of ``FAIRMETA_DATA``, or in the cache, after one download."""
         folder = os.environ.get(FOLDER_VARIABLE)
-        if folder and (own := Path(folder).expanduser() / self.name).is_file():
-            if (found := _checksum(own.read_bytes())) != self.sha256:
+        if folder and (local := Path(folder).expanduser() / self.name).is_file():
+            if (found := _checksum(local.read_bytes())) != self.sha256:
                 raise InputError(
-                    f"{own} is not the publisher's file: its sha256 is {found}, not {self.sha256}. "
+                    f"{local} is not the publisher's file: its sha256 is {found}, not {self.sha256}. "
                     f"Replace it with the one in {self.url}."
                 )
-            return own
+            return local
 
         import pooch
 
@@ -57,7 +57,7 @@ class RemoteFile:
             raise ValueError("the archive does not hold it")
         if _checksum(content) != self.sha256:
             raise ValueError("its checksum is wrong")
-        with replacing(destination) as file:
+        with atomic_write(destination) as file:
             file.write(content)
 
 

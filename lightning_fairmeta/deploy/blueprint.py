@@ -6,11 +6,11 @@ from math import prod
 
 from torch import nn
 
-from lightning_fairmeta.data.schema import Schema
 from lightning_fairmeta.errors import InputError
 from lightning_fairmeta.functional.decisions import FairRule
 from lightning_fairmeta.functional.episodes import count_constraints
 from lightning_fairmeta.functional.networks import build_mlp
+from lightning_fairmeta.tables.schema import Schema
 
 
 @dataclass(frozen=True)

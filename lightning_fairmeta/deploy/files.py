@@ -13,7 +13,7 @@ from typing import Any
 import safetensors.torch
 from torch import Tensor
 
-from lightning_fairmeta.atomic import replacing
+from lightning_fairmeta.atomic import atomic_write
 from lightning_fairmeta.errors import InputError
 
 FORMAT, FORMAT_VERSION = "lightning-fairmeta model", 1
@@ -39,9 +39,9 @@ def write_model(folder: Path, description: dict[str, Any], tensors: dict[str, Te
     content = safetensors.torch.save({name: tensor.detach().contiguous().clone() for name, tensor in tensors.items()})
     name = _weights_name(content)
     description = {"format": FORMAT, "format_version": FORMAT_VERSION, "weights": name} | description
-    with replacing(folder / name) as file:
+    with atomic_write(folder / name) as file:
         file.write(content)
-    with replacing(target) as file:
+    with atomic_write(target) as file:
         file.write(json.dumps(description | {"sha256": _checksum(description)}, indent=1).encode())
     for path in folder.iterdir():
         if _WEIGHTS.fullmatch(path.name) and path.name != name:

@@ -11,22 +11,21 @@ import pandas as pd
 import torch
 from torch import Tensor, nn
 
-from lightning_fairmeta.data.dialect import Dialect
-from lightning_fairmeta.data.files.reading import TableLike
-from lightning_fairmeta.data.schema import Schema
-from lightning_fairmeta.data.table import notify_left_out
+from lightning_fairmeta.auditing.evidence import Evidence, weigh_evidence
+from lightning_fairmeta.auditing.independence import are_copies, fingerprint, overlaps
+from lightning_fairmeta.auditing.task_identity import AdaptedTask
 from lightning_fairmeta.deploy.blueprint import Blueprint
-from lightning_fairmeta.deploy.evidence import Evidence, weigh_evidence
 from lightning_fairmeta.deploy.files import read_model, write_model
-from lightning_fairmeta.deploy.overlap import fingerprint, overlaps
-from lightning_fairmeta.deploy.repeats import are_copies
-from lightning_fairmeta.deploy.rows import People, read_people, read_with_rest
-from lightning_fairmeta.deploy.tasks import OwnTask
-from lightning_fairmeta.errors import InputError, check_amounts, check_choice, listing, notify
+from lightning_fairmeta.deploy.rows import EncodedRows, encode_rows, read_with_rest
+from lightning_fairmeta.errors import InputError, check_amounts, check_choice, quoted, warn
 from lightning_fairmeta.functional.decisions import COMPARED_LABELS, Criterion
 from lightning_fairmeta.functional.episodes import VALUES_AT_ONCE, Rows, append_groups, count_constraints
 from lightning_fairmeta.functional.measures import cell_counts
 from lightning_fairmeta.functional.networks import as_logits, as_scores
+from lightning_fairmeta.tables.checks import warn_left_out
+from lightning_fairmeta.tables.dialect import Dialect
+from lightning_fairmeta.tables.reading import TableLike
+from lightning_fairmeta.tables.schema import Schema
 
 _USED_ROWS = "fairmeta.used_rows"
 
@@ -40,7 +39,7 @@ class AdaptedModel:
     """
 
     def __init__(
-        self, network: nn.Module, blueprint: Blueprint, schema: Schema, used_rows: Tensor, own_task: OwnTask
+        self, network: nn.Module, blueprint: Blueprint, schema: Schema, used_rows: Tensor, own_task: AdaptedTask
     ) -> None:
         self._network, self._blueprint, self._schema, self._used_rows = network.eval(), blueprint, schema, used_rows
         self._own_task = own_task
@@ -58,20 +57,20 @@ class AdaptedModel:
 
     def predict_proba(self, rows: TableLike | Rows | Tensor, **dialect: Any) -> pd.Series:
         """Give each row's score from 0 to 1. The decision is positive exactly where it is above .5."""
-        people = read_people(self._schema, rows, Dialect(**dialect), labels=False, groups=self._blueprint.group_aware)
+        people = encode_rows(self._schema, rows, Dialect(**dialect), labels=False, groups=self._blueprint.group_aware)
         return pd.Series(as_scores(self._logits(people)).numpy(), index=people.index, name="score")
 
     def encode(self, rows: TableLike | Rows | Tensor, **dialect: Any) -> Tensor:
         """Give rows as the input of the module from `export`."""
         return self._inputs(
-            read_people(self._schema, rows, Dialect(**dialect), labels=False, groups=self._blueprint.group_aware)
+            encode_rows(self._schema, rows, Dialect(**dialect), labels=False, groups=self._blueprint.group_aware)
         )
 
     def export(self) -> nn.Module:
         """Give a copy of the whole classifier as a plain module, from `encode`'s tensor to logits."""
         return copy.deepcopy(self._network)
 
-    def _inputs(self, people: People) -> Tensor:
+    def _inputs(self, people: EncodedRows) -> Tensor:
         features, count = people.features, self._schema.num_groups
         if features.is_floating_point() or self._blueprint.hidden is not None:
             features = features.to(next(self._network.parameters()).dtype)
@@ -81,13 +80,13 @@ class AdaptedModel:
         if (unknown := (people.groups < 0) | (people.groups >= count)).any():
             features[unknown, -count_constraints(count) :] = 1 / count
             names = people.group_names[count:] + [""] * bool((people.groups < 0).any())
-            notify(
-                f"{int(unknown.sum()):,} rows have a missing group or one that training did not see: {listing(names)}. "
+            warn(
+                f"{int(unknown.sum()):,} rows have a missing group or one that training did not see: {quoted(names)}. "
                 "They are scored as midway between the known groups."
             )
         return features
 
-    def _logits(self, people: People) -> Tensor:
+    def _logits(self, people: EncodedRows) -> Tensor:
         inputs = self._inputs(people)
         if not len(inputs):
             return torch.zeros(0)
@@ -96,7 +95,7 @@ class AdaptedModel:
             logits = torch.cat([as_logits(self._network(part), len(part)) for part in parts])
         if (broken := logits.isnan()).any():
             raise InputError(
-                f"The rows at index {listing(people.index[broken.numpy()])} hold values too large to score."
+                f"The rows at index {quoted(people.index[broken.numpy()])} hold values too large to score."
             )
         return logits
 
@@ -127,19 +126,19 @@ class AdaptedModel:
         label = [self._schema.labels.column] if self._schema.labels else []
         for lacking, columns in ((people.targets.isnan(), label), (people.groups < 0, self._schema.sensitive)):
             if lacking.any():
-                notify_left_out(people.index[lacking.numpy()], columns)
+                warn_left_out(people.index[lacking.numpy()], columns)
         people = people.select(~people.targets.isnan() & (people.groups >= 0))
         if not len(people.index):
             raise InputError("No row has both a label and a group, so there is nothing to evaluate.")
         if unseen := people.group_names[self._schema.num_groups :]:
-            notify(f"Training did not see the groups {listing(unseen)}. They count in the gap like any other.")
+            warn(f"Training did not see the groups {quoted(unseen)}. They count in the gap like any other.")
         in_sample = overlaps(self._used_rows, fingerprint(people.features, people.groups, people.index))
         repeated = are_copies(people.features, people.groups, people.targets)
         return weigh_evidence(
             self._counts(people), people.group_names, judged, max_gap, confidence, in_sample, repeated
         )
 
-    def _counts(self, people: People) -> np.ndarray:
+    def _counts(self, people: EncodedRows) -> np.ndarray:
         decisions, groups = self._logits(people) > 0, len(people.group_names)
         return cell_counts(decisions, people.targets, people.groups, torch.ones_like(decisions), groups).numpy()
 
@@ -168,4 +167,4 @@ def load(folder: str | PathLike[str], network: nn.Module | None = None) -> Adapt
         classifier.to(next(t.dtype for t in tensors.values() if t.is_floating_point())).load_state_dict(tensors)
     except RuntimeError as error:
         raise InputError(f"The given network is not the one that was saved in {folder}. {error}") from error
-    return AdaptedModel(classifier, blueprint, schema, used_rows, OwnTask(**description.get("task", {})))
+    return AdaptedModel(classifier, blueprint, schema, used_rows, AdaptedTask(**description.get("task", {})))

@@ -10,18 +10,18 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from lightning_fairmeta.data import limits
-from lightning_fairmeta.data.dialect import Dialect, facts_of
-from lightning_fairmeta.data.files.reading import TableLike, read_table, with_index_as_columns
-from lightning_fairmeta.data.schema import Schema
-from lightning_fairmeta.data.table import notify_left_out
-from lightning_fairmeta.data.values import code_columns, find_columns, missing_beside, normalise
-from lightning_fairmeta.deploy.overlap import fingerprint
-from lightning_fairmeta.errors import InputError, listing, notify
+from lightning_fairmeta.auditing.independence import fingerprint
+from lightning_fairmeta.errors import InputError, quoted, warn
 from lightning_fairmeta.functional.episodes import Rows, check_rows
+from lightning_fairmeta.tables import limits
+from lightning_fairmeta.tables.checks import warn_left_out
+from lightning_fairmeta.tables.dialect import Dialect, facts_of
+from lightning_fairmeta.tables.reading import TableLike, read_table, with_index_as_columns
+from lightning_fairmeta.tables.schema import Schema
+from lightning_fairmeta.tables.values import code_columns, find_columns, missing_beside, normalise
 
 
-class People(NamedTuple):
+class EncodedRows(NamedTuple):
     """Rows without padding. A missing target is NaN, and a missing group -1.
 
     Attributes:
@@ -34,8 +34,8 @@ class People(NamedTuple):
     index: pd.Index
     group_names: list[Any]
 
-    def select(self, kept: Tensor) -> "People":
-        return People(
+    def select(self, kept: Tensor) -> "EncodedRows":
+        return EncodedRows(
             self.features[kept], self.targets[kept], self.groups[kept], self.index[kept.numpy()], self.group_names
         )
 
@@ -45,17 +45,17 @@ class People(NamedTuple):
         )
 
 
-def read_people(
+def encode_rows(
     schema: Schema, rows: TableLike | Rows | Tensor, dialect: Dialect, *, labels: bool, groups: bool
-) -> People:
+) -> EncodedRows:
     """Encode rows, with their labels and groups where asked."""
     if isinstance(rows, Rows | Tensor):
         return _from_tensors(schema, rows, labels, groups)
     if schema.encoder is None or schema.labels is None:
         raise InputError("This model was not fitted on a table. Give it Rows, or a tensor to predict.")
-    frame = read_table(rows, dialect, schema.wanted)
+    frame = read_table(rows, dialect, schema.expected_columns)
     if not labels and not isinstance(rows, pd.DataFrame):
-        notify_unscored(frame)
+        warn_unscored(frame)
     features = torch.from_numpy(schema.encoder.transform(frame))
     targets, codes, names = np.full(len(frame), -1), np.full(len(frame), -1), list(schema.group_names)
     if labels:
@@ -68,29 +68,29 @@ def read_people(
         codes = coded.recode([*schema.group_keys, *(key for key in coded.keys if key not in schema.group_keys)])
         names += coded.outside(schema.group_keys)
     known = torch.from_numpy(np.where(targets < 0, np.nan, targets)).float()
-    return People(features, known, torch.from_numpy(codes).long(), frame.index, names)
+    return EncodedRows(features, known, torch.from_numpy(codes).long(), frame.index, names)
 
 
 def read_with_rest(
     schema: Schema, rows: TableLike | Rows, dialect: Dialect, *, labels: bool
-) -> tuple[People, pd.DataFrame]:
+) -> tuple[EncodedRows, pd.DataFrame]:
     """Encode rows with their groups. Also give the table's other columns, which may name the rows' task."""
     rest = pd.DataFrame()
     if schema.encoder and not isinstance(rows, Rows | Tensor):
-        wanted = schema.wanted
+        wanted = schema.expected_columns
         rows = read_table(rows, dialect, wanted)
         rest = rows.loc[:, [normalise(name) not in wanted.names for name in rows.columns]]
         rest = with_index_as_columns(rest)
-    return read_people(schema, rows, dialect, labels=labels, groups=True), rest
+    return encode_rows(schema, rows, dialect, labels=labels, groups=True), rest
 
 
-def notify_unscored(table: pd.DataFrame) -> None:
+def warn_unscored(table: pd.DataFrame) -> None:
     """Warn that a file's empty rows put its predictions out of step with it."""
     if empty := facts_of(table).get("empty_rows"):
-        notify(f"{empty:,} empty rows got no prediction. Remove them before setting the predictions beside the file.")
+        warn(f"{empty:,} empty rows got no prediction. Remove them before setting the predictions beside the file.")
 
 
-def _from_tensors(schema: Schema, rows: Rows | Tensor, labels: bool, groups: bool) -> People:
+def _from_tensors(schema: Schema, rows: Rows | Tensor, labels: bool, groups: bool) -> EncodedRows:
     if isinstance(rows, Tensor):
         if labels or groups:
             raise InputError(f"This needs each row's {'label' if labels else 'group'}. Give Rows instead of a tensor.")
@@ -109,15 +109,15 @@ def _from_tensors(schema: Schema, rows: Rows | Tensor, labels: bool, groups: boo
         )
     if not features.isfinite().all():
         raise InputError("The features hold NaN or infinity. Fill in missing values first.")
-    return People(features, targets, codes.long(), pd.RangeIndex(len(features)), list(schema.group_names))
+    return EncodedRows(features, targets, codes.long(), pd.RangeIndex(len(features)), list(schema.group_names))
 
 
-def _of_known_groups(schema: Schema, people: People) -> People:
+def _of_known_groups(schema: Schema, people: EncodedRows) -> EncodedRows:
     if (missing := people.groups < 0).any():
-        notify_left_out(people.index[missing.numpy()], schema.sensitive)
+        warn_left_out(people.index[missing.numpy()], schema.sensitive)
     if (unseen := people.groups >= schema.num_groups).any():
-        notify(
-            f"{int(unseen.sum()):,} rows are of {listing(people.group_names[schema.num_groups :])}, which training "
+        warn(
+            f"{int(unseen.sum()):,} rows are of {quoted(people.group_names[schema.num_groups :])}, which training "
             "did not see. They are left out of adapting, and no gap is closed for them."
         )
     return people.select(~missing & ~unseen)
@@ -127,8 +127,8 @@ def _of_known_groups(schema: Schema, people: People) -> People:
 class NewTask:
     """The rows that a model adapts on. ``unread`` has each table's other columns."""
 
-    labelled: People
-    others: People
+    labelled: EncodedRows
+    others: EncodedRows
     unread: list[pd.DataFrame]
 
     @classmethod
@@ -150,9 +150,9 @@ class NewTask:
             parts.append(_of_known_groups(schema, people))
             unread.append(rest)
             if labels and (blank := parts[0].targets.isnan()).any():
-                notify(
+                warn(
                     f"{int(blank.sum()):,} rows have no label and count as unlabelled: those at index "
-                    f"{listing(parts[0].index[blank.numpy()], 5)}."
+                    f"{quoted(parts[0].index[blank.numpy()], 5)}."
                 )
         if not parts:
             if schema.feature_shape is None:
@@ -163,7 +163,7 @@ class NewTask:
             nothing = torch.zeros(0, *schema.feature_shape)
             parts.append(_from_tensors(schema, nothing, labels=False, groups=False))
         features, targets, groups = (torch.cat([part[field] for part in parts]) for field in range(3))  # type: ignore[misc]
-        everyone = People(
+        everyone = EncodedRows(
             features, targets, groups, parts[0].index.append([part.index for part in parts[1:]]), schema.group_names
         )
         return cls(everyone.select(~targets.isnan()), everyone.select(targets.isnan()), unread)
@@ -176,7 +176,7 @@ class NewTask:
     def unlabelled(self) -> Rows:
         return self.others.as_task()
 
-    def _used(self, with_unlabelled: bool) -> list[People]:
+    def _used(self, with_unlabelled: bool) -> list[EncodedRows]:
         return [self.labelled, self.others] if with_unlabelled else [self.labelled]
 
     def shortcomings(self, with_unlabelled: bool) -> list[str]:
@@ -197,4 +197,4 @@ class NewTask:
 
     def fingerprints(self, with_unlabelled: bool) -> Tensor:
         """Give `fingerprint` of the rows that were used."""
-        return torch.cat([fingerprint(own.features, own.groups, own.index) for own in self._used(with_unlabelled)])
+        return torch.cat([fingerprint(part.features, part.groups, part.index) for part in self._used(with_unlabelled)])

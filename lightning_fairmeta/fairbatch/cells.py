@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from lightning_fairmeta.errors import InputError, listing, notify
+from lightning_fairmeta.errors import InputError, quoted, warn
 
 
 @dataclass(frozen=True)
@@ -36,17 +36,17 @@ class Layout:
 
     def where(self, chosen: np.ndarray) -> str:
         """Name some cells for a message."""
-        return listing((self.labels[y], self.groups[z]) for y, z in np.argwhere(chosen))
+        return quoted((self.labels[y], self.groups[z]) for y, z in np.argwhere(chosen))
 
     def check(self, criterion: str) -> None:
         """Refuse cells on which the criterion has no meaning, and name those that are empty."""
         present = self.sizes > 0
         if present.any(0).sum() < 2:
-            raise InputError(f"groups holds only {listing(self.groups)}. A gap needs at least two groups.")
+            raise InputError(f"groups holds only {quoted(self.groups)}. A gap needs at least two groups.")
         if self.positive is None and criterion in ("equal_opportunity", "demographic_parity"):
             raise InputError(
                 f"criterion={criterion!r} is about one favourable label, but targets holds {len(self.labels)} "
-                f"classes: {listing(self.labels)}. Name it with positive=, or use 'equalized_odds' or 'loss_parity'."
+                f"classes: {quoted(self.labels)}. Name it with positive=, or use 'equalized_odds' or 'loss_parity'."
             )
         shared = present.sum(1) >= 2
         if criterion != "loss_parity" and not (shared[self.positive] if "opportunity" in criterion else shared.any()):
@@ -55,7 +55,7 @@ class Layout:
                 "no two groups to trade rows between. Add such rows, or merge groups."
             )
         if not present.all():
-            notify(
+            warn(
                 f"The (label, group) cells {self.where(~present)} are empty. They cannot be drawn, and a gap "
                 "within a label compares only the groups that have it."
             )
@@ -83,7 +83,7 @@ class Columns:
             if missing := {value for value in set(values) if _is_missing(value)}:
                 places = [place for place, value in enumerate(values) if value in missing]
                 raise InputError(
-                    f"{name} has {len(places)} missing values, in rows {listing(places)}. Drop those rows, or give "
+                    f"{name} has {len(places)} missing values, in rows {quoted(places)}. Drop those rows, or give "
                     "them a value such as 'unknown'."
                 )
         return columns
@@ -115,8 +115,8 @@ class Columns:
             known: `distinct` of every process, where they hold different rows.
         """
         known = known or [self.distinct()]
-        labels = _sorted_labels({label for own, _ in known for label in own})
-        groups = list(dict.fromkeys(group for _, own in known for group in own))
+        labels = _sorted_labels({label for names, _ in known for label in names})
+        groups = list(dict.fromkeys(group for _, names in known for group in names))
         cells = _codes(self.targets, labels) * len(groups) + _codes(self.groups, groups)
         sizes = np.bincount(cells, minlength=len(labels) * len(groups)).reshape(len(labels), -1)
         return Layout(labels, groups, sizes, _find_positive(positive, labels)), cells
@@ -133,7 +133,7 @@ def _values(name: str, given: Any) -> list[Any]:
     if isinstance(given, Mapping):
         columns = [_values(name, column) for column in given.values()]
         if len(lengths := {len(column) for column in columns}) > 1:
-            raise InputError(f"The columns of {name} have {listing(sorted(lengths))} values. Give equal lengths.")
+            raise InputError(f"The columns of {name} have {quoted(sorted(lengths))} values. Give equal lengths.")
         given = list(zip(*columns, strict=True))
     if isinstance(given, str | bytes | set) or not hasattr(given, "__len__") or getattr(given, "ndim", 1) == 0:
         raise InputError(f"{name}={given!r} is no sequence. Give one value for every training row, in their order.")
@@ -154,11 +154,11 @@ def _sorted_labels(distinct: set[Any]) -> list[Any]:
     try:
         labels = sorted(distinct)
     except TypeError:
-        raise InputError(f"targets mixes types that have no order: {listing(distinct)}. Give one type.") from None
+        raise InputError(f"targets mixes types that have no order: {quoted(distinct)}. Give one type.") from None
     if len(labels) < 2:
-        raise InputError(f"targets holds only {listing(labels) or 'no value'}. A classifier needs two classes.")
+        raise InputError(f"targets holds only {quoted(labels) or 'no value'}. A classifier needs two classes.")
     if len(labels) > 2 and any(isinstance(label, float) and not label.is_integer() for label in labels):
-        raise InputError(f"targets holds {listing(labels)}, which are no classes. FairBatch serves classifiers only.")
+        raise InputError(f"targets holds {quoted(labels)}, which are no classes. FairBatch serves classifiers only.")
     return [int(label) if isinstance(label, float) and label.is_integer() else label for label in labels]
 
 
@@ -171,8 +171,8 @@ def _find_positive(positive: Any, labels: list[Any]) -> int | None:
     if positive is None and len(labels) > 2:
         return None
     if positive is None and 1 not in labels:
-        raise InputError(f"targets holds {listing(labels)}. Say which is the favourable label with positive=.")
+        raise InputError(f"targets holds {quoted(labels)}. Say which is the favourable label with positive=.")
     wanted = 1 if positive is None else _plain(positive)
     if wanted not in labels:
-        raise InputError(f"positive={positive!r} never occurs in targets. Choose among {listing(labels)}.")
+        raise InputError(f"positive={positive!r} never occurs in targets. Choose among {quoted(labels)}.")
     return labels.index(wanted)

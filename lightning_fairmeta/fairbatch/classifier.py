@@ -11,7 +11,7 @@ from sklearn.utils import _safe_indexing, check_random_state, get_tags, indexabl
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted, has_fit_parameter
 
-from lightning_fairmeta.errors import InputError, check_counts, notify
+from lightning_fairmeta.errors import InputError, check_counts, warn
 from lightning_fairmeta.fairbatch.cells import Columns, Layout
 from lightning_fairmeta.fairbatch.drawing import Deck, split_by_cell
 from lightning_fairmeta.fairbatch.rules import BisectionRule
@@ -118,9 +118,9 @@ class FairBatchClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
 
     def _warn(self, best: _Trial, unweighted: _Trial) -> None:
         if best.constant:
-            notify("The estimator gave every held-out row the same decision, so its small gap means nothing.")
+            warn("The estimator gave every held-out row the same decision, so its small gap means nothing.")
         elif best.gap > self.tolerance:
-            notify(
+            warn(
                 f"The {GAP_OF[self.criterion].replace('_', ' ')} on held-out rows stays at {best.gap:.3f} (unweighted: "
                 f"{unweighted.gap:.3f}), above tolerance={self.tolerance}. Weights cannot move an estimator that "
                 "memorises its rows, such as an unpruned tree: limit its depth. Otherwise raise max_rounds, or "
@@ -189,14 +189,14 @@ class _Search:
         # The folds divide each cell evenly, however small.
         order = np.lexsort((np.random.default_rng(self.seed).random(len(self.cells)), self.cells))
         rows = np.arange(len(order))
-        own = self._sums(whole := self.fit(shares, rows), rows)
-        held_out, fitted_on = np.zeros_like(own), np.zeros_like(own)
+        in_sample = self._sums(whole := self.fit(shares, rows), rows)
+        held_out, fitted_on = np.zeros_like(in_sample), np.zeros_like(in_sample)
         for fold in range(folds):
             fitted = self.fit(shares, rest := np.setdiff1d(rows, order[fold::folds]))
             held_out += self._sums(fitted, order[fold::folds])
             fitted_on += self._sums(fitted, rest)
-        constant = is_constant(own, self.layout) or is_constant(held_out, self.layout)
-        return whole, own + held_out - fitted_on / (folds - 1), constant
+        constant = is_constant(in_sample, self.layout) or is_constant(held_out, self.layout)
+        return whole, in_sample + held_out - fitted_on / (folds - 1), constant
 
     def _sums(self, fitted: Any, rows: np.ndarray) -> np.ndarray:
         features, logits = _safe_indexing(self.X, rows), np.zeros((len(rows), len(self.layout.labels)))

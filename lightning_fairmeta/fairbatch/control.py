@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from lightning_fairmeta.errors import DivergedError, InputError, notify
+from lightning_fairmeta.errors import DivergedError, InputError, warn
 from lightning_fairmeta.fairbatch.cells import Layout
 from lightning_fairmeta.fairbatch.settings import Settings
 from lightning_fairmeta.fairbatch.sums import (
@@ -116,7 +116,7 @@ class Controller:
     def _warn_once(self, kind: str, message: str) -> None:
         if kind not in self._warned:
             self._warned.add(kind)
-            notify(message)
+            warn(message)
 
     def _identity(self) -> dict[str, Any]:
         return {

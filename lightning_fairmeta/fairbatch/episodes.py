@@ -4,7 +4,7 @@ from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 
-from lightning_fairmeta.errors import InputError, notify
+from lightning_fairmeta.errors import InputError, warn
 from lightning_fairmeta.fairbatch.cells import Layout
 from lightning_fairmeta.fairbatch.control import Controller
 from lightning_fairmeta.fairbatch.processes import Processes
@@ -47,7 +47,7 @@ class EpisodeSteering:
         self.layout = Layout([0, 1], list(loader.group_names), loader.cell_shares, positive=1)
         constrained = _has_constraint(module)
         if constrained and settings.published:
-            notify(
+            warn(
                 "The model's own constraint sees the steered episodes and can turn the published rule's steps against "
                 "the gap. The default rule notices that; with this one, watch the validation gap."
             )

@@ -37,10 +37,10 @@ def check_steerable(loader: Any, processes: int) -> int:
     batches: Any = loader.batch_sampler
     if batches is None:
         raise InputError("With batch_size=None the data set makes the batches. Give the DataLoader a batch_size.")
-    own = batches.sampler if type(batches) is BatchSampler else batches
-    if not _is_plain(own, loader.dataset, processes):
+    sampler = batches.sampler if type(batches) is BatchSampler else batches
+    if not _is_plain(sampler, loader.dataset, processes):
         # Under DDP, Lightning has wrapped the user's sampler in one of its own.
-        name = type(getattr(getattr(own, "dataset", None), "_sampler", own)).__name__
+        name = type(getattr(getattr(sampler, "dataset", None), "_sampler", sampler)).__name__
         raise InputError(
             f"FairBatch chooses the rows itself and would discard your {name}. Build the DataLoader with only "
             "batch_size and shuffle. To train on some rows, use a Subset; to weigh labels, weigh the loss."

@@ -8,7 +8,7 @@ from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Sampler
 
-from lightning_fairmeta.errors import InputError, check_counts, notify
+from lightning_fairmeta.errors import InputError, check_counts, warn
 from lightning_fairmeta.fairbatch.cells import Columns
 from lightning_fairmeta.fairbatch.loaders import prefetch_depth
 from lightning_fairmeta.fairbatch.processes import Processes
@@ -77,7 +77,7 @@ class FairBatchSampler(Sampler[list[int]]):
         steering = self._steering
         if self._begun == steering.epoch and not self._stepped_by_callback:
             if self._dealt == steering.steps and steering.position == 0:
-                notify(
+                warn(
                     "FairBatchSampler dealt an epoch without being steered. Call sampler.step(model, loader) after "
                     "every batch; with a Lightning Trainer, add the FairBatch callback."
                 )

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
-from lightning_fairmeta.errors import InputError, notify
+from lightning_fairmeta.errors import InputError, warn
 from lightning_fairmeta.fairbatch.loaders import SideLoader
 from lightning_fairmeta.functional.networks import evaluating
 
@@ -95,7 +95,7 @@ class LoaderScorer:
         columns = [part.flatten().tolist() for part in parts if isinstance(part, Tensor) and part.numel() == len(rows)]
         columns = [column for column in columns if 2 <= len(set(column)) <= self._classes]
         if columns and not any(len(set(zip(labels, column, strict=True))) == len(set(labels)) for column in columns):
-            notify(
+            warn(
                 "targets does not agree with the labels in the loader's batches. If targets and groups are not in "
                 "the data set's order, FairBatch steers by the wrong rows and its figures mean nothing."
             )

@@ -51,13 +51,13 @@ class RowSteering:
         self.epoch, self.position = 0, 0
         self._seed = processes.gather(torch.initial_seed() if settings.seed is None else int(settings.seed))[0]
         if settings.federated:
-            self._own, self.cells = columns.code(settings.positive, processes.gather(columns.distinct()))
-            layout = replace(self._own, sizes=processes.add(self._own.sizes))
+            self._local, self.cells = columns.code(settings.positive, processes.gather(columns.distinct()))
+            layout = replace(self._local, sizes=processes.add(self._local.sizes))
             self.steps = math.ceil(layout.sizes.sum() / sum(processes.gather(batch_size)))
             self._place = Processes()
         else:
-            self._own, self.cells = columns.code(settings.positive)
-            layout, self._place = self._own, processes
+            self._local, self.cells = columns.code(settings.positive)
+            layout, self._place = self._local, processes
             if len(set(processes.gather((zlib.crc32(self.cells.tobytes()), batch_size)))) > 1:
                 raise InputError(
                     "The processes have different targets, groups or batch sizes. Give each the whole data set, in "
@@ -77,18 +77,18 @@ class RowSteering:
     def _shares_at(self, position: int) -> np.ndarray:
         return self._schedule[bisect_right(self._schedule, position, key=itemgetter(0)) - 1][1]
 
-    def _own_part(self, shares: np.ndarray) -> np.ndarray:
+    def _local_part(self, shares: np.ndarray) -> np.ndarray:
         """Give the part of each cell's share that falls to this process's rows."""
-        return shares * self._own.sizes / np.maximum(self.layout.sizes, 1) if self.settings.federated else shares
+        return shares * self._local.sizes / np.maximum(self.layout.sizes, 1) if self.settings.federated else shares
 
     def _deck(self, stream: int, kept: np.ndarray | None) -> Deck:
         key = [self._seed, stream, self.epoch, self.processes.rank if self.settings.federated else 0]
         return Deck(split_by_cell(self.cells, self.layout.sizes.size, kept), self.batch_size * self._place.count, key)
 
     def _deal(self, deck: Deck, shares: np.ndarray) -> np.ndarray:
-        own = self._own_part(shares)
+        local = self._local_part(shares)
         # A client whose cells have no share left must still take part in the step; its gradient weighs nothing.
-        return deck.deal(own if own.any() else self._own.natural)[self._place.rank :: self._place.count]
+        return deck.deal(local if local.any() else self._local.natural)[self._place.rank :: self._place.count]
 
     def batches(self) -> Iterator[list[int]]:
         """Give the rest of this epoch. Drawing changes nothing: only `advance` does."""
@@ -100,7 +100,7 @@ class RowSteering:
             if not dealt:
                 # The shares are settled for LAG batches ahead, and dealing those in one go is several times as fast.
                 ahead = range(position, min(self.steps, max(position + 1, self.position + LAG)))
-                dealt.extend(self._deal(deck, self._shares_at(own)).tolist() for own in ahead)
+                dealt.extend(self._deal(deck, self._shares_at(step)).tolist() for step in ahead)
             rows = dealt.popleft()
             if position >= first:
                 yield rows
@@ -110,7 +110,7 @@ class RowSteering:
         """The factor that makes the mean of private clients' gradients that of one batch from all their rows."""
         if not self.settings.federated:
             return 1.0
-        return float(self._own_part(self._shares_at(self.position)).sum()) * self.processes.count
+        return float(self._local_part(self._shares_at(self.position)).sum()) * self.processes.count
 
     def advance(self, score: Scorer, depth: int = 0) -> bool:
         """Count one batch as consumed, measure if that is due, and say whether the epoch has ended.
@@ -146,7 +146,9 @@ class RowSteering:
         sums = sum_cells(logits, self.cells[rows], self.layout)
         if self.settings.federated:
             # Clients measure equally many rows, however many they hold.
-            sums *= self._own_part(_sampling_shares(self.settings.criterion, self.layout)).sum() * self.processes.count
+            sums *= (
+                self._local_part(_sampling_shares(self.settings.criterion, self.layout)).sum() * self.processes.count
+            )
         return self.processes.add(sums)
 
     def end_epoch(self, score: Scorer | None) -> None:

@@ -35,8 +35,8 @@ def sum_cells(logits: np.ndarray, cells: np.ndarray, layout: Layout, decisions: 
         losses = class_losses(logits)
     if decisions is None:
         decisions = logits[:, 0] > 0 if logits.shape[1] == 1 else logits.argmax(1)
-    own, bounded = losses[np.arange(len(cells)), labels], ((logits >= 0) & (logits <= 1)).all(1)
-    fields = (None, own, losses[:, positive], decisions == positive, decisions == labels, bounded)
+    label_losses, bounded = losses[np.arange(len(cells)), labels], ((logits >= 0) & (logits <= 1)).all(1)
+    fields = (None, label_losses, losses[:, positive], decisions == positive, decisions == labels, bounded)
     sums = [np.bincount(cells, field, layout.sizes.size) for field in fields]
     return np.array(sums, dtype=float).reshape(FIELDS, *layout.sizes.shape)
 

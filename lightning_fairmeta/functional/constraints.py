@@ -77,7 +77,7 @@ class BoundedCovariance(CellConstraint):
 
 
 @dataclass(frozen=True)
-class Shortfall(CellConstraint):
+class LowGroupScore(CellConstraint):
     """How far the mean score of one group's rows, or of its positive rows alone, falls short of 1."""
 
     group: int

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_fairmeta.errors import InputError, listing
+from lightning_fairmeta.errors import InputError, quoted
 
 VALUES_AT_ONCE = 2**21
 """More feature values than this are gathered or scored a part at a time."""
@@ -99,10 +99,10 @@ def check_rows(rows: Rows, num_groups: int, name: str) -> None:
         raise InputError(f"{name}.mask is {rows.mask.dtype}. Give a boolean tensor, False for padding.")
     targets, groups = rows.targets[rows.mask], rows.groups[rows.mask]
     if len(wrong := targets[(targets != 0) & (targets != 1)]):
-        raise InputError(f"{name}.targets holds {listing(wrong.unique())}. Give 1 for the favourable label, else 0.")
+        raise InputError(f"{name}.targets holds {quoted(wrong.unique())}. Give 1 for the favourable label, else 0.")
     if len(wrong := groups[(groups < 0) | (groups >= num_groups) | (groups != groups.long())]):
         raise InputError(
-            f"{name}.groups holds {listing(wrong.unique())}, but num_groups={num_groups} allows the codes 0 to "
+            f"{name}.groups holds {quoted(wrong.unique())}, but num_groups={num_groups} allows the codes 0 to "
             f"{num_groups - 1}. Recode the groups or raise num_groups."
         )
 

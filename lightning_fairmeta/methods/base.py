@@ -7,14 +7,12 @@ from typing import Any, ClassVar
 from pytorch_lightning import Trainer
 from torch import Tensor, nn
 
-from lightning_fairmeta.data.dialect import Dialect
-from lightning_fairmeta.data.files.reading import TableLike
+from lightning_fairmeta.auditing.task_identity import AdaptedTask, tasks_in
 from lightning_fairmeta.data.loaders import TrainingLoader
 from lightning_fairmeta.deploy.blueprint import Blueprint
 from lightning_fairmeta.deploy.model import AdaptedModel
 from lightning_fairmeta.deploy.rows import NewTask
-from lightning_fairmeta.deploy.tasks import OwnTask, tasks_in
-from lightning_fairmeta.errors import DivergedError, InputError, check_amounts, listing, notify
+from lightning_fairmeta.errors import DivergedError, InputError, check_amounts, quoted, warn
 from lightning_fairmeta.functional.episodes import (
     Episodes,
     Rows,
@@ -27,6 +25,8 @@ from lightning_fairmeta.methods.evaluated import EvaluatedModule
 from lightning_fairmeta.methods.outer_loop import seeded_step
 from lightning_fairmeta.methods.progress import Progress
 from lightning_fairmeta.namespaces import LightningModule
+from lightning_fairmeta.tables.dialect import Dialect
+from lightning_fairmeta.tables.reading import TableLike
 
 
 class MetaLearner(EvaluatedModule):
@@ -83,7 +83,7 @@ class MetaLearner(EvaluatedModule):
             for split in self._held_out_from:
                 self._seen.add(split, data._table.hashes(data._tasks(split)))
             if seen := self._seen.among(data._table.hashes(data._tasks("val")), ["train"]):
-                notify(f"The model trained on the validation tasks {listing(seen)}, so their figures flatter it.")
+                warn(f"The model trained on the validation tasks {quoted(seen)}, so their figures flatter it.")
 
     def on_train_start(self) -> None:
         loader = self.trainer.train_dataloader
@@ -144,7 +144,7 @@ class MetaLearner(EvaluatedModule):
             raise InputError(NOT_FITTED)
         task = NewTask.read(self._known_schema, rows, unlabelled, Dialect(**dialect))
         for remark in task.shortcomings(self._uses_unlabelled):
-            notify(remark)
+            warn(remark)
         named = tasks_in(task.unread, self._seen.columns)
         self._check_new(named)
         support, others = (Rows(*(part.to(self.device) for part in own)) for own in (task.support, task.unlabelled))
@@ -153,7 +153,7 @@ class MetaLearner(EvaluatedModule):
         if not all(tensor.isfinite().all() for tensor in network.parameters()):
             raise DivergedError("Adapting gave weights that are not finite. Look for extreme values in the rows.")
         used = task.fingerprints(self._uses_unlabelled)
-        own_task = OwnTask(self._seen.columns, sorted(named))
+        own_task = AdaptedTask(self._seen.columns, sorted(named))
         site = AdaptedModel(network.cpu(), self._blueprint(), self._known_schema, used, own_task)
         self._check_adapted(site, task)
         return site
@@ -161,13 +161,13 @@ class MetaLearner(EvaluatedModule):
     def _check_new(self, named: dict[str, Any]) -> None:
         """Warn where the rows name several tasks, or one that shaped the model."""
         if len(named) > 1:
-            notify(
-                f"The rows are of {len(named):,} tasks: {listing(named.values(), 3)}. They get one model, and a small "
+            warn(
+                f"The rows are of {len(named):,} tasks: {quoted(named.values(), 3)}. They get one model, and a small "
                 "gap over them all can hide each task's own. Give one task's rows."
             )
         if seen := self._seen.among(named, self._held_out_from):
-            notify(
-                f"The model learned from {listing(seen, 3)}, so evaluating it on those rows of the training table "
+            warn(
+                f"The model learned from {quoted(seen, 3)}, so evaluating it on those rows of the training table "
                 "flatters it. Evaluate on rows collected since, or try it on one of the test tasks."
             )
 

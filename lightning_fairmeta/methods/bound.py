@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_fairmeta.data.schema import Schema
-from lightning_fairmeta.errors import InputError, check_counts, listing, notify
+from lightning_fairmeta.auditing.task_identity import SeenTasks
+from lightning_fairmeta.errors import InputError, check_counts, quoted, warn
 from lightning_fairmeta.functional.episodes import (
     Episodes,
     Rows,
@@ -18,8 +18,8 @@ from lightning_fairmeta.functional.episodes import (
 )
 from lightning_fairmeta.functional.networks import build_mlp
 from lightning_fairmeta.methods import checkpoints, trainers
-from lightning_fairmeta.methods.seen_tasks import SeenTasks
 from lightning_fairmeta.namespaces import LightningModule
+from lightning_fairmeta.tables.schema import Schema
 
 NOT_FITTED = "The model has not been fitted. Call Trainer.fit, or load_from_checkpoint."
 
@@ -64,7 +64,7 @@ class BoundModule(LightningModule):
             return
         if data is not None and self._num_groups not in (None, data.num_groups):
             raise InputError(
-                f"num_groups={self._num_groups}, but the data holds {listing(data._schema.group_names)}. "
+                f"num_groups={self._num_groups}, but the data holds {quoted(data._schema.group_names)}. "
                 "Leave num_groups out."
             )
         self._bind(data._schema if data else self._schema_of_loader())
@@ -72,7 +72,7 @@ class BoundModule(LightningModule):
     def _say_once(self, message: str) -> None:
         if message not in self._said:
             self._said.add(message)
-            notify(message)
+            warn(message)
 
     def _keep_plain_settings(self, without: Sequence[str] = ()) -> None:
         """Reduce the saved hyper-parameters to what loads with ``weights_only=True``, less a preset's fixed ones."""

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from pytorch_lightning.plugins.io import TorchCheckpointIO
 
-from lightning_fairmeta.atomic import replacing
+from lightning_fairmeta.atomic import atomic_write
 
 
 class WholeCheckpointIO(TorchCheckpointIO):
@@ -27,5 +27,5 @@ class WholeCheckpointIO(TorchCheckpointIO):
         # torch would report a full disk as a fault of its archive.
         content = io.BytesIO()
         torch.save(checkpoint, content)
-        with replacing(Path(path).expanduser()) as file:
+        with atomic_write(Path(path).expanduser()) as file:
             file.write(content.getbuffer())

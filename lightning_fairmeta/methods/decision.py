@@ -11,8 +11,6 @@ from torch import Tensor, nn
 
 from lightning_fairmeta.backends.batched import BatchedNetwork
 from lightning_fairmeta.backends.choice import BackendName
-from lightning_fairmeta.data import limits
-from lightning_fairmeta.data.schema import Schema
 from lightning_fairmeta.deploy.blueprint import Blueprint
 from lightning_fairmeta.deploy.model import AdaptedModel
 from lightning_fairmeta.deploy.rows import NewTask
@@ -27,6 +25,8 @@ from lightning_fairmeta.methods.linear import fit_logistic
 from lightning_fairmeta.methods.task_pool import Balance
 from lightning_fairmeta.methods.task_prior import Observed, TaskPrior
 from lightning_fairmeta.methods.weight_average import WeightAverage
+from lightning_fairmeta.tables import limits
+from lightning_fairmeta.tables.schema import Schema
 
 _STEPS_BETWEEN_CHECKS = 50
 # Bounds on the sample of whole tasks that is held in memory to tune on.

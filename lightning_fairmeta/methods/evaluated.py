@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from lightning_fairmeta.data.loaders import EvaluationLoader
-from lightning_fairmeta.errors import DivergedError, InputError, listing, notify
+from lightning_fairmeta.errors import DivergedError, InputError, quoted, warn
 from lightning_fairmeta.functional.episodes import (
     Episodes,
     Rows,
@@ -49,7 +49,7 @@ class EvaluatedModule(BoundModule):
     def _check_evaluation(self, split: str, shaping: Sequence[str]) -> None:
         """Refuse an evaluation whose figures would mislead."""
         if not self._fitted:
-            notify("The model has not been fitted, so these figures are of its initial weights.")
+            warn("The model has not been fitted, so these figures are of its initial weights.")
         loaders = trainers.current_loader(self.trainer)
         for loader in loaders if isinstance(loaders, list | tuple) else [loaders]:
             if not isinstance(loader, EvaluationLoader):
@@ -58,12 +58,12 @@ class EvaluatedModule(BoundModule):
                 raise InputError("This loader encodes rows unlike the model. Give the Trainer the DataModule itself.")
             if not self._seen.knows_columns(loader.table.task_columns_hash):
                 self._say_once(
-                    f"The model's tasks were of other columns than {listing(loader.table.roles.task)}. If it learned "
+                    f"The model's tasks were of other columns than {quoted(loader.table.roles.task)}. If it learned "
                     "from these rows, their figures flatter it. Give the same task= as in training."
                 )
             if seen := self._seen.among(loader.table.hashes(loader.tasks), shaping):
                 raise InputError(
-                    f"The model learned from the {split} tasks {listing(seen)}, so its figures there would flatter it. "
+                    f"The model learned from the {split} tasks {quoted(seen)}, so its figures there would flatter it. "
                     f"Use the split and seed of its training, or name unseen tasks in {split}_tasks."
                 )
 
@@ -135,7 +135,7 @@ class EvaluatedModule(BoundModule):
                 del self._task_figures[prefix]
             elif figures["constant"] >= MOSTLY and (keys := trainers.monitored(self.trainer) & _FLATTERED_BY_CONSTANTS):
                 self._say_once(
-                    f"The model gives nearly all rows one decision, which {listing(sorted(keys))} rewards. "
+                    f"The model gives nearly all rows one decision, which {quoted(sorted(keys))} rewards. "
                     "Monitor 'val/guarded_gap' instead, which is then 1."
                 )
             for name, value in figures.items():

@@ -11,7 +11,6 @@ from torch.nn.functional import one_hot
 
 from lightning_fairmeta.backends.base import trainable
 from lightning_fairmeta.backends.batched import BatchedNetwork
-from lightning_fairmeta.data.schema import Schema
 from lightning_fairmeta.errors import InputError, check_amounts
 from lightning_fairmeta.functional.episodes import (
     Episodes,
@@ -28,6 +27,7 @@ from lightning_fairmeta.methods import trainers
 from lightning_fairmeta.methods.base import MetaLearner
 from lightning_fairmeta.methods.linear import fit_logistic
 from lightning_fairmeta.methods.outer_loop import FlatAdam, OuterStep
+from lightning_fairmeta.tables.schema import Schema
 
 
 class LAFTR(MetaLearner):

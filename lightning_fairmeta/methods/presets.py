@@ -7,7 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from lightning_fairmeta.errors import InputError, check_choice
-from lightning_fairmeta.functional.constraints import Shortfall
+from lightning_fairmeta.functional.constraints import LowGroupScore
 from lightning_fairmeta.functional.inner_loop import InnerLoop
 from lightning_fairmeta.functional.measures import cell_counts
 from lightning_fairmeta.methods import trainers
@@ -73,13 +73,13 @@ class FMAML(FairMAML):
         self._keep_plain_settings(without=["tolerance", "score"])
         self._criterion, self._group = criterion, group
 
-    def _constraint(self) -> Shortfall:
+    def _constraint(self) -> LowGroupScore:
         count = self._known_schema.num_groups
         if self._group is None:
             self._group = self._disadvantaged()
         if not 0 <= self._group < count:
             raise InputError(f"group={self._group} is none of the codes 0 to {count - 1}.")
-        return Shortfall(0.0, "probability", count, int(self._group), self._criterion == "equal_opportunity")
+        return LowGroupScore(0.0, "probability", count, int(self._group), self._criterion == "equal_opportunity")
 
     def _disadvantaged(self) -> int:
         if data := trainers.episodic_data(self.trainer):

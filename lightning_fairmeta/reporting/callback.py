@@ -5,12 +5,12 @@ from typing import Any
 
 from pytorch_lightning import LightningModule, Trainer
 
-from lightning_fairmeta.atomic import replacing
-from lightning_fairmeta.deploy.spreadsheet import as_csv
+from lightning_fairmeta.atomic import atomic_write
 from lightning_fairmeta.errors import InputError
 from lightning_fairmeta.methods.base import MetaLearner
 from lightning_fairmeta.namespaces import Callback
 from lightning_fairmeta.reporting import plots, tracking
+from lightning_fairmeta.tables.spreadsheet import as_csv
 
 
 class FairnessReport(Callback):
@@ -62,5 +62,5 @@ class FairnessReport(Callback):
         if not loggers:
             contents = {"tasks.csv": as_csv(tasks.reset_index())} | {f"{key}.png": png for key, png in pictures.items()}
             for ending, content in contents.items():
-                with replacing(folder / f"{split}-{ending}") as file:
+                with atomic_write(folder / f"{split}-{ending}") as file:
                     file.write(content)

@@ -28,9 +28,9 @@ _MOST_TASKS = 30
 def _figure(columns: int, height: float = 3.8) -> tuple[Figure, list[Axes]]:
     figure = Figure(figsize=(10, height), layout="constrained")
     axes = list(figure.subplots(1, columns, squeeze=False)[0])
-    for own in axes:
-        own.spines[["top", "right"]].set_visible(False)
-        own.grid(alpha=0.25)
+    for panel in axes:
+        panel.spines[["top", "right"]].set_visible(False)
+        panel.grid(alpha=0.25)
     return figure, axes
 
 
@@ -56,35 +56,39 @@ def _short(name: object) -> str:
 def accuracy_against_gap(results: pd.DataFrame, methods: Sequence[str]) -> Figure:
     """Plot each method with its intervals."""
     figure, axes = _figure(2)
-    for own, measure in zip(axes, ("accuracy", "balanced_accuracy"), strict=True):
+    for panel, measure in zip(axes, ("accuracy", "balanced_accuracy"), strict=True):
         for method, rows in results.groupby("method", sort=False):
-            bars = {"xerr": _bars(rows, "true_gap"), "yerr": _bars(rows, measure), "elinewidth": 0.7}
-            own.errorbar(rows["true_gap"], rows[measure], linestyle="", markersize=8, **bars | _style(method, methods))  # type: ignore[arg-type]
-        own.set(xlabel=_LABELS["true_gap"], ylabel=_LABELS[measure])
+            bars = {"xerr": _bars(rows, "true_gap"), "yerr": _bars(rows, measure), "elinewidth": 0.7, "markersize": 8}
+            panel.errorbar(rows["true_gap"], rows[measure], linestyle="", **bars | _style(method, methods))  # type: ignore[arg-type]
+        panel.set(xlabel=_LABELS["true_gap"], ylabel=_LABELS[measure])
     return _legend(figure)
 
 
 def against_shots(results: pd.DataFrame, methods: Sequence[str]) -> Figure:
     """Plot Disc and Cons against the number of shots, as the paper's Figure 2 does."""
     figure, axes = _figure(2)
-    for own, measure in zip(axes, ("disc", "cons"), strict=True):
+    for panel, measure in zip(axes, ("disc", "cons"), strict=True):
         for method, rows in results.sort_values("shots", kind="stable").groupby("method", sort=False):
-            own.errorbar(rows["shots"], rows[measure], _bars(rows, measure), elinewidth=0.7, **_style(method, methods))  # type: ignore[arg-type]
-        own.set(xlabel="Shots (half of the labelled rows)", ylabel=_LABELS[measure], xticks=results["shots"].unique())
+            panel.errorbar(
+                rows["shots"], rows[measure], _bars(rows, measure), elinewidth=0.7, **_style(method, methods)
+            )  # type: ignore[arg-type]
+        panel.set(xlabel="Shots (half of the labelled rows)", ylabel=_LABELS[measure], xticks=results["shots"].unique())
     return _legend(figure)
 
 
 def weight_sweep(sweep: pd.DataFrame, methods: Sequence[str]) -> Figure:
     """Plot loss against fairness on the validation tasks as the fixed weight grows, as the paper's Figure 3 does."""
     figure, axes = _figure(2)
-    for own, measure in zip(axes, ("dbc", "disc"), strict=True):
+    for panel, measure in zip(axes, ("dbc", "disc"), strict=True):
         for method, rows in sweep.groupby("method", sort=False):
             means = rows.groupby("weight")[[measure, "loss"]].mean()
-            own.plot(means[measure], means["loss"], **_style(method, methods))  # type: ignore[arg-type]
-            own.annotate(f"{means.index[-1]:g}", tuple(means.iloc[-1]), (4, 4), textcoords="offset points", fontsize=8)
-        own.set(xlabel=_LABELS[measure], ylabel=_LABELS["loss"], yscale="log")
-        own.yaxis.set_major_formatter("{x:g}")
-        own.yaxis.set_minor_formatter("{x:g}")
+            panel.plot(means[measure], means["loss"], **_style(method, methods))  # type: ignore[arg-type]
+            panel.annotate(
+                f"{means.index[-1]:g}", tuple(means.iloc[-1]), (4, 4), textcoords="offset points", fontsize=8
+            )
+        panel.set(xlabel=_LABELS[measure], ylabel=_LABELS["loss"], yscale="log")
+        panel.yaxis.set_major_formatter("{x:g}")
+        panel.yaxis.set_minor_formatter("{x:g}")
     return _legend(figure)
 
 

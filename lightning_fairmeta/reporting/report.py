@@ -6,9 +6,9 @@ from typing import Any
 import jinja2
 import pandas as pd
 
-from lightning_fairmeta.data.dialect import how_written
 from lightning_fairmeta.data.module import EpisodicDataModule
 from lightning_fairmeta.reporting import plots
+from lightning_fairmeta.tables.dialect import how_written
 
 
 def _figure(value: float) -> str:

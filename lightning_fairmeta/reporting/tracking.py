@@ -89,7 +89,7 @@ def build_workspace(entity: str, project: str) -> Any:
         reports.WeavePanelSummaryTable(table_name=TASKS),
         *(reports.MediaBrowser(media_keys=[key]) for key in PICTURES),
     ]
-    panels = [workspaces.Section(name=name, panels=own, is_open=True) for name, own in sections.items()]
+    panels = [workspaces.Section(name=name, panels=contents, is_open=True) for name, contents in sections.items()]
     return workspaces.Workspace(entity=entity, project=project, name="Fairness", sections=panels)
 
 

@@ -7,9 +7,9 @@ import torch
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
 from lightning_fairmeta.data import store
-from lightning_fairmeta.data.encoding import Encoder
-from lightning_fairmeta.data.kinds import detect_kind
-from lightning_fairmeta.data.labels import Labels
+from lightning_fairmeta.tables.encoding import Encoder
+from lightning_fairmeta.tables.kinds import detect_kind
+from lightning_fairmeta.tables.labels import Labels
 from tests.helpers import datamodule, sites
 
 

@@ -8,9 +8,9 @@ import pandas as pd
 import pytest
 
 from lightning_fairmeta import PDFM, DecisionPDFM
-from lightning_fairmeta.data import limits
-from lightning_fairmeta.data.kinds import as_numbers, detect_kind
 from lightning_fairmeta.errors import InputError
+from lightning_fairmeta.tables import limits
+from lightning_fairmeta.tables.kinds import as_numbers, detect_kind
 from tests.helpers import datamodule, sites, trainer
 from tests.tables.test_forms import ROWS, TABLE, typed_rows, workbook
 from tests.tables.writing import assert_reads_as, cells, grouped, outcome, write

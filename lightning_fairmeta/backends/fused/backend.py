@@ -93,10 +93,10 @@ class FusedBackend:
 
         work = tasks * rows * self._size * (settings.steps * settings.primal_steps + 1)
         threads = max(1, min(torch.get_num_threads(), tasks, work // _WORK_FOR_A_THREAD))
-        own, *others = pairwise(tasks * thread // threads for thread in range(threads + 1))
+        first, *others = pairwise(tasks * thread // threads for thread in range(threads + 1))
         with self._one_blas_thread(query.mask.shape[1] * self._largest):
             waiting = [self._pool.submit(run_tasks, *share, *arguments) for share in others]
-            run_tasks(*own, *arguments)
+            run_tasks(*first, *arguments)
             for future in waiting:
                 future.result()
         return results, logits

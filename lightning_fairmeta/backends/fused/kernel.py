@@ -186,10 +186,18 @@ def _backpropagate(
     """Carry the logits' deltas down to the first layer, and add ``rate`` times the gradient to ``target``."""
     for layer in range(len(layout.rectified) - 1, 0, -1):
         _gate(layout, layer, rows, activations, deltas)
-        own = _block(layout, deltas, layer, rows)
-        _backward(layout, layer, rows, own, _matrix(layout, deep, layer), 0.0, _block(layout, deltas, layer - 1, rows))
+        layer_deltas = _block(layout, deltas, layer, rows)
+        _backward(
+            layout,
+            layer,
+            rows,
+            layer_deltas,
+            _matrix(layout, deep, layer),
+            0.0,
+            _block(layout, deltas, layer - 1, rows),
+        )
         inputs = _block(layout, activations, layer - 1, rows)
-        _move(layout, layer, rows, inputs, own, rate, _matrix(layout, target, layer))
+        _move(layout, layer, rows, inputs, layer_deltas, rate, _matrix(layout, target, layer))
     _gate(layout, 0, rows, activations, deltas)
 
 
@@ -253,22 +261,30 @@ def _step_back(
     _copy(first, _block(layout, changes, 0, rows))
     _gate(layout, 0, rows, activations, changes)
     for layer in range(1, last + 1):
-        own = _block(layout, changes, layer, rows)
-        _onward(layout, layer, rows, _block(layout, changes, layer - 1, rows), _matrix(layout, deep, layer), 0.0, own)
+        layer_changes = _block(layout, changes, layer, rows)
+        _onward(
+            layout,
+            layer,
+            rows,
+            _block(layout, changes, layer - 1, rows),
+            _matrix(layout, deep, layer),
+            0.0,
+            layer_changes,
+        )
         inputs = _block(layout, activations, layer - 1, rows)
-        _onward(layout, layer, rows, inputs, _matrix(layout, vector, layer), 1.0, own)
+        _onward(layout, layer, rows, inputs, _matrix(layout, vector, layer), 1.0, layer_changes)
         _gate(layout, layer, rows, activations, changes)
     logit_changes, top = _block(layout, changes, last, rows), _block(layout, delta_changes, last, rows)
     for row in range(rows):
         top[2 * row] = bends[row] * logit_changes[2 * row]
     for layer in range(last, 0, -1):
-        own, own_change = _block(layout, deltas, layer, rows), _block(layout, delta_changes, layer, rows)
+        layer_deltas, bent = _block(layout, deltas, layer, rows), _block(layout, delta_changes, layer, rows)
         below, part = _block(layout, delta_changes, layer - 1, rows), _matrix(layout, vector, layer)
-        _backward(layout, layer, rows, own_change, _matrix(layout, deep, layer), 0.0, below)
-        _backward(layout, layer, rows, own, part, 1.0, below)
+        _backward(layout, layer, rows, bent, _matrix(layout, deep, layer), 0.0, below)
+        _backward(layout, layer, rows, layer_deltas, part, 1.0, below)
         _gate(layout, layer - 1, rows, activations, delta_changes)
-        _move(layout, layer, rows, _block(layout, activations, layer - 1, rows), own_change, -lr, part)
-        _move(layout, layer, rows, _block(layout, changes, layer - 1, rows), own, -lr, part)
+        _move(layout, layer, rows, _block(layout, activations, layer - 1, rows), bent, -lr, part)
+        _move(layout, layer, rows, _block(layout, changes, layer - 1, rows), layer_deltas, -lr, part)
 
 
 @_giving
@@ -299,8 +315,8 @@ def _load(layout: Layout, cells: Array, centred: bool, batch: Batch, number: int
             inside += task.weights[row, k]
         task.active[k] = inside > 0 and not (centred and inside == rows)
         for row in range(rows):
-            own = task.weights[row, k]
-            task.weights[row, k] = (own - inside / rows) / rows if centred else -own / max(inside, 1.0)
+            member = task.weights[row, k]
+            task.weights[row, k] = (member - inside / rows) / rows if centred else -member / max(inside, 1.0)
     return _Task(rows, task.inputs, task.targets, task.weights, task.active)
 
 
@@ -365,8 +381,8 @@ def run_tasks(
             gemm(
                 _FLIP_RIGHT, (rows, rows, width), 1.0, task.inputs, task.inputs, 0.0, gram, (width, width, max(rows, 1))
             )
-        own_mean, own_sum = _block(layout, first_mean, 0, rows), _block(layout, delta_sum, 0, rows)
-        _clear(own_sum)
+        mean_output, summed_deltas = _block(layout, first_mean, 0, rows), _block(layout, delta_sum, 0, rows)
+        _clear(summed_deltas)
 
         for step in range(total_steps):
             slot = step % kept
@@ -378,23 +394,23 @@ def run_tasks(
             _copy(deep, history[slot])
             _backpropagate(layout, rows, activations[slot], deltas[slot], history[slot], -lr, deep)
             _move_first(layout, task, gram, deltas[slot], -lr, spare, first)
-            _add(_block(layout, deltas[slot], 0, rows), own_sum)
+            _add(_block(layout, deltas[slot], 0, rows), summed_deltas)
 
             done, partial = divmod(step + 1, settings.primal_steps)
             # The meta-gradient does not depend on the last dual step.
             if settings.dual_lr and not partial and (done < settings.steps or not settings.order):
                 if done == 1:
-                    _copy(first, own_mean)
+                    _copy(first, mean_output)
                     _copy(deep, deep_mean)
                 else:
-                    _blend(first, 1.0 / done, own_mean)
+                    _blend(first, 1.0 / done, mean_output)
                     _blend(deep, 1.0 / done, deep_mean)
-                _forward(layout, rows, own_mean, deep_mean, trial)
+                _forward(layout, rows, mean_output, deep_mean, trial)
                 _judge(settings, task, _block(layout, trial, last, rows), violations, slopes)
                 for k in range(count):
                     raised = multipliers[k] + settings.dual_lr * violations[k]
                     multipliers[k] = 0.0 if raised < 0 else raised
-        _move(layout, 0, rows, task.inputs, own_sum, -lr, weights)
+        _move(layout, 0, rows, task.inputs, summed_deltas, -lr, weights)
         if not settings.order:
             _copy(weights, result[:size])
             _copy(multipliers, result[size : size + count])
@@ -422,10 +438,10 @@ def run_tasks(
 
         if settings.order == 2:
             _onward(layout, 0, rows, task.inputs, result, 0.0, first_change)
-            _clear(own_sum)
+            _clear(summed_deltas)
             for step in range(total_steps - 1, -1, -1):
                 stored = (activations[step], deltas[step], history[step], bends[step])
                 _step_back(layout, rows, stored, lr, first_change, vector, changes, delta_changes)
                 _move_first(layout, task, gram, delta_changes, -lr, spare, first_change)
-                _add(_block(layout, delta_changes, 0, rows), own_sum)
-            _move(layout, 0, rows, task.inputs, own_sum, -lr, result)
+                _add(_block(layout, delta_changes, 0, rows), summed_deltas)
+            _move(layout, 0, rows, task.inputs, summed_deltas, -lr, result)

@@ -9,10 +9,10 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
-from lightning_fairmeta.data.dialect import Dialect
-from lightning_fairmeta.data.files.grid import HEAD, Grid, Record, find_header
-from lightning_fairmeta.data.values import normalise
-from lightning_fairmeta.errors import InputError, listing
+from lightning_fairmeta.errors import InputError, quoted
+from lightning_fairmeta.tables.dialect import Dialect
+from lightning_fairmeta.tables.grid import HEAD, Grid, Record, find_header
+from lightning_fairmeta.tables.values import normalise
 
 _MERGED = re.compile(rb'mergeCell ref="([A-Z0-9:]+)"')
 _BARE_FORMULA = re.compile(rb'<c r="(\w+)"(?![^>]*t="str")[^>]*><f[^<]*(?:</f>)?(?:<v ?/>|<v></v>)?</c>')
@@ -52,7 +52,7 @@ def _unmerged(records: Iterator[Record], ranges: list[tuple[int, int, int, int]]
         starts[top].append((left - 1, bottom))
     running: dict[int, tuple[Any, int]] = {}
     for line, cells in records:
-        running = {place: own for place, own in running.items() if line <= own[1]}
+        running = {place: merged for place, merged in running.items() if line <= merged[1]}
         for place, (value, _) in running.items():
             cells += [""] * (place + 1 - len(cells))
             cells[place] = value
@@ -73,9 +73,11 @@ def open_workbook(path: Path, dialect: Dialect, wanted: Collection[str]) -> Iter
         if dialect.sheet is None:
             sheets = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
         elif not (sheets := [sheet for sheet in book.worksheets if normalise(sheet.title) == normalise(dialect.sheet)]):
-            raise InputError(f"{path.name} has no sheet={dialect.sheet!r}. Its sheets are {listing(book.sheetnames)}.")
+            raise InputError(f"{path.name} has no sheet={dialect.sheet!r}. Its sheets are {quoted(book.sheetnames)}.")
         heads = {sheet: list(itertools.islice(_records(sheet), HEAD + (dialect.header_row or 0))) for sheet in sheets}
-        headers = {sheet: own for sheet in sheets if (own := find_header(heads[sheet], wanted, dialect.header_row))}
+        headers = {
+            sheet: header for sheet in sheets if (header := find_header(heads[sheet], wanted, dialect.header_row))
+        }
         if not headers:
             yield None
             return
@@ -85,7 +87,7 @@ def open_workbook(path: Path, dialect: Dialect, wanted: Collection[str]) -> Iter
         sheet, *rivals = [sheet for sheet, header in headers.items() if header.matches >= enough]
         if rivals:
             raise InputError(
-                f"The table in {path.name} may be on the sheets {listing(own.title for own in [sheet, *rivals])}. "
+                f"The table in {path.name} may be on the sheets {quoted(found.title for found in [sheet, *rivals])}. "
                 "Name one with sheet=, or join them."
             )
         records = _unmerged(_records(sheet, headers[sheet].line), _merged_ranges(sheet, path.name))

@@ -16,9 +16,9 @@ from zipfile import ZipFile
 
 import chardet
 
-from lightning_fairmeta.data.dialect import Dialect
-from lightning_fairmeta.data.files.grid import HEAD, Grid, Header, Record, find_header
-from lightning_fairmeta.errors import InputError, listing, notify
+from lightning_fairmeta.errors import InputError, quoted, warn
+from lightning_fairmeta.tables.dialect import Dialect
+from lightning_fairmeta.tables.grid import HEAD, Grid, Header, Record, find_header
 
 # One Windows code page cannot be told from another by a table's few names, so the others need encoding=.
 _WINDOWS = "cp1252"
@@ -32,7 +32,7 @@ def _open_zip(path: Path) -> IO[bytes]:
     with ZipFile(path) as archive:
         files = [name for name in archive.namelist() if name[-1] != "/" and PurePosixPath(name).name[0] != "."]
         if len(files) != 1:
-            raise InputError(f"{path.name} holds {listing(files) or 'no file'}. Unpack it, and give the one table.")
+            raise InputError(f"{path.name} holds {quoted(files) or 'no file'}. Unpack it, and give the one table.")
         return archive.open(files[0])
 
 
@@ -55,8 +55,8 @@ def _encoding(path: Path) -> str:
         )
     if encoding == _WINDOWS:
         words = dict.fromkeys(re.findall(r"\w{0,20}[^\0-\x7f]\w{0,20}", sample.decode(encoding, "replace")))
-        notify(
-            f"{path.name} is not in UTF-8. Read as Windows-1252, it holds {listing(list(words)[:3])}. "
+        warn(
+            f"{path.name} is not in UTF-8. Read as Windows-1252, it holds {quoted(list(words)[:3])}. "
             f"Give encoding={_WINDOWS!r} to confirm that, or another such as 'cp1250'."
         )
     return encoding
@@ -85,7 +85,7 @@ def _layout(head: list[str], dialect: Dialect, wanted: Collection[str]) -> tuple
     candidates = []
     for separator in dialect.separator or (declared[1] if declared else _SEPARATORS):
         records = list(_records(head, separator))[bool(declared) :]
-        header, widths = find_header(records, wanted, dialect.header_row), Counter(len(own) for _, own in records)
+        header, widths = find_header(records, wanted, dialect.header_row), Counter(len(cells) for _, cells in records)
         width = len(header.cells) if header else 0
         candidates.append(((header.matches if header else 0, widths[width] * (width > 1), width), separator, header))
     _, separator, header = max(candidates, key=lambda candidate: candidate[0])
@@ -108,8 +108,8 @@ def open_text(path: Path, dialect: Dialect, wanted: Collection[str]) -> Iterator
             first = list(itertools.islice(records, 5))
             # R numbers the rows, and writes no header for those numbers.
             if first and all(
-                own[:1] == [str(row)] and len(own) == len(header.cells) + 1 and own[-1]
-                for row, (_, own) in enumerate(first, 1)
+                cells[:1] == [str(row)] and len(cells) == len(header.cells) + 1 and cells[-1]
+                for row, (_, cells) in enumerate(first, 1)
             ):
                 header = header._replace(cells=["", *header.cells])
             yield Grid(

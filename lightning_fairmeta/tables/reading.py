@@ -13,20 +13,20 @@ from zipfile import BadZipFile
 
 import pandas as pd
 
-from lightning_fairmeta.data import limits
-from lightning_fairmeta.data.dates import shown_order
-from lightning_fairmeta.data.dialect import Dialect, Wanted, facts_of, with_facts
-from lightning_fairmeta.data.files.text import open_text
-from lightning_fairmeta.data.files.workbooks import open_workbook
-from lightning_fairmeta.data.numerals import usual_decimal
-from lightning_fairmeta.data.values import normalise
-from lightning_fairmeta.errors import InputError, listing, notify
+from lightning_fairmeta.errors import InputError, quoted, warn
+from lightning_fairmeta.tables import limits
+from lightning_fairmeta.tables.dates import shown_order
+from lightning_fairmeta.tables.dialect import Dialect, ExpectedColumns, facts_of, with_facts
+from lightning_fairmeta.tables.numerals import usual_decimal
+from lightning_fairmeta.tables.text import open_text
+from lightning_fairmeta.tables.values import normalise
+from lightning_fairmeta.tables.workbooks import open_workbook
 
 TableLike: TypeAlias = str | PathLike[str] | pd.DataFrame
 _DAMAGE = (OSError, ValueError, EOFError, KeyError, BadZipFile, ParseError, zlib.error, lzma.LZMAError)
 
 
-def read_table(table: TableLike, dialect: Dialect, wanted: Wanted) -> pd.DataFrame:
+def read_table(table: TableLike, dialect: Dialect, wanted: ExpectedColumns) -> pd.DataFrame:
     """Give a DataFrame's or a file's cells. A text file's stay text, so that ``007`` is not 7."""
     if isinstance(table, pd.DataFrame):
         return next(_checked(iter([table]), dialect, wanted))
@@ -37,7 +37,7 @@ def read_table(table: TableLike, dialect: Dialect, wanted: Wanted) -> pd.DataFra
 
 
 def read_in_parts(
-    path: str | PathLike[str], dialect: Dialect, wanted: Wanted, rows: int | None
+    path: str | PathLike[str], dialect: Dialect, wanted: ExpectedColumns, rows: int | None
 ) -> Iterator[pd.DataFrame]:
     """Read a file some rows at a time, or, with None, in parts of whatever size suits its format."""
     path = Path(path).expanduser()
@@ -58,20 +58,20 @@ def read_in_parts(
         raise InputError(f"Could not read {path.name} as a table: {str(error).strip()}") from error
 
 
-def _checked(parts: Iterator[pd.DataFrame], dialect: Dialect, wanted: Wanted) -> Iterator[pd.DataFrame]:
+def _checked(parts: Iterator[pd.DataFrame], dialect: Dialect, wanted: ExpectedColumns) -> Iterator[pd.DataFrame]:
     """Check the columns, and tell every part what the earlier ones showed of the table's numbers and dates."""
     first = next(parts)
     limits.check_limit(first.shape[1], limits.COLUMNS, "columns", "Keep those that describe a row best.")
     keys = list(map(normalise, first.columns))
     counts = Counter(keys)
     if repeated := [header for header, key in zip(first.columns, keys, strict=True) if counts[key] > 1]:
-        raise InputError(f"The table has more than one column named {listing(repeated)}. Rename them.")
+        raise InputError(f"The table has more than one column named {quoted(repeated)}. Rename them.")
     usual = facts_of(first).get("usual_decimal")
     if usual is None and dialect.decimal is None:
         usual = usual_decimal(first.loc[:, list(map(wanted.is_number, keys))])
     orders = {key: facts_of(first).get("orders", {}).get(key) for key in keys if key in wanted.dates}
     for part in itertools.chain([first], parts):
-        orders |= {key: shown_order(part.iloc[:, keys.index(key)]) for key, own in orders.items() if own is None}
+        orders |= {key: shown_order(part.iloc[:, keys.index(key)]) for key, order in orders.items() if order is None}
         yield with_facts(
             part, decimal=dialect.decimal, day_first=dialect.day_first, usual_decimal=usual, orders=orders or None
         )
@@ -100,8 +100,8 @@ def _grid_parts(path: Path, dialect: Dialect, wanted: Collection[str], rows: int
             where = "" if dialect.header_row is None else f" at header_row={dialect.header_row}"
             raise InputError(f"{path.name} is empty{where}.")
         if grid.header.title and dialect.header_row is None:
-            notify(
+            warn(
                 f"The header of {path.name} is in line {grid.header.line}, and the text above it is left out: "
-                f"{listing(grid.header.title, 2)}. Give header_row={grid.header.line} to confirm that."
+                f"{quoted(grid.header.title, 2)}. Give header_row={grid.header.line} to confirm that."
             )
         yield from grid.parts(rows)

@@ -1,5 +1,6 @@
 """When two cells hold the same value, and when a cell holds none."""
 
+import hashlib
 import re
 import unicodedata
 from collections.abc import Collection, Iterable, Sequence
@@ -9,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from lightning_fairmeta.errors import InputError, listing
+from lightning_fairmeta.errors import InputError, quoted
 
 MISSING = frozenset(
     {"", "?", "-", "--", ".", "..", "na", "n/a", "n.a.", "nan", "-nan", "null", "#n/a", "#na", "<na>", "nat", "\\n"}
@@ -17,6 +18,8 @@ MISSING = frozenset(
 )
 MAYBE_MISSING = frozenset({"none", "nil", "missing", "unknown", "not available", "not applicable"})
 """Missing among numbers and dates, but values of their own among words."""
+NO_TASK = MISSING - {"na"}
+"""Missing in a task column, where NA is also Namibia, North America and any number of sites."""
 _WHOLE_WITH_DECIMALS = re.compile(r"(-?\d+)(\.0*|,00?)")
 # Dashes and apostrophes as a word processor sets them, and characters that cannot be seen.
 _TYPOGRAPHY = str.maketrans("\u2010\u2013\u2014\u2212\u2018\u2019", "----''", "\0\u00ad\u200b\u200e\u200f\u2060\ufeff")
@@ -64,7 +67,7 @@ def as_list(value: Any) -> list[Any]:
     return list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
 
 
-class Coded(NamedTuple):
+class CodedColumn(NamedTuple):
     """A column as integer codes, -1 where missing, into its sorted normalised ``keys`` and their ``names``."""
 
     codes: np.ndarray
@@ -76,7 +79,7 @@ class Coded(NamedTuple):
         places = {key: place for place, key in enumerate(keys)}
         return np.array([*(places.get(key, unknown) for key in self.keys), -1])[self.codes]
 
-    def spelled_as(self, keys: Sequence[str]) -> "Coded":
+    def spelled_as(self, keys: Sequence[str]) -> "CodedColumn":
         """Let True stand for yes or 1, and False likewise, where the known keys are no more than two."""
         if len(set(keys) - {""}) > 2:
             return self
@@ -87,10 +90,10 @@ class Coded(NamedTuple):
         known = set(keys)
         return [name for key, name in zip(self.keys, self.names, strict=True) if key not in known]
 
-    def select(self, rows: np.ndarray) -> "Coded":
+    def select(self, rows: np.ndarray) -> "CodedColumn":
         """Keep some rows, none of them missing, and only the values that they hold."""
         used, codes = np.unique(self.codes[rows], return_inverse=True)
-        return Coded(codes, [self.keys[code] for code in used], [self.names[code] for code in used])
+        return CodedColumn(codes, [self.keys[code] for code in used], [self.names[code] for code in used])
 
 
 def factorize(column: pd.Series) -> tuple[np.ndarray, pd.Index]:
@@ -108,16 +111,16 @@ def missing_beside(keys: Iterable[str]) -> frozenset[str]:
     return MISSING - {part for key in keys for part in key.split(_JOINT) if part}
 
 
-def code_column(column: pd.Series, missing: Collection[str] = MISSING) -> Coded:
+def code_column(column: pd.Series, missing: Collection[str] = MISSING) -> CodedColumn:
     """Code a column. Each value is named as it was first spelled."""
     codes, spellings = factorize(column)
     keys = [normalise(spelling) for spelling in spellings.tolist()]
     first = dict(zip(keys[::-1], spellings.tolist()[::-1], strict=True))
     kept = sorted(key for key in first if key not in missing or (key == "-" and "+" in first))
-    return Coded(Coded(codes, keys, []).recode(kept), kept, [plain(first[key]) for key in kept])
+    return CodedColumn(CodedColumn(codes, keys, []).recode(kept), kept, [plain(first[key]) for key in kept])
 
 
-def code_columns(table: pd.DataFrame, names: Sequence[Any], missing: Collection[str] = MISSING) -> Coded:
+def code_columns(table: pd.DataFrame, names: Sequence[Any], missing: Collection[str] = MISSING) -> CodedColumn:
     """Code the combinations of some columns that occur. A row that lacks one of them is missing."""
     joint = code_column(table[names[0]], missing)
     for name in names[1:]:
@@ -127,7 +130,7 @@ def code_columns(table: pd.DataFrame, names: Sequence[Any], missing: Collection[
         codes = np.full(len(table), -1)
         codes[present] = inverse
         pairs = [divmod(int(code), len(other.keys)) for code in used]
-        joint = Coded(
+        joint = CodedColumn(
             codes,
             [joint.keys[left] + _JOINT + other.keys[right] for left, right in pairs],
             [f"{joint.names[left]} / {other.names[right]}" for left, right in pairs],
@@ -140,6 +143,11 @@ def joint_key(name: Any) -> str:
     return _JOINT.join(normalise(part) for part in as_list(name))
 
 
+def digest(key: str) -> str:
+    """Give the hash by which a model remembers a name."""
+    return hashlib.sha256(key.encode()).hexdigest()[:16]
+
+
 def find_columns(table: pd.DataFrame, names: Sequence[Any], role: str) -> list[Any]:
     """Give the table's own headers for some names, whatever their letter case and spacing."""
     headers = {normalise(header): header for header in table.columns}
@@ -149,6 +157,6 @@ def find_columns(table: pd.DataFrame, names: Sequence[Any], role: str) -> list[A
         if "," in str(absent[0]):
             hint = """ Give several as a list, with quotes round a name that has punctuation: '[id,"Smoker?"]'."""
         raise InputError(
-            f"The table has no column {listing(absent)} for {role}.{hint} Its columns are {listing(table.columns, 30)}."
+            f"The table has no column {quoted(absent)} for {role}.{hint} Its columns are {quoted(table.columns, 30)}."
         )
     return [headers[normalise(name)] for name in names]

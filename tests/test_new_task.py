@@ -15,9 +15,8 @@ from fairlearn.metrics import demographic_parity_difference, equalized_odds_diff
 from torch import nn
 
 from lightning_fairmeta import PDFM, DecisionPDFM, EpisodicDataModule, Rows, load
+from lightning_fairmeta.auditing.independence import are_copies, fingerprint, overlaps
 from lightning_fairmeta.deploy import files
-from lightning_fairmeta.deploy.overlap import fingerprint, overlaps
-from lightning_fairmeta.deploy.repeats import are_copies
 from tests.helpers import assert_same_state, datamodule, sites, trainer
 
 NEW = sites((3000,), seed=5).assign(site="new").set_axis([f"person-{number}" for number in range(3000)])

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from lightning_fairmeta.data import limits
-from lightning_fairmeta.data.kinds import Kind, as_numbers
-from lightning_fairmeta.data.values import code_column, find_columns, missing_beside
-from lightning_fairmeta.errors import listing, notify
+from lightning_fairmeta.errors import quoted, warn
+from lightning_fairmeta.tables import limits
+from lightning_fairmeta.tables.kinds import Kind, as_numbers
+from lightning_fairmeta.tables.values import code_column, find_columns, missing_beside
 
 # Rarer values teach nothing, and storing them would put single rows' names and codes into every checkpoint.
 _LEAST_ROWS = 3
@@ -110,7 +110,7 @@ class CategoryColumn:
             return None
         unseen = coded.outside(self.keys) + [_MISSING_KEY] * bool((places[coded.codes < 0] < 0).any())
         return (
-            f"{self.name!r} holds {listing(unseen, 5)} in {(places < 0).sum():,} rows, unseen or rare "
+            f"{self.name!r} holds {quoted(unseen, 5)} in {(places < 0).sum():,} rows, unseen or rare "
             "in training; they count as none of its categories"
         )
 
@@ -138,9 +138,9 @@ class CompactRows:
         """Give some rows as the network takes them, and zeros for a negative position."""
         features = np.zeros((len(positions), self.width), dtype=np.float32)
         features[:, self.number_places] = self.numbers[positions]
-        for start, own in zip(self.starts, self.categories[positions].T, strict=True):
-            known = np.flatnonzero(own >= 0)
-            features[known, start + own[known]] = 1
+        for start, codes in zip(self.starts, self.categories[positions].T, strict=True):
+            known = np.flatnonzero(codes >= 0)
+            features[known, start + codes[known]] = 1
         features[positions < 0] = 0
         return features
 
@@ -178,7 +178,7 @@ class Encoder:
         ]
         if (said := list(filter(None, remarks))) and not quiet:
             more = f" So it is with {len(said) - _MOST_REMARKS:,} more columns." if len(said) > _MOST_REMARKS else ""
-            notify(f"Column {'. Column '.join(said[:_MOST_REMARKS])}.{more}")
+            warn(f"Column {'. Column '.join(said[:_MOST_REMARKS])}.{more}")
         places, starts = np.flatnonzero(numeric.repeat(widths)), widths.cumsum() - widths
         return CompactRows(numbers, places, categories, starts[~numeric], self.width)
 

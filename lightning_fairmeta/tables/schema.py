@@ -3,10 +3,10 @@
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
-from lightning_fairmeta.data.dialect import Wanted
-from lightning_fairmeta.data.encoding import Encoder
-from lightning_fairmeta.data.labels import Labels
-from lightning_fairmeta.data.values import normalise
+from lightning_fairmeta.tables.dialect import ExpectedColumns
+from lightning_fairmeta.tables.encoding import Encoder
+from lightning_fairmeta.tables.labels import Labels
+from lightning_fairmeta.tables.values import normalise
 
 
 @dataclass(frozen=True)
@@ -36,12 +36,12 @@ class Schema:
         return len(self.group_keys)
 
     @property
-    def wanted(self) -> Wanted:
+    def expected_columns(self) -> ExpectedColumns:
         """What to tell the reader of a new task's rows."""
         kinds = {normalise(column.name): column.kind for column in self.encoder.columns} if self.encoder else {}
         roles = map(normalise, [*([self.labels.column] if self.labels else []), *self.sensitive])
         dates = [name for name, kind in kinds.items() if kind == "date"]
-        return Wanted({*kinds, *roles}, lambda name: kinds.get(name) == "number", dates)
+        return ExpectedColumns({*kinds, *roles}, lambda name: kinds.get(name) == "number", dates)
 
     def to_plain(self) -> dict[str, Any]:
         """Give the schema in JSON's types."""

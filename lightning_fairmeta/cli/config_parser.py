@@ -9,7 +9,7 @@ from pytorch_lightning.cli import LightningArgumentParser
 from lightning_fairmeta.cli import spelling
 from lightning_fairmeta.cli.parser import fail
 from lightning_fairmeta.data.module import EpisodicDataModule
-from lightning_fairmeta.errors import notify
+from lightning_fairmeta.errors import warn
 
 _OF_A_FIT = ("model", "trainer", "seed_everything", "ckpt_path", "weights_only")
 _OF_LISTS = (
@@ -35,12 +35,12 @@ class Parser(LightningArgumentParser):
         fail(message)
 
 
-def notify_repeated(arguments: list[str]) -> None:
+def warn_repeated(arguments: list[str]) -> None:
     """Warn where a flag that takes several values is given once for each."""
     flags = [argument.partition("=")[0] for argument in arguments]
     for flag in _OF_LISTS:
         if flags.count(flag) > 1:
-            notify(f"Only the last {flag} counts. Give several values as one list, as in {flag} '[a,b]'.")
+            warn(f"Only the last {flag} counts. Give several values as one list, as in {flag} '[a,b]'.")
 
 
 def data_parser(command: str, description: str) -> Parser:
@@ -55,7 +55,7 @@ def data_parser(command: str, description: str) -> Parser:
 
 def parse_options(parser: Parser, arguments: list[str]) -> tuple[dict[str, Any], list[str]]:
     """Parse what follows the subcommand. Also name the settings of a fit that were given, and are left out."""
-    notify_repeated(arguments)
+    warn_repeated(arguments)
     options = parser.parse_args(arguments[1:]).as_dict()
     options.pop("config", None)
     return options, [name for name in _OF_A_FIT if options.pop(name, None) is not None]

@@ -11,7 +11,7 @@ from pytorch_lightning import LightningModule, Trainer
 from pytorch_lightning.cli import LightningCLI, SaveConfigCallback
 from pytorch_lightning.utilities.exceptions import MisconfigurationException
 
-from lightning_fairmeta.cli.configured import Parser, notify_repeated
+from lightning_fairmeta.cli.config_parser import Parser, warn_repeated
 from lightning_fairmeta.cli.printing import as_argument
 from lightning_fairmeta.cli.resuming import CommandStamp, only_checkpoint
 from lightning_fairmeta.data.module import EpisodicDataModule
@@ -114,7 +114,7 @@ class _TrainingCLI(LightningCLI):
 def run(arguments: list[str]) -> None:
     """Run the subcommand with which ``arguments`` begins."""
     warnings.filterwarnings("ignore", message="LightningCLI's args parameter")
-    notify_repeated(arguments)
+    warn_repeated(arguments)
     try:
         _TrainingCLI(arguments)
     except (MisconfigurationException, ValueError, RuntimeError) as error:

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from lightning_fairmeta.data.dialect import facts_of
-from lightning_fairmeta.data.values import normalise
-from lightning_fairmeta.errors import InputError, listing, notify
+from lightning_fairmeta.errors import InputError, quoted, warn
+from lightning_fairmeta.tables.dialect import facts_of
+from lightning_fairmeta.tables.values import normalise
 
 _UNIT = "[$€£¥₹%]?"
 NUMERAL = re.compile(
@@ -78,8 +78,8 @@ def usual_decimal(table: pd.DataFrame) -> str | None:
     if len(marks := set(shown.values())) != 1:
         return None
     if facts_of(table).get("separator") in marks:
-        notify(
-            f"Column {listing(shown, 3)} is read with decimal commas, though commas also part the cells. Give "
+        warn(
+            f"Column {quoted(shown, 3)} is read with decimal commas, though commas also part the cells. Give "
             "decimal=',' to confirm that. If it lists codes, name it in kinds= or drop=."
         )
     return marks.pop()
@@ -108,22 +108,20 @@ def _decimal(digits: pd.Series, valid: dict[str, np.ndarray], column: pd.Series)
     if "decimal" in facts:
         return facts["decimal"]
     usual = facts.get("usual_decimal")
-    if own := _shown_mark(valid):
-        if usual not in (None, own):
-            notify(f"Column {column.name!r} is read with the decimal mark {own!r}, though the others have {usual!r}.")
-        return own
+    if shown := _shown_mark(valid):
+        if usual not in (None, shown):
+            warn(f"Column {column.name!r} is read with the decimal mark {shown!r}, though the others have {usual!r}.")
+        return shown
     doubtful = digits[valid["."] & digits.str.contains("[.,]")].tolist()
     if not doubtful or _trusted_mark(facts):
         return usual or "."
     # Whoever writes decimal commas seldom puts commas between the cells.
     separator = facts.get("separator")
-    doubt = (
-        f"Column {column.name!r} holds {listing(doubtful[:2])}, where the mark may begin decimals or part thousands."
-    )
+    doubt = f"Column {column.name!r} holds {quoted(doubtful[:2])}, where the mark may begin decimals or part thousands."
     if not usual and separator != "," and "header_row" in facts:
         raise InputError(f"{doubt} Say which mark begins decimals with decimal='.' or decimal=','.")
     if separator != "," or any("," in text for text in doubtful):
-        notify(f"{doubt} A point is taken to begin decimals. Give decimal='.' to confirm that, or decimal=','.")
+        warn(f"{doubt} A point is taken to begin decimals. Give decimal='.' to confirm that, or decimal=','.")
     return "."
 
 
@@ -142,5 +140,5 @@ def parse_numbers(texts: pd.Series, column: pd.Series) -> np.ndarray:
     counted = valid & (numbers != 0) & ((units != "") | (units == "%").any())
     _, firsts = np.unique(units[counted], return_index=True)
     if len(firsts) > 1:
-        raise InputError(f"Column {column.name!r} mixes units: {listing(texts[counted].iloc[firsts])}. Keep to one.")
+        raise InputError(f"Column {column.name!r} mixes units: {quoted(texts[counted].iloc[firsts])}. Keep to one.")
     return np.where(units == "%", numbers / 100, numbers)

@@ -4,9 +4,9 @@ import re
 
 import pandas as pd
 
-from lightning_fairmeta.data.dialect import facts_of
-from lightning_fairmeta.data.values import normalise
-from lightning_fairmeta.errors import InputError, listing
+from lightning_fairmeta.errors import InputError, quoted
+from lightning_fairmeta.tables.dialect import facts_of
+from lightning_fairmeta.tables.values import normalise
 
 _MONTH = (
     r"(jan(uary)?|feb(ruary)?|mar(ch)?|apr(il)?|may|june?|july?|aug(ust)?|sep(t|tember)?|oct(ober)?|nov(ember)?"
@@ -55,7 +55,7 @@ def _day_first(texts: pd.Series, parts: pd.DataFrame, column: pd.Series) -> bool
             return order
     if (doubtful := (parts[0].astype(int) != parts[2].astype(int)) & (parts[1] != ".")).any():
         raise InputError(
-            f"Column {column.name!r} holds dates such as {listing(texts[doubtful][:2])}, which may begin with "
+            f"Column {column.name!r} holds dates such as {quoted(texts[doubtful][:2])}, which may begin with "
             "the day or with the month. Say which with day_first=True or day_first=False."
         )
     return True
@@ -66,7 +66,7 @@ def parse_dates(texts: pd.Series, column: pd.Series) -> pd.Series:
     texts = texts.str.strip().str.removesuffix(" UTC")
     iso = texts.str.fullmatch(_ISO).astype(bool)
     others = texts[~iso]
-    others = others.loc[[_READABLE_DATE.fullmatch(own) is not None for own in others]]
+    others = others.loc[[_READABLE_DATE.fullmatch(text) is not None for text in others]]
     parts = others.str.extract(_YEAR_LAST).dropna()
     year_last = others[parts.index]
     day_first = _day_first(year_last, parts, column)
@@ -74,8 +74,8 @@ def parse_dates(texts: pd.Series, column: pd.Series) -> pd.Series:
     fitting = year_last[parts[2 if day_first else 0].astype(int) <= 12].str.replace(". ", ".", regex=False)
     rest = others.drop(parts.index).str.replace(r"^(\d\d)\.(\d{4})$", r"\2-\1", regex=True)
     moments = [
-        pd.to_datetime(own, errors="coerce", utc=True, **how).dt.as_unit("us")
-        for own, how in (
+        pd.to_datetime(dates, errors="coerce", utc=True, **how).dt.as_unit("us")
+        for dates, how in (
             (texts[iso], {"format": "ISO8601"}),
             (fitting, {"format": "mixed", "dayfirst": day_first}),
             (rest, {"format": "mixed"}),

@@ -7,14 +7,14 @@ from typing import Any
 from pytorch_lightning import Callback
 
 from lightning_fairmeta.comparison.rivals import RIVALS
-from lightning_fairmeta.errors import InputError, listing
+from lightning_fairmeta.errors import InputError, quoted
 from lightning_fairmeta.fairbatch.callback import FairBatch
 from lightning_fairmeta.methods.base import MetaLearner
 from lightning_fairmeta.methods.catalogue import methods
 
 
 @dataclass(frozen=True)
-class Entrant:
+class Candidate:
     """A method with the settings that it enters with."""
 
     method: type[MetaLearner]
@@ -27,21 +27,21 @@ class Entrant:
         return self.method(**arguments)
 
 
-ENTRANTS = {name: Entrant(method) for name, method in methods().items()} | {
-    "FMAML-opportunity": Entrant(methods()["FMAML"], {"criterion": "equal_opportunity"}),
-    "PDFM+FairBatch": Entrant(methods()["PDFM"], callbacks=lambda: [FairBatch(criterion="demographic_parity")]),
+CANDIDATES = {name: Candidate(method) for name, method in methods().items()} | {
+    "FMAML-opportunity": Candidate(methods()["FMAML"], {"criterion": "equal_opportunity"}),
+    "PDFM+FairBatch": Candidate(methods()["PDFM"], callbacks=lambda: [FairBatch(criterion="demographic_parity")]),
 }
 DEFAULT = ("DecisionPDFM", "PDFM", "MaskedMAML")
 
 
 def resolve(names: list[str]) -> list[str]:
     """Give the methods that ``names`` asks for, and after them the rivals, which always take part."""
-    known = {name.casefold(): [name] for name in [*ENTRANTS, *RIVALS]} | {"all": list(ENTRANTS)}
+    known = {name.casefold(): [name] for name in [*CANDIDATES, *RIVALS]} | {"all": list(CANDIDATES)}
     if unknown := [name for name in names if str(name).casefold() not in known]:
-        raise InputError(f"There is no method {listing(unknown)}. Choose from {listing([*ENTRANTS, 'all'], 20)}.")
+        raise InputError(f"There is no method {quoted(unknown)}. Choose from {quoted([*CANDIDATES, 'all'], 20)}.")
     return list(dict.fromkeys([*(found for name in names for found in known[name.casefold()]), *RIVALS]))
 
 
 def has_weight(name: str) -> bool:
     """Say whether a method has a fixed weight on fairness to choose."""
-    return name in ENTRANTS and ENTRANTS[name].method._weight_argument is not None
+    return name in CANDIDATES and CANDIDATES[name].method._weight_argument is not None

@@ -1,9 +1,9 @@
 """``fairmeta compare``."""
 
-from lightning_fairmeta.cli.configured import data_parser, parse_options
+from lightning_fairmeta.cli.config_parser import data_parser, parse_options
 from lightning_fairmeta.comparison.runner import compare
 from lightning_fairmeta.data.module import EpisodicDataModule
-from lightning_fairmeta.errors import InputError, listing, notify
+from lightning_fairmeta.errors import InputError, quoted, warn
 
 _SHOWN = ["method", "shots", "accuracy", "balanced_accuracy", "true_gap", "true_gap_high", "constant", "failed"]
 
@@ -16,8 +16,8 @@ def run(arguments: list[str]) -> None:
     if options["out"] is None:
         raise InputError("Give --out a folder for the results and the report.")
     if unused:
-        notify(
-            f"compare does not use the settings {listing(unused)}: each method runs with its defaults. "
+        warn(
+            f"compare does not use the settings {quoted(unused)}: each method runs with its defaults. "
             "Choose with --methods, --steps and --seeds."
         )
     results = compare(EpisodicDataModule(**options.pop("data")), **options)

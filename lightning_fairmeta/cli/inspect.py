@@ -3,11 +3,11 @@
 import json
 from typing import Any
 
-from lightning_fairmeta.cli.configured import data_parser, parse_options
+from lightning_fairmeta.cli.config_parser import data_parser, parse_options
 from lightning_fairmeta.cli.printing import as_table, with_flags
 from lightning_fairmeta.data.inspection import inspect_table
 from lightning_fairmeta.data.module import EpisodicDataModule
-from lightning_fairmeta.errors import listing
+from lightning_fairmeta.errors import quoted
 
 _MOST_TASKS, _MOST_GROUPS_SHOWN = 60, 6
 
@@ -24,7 +24,7 @@ def _as_text(found: dict[str, Any]) -> str:
         [
             f"{rows['used']:,} of {rows['read']:,} rows are used." + (f" Read with {facts}." if facts else ""),
             as_table(found["columns"]),
-            f"The favourable label is {listing(labels['positive'])}, against {listing(labels['negative'])}. "
+            f"The favourable label is {quoted(labels['positive'])}, against {quoted(labels['negative'])}. "
             f"The gap in the labels is {found['label_gap']:.3f}.",
             as_table(found["groups"]),
             as_table(tasks[:_MOST_TASKS]) + f"\n--json has all {len(tasks):,} tasks with all their counts." * shortened,

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from lightning_fairmeta.data.kinds import Kind, as_numbers
-from lightning_fairmeta.data.labels import Labels
-from lightning_fairmeta.data.numerals import NUMERAL
-from lightning_fairmeta.data.roles import Roles
-from lightning_fairmeta.data.values import MAYBE_MISSING, Coded, code_column, matching, normalise
-from lightning_fairmeta.errors import listing
+from lightning_fairmeta.errors import quoted, warn
+from lightning_fairmeta.tables.kinds import Kind, as_numbers
+from lightning_fairmeta.tables.labels import Labels
+from lightning_fairmeta.tables.numerals import NUMERAL
+from lightning_fairmeta.tables.roles import Roles
+from lightning_fairmeta.tables.values import MAYBE_MISSING, MISSING, CodedColumn, code_column, matching, normalise
 
 _SAMPLE = 5000
 _LEAST_ROWS, _FEW_VALUES = 20, 10
@@ -72,12 +72,14 @@ def unfit_features(table: pd.DataFrame, kinds: Mapping[Any, Kind], targets: np.n
     part, marked, remarks = table.iloc[sample], targets[sample] == 1, []
     if names := [name for name, kind in kinds.items() if _is_identifier(part[name], kind, len(table))]:
         remarks.append(
-            f"Column {listing(names)} looks like an identifier, since nearly every row has its own value, "
+            f"Column {quoted(names)} looks like an identifier, since nearly every row has its own value, "
             "but is used as a feature. Leave it out with drop=."
         )
-    if names := [own for own, kind in kinds.items() if revealed_share(_codes(part[own], kind), kind, marked) > _COPY]:
+    if names := [
+        name for name, kind in kinds.items() if revealed_share(_codes(part[name], kind), kind, marked) > _COPY
+    ]:
         remarks.append(
-            f"Column {listing(names)} alone gives the label away, so accuracy will look better than it is. "
+            f"Column {quoted(names)} alone gives the label away, so accuracy will look better than it is. "
             "If it is not known when a decision is made, leave it out with drop=."
         )
     categories = [name for name, kind in kinds.items() if kind == "category"]
@@ -95,10 +97,10 @@ def numbers_as_categories(table: pd.DataFrame, categories: Iterable[Any]) -> lis
         with_word = [len(coded.keys) > 10 and _WITH_WORD.fullmatch(key) is not None for key in coded.keys]
         if coded.keys and np.logical_or(bare, with_word)[coded.codes[coded.codes >= 0]].mean() > 0.5:
             causes = [
-                own for own, plain in zip(coded.names, bare, strict=True) if not plain or re.match(r"0\d", str(own))
+                cell for cell, plain in zip(coded.names, bare, strict=True) if not plain or re.match(r"0\d", str(cell))
             ]
             remarks.append(
-                f"Column {name!r} looks like numbers, but is read as categories because of {listing(causes, 3)}. "
+                f"Column {name!r} looks like numbers, but is read as categories because of {quoted(causes, 3)}. "
                 f"Mend those cells, or settle it with kinds={{{name!r}: 'category'}} or 'number'."
             )
     return remarks
@@ -123,23 +125,23 @@ def missing_codes(table: pd.DataFrame, kinds: Mapping[Any, Kind]) -> list[str]:
             cell = part[name][numbers == code].iloc[0]
             found.append(f"{cell:{'%Y-%m-%d' if kind == 'date' else '.12g'}} in {name!r}")
     return [
-        f"The value {own} lies apart from all others, and counts as it stands. Empty those cells if it means "
+        f"The value {value} lies apart from all others, and counts as it stands. Empty those cells if it means "
         "missing, or else confirm the column's kind with kinds=."
-        for own in found[:5]
+        for value in found[:5]
     ]
 
 
-def placeholders(table: pd.DataFrame, tasks: Coded, groups: Coded, labels: Labels, roles: Roles) -> list[str]:
+def placeholders(
+    table: pd.DataFrame, tasks: CodedColumn, groups: CodedColumn, labels: Labels, roles: Roles
+) -> list[str]:
     """Name the tasks, groups and labels whose names may stand for a missing value."""
     remarks, task, sensitive = [], roles.task, roles.sensitive
     if len(labels.negative) > 1 and (unclear := sorted(MAYBE_MISSING.intersection(labels.negative))):
-        remarks.append(f"The label {listing(unclear)} counts as unfavourable. Empty it if it means missing.")
+        remarks.append(f"The label {quoted(unclear)} counts as unfavourable. Empty it if it means missing.")
     if vague := [name for name in groups.names if MAYBE_MISSING.intersection(normalise(name).split(" / "))]:
-        remarks.append(f"{listing(vague)} counts as a group of {listing(sensitive)}. Empty it if it means missing.")
+        remarks.append(f"{quoted(vague)} counts as a group of {quoted(sensitive)}. Empty it if it means missing.")
     if "na" in tasks.keys and table.iloc[:_SAMPLE].drop(columns=list(task)).isin(["NA"]).to_numpy().any():
-        remarks.append(
-            f"'NA' counts as a task of {listing(task)}, though elsewhere as missing. Empty it if it is that."
-        )
+        remarks.append(f"'NA' counts as a task of {quoted(task)}, though elsewhere as missing. Empty it if it is that.")
     return remarks
 
 
@@ -153,7 +155,7 @@ def _other_spellings(keys: Sequence[str]) -> dict[str, str]:
     return words if len(set(words.values())) == len(letters) > 1 else flags if len(flags) > 3 else {}
 
 
-def lookalikes(coded: Coded, columns: Iterable[Any]) -> list[str]:
+def lookalikes(coded: CodedColumn, columns: Iterable[Any]) -> list[str]:
     """Name values that may be one: they differ only in accents or their last mark, or spell one word in two ways."""
     alike, meant = defaultdict(list), _other_spellings(coded.keys)
     for key, name in zip(coded.keys, coded.names, strict=True):
@@ -163,20 +165,20 @@ def lookalikes(coded: Coded, columns: Iterable[Any]) -> list[str]:
     if not twins:
         return []
     return [
-        f"In {listing(columns)}, {'; '.join(twins[:3])} count as different values. Spell them alike if they are one."
+        f"In {quoted(columns)}, {'; '.join(twins[:3])} count as different values. Spell them alike if they are one."
     ]
 
 
-def proxies(table: pd.DataFrame, kinds: Mapping[Any, Kind], protected: Mapping[Any, Coded]) -> list[str]:
+def proxies(table: pd.DataFrame, kinds: Mapping[Any, Kind], protected: Mapping[Any, CodedColumn]) -> list[str]:
     """Name the features that alone nearly tell a group of a protected column."""
     sample, remarks = _sample(np.arange(len(table))), []
     part = table.iloc[sample]
     for name, kind in kinds.items():
         codes = _codes(part[name], kind)
         for column, groups in protected.items():
-            own = groups.codes[sample]
-            large = np.flatnonzero(np.bincount(own) >= _LEAST_ROWS)
-            shares = {code: revealed_share(codes, kind, own == code) for code in large}
+            members = groups.codes[sample]
+            large = np.flatnonzero(np.bincount(members) >= _LEAST_ROWS)
+            shares = {code: revealed_share(codes, kind, members == code) for code in large}
             if shares and (share := shares[code := max(shares, key=shares.__getitem__)]) > _PROXY:
                 remarks.append(
                     f"Column {name!r} is a near proxy of {column!r}: alone it tells {groups.names[code]!r} from the "
@@ -184,3 +186,14 @@ def proxies(table: pd.DataFrame, kinds: Mapping[Any, Kind], protected: Mapping[A
                     "rest on the group, leave it out with drop=."
                 )
     return remarks
+
+
+def warn_left_out(index: pd.Index, columns: Sequence[Any], cells: pd.DataFrame | None = None) -> None:
+    """Count and name the rows that lack a value which they need. ``cells`` are what they hold instead."""
+    held = [] if cells is None else pd.unique(cells.to_numpy(dtype=object).ravel())
+    spelled = [cell for cell in held if isinstance(cell, str) and normalise(cell) and normalise(cell) in MISSING]
+    warn(
+        f"{len(index):,} rows have no value in {quoted(columns)} and are left out: "
+        f"those at index {quoted(index[:1000], 5) if len(index) <= 1000 else quoted(index[:5]) + ' and more'}."
+        + (f" {quoted(spelled)} counts as missing; rename it if it is a value." if spelled else "")
+    )

@@ -6,11 +6,11 @@ from typing import Any
 
 import pandas as pd
 
-from lightning_fairmeta.data.dialect import Wanted
-from lightning_fairmeta.data.kinds import KINDS, Kind
-from lightning_fairmeta.data.values import as_list, find_columns, normalise
 from lightning_fairmeta.datasets import BuiltIn
-from lightning_fairmeta.errors import InputError, check_choice, listing
+from lightning_fairmeta.errors import InputError, check_choice, quoted
+from lightning_fairmeta.tables.dialect import ExpectedColumns
+from lightning_fairmeta.tables.kinds import KINDS, Kind
+from lightning_fairmeta.tables.values import as_list, find_columns, normalise
 
 
 @dataclass(frozen=True)
@@ -25,11 +25,11 @@ class Roles:
     kinds: Mapping[Any, Kind] = field(default_factory=dict)
 
     @property
-    def wanted(self) -> Wanted:
+    def expected_columns(self) -> ExpectedColumns:
         """What to tell the reader of the table."""
         names = set(map(normalise, [*self.task, *as_list(self.target), *self.sensitive, *self.drop]))
         others = names | {normalise(name) for name, kind in self.kinds.items() if kind != "number"}
-        return Wanted(names, lambda name: name not in others)
+        return ExpectedColumns(names, lambda name: name not in others)
 
     def completed_by(self, built_in: BuiltIn) -> "Roles":
         """Fill in what was left unsaid from a built-in data set."""
@@ -48,11 +48,11 @@ class Roles:
         """Put the table's own headers in place of the user's spelling of them."""
         given = {"task": self.task, "target": [] if self.target is None else [self.target], "sensitive": self.sensitive}
         if unsaid := [f"{role}=" for role, names in given.items() if not names]:
-            raise InputError(f"Give {' and '.join(unsaid)}. The table's columns are {listing(frame.columns, 30)}.")
+            raise InputError(f"Give {' and '.join(unsaid)}. The table's columns are {quoted(frame.columns, 30)}.")
         found = {role: find_columns(frame, names, f"{role}=") for role, names in given.items()}
         named = [name for names in found.values() for name in names]
         if twice := [name for name in dict.fromkeys(named) if named.count(name) > 1]:
-            raise InputError(f"Column {listing(twice)} has more than one role. task, target and sensitive must differ.")
+            raise InputError(f"Column {quoted(twice)} has more than one role. task, target and sensitive must differ.")
         for name, kind in self.kinds.items():
             check_choice(f"kinds[{name!r}]", kind, KINDS)
         kinds = dict(zip(find_columns(frame, list(self.kinds), "kinds="), self.kinds.values(), strict=True))

@@ -5,8 +5,8 @@ from typing import Any
 
 import pandas as pd
 
-from lightning_fairmeta.data.values import code_column
-from lightning_fairmeta.errors import InputError, listing
+from lightning_fairmeta.errors import InputError, quoted
+from lightning_fairmeta.tables.values import code_column
 
 COLUMNS = 10_000
 CATEGORIES = 10_000
@@ -36,4 +36,4 @@ def check_distinct(table: pd.DataFrame, names: Sequence[Any], limit: int, what: 
         except TypeError:
             spellings = column
         if len(spellings) > limit and len(code_column(spellings.iloc[: _SPELLINGS_OF_A_VALUE * limit]).keys) > limit:
-            check_limit(len(spellings), limit, f"{what} in {listing([name])}", advice)
+            check_limit(len(spellings), limit, f"{what} in {quoted([name])}", advice)

@@ -41,7 +41,7 @@ class Dialect:
             raise InputError(f"day_first={self.day_first!r} must be True or False.")
 
 
-class Wanted(NamedTuple):
+class ExpectedColumns(NamedTuple):
     """What is known of a table's columns before it is read, by their normalised names.
 
     Attributes:

@@ -7,10 +7,10 @@ import numpy as np
 import pandas as pd
 from pandas.api import types
 
-from lightning_fairmeta.data.dates import DATE, parse_dates
-from lightning_fairmeta.data.numerals import NUMERAL, parse_numbers, plain_numbers
-from lightning_fairmeta.data.values import MAYBE_MISSING, MISSING, code_column, factorize, normalise
-from lightning_fairmeta.errors import InputError, listing
+from lightning_fairmeta.errors import InputError, quoted
+from lightning_fairmeta.tables.dates import DATE, parse_dates
+from lightning_fairmeta.tables.numerals import NUMERAL, parse_numbers, plain_numbers
+from lightning_fairmeta.tables.values import MAYBE_MISSING, MISSING, code_column, factorize, normalise
 
 Kind = Literal["number", "category", "date"]
 KINDS = ("number", "category", "date")
@@ -66,8 +66,8 @@ def typed(column: pd.Series, kind: Kind) -> pd.Series:
     parsed = _numbers(cells, column) if kind == "number" else parse_dates(_texts(cells), column)
     if wrong := [cell for cell in cells[parsed.isna()].iloc[:1000] if normalise(cell) not in _NO_NUMBER]:
         raise InputError(
-            f"Column {column.name!r} holds {kind}s, but also {listing(wrong, 3)}, first at index "
-            f"{listing(column.index[(column == wrong[0]).to_numpy(dtype=bool, na_value=False)][:1])}. {_HOW[kind]}, "
+            f"Column {column.name!r} holds {kind}s, but also {quoted(wrong, 3)}, first at index "
+            f"{quoted(column.index[(column == wrong[0]).to_numpy(dtype=bool, na_value=False)][:1])}. {_HOW[kind]}, "
             f"or train with kinds={{{column.name!r}: 'category'}} or with the column in drop=."
         )
     return pd.Series(parsed.array.take(codes, allow_fill=True), column.index, name=column.name)
@@ -97,6 +97,6 @@ def as_numbers(column: pd.Series, kind: Kind) -> np.ndarray:
     if (endless := np.abs(numbers) > 1e150).any():
         raise InputError(
             f"Column {column.name!r} holds {numbers[endless][0]}, for one at index "
-            f"{listing(column.index[endless][:1])}. Mend or empty such cells."
+            f"{quoted(column.index[endless][:1])}. Mend or empty such cells."
         )
     return numbers

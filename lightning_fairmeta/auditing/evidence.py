@@ -10,7 +10,7 @@ import pandas as pd
 import torch
 from scipy.stats import beta
 
-from lightning_fairmeta.errors import listing
+from lightning_fairmeta.errors import quoted
 from lightning_fairmeta.functional import measures
 from lightning_fairmeta.functional.decisions import COMPARED_LABELS
 
@@ -119,7 +119,7 @@ class Evidence:
         if math.isnan(self.gap):
             rates = [rate for rate, labels in _RATES.items() if labels in COMPARED_LABELS[self.criterion]]
             lines.append(
-                f"There are no rows to compare for {listing(self.groups.index[self.groups[rates].isna().any(axis=1)])}."
+                f"There are no rows to compare for {quoted(self.groups.index[self.groups[rates].isna().any(axis=1)])}."
             )
         if self.rows_needed:
             lines.append(f"At these rates, about {self.rows_needed:,} fresh rows in all would settle it.")

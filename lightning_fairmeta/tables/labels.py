@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from lightning_fairmeta.data.dialect import facts_of
-from lightning_fairmeta.data.values import as_list, code_column, matching, missing_beside, normalise
-from lightning_fairmeta.errors import InputError, listing
+from lightning_fairmeta.errors import InputError, quoted
+from lightning_fairmeta.tables.dialect import facts_of
+from lightning_fairmeta.tables.values import as_list, code_column, matching, missing_beside, normalise
 
 
 def _typed(names: list[Any]) -> list[Any]:
@@ -39,7 +39,7 @@ class Labels:
     def fit(cls, column: pd.Series, positive: Any) -> "Labels":
         """Divide a column's values. More than two are allowed only where ``positive`` is a list."""
         coded, name = code_column(column), column.name
-        found = f"Column {name!r} holds {listing(coded.names) or 'no value'}"
+        found = f"Column {name!r} holds {quoted(coded.names) or 'no value'}"
         wanted = as_list(positive)
         if len(coded.keys) > 2 and (positive is None or pd.api.types.is_scalar(positive)):
             raise InputError(
@@ -49,7 +49,7 @@ class Labels:
         if not wanted and not matching(True, coded.keys):
             raise InputError(f"{found}. Say which value is the favourable outcome with positive=.")
         if absent := [value for value in wanted if not matching(value, coded.keys)]:
-            raise InputError(f"{found}, but never positive={listing(absent)}. Choose among the values that occur.")
+            raise InputError(f"{found}, but never positive={quoted(absent)}. Choose among the values that occur.")
         favourable = sorted({key for value in wanted or [True] for key in matching(value, coded.keys)})
         others = [key for key in coded.keys if key not in favourable]
         if not others:
@@ -65,7 +65,7 @@ class Labels:
         matches = [matching(key, known) for key in coded.keys]
         if unknown := [name for name, match in zip(coded.names, matches, strict=True) if not match]:
             raise InputError(
-                f"Column {column.name!r} holds {listing(unknown)}, but the model's labels are {listing(known)}. "
+                f"Column {column.name!r} holds {quoted(unknown)}, but the model's labels are {quoted(known)}. "
                 "Mend those rows, or empty their label."
             )
         return np.array([*(match[0] in self.positive for match in matches), -1])[coded.codes]

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
-from lightning_fairmeta.data.dialect import with_facts
-from lightning_fairmeta.data.values import normalise
-from lightning_fairmeta.errors import InputError, listing, notify
+from lightning_fairmeta.errors import InputError, quoted, warn
+from lightning_fairmeta.tables.dialect import with_facts
+from lightning_fairmeta.tables.values import normalise
 
 HEAD = 100
 """The header is looked for in so many lines."""
@@ -39,8 +39,8 @@ def find_header(head: Sequence[Record], wanted: Collection[str], line: int | Non
     for number, cells in head:
         if (filled := _filled(cells)) and line in (None, number):
             matches = sum(normalise(cell) in wanted for cell in filled)
-            if (own := (matches, 2 * len(filled) > widest)) > rank:
-                best, rank = Header(number, cells, matches, title.copy()), own
+            if (merit := (matches, 2 * len(filled) > widest)) > rank:
+                best, rank = Header(number, cells, matches, title.copy()), merit
             if rank >= (len(wanted), True):
                 break
         title += filled[:1]
@@ -75,7 +75,7 @@ class Grid:
             part.index += start
             yield with_facts(part, **self.facts, header_row=self.header.line, empty_rows=self._empty)
             start += max(1, len(batch))
-        self._notify(sorted(unnamed))
+        self._warn(sorted(unnamed))
 
     def _rows(self) -> Iterator[list[Any]]:
         header, width, empty = self.header.cells, len(self.header.cells), 0
@@ -103,17 +103,17 @@ class Grid:
         quoting = f"Put quotes round a cell that holds {self.facts['separator']!r}" if "separator" in self.facts else ""
         return InputError(
             f"Line {line:,} of {self.name} has more cells than the {width} of the header in line {self.header.line}: "
-            f"it goes on with {listing(_filled(cells[width:]), 3)}. {quoting or 'Name or empty that column'}, "
+            f"it goes on with {quoted(_filled(cells[width:]), 3)}. {quoting or 'Name or empty that column'}, "
             "or check separator= and header_row=."
         )
 
-    def _notify(self, unnamed: list[int]) -> None:
+    def _warn(self, unnamed: list[int]) -> None:
         if self._short:
-            notify(
-                f"Line {listing(self._short, 5)} of {self.name} has fewer cells than the header, and the last ones "
+            warn(
+                f"Line {quoted(self._short, 5)} of {self.name} has fewer cells than the header, and the last ones "
                 "count as missing. Check that the file is not cut off, and that no separator is lost."
             )
         if self._repeated:
-            notify(f"Line {listing(self._repeated, 5)} of {self.name} repeats the header, and is left out.")
+            warn(f"Line {quoted(self._repeated, 5)} of {self.name} repeats the header, and is left out.")
         if unnamed:
-            notify(f"Column {listing(unnamed)} of {self.name} has no name, and is left out. Name it to use it.")
+            warn(f"Column {quoted(unnamed)} of {self.name} has no name, and is left out. Name it to use it.")

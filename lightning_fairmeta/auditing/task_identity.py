@@ -1,0 +1,80 @@
+"""Which tasks some rows are of. A model knows the task columns, and tasks, only by their hashes."""
+
+import itertools
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import pandas as pd
+
+from lightning_fairmeta.errors import quoted, warn
+from lightning_fairmeta.tables.values import NO_TASK, code_columns, digest, joint_key
+
+_MOST_GUESSES = 20_000
+_COLUMNS = "task columns"
+
+
+def tasks_in(tables: Iterable[pd.DataFrame], columns: Collection[str]) -> dict[str, Any]:
+    """Map the hashes of the tasks that some tables name to those names, given the task columns' hash."""
+    named: dict[str, Any] = {}
+    for table in tables:
+        guesses = (names for count in (1, 2, 3) for names in itertools.permutations(table.columns, count))
+        for names in itertools.islice(guesses, _MOST_GUESSES):
+            if digest(joint_key(names)) in columns:
+                tasks = code_columns(table, names, NO_TASK)
+                named |= zip(map(digest, tasks.keys), tasks.names, strict=True)
+                break
+    return named
+
+
+class SeenTasks:
+    """Hashes of tasks, by the split in which the model met them."""
+
+    def __init__(self, plain: Mapping[str, Iterable[str]] | None = None) -> None:
+        self._hashes = {split: set(hashes) for split, hashes in (plain or {}).items()}
+
+    def add(self, split: str, hashes: Iterable[str]) -> None:
+        self._hashes.setdefault(split, set()).update(hashes)
+
+    def add_columns(self, columns: str) -> None:
+        """Remember which columns made up the tasks."""
+        self.add(_COLUMNS, [columns])
+
+    @property
+    def columns(self) -> list[str]:
+        return sorted(self._hashes.get(_COLUMNS, ()))
+
+    def knows_columns(self, columns: str) -> bool:
+        """Say whether `among` can recognise tasks that are made up of these columns."""
+        return self._hashes.get(_COLUMNS, {columns}) == {columns}
+
+    def among(self, names: Mapping[str, Any], splits: Iterable[str]) -> list[Any]:
+        """Give the names, from a mapping of hashes to names, of the tasks that were met in some splits."""
+        seen = set().union(*(self._hashes.get(split, set()) for split in splits))
+        return [name for hashed, name in names.items() if hashed in seen]
+
+    def to_plain(self) -> dict[str, list[str]]:
+        return {split: sorted(hashes) for split, hashes in self._hashes.items()}
+
+
+@dataclass(frozen=True)
+class AdaptedTask:
+    """The hashes of a model's task columns, and of the tasks that its rows named when it adapted."""
+
+    columns: list[str] = field(default_factory=list)
+    tasks: list[str] = field(default_factory=list)
+
+    def check(self, table: pd.DataFrame) -> None:
+        """Warn where rows for evidence are not of this task alone."""
+        named = tasks_in([table], self.columns)
+        if len(named) > 1:
+            warn(
+                f"The rows are of {len(named):,} tasks: {quoted(named.values(), 3)}. Their gaps can cancel, so the "
+                "verdict holds for none of them alone. Evaluate on one task's rows."
+            )
+        elif named and self.tasks and named.keys().isdisjoint(self.tasks):
+            warn(
+                f"The rows are of {quoted(named.values())}, but the model adapted to another task, of which the "
+                "verdict says nothing. Evaluate on that task's rows."
+                + (" A leading zero counts: 041 is not 41." if str(*named.values()).isdigit() else "")
+            )

@@ -1,0 +1,27 @@
+"""``fairmeta evaluate``."""
+
+from inspect import signature
+
+from lightning_fairmeta.cli.parser import PlainParser, parse_with_dialect
+from lightning_fairmeta.cli.printing import as_table
+from lightning_fairmeta.deploy.model import AdaptedModel, load
+from lightning_fairmeta.functional.decisions import COMPARED_LABELS
+
+
+def run(arguments: list[str]) -> None:
+    """Print the evidence, the groups' rates and all three gaps."""
+    parser = PlainParser(prog="fairmeta evaluate", description="Judge whether a model's gap is within a bound.")
+    parser.add_argument("model", metavar="DIR", help="a folder that fairmeta adapt wrote")
+    parser.add_argument("rows", metavar="ROWS", help="labelled rows that the model did not adapt on")
+    usual = {name: parameter.default for name, parameter in signature(AdaptedModel.evaluate).parameters.items()}
+    parser.add_argument("--max_gap", type=float, default=usual["max_gap"], help="the bound (%(default)s)")
+    parser.add_argument("--confidence", type=float, default=usual["confidence"], help="of the interval (%(default)s)")
+    parser.add_argument("--criterion", choices=COMPARED_LABELS, help="the gap to judge (the model's own)")
+    options, dialect = parse_with_dialect(parser, arguments[1:])
+
+    found = load(options.model).evaluate(
+        options.rows, options.max_gap, options.confidence, options.criterion, **dialect
+    )
+    groups = found.groups[["rows", "selection_rate", "true_positive_rate", "false_positive_rate"]]
+    tables = (groups, found.gaps.rename_axis("criterion"))
+    print(found, *(as_table(table.reset_index().to_dict("records")) for table in tables), sep="\n\n")
