@@ -81,15 +81,15 @@ def time_fit(case: Case, backend: str, steps: int, tqdm: bool = False) -> dict[s
     def time_backend(trainer: Trainer, model: PDFM) -> None:
         if trainer.global_step:
             return
-        meta_step = model._backend.meta_step
+        meta_gradient = model.adapter.backend.meta_gradient
 
         def timed(*arguments: Any) -> Any:
             start = time.perf_counter()
-            result = meta_step(*arguments)
+            result = meta_gradient(*arguments)
             inside.append(time.perf_counter() - start)
             return result
 
-        model._backend.meta_step = timed
+        model.adapter.backend.meta_gradient = timed
 
     watch = LambdaCallback(
         on_train_epoch_start=time_backend, on_train_epoch_end=lambda *_: peaks.append(_peak_megabytes())

@@ -34,38 +34,35 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 
-_HOMES = {
-    "AdaptedModel": "deploy.model",
-    "Consistency": "metrics",
-    "DecisionBoundaryCovariance": "metrics",
-    "DecisionPDFM": "methods.decision",
-    "Discrimination": "metrics",
-    "Episodes": "functional.episodes",
-    "EpisodicDataModule": "data.module",
-    "EqualOpportunityGap": "metrics",
-    "EqualizedOddsGap": "metrics",
-    "FMAML": "methods.presets",
-    "FairBatch": "fairbatch.callback",
-    "FairBatchClassifier": "fairbatch.classifier",
-    "FairBatchSampler": "fairbatch.sampler",
-    "FairMAML": "methods.presets",
-    "FairnessReport": "reporting.callback",
-    "LAFTR": "methods.laftr",
-    "MAML": "methods.presets",
-    "MaskedMAML": "methods.presets",
-    "PDFM": "methods.pdfm",
-    "Pretrain": "methods.presets",
-    "Rows": "functional.episodes",
-    "compare": "comparison.runner",
-    "load": "deploy.model",
+_MODULES = {
+    "comparison.runner": ["compare"],
+    "data.module": ["EpisodicDataModule"],
+    "deploy.model": ["AdaptedModel", "load"],
+    "fairbatch.callback": ["FairBatch"],
+    "fairbatch.classifier": ["FairBatchClassifier"],
+    "fairbatch.sampler": ["FairBatchSampler"],
+    "functional.episodes": ["Episodes", "Rows"],
+    "methods.decision": ["DecisionPDFM"],
+    "methods.laftr": ["LAFTR"],
+    "methods.pdfm": ["PDFM"],
+    "methods.presets": ["FMAML", "FairMAML", "MAML", "MaskedMAML", "Pretrain"],
+    "metrics": [
+        "Consistency",
+        "DecisionBoundaryCovariance",
+        "Discrimination",
+        "EqualOpportunityGap",
+        "EqualizedOddsGap",
+    ],
+    "reporting.callback": ["FairnessReport"],
 }
-__all__ = list(_HOMES)
+_MODULE_OF = {name: module for module, names in _MODULES.items() for name in names}
+__all__ = sorted(_MODULE_OF)
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _MODULE_OF:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    return getattr(import_module(f"{__name__}.{_MODULE_OF[name]}"), name)
 
 
 def __dir__() -> list[str]:

@@ -27,6 +27,18 @@ def warn(message: str) -> None:
         warnings.warn(message, FairMetaWarning, stacklevel=2)
 
 
+class WarnOnce:
+    """Warns of each thing once. Messages with the same ``topic`` count as one."""
+
+    def __init__(self) -> None:
+        self._topics: set[str] = set()
+
+    def __call__(self, message: str, topic: str | None = None) -> None:
+        if (topic or message) not in self._topics:
+            self._topics.add(topic or message)
+            warn(message)
+
+
 def quoted(values: Iterable[Any], most: int = 8) -> str:
     """Quote some values for a message.
 

@@ -14,6 +14,7 @@ from torchmetrics.utilities.data import dim_zero_cat
 
 from lightning_fairmeta.errors import InputError, check_choice, check_counts, quoted
 from lightning_fairmeta.functional import measures
+from lightning_fairmeta.functional.label_types import BINARY
 from lightning_fairmeta.functional.neighbours import consistency, find_neighbours
 
 PredsAre = Literal["logits", "probabilities", "decisions"]
@@ -124,7 +125,7 @@ class _DecisionGap(_GroupMetric):
         decisions = self._decisions(preds)
         labels = _codes("target", target, len(decisions), 2, "Give 1 for the favourable label, else 0.")
         codes = self._groups(groups, len(decisions))
-        self.counts += measures.cell_counts(decisions, labels, codes, torch.ones_like(decisions), self.num_groups)
+        self.counts += BINARY.count_cells(decisions, labels, codes, torch.ones_like(decisions), self.num_groups)
 
 
 class Discrimination(_DecisionGap):

@@ -13,8 +13,8 @@ from torch.nn.functional import binary_cross_entropy_with_logits
 from lightning_fairmeta import PDFM, Rows
 from lightning_fairmeta.backends.choice import choose_backend
 from lightning_fairmeta.functional.constraints import BoundedCovariance, LowGroupScore
-from lightning_fairmeta.functional.inner_loop import InnerLoop
 from lightning_fairmeta.functional.networks import build_mlp
+from lightning_fairmeta.functional.primal_dual import InnerLoop
 from tests.helpers import random_episodes, trainer, unpadded
 from tests.reference import pdfm as reference
 
@@ -72,7 +72,7 @@ def test_adapted_weights_multipliers_and_meta_gradient_match_the_reference(backe
         close(flat(weight[task] for weight in adapted.weights.values()), flat(weights))
         close(adapted.multipliers[task], multipliers)
     gradient, violation, loss = reference.meta_gradient(theta, mu, unpadded(episodes), settings, g)
-    close(runner.meta_step(episodes, mu).means, flat([*gradient, violation, loss]))
+    close(flat(runner.meta_gradient(episodes, mu)[:3]), flat([*gradient, violation, loss]))
 
 
 @pytest.mark.parametrize("groups", [2, 3])
@@ -92,7 +92,7 @@ def test_fit_with_default_settings_is_algorithm_2(backend, groups):
 def test_without_the_constraint_the_meta_gradient_is_that_of_learn2learn(backend, first_order, learn2learn):
     network, episodes = build_mlp(3, (9, 7)).double(), random_episodes(kept=0.8, dtype=torch.float64)
     loop = loop_of(reference.Settings(k=5, gamma=0.1, alpha=0, first_order=first_order))
-    ours = choose_backend(backend, network, loop).meta_step(episodes, torch.zeros(1, dtype=torch.float64)).means
+    ours = choose_backend(backend, network, loop).meta_gradient(episodes, torch.zeros(1, dtype=torch.float64))
 
     maml = learn2learn.algorithms.MAML(network, lr=0.1, first_order=first_order)
     for support, query in unpadded(episodes):
@@ -100,7 +100,7 @@ def test_without_the_constraint_the_meta_gradient_is_that_of_learn2learn(backend
         for _ in range(5):
             learner.adapt(binary_cross_entropy_with_logits(learner(support[0])[:, 0], support[1]))
         (binary_cross_entropy_with_logits(learner(query[0])[:, 0], query[1]) / 3).backward()
-    close(ours[:-2], flat(parameter.grad for parameter in network.parameters()))
+    close(ours.gradient, flat(parameter.grad for parameter in network.parameters()))
 
 
 def test_with_a_solvers_multiplier_the_primal_steps_reach_its_optimum(backend):

@@ -3,6 +3,7 @@
 import copy
 import subprocess
 import sys
+import threading
 import warnings
 
 import pytest
@@ -16,9 +17,9 @@ from lightning_fairmeta.backends.fused.backend import FusedBackend
 from lightning_fairmeta.backends.general import GeneralBackend
 from lightning_fairmeta.backends.graph import GraphBackend
 from lightning_fairmeta.functional.constraints import BoundedCovariance
-from lightning_fairmeta.functional.inner_loop import InnerLoop
 from lightning_fairmeta.functional.networks import build_mlp
-from lightning_fairmeta.methods.outer_loop import FlatAdam
+from lightning_fairmeta.functional.primal_dual import InnerLoop
+from lightning_fairmeta.methods.optimizer import FlatAdam
 from tests.helpers import assert_same_state, datamodule, random_episodes, trainer
 
 LOOP = InnerLoop(BoundedCovariance(0.05, "logit", 2), steps=4, primal_steps=1, lr=0.1, dual_lr=0.5)
@@ -42,21 +43,21 @@ def test_the_fused_kernel_runs_any_plain_sequential(build, dtype, tolerance):
     network, episodes = build().to(dtype), random_episodes(rows=5, kept=0.8, dtype=dtype)
     fused = choose_backend("auto", network, LOOP)
     assert isinstance(fused, FusedBackend)
-    ours, general = (runner.meta_step(episodes, ONE.to(dtype)) for runner in (fused, GeneralBackend(network, LOOP)))
-    torch.testing.assert_close(ours.means, general.means, atol=tolerance, rtol=0)
+    ours, general = (runner.meta_gradient(episodes, ONE.to(dtype)) for runner in (fused, GeneralBackend(network, LOOP)))
+    torch.testing.assert_close(ours[:3], general[:3], atol=tolerance, rtol=0)
     torch.testing.assert_close(ours.logits, general.logits * episodes.query.mask, atol=tolerance, rtol=0)
 
 
 def test_the_fused_result_does_not_depend_on_the_threads(monkeypatch):
     runner, episodes = FusedBackend(build_mlp(3, (40, 40)), LOOP), random_episodes(tasks=13, rows=20, kept=0.8)
-    alone = runner.meta_step(episodes, ONE)
+    alone, before = runner.meta_gradient(episodes, ONE), set(threading.enumerate())
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
-    torch.testing.assert_close(runner.meta_step(episodes, ONE), alone, atol=0, rtol=0)
-    assert runner._pool._threads
+    torch.testing.assert_close(runner.meta_gradient(episodes, ONE), alone, atol=0, rtol=0)
+    assert any(thread.name.startswith("fairmeta") for thread in set(threading.enumerate()) - before)
 
 
 def test_the_fused_kernel_is_compiled_once_for_all_processes():
-    FusedBackend(nn.Linear(3, 1), LOOP).meta_step(random_episodes(), ONE)
+    FusedBackend(nn.Linear(3, 1), LOOP).meta_gradient(random_episodes(), ONE)
     script = """
 import torch
 from lightning_fairmeta.backends.fused.backend import FusedBackend, InnerLoop, Rows, run_tasks
@@ -163,7 +164,7 @@ def test_a_recorded_step_follows_new_batches_weights_and_shapes():
         for rows in (3, 3, 4, 5, 6, 7, 3):
             episodes, multipliers = random_episodes(rows=rows), torch.rand(1)
             network[0].bias.data += 0.1
-            results.append([run.meta_step(episodes, multipliers) for run in (graph, GeneralBackend(network, LOOP))])
+            results.append([run.meta_gradient(episodes, multipliers) for run in (graph, GeneralBackend(network, LOOP))])
     torch.testing.assert_close(*zip(*results, strict=True))
 
 
@@ -173,8 +174,8 @@ def test_a_step_that_cannot_be_recorded_runs_all_the_same():
 
     network, episodes = build_mlp(3, (4,)), random_episodes()
     with pytest.warns(UserWarning, match="cannot be captured"):
-        result = GraphBackend(network, LOOP, refuse).meta_step(episodes, ONE)
-    torch.testing.assert_close(result, GeneralBackend(network, LOOP).meta_step(episodes, ONE))
+        result = GraphBackend(network, LOOP, refuse).meta_gradient(episodes, ONE)
+    torch.testing.assert_close(result, GeneralBackend(network, LOOP).meta_gradient(episodes, ONE))
 
 
 def test_a_cuda_graph_is_refused_on_the_cpu():

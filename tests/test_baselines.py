@@ -75,7 +75,7 @@ def test_laftrs_adversary_averages_its_absolute_error_within_each_group_first():
     model, rows = fitted(LAFTR, hidden=(4,)), random_episodes(tasks=1, rows=4).support
     model.adversary = torch.nn.Identity()
     guesses = torch.tensor([[[0.1], [0.2], [0.6], [0.5]]])
-    error = model._adversary_error(guesses.logit(), rows._replace(groups=torch.tensor([[0, 0, 0, 1]])))
+    error = model.adversary_error(guesses.logit(), rows._replace(groups=torch.tensor([[0, 0, 0, 1]])))
     assert error.item() == pytest.approx((0.3 + 0.5) / 2)
 
 
@@ -93,7 +93,7 @@ def test_laftrs_encoder_climbs_the_error_that_its_adversary_descends():
     rows = Rows(*(torch.cat(parts, dim=1) for parts in zip(*batch, strict=True)))
     codes = model.network[:-1](rows.features)
     rebuilt = model.decoder(torch.cat([codes, rows.groups.unsqueeze(-1)], dim=-1))
-    error = model._adversary_error(codes, rows)
+    error = model.adversary_error(codes, rows)
     loss = binary_cross_entropy_with_logits(model.network[-1](codes)[..., 0], rows.targets)
     loss = loss + 0.5 * (rebuilt - rows.features).square().mean() - 3 * error
     for part, objective in ((model.network, loss), (model.decoder, loss), (model.adversary, error)):

@@ -11,8 +11,9 @@ import pytest
 import torch
 import yaml
 
-from lightning_fairmeta import PDFM, AdaptedModel, DecisionPDFM
+from lightning_fairmeta import PDFM, DecisionPDFM
 from lightning_fairmeta.cli import main, predict
+from lightning_fairmeta.deploy.classifier import Classifier
 from tests.helpers import datamodule, sites, trainer
 
 ROOT = Path(__file__).parents[1]
@@ -185,11 +186,9 @@ def test_adapt_and_predict_do_what_python_does_a_part_at_a_time(checkpoint, rows
     expected = DecisionPDFM.load_from_checkpoint(checkpoint).adapt(new[:20], new[20:])
     expected = pd.concat([expected.predict(sites()), expected.predict_proba(sites())], axis=1)
 
-    sizes, predict_proba = [], AdaptedModel.predict_proba
+    sizes, score = [], Classifier.predict
     monkeypatch.setattr(predict, "_CELLS_AT_ONCE", 2500)
-    monkeypatch.setattr(
-        AdaptedModel, "predict_proba", lambda site, part: sizes.append(len(part)) or predict_proba(site, part)
-    )
+    monkeypatch.setattr(Classifier, "predict", lambda site, part: sizes.append(len(part.index)) or score(site, part))
     fairmeta(f"adapt {checkpoint} labelled.csv --unlabelled others.csv --out site")
     fairmeta(f"predict site {rows} --out out.csv")
     pd.testing.assert_frame_equal(pd.read_csv("out.csv"), expected, atol=1e-6)

@@ -52,7 +52,7 @@ def test_the_pooled_rival_is_scikit_learns_on_the_scored_rows(compared):
     accuracies = []
     for fold in protocol.folds(data(), 2, seed=0):
         training = TABLE.site.isin(fold.describe().query("split == 'train'")["task"])
-        features, y = fold._schema.encoder.transform(TABLE), (TABLE.outcome == "yes").to_numpy()
+        features, y = fold.task_set.schema.encoder.transform(TABLE), (TABLE.outcome == "yes").to_numpy()
         model = LogisticRegression(C=0.1).fit(features[training], y[training])
         for draw in fold.test_dataloader().batches[0]:
             assert (len(draw.support), len(draw.unlabelled), len(draw.scored)) == (10, 45, 45)

@@ -9,19 +9,19 @@ from pytorch_lightning import seed_everything
 from pytorch_lightning.callbacks import ModelCheckpoint
 
 from lightning_fairmeta import load
-from lightning_fairmeta.methods.catalogue import load_method, methods
+from lightning_fairmeta.methods.catalogue import METHODS, load_method
 from tests.helpers import assert_same_state, datamodule, sites, trainer, two_processes
 
 TABLE = sites((90, 40, 9, 120, 60, 70, 33, 50))
 pytestmark = [
-    pytest.mark.parametrize("name", methods()),
+    pytest.mark.parametrize("name", METHODS),
     pytest.mark.filterwarnings("ignore:Too thin", "ignore:This method makes no use"),
 ]
 
 
 def fitted(name, run, ckpt_path=None, tasks_per_batch=4):
     seed_everything(0)
-    model = methods()[name]()
+    model = METHODS[name]()
     run.fit(model, datamodule(TABLE, tasks_per_batch=tasks_per_batch, steps_per_epoch=40), ckpt_path=ckpt_path)
     return model
 

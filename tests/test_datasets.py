@@ -33,7 +33,7 @@ def test_built_in_sets_have_their_known_label_statistics(name, rows, tasks, disc
 
 
 def feature_names(name, **options):
-    return {column.name for column in EpisodicDataModule(name, **options)._schema.encoder.columns}
+    return {column.name for column in EpisodicDataModule(name, **options).task_set.schema.encoder.columns}
 
 
 def test_adult_occupation_has_14_tasks_and_neither_country_nor_weight():

@@ -12,7 +12,8 @@ from pytorch_lightning.callbacks import LambdaCallback, ModelCheckpoint
 from scipy.optimize import linprog
 
 from lightning_fairmeta import DecisionPDFM
-from lightning_fairmeta.functional.decisions import Gaps, solve_multipliers, thresholded
+from lightning_fairmeta.correction.rule import thresholded
+from lightning_fairmeta.correction.solver import Gaps, solve_multipliers
 from tests.helpers import assert_same_state, datamodule, random_episodes, sites, trainer
 
 GAPS = {

@@ -18,7 +18,8 @@ from lightning_fairmeta import (
     Rows,
 )
 from lightning_fairmeta.functional import measures
-from lightning_fairmeta.methods.evaluation import measure_episodes, record_episodes, summarise
+from lightning_fairmeta.methods.figures import measure_episodes, record_episodes, summarise
+from lightning_fairmeta.tables.schema import Schema
 from tests.helpers import free_port
 
 GROUP_METRICS = [DecisionBoundaryCovariance, Discrimination, EqualOpportunityGap, EqualizedOddsGap]
@@ -66,7 +67,7 @@ def test_metrics_agree_with_fairlearn_and_scikit_learn_in_any_batches(seed):
     episode = Rows(
         *(rows[name][None] for name in ("features", "target", "groups")), torch.ones(1, 150, dtype=torch.bool)
     )
-    logged = measure_episodes(rows["preds"][None], episode, groups)
+    logged = measure_episodes(rows["preds"][None], episode, Schema.of_codes(None, groups))
     assert logged["accuracy"].item() == pytest.approx(accuracy_score(y, decided))
     assert logged["balanced_accuracy"].item() == pytest.approx(balanced_accuracy_score(y, decided))
     for key, cls in zip(("dbc", "disc", "opportunity_gap", "odds_gap"), GROUP_METRICS, strict=True):
@@ -105,7 +106,7 @@ def test_opposite_errors_do_not_cancel_in_the_odds_gap():
 def summary_of(decisions, groups):
     decisions, groups = tensor(decisions), tensor(groups)
     rows = Rows(decisions, decisions.float(), groups, torch.ones_like(groups, dtype=torch.bool))
-    records = record_episodes(decisions - 0.5, rows, 2, [None] * len(groups), range(len(groups)))
+    records = record_episodes(decisions - 0.5, rows, Schema.of_codes(None, 2), [None] * len(groups), range(len(groups)))
     return summarise(records.groupby("task").mean())
 
 

@@ -205,8 +205,7 @@ def test_files_of_the_first_format_still_open():
 def test_without_two_classes_it_falls_back_on_the_meta_learned_weights(model, rows):
     with pytest.warns(UserWarning, match="falls back on its meta-learned weights"):
         adapted = model.adapt(rows)
-    chosen = model.average.chosen(model.network)
-    assert all(weight.flatten().equal(chosen[name]) for name, weight in adapted.export().network.named_parameters())
+    assert_same_state(adapted.export().network, model.average.chosen(model.network))
     assert adapted.evaluate(HELD_OUT).accuracy > 0.75
 
 

@@ -12,7 +12,7 @@ from scipy.stats import beta
 
 from lightning_fairmeta.errors import quoted
 from lightning_fairmeta.functional import measures
-from lightning_fairmeta.functional.decisions import COMPARED_LABELS
+from lightning_fairmeta.functional.label_types import BINARY
 
 Verdict = Literal["met", "not met", "not enough evidence"]
 _RATES = {"selection_rate": (0, 1), "true_positive_rate": (1,), "false_positive_rate": (0,)}
@@ -28,7 +28,7 @@ def _rate_limits(decided: np.ndarray, tail: float) -> tuple[np.ndarray, np.ndarr
 
 def _compared(counts: np.ndarray, criterion: str) -> np.ndarray:
     """Give counts of (sets of labels, groups, decision)."""
-    return np.stack([counts[:, labels, :].sum(1) for labels in COMPARED_LABELS[criterion]])
+    return np.stack([counts[:, labels, :].sum(1) for labels in BINARY.compared_classes[criterion]])
 
 
 def gap_interval(counts: np.ndarray, criterion: str, confidence: float) -> tuple[float, float]:
@@ -117,7 +117,7 @@ class Evidence:
         if self.repeated:
             lines.append("Many rows look like copies of others, so the interval is too narrow. Give each person once.")
         if math.isnan(self.gap):
-            rates = [rate for rate, labels in _RATES.items() if labels in COMPARED_LABELS[self.criterion]]
+            rates = [rate for rate, labels in _RATES.items() if labels in BINARY.compared_classes[self.criterion]]
             lines.append(
                 f"There are no rows to compare for {quoted(self.groups.index[self.groups[rates].isna().any(axis=1)])}."
             )
@@ -147,7 +147,7 @@ def weigh_evidence(
             np.ptp(_rate_limits(_compared(counts, name), 0.5)[0], axis=1).max(),
             *gap_interval(counts, name, confidence),
         )
-        for name in COMPARED_LABELS
+        for name in BINARY.compared_classes
     }
     gap, low, high = map(float, gaps[criterion])
     verdict = _verdict((low, high), max_gap)

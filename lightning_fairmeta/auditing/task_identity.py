@@ -53,6 +53,19 @@ class SeenTasks:
         seen = set().union(*(self._hashes.get(split, set()) for split in splits))
         return [name for hashed, name in names.items() if hashed in seen]
 
+    def warn_unless_new(self, named: Mapping[str, Any], splits: Iterable[str]) -> None:
+        """Warn where the rows to adapt on name several tasks, or one that was met in some splits."""
+        if len(named) > 1:
+            warn(
+                f"The rows are of {len(named):,} tasks: {quoted(named.values(), 3)}. They get one model, and a small "
+                "gap over them all can hide each task's own. Give one task's rows."
+            )
+        if seen := self.among(named, splits):
+            warn(
+                f"The model learned from {quoted(seen, 3)}, so evaluating it on those rows of the training table "
+                "flatters it. Evaluate on rows collected since, or try it on one of the test tasks."
+            )
+
     def to_plain(self) -> dict[str, list[str]]:
         return {split: sorted(hashes) for split, hashes in self._hashes.items()}
 

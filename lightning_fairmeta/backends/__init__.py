@@ -1,1 +1,1 @@
-"""Ways to run the inner loop. All give the same numbers."""
+"""Ways to run the maths of `functional.primal_dual`. All give the same numbers."""

@@ -11,8 +11,8 @@ from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 
 from lightning_fairmeta.errors import InputError, warn
 from lightning_fairmeta.functional.episodes import VALUES_AT_ONCE
-from lightning_fairmeta.functional.inner_loop import Weights
-from lightning_fairmeta.functional.networks import as_logits
+from lightning_fairmeta.functional.label_types import LabelType
+from lightning_fairmeta.functional.networks import Weights
 
 
 class BatchedNetwork:
@@ -21,14 +21,14 @@ class BatchedNetwork:
     Call it inside `differentiable`.
     """
 
-    def __init__(self, network: nn.Module) -> None:
+    def __init__(self, network: nn.Module, label_type: LabelType) -> None:
         for name, module in network.named_modules():
             if isinstance(module, _BatchNorm) and not module.track_running_stats:
                 raise InputError(
                     f"The layer {name!r} has track_running_stats=False, so a row's score would depend on the other "
                     "rows and on padding. Use track_running_stats=True, LayerNorm or GroupNorm."
                 )
-        self.network = network
+        self.network, self.label_type = network, label_type
         self._norms = [module for module in network.modules() if isinstance(module, _NormBase)]
         # Shared weights are tied here: torch's own tying fails to restore a layer that is used twice.
         names = {parameter: name for name, parameter in network.named_parameters()}
@@ -84,7 +84,8 @@ class BatchedNetwork:
 
     def _one_task(self, weights: Weights, features: Tensor) -> Tensor:
         placed = {place: weights[name] for place, name in self._places.items() if name in weights}
-        logits = as_logits(functional_call(self.network, placed, (features,), tie_weights=False), len(features))
+        output = functional_call(self.network, placed, (features,), tie_weights=False)
+        logits = self.label_type.read_output(output, len(features))
         # Under mixed precision the loss and the multipliers still get full precision.
         return logits.to(torch.promote_types(logits.dtype, torch.float32))
 

@@ -5,13 +5,12 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from lightning_fairmeta.backends.base import MetaStep
 from lightning_fairmeta.backends.general import GeneralBackend
 from lightning_fairmeta.errors import warn
 from lightning_fairmeta.functional.episodes import Episodes, Rows
-from lightning_fairmeta.functional.inner_loop import InnerLoop
+from lightning_fairmeta.functional.primal_dual import InnerLoop, MetaGradient
 
-Step = Callable[[], MetaStep]
+Step = Callable[[], MetaGradient]
 _WARM_UP_STEPS = 3
 # Each shape of batch needs a graph, which holds on to its memory.
 _MOST_GRAPHS = 4
@@ -37,7 +36,7 @@ def capture(step: Step, device: torch.device) -> Step:
         with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
             outputs = step()
 
-    def replay() -> MetaStep:
+    def replay() -> MetaGradient:
         graph.replay()
         return outputs
 
@@ -58,7 +57,7 @@ class GraphBackend(GeneralBackend):
         self._graphs: dict[object, tuple[list[Tensor], Step]] = {}
         self._capturable = True
 
-    def meta_step(self, episodes: Episodes, multipliers: Tensor) -> MetaStep:
+    def meta_gradient(self, episodes: Episodes, multipliers: Tensor) -> MetaGradient:
         given = [*episodes.support, *episodes.query, multipliers]
         network = self.forward.network
         key = (
@@ -69,21 +68,21 @@ class GraphBackend(GeneralBackend):
         if key not in self._graphs and self._capturable and len(self._graphs) < _MOST_GRAPHS:
             self._capture(key, given)
         if key not in self._graphs:
-            return super().meta_step(episodes, multipliers)
+            return super().meta_gradient(episodes, multipliers)
         inputs, replay = self._graphs[key]
         for static, tensor in zip(inputs, given, strict=True):
             static.copy_(tensor)
         # The next replay overwrites the outputs.
-        return MetaStep(*(output.clone() for output in replay()))
+        return MetaGradient(*(output.clone() for output in replay()))
 
     def _capture(self, key: object, given: list[Tensor]) -> None:
         inputs = [tensor.clone() for tensor in given]
         episodes, device = Episodes(Rows(*inputs[:4]), Rows(*inputs[4:8])), inputs[0].device
 
-        def step() -> MetaStep:
+        def step() -> MetaGradient:
             # Autocast's cache would keep casts of old weights in the graph.
             with torch.autocast(device.type, enabled=torch.is_autocast_enabled(device.type), cache_enabled=False):
-                return GeneralBackend.meta_step(self, episodes, inputs[8])
+                return GeneralBackend.meta_gradient(self, episodes, inputs[8])
 
         try:
             self._graphs[key] = inputs, self._record(step, device)

@@ -63,5 +63,7 @@ def _keep_output_useful(worded: Callable[[object], str]) -> None:
     # Lightning's notices list absent hardware and other products.
     warnings.filterwarnings("ignore", message=".*`tensorboardX` has been removed")
     warnings.filterwarnings("ignore", message="The dirpath has changed")
+    # Lightning trips a deprecation inside torch at every loader, which no user can mend.
+    warnings.filterwarnings("ignore", message=".*LeafSpec")
     for name in ("pytorch_lightning", "lightning.pytorch", "lightning_fabric", "lightning.fabric"):
         logging.getLogger(name).setLevel(logging.WARNING)

@@ -1,11 +1,12 @@
 """``fairmeta evaluate``."""
 
 from inspect import signature
+from typing import get_args
 
 from lightning_fairmeta.cli.parser import PlainParser, parse_with_dialect
 from lightning_fairmeta.cli.printing import as_table
 from lightning_fairmeta.deploy.model import AdaptedModel, load
-from lightning_fairmeta.functional.decisions import COMPARED_LABELS
+from lightning_fairmeta.functional.label_types import Criterion
 
 
 def run(arguments: list[str]) -> None:
@@ -16,7 +17,7 @@ def run(arguments: list[str]) -> None:
     usual = {name: parameter.default for name, parameter in signature(AdaptedModel.evaluate).parameters.items()}
     parser.add_argument("--max_gap", type=float, default=usual["max_gap"], help="the bound (%(default)s)")
     parser.add_argument("--confidence", type=float, default=usual["confidence"], help="of the interval (%(default)s)")
-    parser.add_argument("--criterion", choices=COMPARED_LABELS, help="the gap to judge (the model's own)")
+    parser.add_argument("--criterion", choices=get_args(Criterion), help="the gap to judge (the model's own)")
     options, dialect = parse_with_dialect(parser, arguments[1:])
 
     found = load(options.model).evaluate(

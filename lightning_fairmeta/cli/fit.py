@@ -11,6 +11,7 @@ from pytorch_lightning import LightningModule, Trainer
 from pytorch_lightning.cli import LightningCLI, SaveConfigCallback
 from pytorch_lightning.utilities.exceptions import MisconfigurationException
 
+from lightning_fairmeta._lightning import IgnoresCheckpointSettings
 from lightning_fairmeta.cli.config_parser import Parser, warn_repeated
 from lightning_fairmeta.cli.printing import as_argument
 from lightning_fairmeta.cli.resuming import CommandStamp, only_checkpoint
@@ -18,7 +19,7 @@ from lightning_fairmeta.data.module import EpisodicDataModule
 from lightning_fairmeta.errors import InputError
 from lightning_fairmeta.methods import checkpoints
 from lightning_fairmeta.methods.base import MetaLearner
-from lightning_fairmeta.methods.catalogue import methods
+from lightning_fairmeta.methods.catalogue import METHODS
 
 _DEFAULT_METHOD = "DecisionPDFM"
 
@@ -42,11 +43,9 @@ class _SaveConfig(SaveConfigCallback):
             print(f"Give a new task its model with:\n  fairmeta adapt {saved} ROWS --unlabelled ROWS --out DIR")
 
 
-class _TrainingCLI(LightningCLI):
+class _TrainingCLI(IgnoresCheckpointSettings, LightningCLI):
     def __init__(self, arguments: list[str]) -> None:
         self._arguments = arguments
-        # --model finds a class by its bare name once it has been imported.
-        methods()
         super().__init__(
             MetaLearner,
             EpisodicDataModule,
@@ -66,8 +65,9 @@ class _TrainingCLI(LightningCLI):
     def subcommands() -> dict[str, set[str]]:
         return {name: skipped for name, skipped in LightningCLI.subcommands().items() if name != "predict"}
 
-    def _parse_ckpt_path(self) -> None:
+    def parse_arguments(self, parser: Any, args: Any) -> None:
         """Take the model's class and settings from the checkpoint, except those that the user gave."""
+        super().parse_arguments(parser, args)
         command, self._checkpoint = self._arguments[0], None
         path = self.config[command].get("ckpt_path")
         if path is None and command != "fit":
@@ -81,7 +81,7 @@ class _TrainingCLI(LightningCLI):
             return
         self._checkpoint = checkpoints.read_file(path)
         method = checkpoints.read_entry(self._checkpoint)["method"]
-        if method in methods():
+        if method in METHODS:
             model = {"class_path": f"lightning_fairmeta.{method}", "init_args": self._checkpoint["hyper_parameters"]}
             self.config = self.parser.parse_args([command, f"--model={json.dumps(model)}", *self._arguments[1:]])
 

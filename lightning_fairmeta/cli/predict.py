@@ -30,16 +30,16 @@ def run(arguments: list[str]) -> None:
     if options.out.is_dir() or options.out.suffix.lower() in (".xlsx", ".parquet", ".tsv", ".gz", ".zip", ".json"):
         raise InputError(f"--out names the CSV file to write, which {options.out} cannot be. End it in .csv.")
 
-    model, written, remarks = load(options.model), 0, []
-    rows_at_once = max(_LEAST_ROWS_AT_ONCE, _CELLS_AT_ONCE // (model._schema.feature_shape or [1])[0])
+    classifier, written, remarks = load(options.model).classifier, 0, []
+    rows_at_once = max(_LEAST_ROWS_AT_ONCE, _CELLS_AT_ONCE // (classifier.schema.feature_shape or [1])[0])
     with atomic_write(options.out) as file:
         file.write(as_csv(pd.DataFrame(columns=["prediction", "score"])))
-        for part in read_in_parts(options.rows, Dialect(**dialect), model._schema.expected_columns, rows_at_once):
+        for part in read_in_parts(options.rows, Dialect(**dialect), classifier.schema.expected_columns, rows_at_once):
             with warnings.catch_warnings(record=True) as caught:
                 warnings.simplefilter("always", FairMetaWarning)
-                scores = model.predict_proba(part)
+                predictions = classifier.predict(classifier.read(part, Dialect()))
             remarks += [f"Rows {written + 1:,} to {written + len(part):,}: {one.message}" for one in caught]
-            file.write(as_csv(pd.concat([model._labelled(scores), scores], axis=1), header=False))
+            file.write(as_csv(predictions, header=False))
             written += len(part)
     warn_unscored(part)
     for remark in remarks[:_MOST_WARNINGS]:

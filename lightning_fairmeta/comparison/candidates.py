@@ -10,7 +10,7 @@ from lightning_fairmeta.comparison.rivals import RIVALS
 from lightning_fairmeta.errors import InputError, quoted
 from lightning_fairmeta.fairbatch.callback import FairBatch
 from lightning_fairmeta.methods.base import MetaLearner
-from lightning_fairmeta.methods.catalogue import methods
+from lightning_fairmeta.methods.catalogue import METHODS
 
 
 @dataclass(frozen=True)
@@ -22,14 +22,14 @@ class Candidate:
     callbacks: Callable[[], list[Callback]] = list
 
     def build(self, weight: float | None) -> MetaLearner:
-        tuned = {} if weight is None or self.method._weight_argument is None else {self.method._weight_argument: weight}
+        tuned = {} if weight is None or self.method.weight_argument is None else {self.method.weight_argument: weight}
         arguments: dict[str, Any] = self.options | tuned
         return self.method(**arguments)
 
 
-CANDIDATES = {name: Candidate(method) for name, method in methods().items()} | {
-    "FMAML-opportunity": Candidate(methods()["FMAML"], {"criterion": "equal_opportunity"}),
-    "PDFM+FairBatch": Candidate(methods()["PDFM"], callbacks=lambda: [FairBatch(criterion="demographic_parity")]),
+CANDIDATES = {name: Candidate(method) for name, method in METHODS.items()} | {
+    "FMAML-opportunity": Candidate(METHODS["FMAML"], {"criterion": "equal_opportunity"}),
+    "PDFM+FairBatch": Candidate(METHODS["PDFM"], callbacks=lambda: [FairBatch(criterion="demographic_parity")]),
 }
 DEFAULT = ("DecisionPDFM", "PDFM", "MaskedMAML")
 
@@ -44,4 +44,4 @@ def resolve(names: list[str]) -> list[str]:
 
 def has_weight(name: str) -> bool:
     """Say whether a method has a fixed weight on fairness to choose."""
-    return name in CANDIDATES and CANDIDATES[name].method._weight_argument is not None
+    return name in CANDIDATES and CANDIDATES[name].method.weight_argument is not None

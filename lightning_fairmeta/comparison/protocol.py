@@ -13,21 +13,21 @@ from lightning_fairmeta.data.splits import can_be_judged
 from lightning_fairmeta.errors import InputError
 from lightning_fairmeta.functional.episodes import Episodes
 from lightning_fairmeta.methods.base import MetaLearner
-from lightning_fairmeta.methods.evaluation import neighbours_of, record_episodes
+from lightning_fairmeta.methods.figures import neighbours_of, record_episodes
 
 UNLABELLED = 0.5
 
 
 def folds(data: EpisodicDataModule, count: int, seed: int, **changes: Any) -> Iterator[EpisodicDataModule]:
     """Give DataModules whose test tasks together are all the tasks that can show a gap, each once."""
-    judged = np.flatnonzero(can_be_judged(data._table.counts))
+    judged = np.flatnonzero(can_be_judged(data.task_table.counts))
     if len(judged) < max(count, 3):
         raise InputError(
             f"Only {len(judged)} tasks have 30 rows and two groups, which is too few to compare on {count} folds."
         )
     for tested in np.array_split(np.random.default_rng(seed).permutation(judged), count):
-        names = [data._table.task_names[task] for task in tested]
-        yield data._variant(test_tasks=names, seed=seed, unlabelled=UNLABELLED, **changes)
+        names = [data.task_table.task_names[task] for task in tested]
+        yield data.with_settings(test_tasks=names, seed=seed, unlabelled=UNLABELLED, **changes)
 
 
 def fit(model: MetaLearner, data: EpisodicDataModule, steps: int, **options: Any) -> Trainer:
@@ -47,15 +47,13 @@ def score_method(model: MetaLearner, data: EpisodicDataModule, trainer: Trainer,
     """Give a fitted method's figures for each task of a split."""
     trainer.limit_val_batches = 1.0
     (trainer.test if split == "test" else trainer.validate)(model, data, verbose=False)
-    return model._task_figures[split]
+    return model.evaluator.task_figures[split]
 
 
 def score_rival(logits_of: Callable[[Episodes], Tensor], data: EpisodicDataModule) -> pd.DataFrame:
     """Give, for each test task, the figures of a function from episodes to the logits of their query rows."""
-    loader, records = data.test_dataloader(), []
+    loader, schema, records = data.test_dataloader(), data.task_set.schema, []
     for draws, batch in zip(loader.batches, loader, strict=True):
         tasks = [loader.table.task_names[draw.task] for draw in draws]
-        records.append(
-            record_episodes(logits_of(batch), batch.query, data.num_groups, neighbours_of(batch.query), tasks)
-        )
+        records.append(record_episodes(logits_of(batch), batch.query, schema, neighbours_of(batch.query), tasks))
     return pd.concat(records).groupby("task", sort=False).mean()

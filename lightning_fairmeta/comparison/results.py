@@ -8,7 +8,7 @@ import pandas as pd
 from lightning_fairmeta.comparison.intervals import by_task, estimate
 from lightning_fairmeta.comparison.rivals import RIVALS
 from lightning_fairmeta.comparison.runs import Outcome, Run
-from lightning_fairmeta.methods.evaluation import MOSTLY, summarise
+from lightning_fairmeta.methods.figures import MOSTLY, summarise
 
 MEASURES = ("accuracy", "balanced_accuracy", "true_gap", "disc", "dbc", "cons")
 _NOISE = 0.02

@@ -31,12 +31,13 @@ def _pooled(data: EpisodicDataModule) -> list[np.ndarray]:
 
     Where that would not fit in half a gigabyte, a random part of those rows.
     """
-    index, generator = data._index, np.random.default_rng(data.seed)
-    starts, sizes = index.strata(by_label=False)
-    places = [starts[task] + generator.permutation(sizes[task, 0])[:_ROWS_OF_A_TASK] for task in data._tasks("train")]
-    chosen, most = np.concatenate(places), _MOST_VALUES // data._store().row_size
+    table, store, generator = data.task_table, data.task_set.store(), np.random.default_rng(data.seed)
+    starts, sizes = table.strata(by_label=False)
+    tasks = data.task_set.of("train")
+    places = [starts[task] + generator.permutation(sizes[task, 0])[:_ROWS_OF_A_TASK] for task in tasks]
+    chosen, most = np.concatenate(places), _MOST_VALUES // store.row_size
     chosen = chosen if len(chosen) <= most else generator.choice(chosen, most, replace=False)
-    features, targets, groups, _ = data._store().gather(index.order[chosen])
+    features, targets, groups, _ = store.gather(table.order[chosen])
     return [features.flatten(1).double().numpy(), targets.long().numpy(), groups.numpy()]
 
 

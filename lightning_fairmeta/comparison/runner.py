@@ -16,7 +16,7 @@ from lightning_fairmeta.comparison.results import choose_weight, finding, record
 from lightning_fairmeta.comparison.runs import Outcome, Run, RunCache, execute, fingerprint
 from lightning_fairmeta.data.module import EpisodicDataModule
 from lightning_fairmeta.errors import InputError, check_amounts, check_counts, warn
-from lightning_fairmeta.methods.evaluation import summarise
+from lightning_fairmeta.methods.figures import summarise
 from lightning_fairmeta.reporting import tracking
 from lightning_fairmeta.reporting.report import render_report
 from lightning_fairmeta.tables.spreadsheet import as_csv
@@ -75,7 +75,7 @@ def compare(
     for part in parts.values():
         part.setup("fit")
     first = next(iter(parts.values()))
-    if any(map(candidates.has_weight, names)) and not len(first._tasks("val")):
+    if any(map(candidates.has_weight, names)) and not len(first.task_set.of("val")):
         raise InputError("Fixed weights are chosen on validation tasks, but val_tasks holds none. Give it some.")
 
     cache = RunCache(None if out is None else Path(out) / "runs", fingerprint(first, folds, steps))

@@ -72,20 +72,16 @@ def execute(run: Run, data: EpisodicDataModule, steps: int) -> tuple[Run, Outcom
 
 def fingerprint(data: EpisodicDataModule, *settings: Any) -> str:
     """Give a hash of all that a run's outcome depends on, beside the `Run` itself."""
-    table, digest = data._table, hashlib.sha256()
+    table, digest = data.task_table, hashlib.sha256()
     used = table.frame.drop(columns=list(table.roles.drop))
     for part in (table.cells, pd.util.hash_pandas_object(used, index=False).to_numpy()):
         digest.update(part.tobytes())
     if table.dataset is not None:
-        digest.update(
-            data._store().gather(np.linspace(0, len(table.cells) - 1, 64, dtype=int)).features.numpy().tobytes()
-        )
+        sample = data.task_set.store().gather(np.linspace(0, len(table.cells) - 1, 64, dtype=int))
+        digest.update(sample.features.numpy().tobytes())
     names = ("tasks_per_batch", "val_tasks", "balance_classes", "min_rows", "draws", "max_scored_rows")
-    digest.update(
-        repr(
-            [__version__, list(used), table.roles, data._dialect, settings, [getattr(data, name) for name in names]]
-        ).encode()
-    )
+    options = [getattr(data, name) for name in names]
+    digest.update(repr([__version__, list(used), table.roles, table.dialect, settings, options]).encode())
     return digest.hexdigest()
 
 

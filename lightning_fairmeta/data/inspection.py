@@ -22,9 +22,9 @@ def inspect_table(data: EpisodicDataModule) -> dict[str, Any]:
     """Read a new DataModule's table as training would, and give its file, columns, groups, tasks and warnings."""
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", FairMetaWarning)
-        table = data._table
+        table = data.task_table
         data.setup("fit")
-        table.compact(data._schema)
+        table.compact(data.task_set.schema)
     remarks = [str(one.message) for one in caught if issubclass(one.category, FairMetaWarning)]
     protected = {name: code_column(table.frame[name], ()) for name in table.roles.sensitive}
     remarks += proxies(table.features(table.kinds), table.kinds, protected)

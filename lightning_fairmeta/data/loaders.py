@@ -11,10 +11,10 @@ import numpy as np
 import pandas as pd
 
 from lightning_fairmeta.data.sampling import Draw, TrainingSampler
-from lightning_fairmeta.data.steering import redraw
 from lightning_fairmeta.data.store import PADDING, RowStore
 from lightning_fairmeta.data.table import TaskTable
 from lightning_fairmeta.functional.episodes import VALUES_AT_ONCE, Episodes, Rows
+from lightning_fairmeta.processes import Processes
 
 _STEERED_STEPS_AT_ONCE = 8
 # Streams of random numbers beside those of the three splits.
@@ -29,18 +29,16 @@ class TrainingLoader:
 
     def __init__(
         self,
-        table: TaskTable,
         store: RowStore,
         sampler: TrainingSampler,
         tasks_per_batch: int,
         steps: int,
-        rank: int = 0,
-        processes: int = 1,
-        steps_done: int = 0,
+        processes: Processes,
+        steps_done: int,
     ) -> None:
-        self.table, self.store, self.sampler, self.steps = table, store, sampler, steps
-        self._own = rank * tasks_per_batch + np.arange(tasks_per_batch)
-        self._stride = processes * tasks_per_batch
+        self.store, self.sampler, self.steps = store, sampler, steps
+        self._offsets = processes.rank * tasks_per_batch + np.arange(tasks_per_batch)
+        self._stride = processes.count * tasks_per_batch
         self._drawn = steps_done * self._stride
         self._weights: np.ndarray | None = None
         self._ready: deque[Episodes] = deque()
@@ -57,15 +55,14 @@ class TrainingLoader:
 
     def _gather_ahead(self, most: int) -> None:
         """Gather several steps at once, which spreads the cost of each call over them."""
-        size = len(self._own)
+        size = len(self._offsets)
         steps = min(most, max(1, VALUES_AT_ONCE // 8 // (size * 6 * self.sampler.shots * self.store.row_size)))
         if self._weights is not None:
             steps = min(steps, _STEERED_STEPS_AT_ONCE)
-        numbers = (self._drawn + self._stride * np.arange(steps)[:, None] + self._own).ravel()
+        numbers = (self._drawn + self._stride * np.arange(steps)[:, None] + self._offsets).ravel()
         positions = self.sampler.draw(numbers)
         if self._weights is not None:
-            keys = [[self.sampler.seed, _STEERING_STREAM, number] for number in numbers.tolist()]
-            positions = redraw(self.sampler.index, positions, self.table.cells, self._weights, keys)
+            positions = self.sampler.redraw(positions, self._weights, [[_STEERING_STREAM, n] for n in numbers.tolist()])
         support, query = (zip(*(part.split(size) for part in rows), strict=True) for rows in self._gather(positions))
         self._ready.extend(Episodes(Rows(*one), Rows(*other)) for one, other in zip(support, query, strict=True))
 
@@ -80,7 +77,7 @@ class TrainingLoader:
     @property
     def cell_shares(self) -> np.ndarray:
         """The share of each (label, group) among the rows of unsteered episodes."""
-        shares = np.zeros((2, len(self.group_names)))
+        shares = np.zeros((self.store.schema.label_type.num_classes, len(self.group_names)))
         shares[:, self.store.group_codes] = self.sampler.cell_shares()
         return shares
 
@@ -122,13 +119,7 @@ class EvaluationLoader:
     """
 
     def __init__(
-        self,
-        table: TaskTable,
-        store: RowStore,
-        draws: Sequence[Draw],
-        tasks_per_batch: int,
-        rank: int = 0,
-        processes: int = 1,
+        self, table: TaskTable, store: RowStore, draws: Sequence[Draw], tasks_per_batch: int, processes: Processes
     ) -> None:
         self.table, self.store = table, store
         self.tasks = sorted({draw.task for draw in draws})
@@ -139,7 +130,7 @@ class EvaluationLoader:
                 last.append(draw)
             else:
                 batches.append([draw])
-        self.batches = (batches + [[]] * (-len(batches) % processes))[rank::processes]
+        self.batches = (batches + [[]] * (-len(batches) % processes.count))[processes.rank :: processes.count]
 
     def __len__(self) -> int:
         return len(self.batches)
@@ -151,7 +142,7 @@ class EvaluationLoader:
 
     def unlabelled(self, batch: int) -> list[Rows]:
         """Give the rows of each draw of a batch that may be used without their labels, which are NaN."""
-        gathered = [self.store.gather(draw.unlabelled[None]) for draw in self.batches[batch]]
+        gathered = [self.store.gather(draw.unlabelled) for draw in self.batches[batch]]
         return [rows._replace(targets=rows.targets * np.nan) for rows in gathered]
 
     def identify(self, batch: int) -> pd.DataFrame:

@@ -10,15 +10,16 @@ import numpy as np
 import pandas as pd
 import torch
 
-from lightning_fairmeta.data.description import describe_tasks, warn_thin_tasks
+from lightning_fairmeta._lightning import LightningDataModule
 from lightning_fairmeta.data.loaders import EvaluationLoader, TrainingLoader
-from lightning_fairmeta.data.sampling import Draw, EvaluationSampler, TaskIndex, TrainingSampler
-from lightning_fairmeta.data.splits import SPLITS, check_held_out, check_training_tasks, find_tasks, split_tasks
+from lightning_fairmeta.data.sampling import EvaluationSampler, TrainingSampler
+from lightning_fairmeta.data.splits import check_held_out, check_training_tasks, find_tasks
 from lightning_fairmeta.data.store import RowStore
 from lightning_fairmeta.data.table import TaskTable, built_in_named
+from lightning_fairmeta.data.tasks import TaskSet, warn_thin_tasks
 from lightning_fairmeta.errors import InputError, check_amounts, check_counts
 from lightning_fairmeta.functional.episodes import Episodes
-from lightning_fairmeta.namespaces import LightningDataModule
+from lightning_fairmeta.processes import Processes
 from lightning_fairmeta.tables.dialect import Dialect
 from lightning_fairmeta.tables.kinds import Kind
 from lightning_fairmeta.tables.roles import Roles
@@ -106,14 +107,13 @@ class EpisodicDataModule(LightningDataModule):
             raise InputError(f"unlabelled={unlabelled} would leave no row to score. Give a share below 1.")
         check_held_out("val_tasks", val_tasks)
         check_held_out("test_tasks", test_tasks)
-        self._source, self._dataset = table, None
+        self._source, self.dataset = table, None
         self._dialect = Dialect(encoding, separator, header_row, sheet, decimal, day_first)
         self._roles = Roles(as_list(task), target, positive, as_list(sensitive), as_list(drop), kinds or {})
         self.shots, self.tasks_per_batch, self.steps_per_epoch = int(shots), int(tasks_per_batch), int(steps_per_epoch)
         self.val_tasks, self.test_tasks, self.seed = val_tasks, test_tasks, int(seed)
         self.balance_classes, self.min_rows = balance_classes, min_rows
         self.unlabelled, self.draws, self.max_scored_rows = unlabelled, draws, max_scored_rows
-        self._encoded: tuple[Schema, RowStore] | None = None
         self._announced = False
 
     @classmethod
@@ -134,54 +134,44 @@ class EpisodicDataModule(LightningDataModule):
             items = values.tolist() if hasattr(values, "tolist") else values
             columns[name] = [item.tolist() if isinstance(item, torch.Tensor) else item for item in items]
         module = cls(pd.DataFrame(columns), task="tasks", target="targets", sensitive="groups", **options)
-        module._dataset = dataset
+        module.dataset = dataset
         return module
 
-    def _variant(self, **changes: Any) -> "EpisodicDataModule":
-        """Give a module with other settings over the same table, which is not read again."""
+    @cached_property
+    def task_table(self) -> TaskTable:
+        """The table, which is read at first use."""
+        return TaskTable(self._source, self._roles, self._dialect, self.dataset)
+
+    @cached_property
+    def task_set(self) -> TaskSet:
+        """Its tasks, which are split at first use."""
+        return TaskSet(self.task_table, self.val_tasks, self.test_tasks, self.min_rows, self.seed)
+
+    def with_settings(self, **changes: Any) -> "EpisodicDataModule":
+        """Give a module with other settings over the same table, which is neither read nor warned of again."""
         variant = copy.copy(self)
-        vars(variant).update(
-            changes, _table=self._table, _index=self._index, _encoded=None, _announced=True, trainer=None
-        )
-        for derived in ("_splits", "_schema"):
-            vars(variant).pop(derived, None)
+        vars(variant).update(changes, task_table=self.task_table, _announced=True, trainer=None)
+        vars(variant).pop("task_set", None)
         return variant
-
-    @cached_property
-    def _table(self) -> TaskTable:
-        return TaskTable(self._source, self._roles, self._dialect, self._dataset)
-
-    @cached_property
-    def _index(self) -> TaskIndex:
-        return TaskIndex(self._table.cells, self._table.counts)
-
-    @cached_property
-    def _splits(self) -> np.ndarray:
-        return split_tasks(self._table, self.val_tasks, self.test_tasks, self.min_rows, self.seed)
-
-    @cached_property
-    def _schema(self) -> Schema:
-        check_training_tasks(self._table, self._splits)
-        return self._table.fit_schema(np.flatnonzero((self._splits == "train")[self._table.tasks]))
 
     @property
     def num_features(self) -> int:
         """The number of values in an encoded row, for sizing a network of your own."""
-        return int(np.prod(self._schema.feature_shape or 0))
+        return int(np.prod(self.task_set.schema.feature_shape or 0))
 
     @property
     def num_groups(self) -> int:
         """The number of protected groups."""
-        return len(self._table.groups.keys)
+        return len(self.task_table.groups.keys)
 
     def describe(self) -> pd.DataFrame:
         """Give one row for each task: its split, its counts by label and group, and what was left out and why."""
-        _, strata = self._index.strata(self.balance_classes)
-        return describe_tasks(self._table, self._splits, strata, self.shots, self.min_rows)
+        return self.task_set.describe(self.shots, self.balance_classes)
 
     def rows_of(self, task: Any) -> pd.DataFrame:
         """Give one task's usable rows as they stand in the table, to try ``adapt`` on a task that was held out."""
-        return self._table.frame[np.isin(self._table.tasks, find_tasks(self._table, [task], "rows_of"))]
+        table = self.task_table
+        return table.frame[np.isin(table.tasks, find_tasks(table, [task], "rows_of"))]
 
     def prepare_data(self) -> None:
         """Download a built-in data set, once for each node."""
@@ -191,84 +181,52 @@ class EpisodicDataModule(LightningDataModule):
 
     def setup(self, stage: str | None = None) -> None:
         """Read and check the table, split its tasks, and fit the encoder."""
-        if not self._announced and not self._table.quiet:
+        if not self._announced and not self.task_table.quiet:
             warn_thin_tasks(self.describe(), self.shots, self.min_rows)
         self._announced = True
         # A fitted model brings its own encoder, so a table for testing needs no training tasks.
         if stage in (None, "fit"):
-            _ = self._schema
+            _ = self.task_set.schema
 
     def train_dataloader(self) -> TrainingLoader:
-        check_training_tasks(self._table, self._splits)
-        size_cap = getattr(self.trainer.lightning_module, "_task_size_cap", None) if self.trainer else None
-        sampler = TrainingSampler(
-            self._index, self._tasks("train"), self.shots, self.balance_classes, self.seed, size_cap
-        )
-        steps_done = self.trainer.global_step if self.trainer and self.trainer.state.fn == "fit" else 0
-        return TrainingLoader(
-            self._table,
-            self._resident(self._store()),
-            sampler,
-            self.tasks_per_batch,
-            self.steps_per_epoch,
-            *self._process(),
-            steps_done,
-        )
+        table, tasks, trainer = self.task_table, self.task_set, self.trainer
+        check_training_tasks(table, tasks.splits)
+        size_cap = getattr(trainer.lightning_module, "task_size_cap", None) if trainer else None
+        sampler = TrainingSampler(table, tasks.of("train"), self.shots, self.balance_classes, self.seed, size_cap)
+        store = self._store().resident_on(trainer.strategy.root_device) if trainer else self._store()
+        done = trainer.global_step if trainer and trainer.state.fn == "fit" else 0
+        return TrainingLoader(store, sampler, self.tasks_per_batch, self.steps_per_epoch, Processes.of(trainer), done)
 
     def val_dataloader(self) -> EvaluationLoader | list[Any]:
         fitting = self.trainer is None or self.trainer.state.fn == "fit"
-        return [] if fitting and not len(self._tasks("val")) else self._evaluation_loader("val", self.draws)
+        return [] if fitting and not len(self.task_set.of("val")) else self._evaluation_loader("val", self.draws)
 
     def test_dataloader(self) -> EvaluationLoader:
         return self._evaluation_loader("test", self.draws)
 
     def predict_dataloader(self) -> EvaluationLoader:
         """Serve the first draw of each test task, so that no row is scored twice."""
-        return self._evaluation_loader("test", draws=1)
+        return self._evaluation_loader("test", times=1)
 
-    def _evaluation_loader(self, split: str, draws: int | None) -> EvaluationLoader:
-        tasks = self._tasks(split)
+    def _evaluation_loader(self, split: str, times: int | None) -> EvaluationLoader:
+        table, tasks = self.task_table, self.task_set.of(split)
         if not len(tasks):
             raise InputError(f"{split}_tasks holds no task. Give it a share, a count or names.")
         sampler = EvaluationSampler(
-            self._index, self.shots, self.balance_classes, self.unlabelled, self.max_scored_rows
+            table, self.shots, self.balance_classes, self.unlabelled, self.max_scored_rows, self.seed
         )
-        drawn = self._draw(sampler, split, tasks, draws or min(5, max(1, 64 // len(tasks))))
-        return EvaluationLoader(self._table, self._store(), drawn, self.tasks_per_batch, *self._process())
+        draws = sampler.draw(split, tasks, times or min(5, max(1, 64 // len(tasks))))
+        return EvaluationLoader(table, self._store(), draws, self.tasks_per_batch, Processes.of(self.trainer))
 
-    def _draw(self, sampler: EvaluationSampler, split: str, tasks: np.ndarray, draws: int) -> list[Draw]:
-        keys = [[self.seed, SPLITS.index(split), task, number] for task in tasks.tolist() for number in range(draws)]
-        return [sampler.draw(key[2], key) for key in keys]
-
-    def _whole_tasks(self, split: str, most_tasks: int, most_rows: int, most_values: int) -> list[Episodes]:
+    def whole_tasks(self, split: str, most_tasks: int, most_rows: int, most_values: int) -> list[Episodes]:
         """Give a split's tasks, each once with many query rows, the same on every process."""
-        store, tasks = self._store(), self._tasks(split)
-        tasks = np.sort(np.random.default_rng(self.seed).permutation(tasks)[:most_tasks])
-        rows = int(
-            np.clip(most_values // (store.row_size * max(1, len(tasks))), min(most_rows, 4 * self.shots), most_rows)
-        )
-        sampler = EvaluationSampler(self._index, self.shots, self.balance_classes, 0.0, rows)
-        return list(EvaluationLoader(self._table, store, self._draw(sampler, split, tasks, 1), self.tasks_per_batch))
-
-    def _tasks(self, split: str) -> np.ndarray:
-        return np.flatnonzero(self._splits == split)
-
-    def _process(self) -> tuple[int, int]:
-        return (self.trainer.global_rank, self.trainer.world_size) if self.trainer else (0, 1)
-
-    def _resident(self, store: RowStore) -> RowStore:
-        """Move the table to a CUDA device that has room for it, so that a step copies no rows."""
-        device = self.trainer.strategy.root_device if self.trainer else torch.device("cpu")
-        fits = (
-            device.type == "cuda" and 4 * store.row_size * len(store.targets) < torch.cuda.mem_get_info(device)[0] / 2
-        )
-        return store.to(device) if fits else store
+        table, store = self.task_table, self._store()
+        tasks = np.sort(np.random.default_rng(self.seed).permutation(self.task_set.of(split))[:most_tasks])
+        rows = min(most_rows, max(4 * self.shots, most_values // (store.row_size * max(1, len(tasks)))))
+        draws = EvaluationSampler(table, self.shots, self.balance_classes, 0.0, rows, self.seed).draw(split, tasks, 1)
+        return list(EvaluationLoader(table, store, draws, self.tasks_per_batch, Processes()))
 
     def _store(self) -> RowStore:
         # A fitted model owns its encoder, whichever tasks this module would have fitted one on.
-        model = self.trainer.lightning_module if self.trainer else None
-        owned = getattr(model, "_schema", None)
-        schema = owned if isinstance(owned, Schema) else self._schema
-        if self._encoded is None or self._encoded[0] != schema:
-            self._encoded = schema, self._table.encode(schema)
-        return self._encoded[1]
+        schema = getattr(self.trainer.lightning_module, "schema", None) if self.trainer else None
+        return self.task_set.store(schema if isinstance(schema, Schema) else None)

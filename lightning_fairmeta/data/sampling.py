@@ -7,25 +7,11 @@ import numpy as np
 
 from lightning_fairmeta.data.splits import SPLITS
 from lightning_fairmeta.data.store import PADDING
+from lightning_fairmeta.data.table import TaskTable
 
 # Training episodes are drawn in blocks, each from its own generator. Changing this changes every run.
 _BLOCK = 512
 _MOST_UNLABELLED = 10_000
-
-
-class TaskIndex:
-    """Row positions sorted by task, label and group, so that each of these is a range."""
-
-    def __init__(self, cells: np.ndarray, counts: np.ndarray) -> None:
-        self.order = np.argsort(cells, kind="stable")
-        self.counts = counts
-        self.starts = (counts.cumsum() - counts.ravel()).reshape(counts.shape)
-
-    def strata(self, by_label: bool) -> tuple[np.ndarray, np.ndarray]:
-        """Give the starts and sizes, (tasks, 1 or 2), of the ranges from which an episode draws equally."""
-        if by_label:
-            return self.starts[:, :, 0], self.counts.sum(2)
-        return self.starts[:, :1, 0], self.counts.sum((1, 2))[:, None]
 
 
 def episode_sizes(sizes: np.ndarray, shots: int) -> tuple[np.ndarray, np.ndarray]:
@@ -55,10 +41,10 @@ class TrainingSampler:
     """
 
     def __init__(
-        self, index: TaskIndex, tasks: np.ndarray, shots: int, balance_classes: bool, seed: int, size_cap: int | None
+        self, table: TaskTable, tasks: np.ndarray, shots: int, balance_classes: bool, seed: int, size_cap: int | None
     ) -> None:
-        self.index, self.tasks, self.shots, self.seed = index, tasks, shots, seed
-        self.starts, self.sizes = index.strata(balance_classes)
+        self.table, self.tasks, self.shots, self.seed = table, tasks, shots, seed
+        self.starts, self.sizes = table.strata(balance_classes)
         rows = self.sizes[tasks].sum(1)
         self.chances = None if size_cap is None else np.minimum(rows, size_cap) / np.minimum(rows, size_cap).sum()
         self._last: tuple[int, np.ndarray] | None = None
@@ -73,11 +59,37 @@ class TrainingSampler:
         generator = np.random.default_rng([self.seed, *key])
         return self._rows(generator.choice(self.tasks, episodes, p=self.chances), generator)
 
+    def redraw(self, positions: np.ndarray, weights: np.ndarray, keys: list[list[int]]) -> np.ndarray:
+        """Replace each row by one of the same task and label, drawn without replacement in proportion to a weight.
+
+        Args:
+            positions: (episodes, rows), as drawn without weights.
+            weights: (label, group), positive: the weight of one row of that cell.
+            keys: Each episode's seed.
+        """
+        (episodes, width), table, present = positions.shape, self.table, positions != PADDING
+        tasks = table.cells[positions.max(1)] // weights.size
+        labels, sizes = table.targets[positions], table.counts[tasks]
+        numbers = [np.random.default_rng([self.seed, *key]).random((2, width, *weights.shape)) for key in keys]
+        clocks, uniforms = np.stack(numbers, axis=2)
+        candidates = table.starts[tasks] + distinct_ranks(uniforms, sizes)
+
+        # Every row waits an exponential time at the rate of its weight, and those that come first are drawn.
+        rates = np.maximum(sizes - np.arange(width)[:, None, None, None], 0) * weights
+        waits = np.divide(-np.log1p(-clocks), rates, out=np.full(rates.shape, np.inf), where=rates > 0)
+        arrivals, candidates = (
+            part.transpose(1, 2, 3, 0).reshape(episodes, len(weights), -1) for part in (waits.cumsum(0), candidates)
+        )
+        queue = np.take_along_axis(candidates, arrivals.argsort(-1), axis=-1)
+        turns = np.choose(labels, [(present & (labels == label)).cumsum(1) - 1 for label in range(len(weights))])
+        drawn = table.order.take(queue[np.arange(episodes)[:, None], labels, turns], mode="clip")
+        return np.where(present, drawn, PADDING)
+
     def cell_shares(self) -> np.ndarray:
         """Give the expected share of each (label, group) among the rows of episodes."""
         sizes = self.sizes[self.tasks]
         drawn = sum(episode_sizes(sizes, self.shots)) / np.maximum(sizes, 1)
-        expected = np.average(self.index.counts[self.tasks] * drawn[..., None], axis=0, weights=self.chances)
+        expected = np.average(self.table.counts[self.tasks] * drawn[..., None], axis=0, weights=self.chances)
         return expected / expected.sum()
 
     def _block(self, block: int) -> np.ndarray:
@@ -94,7 +106,7 @@ class TrainingSampler:
         for width, first, count in ((full, 0, support), (2 * full, support, query)):
             slots = np.arange(width)[:, None, None]
             chosen = np.take_along_axis(ranks, np.broadcast_to(slots + first, (width, *sizes.shape)), axis=0)
-            rows = np.where(slots < count, self.index.order.take(starts + chosen, mode="clip"), PADDING)
+            rows = np.where(slots < count, self.table.order.take(starts + chosen, mode="clip"), PADDING)
             parts.append(rows.transpose(1, 2, 0).reshape(len(tasks), -1))
         return np.concatenate(parts, axis=1)
 
@@ -112,19 +124,24 @@ class Draw(NamedTuple):
 class EvaluationSampler:
     """Draws a task's support rows, gives the share ``unlabelled`` of the others without labels, and scores the rest."""
 
-    index: TaskIndex
+    table: TaskTable
     shots: int
     balance_classes: bool
     unlabelled: float
     max_scored_rows: int
+    seed: int
 
-    def draw(self, task: int, key: list[int]) -> Draw:
-        generator = np.random.default_rng(key)
-        starts, sizes = (part[task] for part in self.index.strata(self.balance_classes))
+    def draw(self, split: str, tasks: np.ndarray, times: int) -> list[Draw]:
+        """Draw each of some tasks of a split several times."""
+        return [self._draw(split, task, number) for task in tasks.tolist() for number in range(times)]
+
+    def _draw(self, split: str, task: int, number: int) -> Draw:
+        generator = np.random.default_rng([self.seed, SPLITS.index(split), task, number])
+        starts, sizes = (part[task] for part in self.table.strata(self.balance_classes))
         shuffled = [start + generator.permutation(size) for start, size in zip(starts, sizes, strict=True)]
         counts, _ = episode_sizes(sizes, self.shots)
         support = np.concatenate([rows[:count] for rows, count in zip(shuffled, counts, strict=True)])
         others = generator.permutation(np.concatenate([rows[n:] for rows, n in zip(shuffled, counts, strict=True)]))
         unlabelled, scored = np.split(others, [int(self.unlabelled * len(others))])
         parts = (support, scored[: self.max_scored_rows], unlabelled[:_MOST_UNLABELLED])
-        return Draw(task, *(self.index.order[part] for part in parts))
+        return Draw(task, *(self.table.order[part] for part in parts))

@@ -93,12 +93,13 @@ class RowStore:
             return self.features.shape.numel()
         return self.features.shape[1] if isinstance(self.features, Tensor) else self.features.width
 
-    def to(self, device: torch.device) -> "RowStore":
-        """Make a table resident on a device. A data set or a compact table stays where it is."""
-        if not isinstance(self.features, Tensor):
+    def resident_on(self, device: torch.device) -> "RowStore":
+        """Move a spread-out table to a CUDA device that has room for it, so that a step copies no rows."""
+        if device.type != "cuda" or not isinstance(self.features, Tensor):
             return self
-        moved = {name: getattr(self, name).to(device) for name in ("features", "targets", "groups")}
-        return replace(self, **moved)
+        if self.features.nbytes >= torch.cuda.mem_get_info(device)[0] / 2:
+            return self
+        return replace(self, **{name: getattr(self, name).to(device) for name in ("features", "targets", "groups")})
 
     def gather(self, positions: np.ndarray) -> Rows:
         """Gather the rows at an array of positions, masking `PADDING`."""

@@ -49,7 +49,7 @@ class TaskTable:
         self.roles = roles = roles.found_in(frame)
         # The gaps and rare values of a built-in set are documented, and nothing that its user could mend.
         self.quiet = built_in is not None
-        self.dataset = dataset
+        self.dialect, self.dataset = dialect, dataset
         if frame.empty:
             raise InputError("The table has no rows.")
 
@@ -82,13 +82,31 @@ class TaskTable:
     @cached_property
     def counts(self) -> np.ndarray:
         """The number of rows by (task, label, group)."""
-        shape = (len(self.task_keys), 2, len(self.groups.keys))
+        shape = (len(self.task_keys), self.labels.label_type.num_classes, len(self.groups.keys))
         return np.bincount(self.cells, minlength=np.prod(shape)).reshape(shape)
 
     @cached_property
     def cells(self) -> np.ndarray:
         """Each row's place in the flattened `counts`."""
-        return (self.tasks * 2 + self.targets) * len(self.groups.keys) + self.groups.codes
+        return (self.tasks * self.labels.label_type.num_classes + self.targets) * len(
+            self.groups.keys
+        ) + self.groups.codes
+
+    @cached_property
+    def order(self) -> np.ndarray:
+        """The rows' positions sorted by task, label and group, so that each of these is a range."""
+        return np.argsort(self.cells, kind="stable")
+
+    @cached_property
+    def starts(self) -> np.ndarray:
+        """Where each (task, label, group) begins in `order`."""
+        return (self.counts.cumsum() - self.counts.ravel()).reshape(self.counts.shape)
+
+    def strata(self, by_label: bool) -> tuple[np.ndarray, np.ndarray]:
+        """Give the starts and sizes, (tasks, 1 or labels), of the ranges from which an episode draws equally."""
+        if by_label:
+            return self.starts[:, :, 0], self.counts.sum(2)
+        return self.starts[:, :1, 0], self.counts.sum((1, 2))[:, None]
 
     @cached_property
     def kinds(self) -> dict[Any, Kind]:

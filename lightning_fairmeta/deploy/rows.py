@@ -12,7 +12,7 @@ from torch import Tensor
 
 from lightning_fairmeta.auditing.independence import fingerprint
 from lightning_fairmeta.errors import InputError, quoted, warn
-from lightning_fairmeta.functional.episodes import Rows, check_rows
+from lightning_fairmeta.functional.episodes import Rows, check_rows, join_rows, map_rows
 from lightning_fairmeta.tables import limits
 from lightning_fairmeta.tables.checks import warn_left_out
 from lightning_fairmeta.tables.dialect import Dialect, facts_of
@@ -39,10 +39,8 @@ class EncodedRows(NamedTuple):
             self.features[kept], self.targets[kept], self.groups[kept], self.index[kept.numpy()], self.group_names
         )
 
-    def as_task(self) -> Rows:
-        return Rows(
-            self.features[None], self.targets[None], self.groups[None], torch.ones(1, len(self.index), dtype=torch.bool)
-        )
+    def as_rows(self) -> Rows:
+        return Rows(self.features, self.targets, self.groups, torch.ones(len(self.index), dtype=torch.bool))
 
 
 def encode_rows(
@@ -97,8 +95,9 @@ def _from_tensors(schema: Schema, rows: Rows | Tensor, labels: bool, groups: boo
         features = rows.detach().cpu()
         targets, codes = torch.full((len(rows),), torch.nan), torch.full((len(rows),), -1)
     else:
-        task = Rows(*(part.detach().cpu()[None] if rows.mask.ndim == 1 else part.detach().cpu() for part in rows))
-        check_rows(task if labels else task._replace(targets=torch.zeros_like(task.targets)), schema.num_groups, "rows")
+        task = map_rows(rows, lambda part: part.detach().cpu()[None] if rows.mask.ndim == 1 else part.detach().cpu())
+        checked = task if labels else task._replace(targets=torch.zeros_like(task.targets))
+        check_rows(checked, schema.num_groups, schema.label_type, "rows")
         if len(task.mask) != 1:
             raise InputError(f"These Rows hold {len(task.mask)} tasks. Give one.")
         features, targets, codes = (part[task.mask] for part in task[:3])
@@ -112,15 +111,15 @@ def _from_tensors(schema: Schema, rows: Rows | Tensor, labels: bool, groups: boo
     return EncodedRows(features, targets, codes.long(), pd.RangeIndex(len(features)), list(schema.group_names))
 
 
-def _of_known_groups(schema: Schema, people: EncodedRows) -> EncodedRows:
-    if (missing := people.groups < 0).any():
-        warn_left_out(people.index[missing.numpy()], schema.sensitive)
-    if (unseen := people.groups >= schema.num_groups).any():
+def _of_known_groups(schema: Schema, encoded: EncodedRows) -> EncodedRows:
+    if (missing := encoded.groups < 0).any():
+        warn_left_out(encoded.index[missing.numpy()], schema.sensitive)
+    if (unseen := encoded.groups >= schema.num_groups).any():
         warn(
-            f"{int(unseen.sum()):,} rows are of {quoted(people.group_names[schema.num_groups :])}, which training "
+            f"{int(unseen.sum()):,} rows are of {quoted(encoded.group_names[schema.num_groups :])}, which training "
             "did not see. They are left out of adapting, and no gap is closed for them."
         )
-    return people.select(~missing & ~unseen)
+    return encoded.select(~missing & ~unseen)
 
 
 @dataclass(frozen=True)
@@ -128,7 +127,7 @@ class NewTask:
     """The rows that a model adapts on. ``unread`` has each table's other columns."""
 
     labelled: EncodedRows
-    others: EncodedRows
+    unlabelled: EncodedRows
     unread: list[pd.DataFrame]
 
     @classmethod
@@ -146,8 +145,8 @@ class NewTask:
         for table, labels in ((rows, True), (unlabelled, False)):
             if table is None or (isinstance(table, pd.DataFrame) and table.empty):
                 continue
-            people, rest = read_with_rest(schema, table, dialect, labels=labels)
-            parts.append(_of_known_groups(schema, people))
+            encoded, rest = read_with_rest(schema, table, dialect, labels=labels)
+            parts.append(_of_known_groups(schema, encoded))
             unread.append(rest)
             if labels and (blank := parts[0].targets.isnan()).any():
                 warn(
@@ -162,22 +161,13 @@ class NewTask:
                 )
             nothing = torch.zeros(0, *schema.feature_shape)
             parts.append(_from_tensors(schema, nothing, labels=False, groups=False))
-        features, targets, groups = (torch.cat([part[field] for part in parts]) for field in range(3))  # type: ignore[misc]
-        everyone = EncodedRows(
-            features, targets, groups, parts[0].index.append([part.index for part in parts[1:]]), schema.group_names
-        )
+        features, targets, groups, _ = join_rows(part.as_rows() for part in parts)
+        index = parts[0].index.append([part.index for part in parts[1:]])
+        everyone = EncodedRows(features, targets, groups, index, schema.group_names)
         return cls(everyone.select(~targets.isnan()), everyone.select(targets.isnan()), unread)
 
-    @property
-    def support(self) -> Rows:
-        return self.labelled.as_task()
-
-    @property
-    def unlabelled(self) -> Rows:
-        return self.others.as_task()
-
     def _used(self, with_unlabelled: bool) -> list[EncodedRows]:
-        return [self.labelled, self.others] if with_unlabelled else [self.labelled]
+        return [self.labelled, self.unlabelled] if with_unlabelled else [self.labelled]
 
     def shortcomings(self, with_unlabelled: bool) -> list[str]:
         """Say where the rows are too few to adapt on, and what is done instead."""
@@ -185,13 +175,13 @@ class NewTask:
         if classes < 2:
             problem = "The labelled rows hold only one class" if classes else "There are no labelled rows"
             remarks.append(f"{problem}, so the model falls back on its meta-learned weights.")
-        groups = torch.cat([people.groups for people in self._used(with_unlabelled)]).unique()
+        groups = torch.cat([encoded.groups for encoded in self._used(with_unlabelled)]).unique()
         if len(groups) == 1:
             remarks.append(
                 f"The rows hold only one group, {self.labelled.group_names[int(groups)]!r}, so no gap can be measured "
                 "and the model falls back on its meta-learned multipliers."
             )
-        if len(self.others.index) and not with_unlabelled:
+        if len(self.unlabelled.index) and not with_unlabelled:
             remarks.append("This method makes no use of unlabelled rows. DecisionPDFM does.")
         return remarks
 

@@ -1,7 +1,7 @@
 """FairBatch for any Lightning project."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import fields
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,20 +9,19 @@ from pytorch_lightning import LightningModule, Trainer
 from torch import Tensor
 from torch.utils.data import DataLoader
 
+from lightning_fairmeta import _lightning
 from lightning_fairmeta.errors import InputError
-from lightning_fairmeta.fairbatch import trainers
 from lightning_fairmeta.fairbatch.cells import Columns
 from lightning_fairmeta.fairbatch.episodes import EpisodeLoader, EpisodeSteering
 from lightning_fairmeta.fairbatch.loaders import check_steerable, prefetch_depth, with_batches
-from lightning_fairmeta.fairbatch.processes import Processes
 from lightning_fairmeta.fairbatch.sampler import FairBatchSampler
-from lightning_fairmeta.fairbatch.scoring import Forward, LoaderScorer, check_forward
+from lightning_fairmeta.fairbatch.scoring import Forward, LoaderScorer, Model, check_forward
 from lightning_fairmeta.fairbatch.settings import Settings
 from lightning_fairmeta.fairbatch.steering import RowSteering
-from lightning_fairmeta.namespaces import Callback
+from lightning_fairmeta.processes import Processes
 
 
-class FairBatch(Callback):
+class FairBatch(_lightning.Callback):
     """Closes a gap between groups by moving their shares of the training batches.
 
     The module and the loader stay as they are. Every few batches the model is measured on a sample of the training
@@ -94,7 +93,7 @@ class FairBatch(Callback):
         self._let_go()
         if trainer.global_step == 0:
             self._steering = None
-        self._undo = trainers.intercept_training_loader(trainer, lambda loader: self._intercept(trainer, loader))
+        self._undo = _lightning.intercept_training_loader(trainer, lambda loader: self._intercept(trainer, loader))
 
     def _intercept(self, trainer: Trainer, loader: Any) -> Any:
         self._advance = None
@@ -110,16 +109,17 @@ class FairBatch(Callback):
 
     def _take_over(self, trainer: Trainer, loader: Any) -> Any:
         """Give a loader that is steered, from where the checkpoint or the loader before it left off."""
-        saved, processes = self.state_dict(), Processes(trainer.global_rank, trainer.world_size)
+        saved, processes = self.state_dict(), Processes.of(trainer)
         steering: RowSteering | EpisodeSteering
         if isinstance(loader, EpisodeLoader):
             if self._targets is not None:
                 raise InputError("An EpisodicDataModule knows its labels and groups. Leave targets= and groups= out.")
             steering = EpisodeSteering(self._settings, loader, trainer.lightning_module, processes)
-        elif sampler := _own_sampler(loader):
-            steering = self._adopt(sampler, loader, processes)
+        elif sampler := _fair_sampler(loader):
+            columns = None if self._targets is None else self._read_columns(loader)
+            steering = sampler.hand_over(self._settings, columns, loader, processes)
         else:
-            batch_size = check_steerable(loader, processes.count)
+            batch_size = check_steerable(loader, processes.count, _lightning.users_sampler)
             steering = RowSteering(self._settings, self._read_columns(loader), batch_size, len(loader), processes)
             loader = with_batches(loader, _Batches(steering))
         if saved:
@@ -134,49 +134,38 @@ class FairBatch(Callback):
         targets, groups = (given(data) if callable(given) else given for given in (self._targets, self._groups))
         return Columns.read(targets, groups, len(data))
 
-    def _adopt(self, sampler: FairBatchSampler, loader: DataLoader, processes: Processes) -> RowSteering:
-        for field in fields(Settings):
-            ours, theirs = getattr(self._settings, field.name), getattr(sampler._settings, field.name)
-            if ours != theirs and not (ours is None and field.default is None):
-                raise InputError(
-                    f"FairBatch has {field.name}={ours!r}, but the loader's FairBatchSampler has {theirs!r}. Give "
-                    "both the same, or use a DataLoader without the sampler."
-                )
-        sampler._columns.check_length(len(loader.dataset))  # type: ignore[arg-type]
-        if self._targets is not None and self._read_columns(loader) != sampler._columns:
-            raise InputError("FairBatch and the loader's FairBatchSampler have different rows. Give them to one only.")
-        steps = sampler._steps(processes)
-        sampler._steering = RowSteering(sampler._settings, sampler._columns, sampler._batch_size, steps, processes)
-        sampler._stepped_by_callback = True
-        return sampler._steering
-
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._connect(trainer, pl_module)
 
     def _connect(self, trainer: Trainer, module: LightningModule) -> None:
         """Refuse a run that would not be steered, and tie the steering to the module."""
-        trainers.check_one_loader(trainer)
+        if isinstance(loaders := trainer.train_dataloader, list | tuple | Mapping):
+            raise InputError(
+                f"FairBatch steers one training loader, but got a {type(loaders).__name__} of {len(loaders)}. Give "
+                "several loaders' data sets to one DataLoader, joined with ConcatDataset."
+            )
         if self._refusal is not None:
             raise self._refusal
         if self._loader is None:
-            if not (_own_sampler(trainer.train_dataloader) or isinstance(trainer.train_dataloader, EpisodeLoader)):
+            if not (_fair_sampler(loaders) or isinstance(loaders, EpisodeLoader)):
                 raise InputError(
                     "FairBatch could not take over the training loader, so the run would not be steered. Build it as "
                     "DataLoader(data, batch_sampler=FairBatchSampler(targets, groups, batch_size))."
                 )
-            self._loader = self._take_over(trainer, trainer.train_dataloader)
+            self._loader = self._take_over(trainer, loaders)
         steering, loader, forward = self._steering, self._loader, self._forward
         assert steering is not None
         steering.steps = int(trainer.num_training_batches)
+        as_in_training = partial(_lightning.transfer_batch, trainer), trainer.precision_plugin.forward_context
         if isinstance(steering, EpisodeSteering):
-            if forward is None and not hasattr(module, "_query_logits"):
+            if forward is None and not hasattr(module, "query_logits"):
                 raise InputError("Give FairBatch forward=, from (module, episodes) to the adapted query logits.")
-            model = trainers.as_model(trainer, module, "_query_logits" if forward is None else forward)
+            model = Model(module, "query_logits" if forward is None else forward, *as_in_training)
             self._advance = lambda: steering.advance(model)
             return
-        if forward is None and (sampler := _own_sampler(loader)):
-            forward = sampler._forward
-        scorer = LoaderScorer(loader, trainers.as_model(trainer, module, forward), len(steering.layout.labels))
+        if forward is None and (sampler := _fair_sampler(loader)):
+            forward = sampler.forward
+        scorer = LoaderScorer(loader, Model(module, forward, *as_in_training), len(steering.layout.labels))
         rows = next(steering.sample_batches())
         # Random transforms would otherwise use up numbers, and a resumed run twice as many.
         with torch.random.fork_rng(devices=[]):
@@ -202,7 +191,9 @@ class FairBatch(Callback):
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if (steering := self._steering) is None:
             return
-        if isinstance(steering, RowSteering) and steering.position and trainers.epoch_was_cut(trainer):
+        # A module cuts an epoch short by returning -1 from on_train_batch_start.
+        cut_short = trainer.is_last_batch and trainer.fit_loop.batch_idx + 1 < trainer.num_training_batches
+        if isinstance(steering, RowSteering) and steering.position and cut_short:
             steering.end_epoch(self._scorer)
         for name, value in steering.figures().items():
             pl_module.log(f"fairbatch/{name}", value, sync_dist=trainer.world_size > 1, batch_size=1)
@@ -225,8 +216,8 @@ class FairBatch(Callback):
             self._undo()
         if isinstance(self._steering, RowSteering):
             self._steering.release()
-        if sampler := _own_sampler(self._loader):
-            sampler._stepped_by_callback = False
+        if sampler := _fair_sampler(self._loader):
+            sampler.stepped_by_callback = False
         self._undo = self._loader = self._refusal = self._scorer = self._advance = None
 
     def state_dict(self) -> dict[str, Any]:
@@ -252,6 +243,6 @@ class _Batches:
         return self._steering.batches()
 
 
-def _own_sampler(loader: Any) -> FairBatchSampler | None:
+def _fair_sampler(loader: Any) -> FairBatchSampler | None:
     sampler = getattr(loader, "batch_sampler", None)
     return sampler if isinstance(sampler, FairBatchSampler) else None

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from lightning_fairmeta.errors import DivergedError, InputError, warn
+from lightning_fairmeta.errors import DivergedError, InputError, WarnOnce
 from lightning_fairmeta.fairbatch.cells import Layout
 from lightning_fairmeta.fairbatch.settings import Settings
 from lightning_fairmeta.fairbatch.sums import (
@@ -41,7 +41,7 @@ class Controller:
         self._state = self._rule.start()
         self._recent: list[np.ndarray] = []
         self._recent_epoch = 0
-        self._warned: set[str] = set()
+        self._warn_once = WarnOnce()
 
     @property
     def shares(self) -> np.ndarray:
@@ -81,42 +81,36 @@ class Controller:
         """Say, once each, what keeps the gap from closing or makes it look closed."""
         if not self._recent:
             if finished:
-                self._warn_once("idle", "The run ended before FairBatch's first update, so nothing was steered.")
+                self._warn_once("The run ended before FairBatch's first update, so nothing was steered.")
             return
         sums, name = np.sum(self._recent, axis=0), GAP_OF[self.settings.criterion]
         gap, bound = gaps(sums, self.layout)[name], self._rule.at_bound(self._state)
         one_sided = len(self.layout.labels) == 2 and is_constant(sums, self.layout)
         if one_sided and sums[LIKE_PROBABILITY].sum() == sums[ROWS].sum() >= (1 if finished else _ROWS_TO_SUSPECT):
             self._warn_once(
-                "constant",
                 "Every score that FairBatch measured lies in [0, 1], so it sees one decision for all rows and no gap. "
                 "If the module gives probabilities, hand over the logits with forward=.",
+                topic="constant",
             )
         elif finished and is_constant(sums, self.layout):
             self._warn_once(
-                "constant",
                 "The model gave every row that FairBatch last measured the same decision, so its small gaps mean "
                 "nothing. Train for longer, or check that forward= gives logits.",
+                topic="constant",
             )
         if (direction := self._state.get("direction", 1)) != 1:
             remedy = "moves them the other way" if direction else "leaves them at the data's, having tried both ways"
             self._warn_once(
-                remedy,
                 f"The {name.replace('_', ' ')} widened as FairBatch moved the shares, since the model's own constraint "
                 f"works against it. It now {remedy}. Compare with a run without FairBatch on validation tasks.",
             )
         if bound.any() and (self.settings.published or gap > self.settings.tolerance):
             self._warn_once(
-                "bound",
                 f"FairBatch has moved the shares of the (label, group) cells {self.layout.where(bound)} as far as its "
                 f"rule goes, and the {name.replace('_', ' ')} on training rows is {gap:.3f}. If it stays open, train "
                 "for longer, merge very small groups, or give the model features that tell the groups apart.",
+                topic="bound",
             )
-
-    def _warn_once(self, kind: str, message: str) -> None:
-        if kind not in self._warned:
-            self._warned.add(kind)
-            warn(message)
 
     def _identity(self) -> dict[str, Any]:
         return {

@@ -7,11 +7,11 @@ import numpy as np
 from lightning_fairmeta.errors import InputError, warn
 from lightning_fairmeta.fairbatch.cells import Layout
 from lightning_fairmeta.fairbatch.control import Controller
-from lightning_fairmeta.fairbatch.processes import Processes
 from lightning_fairmeta.fairbatch.scoring import Model
 from lightning_fairmeta.fairbatch.settings import Settings
 from lightning_fairmeta.fairbatch.sums import sum_cells
 from lightning_fairmeta.functional.episodes import Episodes
+from lightning_fairmeta.processes import Processes
 
 # Adapting to a batch of tasks costs one to three training steps.
 _STEPS_PER_MEASUREMENT = 16

@@ -1,7 +1,7 @@
 """Copies of a user's DataLoader that draw other rows, with its collate function, workers and all else."""
 
 import copy
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -17,8 +17,11 @@ from torch.utils.data import (
 from lightning_fairmeta.errors import InputError
 
 
-def check_steerable(loader: Any, processes: int) -> int:
-    """Give a loader's batch size, or refuse it where its rows cannot be chosen without losing something."""
+def check_steerable(loader: Any, processes: int, unwrap: Callable[[Any], Any]) -> int:
+    """Give a loader's batch size, or refuse it where its rows cannot be chosen without losing something.
+
+    ``unwrap`` finds the user's sampler inside one that a framework has put round it.
+    """
     if not isinstance(loader, DataLoader):
         raise InputError(
             f"FairBatch cannot choose the rows of a {type(loader).__name__}. Train on a torch DataLoader over a "
@@ -39,8 +42,7 @@ def check_steerable(loader: Any, processes: int) -> int:
         raise InputError("With batch_size=None the data set makes the batches. Give the DataLoader a batch_size.")
     sampler = batches.sampler if type(batches) is BatchSampler else batches
     if not _is_plain(sampler, loader.dataset, processes):
-        # Under DDP, Lightning has wrapped the user's sampler in one of its own.
-        name = type(getattr(getattr(sampler, "dataset", None), "_sampler", sampler)).__name__
+        name = type(unwrap(sampler)).__name__
         raise InputError(
             f"FairBatch chooses the rows itself and would discard your {name}. Build the DataLoader with only "
             "batch_size and shuffle. To train on some rows, use a Subset; to weigh labels, weigh the loss."

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import fields
 from typing import Any
 
 from lightning_utilities.core.apply_func import apply_to_collection
@@ -11,10 +12,10 @@ from torch.utils.data import DataLoader, Sampler
 from lightning_fairmeta.errors import InputError, check_counts, warn
 from lightning_fairmeta.fairbatch.cells import Columns
 from lightning_fairmeta.fairbatch.loaders import prefetch_depth
-from lightning_fairmeta.fairbatch.processes import Processes
 from lightning_fairmeta.fairbatch.scoring import Forward, LoaderScorer, Model, check_forward
 from lightning_fairmeta.fairbatch.settings import Settings
 from lightning_fairmeta.fairbatch.steering import RowSteering
+from lightning_fairmeta.processes import Processes
 
 
 class FairBatchSampler(Sampler[list[int]]):
@@ -58,24 +59,43 @@ class FairBatchSampler(Sampler[list[int]]):
         check_counts(1, batch_size=batch_size)
         check_forward(forward)
         self._settings = Settings(criterion, positive, rule, tolerance, alpha, clean_share, warmup_epochs, seed=seed)
-        self._columns, self._batch_size, self._forward = Columns.read(targets, groups), int(batch_size), forward
-        processes = Processes.current()
-        steps = self._steps(processes)
-        self._steering = RowSteering(self._settings, self._columns, self._batch_size, steps, processes)
+        self._columns, self._batch_size, self.forward = Columns.read(targets, groups), int(batch_size), forward
+        self._start_steering(Processes.current())
         self._scorer: tuple[nn.Module, DataLoader, LoaderScorer] | None = None
-        self._stepped_by_callback = False
+        self.stepped_by_callback = False
         self._begun: int | None = None
         self._dealt = 0
 
+    def _start_steering(self, processes: Processes) -> RowSteering:
+        self._steering = RowSteering(self._settings, self._columns, self._batch_size, self._steps(processes), processes)
+        return self._steering
+
     def _steps(self, processes: Processes) -> int:
         return math.ceil(len(self._columns.targets) / processes.count / self._batch_size)
+
+    def hand_over(
+        self, settings: Settings, columns: Columns | None, loader: DataLoader, processes: Processes
+    ) -> RowSteering:
+        """Let a callback with these settings and rows do the steering, and refuse one that disagrees."""
+        for field in fields(Settings):
+            theirs, ours = getattr(settings, field.name), getattr(self._settings, field.name)
+            if theirs != ours and not (theirs is None and field.default is None):
+                raise InputError(
+                    f"FairBatch has {field.name}={theirs!r}, but the loader's FairBatchSampler has {ours!r}. Give "
+                    "both the same, or use a DataLoader without the sampler."
+                )
+        self._columns.check_length(len(loader.dataset))  # type: ignore[arg-type]
+        if columns not in (None, self._columns):
+            raise InputError("FairBatch and the loader's FairBatchSampler have different rows. Give them to one only.")
+        self.stepped_by_callback = True
+        return self._start_steering(processes)
 
     def __len__(self) -> int:
         return self._steps(self._steering.processes)
 
     def __iter__(self) -> Iterator[list[int]]:
         steering = self._steering
-        if self._begun == steering.epoch and not self._stepped_by_callback:
+        if self._begun == steering.epoch and not self.stepped_by_callback:
             if self._dealt == steering.steps and steering.position == 0:
                 warn(
                     "FairBatchSampler dealt an epoch without being steered. Call sampler.step(model, loader) after "
@@ -94,7 +114,7 @@ class FairBatchSampler(Sampler[list[int]]):
             if getattr(loader, "batch_sampler", None) is not self:
                 raise InputError("step needs the loader that was built as DataLoader(data, batch_sampler=sampler).")
             self._columns.check_length(len(loader.dataset))  # type: ignore[arg-type]
-            scored = Model(model, self._forward, lambda batch: _beside(model, batch))
+            scored = Model(model, self.forward, lambda batch: _beside(model, batch))
             self._scorer = model, loader, LoaderScorer(loader, scored, len(steering.layout.labels))
             steering.release()
         if self._begun != steering.epoch or self._dealt == 0:

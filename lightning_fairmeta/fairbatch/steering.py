@@ -17,10 +17,10 @@ from lightning_fairmeta.errors import InputError
 from lightning_fairmeta.fairbatch.cells import Columns, Layout
 from lightning_fairmeta.fairbatch.control import Controller
 from lightning_fairmeta.fairbatch.drawing import Deck, split_by_cell
-from lightning_fairmeta.fairbatch.processes import Processes
 from lightning_fairmeta.fairbatch.selection import select_clean
 from lightning_fairmeta.fairbatch.settings import Settings
 from lightning_fairmeta.fairbatch.sums import class_losses, sum_cells
+from lightning_fairmeta.processes import Processes
 
 LAG = 16
 """Batches before new shares apply. Workers draw ahead, and up to this depth they change no result."""

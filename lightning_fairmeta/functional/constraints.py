@@ -11,6 +11,7 @@ from torch import Tensor
 
 from lightning_fairmeta.errors import InputError
 from lightning_fairmeta.functional.episodes import Rows, membership
+from lightning_fairmeta.functional.label_types import BINARY, LabelType
 
 Constraint = Callable[[Tensor, Rows], tuple[Tensor, Tensor]]
 """From logits (tasks, rows) and their rows to violations and whether each is active, both (tasks, constraints)."""
@@ -30,6 +31,7 @@ class CellConstraint(ABC):
     tolerance: float
     score: str
     num_groups: int
+    label_type: LabelType = field(default=BINARY, kw_only=True)
     centred: ClassVar[bool]
     # A CUDA graph cannot copy from the host, so each device keeps its table.
     _tables: dict[torch.device, Tensor] = field(default_factory=dict, init=False, repr=False, compare=False)
@@ -73,7 +75,7 @@ class BoundedCovariance(CellConstraint):
     centred = True
 
     def cells(self) -> Tensor:
-        return membership(torch.arange(self.num_groups).expand(2, -1), self.num_groups)
+        return membership(torch.arange(self.num_groups).expand(self.label_type.num_classes, -1), self.num_groups)
 
 
 @dataclass(frozen=True)
@@ -85,7 +87,7 @@ class LowGroupScore(CellConstraint):
     centred = False
 
     def cells(self) -> Tensor:
-        cells = torch.zeros(2, self.num_groups, 1, dtype=torch.bool)
+        cells = torch.zeros(self.label_type.num_classes, self.num_groups, 1, dtype=torch.bool)
         cells[int(self.positives_only) :, self.group] = True
         return cells
 

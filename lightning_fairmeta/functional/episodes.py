@@ -1,11 +1,13 @@
 """The batch that every method trains on."""
 
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from lightning_fairmeta.errors import InputError, quoted
+from lightning_fairmeta.functional.label_types import LabelType
 
 VALUES_AT_ONCE = 2**21
 """More feature values than this are gathered or scored a part at a time."""
@@ -37,7 +39,22 @@ class Episodes(NamedTuple):
         """Move every tensor to a device."""
         if self.support.features.device == device:
             return self
-        return Episodes(*(Rows(*(part.to(device, non_blocking=non_blocking) for part in rows)) for rows in self))
+        return Episodes(*(map_rows(rows, lambda part: part.to(device, non_blocking=non_blocking)) for rows in self))
+
+
+def map_rows(rows: Rows, function: Callable[[Tensor], Tensor]) -> Rows:
+    """Apply a function to each of the four tensors."""
+    return Rows(*map(function, rows))
+
+
+def join_rows(parts: Iterable[Rows], dim: int = 0) -> Rows:
+    """Concatenate each of the four tensors."""
+    return Rows(*(torch.cat(tensors, dim) for tensors in zip(*parts, strict=True)))
+
+
+def unpadded(rows: Rows) -> list[Rows]:
+    """Give each task's unmasked rows, without the axis of tasks."""
+    return [Rows(*(part[task[-1]] for part in task)) for task in zip(*rows, strict=True)]
 
 
 def membership(groups: Tensor, num_groups: int) -> Tensor:
@@ -79,13 +96,7 @@ def clear_padding(rows: Rows) -> Rows:
     )
 
 
-def has_both_classes(rows: Rows) -> Tensor:
-    """Say which tasks have rows to adapt on. Rows of one class would only teach that one answer."""
-    positives = (rows.mask & (rows.targets == 1)).sum(1)
-    return (positives > 0) & (positives < rows.mask.sum(1))
-
-
-def check_rows(rows: Rows, num_groups: int, name: str) -> None:
+def check_rows(rows: Rows, num_groups: int, label_type: LabelType, name: str) -> None:
     """Refuse rows that the formulas would misread."""
     shape = rows.features.shape[:2]
     for field in ("targets", "groups", "mask"):
@@ -97,9 +108,8 @@ def check_rows(rows: Rows, num_groups: int, name: str) -> None:
             )
     if rows.mask.dtype != torch.bool:
         raise InputError(f"{name}.mask is {rows.mask.dtype}. Give a boolean tensor, False for padding.")
-    targets, groups = rows.targets[rows.mask], rows.groups[rows.mask]
-    if len(wrong := targets[(targets != 0) & (targets != 1)]):
-        raise InputError(f"{name}.targets holds {quoted(wrong.unique())}. Give 1 for the favourable label, else 0.")
+    label_type.check_targets(rows.targets[rows.mask], f"{name}.targets")
+    groups = rows.groups[rows.mask]
     if len(wrong := groups[(groups < 0) | (groups >= num_groups) | (groups != groups.long())]):
         raise InputError(
             f"{name}.groups holds {quoted(wrong.unique())}, but num_groups={num_groups} allows the codes 0 to "
@@ -107,15 +117,15 @@ def check_rows(rows: Rows, num_groups: int, name: str) -> None:
         )
 
 
-def check_episodes(batch: Any, num_groups: int) -> None:
+def check_episodes(batch: Any, num_groups: int, label_type: LabelType) -> None:
     """Refuse a batch from a user's own loader that is not well-formed `Episodes`."""
     if not isinstance(batch, Episodes) or not all(isinstance(rows, Rows) for rows in batch):
         raise InputError(
             f"The loader gave a {type(batch).__name__}. Yield Episodes(support=Rows(...), query=Rows(...)), "
             "or use an EpisodicDataModule."
         )
-    check_rows(batch.support, num_groups, "support")
-    check_rows(batch.query, num_groups, "query")
+    check_rows(batch.support, num_groups, label_type, "support")
+    check_rows(batch.query, num_groups, label_type, "query")
     support, query = batch.support.features.shape, batch.query.features.shape
     if support[0] != query[0] or support[2:] != query[2:]:
         raise InputError(

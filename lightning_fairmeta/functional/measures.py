@@ -1,19 +1,12 @@
 """Accuracy and group fairness, from sums that can be added over batches and processes.
 
-``counts`` is (..., groups, label, decision). A gap compares the groups that have rows, and is NaN where fewer
+``counts`` is (..., group, class, decision). A gap compares the groups that have rows, and is NaN where fewer
 than two have.
 """
 
 import torch
 from torch import Tensor
 from torch.nn.functional import one_hot
-
-
-def cell_counts(decisions: Tensor, targets: Tensor, groups: Tensor, mask: Tensor, num_groups: int) -> Tensor:
-    """Count the unmasked rows, along the last axis, by group, label and decision."""
-    cells = torch.where(mask, groups.long() * 4 + targets.long() * 2 + decisions.long(), 0)
-    counts = cells.new_zeros((*cells.shape[:-1], num_groups * 4)).scatter_add_(-1, cells, mask.long())
-    return counts.unflatten(-1, (num_groups, 2, 2))
 
 
 def group_sums(scores: Tensor, groups: Tensor, mask: Tensor, num_groups: int) -> Tensor:

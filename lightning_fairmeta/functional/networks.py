@@ -1,13 +1,15 @@
-"""The default network, and the reading of any network's output."""
+"""The default network, and any network's weights and mode."""
 
-from collections.abc import Iterator, Sequence
+import copy
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
 
-from lightning_fairmeta.errors import InputError
+Weights = dict[str, Tensor]
+"""A network's trainable parameters by name. Those of several tasks have a leading axis of tasks."""
 
 
 def build_mlp(inputs: int, hidden: Sequence[int], outputs: int = 1) -> nn.Sequential:
@@ -32,18 +34,27 @@ def evaluating(network: nn.Module) -> Iterator[None]:
                 module.train(training)
 
 
-def as_logits(output: Tensor, rows: int) -> Tensor:
-    """Flatten a network's output to one logit a row, and refuse any other."""
-    if not isinstance(output, Tensor) or output.shape not in ((rows,), (rows, 1)):
-        found = f"shape {tuple(output.shape)}" if isinstance(output, Tensor) else f"a {type(output).__name__}"
-        raise InputError(
-            f"The network gave {found} for {rows} rows. It must give one logit a row, of shape (rows,) or (rows, 1): "
-            "end it with Linear(..., 1)."
-        )
-    return output.reshape(rows)
+def trainable(network: nn.Module) -> dict[str, nn.Parameter]:
+    """Give the parameters that adapt and are meta-learned."""
+    return {name: parameter for name, parameter in network.named_parameters() if parameter.requires_grad}
 
 
-def as_scores(logits: Tensor) -> Tensor:
-    """Turn logits into float64 probabilities that are above .5 exactly where the logit is above 0."""
-    scores = logits.detach().cpu().double().sigmoid()
-    return torch.where(logits.cpu() > 0, scores.clamp(min=0.5 + 2**-53), scores)
+def flatten(tensors: Iterable[Tensor]) -> Tensor:
+    """Join tensors into one vector, without their graph."""
+    return torch.cat([tensor.detach().reshape(-1) for tensor in tensors])
+
+
+def unflatten(vector: Tensor, like: Collection[Tensor]) -> list[Tensor]:
+    """Cut a vector into views with the shapes of some tensors."""
+    parts = vector.split([tensor.numel() for tensor in like])
+    return [part.view(tensor.shape) for part, tensor in zip(parts, like, strict=True)]
+
+
+def with_weights(network: nn.Module, weights: Weights) -> nn.Module:
+    """Give a copy of a network, in evaluation mode, with other trainable weights."""
+    with torch.inference_mode(False), torch.no_grad():
+        network = copy.deepcopy(network).eval()
+        for name, parameter in trainable(network).items():
+            parameter.copy_(weights[name].reshape(parameter.shape))
+            parameter.grad = None
+    return network

@@ -1,44 +1,56 @@
-"""What every method shares: the bookkeeping of training, and adapting to a new task."""
+"""The one base class of the methods, which connects their parts to Lightning's hooks."""
 
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import Any, ClassVar
 
+import numpy as np
+import pandas as pd
+import torch
 from pytorch_lightning import Trainer
 from torch import Tensor, nn
 
-from lightning_fairmeta.auditing.task_identity import AdaptedTask, tasks_in
+from lightning_fairmeta import _lightning
+from lightning_fairmeta.auditing.task_identity import AdaptedTask, SeenTasks, tasks_in
 from lightning_fairmeta.data.loaders import TrainingLoader
-from lightning_fairmeta.deploy.blueprint import Blueprint
+from lightning_fairmeta.data.module import EpisodicDataModule
+from lightning_fairmeta.deploy.classifier import Architecture, Classifier
 from lightning_fairmeta.deploy.model import AdaptedModel
 from lightning_fairmeta.deploy.rows import NewTask
-from lightning_fairmeta.errors import DivergedError, InputError, check_amounts, quoted, warn
-from lightning_fairmeta.functional.episodes import (
-    Episodes,
-    Rows,
-    check_episodes,
-)
-from lightning_fairmeta.functional.networks import evaluating
-from lightning_fairmeta.methods import trainers
-from lightning_fairmeta.methods.bound import NOT_FITTED
-from lightning_fairmeta.methods.evaluated import EvaluatedModule
-from lightning_fairmeta.methods.outer_loop import seeded_step
-from lightning_fairmeta.methods.progress import Progress
-from lightning_fairmeta.namespaces import LightningModule
+from lightning_fairmeta.errors import DivergedError, InputError, WarnOnce, check_amounts, check_counts, quoted, warn
+from lightning_fairmeta.functional.episodes import Episodes, Rows, check_episodes, map_rows
+from lightning_fairmeta.functional.networks import evaluating, flatten, trainable, unflatten
+from lightning_fairmeta.functional.primal_dual import MetaGradient
+from lightning_fairmeta.methods import checkpoints, trainer_setup
+from lightning_fairmeta.methods.evaluation import Evaluator
+from lightning_fairmeta.methods.figures import TrainingFigures
+from lightning_fairmeta.methods.optimizer import Descent, FlatAdam
 from lightning_fairmeta.tables.dialect import Dialect
 from lightning_fairmeta.tables.reading import TableLike
+from lightning_fairmeta.tables.schema import Schema
+
+_NOT_FITTED = "The model has not been fitted. Call Trainer.fit, or load_from_checkpoint."
 
 
-class MetaLearner(EvaluatedModule):
+class MetaLearner(_lightning.LightningModule):
     """A method that learns on some tasks and is judged, after adapting, on others.
 
-    A subclass gives ``training_step``, ``configure_optimizers``, ``_query_logits`` and ``_adapted_network``.
+    A subclass gives `_meta_gradient` and `_update` for training, `query_logits` for evaluating, and
+    `_adapted_network` for a new task.
+
+    Attributes:
+        schema: How the data of the first fit was encoded. Like the default ``network``, it is None until then.
+        learns_from: The splits that shape the model, and on whose tasks it therefore must not be tested.
+        task_size_cap: Where set, the DataModule draws a task in proportion to its rows, up to this many.
+        weight_argument: The constructor's argument that is a fixed weight on fairness, which a comparison tunes.
     """
 
-    _task_size_cap: ClassVar[int | None] = None
-    """Where set, the DataModule draws a task in proportion to its rows, up to this many."""
-    _weight_argument: ClassVar[str | None] = None
-    """The constructor's argument that is a fixed weight on fairness, which a comparison tunes."""
+    learns_from: ClassVar[tuple[str, ...]] = ("train",)
+    uses_unlabelled: ClassVar[bool] = False
+    task_size_cap: ClassVar[int | None] = None
+    weight_argument: ClassVar[str | None] = None
+    _fixed: ClassVar[dict[str, Any]] = {}
+    """The arguments that a preset holds fixed."""
 
     def __init__(
         self,
@@ -46,86 +58,208 @@ class MetaLearner(EvaluatedModule):
         num_groups: int | None,
         hidden: Sequence[int],
         group_aware: bool,
+        meta_lr: float,
         max_grad_norm: float | None,
+        weight_decay: float = 0.0,
     ) -> None:
-        super().__init__(network, num_groups, hidden, group_aware)
-        check_amounts(max_grad_norm=max_grad_norm or 0)
+        super().__init__()
+        if network is not None and not isinstance(network, nn.Module):
+            raise InputError(f"network must be a torch.nn.Module, but is a {type(network).__name__}.")
+        if isinstance(hidden, int):
+            raise InputError(f"hidden={hidden} must be a list with each hidden layer's width, such as [{hidden}].")
+        for width in hidden:
+            check_counts(1, hidden=width)
+        check_counts(2, num_groups=2 if num_groups is None else num_groups)
+        check_amounts(meta_lr=meta_lr, weight_decay=weight_decay, max_grad_norm=max_grad_norm or 0)
         if max_grad_norm == 0:
             raise InputError("max_grad_norm=0 would stop all learning. Give None for no clipping.")
         self.automatic_optimization = False
-        self._max_grad_norm, self._progress, self._checks_batches = max_grad_norm, Progress(), True
+        self.network: nn.Module = network  # type: ignore[assignment]
+        self.schema: Schema = None  # type: ignore[assignment]
+        widths = list(map(int, hidden)) if network is None else None
+        self.architecture = Architecture(type(self).__name__, widths, bool(group_aware))
+        self.seen_tasks, self.evaluator, self.warn_once, self.fitted = SeenTasks(), Evaluator(), WarnOnce(), False
+        self._num_groups, self._step_seed, self._figures = num_groups, 0, TrainingFigures()
+        self._meta_lr, self._weight_decay, self._max_grad_norm = float(meta_lr), float(weight_decay), max_grad_norm
 
-    def setup(self, stage: str) -> None:
-        super().setup(stage)
-        self._progress = Progress()
+    def _keep_plain_hparams(self) -> None:
+        """Reduce the saved hyper-parameters to what the constructor takes and ``weights_only=True`` loads."""
+        settings = {name: value for name, value in self.hparams.items() if name not in self._fixed}
+        _lightning.replace_hparams(self, checkpoints.plain_settings(settings))
+
+    # Sizing the model from its data
 
     @property
     def trainer(self) -> Trainer:
-        return LightningModule.trainer.fget(self)  # type: ignore[attr-defined]
+        return super().trainer
 
     @trainer.setter
     def trainer(self, trainer: Trainer | None) -> None:
         # No hook runs early enough to set a default number of steps.
-        LightningModule.trainer.fset(self, trainer)  # type: ignore[attr-defined]
+        _lightning.LightningModule.trainer.fset(self, trainer)  # type: ignore[attr-defined]
         if hasattr(trainer, "fit_loop"):
-            trainers.prepare(trainer)  # type: ignore[arg-type]
+            trainer_setup.prepare(trainer)  # type: ignore[arg-type]
 
-    def _training_episodes(self, batch: Episodes) -> Episodes:
-        """Give a training batch as the network takes it. Only a user's own loader needs checking."""
-        if self._checks_batches:
-            check_episodes(batch, self._known_schema.num_groups)
-        return Episodes(self._network_rows(batch.support), self._network_rows(batch.query))
+    def _episodic_data(self) -> EpisodicDataModule | None:
+        data = _lightning.data_given_to(self.trainer)
+        return data if isinstance(data, EpisodicDataModule) else None
+
+    def setup(self, stage: str) -> None:
+        """Size the model from the data, unless an earlier fit or a checkpoint has."""
+        self._figures, data = TrainingFigures(), self._episodic_data()
+        self.evaluator.forget_rows()
+        # Without training tasks only a ckpt_path can size it, and Lightning loads that after this hook.
+        if not self.fitted and (data is None or stage == "fit" or len(data.task_set.of("train"))):
+            if data is not None and self._num_groups not in (None, data.num_groups):
+                groups = quoted(data.task_table.groups.names)
+                raise InputError(f"num_groups={self._num_groups}, but the data holds {groups}. Leave num_groups out.")
+            self._step_seed = torch.initial_seed() % 2**31
+            self._build(data.task_set.schema if data else self._schema_of_loader())
+        if self.schema and not self._learned_parameters():
+            raise InputError("The network has no parameter that requires a gradient, so there is nothing to learn.")
+
+    def _schema_of_loader(self, with_shape: bool = False) -> Schema:
+        if self._num_groups is None:
+            raise InputError("With a loader of your own, give the model num_groups=. Or pass an EpisodicDataModule.")
+        schema = Schema.of_codes(None, self._num_groups)
+        if self.architecture.users_network and not with_shape:
+            return schema
+        return Schema.of_codes(list(self._first_batch(schema).support.features.shape[2:]), self._num_groups)
+
+    def _first_batch(self, schema: Schema) -> Episodes:
+        batch = _lightning.first_batch(self.trainer)
+        check_episodes(batch, schema.num_groups, schema.label_type)
+        return batch
+
+    def _build(self, schema: Schema) -> None:
+        """Take over a schema, and build what depends on it."""
+        before, self.schema = self.schema, schema
+        sized = before and (before.feature_shape, before.num_groups) == (schema.feature_shape, schema.num_groups)
+        if not sized and not self.architecture.users_network:
+            self.network = self.architecture.build_network(schema).to(self.device, self.dtype)  # type: ignore[arg-type]
+
+    def _network_rows(self, rows: Rows) -> Rows:
+        """Give rows as the network takes them."""
+        features = self.architecture.inputs(rows.features, rows.groups, self.schema.num_groups, self.network)
+        return rows if features is rows.features else rows._replace(features=features)
+
+    # Training
+
+    def _learned_parameters(self) -> list[nn.Parameter]:
+        return list(trainable(self.network).values())
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        return FlatAdam(self._learned_parameters(), self._meta_lr, self._weight_decay)
 
     def on_fit_start(self) -> None:
-        self._fitted = True
-        if data := trainers.episodic_data(self.trainer):
-            self._seen.add_columns(data._table.task_columns_hash)
-            for split in self._held_out_from:
-                self._seen.add(split, data._table.hashes(data._tasks(split)))
-            if seen := self._seen.among(data._table.hashes(data._tasks("val")), ["train"]):
+        self.fitted = True
+        if data := self._episodic_data():
+            self.seen_tasks.add_columns(data.task_table.task_columns_hash)
+            for split in self.learns_from:
+                self.seen_tasks.add(split, data.task_set.hashes(split))
+            if seen := self.seen_tasks.among(data.task_set.hashes("val"), ["train"]):
                 warn(f"The model trained on the validation tasks {quoted(seen)}, so their figures flatter it.")
 
     def on_train_start(self) -> None:
-        loader = self.trainer.train_dataloader
-        self._checks_batches = not isinstance(loader, TrainingLoader)
-        if isinstance(loader, TrainingLoader):
-            self._seen.add("train", loader.table.hashes(loader.sampler.tasks))
+        self._descend = Descent(self._learned_parameters(), self.optimizers(), self._max_grad_norm)
+        if isinstance(loader := self.trainer.train_dataloader, TrainingLoader):
+            self.seen_tasks.add("train", loader.sampler.table.hashes(loader.sampler.tasks))
+        self._users_loader = not isinstance(loader, TrainingLoader)
 
-    def _seeded_step(self) -> AbstractContextManager[None]:
-        return (
-            seeded_step([self._step_seed, self.global_step, self.global_rank]) if self._own_network else nullcontext()
-        )
+    def training_step(self, batch: Episodes, batch_idx: int) -> None:
+        if self._users_loader:
+            check_episodes(batch, self.schema.num_groups, self.schema.label_type)
+        episodes, trainer = self._training_episodes(batch), self.trainer
+        with self._seeded_dropout() if self.architecture.users_network else nullcontext():
+            meta = self._meta_gradient(episodes)
+        if trainer.world_size > 1:
+            # Nothing here passes through DDP's hooks, so the processes agree in one exchange of their own.
+            means = meta.gradient, meta.violations, meta.loss
+            gradient, violations, loss = unflatten(self._average(flatten(means)), means)
+            meta = MetaGradient(gradient, violations, loss, meta.logits)
+        self._update(meta)
+        self._figures.add(meta, episodes.query)
+        step, every = trainer.global_step, trainer.log_every_n_steps  # type: ignore[attr-defined]
+        if (every > 0 and step % every == 0) or trainer.is_last_batch or step == trainer.max_steps:
+            self._log_figures()
 
-    def __getstate__(self) -> dict[str, Any]:
-        # These hold this network's own tensors, and a copy makes its own when it trains.
-        return super().__getstate__() | {"_backend": None, "_outer": None}
+    def _training_episodes(self, batch: Episodes) -> Episodes:
+        return Episodes(self._network_rows(batch.support), self._network_rows(batch.query))
 
-    def _log_progress(self, **more: Tensor | None) -> None:
-        """Log the figures since the last time. ``more`` adds some, or withholds one as None."""
+    def _meta_gradient(self, episodes: Episodes) -> MetaGradient:
+        """Give the gradient of `_learned_parameters` on this process's episodes."""
+        raise NotImplementedError
+
+    def _update(self, meta: MetaGradient) -> None:
+        """Take a step by the means over all processes."""
+        self._descend(meta.gradient)
+
+    def _constraint_figures(self, violations: Tensor) -> dict[str, Tensor]:
+        """Give what is logged about the constraint, from its mean violations."""
+        return {}
+
+    @contextmanager
+    def _seeded_dropout(self) -> Iterator[None]:
+        """Make dropout on the CPU a function of the step, so that a resumed run repeats it and processes differ."""
+        key = np.random.SeedSequence([self._step_seed, self.global_step, self.global_rank])
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(int(key.generate_state(1)[0]))
+            yield
+
+    def _average(self, values: Tensor) -> Tensor:
+        return self.trainer.strategy.reduce(values, reduce_op="mean")
+
+    def _log_figures(self) -> None:
         self._check_finite()
-        figures = self._progress.report(
-            self._known_schema.num_groups, lambda sums: trainers.average(self.trainer, sums)
-        )
-        for name, value in (figures | more).items():
-            if value is not None:
-                self.log(f"train/{name}", value, prog_bar=name == "loss", batch_size=1)
+        figures, self._figures = self._figures.report(self.schema, self._average), TrainingFigures()
+        figures |= self._constraint_figures(figures.pop("violations"))
+        for name, value in figures.items():
+            self.log(f"train/{name}", value, prog_bar=name == "loss", batch_size=1)
 
     def _check_finite(self) -> None:
         learned = [*self.parameters(), *self.buffers(recurse=False)]
-        if not self._progress.is_finite() or not all(tensor.isfinite().all() for tensor in learned):
+        if not self._figures.is_finite() or not all(tensor.isfinite().all() for tensor in learned):
             raise DivergedError(
                 f"The loss or the weights were not finite by step {self.global_step}, so the run stops; earlier "
                 "checkpoints stay as they are. Lower inner_lr or meta_lr, set max_grad_norm, or look for NaN in "
                 "the features, the network or the constraint."
             )
 
-    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        self._check_finite()
-        super().on_save_checkpoint(checkpoint)
+    # Held-out tasks
 
-    def _adapted_network(self, support: Rows, unlabelled: Rows | None) -> nn.Module:
-        """Adapt to one task, and give a whole classifier that shares no tensor with the model."""
+    def query_logits(self, batch: Episodes, unlabelled: Sequence[Rows] = ()) -> Tensor:
+        """Adapt to each task and give the logits of its query rows. ``unlabelled`` has each task's unpadded rows."""
         raise NotImplementedError
+
+    def on_validation_start(self) -> None:
+        self.evaluator.start(self, "val")
+
+    def validation_step(self, batch: Episodes, batch_idx: int, dataloader_idx: int = 0) -> None:
+        self.evaluator.add(self, batch, batch_idx, dataloader_idx)
+
+    def on_validation_epoch_end(self) -> None:
+        self.evaluator.finish(self, "val")
+
+    def on_test_start(self) -> None:
+        self.evaluator.start(self, "test")
+
+    def test_step(self, batch: Episodes, batch_idx: int, dataloader_idx: int = 0) -> None:
+        self.validation_step(batch, batch_idx, dataloader_idx)
+
+    def on_test_epoch_end(self) -> None:
+        self.evaluator.finish(self, "test")
+
+    def on_predict_start(self) -> None:
+        self.on_test_start()
+
+    def predict_step(self, batch: Episodes, batch_idx: int, dataloader_idx: int = 0) -> pd.DataFrame:
+        """Give each scored row's ``index``, ``task`` and ``score``; a score above .5 is a positive decision.
+
+        With a loader of your own, ``task`` and ``index`` are the row's place in the batch.
+        """
+        return self.evaluator.predict(self, batch, batch_idx)
+
+    # A new task
 
     def adapt(
         self, rows: TableLike | Rows | None = None, unlabelled: TableLike | Rows | None = None, **dialect: Any
@@ -140,40 +274,76 @@ class MetaLearner(EvaluatedModule):
             unlabelled: More rows of the task, with their group. `DecisionPDFM` measures the task's gap on them.
             dialect: The options of `EpisodicDataModule` that settle an ambiguous file, such as ``decimal=","``.
         """
-        if not self._fitted:
-            raise InputError(NOT_FITTED)
-        task = NewTask.read(self._known_schema, rows, unlabelled, Dialect(**dialect))
-        for remark in task.shortcomings(self._uses_unlabelled):
+        if not self.fitted:
+            raise InputError(_NOT_FITTED)
+        task = NewTask.read(self.schema, rows, unlabelled, Dialect(**dialect))
+        for remark in task.shortcomings(self.uses_unlabelled):
             warn(remark)
-        named = tasks_in(task.unread, self._seen.columns)
-        self._check_new(named)
-        support, others = (Rows(*(part.to(self.device) for part in own)) for own in (task.support, task.unlabelled))
+        named = tasks_in(task.unread, self.seen_tasks.columns)
+        self.seen_tasks.warn_unless_new(named, self.learns_from)
+        support = map_rows(task.labelled.as_rows(), lambda part: part[None].to(self.device))
         with evaluating(self):
-            network = self._adapted_network(support, others)
+            network = self._adapted_network(self._network_rows(support), task.unlabelled.as_rows())
         if not all(tensor.isfinite().all() for tensor in network.parameters()):
             raise DivergedError("Adapting gave weights that are not finite. Look for extreme values in the rows.")
-        used = task.fingerprints(self._uses_unlabelled)
-        own_task = AdaptedTask(self._seen.columns, sorted(named))
-        site = AdaptedModel(network.cpu(), self._blueprint(), self._known_schema, used, own_task)
-        self._check_adapted(site, task)
-        return site
+        classifier = Classifier(network.cpu().eval(), self.architecture, self.schema)
+        self._check_adapted(classifier, task)
+        identity = AdaptedTask(self.seen_tasks.columns, sorted(named))
+        return AdaptedModel(classifier, task.fingerprints(self.uses_unlabelled), identity)
 
-    def _check_new(self, named: dict[str, Any]) -> None:
-        """Warn where the rows name several tasks, or one that shaped the model."""
-        if len(named) > 1:
-            warn(
-                f"The rows are of {len(named):,} tasks: {quoted(named.values(), 3)}. They get one model, and a small "
-                "gap over them all can hide each task's own. Give one task's rows."
-            )
-        if seen := self._seen.among(named, self._held_out_from):
-            warn(
-                f"The model learned from {quoted(seen, 3)}, so evaluating it on those rows of the training table "
-                "flatters it. Evaluate on rows collected since, or try it on one of the test tasks."
-            )
+    def _adapted_network(self, support: Rows, unlabelled: Rows) -> nn.Module:
+        """Adapt to one task, and give a whole classifier that shares no tensor with the model."""
+        raise NotImplementedError
 
-    def _check_adapted(self, site: AdaptedModel, task: NewTask) -> None:
+    def _check_adapted(self, classifier: Classifier, task: NewTask) -> None:
         """Warn where the task's own rows show that the method missed its aim."""
 
-    def _blueprint(self) -> Blueprint:
-        """Describe what `_adapted_network` gives, so that it can be rebuilt without this class."""
-        return Blueprint(type(self).__name__, None if self._own_network else self._hidden, bool(self._group_aware))
+    # Checkpoints and copies
+
+    def _structure(self) -> dict[str, Any]:
+        """Give the settings without which a checkpoint's weights would mean something else."""
+        network = checkpoints.USERS_OWN if self.architecture.users_network else self.architecture.hidden
+        return {"network": network, "group_aware": self.architecture.group_aware}
+
+    def _checkpoint_entry(self) -> dict[str, Any]:
+        """Give, in plain types, all that the model has learned beside its tensors."""
+        if self.schema is None:
+            raise InputError(_NOT_FITTED)
+        return {
+            "format_version": checkpoints.FORMAT_VERSION,
+            "method": type(self).__name__,
+            "structure": self._structure(),
+            "schema": self.schema.to_plain(),
+            "seen_tasks": self.seen_tasks.to_plain(),
+            "step_seed": self._step_seed,
+        }
+
+    def _restore(self, entry: dict[str, Any], state: dict[str, Tensor]) -> None:
+        """Take over an entry, and make room for the tensors of ``state``."""
+        self.fitted, self.seen_tasks, self._step_seed = True, SeenTasks(entry["seen_tasks"]), entry["step_seed"]
+        self._build(Schema.from_plain(entry["schema"]))
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        self._check_finite()
+        checkpoint[checkpoints.KEY] = self._checkpoint_entry()
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        entry = checkpoints.read_entry(checkpoint)
+        checkpoints.check_structure(entry, self._structure())
+        self._restore(entry, checkpoint["state_dict"])
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        # Under ddp_spawn the state dict is all that returns to the parent, whose model was never sized.
+        state = super().state_dict(*args, **kwargs)
+        if self.fitted and hasattr(state, "_metadata") and not args and not kwargs.get("prefix"):
+            state._metadata[""][checkpoints.KEY] = self._checkpoint_entry()  # noqa: SLF001 (torch)
+        return state
+
+    def load_state_dict(self, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
+        if checkpoints.KEY in (metadata := getattr(state_dict, "_metadata", {}).get("", {})):
+            self._restore(checkpoints.read_entry(metadata), state_dict)
+        return super().load_state_dict(state_dict, *args, **kwargs)
+
+    def __getstate__(self) -> dict[str, Any]:
+        # It holds this network's own tensors, and a copy makes another when it trains.
+        return super().__getstate__() | {"_descend": None}

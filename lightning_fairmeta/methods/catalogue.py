@@ -2,21 +2,22 @@
 
 from os import PathLike
 
-import lightning_fairmeta
 from lightning_fairmeta.errors import InputError
 from lightning_fairmeta.methods import checkpoints
 from lightning_fairmeta.methods.base import MetaLearner
+from lightning_fairmeta.methods.decision import DecisionPDFM
+from lightning_fairmeta.methods.laftr import LAFTR
+from lightning_fairmeta.methods.pdfm import PDFM
+from lightning_fairmeta.methods.presets import FMAML, MAML, FairMAML, MaskedMAML, Pretrain
 
-
-def methods() -> dict[str, type[MetaLearner]]:
-    """Import and give every public method."""
-    names = [name for name, home in lightning_fairmeta._HOMES.items() if home.startswith("methods.")]
-    return {name: getattr(lightning_fairmeta, name) for name in names}
+METHODS: dict[str, type[MetaLearner]] = {
+    method.__name__: method for method in (DecisionPDFM, FMAML, FairMAML, LAFTR, MAML, MaskedMAML, PDFM, Pretrain)
+}
 
 
 def load_method(path: str | PathLike[str]) -> MetaLearner:
     """Load a checkpoint of any of them, on the CPU."""
     name = checkpoints.read_entry(checkpoints.read_file(path))["method"]
-    if name not in methods():
+    if name not in METHODS:
         raise InputError(f"{path} is of your own class {name}. In Python, use {name}.load_from_checkpoint.")
-    return methods()[name].load_from_checkpoint(str(path), map_location="cpu", weights_only=True)
+    return METHODS[name].load_from_checkpoint(str(path), map_location="cpu", weights_only=True)

@@ -1,6 +1,8 @@
-"""What a checkpoint holds beside Lightning's own entries. All of it loads with ``weights_only=True``."""
+"""Reading and writing checkpoints. All that we add to one loads with ``weights_only=True``."""
 
+import io
 from collections.abc import Mapping
+from contextlib import suppress
 from enum import Enum
 from os import PathLike
 from pathlib import Path, PurePath
@@ -8,25 +10,37 @@ from typing import Any
 
 import numpy as np
 import torch
+from pytorch_lightning.plugins.io import TorchCheckpointIO
 
+from lightning_fairmeta.atomic import atomic_write
 from lightning_fairmeta.errors import InputError
 
 KEY = "fairmeta"
 FORMAT_VERSION = 1
+USERS_OWN = "your own"
+"""Stands for code of the user's, such as a network, which a checkpoint cannot hold."""
 
 
-def plain_setting(value: Any) -> Any:
-    """Give a constructor's argument in plain types. Raises TypeError for an object that only a pickle could hold."""
+def plain_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Give a constructor's arguments in plain types, without the objects that only a pickle could hold."""
+    kept = {}
+    for name, value in settings.items():
+        with suppress(TypeError):
+            kept[name] = _plain(value)
+    return kept
+
+
+def _plain(value: Any) -> Any:
     if isinstance(value, Enum):
-        return plain_setting(value.value)
+        return _plain(value.value)
     if isinstance(value, np.generic | np.ndarray):
         return value.tolist()
     if isinstance(value, PurePath):
         return str(value)
     if isinstance(value, list | tuple):
-        return [plain_setting(item) for item in value]
+        return [_plain(item) for item in value]
     if isinstance(value, Mapping):
-        return {str(key): plain_setting(item) for key, item in value.items()}
+        return {str(key): _plain(item) for key, item in value.items()}
     if value is None or type(value) in (bool, int, float, str):
         return value
     raise TypeError(type(value).__name__)
@@ -54,3 +68,34 @@ def read_entry(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
             f"{FORMAT_VERSION}. Upgrade lightning-fairmeta."
         )
     return entry
+
+
+def check_structure(entry: Mapping[str, Any], structure: Mapping[str, Any]) -> None:
+    """Refuse a checkpoint whose weights would mean something else in a model of this structure."""
+    for name, here in structure.items():
+        if (saved := entry["structure"].get(name)) != here:
+            advice = f"Hand it back with {name}=" if saved == USERS_OWN else "Build the model as it was trained"
+            raise InputError(
+                f"The checkpoint is of a {entry['method']} whose {name} is {saved}, but this model's is {here}. "
+                f"{advice}; a checkpoint holds weights and no code."
+            )
+
+
+class AtomicCheckpointIO(TorchCheckpointIO):
+    """Writes a local checkpoint to a temporary file in its own folder, and then renames that.
+
+    Lightning writes it to the temporary folder and moves it. Across file systems that is a copy over the earlier
+    checkpoint, which a kill or a full disk cuts short.
+    """
+
+    def save_checkpoint(
+        self, checkpoint: dict[str, Any], path: str | PathLike[str], storage_options: Any = None
+    ) -> None:
+        if storage_options is not None or "://" in str(path):
+            super().save_checkpoint(checkpoint, str(path), storage_options)
+            return
+        # torch would report a full disk as a fault of its archive.
+        content = io.BytesIO()
+        torch.save(checkpoint, content)
+        with atomic_write(Path(path).expanduser()) as file:
+            file.write(content.getbuffer())

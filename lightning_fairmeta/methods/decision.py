@@ -1,29 +1,31 @@
-"""The recommended method: the primal-dual idea of PDFM, applied to decisions."""
+"""The recommended method: a meta-learned scorer, and a correction that makes its decisions fair."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
-from math import prod
-from typing import Any
+from functools import partial
+from typing import Any, get_args
 
 import torch
 from torch import Tensor, nn
 
+from lightning_fairmeta.auditing.evidence import gap_interval
 from lightning_fairmeta.backends.batched import BatchedNetwork
 from lightning_fairmeta.backends.choice import BackendName
-from lightning_fairmeta.deploy.blueprint import Blueprint
-from lightning_fairmeta.deploy.model import AdaptedModel
+from lightning_fairmeta.correction.pool import TradeOff
+from lightning_fairmeta.correction.prior import Correction, ScoredTask
+from lightning_fairmeta.correction.rule import FairRule
+from lightning_fairmeta.deploy.classifier import Classifier
 from lightning_fairmeta.deploy.rows import NewTask
-from lightning_fairmeta.errors import InputError, check_amounts, check_choice, check_counts
+from lightning_fairmeta.errors import InputError, check_amounts, check_choice, check_counts, warn
 from lightning_fairmeta.functional.constraints import BoundedCovariance
-from lightning_fairmeta.functional.decisions import COMPARED_LABELS, Criterion, FairRule
-from lightning_fairmeta.functional.episodes import Episodes, Rows, count_constraints
-from lightning_fairmeta.functional.inner_loop import InnerLoop, Weights, task_losses
-from lightning_fairmeta.methods import shortfall, trainers
-from lightning_fairmeta.methods.gradient import GradientLearner
-from lightning_fairmeta.methods.linear import fit_logistic
-from lightning_fairmeta.methods.task_pool import Balance
-from lightning_fairmeta.methods.task_prior import Observed, TaskPrior
+from lightning_fairmeta.functional.episodes import Episodes, Rows, count_constraints, join_rows, map_rows, unpadded
+from lightning_fairmeta.functional.label_types import Criterion
+from lightning_fairmeta.functional.networks import Weights, with_weights
+from lightning_fairmeta.functional.primal_dual import InnerLoop, MetaGradient
+from lightning_fairmeta.methods.adapter import Adapter
+from lightning_fairmeta.methods.base import MetaLearner
 from lightning_fairmeta.methods.weight_average import WeightAverage
 from lightning_fairmeta.tables import limits
 from lightning_fairmeta.tables.schema import Schema
@@ -31,12 +33,14 @@ from lightning_fairmeta.tables.schema import Schema
 _STEPS_BETWEEN_CHECKS = 50
 # Bounds on the sample of whole tasks that is held in memory to tune on.
 _MOST_TASKS, _MOST_VALUES = {"train": 200, "val": 40}, 2**24
+_GAP_WORTH_A_WARNING, _COST_WORTH_A_WARNING = 0.02, 0.1
+_NEEDS_TASKS = "DecisionPDFM measures gaps on whole tasks, so it needs an EpisodicDataModule, not a loader."
 
 
-class DecisionPDFM(GradientLearner):
+class DecisionPDFM(MetaLearner):
     """Gives each task the most accurate decisions whose gap is within ``max_gap``, as far as its rows can show it.
 
-    It meta-learns the chance p(x) of the favourable label, and decides::
+    It meta-learns the chance p(x) of the favourable label, and decides:
 
         logit p(x) > multipliers . (q(x) - the group's share)
 
@@ -67,9 +71,9 @@ class DecisionPDFM(GradientLearner):
         backend: How the inner loop runs, with the same results. auto takes the fused CPU kernel where it applies.
     """
 
-    _held_out_from = ("train", "val")
-    _uses_unlabelled = True
-    _task_size_cap = 1000
+    learns_from = ("train", "val")
+    uses_unlabelled = True
+    task_size_cap = 1000
 
     def __init__(
         self,
@@ -87,173 +91,215 @@ class DecisionPDFM(GradientLearner):
         max_grad_norm: float | None = None,
         backend: BackendName = "auto",
     ) -> None:
-        super().__init__(network, None, hidden, group_aware, meta_lr, max_grad_norm, backend, weight_decay)
-        check_choice("criterion", criterion, COMPARED_LABELS)
+        super().__init__(network, None, hidden, group_aware, meta_lr, max_grad_norm, weight_decay)
+        check_choice("criterion", criterion, get_args(Criterion))
         check_counts(0, inner_steps=inner_steps)
         check_amounts(max_gap=max_gap, inner_lr=inner_lr)
         if max_gap > 1:
             raise InputError(f"max_gap={max_gap} is a difference of rates, from 0 to 1. For 5 points give 0.05.")
         self.save_hyperparameters(ignore=["network"])
-        self._keep_plain_settings()
-        self._criterion, self._max_gap = criterion, float(max_gap)
-        self._steps = (int(inner_steps), 1, float(inner_lr), 0.0, bool(first_order))
-        self._tasks: dict[str, list[Episodes]] = {}
-        self._stale, self._balance = False, Balance()
+        self._keep_plain_hparams()
+        self.architecture = replace(self.architecture, criterion=criterion, corrected=True)
+        self.adapter, self._max_gap = Adapter(backend), float(max_gap)
+        self._inner_loop_with = partial(
+            InnerLoop, steps=int(inner_steps), primal_steps=1, lr=float(inner_lr), dual_lr=0.0, first_order=first_order
+        )
+        self._whole_tasks: dict[str, list[Episodes]] = {}
+        self._outdated, self._trade_off = False, TradeOff()
 
     @property
     def multipliers(self) -> Tensor:
-        """The meta-learned multipliers, one for each constraint. Their sign says which group they hold back."""
-        self._calibrate()
+        """The meta-learned multipliers, one for each constraint. Their sign says which group they hold back.
+
+        During a fit they are those of the latest validation or checkpoint.
+        """
         return self.prior.rule.multipliers
 
-    def _inner_loop(self) -> InnerLoop:
-        # The score is learned free of the constraint, whose multipliers stay 0; the threshold makes it fair.
-        return InnerLoop(BoundedCovariance(0.0, "logit", self._known_schema.num_groups), *self._steps)
+    def _schema_of_loader(self, with_shape: bool = False) -> Schema:
+        raise InputError(_NEEDS_TASKS)
 
-    def _schema_of_loader(self) -> Schema:
-        raise InputError("DecisionPDFM measures gaps on whole tasks, so it needs an EpisodicDataModule, not a loader.")
-
-    def _bind(self, schema: Schema) -> None:
-        if self._criterion == "equalized_odds":
+    def _build(self, schema: Schema) -> None:
+        criterion, group_aware = self.architecture.criterion, self.architecture.group_aware
+        if criterion == "equalized_odds":
             advice = "Join rare groups, or choose another criterion."
             limits.check_limit(schema.num_groups, limits.GROUPS_FOR_ODDS, "groups for equalized odds", advice)
-        super()._bind(schema)
-        columns = count_constraints(schema.num_groups)
-        inputs = prod(schema.feature_shape or []) + self._group_aware * columns
-        weight = next(self.network.parameters())
-        self.prior = TaskPrior(inputs, schema.num_groups, self._criterion, self._max_gap, self._group_aware).to(weight)
+        super()._build(schema)
+        inputs, weight = self.architecture.count_inputs(schema), next(self.network.parameters())
+        # Checkpoints store the correction and the scorer's averaged weights under these two names.
+        self.prior = Correction(inputs, schema.num_groups, criterion, self._max_gap, group_aware).to(weight)
         self.average = WeightAverage(self.network)
-        self.register_buffer("_zeros", weight.new_zeros(columns), persistent=False)
+        self.register_buffer("_zeros", weight.new_zeros(count_constraints(schema.num_groups)), persistent=False)
 
-    def __getstate__(self) -> dict[str, Any]:
-        self._calibrate()
-        return super().__getstate__() | {"_tasks": {}}
+    # The scorer, which is meta-learned free of the constraint: its multipliers stay 0
+
+    def _inner_loop(self) -> InnerLoop:
+        constraint = BoundedCovariance(0.0, "logit", self.schema.num_groups, label_type=self.schema.label_type)
+        return self._inner_loop_with(constraint, label_type=self.schema.label_type)
+
+    def _adapt_scorer(self, scorer: nn.Module, support: Rows) -> Weights:
+        return self.adapter.adapt(scorer, self._inner_loop(), support, self.get_buffer("_zeros"))
+
+    def _score(self, scorer: nn.Module, weights: Weights, features: Tensor) -> Tensor:
+        return BatchedNetwork(scorer, self.schema.label_type).score(weights, features)
 
     def on_fit_start(self) -> None:
         super().on_fit_start()
-        data = trainers.episodic_data(self.trainer)
-        if data is None:
-            self._schema_of_loader()
-            return
+        if (data := self._episodic_data()) is None:
+            raise InputError(_NEEDS_TASKS)
         # A gap within one label rests on few of a task's rows, and so needs more of them.
-        rows = 1000 if self._criterion == "demographic_parity" else 4000
-        self._tasks = {split: data._whole_tasks(split, most, rows, _MOST_VALUES) for split, most in _MOST_TASKS.items()}
-        self._stale = True
-        self._fit_linear_models()
+        rows = 1000 if self.architecture.criterion == "demographic_parity" else 4000
+        for split, most in _MOST_TASKS.items():
+            batches = data.whole_tasks(split, most, rows, _MOST_VALUES)
+            self._whole_tasks[split] = [Episodes(*map(self._network_rows, batch)) for batch in batches]
         # The validation tasks may be others than those on which the best weights were chosen, or there may be none.
         if self.average.has_best:
-            self.average.rescore(
-                self._validation_loss(self.average.chosen(self.network)) if self._tasks["val"] else None
-            )
+            best = self.average.chosen(self.network)
+            self.average.rescore(self._validation_loss(best) if self._whole_tasks["val"] else None)
+        training, validation = (
+            [task for batch in batches for rows in batch for task in unpadded(rows)]
+            for batches in self._whole_tasks.values()
+        )
+        self.prior.fit_pooled_models(training, validation)
+        self._outdated = True
+        self._fit_correction()
 
-    def _fit_linear_models(self) -> None:
-        def pooled(split: str) -> list[Tensor]:
-            halves = [self._network_rows(rows) for batch in self._tasks[split] for rows in batch]
-            parts = [
-                (rows.features[rows.mask].flatten(1), rows.targets[rows.mask], rows.groups[rows.mask])
-                for rows in halves
-            ]
-            return [torch.cat(part) for part in zip(*parts, strict=True)]
+    def on_train_start(self) -> None:
+        super().on_train_start()
+        self.adapter.start_training(self.trainer, self.network, self._inner_loop(), self.warn_once)
 
-        (features, targets, groups), held_out = pooled("train"), pooled("val")
-        self.prior.linear.copy_(fit_logistic(features, targets, 2, held_out[:2]).diff(dim=0)[0])
-        if not self._group_aware:
-            weights = fit_logistic(features, groups, self._known_schema.num_groups, held_out[::2])
-            self.prior.rule.groups.weight.copy_(weights[:, :-1])
-            self.prior.rule.groups.bias.copy_(weights[:, -1])
+    def _meta_gradient(self, episodes: Episodes) -> MetaGradient:
+        return self.adapter.backend.meta_gradient(episodes, self.get_buffer("_zeros"))
 
-    def training_step(self, batch: Episodes, batch_idx: int) -> None:
-        self._descend(batch, self.get_buffer("_zeros"))
+    def _update(self, meta: MetaGradient) -> None:
+        self._descend(meta.gradient)
         self.average.update(self.network)
         # By the step and not by the epoch, so that where a run was stopped and resumed has no effect.
-        if self._tasks["val"] and self.global_step % _STEPS_BETWEEN_CHECKS == 0:
-            self._stale |= self.average.offer(self._validation_loss(self.average.current(self.network)))
+        if self._whole_tasks["val"] and self.global_step % _STEPS_BETWEEN_CHECKS == 0:
+            self._outdated |= self.average.offer(self._validation_loss(self.average.current(self.network)))
         # Until the first check, the running average stands in for the best.
-        self._stale |= not self._tasks["val"] or self.global_step < _STEPS_BETWEEN_CHECKS
-        if trainers.is_logging_step(self.trainer):
-            self._log_progress(violation=None, multiplier=self.prior.rule.multipliers.abs().max().cpu())
+        self._outdated |= not self._whole_tasks["val"] or self.global_step < _STEPS_BETWEEN_CHECKS
 
-    def _validation_loss(self, weights: Weights) -> float:
-        network, total = self._network_with(weights), 0.0
-        for batch in self._tasks["val"]:
-            batch = batch.to(self.device)
-            logits = BatchedNetwork(network).score(
-                self._adapted_weights(network, batch.support), self._network_rows(batch.query).features
-            )
-            total += float((task_losses(logits, batch.query) * batch.query.mask.sum(1).clamp(max=100)).sum())
+    def _validation_loss(self, scorer: nn.Module) -> float:
+        total = 0.0
+        for support, query in (batch.to(self.device) for batch in self._whole_tasks["val"]):
+            logits = self._score(scorer, self._adapt_scorer(scorer, support), query.features)
+            losses = self.schema.label_type.loss(logits, query.targets, query.mask)
+            total += float((losses * query.mask.sum(1).clamp(max=100)).sum())
         return total
 
-    def _observe(self, network: nn.Module, weights: Weights, support: Rows, others: Sequence[Rows]) -> list[Observed]:
+    def _constraint_figures(self, violations: Tensor) -> dict[str, Tensor]:
+        return {"multiplier": self.multipliers.abs().max().cpu()}
+
+    # The correction
+
+    @contextmanager
+    def _correction_on_cpu(self) -> Iterator[Correction]:
+        with torch.inference_mode(False), torch.no_grad(), torch.autocast(self.device.type, enabled=False):
+            yield copy.deepcopy(self.prior).cpu()
+
+    def _score_tasks(self, scorer: nn.Module, weights: Weights, support: Rows, others: list[Rows]) -> list[ScoredTask]:
         """Score each task's support rows, and then its other rows, with its adapted weights."""
-        forward, support = BatchedNetwork(network), self._network_rows(support)
         tasks = []
-        for place in range(len(support.mask)):
-            parts = [Rows(*(part[place][support.mask[place]] for part in support))]
-            parts += [
-                Rows(*(part[0][rows.mask[0]].to(self.device) for part in self._network_rows(rows)))
-                for rows in others[place : place + 1]
-            ]
-            features, targets, groups, _ = (torch.cat(part) for part in zip(*parts, strict=True))
-            own = {name: weight[place : place + 1] for name, weight in weights.items()}
-            logits = forward.score(own, features[None])[0] if len(features) else targets.to(self.prior.spreads)
-            tasks.append(Observed(features.cpu(), targets.cpu(), groups.cpu().long(), logits.cpu(), len(parts[0].mask)))
+        for place, labelled in enumerate(unpadded(map_rows(support, Tensor.cpu))):
+            features, targets, groups, _ = join_rows([labelled, *others[place : place + 1]])
+            adapted = {name: weight[place : place + 1] for name, weight in weights.items()}
+            logits = self._score(scorer, adapted, features[None].to(self.device))[0] if len(targets) else targets
+            tasks.append(
+                ScoredTask(
+                    features, targets, groups.long(), logits.cpu().to(self.prior.spreads.dtype), len(labelled.mask)
+                )
+            )
         return tasks
 
-    def _calibrate(self) -> None:
-        """Bring the prior up to date with the chosen weights. It depends on them and on the data alone."""
-        if not self._stale:
+    def _fit_correction(self) -> None:
+        """Bring the correction up to date with the scorer. It depends on that and on the whole tasks alone.
+
+        This costs as much as hundreds of steps, so it waits until the model is evaluated, adapted or saved.
+        """
+        if not self._outdated:
             return
         self._check_finite()
-        self._stale = False
-        network, observed = self._network_with(self.average.chosen(self.network)), {"train": [], "val": []}  # type: ignore[var-annotated]
-        with torch.inference_mode(False), torch.no_grad(), torch.autocast(self.device.type, enabled=False):
-            for split, batches in self._tasks.items():
-                for batch in batches:
-                    support = batch.to(self.device).support
-                    queries = [Rows(*(part[None] for part in rows)) for rows in zip(*batch.query, strict=True)]
-                    observed[split] += self._observe(network, self._adapted_weights(network, support), support, queries)
-            prior = copy.deepcopy(self.prior).cpu()
-            self._balance = prior.learn(observed["train"], observed["val"], blend=1.0 if self._own_network else 0.5)
-            self.prior.load_state_dict(prior.state_dict())
+        scorer = self.average.chosen(self.network)
+
+        def score(split: str) -> Iterator[ScoredTask]:
+            for batch in self._whole_tasks[split]:
+                weights = self._adapt_scorer(scorer, batch.to(self.device).support)
+                yield from self._score_tasks(scorer, weights, batch.support, unpadded(batch.query))
+
+        with self._correction_on_cpu() as correction:
+            blend = 1.0 if self.architecture.users_network else 0.5
+            self._trade_off = correction.fit(list(score("train")), list(score("val")), blend)
+            self.prior.load_state_dict(correction.state_dict())
+        self._outdated = False
 
     def _rules(self, support: Rows, unlabelled: Sequence[Rows]) -> tuple[nn.Module, Weights, list[FairRule]]:
-        self._calibrate()
-        network = self._network_with(self.average.chosen(self.network))
-        weights = self._adapted_weights(network, support)
-        with torch.inference_mode(False), torch.no_grad(), torch.autocast(self.device.type, enabled=False):
-            prior = self.prior if self.device.type == "cpu" else copy.deepcopy(self.prior).cpu()
-            return (
-                network,
-                weights,
-                [prior.rule_for(task) for task in self._observe(network, weights, support, unlabelled)],
-            )
+        """Give the scorer, its weights for each task, and each task's rule."""
+        self._fit_correction()
+        scorer = self.average.chosen(self.network)
+        weights = self._adapt_scorer(scorer, support)
+        with self._correction_on_cpu() as correction:
+            tasks = self._score_tasks(scorer, weights, support, list(map(self._network_rows, unlabelled)))
+            return scorer, weights, list(map(correction.rule_for, tasks))
 
-    def _query_logits(self, batch: Episodes, unlabelled: Sequence[Rows] = ()) -> Tensor:
-        network, weights, rules = self._rules(batch.support, unlabelled)
-        features = self._network_rows(batch.query).features
-        tasks = zip(rules, features.cpu(), BatchedNetwork(network).score(weights, features).cpu(), strict=True)
+    def query_logits(self, batch: Episodes, unlabelled: Sequence[Rows] = ()) -> Tensor:
+        support, query = map(self._network_rows, batch)
+        scorer, weights, rules = self._rules(support, unlabelled)
+        tasks = zip(rules, query.features.cpu(), self._score(scorer, weights, query.features).cpu(), strict=True)
         with torch.autocast("cpu", enabled=False):
-            return torch.stack([rule.corrected(own, logits) for rule, own, logits in tasks]).to(self.device)
+            return torch.stack([rule.corrected(features, logits) for rule, features, logits in tasks]).to(self.device)
 
-    def _adapted_network(self, support: Rows, unlabelled: Rows | None) -> nn.Module:
-        _, weights, (rule,) = self._rules(support, [] if unlabelled is None else [unlabelled])
-        rule.network = self._network_with(weights).cpu()
-        return rule.eval()
-
-    def _check_adapted(self, site: AdaptedModel, task: NewTask) -> None:
-        shortfall.check_adapted(site, task, self._max_gap)
-
-    def _blueprint(self) -> Blueprint:
-        return replace(super()._blueprint(), criterion=self._criterion, corrected=True)
+    def _adapted_network(self, support: Rows, unlabelled: Rows) -> nn.Module:
+        scorer, weights, (rule,) = self._rules(support, [unlabelled])
+        rule.network = with_weights(scorer, weights)
+        return rule
 
     def on_train_end(self) -> None:
-        self._calibrate()
-        self._tasks = {}
-        shortfall.check_fit(self._balance, self._max_gap, self._group_aware)
+        self._fit_correction()
+        self._whole_tasks = {}
+        self._warn_if_open("On the tasks that it learned from, the mean gap", self._trade_off.open_gap)
+        if (cost := self._trade_off.accuracy_cost) > _COST_WORTH_A_WARNING:
+            advice = ", or train with group_aware=True, since the features may say little of the group"
+            advice *= not self.architecture.group_aware
+            warn(f"Closing the gap costs about {cost:.2f} in accuracy. Raise max_gap={self._max_gap}{advice}.")
 
-    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        self._calibrate()
-        return super().state_dict(*args, **kwargs)
+    def _check_adapted(self, classifier: Classifier, task: NewTask) -> None:
+        criterion = self.architecture.criterion
+        counts = classifier.count_cells(task.labelled)
+        if criterion == "demographic_parity":
+            # Parity ignores the labels, so a missing one may count as either.
+            counts += classifier.count_cells(task.unlabelled._replace(targets=task.unlabelled.targets.nan_to_num()))
+        self._warn_if_open("On the rows that it adapted on, the gap", gap_interval(counts, criterion, 0.99)[0])
+
+    def _warn_if_open(self, where: str, least: float) -> None:
+        if least > self._max_gap + _GAP_WORTH_A_WARNING:
+            advice = "" if self.architecture.group_aware else ", or train with group_aware=True"
+            warn(
+                f"{where} is still at least {least:.2f}, against max_gap={self._max_gap}. Give adapt more unlabelled "
+                f"rows{advice}, and use evaluate before relying on a model."
+            )
+
+    # Checkpoints and copies
 
     def _structure(self) -> dict[str, Any]:
-        return super()._structure() | {"criterion": self._criterion, "max_gap": self._max_gap}
+        return super()._structure() | {"criterion": self.architecture.criterion, "max_gap": self._max_gap}
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        if self._outdated:
+            self._fit_correction()
+            checkpoint["state_dict"] = self.state_dict()
+        super().on_save_checkpoint(checkpoint)
+
+    def _checkpoint_entry(self) -> dict[str, Any]:
+        return super()._checkpoint_entry() | ({"outdated": True} if self._outdated else {})
+
+    def _restore(self, entry: dict[str, Any], state: dict[str, Tensor]) -> None:
+        super()._restore(entry, state)
+        if entry.get("outdated"):
+            warn(
+                "This state_dict was taken during a fit, and its fairness correction belongs to earlier weights, so "
+                "its gaps may be open. Fit again, or use Trainer.save_checkpoint, which updates the correction first."
+            )
+
+    def __getstate__(self) -> dict[str, Any]:
+        # Only a copy that has yet to update its correction needs the rows.
+        return super().__getstate__() | {"_whole_tasks": self._whole_tasks if self._outdated else {}}

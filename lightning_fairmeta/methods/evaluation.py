@@ -1,60 +1,128 @@
-"""From scored episodes to the figures that are logged."""
+"""The part of a method that validates, tests and predicts on tasks that it never saw."""
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
 
-from lightning_fairmeta.functional import measures
-from lightning_fairmeta.functional.episodes import Rows
-from lightning_fairmeta.functional.inner_loop import task_losses
-from lightning_fairmeta.functional.neighbours import Neighbours, consistency, find_neighbours
+from lightning_fairmeta.data.loaders import EvaluationLoader
+from lightning_fairmeta.errors import DivergedError, InputError, quoted, warn
+from lightning_fairmeta.functional.episodes import Episodes, check_episodes, clear_padding, map_rows
+from lightning_fairmeta.functional.neighbours import Neighbours
+from lightning_fairmeta.methods.figures import MOSTLY, neighbours_of, record_episodes, summarise
+from lightning_fairmeta.processes import Processes
 
-MOSTLY = 0.5
-"""From this share of constant predictors on, a model's gaps say nothing in its favour."""
-_NEIGHBOURS = 5
+if TYPE_CHECKING:
+    from lightning_fairmeta.methods.base import MetaLearner
 
-
-def measure_episodes(logits: Tensor, rows: Rows, num_groups: int) -> dict[str, Tensor]:
-    """Give each episode's figures, NaN where one is undefined. All tensors are on the CPU."""
-    logits = logits.double()
-    counts = measures.cell_counts(logits > 0, rows.targets, rows.groups, rows.mask, num_groups)
-    return {
-        "loss": task_losses(logits, rows),
-        "accuracy": measures.accuracy(counts),
-        "balanced_accuracy": measures.balanced_accuracy(counts),
-        "dbc": measures.covariance(measures.group_sums(logits, rows.groups, rows.mask, num_groups)),
-        "disc": measures.parity_gap(counts),
-        "squared_gap": measures.denoised_squared_gap(counts.sum(-2)),
-        "opportunity_gap": measures.opportunity_gap(counts),
-        "odds_gap": measures.odds_gap(counts),
-        "constant": measures.is_constant(counts).double(),
-    }
+_ON_PROGRESS_BAR = ("val/accuracy", "val/disc")
+_FLATTERED_BY_CONSTANTS = {f"val/{key}" for key in ("dbc", "disc", "true_gap", "opportunity_gap", "odds_gap", "cons")}
 
 
-def neighbours_of(rows: Rows) -> list[Neighbours | None]:
-    """Find each episode's neighbours among its unmasked rows."""
-    return [find_neighbours(own[mask], _NEIGHBOURS) for own, mask in zip(rows.features, rows.mask, strict=True)]
+class Evaluator:
+    """Has a model adapt to each held-out task, and logs the means of the tasks' figures.
+
+    Attributes:
+        task_figures: For "val" and "test", a row for each task of the latest evaluation.
+    """
+
+    def __init__(self) -> None:
+        self.task_figures: dict[str, pd.DataFrame] = {}
+        self._records: list[pd.DataFrame] = []
+        self._neighbours: dict[int, list[Neighbours | None]] = {}
+
+    def forget_rows(self) -> None:
+        """Prepare for another call of the Trainer, whose draws may be others."""
+        self._neighbours = {}
+
+    def start(self, model: "MetaLearner", split: str) -> None:
+        self._records = []
+        if model.trainer.state.fn != "fit":
+            _check_held_out(model, split, ["train"] if split == "val" else model.learns_from)
+
+    def add(self, model: "MetaLearner", batch: Episodes, batch_idx: int, dataloader_idx: int) -> None:
+        logits, query, loader = _logits(model, batch, batch_idx), map_rows(batch.query, Tensor.cpu), _loader(model)
+        if isinstance(loader, EvaluationLoader):
+            tasks: list[Any] = [loader.table.task_names[draw.task] for draw in loader.batches[batch_idx]]
+            # The draws are fixed, so their neighbours are found once.
+            if batch_idx not in self._neighbours:
+                self._neighbours[batch_idx] = neighbours_of(query)
+            neighbours = self._neighbours[batch_idx]
+        else:
+            tasks = [f"{model.global_rank}.{dataloader_idx}.{batch_idx}.{place}" for place in range(len(logits))]
+            neighbours = neighbours_of(query)
+        self._records.append(record_episodes(logits, query, model.schema, neighbours, tasks))
+
+    def predict(self, model: "MetaLearner", batch: Episodes, batch_idx: int) -> pd.DataFrame:
+        logits, mask, loader = _logits(model, batch, batch_idx), batch.query.mask.cpu(), _loader(model)
+        if isinstance(loader, EvaluationLoader):
+            rows = loader.identify(batch_idx)
+        else:
+            rows = pd.DataFrame(mask.nonzero().flip(1).numpy(), columns=["index", "task"])
+        return rows.assign(score=model.schema.label_type.scores(logits[mask]).numpy())
+
+    def finish(self, model: "MetaLearner", split: str) -> None:
+        trainer: Any = model.trainer
+        records = [frame for frames in Processes.of(trainer).gather(self._records) for frame in frames if len(frame)]
+        self._records = []
+        if not records:
+            return
+        self.task_figures[split] = pd.concat(records).groupby("task", sort=False).mean()
+        figures = summarise(self.task_figures[split])
+        monitored = {getattr(callback, "monitor", None) for callback in trainer.callbacks}
+        if trainer.sanity_checking:
+            # It covers only some tasks, before any training.
+            del self.task_figures[split]
+        elif figures["constant"] >= MOSTLY and (keys := _FLATTERED_BY_CONSTANTS & monitored):
+            model.warn_once(
+                f"The model gives nearly all rows one decision, which {quoted(sorted(keys))} rewards. "
+                "Monitor 'val/guarded_gap' instead, which is then 1."
+            )
+        for name, value in figures.items():
+            key = f"{split}/{name}"
+            model.log(key, torch.tensor(value, device=model.device), prog_bar=key in _ON_PROGRESS_BAR, sync_dist=True)
 
 
-def record_episodes(
-    logits: Tensor, rows: Rows, num_groups: int, neighbours: Sequence[Neighbours | None], tasks: Sequence[object]
-) -> pd.DataFrame:
-    """Give one record for each episode that has rows, with its task and its figures."""
-    figures = measure_episodes(logits, rows, num_groups)
-    episodes = zip(logits > 0, rows.mask, neighbours, strict=True)
-    figures["cons"] = torch.stack([consistency(decisions[mask], near) for decisions, mask, near in episodes])
-    kept = rows.mask.any(1).numpy()
-    named = {"task": [task for task, keep in zip(tasks, kept, strict=False) if keep]}
-    return pd.DataFrame(named | {name: values.numpy()[kept] for name, values in figures.items()})
+def _loader(model: "MetaLearner") -> Any:
+    """Give the loader, or loaders, of the evaluation that is running."""
+    if model.trainer.predicting:
+        return model.trainer.predict_dataloaders
+    return model.trainer.test_dataloaders if model.trainer.testing else model.trainer.val_dataloaders
 
 
-def summarise(tasks: pd.DataFrame) -> dict[str, float]:
-    """Weigh tasks equally. A task that lacks a figure stays out of its mean, and those without a gap are counted."""
-    means = {str(name): float(value) for name, value in tasks.mean().items()}
-    means["true_gap"] = float(np.sqrt(np.maximum(means.pop("squared_gap"), 0)))
-    gap = means["disc"] if np.isnan(means["true_gap"]) else means["true_gap"]
-    means["guarded_gap"] = 1.0 if means["constant"] >= MOSTLY else gap
-    return means | {"tasks_without_gap": float(tasks["disc"].isna().sum())}
+def _logits(model: "MetaLearner", batch: Episodes, batch_idx: int) -> Tensor:
+    loader, unlabelled = _loader(model), []
+    if not isinstance(loader, EvaluationLoader):
+        check_episodes(batch, model.schema.num_groups, model.schema.label_type)
+        batch = Episodes(*map(clear_padding, batch))
+    elif model.uses_unlabelled:
+        unlabelled = loader.unlabelled(batch_idx)
+    logits = model.query_logits(batch, unlabelled).cpu()
+    if not (logits.isfinite() | ~batch.query.mask.cpu()).all():
+        # NaN is never above 0, so these rows would pass for fair and constant decisions.
+        raise DivergedError("Adapting gave scores that are not finite. Lower inner_lr, or look for NaN in the data.")
+    return logits
+
+
+def _check_held_out(model: "MetaLearner", split: str, learned_from: Sequence[str]) -> None:
+    """Refuse an evaluation whose figures would mislead."""
+    if not model.fitted:
+        warn("The model has not been fitted, so these figures are of its initial weights.")
+    loaders = _loader(model)
+    for loader in loaders if isinstance(loaders, list | tuple) else [loaders]:
+        if not isinstance(loader, EvaluationLoader):
+            continue
+        if model.schema.encoder and loader.store.schema != model.schema:
+            raise InputError("This loader encodes rows unlike the model. Give the Trainer the DataModule itself.")
+        if not model.seen_tasks.knows_columns(loader.table.task_columns_hash):
+            model.warn_once(
+                f"The model's tasks were of other columns than {quoted(loader.table.roles.task)}. If it learned "
+                "from these rows, their figures flatter it. Give the same task= as in training."
+            )
+        if seen := model.seen_tasks.among(loader.table.hashes(loader.tasks), learned_from):
+            raise InputError(
+                f"The model learned from the {split} tasks {quoted(seen)}, so its figures there would flatter it. "
+                f"Use the split and seed of its training, or name unseen tasks in {split}_tasks."
+            )

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import one_hot
 
-from lightning_fairmeta.backends.base import trainable
 from lightning_fairmeta.backends.batched import BatchedNetwork
+from lightning_fairmeta.correction.logistic import fit_binary_logistic
 from lightning_fairmeta.errors import InputError, check_amounts
 from lightning_fairmeta.functional.episodes import (
     Episodes,
@@ -18,22 +18,19 @@ from lightning_fairmeta.functional.episodes import (
     append_groups,
     clear_padding,
     count_constraints,
-    has_both_classes,
+    join_rows,
     membership,
 )
-from lightning_fairmeta.functional.inner_loop import task_losses
-from lightning_fairmeta.functional.networks import build_mlp
-from lightning_fairmeta.methods import trainers
+from lightning_fairmeta.functional.networks import build_mlp, flatten, trainable
+from lightning_fairmeta.functional.primal_dual import MetaGradient
 from lightning_fairmeta.methods.base import MetaLearner
-from lightning_fairmeta.methods.linear import fit_logistic
-from lightning_fairmeta.methods.outer_loop import FlatAdam, OuterStep
 from lightning_fairmeta.tables.schema import Schema
 
 
 class LAFTR(MetaLearner):
     """Learns codes from which the label can be told and the group cannot (Madras, Creager, Pitassi and Zemel, 2018).
 
-    The encoder, the classifier and a decoder lower::
+    The encoder, the classifier and a decoder lower:
 
         cross-entropy + reconstruction_weight * squared error - adversary_weight * the adversary's error
 
@@ -50,7 +47,7 @@ class LAFTR(MetaLearner):
         max_grad_norm: Clip the gradient to this norm.
     """
 
-    _weight_argument = "adversary_weight"
+    weight_argument = "adversary_weight"
 
     def __init__(
         self,
@@ -62,94 +59,86 @@ class LAFTR(MetaLearner):
         meta_lr: float = 0.001,
         max_grad_norm: float | None = None,
     ) -> None:
-        super().__init__(network, num_groups, hidden, False, max_grad_norm)
-        check_amounts(adversary_weight=adversary_weight, reconstruction_weight=reconstruction_weight, meta_lr=meta_lr)
+        super().__init__(network, num_groups, hidden, False, meta_lr, max_grad_norm)
+        check_amounts(adversary_weight=adversary_weight, reconstruction_weight=reconstruction_weight)
         layers = list(network) if isinstance(network, nn.Sequential) else []
         if not (hidden if network is None else len(layers) > 1 and isinstance(layers[-1], nn.Linear)):
             raise InputError("LAFTR needs hidden layers, or a network that is a Sequential and ends in Linear(..., 1).")
         self.save_hyperparameters(ignore=["network"])
-        self._keep_plain_settings()
-        self._weights, self._meta_lr = (float(adversary_weight), float(reconstruction_weight)), float(meta_lr)
+        self._keep_plain_hparams()
+        self._adversary_weight, self._reconstruction_weight = float(adversary_weight), float(reconstruction_weight)
 
     @property
     def _layers(self) -> Any:
         return self.network
 
-    def _schema_of_loader(self) -> Schema:
-        count = super()._schema_of_loader().num_groups
-        return Schema.of_codes(list(self._sample().support.features.shape[2:]), count)
+    def _schema_of_loader(self, with_shape: bool = False) -> Schema:
+        return super()._schema_of_loader(with_shape=True)
 
-    def _bind(self, schema: Schema) -> None:
-        changed = self._schema != schema
-        super()._bind(schema)
+    def _build(self, schema: Schema) -> None:
+        changed = self.schema != schema
+        super()._build(schema)
         if changed:
             last, columns = self._layers[-1], count_constraints(schema.num_groups)
             width = last.in_features
             self.decoder = build_mlp(width + columns, [width], prod(schema.feature_shape or [])).to(last.weight)
             self.adversary = build_mlp(width, [width], columns).to(last.weight)
 
-    def configure_optimizers(self) -> torch.optim.Optimizer:
-        return FlatAdam(trainable(self).values(), self._meta_lr)
-
-    def on_train_start(self) -> None:
-        super().on_train_start()
-        self._outer, self._forward = (
-            OuterStep(self, self.optimizers(), self._max_grad_norm),
-            BatchedNetwork(self.network),
-        )
+    def _learned_parameters(self) -> list[nn.Parameter]:
+        return list(trainable(self).values())
 
     def _codes(self, features: Tensor) -> Tensor:
         return self._layers[:-1](features.flatten(0, 1)).unflatten(0, features.shape[:2])
 
-    def _adversary_error(self, codes: Tensor, rows: Rows) -> Tensor:
-        count = self._known_schema.num_groups
+    def adversary_error(self, codes: Tensor, rows: Rows) -> Tensor:
+        """Give the absolute error of the adversary's guess of the group, averaged within each group first."""
+        count = self.schema.num_groups
         errors = (self.adversary(codes).sigmoid() - membership(rows.groups, count).to(codes.dtype)).abs().mean(-1)
         inside = one_hot(rows.groups.long(), count) * rows.mask.unsqueeze(-1)
         sizes = inside.sum(1)
         by_group = (inside * errors.unsqueeze(-1)).sum(1) / sizes.clamp(min=1)
         return (by_group.sum(1) / (sizes > 0).sum(1).clamp(min=1)).mean()
 
-    def training_step(self, batch: Episodes, batch_idx: int) -> None:
-        rows = clear_padding(
-            Rows(*(torch.cat(parts, dim=1) for parts in zip(*self._training_episodes(batch), strict=True)))
-        )
-        with self._seeded_step(), self._forward.differentiable():
+    def _training_episodes(self, batch: Episodes) -> Episodes:
+        # Nothing adapts in training, so all of an episode's rows are its query.
+        episodes = super()._training_episodes(batch)
+        return episodes._replace(query=clear_padding(join_rows(episodes, dim=1)))
+
+    def _meta_gradient(self, episodes: Episodes) -> MetaGradient:
+        rows, label_type = episodes.query, self.schema.label_type
+        with BatchedNetwork(self.network, label_type).differentiable():
             codes = self._codes(rows.features)
         logits = self._layers[-1](codes)[..., 0].to(self.dtype)
-        loss = task_losses(logits, rows).mean()
-        rebuilt = self.decoder(append_groups(codes, rows.groups, self._known_schema.num_groups))
+        loss = label_type.loss(logits, rows.targets, rows.mask).mean()
+        rebuilt = self.decoder(append_groups(codes, rows.groups, self.schema.num_groups))
         errors = (rebuilt - rows.features.flatten(2)).square().mean(-1) * rows.mask
         reconstruction = (errors.sum(1) / rows.mask.sum(1).clamp(min=1)).mean()
         # The adversary sees the codes as they are, while the encoder gets its gradient reversed and weighted.
-        opposed = codes.detach() - self._weights[0] * (codes - codes.detach())
-        total = loss + self._weights[1] * reconstruction + self._adversary_error(opposed, rows)
-        gradients = torch.autograd.grad(total, list(trainable(self).values()), materialize_grads=True)
-        means = torch.cat([part.detach().reshape(-1) for part in (*gradients, loss)])
-        self._progress.add(self._outer.descend(trainers.average(self.trainer, means)), logits.detach(), rows)
-        if trainers.is_logging_step(self.trainer):
-            self._log_progress()
+        opposed = codes.detach() - self._adversary_weight * (codes - codes.detach())
+        total = loss + self._reconstruction_weight * reconstruction + self.adversary_error(opposed, rows)
+        gradients = torch.autograd.grad(total, self._learned_parameters(), materialize_grads=True)
+        return MetaGradient(flatten(gradients), loss.new_zeros(0), loss.detach(), logits.detach())
 
     def _classifiers(self, support: Rows) -> list[nn.Linear]:
-        support, classifiers = self._network_rows(clear_padding(support)), []
-        masks = support.mask & has_both_classes(support).unsqueeze(1)
+        support, classifiers = clear_padding(support), []
+        masks = support.mask & self.schema.label_type.can_learn_from(support.targets, support.mask).unsqueeze(1)
         for codes, targets, mask in zip(self._codes(support.features), support.targets, masks, strict=True):
             classifiers.append(classifier := copy.deepcopy(self._layers[-1]))
             if mask.any():
-                weights = fit_logistic(codes[mask].cpu().double(), targets[mask].cpu(), 2, strengths=[1.0]).diff(dim=0)
+                weights = fit_binary_logistic(codes[mask].cpu().double(), targets[mask].cpu(), strengths=[1.0])[None]
                 classifier.weight = nn.Parameter(weights[:, :-1].to(classifier.weight))
                 if classifier.bias is not None:
                     classifier.bias = nn.Parameter(weights[:, -1].to(classifier.weight))
         return classifiers
 
     @torch.no_grad()
-    def _query_logits(self, batch: Episodes, unlabelled: Sequence[Rows] = ()) -> Tensor:
-        tasks = zip(
-            self._classifiers(batch.support), self._codes(self._network_rows(batch.query).features), strict=True
-        )
+    def query_logits(self, batch: Episodes, unlabelled: Sequence[Rows] = ()) -> Tensor:
+        support, query = map(self._network_rows, batch)
+        tasks = zip(self._classifiers(support), self._codes(query.features), strict=True)
         return torch.stack([classifier(codes)[:, 0] for classifier, codes in tasks]).to(self.dtype)
 
     @torch.no_grad()
-    def _adapted_network(self, support: Rows, unlabelled: Rows | None) -> nn.Module:
+    def _adapted_network(self, support: Rows, unlabelled: Rows) -> nn.Module:
         network = copy.deepcopy(self._layers)
         (network[-1],) = self._classifiers(support)
         return network

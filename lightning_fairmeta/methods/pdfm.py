@@ -1,6 +1,7 @@
 """Primal-dual fair meta-learning."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -11,15 +12,17 @@ from lightning_fairmeta.backends.choice import BackendName
 from lightning_fairmeta.errors import InputError, check_amounts, check_choice, check_counts
 from lightning_fairmeta.functional.constraints import BoundedCovariance, CellConstraint, Constraint, violations_on
 from lightning_fairmeta.functional.episodes import Episodes, Rows, clear_padding, count_constraints
-from lightning_fairmeta.functional.inner_loop import InnerLoop
-from lightning_fairmeta.methods import trainers
-from lightning_fairmeta.methods.gradient import GradientLearner
+from lightning_fairmeta.functional.networks import with_weights
+from lightning_fairmeta.functional.primal_dual import InnerLoop, MetaGradient, meta_update
+from lightning_fairmeta.methods import checkpoints
+from lightning_fairmeta.methods.adapter import Adapter
+from lightning_fairmeta.methods.base import MetaLearner
 
 
-class PDFM(GradientLearner):
-    """Learns weights and multipliers from which a few primal-dual steps make a new task's model accurate and fair.
+class PDFM(MetaLearner):
+    """Primal-dual fair meta-learning: starting weights from which a few gradient steps give a new task a fair model.
 
-    Each task adapts on its support rows. With f its loss and g its violations on the query rows, a step is::
+    Each task adapts on its support rows. With f its loss and g its violations on the query rows, a step is:
 
         weights     <- Adam step on mean(f + multipliers . g), differentiated through the adaptation
         multipliers <- max(0, multipliers + meta_dual_lr * mean(g))
@@ -76,7 +79,7 @@ class PDFM(GradientLearner):
         max_grad_norm: float | None = None,
         backend: BackendName = "auto",
     ) -> None:
-        super().__init__(network, num_groups, hidden, group_aware, meta_lr, max_grad_norm, backend)
+        super().__init__(network, num_groups, hidden, group_aware, meta_lr, max_grad_norm)
         check_counts(0, inner_steps=inner_steps)
         check_counts(1, primal_steps=primal_steps)
         check_amounts(tolerance=tolerance, initial_multiplier=initial_multiplier)
@@ -85,52 +88,71 @@ class PDFM(GradientLearner):
         if constraint is not None and not callable(constraint):
             raise InputError(f"constraint must be a function of (logits, rows), but is {constraint!r}.")
         self.save_hyperparameters(ignore=["network", "constraint"])
-        self._keep_plain_settings()
-        self._tolerance, self._score, self._own_constraint = float(tolerance), score, constraint
+        self._keep_plain_hparams()
+        self.adapter = Adapter(backend)
+        self._tolerance, self._score, self._users_constraint = float(tolerance), score, constraint
         self._initial_multiplier, self._meta_dual_lr = float(initial_multiplier), float(meta_dual_lr)
-        self._steps = (int(inner_steps), int(primal_steps), float(inner_lr), float(inner_dual_lr), bool(first_order))
+        self._inner_loop_with = partial(
+            InnerLoop,
+            steps=int(inner_steps),
+            primal_steps=int(primal_steps),
+            lr=float(inner_lr),
+            dual_lr=float(inner_dual_lr),
+            first_order=bool(first_order),
+        )
         # A buffer, since DDP refuses a parameter that gets no gradient.
         self.register_buffer("multipliers", torch.full((count_constraints(num_groups or 2),), self._initial_multiplier))
 
     def _constraint(self) -> CellConstraint | Constraint:
-        """Give the constraint. A preset with another one overrides this."""
-        if self._own_constraint is not None:
-            return self._own_constraint
-        return BoundedCovariance(self._tolerance, self._score, self._known_schema.num_groups)
+        if self._users_constraint is not None:
+            return self._users_constraint
+        return BoundedCovariance(
+            self._tolerance, self._score, self.schema.num_groups, label_type=self.schema.label_type
+        )
 
-    def _inner_loop(self) -> InnerLoop:
-        return InnerLoop(self._constraint(), *self._steps)
+    def _inner_loop(self, training: bool = False) -> InnerLoop:
+        return self._inner_loop_with(self._constraint(), label_type=self.schema.label_type)
+
+    def setup(self, stage: str) -> None:
+        super().setup(stage)
+        if self.schema and not self.fitted:
+            self._resize_multipliers(self._count_constraints())
 
     def _count_constraints(self) -> int:
         if isinstance(constraint := self._constraint(), CellConstraint):
             return constraint.cells().shape[2]
-        rows = clear_padding(self._network_rows(self._sample().support))
+        rows = clear_padding(self._network_rows(self._first_batch(self.schema).support))
         return violations_on(constraint, rows)(torch.zeros_like(rows.mask, dtype=self.multipliers.dtype)).shape[1]
 
     def _resize_multipliers(self, count: int) -> None:
         if len(self.multipliers) != count:
             self.multipliers = self.multipliers.new_full((count,), self._initial_multiplier)
 
-    def setup(self, stage: str) -> None:
-        super().setup(stage)
-        if self._schema and not self._fitted:
-            self._resize_multipliers(self._count_constraints())
+    def on_train_start(self) -> None:
+        super().on_train_start()
+        self.adapter.start_training(self.trainer, self.network, self._inner_loop(training=True), self.warn_once)
 
-    def training_step(self, batch: Episodes, batch_idx: int) -> None:
-        violations = self._descend(batch, self.multipliers)
-        self.multipliers.add_(violations, alpha=self._meta_dual_lr).clamp_(min=0)
-        if trainers.is_logging_step(self.trainer):
-            self._log_progress(multiplier=self.multipliers.max().cpu())
+    def _meta_gradient(self, episodes: Episodes) -> MetaGradient:
+        return self.adapter.backend.meta_gradient(episodes, self.multipliers)
 
-    def _query_logits(self, batch: Episodes, unlabelled: Sequence[Rows] = ()) -> Tensor:
-        weights = self._adapted_weights(self.network, batch.support, self.multipliers)
-        return BatchedNetwork(self.network).score(weights, self._network_rows(batch.query).features)
+    def _update(self, meta: MetaGradient) -> None:
+        meta_update(meta, self._descend, self.multipliers, self._meta_dual_lr)
 
-    def _adapted_network(self, support: Rows, unlabelled: Rows | None) -> nn.Module:
-        return self._network_with(self._adapted_weights(self.network, support, self.multipliers))
+    def _constraint_figures(self, violations: Tensor) -> dict[str, Tensor]:
+        return {"violation": violations.max(), "multiplier": self.multipliers.max().cpu()}
+
+    def query_logits(self, batch: Episodes, unlabelled: Sequence[Rows] = ()) -> Tensor:
+        support, query = map(self._network_rows, batch)
+        weights = self.adapter.adapt(self.network, self._inner_loop(), support, self.multipliers)
+        return BatchedNetwork(self.network, self.schema.label_type).score(weights, query.features)
+
+    def _adapted_network(self, support: Rows, unlabelled: Rows) -> nn.Module:
+        weights = self.adapter.adapt(self.network, self._inner_loop(), support, self.multipliers)
+        return with_weights(self.network, weights)
 
     def _structure(self) -> dict[str, Any]:
-        return super()._structure() | {"constraint": "built in" if self._own_constraint is None else "your own"}
+        constraint = "built in" if self._users_constraint is None else checkpoints.USERS_OWN
+        return super()._structure() | {"constraint": constraint}
 
     def _restore(self, entry: dict[str, Any], state: dict[str, Tensor]) -> None:
         super()._restore(entry, state)

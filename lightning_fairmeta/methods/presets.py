@@ -1,54 +1,119 @@
-"""The paper's baselines that are PDFM with some of it held fixed. Each takes PDFM's other arguments."""
+"""The paper's baselines that are PDFM with some of its arguments held fixed."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, ClassVar, Literal
+from typing import Any, Literal
 
 import numpy as np
-from torch import Tensor
+from torch import Tensor, nn
 
+from lightning_fairmeta.backends.choice import BackendName
 from lightning_fairmeta.errors import InputError, check_choice
 from lightning_fairmeta.functional.constraints import LowGroupScore
-from lightning_fairmeta.functional.inner_loop import InnerLoop
-from lightning_fairmeta.functional.measures import cell_counts
-from lightning_fairmeta.methods import trainers
+from lightning_fairmeta.functional.episodes import Rows
+from lightning_fairmeta.functional.primal_dual import InnerLoop
 from lightning_fairmeta.methods.pdfm import PDFM
+
+_NO_DUAL_STEPS: dict[str, Any] = {"inner_dual_lr": 0.0, "meta_dual_lr": 0.0}
+
+
+def _given(variables: dict[str, Any], *without: str) -> dict[str, Any]:
+    """Give a constructor's arguments, from its ``locals()``."""
+    return {name: value for name, value in variables.items() if name not in ("self", "__class__", *without)}
 
 
 class FairMAML(PDFM):
-    """PDFM whose multipliers stay at ``initial_multiplier``: a fixed penalty on the covariance."""
+    """PDFM whose multipliers stay at ``initial_multiplier``: a fixed penalty on the covariance.
 
-    _weight_argument: ClassVar[str | None] = "initial_multiplier"
+    >>> FairMAML(initial_multiplier=10).multipliers
+    tensor([10.])
+    """
 
-    def __init__(self, *args: Any, **options: Any) -> None:
-        super().__init__(*args, inner_dual_lr=0.0, meta_dual_lr=0.0, **options)  # type: ignore[misc]
-        self._keep_plain_settings(without=["inner_dual_lr", "meta_dual_lr"])
+    weight_argument = "initial_multiplier"
+    _fixed = _NO_DUAL_STEPS
 
-
-class MaskedMAML(FairMAML):
-    """MAML (Finn, Abbeel and Levine, 2017): no constraint, and the network does not see the group."""
-
-    _weight_argument = None
-
-    def __init__(self, *args: Any, **options: Any) -> None:
-        super().__init__(*args, initial_multiplier=0.0, **options)
-        self._keep_plain_settings(without=["initial_multiplier"])
-
-
-class MAML(MaskedMAML):
-    """MAML whose network sees the group."""
-
-    def __init__(self, *args: Any, group_aware: bool = True, **options: Any) -> None:
-        super().__init__(*args, group_aware=group_aware, **options)
+    def __init__(
+        self,
+        network: nn.Module | None = None,
+        num_groups: int | None = None,
+        hidden: Sequence[int] = (40, 40),
+        tolerance: float = 0.05,
+        initial_multiplier: float = 1.0,
+        inner_steps: int = 10,
+        primal_steps: int = 1,
+        inner_lr: float = 0.01,
+        *,
+        meta_lr: float = 0.001,
+        first_order: bool = False,
+        score: Literal["logit", "probability"] = "logit",
+        group_aware: bool = False,
+        constraint: Callable[[Tensor, Rows], tuple[Tensor, Tensor]] | None = None,
+        max_grad_norm: float | None = None,
+        backend: BackendName = "auto",
+    ) -> None:
+        super().__init__(**_given(locals()), **self._fixed)
 
 
 class Pretrain(FairMAML):
     """One network for all tasks, with a fixed penalty on the covariance. The inner steps run only at a new task."""
 
-    def _training_loop(self) -> InnerLoop:
-        return replace(self._inner_loop(), steps=0)
+    def _inner_loop(self, training: bool = False) -> InnerLoop:
+        return replace(super()._inner_loop(), steps=0) if training else super()._inner_loop()
 
 
-class FMAML(FairMAML):
+class MaskedMAML(PDFM):
+    """MAML (Finn, Abbeel and Levine, 2017): no constraint, and the network does not see the group."""
+
+    _fixed = _NO_DUAL_STEPS | {"initial_multiplier": 0.0}
+
+    def __init__(
+        self,
+        network: nn.Module | None = None,
+        num_groups: int | None = None,
+        hidden: Sequence[int] = (40, 40),
+        tolerance: float = 0.05,
+        *,
+        inner_steps: int = 10,
+        primal_steps: int = 1,
+        inner_lr: float = 0.01,
+        meta_lr: float = 0.001,
+        first_order: bool = False,
+        score: Literal["logit", "probability"] = "logit",
+        group_aware: bool = False,
+        constraint: Callable[[Tensor, Rows], tuple[Tensor, Tensor]] | None = None,
+        max_grad_norm: float | None = None,
+        backend: BackendName = "auto",
+    ) -> None:
+        super().__init__(**_given(locals()), **self._fixed)
+
+
+class MAML(PDFM):
+    """MAML whose network sees the group."""
+
+    _fixed = _NO_DUAL_STEPS | {"initial_multiplier": 0.0}
+
+    def __init__(
+        self,
+        network: nn.Module | None = None,
+        num_groups: int | None = None,
+        hidden: Sequence[int] = (40, 40),
+        tolerance: float = 0.05,
+        *,
+        inner_steps: int = 10,
+        primal_steps: int = 1,
+        inner_lr: float = 0.01,
+        meta_lr: float = 0.001,
+        first_order: bool = False,
+        score: Literal["logit", "probability"] = "logit",
+        group_aware: bool = True,
+        constraint: Callable[[Tensor, Rows], tuple[Tensor, Tensor]] | None = None,
+        max_grad_norm: float | None = None,
+        backend: BackendName = "auto",
+    ) -> None:
+        super().__init__(**_given(locals()), **self._fixed)
+
+
+class FMAML(PDFM):
     """MAML with a fixed weight on ``1 - mean p`` over the disadvantaged group's rows (Slack et al., 2020).
 
     Args:
@@ -58,43 +123,53 @@ class FMAML(FairMAML):
             the training tasks, or, with a loader of your own, in its first batch.
     """
 
+    weight_argument = "initial_multiplier"
+    _fixed = _NO_DUAL_STEPS | {"tolerance": 0.0, "score": "probability"}
+
     def __init__(
         self,
-        *args: Any,
+        network: nn.Module | None = None,
+        num_groups: int | None = None,
+        hidden: Sequence[int] = (40, 40),
+        *,
         criterion: Literal["demographic_parity", "equal_opportunity"] = "demographic_parity",
-        initial_multiplier: float = 0.1,
         group: int | None = None,
-        **options: Any,
+        initial_multiplier: float = 0.1,
+        inner_steps: int = 10,
+        primal_steps: int = 1,
+        inner_lr: float = 0.01,
+        meta_lr: float = 0.001,
+        first_order: bool = False,
+        group_aware: bool = False,
+        max_grad_norm: float | None = None,
+        backend: BackendName = "auto",
     ) -> None:
+        super().__init__(**_given(locals(), "criterion", "group"), **self._fixed)
         check_choice("criterion", criterion, ("demographic_parity", "equal_opportunity"))
-        super().__init__(
-            *args, initial_multiplier=initial_multiplier, tolerance=0.0, score="probability", constraint=None, **options
-        )
-        self._keep_plain_settings(without=["tolerance", "score"])
         self._criterion, self._group = criterion, group
 
     def _constraint(self) -> LowGroupScore:
-        count = self._known_schema.num_groups
+        count, positives_only = self.schema.num_groups, self._criterion == "equal_opportunity"
         if self._group is None:
             self._group = self._disadvantaged()
         if not 0 <= self._group < count:
             raise InputError(f"group={self._group} is none of the codes 0 to {count - 1}.")
-        return LowGroupScore(0.0, "probability", count, int(self._group), self._criterion == "equal_opportunity")
+        return LowGroupScore(0.0, "probability", count, int(self._group), positives_only)
 
     def _disadvantaged(self) -> int:
-        if data := trainers.episodic_data(self.trainer):
-            negative, positive = data._table.counts[data._tasks("train")].sum(0)
+        if data := self._episodic_data():
+            negative, positive = data.task_table.counts[data.task_set.of("train")].sum(0)
         else:
-            _, targets, groups, mask = self._sample().query
-            counts = cell_counts(mask, targets, groups, mask, self._known_schema.num_groups)
+            _, targets, groups, mask = self._first_batch(self.schema).query
+            counts = self.schema.label_type.count_cells(mask, targets, groups, mask, self.schema.num_groups)
             negative, positive = counts.sum((0, 3)).T.numpy()
         return int(np.where(negative + positive > 0, positive / np.maximum(negative + positive, 1), np.inf).argmin())
 
     def _structure(self) -> dict[str, Any]:
         return super()._structure() | {"criterion": self._criterion}
 
-    def _describe(self) -> dict[str, Any]:
-        return super()._describe() | {"group": self._constraint().group}
+    def _checkpoint_entry(self) -> dict[str, Any]:
+        return super()._checkpoint_entry() | {"group": self._constraint().group}
 
     def _restore(self, entry: dict[str, Any], state: dict[str, Tensor]) -> None:
         super()._restore(entry, state)

@@ -1,10 +1,8 @@
 """A running average of a network's weights, and the best that it has been."""
 
-import torch
 from torch import Tensor, nn
 
-from lightning_fairmeta.backends.base import trainable
-from lightning_fairmeta.functional.inner_loop import Weights
+from lightning_fairmeta.functional.networks import flatten, trainable, unflatten, with_weights
 
 _MEMORY_IN_STEPS = 100
 
@@ -19,7 +17,7 @@ class WeightAverage(nn.Module):
 
     def __init__(self, network: nn.Module) -> None:
         super().__init__()
-        weights = _flat(network)
+        weights = flatten(trainable(network).values())
         self.register_buffer("running", weights)
         self.register_buffer("steps", weights.new_zeros(()))
         self.register_buffer("best", weights.clone())
@@ -31,7 +29,7 @@ class WeightAverage(nn.Module):
 
     def update(self, network: nn.Module) -> None:
         """Move toward the network's weights. Early on, the average reaches back a fifth of the run."""
-        self.running.lerp_(_flat(network), (5 / (self.steps + 5)).clamp(min=1 / _MEMORY_IN_STEPS))
+        self.running.lerp_(flatten(trainable(network).values()), (5 / (self.steps + 5)).clamp(min=1 / _MEMORY_IN_STEPS))
         self.steps += 1
 
     def offer(self, loss: float) -> bool:
@@ -46,19 +44,15 @@ class WeightAverage(nn.Module):
         """Give the best average a new loss, or forget it."""
         self.best_loss.fill_(-1 if loss is None else loss)
 
-    def current(self, network: nn.Module) -> Weights:
-        """Give the running average by the network's names."""
-        return _named(self.running, network)
+    def current(self, network: nn.Module) -> nn.Module:
+        """Give a copy of the network with the running average."""
+        return _with_vector(network, self.running)
 
-    def chosen(self, network: nn.Module) -> Weights:
-        """Give the best average, or the running one until any has been offered."""
-        return _named(self.best if self.has_best else self.running, network)
-
-
-def _flat(network: nn.Module) -> Tensor:
-    return torch.cat([weight.detach().reshape(-1) for weight in trainable(network).values()])
+    def chosen(self, network: nn.Module) -> nn.Module:
+        """Give a copy with the best average, or with the running one until any has been offered."""
+        return _with_vector(network, self.best if self.has_best else self.running)
 
 
-def _named(flat: Tensor, network: nn.Module) -> Weights:
+def _with_vector(network: nn.Module, vector: Tensor) -> nn.Module:
     weights = trainable(network)
-    return dict(zip(weights, flat.split([weight.numel() for weight in weights.values()]), strict=True))
+    return with_weights(network, dict(zip(weights, unflatten(vector, weights.values()), strict=True)))

@@ -5,10 +5,10 @@ from typing import Any
 
 from pytorch_lightning import LightningModule, Trainer
 
+from lightning_fairmeta._lightning import Callback
 from lightning_fairmeta.atomic import atomic_write
 from lightning_fairmeta.errors import InputError
 from lightning_fairmeta.methods.base import MetaLearner
-from lightning_fairmeta.namespaces import Callback
 from lightning_fairmeta.reporting import plots, tracking
 from lightning_fairmeta.tables.spreadsheet import as_csv
 
@@ -47,9 +47,9 @@ class FairnessReport(Callback):
     def _report(self, trainer: Trainer, model: Any, split: str) -> None:
         # Every process must ask for the folder, since Lightning broadcasts it.
         folder = Path(trainer.log_dir or trainer.default_root_dir)
-        if not trainer.is_global_zero or split not in model._task_figures:
+        if not trainer.is_global_zero or split not in model.evaluator.task_figures:
             return
-        tasks, name = model._task_figures[split], type(model).__name__
+        tasks, name = model.evaluator.task_figures[split], type(model).__name__
         tasks = tasks.drop(columns="squared_gap").sort_values("disc", ascending=False)
         figures = {
             "trade_off": plots.trade_off(tasks),

@@ -4,6 +4,7 @@ import base64
 import io
 import warnings
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -34,7 +35,7 @@ def _figure(columns: int, height: float = 3.8) -> tuple[Figure, list[Axes]]:
     return figure, axes
 
 
-def _style(method: str, methods: Sequence[str]) -> dict[str, object]:
+def _style(method: str, methods: Sequence[str]) -> dict[str, Any]:
     place = list(methods).index(method)
     # No two share a colour: the constant's perfect line must not pass for a method's.
     return {"color": _COLOURS[place % len(_COLOURS)], "marker": _MARKERS[place % len(_MARKERS)], "label": method}
@@ -58,8 +59,9 @@ def accuracy_against_gap(results: pd.DataFrame, methods: Sequence[str]) -> Figur
     figure, axes = _figure(2)
     for panel, measure in zip(axes, ("accuracy", "balanced_accuracy"), strict=True):
         for method, rows in results.groupby("method", sort=False):
-            bars = {"xerr": _bars(rows, "true_gap"), "yerr": _bars(rows, measure), "elinewidth": 0.7, "markersize": 8}
-            panel.errorbar(rows["true_gap"], rows[measure], linestyle="", **bars | _style(method, methods))  # type: ignore[arg-type]
+            errors = _bars(rows, measure), _bars(rows, "true_gap")
+            style = _style(method, methods) | {"linestyle": "", "elinewidth": 0.7, "markersize": 8}
+            panel.errorbar(rows["true_gap"], rows[measure], *errors, **style)
         panel.set(xlabel=_LABELS["true_gap"], ylabel=_LABELS[measure])
     return _legend(figure)
 
@@ -71,7 +73,7 @@ def against_shots(results: pd.DataFrame, methods: Sequence[str]) -> Figure:
         for method, rows in results.sort_values("shots", kind="stable").groupby("method", sort=False):
             panel.errorbar(
                 rows["shots"], rows[measure], _bars(rows, measure), elinewidth=0.7, **_style(method, methods)
-            )  # type: ignore[arg-type]
+            )
         panel.set(xlabel="Shots (half of the labelled rows)", ylabel=_LABELS[measure], xticks=results["shots"].unique())
     return _legend(figure)
 
@@ -82,7 +84,7 @@ def weight_sweep(sweep: pd.DataFrame, methods: Sequence[str]) -> Figure:
     for panel, measure in zip(axes, ("dbc", "disc"), strict=True):
         for method, rows in sweep.groupby("method", sort=False):
             means = rows.groupby("weight")[[measure, "loss"]].mean()
-            panel.plot(means[measure], means["loss"], **_style(method, methods))  # type: ignore[arg-type]
+            panel.plot(means[measure], means["loss"], **_style(method, methods))
             panel.annotate(
                 f"{means.index[-1]:g}", tuple(means.iloc[-1]), (4, 4), textcoords="offset points", fontsize=8
             )
@@ -97,7 +99,7 @@ def task_gaps(gaps: pd.DataFrame, methods: Sequence[str]) -> Figure:
     worst = gaps.sort_values(list(gaps.columns[:1]), ascending=False).head(_MOST_TASKS)
     figure, (axes,) = _figure(1, height=max(2.5, 1 + 0.24 * len(worst)))
     for method in worst:
-        axes.plot(worst[method], range(len(worst)), linestyle="", **_style(method, methods))  # type: ignore[arg-type]
+        axes.plot(worst[method], range(len(worst)), linestyle="", **_style(method, methods))
     axes.set_yticks(range(len(worst)), map(_short, worst.index), parse_math=False)
     axes.set(xlabel=_LABELS["disc"], ylim=(len(worst) - 0.5, -0.5))
     return _legend(figure)

@@ -19,6 +19,7 @@ def render_report(
     results: pd.DataFrame, tasks: pd.DataFrame, sweep: pd.DataFrame, data: EpisodicDataModule, settings: dict[str, Any]
 ) -> bytes:
     """Give the page, from the results, each run's test tasks, and the validation tasks of the search for weights."""
+    table = data.task_table
     methods, main = list(results["method"].unique()), results[results["shots"] == settings["shots"]]
     figures = {}
     if len(tasks):
@@ -38,10 +39,10 @@ def render_report(
         finding=results.attrs["finding"],
         results=results.sort_values("shots", kind="stable").to_dict("records"),
         images={name: plots.as_address(figure) for name, figure in figures.items()},
-        table=data._table,
-        written=how_written(data._table.frame),
-        labels=data._table.labels,
-        kinds={} if data._table.dataset is not None else data._table.kinds,
+        table=table,
+        written=how_written(table.frame),
+        labels=table.labels,
+        kinds={} if table.dataset is not None else table.kinds,
         tasks=data.describe().drop(columns=["split", "support", "note"]),
         tested=set(tasks["task"]),
         settings=settings,

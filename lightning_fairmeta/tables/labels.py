@@ -2,12 +2,13 @@
 
 import re
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import pandas as pd
 
 from lightning_fairmeta.errors import InputError, quoted
+from lightning_fairmeta.functional.label_types import BINARY, LabelType
 from lightning_fairmeta.tables.dialect import facts_of
 from lightning_fairmeta.tables.values import as_list, code_column, matching, missing_beside, normalise
 
@@ -34,6 +35,7 @@ class Labels:
     negative: list[str]
     positive: list[str]
     values: list[Any]
+    label_type: ClassVar[LabelType] = BINARY
 
     @classmethod
     def fit(cls, column: pd.Series, positive: Any) -> "Labels":

@@ -3,6 +3,7 @@
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
+from lightning_fairmeta.functional.label_types import BINARY, LabelType
 from lightning_fairmeta.tables.dialect import ExpectedColumns
 from lightning_fairmeta.tables.encoding import Encoder
 from lightning_fairmeta.tables.labels import Labels
@@ -30,6 +31,10 @@ class Schema:
     def of_codes(cls, feature_shape: list[int] | None, num_groups: int) -> "Schema":
         """Describe ready tensors, whose groups are their own codes."""
         return cls(feature_shape, [str(code) for code in range(num_groups)], list(range(num_groups)))
+
+    @property
+    def label_type(self) -> LabelType:
+        return self.labels.label_type if self.labels else BINARY
 
     @property
     def num_groups(self) -> int:

@@ -33,7 +33,7 @@ def _merged_ranges(sheet: Any, name: str) -> list[tuple[int, int, int, int]]:
     from openpyxl.utils import range_boundaries
 
     ranges, rest = [], b""
-    with sheet._get_source() as source:
+    with sheet._get_source() as source:  # noqa: SLF001 (openpyxl)
         for block in itertools.chain(iter(lambda: source.read(2**20), b""), [b"row>"]):
             whole, _, rest = (rest + block).rpartition(b"row>")
             if b"f>" in whole and (formula := _BARE_FORMULA.search(whole)):

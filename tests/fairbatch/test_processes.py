@@ -10,7 +10,7 @@ from torch.nn.functional import binary_cross_entropy_with_logits
 from torch.utils.data import DataLoader, TensorDataset, WeightedRandomSampler
 
 from lightning_fairmeta import FairBatch, FairBatchSampler
-from lightning_fairmeta.fairbatch.processes import Processes
+from lightning_fairmeta.processes import Processes
 from tests.fairbatch.helpers import Logistic, biased, columns, held_out_gaps, loader, trainer
 from tests.helpers import free_port, two_processes
 
@@ -53,7 +53,7 @@ def test_a_ddp_script_with_a_seed_per_process_gets_different_rows_equal_shares_a
     subprocess.run([sys.executable, "script.py"], check=True, timeout=300)
     assert_divided(epochs=2)
     ours = [name for name in Path("imported.txt").read_text().split() if name.startswith("lightning_fairmeta.")]
-    assert {name.split(".")[1] for name in ours} == {"errors", "namespaces", "functional", "fairbatch"}
+    assert {name.split(".")[1] for name in ours} == {"errors", "_lightning", "processes", "functional", "fairbatch"}
     assert "lightning_fairmeta.fairbatch.classifier" not in ours
 
 

@@ -43,24 +43,10 @@ def parameters(function):
     }
 
 
-def accepted_by(preset):
-    """Find by trial what a preset takes whose signature is ``(*args, **options)``, as in 0.1.0."""
-    declared = {name: entry for name, entry in parameters(preset).items() if entry[0] == "KEYWORD_ONLY"}
-    found, values = {}, []
-    for name, (_, default) in parameters(fairmeta.PDFM).items():
-        values.append(eval(default))
-        with contextlib.suppress(TypeError):
-            preset(**{name: values[-1]})
-            found[name] = ["KEYWORD_ONLY", default]
-            preset(*values)
-            found[name] = ["POSITIONAL_OR_KEYWORD", default]
-    return found | declared
-
-
 def signatures():
     names = [name for name in fairmeta.__all__ if name != "AdaptedModel"]
     names += [f"{owner}.{member}" for owner, members in MEMBERS.items() for member in members]
-    return {name: (accepted_by if "args" in parameters(find(name)) else parameters)(find(name)) for name in names}
+    return {name: parameters(find(name)) for name in names}
 
 
 def printed_by(command):

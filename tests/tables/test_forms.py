@@ -221,7 +221,7 @@ def test_a_row_on_its_own_is_read_by_the_options_given(model):
 
 def test_a_unit_that_changed_is_noticed_in_either_direction():
     table = TABLE.assign(share=np.arange(180) % 90 + 5)
-    encoder = datamodule(table)._schema.encoder
+    encoder = datamodule(table).task_set.schema.encoder
     for changed in (table.share.map("{}%".format), table.share * 1000):
         with pytest.warns(UserWarning, match="'share' is around .* far from its mean in training"):
             encoder.transform(table.assign(share=changed))
@@ -231,14 +231,14 @@ def test_a_unit_that_changed_is_noticed_in_either_direction():
 def test_a_flag_may_be_written_another_way_in_the_next_file():
     flags = pd.Series([True, False] * 90)
     for trained, later in ((flags, flags.astype(int)), (flags.astype(int), flags.astype(str))):
-        encoder = datamodule(TABLE.assign(flag=trained))._schema.encoder
+        encoder = datamodule(TABLE.assign(flag=trained)).task_set.schema.encoder
         assert np.array_equal(*(encoder.transform(TABLE.assign(flag=own)) for own in (trained, later)))
 
 
 @UNWARNED
 def test_a_code_for_missing_or_a_monthly_amount_is_noticed_in_a_new_file():
     table = TABLE.assign(pay=np.random.default_rng(0).normal(44_000, 12_000, 180).round())
-    encoder = datamodule(table)._schema.encoder
+    encoder = datamodule(table).task_set.schema.encoder
     encoder.transform(table.assign(pay=table.pay * 0.6))
     with pytest.warns(UserWarning, match="'pay' is around .* far from its mean in training"):
         encoder.transform(table.assign(pay=table.pay / 12))

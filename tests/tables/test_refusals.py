@@ -69,7 +69,7 @@ def test_dates_are_never_taken_for_categories(column):
 
 def test_the_user_can_override_a_kind():
     table = sites().assign(zip=[10115, 80331] * 360, day=[19700102, 19700104] * 360, code=["01", "03"] * 360)
-    encoder = datamodule(table, kinds={"ZIP": "category", "day": "date", "code": "number"})._schema.encoder
+    encoder = datamodule(table, kinds={"ZIP": "category", "day": "date", "code": "number"}).task_set.schema.encoder
     assert encoder.transform(table[:2])[:, -4:].tolist() == [[1, 0, -1, -1], [0, 1, 1, 1]]
 
 

@@ -53,7 +53,11 @@ def grouped(thousands, decimal):
 def outcome(table, **options):
     """Give every row as training gets it, and the tasks with their splits and counts."""
     data = datamodule(table, **options)
-    return data._store().gather(np.arange(len(data._table.targets))), data._table.task_keys, data.describe()
+    return (
+        data.task_set.store().gather(np.arange(len(data.task_table.targets))),
+        data.task_table.task_keys,
+        data.describe(),
+    )
 
 
 def assert_reads_as(table, expected, **options):

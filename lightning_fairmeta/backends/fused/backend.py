@@ -10,13 +10,13 @@ import torch
 from threadpoolctl import ThreadpoolController
 from torch import Tensor, nn
 
-from lightning_fairmeta.backends.base import MetaStep, trainable
 from lightning_fairmeta.backends.fused.kernel import Batch, Settings, run_tasks
 from lightning_fairmeta.backends.fused.layout import read_layout
 from lightning_fairmeta.errors import InputError
 from lightning_fairmeta.functional.constraints import CellConstraint
 from lightning_fairmeta.functional.episodes import Episodes, Rows
-from lightning_fairmeta.functional.inner_loop import Adapted, InnerLoop
+from lightning_fairmeta.functional.networks import trainable
+from lightning_fairmeta.functional.primal_dual import Adapted, InnerLoop, MetaGradient
 
 # Below this many multiplications, a thread costs more to wake than it saves.
 _WORK_FOR_A_THREAD = 300_000
@@ -25,7 +25,7 @@ _THREADED_PRODUCT = 2**18
 
 
 class FusedBackend:
-    """Runs a plain MLP under a `CellConstraint` constraint. The results do not depend on the number of threads."""
+    """Runs a plain MLP under a `CellConstraint`. The results do not depend on the number of threads."""
 
     def __init__(self, network: nn.Module, loop: InnerLoop) -> None:
         assert isinstance(loop.constraint, CellConstraint)
@@ -51,12 +51,11 @@ class FusedBackend:
         }
         return Adapted(weights, torch.from_numpy(results[:, self._size : -1].copy()))
 
-    def meta_step(self, episodes: Episodes, multipliers: Tensor) -> MetaStep:
+    def meta_gradient(self, episodes: Episodes, multipliers: Tensor) -> MetaGradient:
         results, logits = self._run(self._training, multipliers, *map(self._batch, episodes))
         means = np.add.reduce(results) / len(results)
-        return MetaStep(
-            torch.from_numpy(np.concatenate([means.take(self._places), means[self._size :]])), torch.from_numpy(logits)
-        )
+        gradient, violations, loss = means.take(self._places), means[self._size : -1], means[-1, ...]
+        return MetaGradient(*map(torch.from_numpy, (gradient, violations, loss, logits)))
 
     def _batch(self, rows: Rows) -> Batch:
         # The kernel checks no bounds.

@@ -65,6 +65,6 @@ def span(_: Any, array: Any, start: Any, count: Any) -> Any:
         context.populate_array(
             part, data=data, shape=[values[2]], strides=whole.strides, itemsize=whole.itemsize, meminfo=None
         )
-        return part._getvalue()
+        return part._getvalue()  # noqa: SLF001 (Numba)
 
     return signature, generate

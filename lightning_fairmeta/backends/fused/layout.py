@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from torch import nn
 
-from lightning_fairmeta.backends.base import trainable
+from lightning_fairmeta.functional.networks import trainable
 
 
 class Layout(NamedTuple):

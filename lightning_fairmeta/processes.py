@@ -1,4 +1,4 @@
-"""All that FairBatch sends from one process to another."""
+"""What the processes of one run send to each other."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -21,6 +21,11 @@ class Processes:
         joined = distributed.is_available() and distributed.is_initialized()
         return cls(distributed.get_rank(), distributed.get_world_size()) if joined else cls()
 
+    @classmethod
+    def of(cls, trainer: Any) -> "Processes":
+        """Give the place in a Trainer's run; without a Trainer, that of a single process."""
+        return cls(trainer.global_rank, trainer.world_size) if trainer else cls()
+
     def add(self, values: np.ndarray) -> np.ndarray:
         """Sum an array over the processes."""
         if self.count == 1:
@@ -33,5 +38,6 @@ class Processes:
         """Give every process's item, by rank."""
         items = [item] * self.count
         if self.count > 1:
-            distributed.all_gather_object(items, item)
+            with torch.inference_mode(False):
+                distributed.all_gather_object(items, item)
         return items

@@ -1,4 +1,4 @@
-"""What DecisionPDFM knows about tasks in general, and how that becomes one task's rule."""
+"""What the correction learns about tasks in general, and how that becomes one task's rule."""
 
 import copy
 from collections.abc import Sequence
@@ -8,10 +8,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy_with_logits
 
-from lightning_fairmeta.functional.decisions import FairRule, Gaps, narrow_gaps, solve_multipliers, thresholded
-from lightning_fairmeta.functional.episodes import membership
-from lightning_fairmeta.methods.linear import fit_logistic
-from lightning_fairmeta.methods.task_pool import Balance, TaskPool, inside
+from lightning_fairmeta.correction.logistic import fit_binary_logistic, fit_logistic
+from lightning_fairmeta.correction.pool import TaskPool, TradeOff, aim_inside
+from lightning_fairmeta.correction.rule import FairRule, thresholded
+from lightning_fairmeta.correction.solver import Gaps, narrow_gaps, solve_multipliers
+from lightning_fairmeta.functional.episodes import Rows, join_rows, membership
 
 # In order of preference. A few validation tasks cannot show how much steadier an even blend is between tasks,
 # so another must beat it by this factor in loss.
@@ -24,8 +25,8 @@ _REACH = 2.0
 _LEAN = 0.1
 
 
-class Observed(NamedTuple):
-    """One task's rows on the CPU, with the adapted network's logits. The first ``labelled`` are its support."""
+class ScoredTask(NamedTuple):
+    """One task's rows on the CPU, with a scorer's logits. The first ``labelled`` are its support."""
 
     features: Tensor
     targets: Tensor
@@ -46,8 +47,10 @@ def _label_offset(logits: Tensor, targets: Tensor, variance: float) -> Tensor:
     return offset
 
 
-class TaskPrior(nn.Module):
-    """The meta-learned part of the rule, beside the network.
+class Correction(nn.Module):
+    """Makes a scorer's decisions fair at each task. It works on the CPU.
+
+    Call `fit_pooled_models` once, and `fit` whenever the scorer has changed. `rule_for` then gives a task its rule.
 
     Attributes:
         rule: The rule of a task about which nothing is known, without its network.
@@ -83,7 +86,7 @@ class TaskPrior(nn.Module):
         self.rule.linear.weight.copy_((1 - blend) * self.linear[:-1])
         self.rule.linear.bias.copy_((1 - blend) * self.linear[-1])
 
-    def _uncorrected_rule(self, task: Observed) -> tuple[FairRule, Tensor, Tensor]:
+    def _uncorrected_rule(self, task: ScoredTask) -> tuple[FairRule, Tensor, Tensor]:
         """Fit the rule's offset and its groups' shares to a task. Also give its rows' logits and pressures."""
         rule, support = copy.deepcopy(self.rule), slice(task.labelled)
         logits = rule.uncorrected(task.features, task.network_logits)
@@ -93,23 +96,23 @@ class TaskPrior(nn.Module):
         rule.linear.bias += offset
         logits = logits + offset
         relevance = rule.relevance(logits)
-        own = relevance.T @ rule.group_chances(task.features)
-        rule.shares = (own + self.prior_rows * rule.shares) / (relevance.sum(0).unsqueeze(1) + self.prior_rows)
+        totals = relevance.T @ rule.group_chances(task.features)
+        rule.shares = (totals + self.prior_rows * rule.shares) / (relevance.sum(0).unsqueeze(1) + self.prior_rows)
         return rule, logits, rule.pressures(task.features, logits)
 
-    def _label_clues(self, task: Observed, logits: Tensor) -> Tensor:
+    def _label_clues(self, task: ScoredTask, logits: Tensor) -> Tensor:
         """Give each row's logit, and what its group tells beyond its features."""
         surprise = membership(task.groups, self.num_groups).to(logits) - self.rule.group_chances(task.features)
         return torch.cat([logits.unsqueeze(1), surprise], dim=1)
 
-    def _gaps(self, task: Observed, logits: Tensor) -> Gaps:
+    def _gaps(self, task: ScoredTask, logits: Tensor) -> Gaps:
         targets = task.targets
         if self.label_model is not None:
             chances = (self._label_clues(task, logits) @ self.label_model[:-1] + self.label_model[-1]).sigmoid()
             targets = torch.where(targets.isnan(), chances, targets)
         return Gaps.of(task.groups, targets, self.num_groups, self.criterion)
 
-    def rule_for(self, task: Observed) -> FairRule:
+    def rule_for(self, task: ScoredTask) -> FairRule:
         """Give a task's rule, without its network.
 
         Its multipliers move from the meta-learned ones toward those that close the gap on its own rows, by the
@@ -118,15 +121,15 @@ class TaskPrior(nn.Module):
         rule, logits, pressures = self._uncorrected_rule(task)
         gaps, start = self._gaps(task, logits), rule.multipliers
         variances = gaps.variances(thresholded(logits, pressures, start) > 0).to(start.dtype)
-        problem = logits, pressures, gaps.weights(), inside(self.limit, variances.sqrt()), start
-        own = narrow_gaps(*problem, rule.columns) if len(start) > rule.columns else solve_multipliers(*problem)
+        problem = logits, pressures, gaps.weights(), aim_inside(self.limit, variances.sqrt()), start
+        closing = narrow_gaps(*problem, rule.columns) if len(start) > rule.columns else solve_multipliers(*problem)
         trust = self.spreads**2 / (self.spreads**2 + variances)
         # Closing the gap of a handful of rows can take any multiplier at all, and a small share of that is still large.
         reach = _REACH / (1 - trust)
-        rule.multipliers = start + trust * (own - start).clamp(-reach, reach)
+        rule.multipliers = start + trust * (closing - start).clamp(-reach, reach)
         return rule
 
-    def _query_loss(self, tasks: Sequence[Observed], variance: float) -> float:
+    def _query_loss(self, tasks: Sequence[ScoredTask], variance: float) -> float:
         total = 0.0
         for task in tasks:
             logits, cut = self.rule.uncorrected(task.features, task.network_logits), task.labelled
@@ -135,30 +138,42 @@ class TaskPrior(nn.Module):
             total += float(loss) / max(len(logits), 100)
         return total
 
-    def learn(self, training: Sequence[Observed], validation: Sequence[Observed], blend: float) -> Balance:
+    def fit_pooled_models(self, training: Sequence[Rows], validation: Sequence[Rows]) -> None:
+        """Fit logistic models of the label and of the group, which do not depend on the scorer, to unpadded tasks."""
+        rows = join_rows([*training, *validation])
+        features, cut = rows.features.flatten(1), sum(len(task.mask) for task in training)
+        self.linear.copy_(fit_binary_logistic(features[:cut], rows.targets[:cut], (features[cut:], rows.targets[cut:])))
+        if not self.rule.group_aware:
+            weights = fit_logistic(
+                features[:cut], rows.groups[:cut], self.num_groups, (features[cut:], rows.groups[cut:])
+            )
+            self.rule.groups.weight.copy_(weights[:, :-1])
+            self.rule.groups.bias.copy_(weights[:, -1])
+
+    def fit(self, training: Sequence[ScoredTask], validation: Sequence[ScoredTask], blend: float) -> TradeOff:
         """Choose the blend on the validation tasks, if any, and learn the rest from all."""
         tasks, losses = [*training, *validation], {}
         for candidate in _BLENDS if validation else [blend]:
             self._set_blend(candidate)
             losses[candidate] = self._query_loss(validation, 0.1)
-        self._set_blend(next(own for own, loss in losses.items() if loss <= _CLEARLY_WORSE * min(losses.values())))
+        self._set_blend(next(blend for blend, loss in losses.items() if loss <= _CLEARLY_WORSE * min(losses.values())))
         self.offset_variance.fill_(min(_OFFSET_VARIANCES, key=lambda variance: self._query_loss(tasks, variance)))
 
         relevance = [self.rule.relevance(self.rule.uncorrected(task.features, task.network_logits)) for task in tasks]
         chances = [self.rule.group_chances(task.features) for task in tasks]
         self.rule.shares = torch.cat(relevance).T @ torch.cat(chances) / torch.cat(relevance).sum(0).unsqueeze(1)
-        means = torch.stack([own.mean(0) for own in chances])
-        within = torch.stack([own.var(0).sum() for own in chances]).nan_to_num()
-        noise = (within / torch.tensor([len(own) for own in chances])).mean()
+        means = torch.stack([task.mean(0) for task in chances])
+        within = torch.stack([task.var(0).sum() for task in chances]).nan_to_num()
+        noise = (within / torch.tensor(list(map(len, chances)))).mean()
         between = (means.var(0, correction=0).sum() - noise).clamp(min=1e-9)
         self.prior_rows.copy_((within.mean() / between).clamp(2, 500))
-        return self._learn_multipliers(tasks)
+        return self._fit_multipliers(tasks)
 
-    def _learn_multipliers(self, tasks: Sequence[Observed]) -> Balance:
+    def _fit_multipliers(self, tasks: Sequence[ScoredTask]) -> TradeOff:
         _, logits, pressures = zip(*map(self._uncorrected_rule, tasks), strict=True)
         if self.label_model is not None:
             clues, targets = torch.cat(list(map(self._label_clues, tasks, logits))), [task.targets for task in tasks]
-            self.label_model.copy_(fit_logistic(clues, torch.cat(targets), 2, strengths=[1.0]).diff(dim=0)[0])
+            self.label_model.copy_(fit_binary_logistic(clues, torch.cat(targets), strengths=[1.0]))
         pool = TaskPool(logits, pressures, list(map(self._gaps, tasks, logits)))
         self.rule.multipliers, self.spreads = pool.solve(self.limit, self.rule.columns)
-        return pool.balance(self.rule.multipliers, self.spreads)
+        return pool.trade_off(self.rule.multipliers, self.spreads)

@@ -6,13 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_fairmeta.functional.decisions import (
-    Gaps,
-    accuracy_cost,
-    search_multipliers,
-    solve_multipliers,
-    thresholded,
-)
+from lightning_fairmeta.correction.rule import thresholded
+from lightning_fairmeta.correction.solver import Gaps, accuracy_cost, search_multipliers, solve_multipliers
 
 # With few tasks the estimate can be 0, and a new task's own rows would then never count.
 _LEAST_SPREAD = 0.025
@@ -25,12 +20,12 @@ _UNSEEN = 0.05
 _PRICE_OF_SIZE = 0.005
 
 
-def inside(limit: float, deviations: Tensor) -> Tensor:
+def aim_inside(limit: float, deviations: Tensor) -> Tensor:
     """Aim inside a limit by the gap's uncertainty: aiming at it would miss half the time."""
     return (limit - deviations).clamp(min=0)
 
 
-class Balance(NamedTuple):
+class TradeOff(NamedTuple):
     """The largest of some tasks' mean gaps, less two standard errors, and the accuracy paid for narrowing it."""
 
     open_gap: float = 0.0
@@ -42,11 +37,10 @@ class TaskPool:
 
     def __init__(self, logits: Sequence[Tensor], pressures: Sequence[Tensor], gaps: Sequence[Gaps]) -> None:
         self.logits, self.pressures = torch.cat(list(logits)), torch.cat(list(pressures))
-        self.weights = torch.cat([own.weights() for own in gaps]).to(self.logits.dtype)
-        self.tasks = torch.arange(len(gaps)).repeat_interleave(torch.tensor([len(own) for own in logits]))
-        self.variances = torch.stack([own.variances(z > 0) for own, z in zip(gaps, logits, strict=True)]).to(
-            self.logits
-        )
+        self.weights = torch.cat([task.weights() for task in gaps]).to(self.logits.dtype)
+        self.tasks = torch.arange(len(gaps)).repeat_interleave(torch.tensor(list(map(len, logits))))
+        variances = [task.variances(scores > 0) for task, scores in zip(gaps, logits, strict=True)]
+        self.variances = torch.stack(variances).to(self.logits)
 
     def _gaps(self, multipliers: Tensor) -> Tensor:
         """Give (tasks, constraints)."""
@@ -78,7 +72,7 @@ class TaskPool:
         zeros = self.logits.new_zeros(self.weights.shape[1])
         closing = self._close_mean_gap(zeros + 2 * _LEAST_SPREAD, zeros, zeros)
         spreads = self._spreads(closing)
-        multipliers = self._close_mean_gap(spreads, inside(limit, spreads), closing)
+        multipliers = self._close_mean_gap(spreads, aim_inside(limit, spreads), closing)
         if len(zeros) == 1:
             multipliers = self._eased(multipliers, spreads, limit)
         elif len(zeros) > columns:
@@ -90,11 +84,11 @@ class TaskPool:
     def _cost(self, multipliers: Tensor) -> float:
         return accuracy_cost(self.logits, thresholded(self.logits, self.pressures, multipliers) > 0)
 
-    def balance(self, multipliers: Tensor, spreads: Tensor) -> Balance:
+    def trade_off(self, multipliers: Tensor, spreads: Tensor) -> TradeOff:
         """Say what some multipliers do on these tasks."""
         means = (self._trust(spreads) * self._gaps(multipliers)).sum(0)
         errors = (spreads**2 + self.variances).reciprocal().sum(0).rsqrt()
-        return Balance(float((means.abs() - 2 * errors).max()), self._cost(multipliers))
+        return TradeOff(float((means.abs() - 2 * errors).max()), self._cost(multipliers))
 
     def _eased(self, multipliers: Tensor, spreads: Tensor, limit: float) -> Tensor:
         """Leave part of the mean gap where thin tasks scatter widely, if that saves much accuracy.
@@ -103,7 +97,7 @@ class TaskPool:
         as it helps.
         """
         uncorrected = (self.variances / (self.variances + spreads**2)).nanmedian(0).values.nan_to_num()
-        limits = inside(limit, spreads).maximum(_SLACK * (spreads - _LEAST_SPREAD) * uncorrected)
+        limits = aim_inside(limit, spreads).maximum(_SLACK * (spreads - _LEAST_SPREAD) * uncorrected)
         eased = self._close_mean_gap(spreads, limits, multipliers)
         return eased if self._cost(multipliers) - self._cost(eased) > _MUCH_ACCURACY else multipliers
 

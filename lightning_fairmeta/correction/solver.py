@@ -1,93 +1,20 @@
-"""Fair decisions as a threshold that depends on the row, with one multiplier for each constraint.
-
-A row is decided 1 where ``logit(x) > multipliers . pressure(x)``. Its pressure is how much that decision is
-expected to widen a gap. Menon and Williamson (2018) set such a threshold on the probability. We set it on the
-logit, since near 0 and 1 a small change in the former overturns a whole group's decisions.
-"""
+"""Gaps in decisions, and the multipliers that close them."""
 
 from collections.abc import Callable
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from lightning_fairmeta.functional.episodes import count_constraints, membership
-
-Criterion = Literal["demographic_parity", "equal_opportunity", "equalized_odds"]
-COMPARED_LABELS: dict[str, list[tuple[int, ...]]] = {
-    "demographic_parity": [(0, 1)],
-    "equal_opportunity": [(1,)],
-    "equalized_odds": [(0,), (1,)],
-}
-"""For each criterion, the sets of labels within which the groups' rates of positive decisions must agree."""
+from lightning_fairmeta.correction.rule import thresholded
+from lightning_fairmeta.functional.episodes import membership
+from lightning_fairmeta.functional.label_types import BINARY
 
 _FIRST_STEP, _LARGEST_MULTIPLIER = 0.2, 200.0
 # The gap wins, but not at any price: a point of it is worth four points of accuracy.
 _PRICE_OF_ACCURACY = 0.25
 # The gap that a move of 1 in one multiplier must save.
 _PRICE_OF_MOVING = 0.01
-
-
-def thresholded(logits: Tensor, pressures: Tensor, multipliers: Tensor) -> Tensor:
-    """Give logits that are above 0 where a row passes its threshold."""
-    return logits - pressures @ multipliers
-
-
-class FairRule(nn.Module):
-    """A whole classifier, from (rows, ...) to logits of (rows,), with the fairness correction inside.
-
-    Its uncorrected logit is ``blend * network(x) + linear(x)``. ``groups`` gives the logits of a row's group; a
-    group-aware rule reads the group from the last columns of its input instead.
-    """
-
-    blend: Tensor
-    compared: Tensor
-    shares: Tensor
-    multipliers: Tensor
-
-    def __init__(self, network: nn.Module, inputs: int, num_groups: int, criterion: str, group_aware: bool) -> None:
-        super().__init__()
-        self.network, self.group_aware = network, group_aware
-        self.columns = count_constraints(num_groups)
-        self.linear = nn.utils.skip_init(nn.Linear, inputs, 1)
-        self.groups = nn.utils.skip_init(nn.Linear, inputs, num_groups)
-        for parameter in (*self.linear.parameters(), *self.groups.parameters()):
-            parameter.requires_grad_(False).zero_()
-        compared = torch.tensor([[label in labels for labels in COMPARED_LABELS[criterion]] for label in (0, 1)])
-        self.register_buffer("compared", compared.float(), persistent=False)
-        self.register_buffer("blend", torch.ones(()))
-        self.register_buffer("shares", torch.zeros(compared.shape[1], self.columns))
-        self.register_buffer("multipliers", torch.zeros(self.shares.numel()))
-
-    def _flat(self, features: Tensor) -> Tensor:
-        return features.flatten(1).to(self.blend.dtype)
-
-    def uncorrected(self, features: Tensor, network_logits: Tensor) -> Tensor:
-        """Give the logits before the correction."""
-        return self.blend * network_logits + self.linear(self._flat(features))[:, 0]
-
-    def group_chances(self, features: Tensor) -> Tensor:
-        """Give the chance that each row is in each constrained group, (rows, columns)."""
-        flat = self._flat(features)
-        return (flat if self.group_aware else self.groups(flat).softmax(1))[:, -self.columns :]
-
-    def relevance(self, logits: Tensor) -> Tensor:
-        """Give the chance that each row has a label of each compared set, (rows, sets)."""
-        chances = logits.sigmoid()
-        return torch.stack([1 - chances, chances], dim=1) @ self.compared
-
-    def pressures(self, features: Tensor, logits: Tensor) -> Tensor:
-        """Give (rows, constraints): for each set of labels, then each group."""
-        surplus = self.group_chances(features).unsqueeze(1) - self.shares
-        return (self.relevance(logits).unsqueeze(2) * surplus).flatten(1)
-
-    def corrected(self, features: Tensor, network_logits: Tensor) -> Tensor:
-        """Give the final logits, from those of the network."""
-        logits = self.uncorrected(features, network_logits)
-        return thresholded(logits, self.pressures(features, logits), self.multipliers)
-
-    def forward(self, features: Tensor) -> Tensor:
-        return self.corrected(features, self.network(features).reshape(-1))
 
 
 class Gaps(NamedTuple):
@@ -105,8 +32,8 @@ class Gaps(NamedTuple):
     def of(cls, groups: Tensor, targets: Tensor, num_groups: int, criterion: str) -> "Gaps":
         """A target may be the chance of a 1. A row whose target is NaN counts only where the label does not matter."""
         chances = {(0,): 1 - targets, (1,): targets, (0, 1): torch.ones_like(targets)}
-        counted = torch.stack([chances[labels] for labels in COMPARED_LABELS[criterion]], dim=1).nan_to_num().float()
-        counted, members = counted.unsqueeze(2), membership(groups, num_groups).unsqueeze(1)
+        counted = torch.stack([chances[labels] for labels in BINARY.compared_classes[criterion]], dim=1)
+        counted, members = counted.nan_to_num().float().unsqueeze(2), membership(groups, num_groups).unsqueeze(1)
         return cls((counted * members).flatten(1), (counted * ~members).flatten(1))
 
     def weights(self) -> Tensor:

@@ -1,4 +1,4 @@
-"""Logistic models over the pooled rows of tasks."""
+"""Logistic regression, from tensors to weights."""
 
 import warnings
 from collections.abc import Sequence
@@ -32,6 +32,13 @@ def fit_logistic(
         return fits[0]
     rows, answers = held_out[0].double(), held_out[1].long()
     return min(fits, key=lambda fit: float(cross_entropy(rows @ fit[:, :-1].T + fit[:, -1], answers)))
+
+
+def fit_binary_logistic(
+    features: Tensor, targets: Tensor, held_out: Sequence[Tensor] = (), strengths: Sequence[float] = _STRENGTHS
+) -> Tensor:
+    """Give the (features + 1,) weights of the logit of class 1."""
+    return fit_logistic(features, targets, 2, held_out, strengths).diff(dim=0)[0]
 
 
 def _fit(features: np.ndarray, classes: np.ndarray, count: int, strength: float) -> Tensor:

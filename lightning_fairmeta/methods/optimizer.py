@@ -1,15 +1,13 @@
-"""The primal half of Algorithm 2: from a flat meta-gradient to a step of the optimiser."""
+"""From a flat meta-gradient to a step on the shared weights."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lightning_fairmeta.backends.base import trainable
+from lightning_fairmeta.functional.networks import flatten, unflatten
 
 
 class FlatAdam(torch.optim.Optimizer):
@@ -21,7 +19,7 @@ class FlatAdam(torch.optim.Optimizer):
 
     def __init__(self, parameters: Iterable[nn.Parameter], lr: float, weight_decay: float = 0.0) -> None:
         super().__init__(parameters, {"lr": lr, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": weight_decay})
-        self._change, self._changes = flat_buffer(self.param_groups[0]["params"])
+        self._change, self._changes = _flat_buffer(self.param_groups[0]["params"])
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         result = closure() if closure else None
@@ -46,37 +44,24 @@ class FlatAdam(torch.optim.Optimizer):
         return result
 
 
-def flat_buffer(parameters: list[nn.Parameter]) -> tuple[Tensor, list[Tensor]]:
+def _flat_buffer(parameters: list[nn.Parameter]) -> tuple[Tensor, list[Tensor]]:
     """Give a vector of zeros with room for some parameters, and a view of it in the shape of each."""
-    sizes = [parameter.numel() for parameter in parameters]
-    flat = parameters[0].new_zeros(sum(sizes))
-    return flat, [part.view(parameter.shape) for part, parameter in zip(flat.split(sizes), parameters, strict=True)]
+    flat = torch.zeros_like(flatten(parameters))
+    return flat, unflatten(flat, parameters)
 
 
-class OuterStep:
-    """Hands a flat gradient to the optimiser. Each parameter's ``.grad`` is a view of one buffer."""
+class Descent:
+    """Clips a flat gradient and hands it to the optimiser. Each parameter's ``.grad`` is a view of one buffer."""
 
-    def __init__(self, network: nn.Module, optimizer: Any, max_grad_norm: float | None) -> None:
-        self._parameters = list(trainable(network).values())
-        self._optimizer, self._max_grad_norm = optimizer, max_grad_norm
-        self._gradient, self._views = flat_buffer(self._parameters)
+    def __init__(self, parameters: Iterable[nn.Parameter], optimizer: Any, max_grad_norm: float | None) -> None:
+        self._parameters, self._optimizer, self._max_grad_norm = list(parameters), optimizer, max_grad_norm
+        self._gradient, self._views = _flat_buffer(self._parameters)
 
-    def descend(self, means: Tensor) -> Tensor:
-        """Step on the gradient with which ``means`` begins, and give the rest of it."""
-        size = len(self._gradient)
-        self._gradient.copy_(means[:size])
+    def __call__(self, gradient: Tensor) -> None:
+        self._gradient.copy_(gradient)
         if self._max_grad_norm is not None:
             self._gradient *= (self._max_grad_norm / (self._gradient.norm() + 1e-6)).clamp(max=1)
         for parameter, view in zip(self._parameters, self._views, strict=True):
             if parameter.grad is not view:
                 parameter.grad = view
         self._optimizer.step()
-        return means[size:]
-
-
-@contextmanager
-def seeded_step(key: list[int]) -> Iterator[None]:
-    """Make dropout on the CPU a function of ``key``, so that a resumed run repeats it and processes differ."""
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(int(np.random.SeedSequence(key).generate_state(1)[0]))
-        yield

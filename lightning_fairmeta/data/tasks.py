@@ -1,0 +1,97 @@
+"""A table's tasks, each in its split."""
+
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from lightning_fairmeta.data.sampling import episode_sizes
+from lightning_fairmeta.data.splits import LEFT_OUT, HeldOut, check_training_tasks, is_mixed, split_tasks
+from lightning_fairmeta.data.store import RowStore
+from lightning_fairmeta.data.table import TaskTable
+from lightning_fairmeta.errors import warn
+from lightning_fairmeta.tables.schema import Schema
+
+
+class TaskSet:
+    """Which tasks train, validate and test, and their rows as a model takes them.
+
+    Attributes:
+        splits: For each task of the table: "train", "val", "test" or "left out".
+    """
+
+    def __init__(self, table: TaskTable, val_tasks: HeldOut, test_tasks: HeldOut, min_rows: int, seed: int) -> None:
+        self.table, self.min_rows = table, min_rows
+        self.splits = split_tasks(table, val_tasks, test_tasks, min_rows, seed)
+        self._store: RowStore | None = None
+
+    def of(self, split: str) -> np.ndarray:
+        """Give the codes of a split's tasks."""
+        return np.flatnonzero(self.splits == split)
+
+    def hashes(self, split: str) -> dict[str, Any]:
+        """Give `TaskTable.hashes` of a split's tasks."""
+        return self.table.hashes(self.of(split))
+
+    @cached_property
+    def schema(self) -> Schema:
+        """The schema, whose encoder has seen the training tasks alone."""
+        check_training_tasks(self.table, self.splits)
+        return self.table.fit_schema(np.flatnonzero((self.splits == "train")[self.table.tasks]))
+
+    def store(self, schema: Schema | None = None) -> RowStore:
+        """Give all rows, encoded by a fitted model's schema or else by `schema`."""
+        schema = schema or self.schema
+        if self._store is None or self._store.schema != schema:
+            self._store = self.table.encode(schema)
+        return self._store
+
+    def describe(self, shots: int, balance_classes: bool) -> pd.DataFrame:
+        """Give one row for each task, with the size of its support under these settings."""
+        table, splits = self.table, self.splits
+        rows = table.counts.sum((1, 2))
+        support, query = (part.sum(1) for part in episode_sizes(table.strata(balance_classes)[1], shots))
+        one_group = ~is_mixed(table.counts)
+        notes = []
+        for task, split in enumerate(splits):
+            remarks = []
+            if split == LEFT_OUT:
+                remarks.append(f"left out: {rows[task]} rows, fewer than min_rows={self.min_rows}")
+            else:
+                if support[task] < 2 * shots or (split == "train" and query[task] < 4 * shots):
+                    others = f"{query[task]} query rows" if split == "train" else "the others scored"
+                    remarks.append(f"thin: used with {support[task]} support rows and {others}")
+                if one_group[task]:
+                    remarks.append("one group only: it has no gap")
+            if table.incomplete[task]:
+                remarks.append(f"{table.incomplete[task]} more rows lack a label or a group")
+            notes.append("; ".join(remarks))
+        cells = {
+            f"{label}, {name}": table.counts[:, code, group]
+            for code, label in enumerate(table.labels.label_type.class_names)
+            for group, name in enumerate(table.groups.names)
+        }
+        support = np.where(splits == LEFT_OUT, 0, support)
+        head = {"task": table.task_names, "split": splits, "rows": rows, "support": support}
+        return pd.DataFrame(head | cells | {"note": notes})
+
+
+def warn_thin_tasks(tasks: pd.DataFrame, shots: int, min_rows: int) -> None:
+    """Name the tasks that cannot fill a support, and say what is done with them."""
+
+    def named(some: pd.DataFrame) -> str:
+        shown = [f"{task!r} ({rows} rows)" for task, rows in zip(some["task"][:5], some["rows"], strict=False)]
+        return ", ".join(shown) + (f" and {len(some) - 5:,} more" if len(some) > 5 else "")
+
+    left_out = tasks["split"] == LEFT_OUT
+    thin = ~left_out & (tasks["support"] < 2 * shots)
+    remarks = []
+    if thin.any():
+        remarks.append(
+            f"Too thin for {2 * shots} support rows, and so used with smaller episodes: {named(tasks[thin])}."
+        )
+    if left_out.any():
+        remarks.append(f"Left out, with fewer than min_rows={min_rows} rows: {named(tasks[left_out])}.")
+    if remarks:
+        warn(" ".join([*remarks, "describe() and fairmeta inspect list every task."]))

@@ -1,0 +1,111 @@
+"""The two algorithms of PDFM (Zhao, Chen, Wang and Khan, ICDM 2020), for all tasks of a batch at once.
+
+With f a task's loss and g its violations, both alternate the same two steps::
+
+    primal:  weights     move down the gradient of  f + multipliers . g
+    dual:    multipliers = max(0, multipliers + rate * g)
+
+Algorithm 1, `adapt`, takes them on one task's support rows, starting from the shared weights and multipliers.
+Algorithm 2, `meta_gradient` and then `meta_update`, takes them on that shared pair, with f and g of the query rows.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from lightning_fairmeta.functional.constraints import CellConstraint, Constraint, violations_on
+from lightning_fairmeta.functional.episodes import Episodes, Rows, clear_padding
+from lightning_fairmeta.functional.label_types import BINARY, LabelType
+from lightning_fairmeta.functional.networks import Weights, flatten
+
+Forward = Callable[[Weights, Tensor], Tensor]
+"""From each task's weights and features to its logits."""
+
+
+@dataclass(frozen=True)
+class InnerLoop:
+    """The settings of Algorithm 1: each of ``steps`` dual steps follows ``primal_steps`` primal ones."""
+
+    constraint: CellConstraint | Constraint
+    steps: int
+    primal_steps: int
+    lr: float
+    dual_lr: float
+    first_order: bool = False
+    label_type: LabelType = BINARY
+
+
+class Adapted(NamedTuple):
+    """Each task's own weights, and its multipliers of (tasks, constraints)."""
+
+    weights: Weights
+    multipliers: Tensor
+
+
+class MetaGradient(NamedTuple):
+    """What a batch's query rows show after adapting, without any autograd graph.
+
+    Attributes:
+        gradient: Of the shared weights, as one vector. This and the next two are means over the tasks.
+        violations: (constraints,)
+        loss: ()
+        logits: (tasks, rows)
+    """
+
+    gradient: Tensor
+    violations: Tensor
+    loss: Tensor
+    logits: Tensor
+
+
+def adapt(
+    loop: InnerLoop, forward: Forward, shared: Weights, multipliers: Tensor, support: Rows, second_order: bool = False
+) -> Adapted:
+    """Algorithm 1. No gradient flows through the multipliers."""
+    support, tasks = clear_padding(support), len(support.mask)
+    weights = {name: weight.expand(tasks, *weight.shape) for name, weight in shared.items()}
+    multipliers, violations = multipliers.expand(tasks, -1), violations_on(loop.constraint, support)
+    totals = {name: torch.zeros_like(weight) for name, weight in weights.items()} if loop.dual_lr else {}
+    for step in range(1, loop.steps + 1):
+        for _ in range(loop.primal_steps):
+            logits = forward(weights, support.features)
+            penalty = multipliers * violations(logits)
+            # Tasks share no weights, so the gradient of the sum is each task's own gradient.
+            lagrangian = loop.label_type.loss(logits, support.targets, support.mask).sum() + penalty.sum()
+            gradients = torch.autograd.grad(
+                lagrangian, list(weights.values()), create_graph=second_order, allow_unused=True
+            )
+            weights = {
+                name: weight if gradient is None else weight.sub(gradient, alpha=loop.lr)
+                for (name, weight), gradient in zip(weights.items(), gradients, strict=True)
+            }
+        if loop.dual_lr:
+            # The dual step reads the violations of the mean of the weights so far.
+            with torch.no_grad():
+                averages = {name: total.add_(weights[name]) / step for name, total in totals.items()}
+                violation = violations(forward(averages, support.features))
+                multipliers = (multipliers + loop.dual_lr * violation).clamp(min=0)
+    return Adapted(weights, multipliers)
+
+
+def meta_gradient(
+    loop: InnerLoop, forward: Forward, shared: Weights, multipliers: Tensor, episodes: Episodes
+) -> MetaGradient:
+    """Algorithm 2, first half: adapt, then differentiate the query rows' Lagrangian back to the shared weights."""
+    query = clear_padding(episodes.query)
+    adapted = adapt(loop, forward, shared, multipliers, episodes.support, second_order=not loop.first_order)
+    logits = forward(adapted.weights, query.features)
+    loss = loop.label_type.loss(logits, query.targets, query.mask).mean()
+    violations = violations_on(loop.constraint, query)(logits).mean(0)
+    lagrangian = loss + (multipliers * violations).sum()
+    gradients = torch.autograd.grad(lagrangian, list(shared.values()), materialize_grads=True)
+    return MetaGradient(flatten(gradients), violations.detach(), loss.detach(), logits.detach())
+
+
+def meta_update(meta: MetaGradient, descend: Callable[[Tensor], None], multipliers: Tensor, dual_lr: float) -> None:
+    """Algorithm 2, second half, in place. ``descend`` is the optimiser's step on the shared weights."""
+    descend(meta.gradient)
+    multipliers.add_(meta.violations, alpha=dual_lr).clamp_(min=0)
