@@ -4,13 +4,13 @@ PIP := $(BIN)/pip install --quiet --no-compile --constraint constraints.txt
 # Without cached bytecode, every process that a test starts would compile torch anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test lint check
+.PHONY: install demo test docs lint check
 
 install: .venv/.installed
 
 .venv/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(PIP) --editable ".[tables,wandb,dev]"
+	$(PIP) --editable ".[tables,wandb,dev,docs]"
 	touch $@
 
 # The tests' outside oracle. Its published C sources no longer compile, and build_ext writes them anew.
@@ -24,11 +24,15 @@ demo: install
 test: install .venv/.learn2learn
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
+# Without --strict, or with --quiet, a broken link would not fail the build.
+docs: install
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --strict
+
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-check: lint test
+check: lint docs test
 	.ci/installed --all

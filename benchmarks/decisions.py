@@ -20,7 +20,7 @@ from benchmarks.tables import header, row
 from lightning_fairmeta import DecisionPDFM, EpisodicDataModule
 from lightning_fairmeta.atomic import atomic_write
 from lightning_fairmeta.comparison import protocol, rivals
-from lightning_fairmeta.comparison.intervals import estimate
+from lightning_fairmeta.comparison.results import estimate
 
 FOLDS, STEPS = 3, 1000
 DATA_SETS = ("adult-occupation", "adult", "communities", "bank")

@@ -11,8 +11,7 @@ from sklearn.compose import ColumnTransformer
 from sklearn.model_selection import train_test_split
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
-from lightning_fairmeta.datasets import BUILT_IN
-from lightning_fairmeta.datasets.census import read_adult
+from lightning_fairmeta.datasets.catalogue import BUILT_IN, read_adult
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Meta-train on ten occupations of the Adult census, test on unseen ones, and give one of those its own model."""
 
 import logging
+import warnings
 
 from pytorch_lightning import Trainer, seed_everything
 
@@ -8,6 +9,8 @@ from lightning_fairmeta import DecisionPDFM, EpisodicDataModule
 
 # Lightning's notices list absent hardware and other products.
 logging.disable(logging.INFO)
+# Lightning trips a deprecation inside torch at every loader.
+warnings.filterwarnings("ignore", message=".*LeafSpec")
 seed_everything(0)
 print("Training. The first run also compiles the inner loop, which takes about a minute.")
 

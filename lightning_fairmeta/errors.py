@@ -21,9 +21,9 @@ class FairMetaWarning(UserWarning):
     """Something was left out, filled in or done another way than asked."""
 
 
-def warn(message: str) -> None:
-    """Warn, on the first process only."""
-    if getattr(rank_zero_only, "rank", 0) == 0:
+def warn(*messages: str) -> None:
+    """Give a warning for each message, on the first process only."""
+    for message in messages if getattr(rank_zero_only, "rank", 0) == 0 else ():
         warnings.warn(message, FairMetaWarning, stacklevel=2)
 
 

@@ -97,8 +97,9 @@ class DecisionBoundaryCovariance(_GroupMetric):
     probabilities give another figure than logits. Shrinking all scores lowers the DBC without changing one
     decision: show it beside `Discrimination`, never alone.
 
-    >>> DecisionBoundaryCovariance()(preds=torch.tensor([-1.0, -1, 1, 1]), groups=torch.tensor([0, 0, 1, 1]))
-    tensor(0.5000)
+    Examples:
+        >>> DecisionBoundaryCovariance()(preds=torch.tensor([-1.0, -1, 1, 1]), groups=torch.tensor([0, 0, 1, 1]))
+        tensor(0.5000)
     """
 
     sums: Tensor
@@ -121,7 +122,8 @@ class _DecisionGap(_GroupMetric):
     plot_upper_bound: float | None = 1.0
     counts: Tensor
 
-    def _count(self, preds: Tensor, target: Tensor, groups: Tensor) -> None:
+    def update(self, preds: Tensor, target: Tensor, groups: Tensor) -> None:
+        """Add rows: ``preds``, the labels as 0 and 1, and the group codes, each (rows,) or (rows, 1)."""
         decisions = self._decisions(preds)
         labels = _codes("target", target, len(decisions), 2, "Give 1 for the favourable label, else 0.")
         codes = self._groups(groups, len(decisions))
@@ -131,9 +133,10 @@ class _DecisionGap(_GroupMetric):
 class Discrimination(_DecisionGap):
     """Disc, the demographic parity gap: the largest minus the smallest group rate of positive decisions.
 
-    >>> metric = Discrimination(preds_are="decisions")
-    >>> metric(preds=torch.tensor([1, 1, 1, 0]), groups=torch.tensor([0, 0, 1, 1]))
-    tensor(0.5000)
+    Examples:
+        >>> metric = Discrimination(preds_are="decisions")
+        >>> metric(preds=torch.tensor([1, 1, 1, 0]), groups=torch.tensor([0, 0, 1, 1]))
+        tensor(0.5000)
     """
 
     def _add_sums(self) -> None:
@@ -141,27 +144,22 @@ class Discrimination(_DecisionGap):
         # Its counts ignore the label, so a MetricCollection must not share them with the gaps that need it.
         self.add_state("ignores_labels", torch.tensor(1), dist_reduce_fx="max")
 
-    def update(self, preds: Tensor, groups: Tensor) -> None:
+    def update(self, preds: Tensor, groups: Tensor) -> None:  # type: ignore[override]
         """Add rows: ``preds`` and the group codes, each (rows,) or (rows, 1)."""
-        self._count(preds, torch.zeros_like(torch.as_tensor(preds)), groups)
+        super().update(preds, torch.zeros_like(torch.as_tensor(preds)), groups)
 
     def compute(self) -> Tensor:
         """Give the gap of all rows so far."""
         return self._result(measures.parity_gap(self.counts), self.counts.sum((1, 2)))
 
 
-class _LabelledGap(_DecisionGap):
-    def update(self, preds: Tensor, target: Tensor, groups: Tensor) -> None:
-        """Add rows: ``preds``, the labels as 0 and 1, and the group codes, each (rows,) or (rows, 1)."""
-        self._count(preds, target, groups)
-
-
-class EqualOpportunityGap(_LabelledGap):
+class EqualOpportunityGap(_DecisionGap):
     """The largest minus the smallest of the groups' true positive rates.
 
-    >>> metric = EqualOpportunityGap()
-    >>> metric(preds=torch.tensor([2.0, 1, -1]), target=torch.tensor([1, 1, 1]), groups=torch.tensor([0, 1, 1]))
-    tensor(0.5000)
+    Examples:
+        >>> metric = EqualOpportunityGap()
+        >>> metric(preds=torch.tensor([2.0, 1, -1]), target=torch.tensor([1, 1, 1]), groups=torch.tensor([0, 1, 1]))
+        tensor(0.5000)
     """
 
     def compute(self) -> Tensor:
@@ -169,12 +167,13 @@ class EqualOpportunityGap(_LabelledGap):
         return self._result(measures.opportunity_gap(self.counts), self.counts[:, 1].sum(-1))
 
 
-class EqualizedOddsGap(_LabelledGap):
+class EqualizedOddsGap(_DecisionGap):
     """The larger of the gaps between the groups in true and in false positive rates.
 
-    >>> metric = EqualizedOddsGap(preds_are="decisions")
-    >>> metric(preds=torch.tensor([1, 0, 1, 1]), target=torch.tensor([1, 0, 1, 0]), groups=torch.tensor([0, 0, 1, 1]))
-    tensor(1.)
+    Examples:
+        >>> metric = EqualizedOddsGap(preds_are="decisions")
+        >>> metric(preds=torch.tensor([1, 0, 1, 1]), target=torch.tensor([1, 0, 1, 0]), groups=torch.tensor([0, 0, 1, 1]))
+        tensor(1.)
     """
 
     def compute(self) -> Tensor:
@@ -188,9 +187,10 @@ class Consistency(_FairnessMetric):
     Give the unprotected features, on comparable scales. The metric keeps every row until it is reset, and is
     NaN with k rows or fewer.
 
-    >>> metric = Consistency(k=1, preds_are="decisions")
-    >>> metric(preds=torch.tensor([1, 0, 1, 1]), features=torch.tensor([[0.0], [1], [10], [11]]))
-    tensor(0.5000)
+    Examples:
+        >>> metric = Consistency(k=1, preds_are="decisions")
+        >>> metric(preds=torch.tensor([1, 0, 1, 1]), features=torch.tensor([[0.0], [1], [10], [11]]))
+        tensor(0.5000)
     """
 
     higher_is_better: bool | None = True

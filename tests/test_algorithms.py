@@ -11,7 +11,7 @@ from scipy.optimize import minimize
 from torch.nn.functional import binary_cross_entropy_with_logits
 
 from lightning_fairmeta import PDFM, Rows
-from lightning_fairmeta.backends.choice import choose_backend
+from lightning_fairmeta.backends.adapter import choose_backend
 from lightning_fairmeta.functional.constraints import BoundedCovariance, LowGroupScore
 from lightning_fairmeta.functional.networks import build_mlp
 from lightning_fairmeta.functional.primal_dual import InnerLoop
@@ -31,7 +31,7 @@ def flat(tensors):
 
 def loop_of(settings):
     constraint = BoundedCovariance(settings.c, "probability" if settings.probability else "logit", settings.groups)
-    return InnerLoop(constraint, settings.k, settings.q, settings.gamma, settings.alpha, settings.first_order)
+    return InnerLoop(settings.k, settings.q, settings.gamma, settings.alpha, settings.first_order, constraint)
 
 
 @pytest.mark.parametrize("seed", range(36))

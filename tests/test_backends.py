@@ -12,17 +12,16 @@ from torch import nn
 
 from benchmarks import baselines
 from lightning_fairmeta import PDFM
-from lightning_fairmeta.backends.choice import choose_backend
+from lightning_fairmeta.backends.adapter import choose_backend
 from lightning_fairmeta.backends.fused.backend import FusedBackend
 from lightning_fairmeta.backends.general import GeneralBackend
 from lightning_fairmeta.backends.graph import GraphBackend
-from lightning_fairmeta.functional.constraints import BoundedCovariance
 from lightning_fairmeta.functional.networks import build_mlp
 from lightning_fairmeta.functional.primal_dual import InnerLoop
 from lightning_fairmeta.methods.optimizer import FlatAdam
 from tests.helpers import assert_same_state, datamodule, random_episodes, trainer
 
-LOOP = InnerLoop(BoundedCovariance(0.05, "logit", 2), steps=4, primal_steps=1, lr=0.1, dual_lr=0.5)
+LOOP = InnerLoop(steps=4, primal_steps=1, lr=0.1, dual_lr=0.5)
 ONE = torch.ones(1)
 
 
@@ -61,8 +60,7 @@ def test_the_fused_kernel_is_compiled_once_for_all_processes():
     script = """
 import torch
 from lightning_fairmeta.backends.fused.backend import FusedBackend, InnerLoop, Rows, run_tasks
-from lightning_fairmeta.functional.constraints import BoundedCovariance
-loop = InnerLoop(BoundedCovariance(0, "logit", 2), 1, 1, 1, 1)
+loop = InnerLoop(1, 1, 1, 1)
 rows = Rows(torch.ones(1, 1, 2), *torch.ones(2, 1, 1), torch.ones(1, 1, dtype=torch.bool))
 FusedBackend(torch.nn.Linear(2, 1), loop).adapt(rows, torch.ones(1))
 print(len(run_tasks.stats.cache_hits), len(run_tasks.stats.cache_misses))

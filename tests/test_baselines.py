@@ -1,6 +1,7 @@
 """What sets each baseline apart. `test_contract.py` takes them all through a model's life."""
 
 import copy
+import inspect
 from functools import partial
 
 import numpy as np
@@ -38,6 +39,29 @@ def fitted(method, table=None, steps=4, **options):
 )
 def test_a_preset_is_pdfm_with_some_of_it_held_fixed(method, own, as_pdfm):
     assert_same_state(fitted(method, **own), fitted(PDFM, **as_pdfm))
+
+
+@pytest.mark.parametrize(
+    ("method", "fixed", "changed"),
+    [
+        (FairMAML, set(), {}),
+        (Pretrain, set(), {}),
+        (MaskedMAML, {"initial_multiplier"}, {}),
+        (MAML, {"initial_multiplier"}, {"group_aware": True}),
+        (
+            FMAML,
+            {"tolerance", "score", "constraint"},
+            {"initial_multiplier": 0.1, "criterion": "demographic_parity", "group": None},
+        ),
+    ],
+)
+def test_a_presets_signature_is_that_of_pdfm_less_what_it_holds_fixed(method, fixed, changed):
+    def defaults(function):
+        return {name: parameter.default for name, parameter in inspect.signature(function).parameters.items()}
+
+    expected = {name: value for name, value in defaults(PDFM).items() if name not in fixed | set(FIXED)} | changed
+    assert defaults(method) == expected
+    assert set(method().hparams) == set(expected) - {"network", "constraint"}
 
 
 def test_pretrain_fine_tunes_at_a_new_task():

@@ -10,8 +10,7 @@ from sklearn.linear_model import LogisticRegression
 from lightning_fairmeta import compare
 from lightning_fairmeta.cli import main
 from lightning_fairmeta.comparison import protocol, runner
-from lightning_fairmeta.comparison.intervals import estimate
-from lightning_fairmeta.comparison.results import choose_weight, finding
+from lightning_fairmeta.comparison.results import choose_weight, estimate, finding
 from lightning_fairmeta.comparison.runs import Run
 from tests.helpers import datamodule, sites
 

@@ -1,5 +1,8 @@
 """Every method goes through the same life: fit, test, resume, adapt, save, and two processes."""
 
+import logging
+import warnings
+
 import lightning
 import numpy as np
 import pandas as pd
@@ -62,8 +65,29 @@ def test_two_processes_give_the_model_of_one(name):
     )
 
 
-@pytest.mark.parametrize("rows", [None, TABLE[TABLE.outcome == "no"][:20]], ids=["no rows", "one class"])
-def test_without_two_classes_it_says_that_it_falls_back(name, rows):
-    model = fitted(name, trainer(max_steps=2))
-    with pytest.warns(UserWarning, match="falls back on its meta-learned weights"):
-        assert model.adapt(rows).predict_proba(TABLE).between(0, 1).all()
+def test_without_two_classes_it_says_so_and_keeps_the_meta_learned_weights(name):
+    model, rows = fitted(name, trainer(max_steps=2)), sites((60,), seed=1).assign(site="new")
+    learned = model.average.chosen(model.network) if name == "DecisionPDFM" else model.network
+
+    def network_of(site):
+        return getattr(site.export(), "network", site.export())
+
+    for few in (None, rows[rows.outcome == "no"], rows[rows.outcome == "yes"]):
+        with pytest.warns(UserWarning, match="falls back on its meta-learned weights"):
+            assert_same_state(network_of(model.adapt(few)), learned)
+    with pytest.raises(AssertionError, match="not equal"):
+        assert_same_state(network_of(model.adapt(rows)), learned)
+
+
+def test_attaching_and_fitting_leave_the_process_as_it_was(name):
+    def settings():
+        loggers = {name: logging.getLogger(name).level for name in ("", "pytorch_lightning", "lightning.pytorch")}
+        flags = torch.backends.mha.get_fastpath_enabled(), torch.backends.cudnn.enabled, torch.get_num_threads()
+        return list(warnings.filters), warnings.showwarning, loggers, flags, torch.get_default_dtype()
+
+    # Libraries that are imported at first use may add filters of their own.
+    fitted(name, trainer(max_steps=1))
+    warnings.resetwarnings()
+    before = settings()
+    fitted(name, trainer(max_steps=1))
+    assert settings() == before

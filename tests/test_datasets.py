@@ -9,7 +9,7 @@ import pooch
 import pytest
 
 from lightning_fairmeta import EpisodicDataModule
-from lightning_fairmeta.datasets import BUILT_IN
+from lightning_fairmeta.datasets.catalogue import BUILT_IN
 from lightning_fairmeta.datasets.download import RemoteFile
 
 

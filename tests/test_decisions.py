@@ -1,5 +1,6 @@
 """DecisionPDFM, and the solver under it."""
 
+import copy
 import re
 import warnings
 
@@ -157,6 +158,32 @@ def test_backends_and_precisions_agree(options):
     np.testing.assert_allclose(*scores, atol=0.03)
 
 
+def test_reading_the_state_during_a_fit_changes_nothing_and_no_copy_is_outdated_in_silence():
+    table, taken = sites(), {}
+
+    def read(run, model, *_):
+        if run.global_step == 20:
+            before = [tensor.clone() for tensor in model.buffers()]
+            taken.update(
+                multipliers=model.multipliers.clone(),
+                state=copy.deepcopy(model.state_dict()),
+                model=copy.deepcopy(model),
+            )
+            torch.testing.assert_close(list(model.buffers()), before, rtol=0, atol=0)
+            taken["scores"] = model.adapt(table[:20]).predict_proba(table)
+            assert not model.multipliers.equal(taken["multipliers"])
+
+    model = DecisionPDFM(meta_lr=0.01)
+    run = trainer(max_steps=25, callbacks=[LambdaCallback(on_train_batch_end=read)])
+    run.fit(model, datamodule(table, steps_per_epoch=100))
+    assert taken["model"].adapt(table[:20]).predict_proba(table).equals(taken["scores"])
+    with pytest.warns(UserWarning, match="correction belongs to earlier weights"):
+        DecisionPDFM().load_state_dict(taken["state"])
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        DecisionPDFM().load_state_dict(model.state_dict())
+
+
 def test_a_plain_loader_is_refused():
     with pytest.raises(ValueError, match="needs an EpisodicDataModule"):
         trainer().fit(DecisionPDFM(), iter([random_episodes()]))
@@ -190,6 +217,7 @@ def test_fit_says_when_the_mean_gap_of_its_tasks_stays_open():
     assert 0.04 < figure_in(caught, "at least") < gap_of(model.adapt(table[:0]), table)
 
 
+@pytest.mark.filterwarnings("ignore:The model learned from")
 def test_fit_says_when_the_gap_costs_much_accuracy_and_its_advice_helps():
     table = tilted(sites((600,) * 8), [0.8] * 8).drop(columns="proxy")
     noise = np.random.default_rng(1).normal(size=len(table)) / 2
@@ -199,8 +227,14 @@ def test_fit_says_when_the_gap_costs_much_accuracy_and_its_advice_helps():
     with warnings.catch_warnings():
         warnings.filterwarnings("error", message=".*(mean gap|in accuracy)")
         models = blind, fitted(table, max_gap=1), fitted(table, group_aware=True)
-    blind, free, aware = ((own.adapt(table[:0]).predict(table) == table.outcome).mean() for own in models)
-    assert figure_in(caught, "about") == pytest.approx(free - blind, abs=0.1)
+    tasks = datamodule(table).describe().query("split != 'test'")["task"]
+    learned_from = [table[table.site == task] for task in tasks]
+    blind, free, aware = (
+        np.mean([model.adapt(rows[:10], rows[10:]).predict(rows) == rows.outcome for rows in learned_from])
+        for model in models
+    )
+    # The figure is printed to two places, and 3,600 rows measure a difference in accuracy to about .01.
+    assert figure_in(caught, "about") == pytest.approx(free - blind, abs=0.02)
     assert aware > blind + 0.1
 
 

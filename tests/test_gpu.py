@@ -79,7 +79,14 @@ def test_a_network_that_waits_for_the_host_trains_without_a_graph():
     assert_same_state(model, general, 1e-6)
 
 
-def test_a_users_constraint_trains_on_a_resident_table():
-    model = PDFM(constraint=lambda logits, rows: ((logits * rows.mask)[:, :2], rows.mask[:, :2]))
-    on_gpu().fit(model, datamodule())
-    assert model.multipliers.shape == (2,)
+def test_a_users_constraint_on_a_resident_table_gives_the_model_of_the_cpu():
+    def first_two_logits_are_below_minus_one(logits, rows):
+        return (logits * rows.mask)[:, :2] + 1, rows.mask[:, :2]
+
+    model = PDFM(build_mlp(5, (6,)), constraint=first_two_logits_are_below_minus_one)
+    expected, run = copy.deepcopy(model), on_gpu(precision="64-true")
+    run.fit(model, datamodule())
+    trainer(precision="64-true").fit(expected, datamodule())
+    assert run.train_dataloader.store.targets.device.type == run.strategy.root_device.type
+    assert (model.multipliers > 1.1).all(), "the constraint must bind"
+    assert_same_state(model, expected, 1e-9)

@@ -38,6 +38,7 @@ def test_it_trains_without_the_lightning_package_and_metrics_import_no_trainer()
 import sys
 sys.modules["lightning"] = None
 from lightning_fairmeta import Discrimination
+import lightning_fairmeta.correction.prior
 assert not {"pytorch_lightning", "lightning_fairmeta.data"} & set(sys.modules)
 from pytorch_lightning import Trainer
 from lightning_fairmeta import PDFM, EpisodicDataModule

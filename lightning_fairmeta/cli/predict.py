@@ -42,8 +42,7 @@ def run(arguments: list[str]) -> None:
             file.write(as_csv(predictions, header=False))
             written += len(part)
     warn_unscored(part)
-    for remark in remarks[:_MOST_WARNINGS]:
-        warn(remark)
+    warn(*remarks[:_MOST_WARNINGS])
     if len(remarks) > _MOST_WARNINGS:
         warn(f"Later rows gave {len(remarks) - _MOST_WARNINGS:,} more such warnings.")
     print(f"Wrote {written:,} predictions to {options.out}.")

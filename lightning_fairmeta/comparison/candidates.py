@@ -22,9 +22,8 @@ class Candidate:
     callbacks: Callable[[], list[Callback]] = list
 
     def build(self, weight: float | None) -> MetaLearner:
-        tuned = {} if weight is None or self.method.weight_argument is None else {self.method.weight_argument: weight}
-        arguments: dict[str, Any] = self.options | tuned
-        return self.method(**arguments)
+        tuned: dict[Any, Any] = {} if weight is None else {self.method.weight_argument: weight}
+        return self.method(**self.options, **tuned)
 
 
 CANDIDATES = {name: Candidate(method) for name, method in METHODS.items()} | {

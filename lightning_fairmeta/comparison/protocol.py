@@ -32,13 +32,8 @@ def folds(data: EpisodicDataModule, count: int, seed: int, **changes: Any) -> It
 
 def fit(model: MetaLearner, data: EpisodicDataModule, steps: int, **options: Any) -> Trainer:
     """Train on the CPU without output, and give the Trainer."""
-    quiet = {
-        "logger": False,
-        "enable_checkpointing": False,
-        "enable_progress_bar": False,
-        "enable_model_summary": False,
-    }
-    trainer = Trainer(accelerator="cpu", devices=1, max_steps=steps, limit_val_batches=0, **quiet | options)  # type: ignore[arg-type]
+    quiet: Any = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
+    trainer = Trainer(accelerator="cpu", devices=1, max_steps=steps, limit_val_batches=0, **quiet | options)
     trainer.fit(model, data)
     return trainer
 

@@ -4,20 +4,43 @@ from collections.abc import Mapping
 
 import numpy as np
 import pandas as pd
+from scipy.stats import bootstrap
 
-from lightning_fairmeta.comparison.intervals import by_task, estimate
 from lightning_fairmeta.comparison.rivals import RIVALS
 from lightning_fairmeta.comparison.runs import Outcome, Run
 from lightning_fairmeta.methods.figures import MOSTLY, summarise
 
 MEASURES = ("accuracy", "balanced_accuracy", "true_gap", "disc", "dbc", "cons")
-_NOISE = 0.02
+_CONFIDENCE, _NOISE = 0.95, 0.02
 
 
 def records_of(outcomes: Mapping[Run, Outcome], split: str) -> pd.DataFrame:
     """Give one row for each run and task."""
     rows = [vars(run) | record for run, outcome in outcomes.items() for record in outcome.get(split, [])]
-    return pd.DataFrame(rows) if rows else pd.DataFrame(columns=["method", "shots", "weight", "task"])
+    columns = ["method", "shots", "weight", "task", "squared_gap", "constant", *MEASURES]
+    return pd.DataFrame(rows) if rows else pd.DataFrame(columns=columns, dtype=float)
+
+
+def estimate(records: pd.DataFrame, measure: str, rival: pd.DataFrame | None = None) -> tuple[float, float, float]:
+    """Give a measure and its limits, or, with ``rival``, those of the difference on the same tasks.
+
+    There is a record for each task and seed, and those that have the measure weigh equally. So a task whose gap
+    could be measured under one seed of five counts a fifth. A task is resampled with all its records.
+    """
+    column = "squared_gap" if measure == "true_gap" else measure
+    sides = [side.groupby("task")[column].agg(["sum", "count"]) for side in (records, rival) if side is not None]
+    samples = list(pd.concat([side[side["count"] > 0] for side in sides], axis=1, join="inner").to_numpy(float).T)
+
+    def statistic(*values: np.ndarray, axis: int = -1) -> np.ndarray:
+        means = [total.sum(axis) / count.sum(axis) for total, count in zip(values[::2], values[1::2], strict=True)]
+        first, *others = (np.sqrt(np.maximum(mean, 0)) if measure == "true_gap" else mean for mean in means)
+        return first - sum(others)
+
+    if len(samples[0]) < 2:
+        return float(statistic(*samples)) if len(samples[0]) else np.nan, np.nan, np.nan
+    options = {"paired": True, "n_resamples": 2000, "confidence_level": _CONFIDENCE, "method": "percentile"}
+    low, high = bootstrap(samples, statistic, random_state=0, **options).confidence_interval
+    return float(statistic(*samples)), float(low), float(high)
 
 
 def choose_weight(candidates: Mapping[Run, Outcome]) -> float | None:
@@ -41,22 +64,13 @@ def tabulate(outcomes: Mapping[Run, Outcome]) -> pd.DataFrame:
         tested = records[(records["method"] == method) & (records["shots"] == shots)]
         row: dict[str, object] = {"method": method, "shots": shots}
         for measure in MEASURES:
-            figures = estimate(tested, measure) if len(tested) else (np.nan,) * 3
-            row |= dict(zip((measure, f"{measure}_low", f"{measure}_high"), figures, strict=True))
-        gaps = by_task(tested, "disc") if len(tested) else pd.Series(dtype=float)
-        errors = [outcomes[run]["error"] for run in runs if "error" in outcomes[run]]
-        rows.append(
-            row
-            | {"constant": by_task(tested, "constant").mean() if len(tested) else np.nan}
-            | {"worst_task": gaps.idxmax() if len(gaps) else None, "worst_disc": gaps.max()}
-            | {"weights": " ".join(f"{run.weight:g}" for run in runs if run.weight is not None)}
-            | {
-                "tasks": tested["task"].nunique(),
-                "runs": len(runs),
-                "failed": len(errors),
-                "error": (errors or [""])[0],
-            }
-        )
+            row |= zip((measure, f"{measure}_low", f"{measure}_high"), estimate(tested, measure), strict=True)
+        tasks = tested.groupby("task")[["disc", "constant"]].mean()
+        gaps, errors = tasks["disc"].dropna(), [outcomes[run]["error"] for run in runs if "error" in outcomes[run]]
+        row |= {"constant": tasks["constant"].mean(), "worst_task": gaps.idxmax() if len(gaps) else None}
+        weights = " ".join(f"{run.weight:g}" for run in runs if run.weight is not None)
+        row |= {"worst_disc": gaps.max(), "weights": weights}
+        rows.append(row | {"tasks": len(tasks), "runs": len(runs), "failed": len(errors), "error": (errors or [""])[0]})
     return pd.DataFrame(rows)
 
 

@@ -2,8 +2,9 @@
 
 import itertools
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import joblib
@@ -23,6 +24,9 @@ from lightning_fairmeta.tables.spreadsheet import as_csv
 from lightning_fairmeta.tables.values import as_list
 
 GRID = (0.001, 0.01, 0.1, 1.0, 10.0, 100.0, 1000.0)
+Outcomes = dict[Run, Outcome]
+Parts = dict[tuple[int, int, int], EpisodicDataModule]
+"""The data of each number of shots, seed and fold."""
 
 
 def compare(
@@ -63,7 +67,15 @@ def compare(
     sizes, seeds = (
         list(dict.fromkeys(as_list(given) or [usual])) for given, usual in ((shots, data.shots), (seeds, data.seed))
     )
-    _check_settings(sizes, seeds, folds, folds if folds_run is None else folds_run, steps, grid, workers)
+    folds_run = folds if folds_run is None else folds_run
+    check_counts(2, folds=folds)
+    check_counts(1, folds_run=folds_run, steps=steps, workers=1 if workers is None else workers)
+    if not len(grid) or folds_run > folds:
+        raise InputError(f"grid={list(grid)} must hold a weight, and folds_run={folds_run} be at most folds={folds}.")
+    for size, seed, weight in itertools.product(sizes, seeds, grid):
+        check_counts(1, shots=size)
+        check_counts(0, seeds=seed)
+        check_amounts(grid=weight)
     if wandb_project is not None:
         tracking.require_wandb()
     data.prepare_data()
@@ -81,9 +93,12 @@ def compare(
     cache = RunCache(None if out is None else Path(out) / "runs", fingerprint(first, folds, steps))
     tuned_at = min(sizes, key=lambda size: abs(size - 10))
     planned = [Run(name, *part) for name in names for part in parts]
-    outcomes, sweep = _run_all(
-        planned, parts, tuned_at, [float(weight) for weight in grid], steps, cache, workers or -1
-    )
+    searches = {
+        run: [replace(run, shots=tuned_at, weight=float(weight)) for weight in grid]
+        for run in planned
+        if candidates.has_weight(run.method)
+    }
+    outcomes, sweep = _run_all(planned, searches, partial(_execute_missing, parts, steps, cache, workers or -1))
     for run, outcome in (sweep | outcomes).items():
         if "error" in outcome:
             warn(f"The run {run} failed: {outcome['error']}")
@@ -92,85 +107,45 @@ def compare(
     results.attrs["finding"] = finding(results[results["shots"] == tuned_at])
     if out is not None:
         tasks = records_of(outcomes, "test")
-        settings = {"shots": tuned_at, "folds": folds, "folds_run": folds_run or folds, "seeds": seeds, "steps": steps}
+        settings = {"shots": tuned_at, "folds": folds, "folds_run": folds_run, "seeds": seeds, "steps": steps}
         page = render_report(results, tasks, records_of(sweep, "val"), first, settings)
         for name, content in {"results.csv": as_csv(results), "tasks.csv": as_csv(tasks), "report.html": page}.items():
             with atomic_write(Path(out) / name) as file:
                 file.write(content)
     if wandb_project is not None:
-        finished = {
-            run: pd.DataFrame(outcome["test"]).set_index("task")
-            for run, outcome in outcomes.items()
-            if "test" in outcome
-        }
-        runs = [(str(run), vars(run), summarise(tasks), tasks) for run, tasks in finished.items()]
+        tested = {run: pd.DataFrame(got["test"]).set_index("task") for run, got in outcomes.items() if "test" in got}
+        runs = [(str(run), vars(run), summarise(tasks), tasks) for run, tasks in tested.items()]
         tracking.log_comparison(wandb_project, f"compare-{cache.key[:8]}", runs, out)
     return results
 
 
-def _check_settings(
-    shots: list[int],
-    seeds: list[int],
-    folds: int,
-    folds_run: int,
-    steps: int,
-    grid: Sequence[float],
-    workers: int | None,
-) -> None:
-    check_counts(2, folds=folds)
-    check_counts(1, folds_run=folds_run, steps=steps, workers=1 if workers is None else workers)
-    for size, seed in itertools.product(shots, seeds):
-        check_counts(1, shots=size)
-        check_counts(0, seeds=seed)
-    for weight in grid:
-        check_amounts(grid=weight)
-    if not len(grid) or folds_run > folds:
-        raise InputError(f"grid={list(grid)} must hold a weight, and folds_run={folds_run} be at most folds={folds}.")
-
-
-def _run_all(
-    planned: list[Run],
-    parts: dict[tuple[int, int, int], EpisodicDataModule],
-    tuned_at: int,
-    grid: list[float],
-    steps: int,
-    cache: RunCache,
-    workers: int,
-) -> tuple[dict[Run, Outcome], dict[Run, Outcome]]:
-    """Give the outcomes of the planned runs, with their chosen weights, and those of the search for the weights."""
-    searches = {
-        run: [replace(run, shots=tuned_at, weight=weight) for weight in grid]
-        for run in planned
-        if candidates.has_weight(run.method)
-    }
-    search = list(dict.fromkeys(itertools.chain(*searches.values())))
-    done: dict[Run, Outcome] = {}
-    total = len(search) + sum(run not in searches or run.shots != tuned_at for run in planned)
-    with tqdm(total=total, desc="Runs", unit="run", smoothing=0) as bar, warnings.catch_warnings():
+def _execute_missing(parts: Parts, steps: int, cache: RunCache, workers: int, runs: list[Run], bar: tqdm) -> Outcomes:
+    """Give the outcomes of some runs, from the cache or else by running them."""
+    done = {run: outcome for run in runs if (outcome := cache.get(run))}
+    # Kept runs leave the total, so that they do not distort the time left.
+    bar.total -= len(done)
+    calls = [
+        joblib.delayed(execute)(run, parts[run.shots, run.seed, run.fold], steps) for run in runs if run not in done
+    ]
+    pool = joblib.Parallel(workers if calls else 1, return_as="generator_unordered", batch_size=1, max_nbytes=None)
+    with warnings.catch_warnings():
         # joblib replaces a worker that has grown, between two runs, and loses none.
         warnings.filterwarnings("ignore", message="A worker stopped while some jobs")
+        for run, outcome in pool(calls):
+            cache.put(run, outcome)
+            done[run] = outcome
+            bar.update()
+    return done
 
-        def finish(runs: list[Run]) -> None:
-            kept = {run: outcome for run in runs if run not in done and (outcome := cache.get(run))}
-            done.update(kept)
-            # Kept runs leave the total, so that they do not distort the time left.
-            bar.total -= len(kept)
-            calls = [
-                joblib.delayed(execute)(run, parts[run.shots, run.seed, run.fold], steps)
-                for run in runs
-                if run not in done
-            ]
-            pool = joblib.Parallel(
-                workers if calls else 1, return_as="generator_unordered", batch_size=1, max_nbytes=None
-            )
-            for run, outcome in pool(calls):
-                cache.put(run, outcome)
-                done[run] = outcome
-                bar.update()
 
-        finish([run for run in planned if run not in searches] + search)
+def _run_all(planned: list[Run], searches: dict[Run, list[Run]], finish: Callable[..., Outcomes]) -> list[Outcomes]:
+    """Give the outcomes of the planned runs, with their chosen weights, and those of the search for the weights."""
+    trials = list(dict.fromkeys(itertools.chain(*searches.values())))
+    total = len(trials) + sum(run not in searches or run.shots != searches[run][0].shots for run in planned)
+    with tqdm(total=total, desc="Runs", unit="run", smoothing=0) as bar:
+        done = finish([run for run in planned if run not in searches] + trials, bar)
         weights = {run: choose_weight({trial: done[trial] for trial in tried}) for run, tried in searches.items()}
         done |= {run: done[searches[run][0]] for run, weight in weights.items() if weight is None}
         final = [replace(run, weight=weights.get(run)) for run in planned]
-        finish(final)
-    return {run: done[run] for run in final}, {run: done[run] for run in search}
+        done |= finish([run for run in final if run not in done], bar)
+    return [{run: done[run] for run in runs} for runs in (final, trials)]

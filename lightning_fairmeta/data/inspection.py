@@ -24,7 +24,7 @@ def inspect_table(data: EpisodicDataModule) -> dict[str, Any]:
         warnings.simplefilter("always", FairMetaWarning)
         table = data.task_table
         data.setup("fit")
-        table.compact(data.task_set.schema)
+        table.compact(data.task_set.schema.encoder)  # type: ignore[arg-type]
     remarks = [str(one.message) for one in caught if issubclass(one.category, FairMetaWarning)]
     protected = {name: code_column(table.frame[name], ()) for name in table.roles.sensitive}
     remarks += proxies(table.features(table.kinds), table.kinds, protected)

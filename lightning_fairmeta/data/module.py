@@ -36,12 +36,6 @@ class EpisodicDataModule(LightningDataModule):
     A training episode has ``2 * shots`` support and ``4 * shots`` query rows of one task. A thin task gives a
     smaller, masked one. Validation and test score a task's rows outside the support, on fixed draws.
 
-    >>> data = EpisodicDataModule("adult-occupation", shots=5)
-    >>> data.describe()["split"].value_counts().to_dict()
-    {'train': 10, 'val': 2, 'test': 2}
-    >>> next(iter(data.train_dataloader())).query.mask.shape
-    torch.Size([8, 20])
-
     Args:
         table: A path, a DataFrame, or a built-in name: adult, adult-occupation, bank or communities.
         task: The column, or columns, that say which task a row belongs to.
@@ -67,6 +61,13 @@ class EpisodicDataModule(LightningDataModule):
         sheet: The name of a workbook's sheet.
         decimal: The decimal mark, a point or a comma.
         day_first: Whether 01/02/2024 is the first of February.
+
+    Examples:
+        >>> data = EpisodicDataModule("adult-occupation", shots=5)
+        >>> data.describe()["split"].value_counts().to_dict()
+        {'train': 10, 'val': 2, 'test': 2}
+        >>> next(iter(data.train_dataloader())).query.mask.shape
+        torch.Size([8, 20])
     """
 
     def __init__(

@@ -12,12 +12,9 @@ from lightning_fairmeta.errors import InputError
 from lightning_fairmeta.functional.episodes import Rows
 from lightning_fairmeta.tables.encoding import CompactRows
 from lightning_fairmeta.tables.schema import Schema
-from lightning_fairmeta.tables.values import CodedColumn
 
 PADDING = -1
 """The position that stands for no row."""
-# A larger table stays compact, and each batch is spread out when it is gathered.
-_MOST_SPREAD_VALUES = 2**27
 
 
 class DatasetFeatures:
@@ -30,6 +27,7 @@ class DatasetFeatures:
         self.dataset, self.items = dataset, items
         first = self._load(0)
         self.shape, self.dtype = first.shape, torch.float32 if first.is_floating_point() else first.dtype
+        self.width = first.numel()
 
     def _load(self, position: int) -> Tensor:
         item = self.dataset[int(self.items[position])]
@@ -45,7 +43,7 @@ class DatasetFeatures:
                 "Give the data set a transform that makes it a tensor."
             ) from error
 
-    def gather(self, positions: Tensor) -> Tensor:
+    def spread(self, positions: np.ndarray) -> Tensor:
         features = torch.zeros((len(positions), *self.shape), dtype=self.dtype)
         for place, position in enumerate(positions.tolist()):
             if position == PADDING:
@@ -70,27 +68,9 @@ class RowStore:
     group_codes: list[int]
     """The model's code for each of the table's groups."""
 
-    @classmethod
-    def build(
-        cls, features: CompactRows | DatasetFeatures, targets: np.ndarray, groups: CodedColumn, schema: Schema
-    ) -> "RowStore":
-        """Take over the arrays, and append the row that `PADDING` points at."""
-        held: Tensor | CompactRows | DatasetFeatures = features
-        if isinstance(features, CompactRows) and len(targets) * features.width <= _MOST_SPREAD_VALUES:
-            held = torch.from_numpy(features.spread(np.append(np.arange(len(targets)), PADDING)))
-        return cls(
-            held,
-            torch.from_numpy(np.append(targets, 0)).float(),
-            torch.from_numpy(np.append(groups.recode(schema.group_keys), 0)).long(),
-            schema,
-            [schema.group_keys.index(key) for key in groups.keys],
-        )
-
     @property
     def row_size(self) -> int:
         """The number of values in one row's features."""
-        if isinstance(self.features, DatasetFeatures):
-            return self.features.shape.numel()
         return self.features.shape[1] if isinstance(self.features, Tensor) else self.features.width
 
     def resident_on(self, device: torch.device) -> "RowStore":
@@ -109,8 +89,6 @@ class RowStore:
         mask = places != PADDING
         if isinstance(self.features, Tensor):
             features = self.features.index_select(0, (places % len(self.features)).view(-1))
-        elif isinstance(self.features, CompactRows):
-            features = torch.from_numpy(self.features.spread(positions.ravel()))
         else:
-            features = self.features.gather(places.view(-1))
+            features = torch.as_tensor(self.features.spread(positions.ravel()))
         return Rows(features.unflatten(0, places.shape), self.targets[places], self.groups[places], mask)

@@ -6,19 +6,13 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import torch
+from torch import Tensor
 
-from lightning_fairmeta.data.store import DatasetFeatures, RowStore
-from lightning_fairmeta.datasets import BUILT_IN, BuiltIn
+from lightning_fairmeta.data.store import PADDING, DatasetFeatures, RowStore
+from lightning_fairmeta.datasets.catalogue import BUILT_IN, BuiltIn
 from lightning_fairmeta.errors import InputError, quoted, warn
-from lightning_fairmeta.tables import limits
-from lightning_fairmeta.tables.checks import (
-    lookalikes,
-    missing_codes,
-    numbers_as_categories,
-    placeholders,
-    unfit_features,
-    warn_left_out,
-)
+from lightning_fairmeta.tables import checks, limits
 from lightning_fairmeta.tables.dialect import Dialect
 from lightning_fairmeta.tables.encoding import CompactRows, Encoder
 from lightning_fairmeta.tables.kinds import Kind, detect_kind, typed
@@ -27,6 +21,9 @@ from lightning_fairmeta.tables.reading import TableLike, read_table
 from lightning_fairmeta.tables.roles import Roles
 from lightning_fairmeta.tables.schema import Schema
 from lightning_fairmeta.tables.values import MISSING, NO_TASK, CodedColumn, code_columns, digest, joint_key, normalise
+
+# A larger table stays compact, and each batch is spread out when it is gathered.
+_MOST_SPREAD_VALUES = 2**27
 
 
 def built_in_named(table: TableLike) -> BuiltIn | None:
@@ -63,7 +60,7 @@ class TaskTable:
         usable = np.logical_and.reduce([codes >= 0 for _, codes in columns])
         for names, codes in columns:
             if (codes < 0).any() and not self.quiet:
-                warn_left_out(frame.index[codes < 0], names, frame[list(names)][codes < 0])
+                checks.warn_left_out(frame.index[codes < 0], names, frame[list(names)][codes < 0])
 
         self.rows_read, self.positions = len(frame), np.flatnonzero(usable)
         self.frame = frame if usable.all() else frame.iloc[self.positions]
@@ -75,22 +72,19 @@ class TaskTable:
                 f"The protected column {quoted(roles.sensitive)} holds only one group: "
                 f"{quoted(self.groups.names) or 'none'}. Fairness compares two or more; check sensitive=."
             )
-        for remark in placeholders(self.frame, tasks, self.groups, self.labels, roles):
-            warn(remark)
+        warn(*checks.placeholders(self.frame, tasks, self.groups, self.labels, roles))
+        self._shape = len(tasks.keys), self.labels.label_type.num_classes, len(self.groups.keys)
         self._typed: dict[tuple[Any, Kind], pd.Series] = {}
 
     @cached_property
     def counts(self) -> np.ndarray:
         """The number of rows by (task, label, group)."""
-        shape = (len(self.task_keys), self.labels.label_type.num_classes, len(self.groups.keys))
-        return np.bincount(self.cells, minlength=np.prod(shape)).reshape(shape)
+        return np.bincount(self.cells, minlength=np.prod(self._shape)).reshape(self._shape)
 
     @cached_property
     def cells(self) -> np.ndarray:
         """Each row's place in the flattened `counts`."""
-        return (self.tasks * self.labels.label_type.num_classes + self.targets) * len(
-            self.groups.keys
-        ) + self.groups.codes
+        return np.ravel_multi_index((self.tasks, self.targets, self.groups.codes), self._shape)
 
     @cached_property
     def order(self) -> np.ndarray:
@@ -120,8 +114,7 @@ class TaskTable:
         categories = [name for name, kind in kinds.items() if kind == "category"]
         advice = "If it is an identifier or free text, leave it out with drop=. Or join its rare values."
         limits.check_distinct(self.frame, categories, limits.CATEGORIES, "categories", advice)
-        for remark in numbers_as_categories(self.frame, [name for name in categories if name not in roles.kinds]):
-            warn(remark)
+        warn(*checks.numbers_as_categories(self.frame, [name for name in categories if name not in roles.kinds]))
         return kinds
 
     def features(self, kinds: Mapping[Any, Kind]) -> pd.DataFrame:
@@ -153,11 +146,9 @@ class TaskTable:
                 )
             advice = "Each category counts as one. Leave out the columns with the most categories, with drop=."
             limits.check_limit(encoder.width, limits.ENCODED_COLUMNS, "encoded columns", advice)
-            guessed = {
-                name: kind for name, kind in self.kinds.items() if name not in self.roles.kinds and not self.quiet
-            }
-            for remark in unfit_features(features, self.kinds, self.targets, rows) + missing_codes(features, guessed):
-                warn(remark)
+            guessed = {name: kind for name, kind in self.kinds.items() if name not in self.roles.kinds}
+            warn(*checks.unfit_features(features, self.kinds, self.targets, rows))
+            warn(*checks.missing_codes(features, {} if self.quiet else guessed))
         shape = [encoder.width] if encoder else list(DatasetFeatures(self.dataset, self.positions).shape)
         sensitive = [str(name) for name in self.roles.sensitive]
         return Schema(shape, self.groups.keys, self.groups.names, sensitive, self.labels, encoder)
@@ -165,14 +156,17 @@ class TaskTable:
     def encode(self, schema: Schema) -> RowStore:
         """Encode every row as a model with that schema expects it."""
         self._check_fits(schema)
-        if schema.encoder is None:
-            return RowStore.build(DatasetFeatures(self.dataset, self.positions), self.targets, self.groups, schema)
-        return RowStore.build(self.compact(schema), self.targets, self.groups, schema)
+        features: Tensor | CompactRows | DatasetFeatures
+        features = self.compact(schema.encoder) if schema.encoder else DatasetFeatures(self.dataset, self.positions)
+        if isinstance(features, CompactRows) and len(self.targets) * features.width <= _MOST_SPREAD_VALUES:
+            features = torch.from_numpy(features.spread(np.append(np.arange(len(self.targets)), PADDING)))
+        targets, groups = torch.from_numpy(np.c_[[self.targets, self.groups.recode(schema.group_keys)], [0, 0]])
+        codes = list(map(schema.group_keys.index, self.groups.keys))
+        return RowStore(features, targets.float(), groups.long(), schema, codes)
 
-    def compact(self, schema: Schema) -> CompactRows:
+    def compact(self, encoder: Encoder) -> CompactRows:
         """Encode the features of a table."""
-        assert schema.encoder
-        return schema.encoder.compact(self.features(schema.encoder.headers(self.frame)), self.quiet)
+        return encoder.compact(self.features(encoder.headers(self.frame)), self.quiet)
 
     def _check_fits(self, schema: Schema) -> None:
         if (schema.encoder is None) != (self.dataset is not None):
@@ -201,6 +195,5 @@ def _code(
     limits.check_distinct(frame, names, limit, what, advice)
     coded = code_columns(frame, names, missing)
     limits.check_limit(len(coded.keys), limit, f"{what} in {quoted(names)}", advice)
-    for remark in lookalikes(coded, names):
-        warn(remark)
+    warn(*checks.lookalikes(coded, names))
     return coded

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from lightning_fairmeta.correction.rule import FairRule
 from lightning_fairmeta.deploy.rows import EncodedRows, encode_rows
 from lightning_fairmeta.errors import InputError, quoted, warn
-from lightning_fairmeta.functional.episodes import VALUES_AT_ONCE, Rows, append_groups, count_constraints
+from lightning_fairmeta.functional.episodes import VALUES_AT_ONCE, Rows, append_groups
 from lightning_fairmeta.functional.networks import build_mlp
 from lightning_fairmeta.tables.dialect import Dialect
 from lightning_fairmeta.tables.reading import TableLike
@@ -40,7 +40,7 @@ class Architecture:
         return self.hidden is None
 
     def count_inputs(self, schema: Schema) -> int:
-        return prod(schema.feature_shape or []) + self.group_aware * count_constraints(schema.num_groups)
+        return prod(schema.feature_shape or []) + self.group_aware * schema.num_constraints
 
     def inputs(self, features: Tensor, groups: Tensor, num_groups: int, network: nn.Module) -> Tensor:
         """Give features as the network takes them. A user's own network may want integers, such as tokens."""
@@ -84,7 +84,7 @@ class Classifier:
         count = self.schema.num_groups
         inputs = self.architecture.inputs(rows.features, rows.groups, count, self.network)
         if self.architecture.group_aware and (unknown := (rows.groups < 0) | (rows.groups >= count)).any():
-            inputs[unknown, -count_constraints(count) :] = 1 / count
+            inputs[unknown, -self.schema.num_constraints :] = 1 / count
             names = rows.group_names[count:] + [""] * bool((rows.groups < 0).any())
             warn(
                 f"{int(unknown.sum()):,} rows have a missing group or one that training did not see: {quoted(names)}. "

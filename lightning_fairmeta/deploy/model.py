@@ -33,6 +33,16 @@ class AdaptedModel:
     Rows are a DataFrame or a path. They need neither the label nor the task, nor the protected column unless the
     method was group-aware. For data that is no table they are a tensor of (rows, ...), or `Rows`.
     ``dialect`` takes the options of `EpisodicDataModule` that settle an ambiguous file, such as ``decimal=","``.
+
+    Examples:
+        >>> from pytorch_lightning import Trainer
+        >>> from lightning_fairmeta import PDFM, EpisodicDataModule
+        >>> data, model = EpisodicDataModule("adult-occupation", test_tasks=["Sales"]), PDFM()
+        >>> Trainer(max_steps=2, barebones=True).fit(model, data)
+        >>> rows = data.rows_of("Sales")
+        >>> site = model.adapt(rows[:20])
+        >>> site.predict(rows[20:25]).shape, site.evaluate(rows[20:520]).rows
+        ((5,), 500)
     """
 
     def __init__(self, classifier: Classifier, used_rows: Tensor, task: AdaptedTask) -> None:

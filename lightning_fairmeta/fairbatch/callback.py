@@ -45,8 +45,9 @@ class FairBatch(_lightning.Callback):
         federated: Each process holds its own private rows, which ``targets`` and ``groups`` describe.
         seed: Of the rows' order. By default it is torch's, so that ``seed_everything`` sets it.
 
-    >>> fair = FairBatch(targets=["no", "yes", "yes", "no"], groups=["f", "f", "m", "m"], positive="yes")
-    >>> trainer = Trainer(callbacks=[fair], logger=False)
+    Examples:
+        >>> fair = FairBatch(targets=["no", "yes", "yes", "no"], groups=["f", "f", "m", "m"], positive="yes")
+        >>> trainer = Trainer(callbacks=[fair], logger=False)
     """
 
     def __init__(

@@ -10,7 +10,7 @@ from lightning_fairmeta.errors import InputError, quoted, warn
 
 
 @dataclass(frozen=True)
-class Layout:
+class CellLayout:
     """The cells, without their rows.
 
     Attributes:
@@ -108,7 +108,7 @@ class Columns:
 
     def code(
         self, positive: Any, known: Sequence[tuple[list[Any], list[Any]]] | None = None
-    ) -> tuple[Layout, np.ndarray]:
+    ) -> tuple[CellLayout, np.ndarray]:
         """Give the layout, and each row's place in it once flattened.
 
         Args:
@@ -119,7 +119,7 @@ class Columns:
         groups = list(dict.fromkeys(group for _, names in known for group in names))
         cells = _codes(self.targets, labels) * len(groups) + _codes(self.groups, groups)
         sizes = np.bincount(cells, minlength=len(labels) * len(groups)).reshape(len(labels), -1)
-        return Layout(labels, groups, sizes, _find_positive(positive, labels)), cells
+        return CellLayout(labels, groups, sizes, _find_positive(positive, labels)), cells
 
 
 def _plain(value: Any) -> Any:

@@ -12,11 +12,11 @@ from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted, has_fit_parameter
 
 from lightning_fairmeta.errors import InputError, check_counts, warn
-from lightning_fairmeta.fairbatch.cells import Columns, Layout
+from lightning_fairmeta.fairbatch.cells import CellLayout, Columns
 from lightning_fairmeta.fairbatch.drawing import Deck, split_by_cell
+from lightning_fairmeta.fairbatch.measuring import GAP_OF, RIGHT, gaps, is_constant, overall_mean, sum_cells
 from lightning_fairmeta.fairbatch.rules import BisectionRule
 from lightning_fairmeta.fairbatch.settings import Settings
-from lightning_fairmeta.fairbatch.sums import GAP_OF, RIGHT, gaps, is_constant, overall_mean, sum_cells
 
 
 class _Trial(NamedTuple):
@@ -52,10 +52,11 @@ class FairBatchClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
         shares_: The share of the weight that each (label, group) got.
         gap_: Its estimated gap on new rows. Being the best of several, it errs low: judge on held-out rows.
 
-    >>> from sklearn.tree import DecisionTreeClassifier
-    >>> X, y, groups = np.arange(60).reshape(-1, 1) % 2, np.arange(60) % 2, ["a"] * 30 + ["b"] * 30
-    >>> FairBatchClassifier(DecisionTreeClassifier(max_depth=2)).fit(X, y, groups=groups).predict([[1]]).tolist()
-    [1]
+    Examples:
+        >>> from sklearn.tree import DecisionTreeClassifier
+        >>> X, y, groups = np.arange(60).reshape(-1, 1) % 2, np.arange(60) % 2, ["a"] * 30 + ["b"] * 30
+        >>> FairBatchClassifier(DecisionTreeClassifier(max_depth=2)).fit(X, y, groups=groups).predict([[1]]).tolist()
+        [1]
     """
 
     def __init__(
@@ -161,7 +162,7 @@ class _Search:
     X: Any
     y: np.ndarray
     cells: np.ndarray
-    layout: Layout
+    layout: CellLayout
     seed: int
     with_losses: bool
 

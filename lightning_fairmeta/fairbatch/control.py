@@ -7,20 +7,10 @@ import numpy as np
 import torch
 
 from lightning_fairmeta.errors import DivergedError, InputError, WarnOnce
-from lightning_fairmeta.fairbatch.cells import Layout
+from lightning_fairmeta.fairbatch import measuring
+from lightning_fairmeta.fairbatch.cells import CellLayout
+from lightning_fairmeta.fairbatch.measuring import FAVOURED, GAP_OF, LIKE_PROBABILITY, LOSS, RIGHT, ROWS
 from lightning_fairmeta.fairbatch.settings import Settings
-from lightning_fairmeta.fairbatch.sums import (
-    FAVOURED,
-    GAP_OF,
-    LIKE_PROBABILITY,
-    LOSS,
-    RIGHT,
-    ROWS,
-    cell_means,
-    gaps,
-    is_constant,
-    overall_mean,
-)
 
 FORMAT_VERSION = 1
 _MOST_RECENT = 32
@@ -35,7 +25,7 @@ class Controller:
         constrained: The model has a fairness constraint of its own.
     """
 
-    def __init__(self, settings: Settings, layout: Layout, constrained: bool = False) -> None:
+    def __init__(self, settings: Settings, layout: CellLayout, constrained: bool = False) -> None:
         self.settings, self.layout = settings, layout
         self._rule = settings.rule_for(layout, constrained)
         self._state = self._rule.start()
@@ -64,10 +54,10 @@ class Controller:
         figures = self._by_cell("share", self.shares)
         if self._recent:
             sums = np.sum(self._recent, axis=0)
-            figures |= self._by_cell("loss", cell_means(sums, LOSS)) | gaps(sums, self.layout)
-            figures["accuracy"] = overall_mean(sums, RIGHT, self.layout)
+            figures |= self._by_cell("loss", measuring.cell_means(sums, LOSS)) | measuring.gaps(sums, self.layout)
+            figures["accuracy"] = measuring.overall_mean(sums, RIGHT, self.layout)
             if self.layout.positive is not None:
-                figures["positive_rate"] = overall_mean(sums, FAVOURED, self.layout)
+                figures["positive_rate"] = measuring.overall_mean(sums, FAVOURED, self.layout)
         return figures
 
     def _by_cell(self, name: str, values: np.ndarray) -> dict[str, float]:
@@ -84,15 +74,15 @@ class Controller:
                 self._warn_once("The run ended before FairBatch's first update, so nothing was steered.")
             return
         sums, name = np.sum(self._recent, axis=0), GAP_OF[self.settings.criterion]
-        gap, bound = gaps(sums, self.layout)[name], self._rule.at_bound(self._state)
-        one_sided = len(self.layout.labels) == 2 and is_constant(sums, self.layout)
+        gap, bound = measuring.gaps(sums, self.layout)[name], self._rule.at_bound(self._state)
+        one_sided = len(self.layout.labels) == 2 and measuring.is_constant(sums, self.layout)
         if one_sided and sums[LIKE_PROBABILITY].sum() == sums[ROWS].sum() >= (1 if finished else _ROWS_TO_SUSPECT):
             self._warn_once(
                 "Every score that FairBatch measured lies in [0, 1], so it sees one decision for all rows and no gap. "
                 "If the module gives probabilities, hand over the logits with forward=.",
                 topic="constant",
             )
-        elif finished and is_constant(sums, self.layout):
+        elif finished and measuring.is_constant(sums, self.layout):
             self._warn_once(
                 "The model gave every row that FairBatch last measured the same decision, so its small gaps mean "
                 "nothing. Train for longer, or check that forward= gives logits.",

@@ -5,11 +5,11 @@ from typing import Any, Protocol, runtime_checkable
 import numpy as np
 
 from lightning_fairmeta.errors import InputError, warn
-from lightning_fairmeta.fairbatch.cells import Layout
+from lightning_fairmeta.fairbatch.cells import CellLayout
 from lightning_fairmeta.fairbatch.control import Controller
+from lightning_fairmeta.fairbatch.measuring import sum_cells
 from lightning_fairmeta.fairbatch.scoring import Model
 from lightning_fairmeta.fairbatch.settings import Settings
-from lightning_fairmeta.fairbatch.sums import sum_cells
 from lightning_fairmeta.functional.episodes import Episodes
 from lightning_fairmeta.processes import Processes
 
@@ -44,7 +44,7 @@ class EpisodeSteering:
                     "labels, so leave it out."
                 )
         self.settings, self._loader, self._processes = settings, loader, processes
-        self.layout = Layout([0, 1], list(loader.group_names), loader.cell_shares, positive=1)
+        self.layout = CellLayout([0, 1], list(loader.group_names), loader.cell_shares, positive=1)
         constrained = _has_constraint(module)
         if constrained and settings.published:
             warn(
@@ -102,4 +102,6 @@ def _has_constraint(module: Any) -> bool:
     rates = ("initial_multiplier", "inner_dual_lr", "meta_dual_lr")
     if all(name in settings for name in rates):
         return any(settings[name] > 0 for name in rates)
+    if hasattr(module, "fit_correction"):
+        module.fit_correction()
     return hasattr(module, "multipliers") and bool(module.multipliers.any())

@@ -5,14 +5,8 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
-from torch.utils.data import (
-    BatchSampler,
-    DataLoader,
-    DistributedSampler,
-    IterableDataset,
-    RandomSampler,
-    SequentialSampler,
-)
+from torch.utils import data
+from torch.utils.data import DataLoader
 
 from lightning_fairmeta.errors import InputError
 
@@ -27,7 +21,7 @@ def check_steerable(loader: Any, processes: int, unwrap: Callable[[Any], Any]) -
             f"FairBatch cannot choose the rows of a {type(loader).__name__}. Train on a torch DataLoader over a "
             "map-style data set, or on an EpisodicDataModule."
         )
-    if isinstance(loader.dataset, IterableDataset) or not hasattr(loader.dataset, "__len__"):
+    if isinstance(loader.dataset, data.IterableDataset) or not hasattr(loader.dataset, "__len__"):
         raise InputError(
             f"FairBatch draws rows by their index, but {type(loader.dataset).__name__} is an iterable data set or "
             "has no length. Give a map-style one, with __getitem__ and __len__."
@@ -40,7 +34,7 @@ def check_steerable(loader: Any, processes: int, unwrap: Callable[[Any], Any]) -
     batches: Any = loader.batch_sampler
     if batches is None:
         raise InputError("With batch_size=None the data set makes the batches. Give the DataLoader a batch_size.")
-    sampler = batches.sampler if type(batches) is BatchSampler else batches
+    sampler = batches.sampler if type(batches) is data.BatchSampler else batches
     if not _is_plain(sampler, loader.dataset, processes):
         name = type(unwrap(sampler)).__name__
         raise InputError(
@@ -52,9 +46,9 @@ def check_steerable(loader: Any, processes: int, unwrap: Callable[[Any], Any]) -
 
 def _is_plain(sampler: Any, dataset: Any, processes: int) -> bool:
     """Say whether a sampler only goes through every row once."""
-    if type(sampler) is DistributedSampler:
+    if type(sampler) is data.DistributedSampler:
         return sampler.num_replicas == processes and len(sampler.dataset) == len(dataset)  # type: ignore[arg-type]
-    whole = type(sampler) in (RandomSampler, SequentialSampler) and len(sampler) == len(dataset)
+    whole = type(sampler) in (data.RandomSampler, data.SequentialSampler) and len(sampler) == len(dataset)
     return whole and not getattr(sampler, "replacement", False)
 
 

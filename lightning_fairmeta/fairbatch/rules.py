@@ -8,16 +8,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from lightning_fairmeta.fairbatch.cells import Layout
-from lightning_fairmeta.fairbatch.sums import (
-    FAVOURED,
-    FIELDS,
-    LOSS,
-    POSITIVE_LOSS,
-    RIGHT,
-    cell_means,
-    group_means,
-)
+from lightning_fairmeta.fairbatch.cells import CellLayout
+from lightning_fairmeta.fairbatch.measuring import FAVOURED, FIELDS, LOSS, POSITIVE_LOSS, RIGHT, cell_means, group_means
 
 State = dict[str, np.ndarray]
 
@@ -29,7 +21,7 @@ class PublishedRule:
     Under loss parity the groups' shares are (1 ± λ)/2, so a step of λ moves ``alpha / 2``.
     """
 
-    layout: Layout
+    layout: CellLayout
     criterion: str
     alpha: float = 0.005
 
@@ -69,12 +61,12 @@ def _move(shares: np.ndarray, claims: np.ndarray, amount: float) -> None:
         shares[taker] += moved
 
 
-def _signs(layout: Layout) -> np.ndarray:
+def _signs(layout: CellLayout) -> np.ndarray:
     """A group gets more favourable decisions from more favourable rows, and from fewer of the others."""
     return np.where(np.arange(len(layout.labels)) == layout.positive, 1, -1)[:, None]
 
 
-def shortfalls(criterion: str, sums: np.ndarray, layout: Layout, tolerance: float) -> np.ndarray:
+def shortfalls(criterion: str, sums: np.ndarray, layout: CellLayout, tolerance: float) -> np.ndarray:
     """Give how far each cell's group is behind the mean of the groups; more rows of a cell lower its shortfall.
 
     Only the part of a gap that exceeds the tolerance counts. A cell that was not measured has none.
@@ -96,7 +88,7 @@ def shortfalls(criterion: str, sums: np.ndarray, layout: Layout, tolerance: floa
     return excess / np.maximum(mean, 0.05) if criterion == "loss_parity" else excess
 
 
-def tilt(criterion: str, layout: Layout, offsets: np.ndarray, floor: float) -> np.ndarray:
+def tilt(criterion: str, layout: CellLayout, offsets: np.ndarray, floor: float) -> np.ndarray:
     """Give shares in proportion to ``size * exp(offset)``, of which none is below ``floor`` times the data's."""
     natural, axis = layout.natural, None if criterion == "loss_parity" else 1
     tilted = natural * np.exp(offsets)
@@ -117,7 +109,7 @@ class AdaptiveRule:
     a run that is extended takes the path of one that was planned so long.
     """
 
-    layout: Layout
+    layout: CellLayout
     criterion: str
     tolerance: float = 0.005
     step: float = 0.7
@@ -197,7 +189,7 @@ class BisectionRule:
     sets all shares, as for two groups under any criterion but odds, this is bisection.
     """
 
-    layout: Layout
+    layout: CellLayout
     criterion: str
     step: float = 0.5
     limit: float = 4.0

@@ -24,20 +24,21 @@ class FairBatchSampler(Sampler[list[int]]):
     Where a ``torch.distributed`` process group exists when the sampler is built, the processes divide the rows and
     share one mix. ``batch_size`` is per process. The other arguments are those of `FairBatch`.
 
-    >>> import torch
-    >>> from torch.utils.data import DataLoader, TensorDataset
-    >>> features, targets, groups = torch.randn(64, 3), torch.arange(64) % 2, ["a"] * 48 + ["b"] * 16
-    >>> model = torch.nn.Linear(3, 2)
-    >>> optimizer = torch.optim.Adam(model.parameters())
-    >>> sampler = FairBatchSampler(targets, groups, batch_size=16, criterion="equalized_odds")
-    >>> loader = DataLoader(TensorDataset(features, targets), batch_sampler=sampler)
-    >>> sampler.shares[1, "b"]
-    0.125
-    >>> for x, y in loader:
-    ...     optimizer.zero_grad()
-    ...     torch.nn.functional.cross_entropy(model(x), y).backward()
-    ...     optimizer.step()
-    ...     sampler.step(model, loader)
+    Examples:
+        >>> import torch
+        >>> from torch.utils.data import DataLoader, TensorDataset
+        >>> features, targets, groups = torch.randn(64, 3), torch.arange(64) % 2, ["a"] * 48 + ["b"] * 16
+        >>> model = torch.nn.Linear(3, 2)
+        >>> optimizer = torch.optim.Adam(model.parameters())
+        >>> sampler = FairBatchSampler(targets, groups, batch_size=16, criterion="equalized_odds")
+        >>> loader = DataLoader(TensorDataset(features, targets), batch_sampler=sampler)
+        >>> sampler.shares[1, "b"]
+        0.125
+        >>> for x, y in loader:
+        ...     optimizer.zero_grad()
+        ...     torch.nn.functional.cross_entropy(model(x), y).backward()
+        ...     optimizer.step()
+        ...     sampler.step(model, loader)
     """
 
     def __init__(

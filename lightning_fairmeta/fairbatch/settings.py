@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from lightning_fairmeta.errors import InputError, check_amounts, check_choice, check_counts
-from lightning_fairmeta.fairbatch.cells import Layout
+from lightning_fairmeta.fairbatch.cells import CellLayout
+from lightning_fairmeta.fairbatch.measuring import GAP_OF
 from lightning_fairmeta.fairbatch.rules import AdaptiveRule, PublishedRule, TurningRule
-from lightning_fairmeta.fairbatch.sums import GAP_OF
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class Settings:
     def published(self) -> bool:
         return self.rule == "published"
 
-    def rule_for(self, layout: Layout, constrained: bool) -> AdaptiveRule | PublishedRule:
+    def rule_for(self, layout: CellLayout, constrained: bool) -> AdaptiveRule | PublishedRule:
         """Give the update rule, or refuse cells that it cannot serve."""
         layout.check(self.criterion)
         if not self.published:

@@ -14,12 +14,11 @@ import numpy as np
 import torch
 
 from lightning_fairmeta.errors import InputError
-from lightning_fairmeta.fairbatch.cells import Columns, Layout
+from lightning_fairmeta.fairbatch.cells import CellLayout, Columns
 from lightning_fairmeta.fairbatch.control import Controller
-from lightning_fairmeta.fairbatch.drawing import Deck, split_by_cell
-from lightning_fairmeta.fairbatch.selection import select_clean
+from lightning_fairmeta.fairbatch.drawing import Deck, select_clean, split_by_cell
+from lightning_fairmeta.fairbatch.measuring import class_losses, sum_cells
 from lightning_fairmeta.fairbatch.settings import Settings
-from lightning_fairmeta.fairbatch.sums import class_losses, sum_cells
 from lightning_fairmeta.processes import Processes
 
 LAG = 16
@@ -71,7 +70,7 @@ class RowSteering:
         self._samples: Iterator[tuple[np.ndarray, np.ndarray]] | None = None
 
     @property
-    def layout(self) -> Layout:
+    def layout(self) -> CellLayout:
         return self.controller.layout
 
     def _shares_at(self, position: int) -> np.ndarray:
@@ -223,7 +222,7 @@ class RowSteering:
             self.end_epoch(None)
 
 
-def _sampling_shares(criterion: str, layout: Layout) -> np.ndarray:
+def _sampling_shares(criterion: str, layout: CellLayout) -> np.ndarray:
     """Spread a measurement over the cells: most where the criterion looks, and some everywhere for the other gaps."""
     present = layout.sizes > 0
     if criterion == "equal_opportunity":

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from lightning_fairmeta.errors import InputError
 from lightning_fairmeta.functional.episodes import Rows, membership
-from lightning_fairmeta.functional.label_types import BINARY, LabelType
+from lightning_fairmeta.functional.label_types import BINARY
 
 Constraint = Callable[[Tensor, Rows], tuple[Tensor, Tensor]]
 """From logits (tasks, rows) and their rows to violations and whether each is active, both (tasks, constraints)."""
@@ -31,22 +31,20 @@ class CellConstraint(ABC):
     tolerance: float
     score: str
     num_groups: int
-    label_type: LabelType = field(default=BINARY, kw_only=True)
     centred: ClassVar[bool]
     # A CUDA graph cannot copy from the host, so each device keeps its table.
     _tables: dict[torch.device, Tensor] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     @abstractmethod
     def cells(self) -> Tensor:
-        """Say which cells each constraint is about, as booleans of (label, group, constraints)."""
+        """Say which cells each constraint is about, as booleans of (class, group, constraints); one class for all."""
 
     def on(self, rows: Rows) -> Callable[[Tensor], Tensor]:
         """Give the violations of these rows, whose padding is cleared, as a function of their logits."""
-        device = rows.mask.device
-        if device not in self._tables:
+        if (device := rows.mask.device) not in self._tables:
             self._tables[device] = self.cells().to(device)
-        present = rows.mask.unsqueeze(-1)
-        inside = self._tables[device][rows.targets.long(), rows.groups.long()] & present
+        table, present = self._tables[device], rows.mask.unsqueeze(-1)
+        inside = table[rows.targets.long() if len(table) > 1 else 0, rows.groups.long()] & present
         count, size = inside.sum(1, keepdim=True), present.sum(1, keepdim=True)
         if self.centred:
             active, above, below = (count > 0) & (count < size), inside * size - present * count, size * size
@@ -75,7 +73,7 @@ class BoundedCovariance(CellConstraint):
     centred = True
 
     def cells(self) -> Tensor:
-        return membership(torch.arange(self.num_groups).expand(self.label_type.num_classes, -1), self.num_groups)
+        return membership(torch.arange(self.num_groups)[None], self.num_groups)
 
 
 @dataclass(frozen=True)
@@ -87,7 +85,7 @@ class LowGroupScore(CellConstraint):
     centred = False
 
     def cells(self) -> Tensor:
-        cells = torch.zeros(self.label_type.num_classes, self.num_groups, 1, dtype=torch.bool)
+        cells = torch.zeros(BINARY.num_classes, self.num_groups, 1, dtype=torch.bool)
         cells[int(self.positives_only) :, self.group] = True
         return cells
 

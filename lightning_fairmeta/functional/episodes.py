@@ -30,7 +30,14 @@ class Rows(NamedTuple):
 
 
 class Episodes(NamedTuple):
-    """A batch of tasks: each adapts on its ``support`` rows and is judged on its ``query`` rows."""
+    """A batch of tasks: each adapts on its ``support`` rows and is judged on its ``query`` rows.
+
+    Examples:
+        >>> labels = torch.tensor([[0, 1, 1]])
+        >>> rows = Rows(torch.randn(1, 3, 5), labels.float(), groups=1 - labels, mask=torch.ones(1, 3, dtype=torch.bool))
+        >>> Episodes(support=rows, query=rows).to("cpu").query.features.shape
+        torch.Size([1, 3, 5])
+    """
 
     support: Rows
     query: Rows

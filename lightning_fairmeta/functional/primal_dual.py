@@ -16,25 +16,26 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_fairmeta.functional.constraints import CellConstraint, Constraint, violations_on
+from lightning_fairmeta.functional.constraints import BoundedCovariance, CellConstraint, Constraint, violations_on
 from lightning_fairmeta.functional.episodes import Episodes, Rows, clear_padding
 from lightning_fairmeta.functional.label_types import BINARY, LabelType
 from lightning_fairmeta.functional.networks import Weights, flatten
 
 Forward = Callable[[Weights, Tensor], Tensor]
 """From each task's weights and features to its logits."""
+_PAPERS_CONSTRAINT = BoundedCovariance(tolerance=0.05, score="logit", num_groups=2)
 
 
 @dataclass(frozen=True)
 class InnerLoop:
     """The settings of Algorithm 1: each of ``steps`` dual steps follows ``primal_steps`` primal ones."""
 
-    constraint: CellConstraint | Constraint
     steps: int
     primal_steps: int
     lr: float
     dual_lr: float
     first_order: bool = False
+    constraint: CellConstraint | Constraint = _PAPERS_CONSTRAINT
     label_type: LabelType = BINARY
 
 

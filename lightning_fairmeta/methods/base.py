@@ -277,8 +277,7 @@ class MetaLearner(_lightning.LightningModule):
         if not self.fitted:
             raise InputError(_NOT_FITTED)
         task = NewTask.read(self.schema, rows, unlabelled, Dialect(**dialect))
-        for remark in task.shortcomings(self.uses_unlabelled):
-            warn(remark)
+        warn(*task.shortcomings(self.uses_unlabelled))
         named = tasks_in(task.unread, self.seen_tasks.columns)
         self.seen_tasks.warn_unless_new(named, self.learns_from)
         support = map_rows(task.labelled.as_rows(), lambda part: part[None].to(self.device))

@@ -4,15 +4,15 @@ import copy
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
 from typing import Any, get_args
 
 import torch
 from torch import Tensor, nn
 
+from lightning_fairmeta import _lightning
 from lightning_fairmeta.auditing.evidence import gap_interval
+from lightning_fairmeta.backends.adapter import Adapter, BackendName
 from lightning_fairmeta.backends.batched import BatchedNetwork
-from lightning_fairmeta.backends.choice import BackendName
 from lightning_fairmeta.correction.pool import TradeOff
 from lightning_fairmeta.correction.prior import Correction, ScoredTask
 from lightning_fairmeta.correction.rule import FairRule
@@ -20,11 +20,10 @@ from lightning_fairmeta.deploy.classifier import Classifier
 from lightning_fairmeta.deploy.rows import NewTask
 from lightning_fairmeta.errors import InputError, check_amounts, check_choice, check_counts, warn
 from lightning_fairmeta.functional.constraints import BoundedCovariance
-from lightning_fairmeta.functional.episodes import Episodes, Rows, count_constraints, join_rows, map_rows, unpadded
+from lightning_fairmeta.functional.episodes import Episodes, Rows, join_rows, map_rows, unpadded
 from lightning_fairmeta.functional.label_types import Criterion
 from lightning_fairmeta.functional.networks import Weights, with_weights
 from lightning_fairmeta.functional.primal_dual import InnerLoop, MetaGradient
-from lightning_fairmeta.methods.adapter import Adapter
 from lightning_fairmeta.methods.base import MetaLearner
 from lightning_fairmeta.methods.weight_average import WeightAverage
 from lightning_fairmeta.tables import limits
@@ -49,13 +48,6 @@ class DecisionPDFM(MetaLearner):
     enough of them. The validation tasks choose when training was best, and how much of a pooled logistic model
     to blend in.
 
-    >>> from pytorch_lightning import Trainer
-    >>> from lightning_fairmeta import EpisodicDataModule
-    >>> model = DecisionPDFM("equalized_odds")
-    >>> Trainer(max_steps=2, barebones=True).fit(model, EpisodicDataModule("adult-occupation"))
-    >>> model.multipliers.shape
-    torch.Size([2])
-
     Args:
         criterion: Which rates of positive decisions must agree between the groups.
         max_gap: The largest difference between two groups' rates that is acceptable at a task.
@@ -69,11 +61,20 @@ class DecisionPDFM(MetaLearner):
         first_order: Do not differentiate through the inner gradients.
         max_grad_norm: Clip the meta-gradient to this norm.
         backend: How the inner loop runs, with the same results. auto takes the fused CPU kernel where it applies.
+
+    Examples:
+        >>> from pytorch_lightning import Trainer
+        >>> from lightning_fairmeta import EpisodicDataModule
+        >>> model = DecisionPDFM("equalized_odds")
+        >>> Trainer(max_steps=2, barebones=True).fit(model, EpisodicDataModule("adult-occupation"))
+        >>> model.multipliers.shape
+        torch.Size([2])
     """
 
     learns_from = ("train", "val")
     uses_unlabelled = True
     task_size_cap = 1000
+    _zeros: Tensor
 
     def __init__(
         self,
@@ -101,8 +102,8 @@ class DecisionPDFM(MetaLearner):
         self._keep_plain_hparams()
         self.architecture = replace(self.architecture, criterion=criterion, corrected=True)
         self.adapter, self._max_gap = Adapter(backend), float(max_gap)
-        self._inner_loop_with = partial(
-            InnerLoop, steps=int(inner_steps), primal_steps=1, lr=float(inner_lr), dual_lr=0.0, first_order=first_order
+        self._loop = InnerLoop(
+            int(inner_steps), primal_steps=1, lr=float(inner_lr), dual_lr=0.0, first_order=first_order
         )
         self._whole_tasks: dict[str, list[Episodes]] = {}
         self._outdated, self._trade_off = False, TradeOff()
@@ -128,16 +129,14 @@ class DecisionPDFM(MetaLearner):
         # Checkpoints store the correction and the scorer's averaged weights under these two names.
         self.prior = Correction(inputs, schema.num_groups, criterion, self._max_gap, group_aware).to(weight)
         self.average = WeightAverage(self.network)
-        self.register_buffer("_zeros", weight.new_zeros(count_constraints(schema.num_groups)), persistent=False)
+        constraint = BoundedCovariance(0.0, "logit", schema.num_groups)
+        self._loop = replace(self._loop, constraint=constraint, label_type=schema.label_type)
+        self.register_buffer("_zeros", weight.new_zeros(schema.num_constraints), persistent=False)
 
     # The scorer, which is meta-learned free of the constraint: its multipliers stay 0
 
-    def _inner_loop(self) -> InnerLoop:
-        constraint = BoundedCovariance(0.0, "logit", self.schema.num_groups, label_type=self.schema.label_type)
-        return self._inner_loop_with(constraint, label_type=self.schema.label_type)
-
     def _adapt_scorer(self, scorer: nn.Module, support: Rows) -> Weights:
-        return self.adapter.adapt(scorer, self._inner_loop(), support, self.get_buffer("_zeros"))
+        return self.adapter.adapt(scorer, self._loop, support, self._zeros)
 
     def _score(self, scorer: nn.Module, weights: Weights, features: Tensor) -> Tensor:
         return BatchedNetwork(scorer, self.schema.label_type).score(weights, features)
@@ -161,14 +160,14 @@ class DecisionPDFM(MetaLearner):
         )
         self.prior.fit_pooled_models(training, validation)
         self._outdated = True
-        self._fit_correction()
 
     def on_train_start(self) -> None:
         super().on_train_start()
-        self.adapter.start_training(self.trainer, self.network, self._inner_loop(), self.warn_once)
+        if self.adapter.start_training(self.network, self._loop, self.warn_once):
+            _lightning.slow_tqdm_bar(self.trainer)
 
     def _meta_gradient(self, episodes: Episodes) -> MetaGradient:
-        return self.adapter.backend.meta_gradient(episodes, self.get_buffer("_zeros"))
+        return self.adapter.backend.meta_gradient(episodes, self._zeros)
 
     def _update(self, meta: MetaGradient) -> None:
         self._descend(meta.gradient)
@@ -211,7 +210,7 @@ class DecisionPDFM(MetaLearner):
             )
         return tasks
 
-    def _fit_correction(self) -> None:
+    def fit_correction(self) -> None:
         """Bring the correction up to date with the scorer. It depends on that and on the whole tasks alone.
 
         This costs as much as hundreds of steps, so it waits until the model is evaluated, adapted or saved.
@@ -234,7 +233,7 @@ class DecisionPDFM(MetaLearner):
 
     def _rules(self, support: Rows, unlabelled: Sequence[Rows]) -> tuple[nn.Module, Weights, list[FairRule]]:
         """Give the scorer, its weights for each task, and each task's rule."""
-        self._fit_correction()
+        self.fit_correction()
         scorer = self.average.chosen(self.network)
         weights = self._adapt_scorer(scorer, support)
         with self._correction_on_cpu() as correction:
@@ -254,13 +253,17 @@ class DecisionPDFM(MetaLearner):
         return rule
 
     def on_train_end(self) -> None:
-        self._fit_correction()
+        self.fit_correction()
         self._whole_tasks = {}
         self._warn_if_open("On the tasks that it learned from, the mean gap", self._trade_off.open_gap)
         if (cost := self._trade_off.accuracy_cost) > _COST_WORTH_A_WARNING:
             advice = ", or train with group_aware=True, since the features may say little of the group"
             advice *= not self.architecture.group_aware
             warn(f"Closing the gap costs about {cost:.2f} in accuracy. Raise max_gap={self._max_gap}{advice}.")
+
+    def on_fit_end(self) -> None:
+        # A run that had no step left to take never reaches on_train_end.
+        self.fit_correction()
 
     def _check_adapted(self, classifier: Classifier, task: NewTask) -> None:
         criterion = self.architecture.criterion
@@ -285,7 +288,7 @@ class DecisionPDFM(MetaLearner):
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         if self._outdated:
-            self._fit_correction()
+            self.fit_correction()
             checkpoint["state_dict"] = self.state_dict()
         super().on_save_checkpoint(checkpoint)
 

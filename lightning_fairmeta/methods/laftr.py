@@ -12,15 +12,7 @@ from torch.nn.functional import one_hot
 from lightning_fairmeta.backends.batched import BatchedNetwork
 from lightning_fairmeta.correction.logistic import fit_binary_logistic
 from lightning_fairmeta.errors import InputError, check_amounts
-from lightning_fairmeta.functional.episodes import (
-    Episodes,
-    Rows,
-    append_groups,
-    clear_padding,
-    count_constraints,
-    join_rows,
-    membership,
-)
+from lightning_fairmeta.functional.episodes import Episodes, Rows, append_groups, clear_padding, join_rows, membership
 from lightning_fairmeta.functional.networks import build_mlp, flatten, trainable
 from lightning_fairmeta.functional.primal_dual import MetaGradient
 from lightning_fairmeta.methods.base import MetaLearner
@@ -79,7 +71,7 @@ class LAFTR(MetaLearner):
         changed = self.schema != schema
         super()._build(schema)
         if changed:
-            last, columns = self._layers[-1], count_constraints(schema.num_groups)
+            last, columns = self._layers[-1], schema.num_constraints
             width = last.in_features
             self.decoder = build_mlp(width + columns, [width], prod(schema.feature_shape or [])).to(last.weight)
             self.adversary = build_mlp(width, [width], columns).to(last.weight)

@@ -1,21 +1,21 @@
 """Primal-dual fair meta-learning."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from dataclasses import replace
 from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
+from lightning_fairmeta import _lightning
+from lightning_fairmeta.backends.adapter import Adapter, BackendName
 from lightning_fairmeta.backends.batched import BatchedNetwork
-from lightning_fairmeta.backends.choice import BackendName
 from lightning_fairmeta.errors import InputError, check_amounts, check_choice, check_counts
 from lightning_fairmeta.functional.constraints import BoundedCovariance, CellConstraint, Constraint, violations_on
 from lightning_fairmeta.functional.episodes import Episodes, Rows, clear_padding, count_constraints
 from lightning_fairmeta.functional.networks import with_weights
 from lightning_fairmeta.functional.primal_dual import InnerLoop, MetaGradient, meta_update
 from lightning_fairmeta.methods import checkpoints
-from lightning_fairmeta.methods.adapter import Adapter
 from lightning_fairmeta.methods.base import MetaLearner
 
 
@@ -28,13 +28,6 @@ class PDFM(MetaLearner):
         multipliers <- max(0, multipliers + meta_dual_lr * mean(g))
 
     The means are over the tasks of all processes. From Zhao, Chen, Wang and Khan, ICDM 2020.
-
-    >>> from pytorch_lightning import Trainer
-    >>> from lightning_fairmeta import EpisodicDataModule
-    >>> model = PDFM()
-    >>> Trainer(max_steps=2, barebones=True).fit(model, EpisodicDataModule("adult-occupation"))
-    >>> model.multipliers.shape
-    torch.Size([1])
 
     Args:
         network: Maps (rows, ...) to logits of shape (rows,) or (rows, 1). By default an MLP sized from the data.
@@ -55,6 +48,14 @@ class PDFM(MetaLearner):
             It replaces the covariance, and with it tolerance and score.
         max_grad_norm: Clip the meta-gradient to this norm.
         backend: How the inner loop runs, with the same results. auto takes the fused CPU kernel where it applies.
+
+    Examples:
+        >>> from pytorch_lightning import Trainer
+        >>> from lightning_fairmeta import EpisodicDataModule
+        >>> model = PDFM()
+        >>> Trainer(max_steps=2, barebones=True).fit(model, EpisodicDataModule("adult-occupation"))
+        >>> model.multipliers.shape
+        torch.Size([1])
     """
 
     multipliers: Tensor
@@ -92,26 +93,17 @@ class PDFM(MetaLearner):
         self.adapter = Adapter(backend)
         self._tolerance, self._score, self._users_constraint = float(tolerance), score, constraint
         self._initial_multiplier, self._meta_dual_lr = float(initial_multiplier), float(meta_dual_lr)
-        self._inner_loop_with = partial(
-            InnerLoop,
-            steps=int(inner_steps),
-            primal_steps=int(primal_steps),
-            lr=float(inner_lr),
-            dual_lr=float(inner_dual_lr),
-            first_order=bool(first_order),
-        )
+        self._loop = InnerLoop(int(inner_steps), int(primal_steps), float(inner_lr), float(inner_dual_lr), first_order)
         # A buffer, since DDP refuses a parameter that gets no gradient.
         self.register_buffer("multipliers", torch.full((count_constraints(num_groups or 2),), self._initial_multiplier))
 
     def _constraint(self) -> CellConstraint | Constraint:
         if self._users_constraint is not None:
             return self._users_constraint
-        return BoundedCovariance(
-            self._tolerance, self._score, self.schema.num_groups, label_type=self.schema.label_type
-        )
+        return BoundedCovariance(self._tolerance, self._score, self.schema.num_groups)
 
     def _inner_loop(self, training: bool = False) -> InnerLoop:
-        return self._inner_loop_with(self._constraint(), label_type=self.schema.label_type)
+        return replace(self._loop, constraint=self._constraint(), label_type=self.schema.label_type)
 
     def setup(self, stage: str) -> None:
         super().setup(stage)
@@ -130,7 +122,8 @@ class PDFM(MetaLearner):
 
     def on_train_start(self) -> None:
         super().on_train_start()
-        self.adapter.start_training(self.trainer, self.network, self._inner_loop(training=True), self.warn_once)
+        if self.adapter.start_training(self.network, self._inner_loop(training=True), self.warn_once):
+            _lightning.slow_tqdm_bar(self.trainer)
 
     def _meta_gradient(self, episodes: Episodes) -> MetaGradient:
         return self.adapter.backend.meta_gradient(episodes, self.multipliers)

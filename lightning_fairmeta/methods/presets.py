@@ -7,7 +7,7 @@ from typing import Any, Literal
 import numpy as np
 from torch import Tensor, nn
 
-from lightning_fairmeta.backends.choice import BackendName
+from lightning_fairmeta.backends.adapter import BackendName
 from lightning_fairmeta.errors import InputError, check_choice
 from lightning_fairmeta.functional.constraints import LowGroupScore
 from lightning_fairmeta.functional.episodes import Rows
@@ -25,8 +25,11 @@ def _given(variables: dict[str, Any], *without: str) -> dict[str, Any]:
 class FairMAML(PDFM):
     """PDFM whose multipliers stay at ``initial_multiplier``: a fixed penalty on the covariance.
 
-    >>> FairMAML(initial_multiplier=10).multipliers
-    tensor([10.])
+    Like the other presets, it takes those arguments of `PDFM` that it does not hold fixed.
+
+    Examples:
+        >>> FairMAML(initial_multiplier=10).multipliers
+        tensor([10.])
     """
 
     weight_argument = "initial_multiplier"
@@ -62,7 +65,7 @@ class Pretrain(FairMAML):
 
 
 class MaskedMAML(PDFM):
-    """MAML (Finn, Abbeel and Levine, 2017): no constraint, and the network does not see the group."""
+    """MAML (model-agnostic meta-learning; Finn, Abbeel and Levine, 2017): `PDFM` without constraint or group input."""
 
     _fixed = _NO_DUAL_STEPS | {"initial_multiplier": 0.0}
 
@@ -88,7 +91,7 @@ class MaskedMAML(PDFM):
 
 
 class MAML(PDFM):
-    """MAML whose network sees the group."""
+    """`MaskedMAML` whose network sees the group."""
 
     _fixed = _NO_DUAL_STEPS | {"initial_multiplier": 0.0}
 

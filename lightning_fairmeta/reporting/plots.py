@@ -60,8 +60,8 @@ def accuracy_against_gap(results: pd.DataFrame, methods: Sequence[str]) -> Figur
     for panel, measure in zip(axes, ("accuracy", "balanced_accuracy"), strict=True):
         for method, rows in results.groupby("method", sort=False):
             errors = _bars(rows, measure), _bars(rows, "true_gap")
-            style = _style(method, methods) | {"linestyle": "", "elinewidth": 0.7, "markersize": 8}
-            panel.errorbar(rows["true_gap"], rows[measure], *errors, **style)
+            style = _style(method, methods)
+            panel.errorbar(rows["true_gap"], rows[measure], *errors, ls="", elinewidth=0.7, ms=8, **style)
         panel.set(xlabel=_LABELS["true_gap"], ylabel=_LABELS[measure])
     return _legend(figure)
 

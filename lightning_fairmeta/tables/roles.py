@@ -6,7 +6,7 @@ from typing import Any
 
 import pandas as pd
 
-from lightning_fairmeta.datasets import BuiltIn
+from lightning_fairmeta.datasets.catalogue import BuiltIn
 from lightning_fairmeta.errors import InputError, check_choice, quoted
 from lightning_fairmeta.tables.dialect import ExpectedColumns
 from lightning_fairmeta.tables.kinds import KINDS, Kind

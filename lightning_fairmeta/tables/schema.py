@@ -3,6 +3,7 @@
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
+from lightning_fairmeta.functional.episodes import count_constraints
 from lightning_fairmeta.functional.label_types import BINARY, LabelType
 from lightning_fairmeta.tables.dialect import ExpectedColumns
 from lightning_fairmeta.tables.encoding import Encoder
@@ -39,6 +40,10 @@ class Schema:
     @property
     def num_groups(self) -> int:
         return len(self.group_keys)
+
+    @property
+    def num_constraints(self) -> int:
+        return count_constraints(self.num_groups)
 
     @property
     def expected_columns(self) -> ExpectedColumns:

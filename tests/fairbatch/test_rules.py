@@ -6,11 +6,9 @@ import torch
 from sklearn.metrics import log_loss
 
 from lightning_fairmeta.errors import FairMetaWarning, InputError
-from lightning_fairmeta.fairbatch.cells import Columns, Layout
-from lightning_fairmeta.fairbatch.drawing import Deck, quotas
-from lightning_fairmeta.fairbatch.rules import AdaptiveRule, BisectionRule, PublishedRule, TurningRule
-from lightning_fairmeta.fairbatch.selection import select_clean
-from lightning_fairmeta.fairbatch.sums import (
+from lightning_fairmeta.fairbatch.cells import CellLayout, Columns
+from lightning_fairmeta.fairbatch.drawing import Deck, quotas, select_clean
+from lightning_fairmeta.fairbatch.measuring import (
     FAVOURED,
     FIELDS,
     GAP_OF,
@@ -21,11 +19,12 @@ from lightning_fairmeta.fairbatch.sums import (
     gaps,
     sum_cells,
 )
+from lightning_fairmeta.fairbatch.rules import AdaptiveRule, BisectionRule, PublishedRule, TurningRule
 
 
 def layout_of(sizes, positive=1):
     sizes = np.array(sizes)
-    return Layout(list(range(len(sizes))), list("abcde"[: sizes.shape[1]]), sizes, positive)
+    return CellLayout(list(range(len(sizes))), list("abcde"[: sizes.shape[1]]), sizes, positive)
 
 
 def sums_of(layout, means):

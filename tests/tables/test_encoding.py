@@ -6,7 +6,7 @@ import pytest
 import torch
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
-from lightning_fairmeta.data import store
+from lightning_fairmeta.data import table as task_table
 from lightning_fairmeta.tables.encoding import Encoder
 from lightning_fairmeta.tables.kinds import detect_kind
 from lightning_fairmeta.tables.labels import Labels
@@ -77,7 +77,7 @@ def test_rows_without_task_label_or_group_are_counted_and_named(column):
 def test_a_table_too_large_to_spread_out_gives_the_same_batches(monkeypatch):
     table = sites((7, 90, 90, 90, 30)).assign(skill=lambda own: own.skill.mask(own.index % 9 == 0))
     spread = list(datamodule(table).train_dataloader())
-    monkeypatch.setattr(store, "_MOST_SPREAD_VALUES", 0)
+    monkeypatch.setattr(task_table, "_MOST_SPREAD_VALUES", 0)
     loader = datamodule(table).train_dataloader()
     assert loader.store.features.categories.shape == (307, 1)
     torch.testing.assert_close(list(loader), spread)

@@ -29,7 +29,8 @@ class FusedBackend:
 
     def __init__(self, network: nn.Module, loop: InnerLoop) -> None:
         assert isinstance(loop.constraint, CellConstraint)
-        self._parameters, self._cells = trainable(network), loop.constraint.cells().contiguous().numpy()
+        self._parameters = trainable(network)
+        self._cells = loop.constraint.cells().expand(2, -1, -1).contiguous().numpy()
         self._layout, self._places = read_layout(network)
         self._kind = next(network.parameters()).detach().numpy().dtype
         self._size, self._largest = int(self._layout.weight_starts[-1]), int(np.diff(self._layout.weight_starts).max())
@@ -78,17 +79,8 @@ class FusedBackend:
         shared = np.zeros(self._size, dtype)
         shared[self._places] = np.concatenate([p.detach().numpy().ravel() for p in self._parameters.values()])
         results, logits = np.zeros((tasks, self._size + constraints + 1), dtype), np.zeros(query.mask.shape, dtype)
-        arguments = (
-            self._layout,
-            self._cells,
-            settings,
-            shared,
-            multipliers.numpy().astype(dtype),
-            support,
-            query,
-            results,
-            logits,
-        )
+        start = shared, multipliers.numpy().astype(dtype)
+        arguments = self._layout, self._cells, settings, *start, support, query, results, logits
 
         work = tasks * rows * self._size * (settings.steps * settings.primal_steps + 1)
         threads = max(1, min(torch.get_num_threads(), tasks, work // _WORK_FOR_A_THREAD))

@@ -6,7 +6,7 @@ by their sizes in the data.
 
 import numpy as np
 
-from lightning_fairmeta.fairbatch.cells import Layout
+from lightning_fairmeta.fairbatch.cells import CellLayout
 
 FIELDS = 6
 ROWS, LOSS, POSITIVE_LOSS, FAVOURED, RIGHT, LIKE_PROBABILITY = range(FIELDS)
@@ -28,7 +28,9 @@ def class_losses(logits: np.ndarray) -> np.ndarray:
     return np.logaddexp.reduce(logits, axis=1, keepdims=True) - logits
 
 
-def sum_cells(logits: np.ndarray, cells: np.ndarray, layout: Layout, decisions: np.ndarray | None = None) -> np.ndarray:
+def sum_cells(
+    logits: np.ndarray, cells: np.ndarray, layout: CellLayout, decisions: np.ndarray | None = None
+) -> np.ndarray:
     """Sum over rows with (rows, 1) or (rows, labels) logits. A row's decision is its likeliest label by default."""
     labels, positive = cells // len(layout.groups), layout.positive or 0
     with np.errstate(invalid="ignore"):
@@ -46,22 +48,22 @@ def cell_means(sums: np.ndarray, field: int) -> np.ndarray:
     return sums[field] / np.where(sums[ROWS] > 0, sums[ROWS], np.nan)
 
 
-def _totals(sums: np.ndarray, field: int, layout: Layout) -> np.ndarray:
+def _totals(sums: np.ndarray, field: int, layout: CellLayout) -> np.ndarray:
     return np.where(layout.sizes > 0, cell_means(sums, field) * layout.sizes, 0).sum(0)
 
 
-def group_means(sums: np.ndarray, field: int, layout: Layout) -> np.ndarray:
+def group_means(sums: np.ndarray, field: int, layout: CellLayout) -> np.ndarray:
     """Give each group's mean, or NaN where one of its cells was not measured."""
     sizes = layout.sizes.sum(0)
     return _totals(sums, field, layout) / np.where(sizes > 0, sizes, np.nan)
 
 
-def overall_mean(sums: np.ndarray, field: int, layout: Layout) -> float:
+def overall_mean(sums: np.ndarray, field: int, layout: CellLayout) -> float:
     """Give the mean over all the data."""
     return float(_totals(sums, field, layout).sum() / layout.sizes.sum())
 
 
-def is_constant(sums: np.ndarray, layout: Layout) -> bool:
+def is_constant(sums: np.ndarray, layout: CellLayout) -> bool:
     """Say whether every measured row got the same decision, which closes the gaps and is of no use."""
     if layout.positive is not None:
         return not sums[FAVOURED].any() or np.array_equal(sums[FAVOURED], sums[ROWS])
@@ -69,7 +71,7 @@ def is_constant(sums: np.ndarray, layout: Layout) -> bool:
     return bool(np.count_nonzero(right) == 1 and right.sum() == rows[right.argmax()])
 
 
-def gaps(sums: np.ndarray, layout: Layout) -> dict[str, float]:
+def gaps(sums: np.ndarray, layout: CellLayout) -> dict[str, float]:
     """Give every gap that has a meaning: the largest minus the smallest of the groups' means.
 
     A gap is NaN where it has fewer than two groups, or where one that it should compare was not measured.

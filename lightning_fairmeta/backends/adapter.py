@@ -1,7 +1,7 @@
-"""Which backend runs a network."""
+"""The part of a method that adapts a network to tasks by gradient steps, on the backend that suits it."""
 
 from collections.abc import Callable
-from typing import Literal, Protocol, get_args
+from typing import Any, Literal, Protocol, get_args
 
 import torch
 from torch import Tensor, nn
@@ -9,13 +9,13 @@ from torch import Tensor, nn
 from lightning_fairmeta.backends.fused import layout
 from lightning_fairmeta.backends.general import GeneralBackend
 from lightning_fairmeta.backends.graph import GraphBackend
-from lightning_fairmeta.errors import InputError
+from lightning_fairmeta.errors import InputError, check_choice
 from lightning_fairmeta.functional.constraints import CellConstraint
-from lightning_fairmeta.functional.episodes import Episodes, Rows
+from lightning_fairmeta.functional.episodes import Episodes, Rows, map_rows
+from lightning_fairmeta.functional.networks import Weights, trainable
 from lightning_fairmeta.functional.primal_dual import Adapted, InnerLoop, MetaGradient
 
 BackendName = Literal["auto", "general", "fused", "cuda_graph"]
-BACKENDS = get_args(BackendName)
 
 
 class Backend(Protocol):
@@ -62,3 +62,33 @@ def choose_backend(
         advice += " try backend='cuda_graph'; or" * (device.type == "cuda")
         tell(f"The slower general backend runs, because {obstacle}. {advice} choose backend='general'.")
     return GeneralBackend(network, loop)
+
+
+class Adapter:
+    """Runs inner loops on the backend that the user named. ``backend`` is the one that trains."""
+
+    def __init__(self, name: BackendName) -> None:
+        check_choice("backend", name, get_args(BackendName))
+        self._name: BackendName = name
+
+    def start_training(self, network: nn.Module, loop: InnerLoop, tell: Callable[[str], None]) -> bool:
+        """Choose the backend that trains, and say whether it is a fast one."""
+        if self._name == "cuda_graph" and (device := next(network.parameters()).device).type != "cuda":
+            raise InputError(f"backend='cuda_graph' needs a CUDA device, but the model is on {device}. Use 'auto'.")
+        self.backend = choose_backend(self._name, network, loop, tell)
+        return type(self.backend) is not GeneralBackend
+
+    def adapt(self, network: nn.Module, loop: InnerLoop, support: Rows, multipliers: Tensor) -> Weights:
+        """Give each task's weights. A task whose support can teach nothing keeps the network's."""
+        backend = choose_backend(self._name, network, loop)
+        usable, shared = loop.label_type.can_learn_from(support.targets, support.mask), trainable(network)
+        weights = {name: weight.detach().repeat(len(usable), *[1] * weight.ndim) for name, weight in shared.items()}
+        if usable.any():
+            adapted = backend.adapt(map_rows(support, lambda part: part[usable]), multipliers)
+            for name, weight in adapted.weights.items():
+                weights[name][usable] = weight
+        return weights
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A backend holds threads and its network's own tensors. A copy chooses one when it trains.
+        return {"_name": self._name}
