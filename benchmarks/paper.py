@@ -1,4 +1,4 @@
-"""The tables of docs/paper-results.md, from benchmarks/results/table-2.csv.
+"""The summary table and the plot of docs/paper-results.md, from benchmarks/results/table-2.csv.
 
     python -m benchmarks.paper [--collect DIR --hardware TEXT]
 
@@ -6,17 +6,26 @@
 """
 
 import argparse
+import hashlib
 from pathlib import Path
 
 import pandas as pd
+from matplotlib.figure import Figure
 
 ROOT = Path(__file__).parents[1]
-PAGE = ROOT / "docs" / "paper-results.md"
+PAGE, PLOT = ROOT / "docs" / "paper-results.md", ROOT / "docs" / "paper-results.png"
 RESULTS, PUBLISHED = (ROOT / "benchmarks" / "results" / name for name in ("table-2.csv", "table-2-published.csv"))
 DATA_SETS = ("adult", "communities", "bank")
 COMMAND = "fairmeta compare --config configs/compare/table-2.yaml --data.table DATA --out build/paper/DATA"
 MARK = "<!-- python -m benchmarks.paper writes all below this line. -->\n"
-COLUMNS = {"Accuracy": "accuracy", "DBC": "dbc", "Disc": "disc", "Cons": "cons"}
+SUMMARISED = ("MAML", "PDFM", "DecisionPDFM", "pooled_fairlearn")
+COLUMNS = {
+    "accuracy": "Accuracy",
+    "balanced_accuracy": "Balanced accuracy",
+    "dbc": "DBC",
+    "disc": "Disc",
+    "true_gap": "True gap",
+}
 
 
 def collect(folder: Path, hardware: str) -> None:
@@ -27,30 +36,62 @@ def collect(folder: Path, hardware: str) -> None:
     RESULTS.write_text(f"# Command: {COMMAND}\n# Hardware: {hardware}\n{table}", encoding="utf-8")
 
 
-def shown(figure: float) -> str:
-    return f"{figure:.3f}".removeprefix("0")
+def read_results() -> pd.DataFrame:
+    """Give our figures, with the paper's beside them in columns that end in ``_paper``."""
+    ours, theirs = pd.read_csv(RESULTS, skiprows=2), pd.read_csv(PUBLISHED, skiprows=1)
+    return ours.merge(theirs, "left", ["data", "method", "shots"], suffixes=("", "_paper"))
+
+
+def checksum() -> str:
+    """Identify the figures. The plot stores this, so that a test can tell when it is out of date."""
+    text = "".join(path.read_text(encoding="utf-8") for path in (RESULTS, PUBLISHED))
+    return hashlib.sha256(text.encode()).hexdigest()
+
+
+def shown(means: pd.Series, key: str) -> str:
+    published = means.get(f"{key}_paper")
+    return f"{means[key]:.3f}" + ("" if pd.isna(published) else f" ({published:.3f})")
 
 
 def line(*cells: object) -> str:
     return "| " + " | ".join(map(str, cells)) + " |"
 
 
-def tables() -> str:
+def summary() -> str:
     """Give the generated part of the page."""
-    command, hardware = (own.split(": ", 1)[1] for own in RESULTS.read_text(encoding="utf-8").splitlines()[:2])
-    ours, theirs = pd.read_csv(RESULTS, skiprows=2), pd.read_csv(PUBLISHED, skiprows=1)
-    both = ours.merge(theirs, "left", ["data", "method", "shots"], suffixes=("", "_paper"))
-    lines = ["", f"Measured on {hardware}, for each data set with:", "", "```sh", command, "```"]
-    for name, rows in both.groupby("data", sort=False):
-        heads = ["Shots", "Method", *COLUMNS, "Balanced", "True gap", "Constant"]
-        lines += ["", f"## `{name}`", "", line(*heads), line(*["---"] * len(heads))]
-        for row in rows.sort_values("shots", kind="stable").to_dict("records"):
-            paper = {key: "" if pd.isna(own := row[f"{key}_paper"]) else f" [{shown(own)}]" for key in COLUMNS.values()}
-            gap = f"{shown(row['true_gap'])} ({shown(row['true_gap_low'])} to {shown(row['true_gap_high'])})"
-            beside = (shown(row[key]) + paper[key] for key in COLUMNS.values())
-            balanced, constant = shown(row["balanced_accuracy"]), shown(row["constant"])
-            lines.append(line(row["shots"], f"`{row['method']}`", *beside, balanced, gap, constant))
-    return "\n".join(lines) + "\n"
+    command, hardware = (text.split(": ", 1)[1] for text in RESULTS.read_text(encoding="utf-8").splitlines()[:2])
+    means = read_results().groupby(["data", "method"]).mean(numeric_only=True)
+    heads = ["Data", "Method", *COLUMNS.values()]
+    lines = ["", line(*heads), line(*["---"] * len(heads))]
+    for name in DATA_SETS:
+        for method in SUMMARISED:
+            lines.append(line(f"`{name}`", f"`{method}`", *(shown(means.loc[name, method], key) for key in COLUMNS)))
+    lines += ["", f"The figures were measured on {hardware}, by running this for each data set:"]
+    return "\n".join([*lines, "", "```sh", command, "```", ""])
+
+
+def plot() -> Figure:
+    """Draw a panel for each data set and measure, with a line for each method and a mark for each number of shots."""
+    results = read_results()
+    places = {method: place for place, method in enumerate(results["method"].unique())}
+    figure = Figure(figsize=(11, 10), layout="constrained")
+    grid = figure.subplots(len(DATA_SETS), len(COLUMNS), sharey=True)
+    for name, panels in zip(DATA_SETS, grid, strict=True):
+        rows = results[results["data"] == name]
+        heights = rows["method"].map(places)
+        for (key, title), panel in zip(COLUMNS.items(), panels, strict=True):
+            panel.scatter(rows[key], heights, s=24, color="#0072b2", alpha=0.6, linewidths=0, label="This package")
+            if f"{key}_paper" in rows:
+                panel.scatter(rows[f"{key}_paper"], heights, s=20, color="#d55e00", marker="x", label="The paper")
+            panel.set_title(title, fontsize=11)
+            panel.locator_params(axis="x", nbins=4)
+            panel.grid(color="0.9")
+            panel.set_axisbelow(True)
+        panels[0].set_ylabel(name, fontsize=13, fontweight="bold")
+    grid[0, 0].set_yticks(list(places.values()), list(places))
+    grid[0, 0].invert_yaxis()
+    figure.legend(*grid[0, 0].get_legend_handles_labels(), loc="outside upper center", ncols=2, frameon=False)
+    return figure
 
 
 def main() -> None:
@@ -60,7 +101,8 @@ def main() -> None:
     options = parser.parse_args()
     if options.collect:
         collect(options.collect, options.hardware or parser.error("--collect needs --hardware"))
-    PAGE.write_text(PAGE.read_text(encoding="utf-8").partition(MARK)[0] + MARK + tables(), encoding="utf-8")
+    PAGE.write_text(PAGE.read_text(encoding="utf-8").partition(MARK)[0] + MARK + summary(), encoding="utf-8")
+    plot().savefig(PLOT, dpi=100, metadata={"Source": checksum()})
 
 
 if __name__ == "__main__":
