@@ -1,0 +1,43 @@
+"""Write the simulated tables that the manual's examples read, into the current folder.
+
+python docs/make_sites.py
+"""
+
+import numpy as np
+import pandas as pd
+
+
+def simulate(site: str, rows: int, imbalance: float, rng: np.random.Generator) -> pd.DataFrame:
+    """Give one site's rows. The outcome depends on ``hours``, in which men are ahead by ``imbalance`` deviations."""
+    male = rng.random(rows) < 0.5
+    skill, hours = rng.normal(size=rows), rng.normal(size=rows) + imbalance * (male - 0.5)
+    favourable = 2 * skill + 0.6 * hours + rng.normal(size=rows) > 0
+    return pd.DataFrame(
+        {
+            "site": site,
+            "skill": (50 + 10 * skill).round(1),
+            "hours": (35 + 4 * hours).round(1),
+            "shift": rng.choice(["day", "evening", "night"], rows),
+            "sex": np.where(male, "male", "female"),
+            "outcome": np.where(favourable, "yes", "no"),
+        }
+    )
+
+
+def main() -> None:
+    rng = np.random.default_rng(0)
+    sites = [simulate(f"site-{number}", 300, rng.uniform(0.5, 2), rng) for number in range(1, 9)]
+    new = simulate("site-41", 3025, 1.8, rng)
+    tables = {
+        "sites.csv": pd.concat(sites),
+        "labelled.csv": new[:20],
+        "unlabelled.csv": new[20:1020].drop(columns="outcome"),
+        "held-out.csv": new[1020:3020],
+        "new.csv": new[3020:].drop(columns=["sex", "outcome"]),
+    }
+    for name, table in tables.items():
+        table.to_csv(name, index=False)
+
+
+if __name__ == "__main__":
+    main()
