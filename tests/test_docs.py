@@ -1,74 +1,148 @@
-"""The manual's examples run, each page from top to bottom, and its links lead somewhere."""
+"""The manual's examples print what their page shows, its tables match the stored results, and its links work.
 
+A page's examples run from top to bottom. The ``text`` block directly under an example is its expected output.
+"""
+
+import io
 import re
+import runpy
 import shlex
+from functools import partial
 from pathlib import Path
 
 import pytest
+import torch
 
 import lightning_fairmeta
 from benchmarks import paper
 from lightning_fairmeta.cli import main
-from tests.helpers import sites
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
-SHORTER = {
-    "fit": "--trainer.max_steps 2 --trainer.accelerator cpu",
-    "compare": "--steps 2 --folds_run 1 --workers 1 --data.draws 1",
-}
+DOCS = ROOT / "docs"
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(DOCS.glob("*.md"))]
+EXAMPLE = re.compile(r"^```(python|sh)\n(.*?)^```\n(?:\n```text\n(.*?)^```$)?", re.DOTALL | re.MULTILINE)
+# A decimal, or an estimated count such as "about 3,930".
+FIGURE = re.compile(r"(-?\d+\.\d+|(?<=about )\d[\d,]*)")
+# Another CPU rounds differently, which can change the decisions of a few rows that lie at the threshold.
+TOLERANCE, ESTIMATE_TOLERANCE = 0.01, 0.2
+# For commands whose page shows no output.
+SHORTER = {"fit": "--trainer.max_steps 2 --trainer.limit_val_batches 0 --trainer.accelerator cpu --data.draws 1"}
+
+
+def read(page):
+    return page.read_text(encoding="utf-8")
+
+
+def commands(code):
+    lines = re.findall("^fairmeta .*", code.replace("\\\n", ""), re.MULTILINE)
+    return [shlex.split(line, comments=True)[1:] for line in lines]
 
 
 def examples(page):
-    """Give the page's Python blocks and its fairmeta commands, in order."""
-    blocks = re.findall(r"```(python|sh)\n(.*?)```", page.read_text(encoding="utf-8").replace("\\\n", ""), re.DOTALL)
-    found = [[code] if kind == "python" else re.findall("^fairmeta .*", code, re.MULTILINE) for kind, code in blocks]
-    return [example for block in found for example in block]
+    """Give the page's Python blocks and its blocks of fairmeta commands, each with the output shown under it."""
+    return [
+        (kind, code, shown) for kind, code, shown in EXAMPLE.findall(read(page)) if kind == "python" or commands(code)
+    ]
 
 
-def run_command(command):
-    if "configs/" in command:
+def run_python(code, names):
+    """Give what the code's own calls of print write, without Lightning's progress bars."""
+    printed = io.StringIO()
+    names["print"] = partial(print, file=printed)
+    exec(compile(code, "example", "exec"), names)
+    return printed.getvalue()
+
+
+def run_command(arguments, capsys, shorten):
+    capsys.readouterr()
+    if any(argument.startswith("configs/") for argument in arguments):
         # These take several GPUs, or an hour. Their options are checked.
         with pytest.raises(SystemExit, match="0"):
-            main([*shlex.split(command.replace("configs/", f"{ROOT}/configs/"), comments=True)[1:], "--print_config"])
+            main([*(argument.replace("configs/", f"{ROOT}/configs/") for argument in arguments), "--print_config"])
     else:
-        arguments = shlex.split(command, comments=True)[1:]
-        main([*arguments, *SHORTER.get(arguments[0], "").split()])
+        main([*arguments, *(SHORTER.get(arguments[0], "").split() if shorten else [])])
+    printed = capsys.readouterr().out
+    assert printed
+    return printed
+
+
+def close(printed, shown):
+    one, other = (float(figure.replace(",", "")) for figure in (printed, shown))
+    return one == (
+        pytest.approx(other, abs=TOLERANCE) if "." in shown else pytest.approx(other, rel=ESTIMATE_TOLERANCE)
+    )
+
+
+def agree(printed, shown):
+    """Words and counts must be equal, and figures close. Spacing does not count."""
+    ours, theirs = (FIGURE.split(" ".join(text.split())) for text in (printed, shown))
+    return ours[::2] == theirs[::2] and all(map(close, ours[1::2], theirs[1::2]))
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.stem)
-def test_a_pages_examples_run(page, capsys):
-    sites().to_csv("sites.csv", index=False)
-    new = sites((400,), seed=1).assign(site="new")
-    parts = {"labelled": new[:20], "unlabelled": new[20:200].drop(columns="outcome"), "held-out": new[200:]}
-    for name, rows in (parts | {"new": new[["skill", "proxy", "colour"]]}).items():
-        rows.to_csv(f"{name}.csv", index=False)
+def test_a_pages_examples_print_what_it_shows(page, capsys):
+    runpy.run_path(str(DOCS / "make_sites.py"), run_name="__main__")
+    # Not the pages' seed, so that a page which forgets to set it fails here as it would for a reader.
+    torch.manual_seed(1234)
     names = {"__name__": __name__}
-    for example in examples(page):
-        if example.startswith("fairmeta "):
-            capsys.readouterr()
-            run_command(example)
-            assert capsys.readouterr().out
+    for kind, code, shown in examples(page):
+        if kind == "python":
+            assert shown.strip(), f"This example needs a text block with its output:\n{code}"
+            printed = run_python(code, names)
         else:
-            exec(compile(example, page.name, "exec"), names)
-    made = [getattr(value, "__module__", "") for name, value in names.items() if not name.startswith("__")]
-    assert not made or any(module.startswith("lightning_fairmeta") for module in made)
+            printed = "".join(run_command(arguments, capsys, shorten=not shown) for arguments in commands(code))
+        assert not shown or agree(printed, shown), f"{code}\nprints\n\n{printed}\nbut {page.name} shows\n\n{shown}"
 
 
-def test_the_api_page_names_all_that_is_public():
-    page = (ROOT / "docs" / "api.md").read_text(encoding="utf-8")
-    assert [name for name in lightning_fairmeta.__all__ if not re.search(f"`{name}[`(]", page)] == []
+@pytest.mark.parametrize(
+    ("old", "new", "passes"),
+    [
+        ("0.031", " 0.034", True),
+        ("3,900", "4,100", True),
+        ("met", "not met", False),
+        ("2,000", "2,001", False),
+        ("0.031", "0.051", False),
+        ("0.031", "-0.031", False),
+        ("0.031", "nan", False),
+        ("0.031", "0.031 0.031", False),
+        ("3,900", "7,800", False),
+    ],
+)
+def test_only_a_small_numeric_difference_passes(old, new, passes):
+    shown = "met: on 2,000 rows the gap is 0.031, and about 3,900 rows would settle it."
+    assert agree(shown.replace(old, new), shown) is passes
 
 
-def test_the_papers_tables_are_those_of_the_results_file():
-    assert paper.PAGE.read_text(encoding="utf-8").partition(paper.MARK)[2] == paper.tables()
+def test_the_api_pages_name_all_that_is_public(capsys):
+    overview, public = read(DOCS / "api.md"), lightning_fairmeta.__all__
+    with pytest.raises(SystemExit, match="0"):
+        main(["--help"])
+    subcommands = re.findall(r"^    (\w+)", capsys.readouterr().out, re.MULTILINE)
+    assert "predict" in subcommands
+    names = [*public, *(f"fairmeta {name}" for name in subcommands)]
+    assert [name for name in names if not re.search(f"`{name}[`(]", overview)] == []
+    assert sorted(re.findall(r"::: lightning_fairmeta\.(.*)", read(DOCS / "reference.md"))) == sorted(public)
+
+
+def test_the_papers_table_and_plot_are_those_of_the_results_file():
+    assert read(paper.PAGE).partition(paper.MARK)[2] == paper.summary()
+    assert paper.checksum().encode() in paper.PLOT.read_bytes()
+
+
+def test_each_row_of_fairbatchs_tables_is_a_run_of_the_results_file():
+    def figures(lines):
+        return {tuple(FIGURE.findall(line)) for line in lines} - {()}
+
+    shown = figures(re.findall(r"^\|.*", read(DOCS / "fairbatch-results.md"), re.MULTILINE))
+    assert shown
+    assert shown <= figures(read(ROOT / "benchmarks" / "results" / "fairbatch.csv").splitlines())
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 def test_links_lead_to_a_file_and_a_heading(page):
-    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", read(page)):
         target = page.parent / path if path else page
         assert target.exists(), path
         if anchor:
-            headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
+            headings = re.findall(r"^#+ (.*)", read(target), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
