@@ -7,6 +7,7 @@ use_directory_urls: false
 hooks: [docs/hooks.py]
 watch: [README.md, CONTRIBUTING.md, lightning_fairmeta]
 
+# Do not build with --quiet: it hides the warnings, and a broken link then passes.
 strict: true
 validation:
   omitted_files: warn
@@ -26,6 +27,7 @@ theme:
     - media: "(prefers-color-scheme: dark)"
       scheme: slate
       toggle: {icon: material/weather-sunny, name: Switch to light mode}
+extra_css: [docs/site.css]
 
 markdown_extensions:
   - admonition

@@ -18,9 +18,9 @@ def linked_files(page: Path) -> set[Path]:
 
 
 def on_files(files: Files, config: MkDocsConfig) -> Files:
-    """Keep the theme's files, and add the pages and all that they link to under their paths in the repository."""
+    """Keep the theme's files, and add the pages, their style and what they link to, under the repository's paths."""
     pages = {ROOT / "README.md", ROOT / "CONTRIBUTING.md", *DOCS.glob("*.md")}
-    paths = sorted(pages.union(*map(linked_files, pages)))
+    paths = sorted(pages.union(DOCS.glob("*.css"), *map(linked_files, pages)))
     theme = [file for file in files if Path(file.src_dir or ROOT).resolve() != DOCS]
     content = [
         File(str(path.relative_to(ROOT)), str(ROOT), config.site_dir, use_directory_urls=False) for path in paths
