@@ -171,8 +171,8 @@ class EqualizedOddsGap(_DecisionGap):
     """The larger of the gaps between the groups in true and in false positive rates.
 
     Examples:
-        >>> metric = EqualizedOddsGap(preds_are="decisions")
-        >>> metric(preds=torch.tensor([1, 0, 1, 1]), target=torch.tensor([1, 0, 1, 0]), groups=torch.tensor([0, 0, 1, 1]))
+        >>> metric, groups = EqualizedOddsGap(preds_are="decisions"), torch.tensor([0, 0, 1, 1])
+        >>> metric(preds=torch.tensor([1, 0, 1, 1]), target=torch.tensor([1, 0, 1, 0]), groups=groups)
         tensor(1.)
     """
 

@@ -20,8 +20,8 @@ RIVALS = ["constant", "pooled_logistic", "pooled_fairlearn", "site_fairlearn"]
 QUICK = {"folds": 2, "steps": 30, "workers": 1}
 
 
-def data(table=TABLE):
-    return datamodule(table, draws=1)
+def data(table=TABLE, **options):
+    return datamodule(table, draws=1, **options)
 
 
 @pytest.fixture(scope="module")
@@ -78,7 +78,7 @@ def test_the_report_needs_no_other_file_and_names_stay_text(compared):
 
 
 def test_an_interrupted_comparison_goes_on_from_its_finished_runs(monkeypatch):
-    expected, execute, started = compare(data(), "MaskedMAML", **QUICK), runner.execute, []
+    expected, execute, started = compare(data(shots=1), "MaskedMAML", **QUICK), runner.execute, []
 
     def interrupted_at_the_fourth(run, *arguments):
         started.append(run)
@@ -88,16 +88,16 @@ def test_an_interrupted_comparison_goes_on_from_its_finished_runs(monkeypatch):
 
     monkeypatch.setattr(runner, "execute", interrupted_at_the_fourth)
     with pytest.raises(KeyboardInterrupt):
-        compare(data(), "MaskedMAML", out="out", **QUICK)
-    pd.testing.assert_frame_equal(compare(data(), "MaskedMAML", out="out", **QUICK), expected)
+        compare(data(shots=1), "MaskedMAML", out="out", **QUICK)
+    pd.testing.assert_frame_equal(compare(data(shots=1), "MaskedMAML", out="out", **QUICK), expected)
     assert len(started) == 10 + 1
-    compare(data(TABLE.assign(skill=-TABLE.skill)), [], out="out", **QUICK)
+    compare(data(TABLE.assign(skill=-TABLE.skill), shots=1), [], out="out", **QUICK)
     assert len(started) == 11 + 8, "another table reuses nothing"
 
 
 def test_a_failed_run_is_reported_and_ends_no_other():
-    with pytest.warns(UserWarning, match=r"FairMAML \(5 shots, seed 0, fold 0, weight 1e\+30\) failed: DivergedError"):
-        results = compare(data(), "FairMAML", grid=[1e30], out="out", **QUICK).set_index("method")
+    with pytest.warns(UserWarning, match=r"FairMAML \(1 shots, seed 0, fold 0, weight 1e\+30\) failed: DivergedError"):
+        results = compare(data(shots=1), "FairMAML", grid=[1e30], out="out", **QUICK).set_index("method")
     assert results["failed"].to_dict() == {"FairMAML": 2} | dict.fromkeys(RIVALS, 0)
     assert "2 of 2 runs failed" in Path("out/report.html").read_text(encoding="utf-8")
 

@@ -127,7 +127,7 @@ def test_predictions_stay_whole(fault):
 def test_a_comparison_goes_on_from_its_finished_runs(fault):
     def run():
         torch.manual_seed(0)
-        return compare(datamodule(draws=1), "MaskedMAML", folds_run=1, steps=2, workers=1, out="out")
+        return compare(datamodule(draws=1, shots=1), "MaskedMAML", folds_run=1, steps=2, workers=1, out="out")
 
     expected, page = run(), Path("out/report.html").read_bytes()
     min(Path("out/runs").iterdir()).unlink()

@@ -33,8 +33,8 @@ class Episodes(NamedTuple):
     """A batch of tasks: each adapts on its ``support`` rows and is judged on its ``query`` rows.
 
     Examples:
-        >>> labels = torch.tensor([[0, 1, 1]])
-        >>> rows = Rows(torch.randn(1, 3, 5), labels.float(), groups=1 - labels, mask=torch.ones(1, 3, dtype=torch.bool))
+        >>> codes = torch.tensor([[0, 1, 1]])
+        >>> rows = Rows(torch.randn(1, 3, 5), targets=torch.tensor([[1.0, 0, 1]]), groups=codes, mask=codes >= 0)
         >>> Episodes(support=rows, query=rows).to("cpu").query.features.shape
         torch.Size([1, 3, 5])
     """
