@@ -4,7 +4,7 @@ PIP := $(BIN)/pip install --quiet --no-compile --constraint constraints.txt
 # Without cached bytecode, every process that a test starts would compile torch anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test docs lint check
+.PHONY: install demo test test-slow docs lint check
 
 install: .venv/.installed
 
@@ -22,7 +22,10 @@ demo: install
 	$(BIN)/python examples/demo.py
 
 test: install .venv/.learn2learn
-	$(BIN)/pytest --numprocesses 2 --dist worksteal
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m "not slow"
+
+test-slow: install
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m slow
 
 # Without --strict, or with --quiet, a broken link would not fail the build.
 docs: install
@@ -34,5 +37,5 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-check: lint docs test
+check: lint docs test test-slow
 	.ci/installed --all

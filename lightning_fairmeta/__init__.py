@@ -32,7 +32,7 @@ if TYPE_CHECKING:
     from lightning_fairmeta.metrics import EqualOpportunityGap as EqualOpportunityGap
     from lightning_fairmeta.reporting.callback import FairnessReport as FairnessReport
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _MODULES = {
     "comparison.runner": ["compare"],

@@ -15,7 +15,7 @@ _ABANDONED_SECONDS = 3600
 
 @contextmanager
 def atomic_write(path: Path) -> Iterator[BinaryIO]:
-    """Write beside ``path``, and take its place only once all is on the disk."""
+    """Write to a temporary file, and rename it to ``path`` once all is on the disk."""
     path.parent.mkdir(parents=True, exist_ok=True)
     _remove_abandoned(path)
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
@@ -35,9 +35,14 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
         partial.unlink(missing_ok=True)
 
 
+def pending_writes(path: Path) -> list[Path]:
+    """Give the temporary files of writers that have not yet replaced ``path``."""
+    return list(path.parent.glob(f".{glob.escape(path.name)}.{'[0-9a-f]' * 8}.partial"))
+
+
 def _remove_abandoned(path: Path) -> None:
     """Remove what killed writers of this file left. A younger part may belong to one that is still at work."""
-    for partial in path.parent.glob(f".{glob.escape(path.name)}.{'[0-9a-f]' * 8}.partial"):
+    for partial in pending_writes(path):
         with suppress(OSError):
             if time.time() - partial.stat().st_mtime > _ABANDONED_SECONDS:
                 partial.unlink()

@@ -68,3 +68,22 @@ def check_amounts(**arguments: Any) -> None:
     for name, value in arguments.items():
         if isinstance(value, bool) or not isinstance(value, Real) or not 0 <= float(value) < math.inf:
             raise InputError(f"{name} must be a finite number of at least 0, but is {value!r}.")
+
+
+def check_flags(**arguments: Any) -> None:
+    """Refuse arguments that are not True or False, such as the text "no"."""
+    for name, value in arguments.items():
+        if value not in (True, False):
+            raise InputError(f"{name} must be True or False, but is {value!r}.")
+
+
+def check_aligned(**columns: Any) -> None:
+    """Warn where pandas objects, which are paired by position, have indexes that would pair them otherwise."""
+    indexes = {name: given.index for name, given in columns.items() if hasattr(getattr(given, "index", None), "equals")}
+    first = next(iter(indexes), "")
+    if others := [name for name, index in indexes.items() if not index.equals(indexes[first])]:
+        warn(
+            f"The pandas index of {' and '.join(others)} disagrees with that of {first}. Rows are paired by position, "
+            "so if one was sorted or shuffled, each row gets another's values and the gap looks closed. Align them, as "
+            f"with .loc[{first}.index], or pass .to_numpy() if their order is right."
+        )

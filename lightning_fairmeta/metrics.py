@@ -4,7 +4,7 @@ No result depends on how the rows were split into batches or among processes. A 
 ``num_groups`` groups is NaN, never 0.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 import torch
@@ -12,17 +12,23 @@ from torch import Tensor
 from torchmetrics import Metric
 from torchmetrics.utilities.data import dim_zero_cat
 
-from lightning_fairmeta.errors import InputError, check_choice, check_counts, quoted
+from lightning_fairmeta.errors import InputError, check_aligned, check_choice, check_counts, quoted, warn
 from lightning_fairmeta.functional import measures
 from lightning_fairmeta.functional.label_types import BINARY
 from lightning_fairmeta.functional.neighbours import consistency, find_neighbours
 
 PredsAre = Literal["logits", "probabilities", "decisions"]
 _THRESHOLDS = {"logits": 0.0, "probabilities": 0.5, "decisions": 0.5}
+_ROWS_BEYOND_CHANCE = 20
+
+
+def _tensor(values: Any) -> Tensor:
+    # torch would look a pandas row up by its label.
+    return torch.as_tensor(values.to_numpy(copy=True) if hasattr(values, "to_numpy") else values).detach()
 
 
 def _column(name: str, values: Tensor, rows: int | None = None) -> Tensor:
-    values = torch.as_tensor(values).detach()
+    values = _tensor(values)
     if values.ndim > 2 or (values.ndim == 2 and values.shape[1] != 1):
         raise InputError(f"{name} has shape {tuple(values.shape)}. Give one value a row: (rows,) or (rows, 1).")
     if rows is not None and values.numel() != rows:
@@ -43,6 +49,8 @@ class _FairnessMetric(Metric):
     higher_is_better: bool | None = False
     full_state_update: bool | None = False
     plot_lower_bound: float | None = 0.0
+    _warned: frozenset[str] = frozenset()
+    _ranges_seen: frozenset[str] = frozenset()
 
     def __init__(self, preds_are: PredsAre, **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -51,6 +59,34 @@ class _FairnessMetric(Metric):
         # A MetricCollection merges metrics whose states agree after one batch. This keeps apart those that
         # read their input differently and agree by chance.
         self.add_state("reading", torch.tensor(list(_THRESHOLDS).index(preds_are)), dist_reduce_fx="max")
+        # Under true half precision, Lightning builds a module with that as the default dtype.
+        self.set_dtype(torch.promote_types(self.dtype, torch.float32))
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Any:
+        """Follow the module to a device, but not to a lower precision, in which sums stop growing."""
+
+        def keeping_precision(tensor: Tensor) -> Tensor:
+            moved = fn(tensor)
+            return tensor.to(moved.device) if moved.element_size() < tensor.element_size() else moved
+
+        return super()._apply(keeping_precision, *args, **kwargs)
+
+    def _warn_once(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned |= {message}
+            warn(message)
+
+    def _inputs(self, name: str, others: tuple[Any, ...], given: Any, target: Any) -> tuple[Any, Any]:
+        """Find the input called ``name`` and the optional target, each given by position or by name."""
+        if len(others) + (given is not None) + (target is not None) > 2 or (given is None and not others):
+            raise TypeError(f"{type(self).__name__} takes (preds, {name}=...), with or without a target between them.")
+        if given is None and target is None and len(others) == 1:
+            self._warn_once(
+                f"{type(self).__name__} takes its second positional argument as the {name}. In a MetricCollection that "
+                f"is usually the target, which gives a wrong result. Pass {name}= by its name."
+            )
+        found = [*others, given] if given is not None else list(others)
+        return found[-1], found[0] if len(found) == 2 else target
 
     def _scores(self, preds: Tensor) -> Tensor:
         scores = _column("preds", preds)
@@ -63,6 +99,18 @@ class _FairnessMetric(Metric):
                 f"preds holds {quoted(scores[~allowed][:3])}, which cannot be {self.preds_are}. "
                 "Check the model's output, or set preds_are to what it gives."
             )
+        if self.preds_are == "logits" and "outside" not in self._ranges_seen:
+            ranges = {
+                "outside": (scores < 0) | (scores > 1),
+                "low": (scores > 0) & (scores <= 0.5),
+                "high": scores > 0.5,
+            }
+            self._ranges_seen |= {name for name, inside in ranges.items() if inside.any()}
+            if self._ranges_seen == {"low", "high"}:
+                self._warn_once(
+                    "The logits look like probabilities: all lie from 0 to 1, so every row counts as selected and no "
+                    "gap can show. If they are probabilities, give the metric preds_are='probabilities'."
+                )
         return scores
 
     def _decisions(self, preds: Tensor) -> Tensor:
@@ -86,6 +134,19 @@ class _GroupMetric(_FairnessMetric):
     def _groups(self, groups: Tensor, rows: int) -> Tensor:
         return _codes("groups", groups, rows, self.num_groups, "Recode the groups or raise num_groups.")
 
+    def _groups_beside(self, preds: Any, others: tuple[Any, ...], groups: Any, target: Any) -> Tensor:
+        """Find the groups of a metric that needs no target, but takes one so that it can share a call."""
+        groups, target = self._inputs("groups", others, groups, target)
+        check_aligned(preds=preds, groups=groups)
+        codes = self._groups(groups, len(_column("preds", preds)))
+        if (
+            target is not None
+            and len(codes) >= _ROWS_BEYOND_CHANCE
+            and codes.equal(_tensor(target).flatten().to(codes))
+        ):
+            self._warn_once("groups equals target. Check that the labels were not passed as the groups.")
+        return codes
+
     def _result(self, value: Tensor, sizes: Tensor) -> Tensor:
         return torch.where((sizes > 0).all(), value, torch.nan).to(self.dtype)
 
@@ -107,10 +168,9 @@ class DecisionBoundaryCovariance(_GroupMetric):
     def _add_sums(self) -> None:
         self.add_state("sums", torch.zeros(self.num_groups, 2, dtype=torch.float64), dist_reduce_fx="sum")
 
-    def update(self, preds: Tensor, groups: Tensor) -> None:
-        """Add rows: ``preds`` and the group codes, each (rows,) or (rows, 1)."""
-        scores = self._scores(preds).double()
-        codes = self._groups(groups, len(scores))
+    def update(self, preds: Tensor, *others: Tensor, groups: Tensor | None = None, target: Any = None) -> None:
+        """Add rows as ``(preds, groups=...)`` or ``(preds, target, groups)``, each (rows,) or (rows, 1)."""
+        scores, codes = self._scores(preds).double(), self._groups_beside(preds, others, groups, target)
         self.sums += measures.group_sums(scores, codes, torch.ones_like(codes, dtype=torch.bool), self.num_groups)
 
     def compute(self) -> Tensor:
@@ -124,6 +184,7 @@ class _DecisionGap(_GroupMetric):
 
     def update(self, preds: Tensor, target: Tensor, groups: Tensor) -> None:
         """Add rows: ``preds``, the labels as 0 and 1, and the group codes, each (rows,) or (rows, 1)."""
+        check_aligned(preds=preds, target=target, groups=groups)
         decisions = self._decisions(preds)
         labels = _codes("target", target, len(decisions), 2, "Give 1 for the favourable label, else 0.")
         codes = self._groups(groups, len(decisions))
@@ -144,9 +205,10 @@ class Discrimination(_DecisionGap):
         # Its counts ignore the label, so a MetricCollection must not share them with the gaps that need it.
         self.add_state("ignores_labels", torch.tensor(1), dist_reduce_fx="max")
 
-    def update(self, preds: Tensor, groups: Tensor) -> None:  # type: ignore[override]
-        """Add rows: ``preds`` and the group codes, each (rows,) or (rows, 1)."""
-        super().update(preds, torch.zeros_like(torch.as_tensor(preds)), groups)
+    def update(self, preds: Tensor, *others: Tensor, groups: Tensor | None = None, target: Any = None) -> None:
+        """Add rows as ``(preds, groups=...)`` or ``(preds, target, groups)``, each (rows,) or (rows, 1)."""
+        codes = self._groups_beside(preds, others, groups, target)
+        super().update(preds, torch.zeros_like(codes), codes)
 
     def compute(self) -> Tensor:
         """Give the gap of all rows so far."""
@@ -206,10 +268,11 @@ class Consistency(_FairnessMetric):
         self.add_state("decisions", [], dist_reduce_fx="cat")
         self.add_state("features", [], dist_reduce_fx="cat")
 
-    def update(self, preds: Tensor, features: Tensor) -> None:
-        """Add rows: ``preds`` of (rows,) or (rows, 1), and ``features`` of (rows, ...)."""
-        decisions = self._decisions(preds)
-        features = torch.as_tensor(features).detach()
+    def update(self, preds: Tensor, *others: Tensor, features: Tensor | None = None, target: Any = None) -> None:
+        """Add rows as ``(preds, features=...)`` or ``(preds, target, features)``. ``features`` is (rows, ...)."""
+        given, _ = self._inputs("features", others, features, target)
+        check_aligned(preds=preds, features=given)
+        decisions, features = self._decisions(preds), _tensor(given)
         if len(features) != len(decisions):
             raise InputError(f"features has {len(features)} rows, but preds has {len(decisions)}.")
         if not len(decisions):

@@ -1,11 +1,15 @@
-"""What the processes of one run send to each other."""
+"""What the processes of one run send to each other, and what the threads of one process share."""
 
+import threading
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 import torch.distributed as distributed
+
+GLOBAL_SETTINGS = threading.RLock()
+"""Held while a setting of the whole process is changed, or two threads would restore each other's changes."""
 
 
 @dataclass(frozen=True)

@@ -55,6 +55,7 @@ def test_the_fused_result_does_not_depend_on_the_threads(monkeypatch):
     assert any(thread.name.startswith("fairmeta") for thread in set(threading.enumerate()) - before)
 
 
+@pytest.mark.slow
 def test_the_fused_kernel_is_compiled_once_for_all_processes():
     FusedBackend(nn.Linear(3, 1), LOOP).meta_gradient(random_episodes(), ONE)
     script = """

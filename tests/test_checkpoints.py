@@ -49,7 +49,7 @@ def test_checkpoints_written_during_a_run_resume_exactly():
 def test_a_checkpoint_alone_gives_the_models_results():
     model = PDFM(hidden=np.array([7, 3]), inner_lr=np.float32(0.25), inner_steps=np.int64(2), group_aware=True)
     path, expected = saved(model, max_steps=2), trainer().test(model, datamodule())
-    assert torch.load(path, weights_only=True)["fairmeta"]["format_version"] == 1
+    assert torch.load(path, weights_only=True)["fairmeta"]["format_version"] == 2
     assert trainer().test(PDFM.load_from_checkpoint(path), datamodule()) == expected
     with pytest.raises(ValueError, match="learned from"):
         trainer().test(PDFM.load_from_checkpoint(path), datamodule(test_tasks=7, val_tasks=0))

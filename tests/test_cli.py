@@ -155,6 +155,7 @@ def test_a_mistake_gives_one_message_and_status_2(command, message, capsys):
     assert printed.count("fairmeta: error") == 1
 
 
+@pytest.mark.slow
 def test_a_default_run_says_only_what_to_do_next():
     script = [sys.executable, "-m", "lightning_fairmeta", "fit", *DATA.split(), "--trainer.max_steps=2"]
     done = subprocess.run([*script, "--trainer.accelerator=cpu"], capture_output=True, text=True, check=True)

@@ -1,4 +1,3 @@
-import re
 from html.parser import HTMLParser
 from pathlib import Path
 
@@ -10,8 +9,7 @@ from sklearn.linear_model import LogisticRegression
 from lightning_fairmeta import compare
 from lightning_fairmeta.cli import main
 from lightning_fairmeta.comparison import protocol, runner
-from lightning_fairmeta.comparison.results import choose_weight, estimate, finding
-from lightning_fairmeta.comparison.runs import Run
+from lightning_fairmeta.comparison.results import estimate
 from tests.helpers import datamodule, sites
 
 HOSTILE = ["<script>alert(1)</script>", "=1+1", "$x^$", "東京"]
@@ -20,8 +18,8 @@ RIVALS = ["constant", "pooled_logistic", "pooled_fairlearn", "site_fairlearn"]
 QUICK = {"folds": 2, "steps": 30, "workers": 1}
 
 
-def data(table=TABLE, **options):
-    return datamodule(table, draws=1, **options)
+def data(table=TABLE):
+    return datamodule(table, draws=1)
 
 
 @pytest.fixture(scope="module")
@@ -78,7 +76,7 @@ def test_the_report_needs_no_other_file_and_names_stay_text(compared):
 
 
 def test_an_interrupted_comparison_goes_on_from_its_finished_runs(monkeypatch):
-    expected, execute, started = compare(data(shots=1), "MaskedMAML", **QUICK), runner.execute, []
+    expected, execute, started = compare(data(), "MaskedMAML", **QUICK), runner.execute, []
 
     def interrupted_at_the_fourth(run, *arguments):
         started.append(run)
@@ -88,20 +86,21 @@ def test_an_interrupted_comparison_goes_on_from_its_finished_runs(monkeypatch):
 
     monkeypatch.setattr(runner, "execute", interrupted_at_the_fourth)
     with pytest.raises(KeyboardInterrupt):
-        compare(data(shots=1), "MaskedMAML", out="out", **QUICK)
-    pd.testing.assert_frame_equal(compare(data(shots=1), "MaskedMAML", out="out", **QUICK), expected)
+        compare(data(), "MaskedMAML", out="out", **QUICK)
+    pd.testing.assert_frame_equal(compare(data(), "MaskedMAML", out="out", **QUICK), expected)
     assert len(started) == 10 + 1
-    compare(data(TABLE.assign(skill=-TABLE.skill), shots=1), [], out="out", **QUICK)
+    compare(data(TABLE.assign(skill=-TABLE.skill)), [], out="out", **QUICK)
     assert len(started) == 11 + 8, "another table reuses nothing"
 
 
 def test_a_failed_run_is_reported_and_ends_no_other():
-    with pytest.warns(UserWarning, match=r"FairMAML \(1 shots, seed 0, fold 0, weight 1e\+30\) failed: DivergedError"):
-        results = compare(data(shots=1), "FairMAML", grid=[1e30], out="out", **QUICK).set_index("method")
+    with pytest.warns(UserWarning, match=r"FairMAML \(5 shots, seed 0, fold 0, weight 1e\+30\) failed: DivergedError"):
+        results = compare(data(), "FairMAML", grid=[1e30], out="out", **QUICK).set_index("method")
     assert results["failed"].to_dict() == {"FairMAML": 2} | dict.fromkeys(RIVALS, 0)
     assert "2 of 2 runs failed" in Path("out/report.html").read_text(encoding="utf-8")
 
 
+@pytest.mark.slow
 def test_the_command_on_two_workers_gives_the_results_of_the_function(compared, capsys):
     TABLE.to_csv("sites.csv", index=False)
     command = (
@@ -115,38 +114,6 @@ def test_the_command_on_two_workers_gives_the_results_of_the_function(compared, 
         compared[0].query("shots == 5").set_index("method")["disc"][written.index].to_dict()
     )
     assert "out/report.html" in capsys.readouterr().out
-
-
-def test_a_weight_is_chosen_on_validation_tasks_and_never_for_being_constant():
-    def outcome(balanced_accuracy, gap, constant):
-        task = {
-            "task": "a",
-            "balanced_accuracy": balanced_accuracy,
-            "squared_gap": gap**2,
-            "disc": gap,
-            "constant": constant,
-        }
-        return {"val": [task], "test": []}
-
-    tried = {0.1: outcome(0.7, 0.4, 0), 1: outcome(0.65, 0.2, 0), 10: outcome(0.5, 0, 1), 100: {"error": "diverged"}}
-    assert choose_weight({Run("FairMAML", 10, 0, 0, weight): own for weight, own in tried.items()}) == 1
-
-
-@pytest.mark.parametrize(
-    ("rival_gap", "expected"),
-    [(0.2, "Use DecisionPDFM, .* accuracy changes by -0.030"), (0.04, "A simple rival wins: pooled_fairlearn")],
-)
-def test_the_finding_passes_over_constant_models_and_says_when_a_rival_wins(rival_gap, expected):
-    rows = [
-        ("constant", 0.8, 0.5, 0.0, 1),
-        ("PDFM", 0.8, 0.53, 0.0, 0.2),
-        ("DecisionPDFM", 0.82, 0.68, 0.03, 0),
-        ("pooled_fairlearn", 0.83, 0.69, rival_gap, 0),
-        ("pooled_logistic", 0.85, 0.7, 0.25, 0),
-    ]
-    results = pd.DataFrame(rows, columns=["method", "accuracy", "balanced_accuracy", "true_gap", "constant"])
-    results = results.assign(failed=0, true_gap_low=results.true_gap - 0.01, true_gap_high=results.true_gap + 0.01)
-    assert re.match(expected, finding(results))
 
 
 def test_intervals_resample_tasks_so_that_more_seeds_do_not_narrow_them():

@@ -101,13 +101,13 @@ def test_a_replaced_file_keeps_its_permissions():
 @pytest.mark.parametrize("cut", ["weights", "description"])
 def test_a_saved_model_stays_whole(fault, cut):
     table = sites().assign(**{f"a long name for column {number}": 1 for number in range(40)})
-    model = DecisionPDFM(hidden=[2])
+    model = DecisionPDFM(hidden=[200])
     trainer().fit(model, datamodule(table))
     earlier, later = model.adapt(table[:20]), model.adapt(table[20:40])
     earlier.save("site")
     description, weights = (path.stat().st_size for path in sorted(Path("site").iterdir()))
-    assert weights < description
-    fault(lambda: later.save("site"), weights // 2 if cut == "weights" else (weights + description) // 2)
+    assert description < weights
+    fault(lambda: later.save("site"), description // 2 if cut == "description" else (weights + description) // 2)
     assert load("site").predict_proba(table).equals(earlier.predict_proba(table))
     later.save("site")
     assert load("site").predict_proba(table).equals(later.predict_proba(table))
@@ -127,7 +127,7 @@ def test_predictions_stay_whole(fault):
 def test_a_comparison_goes_on_from_its_finished_runs(fault):
     def run():
         torch.manual_seed(0)
-        return compare(datamodule(draws=1, shots=1), "MaskedMAML", folds_run=1, steps=2, workers=1, out="out")
+        return compare(datamodule(draws=1), "MaskedMAML", folds_run=1, steps=2, workers=1, out="out")
 
     expected, page = run(), Path("out/report.html").read_bytes()
     min(Path("out/runs").iterdir()).unlink()

@@ -7,6 +7,7 @@ from fairlearn import metrics as fairlearn
 from sklearn.metrics import accuracy_score, balanced_accuracy_score
 from sklearn.neighbors import NearestNeighbors
 from torch import tensor
+from torch.nn.functional import one_hot
 from torchmetrics import MetricCollection
 
 from lightning_fairmeta import (
@@ -18,7 +19,7 @@ from lightning_fairmeta import (
     Rows,
 )
 from lightning_fairmeta.functional import measures
-from lightning_fairmeta.methods.figures import measure_episodes, record_episodes, summarise
+from lightning_fairmeta.methods.figures import by_task, measure_episodes, record_episodes, summarise
 from lightning_fairmeta.tables.schema import Schema
 from tests.helpers import free_port
 
@@ -106,8 +107,15 @@ def test_opposite_errors_do_not_cancel_in_the_odds_gap():
 def summary_of(decisions, groups):
     decisions, groups = tensor(decisions), tensor(groups)
     rows = Rows(decisions, decisions.float(), groups, torch.ones_like(groups, dtype=torch.bool))
-    records = record_episodes(decisions - 0.5, rows, Schema.of_codes(None, 2), [None] * len(groups), range(len(groups)))
-    return summarise(records.groupby("task").mean())
+    records = record_episodes(
+        decisions - 0.5,
+        rows,
+        Schema.of_codes(None, 2),
+        [None] * len(groups),
+        range(len(groups)),
+        one_hot(groups, 2).any(1),
+    )
+    return summarise(by_task([records]))
 
 
 def test_opposite_gaps_of_two_tasks_do_not_cancel():

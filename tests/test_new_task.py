@@ -11,11 +11,12 @@ import pandas as pd
 import pytest
 import safetensors.torch
 import torch
-from fairlearn.metrics import demographic_parity_difference, equalized_odds_difference
+from fairlearn.metrics import demographic_parity_difference, demographic_parity_ratio, equalized_odds_difference
 from torch import nn
 
 from lightning_fairmeta import PDFM, DecisionPDFM, EpisodicDataModule, Rows, load
 from lightning_fairmeta.auditing.independence import are_copies, fingerprint, overlaps
+from lightning_fairmeta.cli import main
 from lightning_fairmeta.deploy import files
 from tests.helpers import assert_same_state, datamodule, sites, trainer
 
@@ -109,6 +110,7 @@ def test_an_export_is_a_plain_module_with_the_correction_inside(site):
     assert not hasattr(module, "training_step")
 
 
+@pytest.mark.slow
 def test_a_saved_model_gives_the_same_scores_in_a_new_process_without_lightning(site):
     site.save("site")
     HELD_OUT.to_csv("rows.csv", index=False)
@@ -143,7 +145,7 @@ def rewrite(path, change):
         ("*.json", lambda text: text[:200], "no valid JSON"),
         ("*.json", lambda text: b"[]", "no format version"),
         ("*.json", lambda text: text.replace(b'"red"', b'"rad"'), "changed after it was saved"),
-        ("*.json", lambda text: text.replace(b'"format_version": 1', b'"format_version": 2'), "version 2.*Upgrade"),
+        ("*.json", lambda text: text.replace(b'"format_version": 2', b'"format_version": 3'), "version 3.*Upgrade"),
         ("*.safetensors", lambda content: content[:-1], "does not match its checksum"),
         ("*.safetensors", lambda content: content[:-1] + bytes([content[-1] ^ 1]), "does not match its checksum"),
     ],
@@ -253,6 +255,26 @@ def test_a_group_aware_model_needs_the_group_and_takes_no_unseen_one_for_the_fir
 def test_a_mistake_is_named(model, call, message):
     with pytest.raises(ValueError, match=message):
         call(model)
+
+
+def test_a_saved_model_remembers_that_its_positive_label_is_adverse(capsys):
+    fitted(steps=4, adverse=True).adapt(SUPPORT).save("site")
+    HELD_OUT.to_csv("rows.csv", index=False)
+    site = load("site")
+    for adverse, favourable in ((None, "no"), (False, "yes")):
+        favoured = site.predict(HELD_OUT) == favourable
+        expected = demographic_parity_ratio(favoured, favoured, sensitive_features=HELD_OUT.sex)
+        assert site.evaluate(HELD_OUT, adverse=adverse).impact_ratio == pytest.approx(expected)
+    main(["evaluate", "site", "rows.csv", "--adverse", "false"])
+    assert f"impact ratio of positive decisions is {expected:.3f}" in capsys.readouterr().out
+    with pytest.raises(ValueError, match="adverse must be True or False, but is 'no'"):
+        site.evaluate(HELD_OUT, adverse="no")
+
+
+def test_rows_that_evaluate_leaves_out_are_among_its_cautions(site):
+    with pytest.warns(UserWarning, match="left out"):
+        evidence = site.evaluate(HELD_OUT.assign(sex=HELD_OUT.sex.mask(np.arange(2000) < 30)))
+    assert "30 rows have no value in 'sex', and are left out." in evidence.cautions
 
 
 def test_evidence_agrees_with_fairlearn(site):

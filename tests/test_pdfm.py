@@ -33,6 +33,7 @@ def test_both_trainers_fit_validate_test_and_predict(namespace):
     assert list(run.predict(model, data)[0]) == ["index", "task", "score"]
 
 
+@pytest.mark.slow
 def test_it_trains_without_the_lightning_package_and_metrics_import_no_trainer():
     script = """
 import sys

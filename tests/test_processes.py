@@ -31,6 +31,7 @@ def test_two_processes_give_the_weights_multipliers_and_figures_of_one(backend):
     torch.testing.assert_close(two.callback_metrics, one.callback_metrics, atol=1e-5, rtol=0)
 
 
+@pytest.mark.slow
 def test_a_spawned_run_hands_a_whole_model_back():
     spawned = fitted(trainer(lightning.Trainer, devices=2, strategy="ddp_spawn"), 4)
     alone = fitted(trainer(), 8)
@@ -61,6 +62,7 @@ def test_an_unused_head_does_not_stop_ddp():
     assert not fitted(two_processes(), 2, network=network).network.head[2].weight.equal(before)
 
 
+@pytest.mark.slow
 def test_two_nodes_from_the_command_line_give_the_model_of_one_process():
     UNEVEN.to_csv("sites.csv", index=False)
     command = (

@@ -59,7 +59,7 @@ def keys_of_panels():
             yield from (re.escape(getattr(key, "name", key)) for key in (named if isinstance(named, list) else [named]))
 
 
-@pytest.mark.parametrize("processes", [1, 2])
+@pytest.mark.parametrize("processes", [1, pytest.param(2, marks=pytest.mark.slow)])
 def test_an_offline_run_holds_every_key_of_the_workspace_and_no_row(processes, monkeypatch):
     if processes == 1:
         run_with(WandbLogger())
@@ -81,7 +81,7 @@ def test_an_offline_run_holds_every_key_of_the_workspace_and_no_row(processes, m
 
 
 def test_compare_logs_its_runs_as_one_group():
-    results = compare(datamodule(draws=1, shots=1), [], folds=2, folds_run=1, workers=1, wandb_project="trial")
+    results = compare(datamodule(draws=1), [], folds=2, folds_run=1, workers=1, wandb_project="trial")
     folders = list(Path("wandb").glob("offline-run-*"))
     groups = {re.search(rb"compare-[0-9a-f]{8}", next(own.glob("*.wandb")).read_bytes())[0] for own in folders}
     assert len(groups) == 1

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any
 
 import pandas as pd
@@ -18,13 +19,16 @@ def tasks_in(tables: Iterable[pd.DataFrame], columns: Collection[str]) -> dict[s
     """Map the hashes of the tasks that some tables name to those names, given the task columns' hash."""
     named: dict[str, Any] = {}
     for table in tables:
-        guesses = (names for count in (1, 2, 3) for names in itertools.permutations(table.columns, count))
-        for names in itertools.islice(guesses, _MOST_GUESSES):
-            if digest(joint_key(names)) in columns:
-                tasks = code_columns(table, names, NO_TASK)
-                named |= zip(map(digest, tasks.keys), tasks.names, strict=True)
-                break
+        if names := _task_columns(tuple(table.columns), frozenset(columns)):
+            tasks = code_columns(table, names, NO_TASK)
+            named |= zip(map(digest, tasks.keys), tasks.names, strict=True)
     return named
+
+
+@lru_cache(maxsize=64)
+def _task_columns(headers: tuple[Any, ...], hashes: frozenset[str]) -> tuple[Any, ...]:
+    guesses = (names for count in (1, 2, 3) for names in itertools.permutations(headers, count))
+    return next((names for names in itertools.islice(guesses, _MOST_GUESSES) if digest(joint_key(names)) in hashes), ())
 
 
 class SeenTasks:
@@ -77,17 +81,17 @@ class AdaptedTask:
     columns: list[str] = field(default_factory=list)
     tasks: list[str] = field(default_factory=list)
 
-    def check(self, table: pd.DataFrame) -> None:
-        """Warn where rows for evidence are not of this task alone."""
-        named = tasks_in([table], self.columns)
+    def mismatch(self, named: Mapping[str, Any]) -> list[str]:
+        """Say so where rows that name these tasks are not of this task alone."""
         if len(named) > 1:
-            warn(
-                f"The rows are of {len(named):,} tasks: {quoted(named.values(), 3)}. Their gaps can cancel, so the "
-                "verdict holds for none of them alone. Evaluate on one task's rows."
-            )
-        elif named and self.tasks and named.keys().isdisjoint(self.tasks):
-            warn(
-                f"The rows are of {quoted(named.values())}, but the model adapted to another task, of which the "
-                "verdict says nothing. Evaluate on that task's rows."
+            return [
+                f"The rows are of {len(named):,} tasks: {quoted(named.values(), 3)}. Their gaps can cancel, and a "
+                "model that is fair at one need not be at another. Adapt and evaluate a model for each task."
+            ]
+        if named and self.tasks and named.keys().isdisjoint(self.tasks):
+            return [
+                f"The rows are of {quoted(named.values())}, but the model adapted to another task. Being fair at one "
+                "says nothing of the other, so give each task its own model and rows."
                 + (" A leading zero counts: 041 is not 41." if str(*named.values()).isdigit() else "")
-            )
+            ]
+        return []

@@ -13,6 +13,7 @@ from lightning_fairmeta.errors import InputError, warn
 from lightning_fairmeta.functional.episodes import VALUES_AT_ONCE
 from lightning_fairmeta.functional.label_types import LabelType
 from lightning_fairmeta.functional.networks import Weights
+from lightning_fairmeta.processes import GLOBAL_SETTINGS
 
 
 class BatchedNetwork:
@@ -46,20 +47,20 @@ class BatchedNetwork:
 
         Statistics of the batch would tie a row's score to its neighbours, and carry one task into the next.
         """
-        learning = [module for module in self._norms if module.training]
-        fastpath, cudnn = torch.backends.mha.get_fastpath_enabled(), torch.backends.cudnn.enabled
-        try:
-            for module in learning:
-                module.training = False
-            torch.backends.mha.set_fastpath_enabled(False)
-            torch.backends.cudnn.enabled = cudnn and not self._one_by_one
-            with sdpa_kernel(SDPBackend.MATH):
+        with GLOBAL_SETTINGS, sdpa_kernel(SDPBackend.MATH):
+            learning = [module for module in self._norms if module.training]
+            fastpath, cudnn = torch.backends.mha.get_fastpath_enabled(), torch.backends.cudnn.enabled
+            try:
+                for module in learning:
+                    module.training = False
+                torch.backends.mha.set_fastpath_enabled(False)
+                torch.backends.cudnn.enabled = cudnn and not self._one_by_one
                 yield
-        finally:
-            torch.backends.cudnn.enabled = cudnn
-            torch.backends.mha.set_fastpath_enabled(fastpath)
-            for module in learning:
-                module.training = True
+            finally:
+                torch.backends.cudnn.enabled = cudnn
+                torch.backends.mha.set_fastpath_enabled(fastpath)
+                for module in learning:
+                    module.training = True
 
     def __call__(self, weights: Weights, features: Tensor) -> Tensor:
         if self._one_by_one:

@@ -5,7 +5,17 @@ from lightning_fairmeta.comparison.runner import compare
 from lightning_fairmeta.data.module import EpisodicDataModule
 from lightning_fairmeta.errors import InputError, quoted, warn
 
-_SHOWN = ["method", "shots", "accuracy", "balanced_accuracy", "true_gap", "true_gap_high", "constant", "failed"]
+_SHOWN = [
+    "method",
+    "shots",
+    "accuracy",
+    "balanced_accuracy",
+    "true_gap",
+    "true_gap_high",
+    "guarded_gap",
+    "constant",
+    "failed",
+]
 
 
 def run(arguments: list[str]) -> None:

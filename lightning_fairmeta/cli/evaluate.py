@@ -3,7 +3,7 @@
 from inspect import signature
 from typing import get_args
 
-from lightning_fairmeta.cli.parser import PlainParser, parse_with_dialect
+from lightning_fairmeta.cli.parser import PlainParser, as_truth, parse_with_dialect
 from lightning_fairmeta.cli.printing import as_table
 from lightning_fairmeta.deploy.model import AdaptedModel, load
 from lightning_fairmeta.functional.label_types import Criterion
@@ -18,10 +18,11 @@ def run(arguments: list[str]) -> None:
     parser.add_argument("--max_gap", type=float, default=usual["max_gap"], help="the bound (%(default)s)")
     parser.add_argument("--confidence", type=float, default=usual["confidence"], help="of the interval (%(default)s)")
     parser.add_argument("--criterion", choices=get_args(Criterion), help="the gap to judge (the model's own)")
+    parser.add_argument("--adverse", type=as_truth, nargs="?", const=True, help="the positive label is the bad outcome")
     options, dialect = parse_with_dialect(parser, arguments[1:])
 
     found = load(options.model).evaluate(
-        options.rows, options.max_gap, options.confidence, options.criterion, **dialect
+        options.rows, options.max_gap, options.confidence, options.criterion, adverse=options.adverse, **dialect
     )
     groups = found.groups[["rows", "selection_rate", "true_positive_rate", "false_positive_rate"]]
     tables = (groups, found.gaps.rename_axis("criterion"))

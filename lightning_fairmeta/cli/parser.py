@@ -5,7 +5,6 @@ import sys
 from typing import Any, NoReturn
 
 DIALECT = ("encoding", "separator", "header_row", "sheet", "decimal", "day_first")
-_TRUTHS = {"true": True, "false": False}
 
 
 def fail(message: object, status: int = 2) -> NoReturn:
@@ -19,6 +18,11 @@ class PlainParser(argparse.ArgumentParser):
         fail(f"{message}. See {self.prog} --help.")
 
 
+def as_truth(text: str) -> bool | str:
+    """Read true or false. Other text is left for the argument's own check to refuse."""
+    return {"true": True, "false": False}.get(text.lower(), text)
+
+
 def parse_with_dialect(parser: PlainParser, arguments: list[str]) -> tuple[argparse.Namespace, dict[str, Any]]:
     """Give the options, and among them those that settle an ambiguous file."""
     group = parser.add_argument_group("where a file is ambiguous")
@@ -27,8 +31,6 @@ def parse_with_dialect(parser: PlainParser, arguments: list[str]) -> tuple[argpa
     group.add_argument("--header_row", type=int, help="the line that names the columns, counted from 1")
     group.add_argument("--sheet", help="the name of a workbook's sheet")
     group.add_argument("--decimal", help="the decimal mark, a point or a comma")
-    group.add_argument(
-        "--day_first", type=lambda text: _TRUTHS.get(text.lower(), text), help="true if 01/02/2024 is in February"
-    )
+    group.add_argument("--day_first", type=as_truth, help="true if 01/02/2024 is in February")
     options = parser.parse_args(arguments)
     return options, {name: getattr(options, name) for name in DIALECT}

@@ -6,6 +6,7 @@ from pathlib import Path
 import pandas as pd
 
 from lightning_fairmeta.atomic import atomic_write
+from lightning_fairmeta.auditing.task_identity import tasks_in
 from lightning_fairmeta.cli.parser import PlainParser, parse_with_dialect
 from lightning_fairmeta.deploy.model import load
 from lightning_fairmeta.deploy.rows import warn_unscored
@@ -30,19 +31,21 @@ def run(arguments: list[str]) -> None:
     if options.out.is_dir() or options.out.suffix.lower() in (".xlsx", ".parquet", ".tsv", ".gz", ".zip", ".json"):
         raise InputError(f"--out names the CSV file to write, which {options.out} cannot be. End it in .csv.")
 
-    classifier, written, remarks = load(options.model).classifier, 0, []
+    model, written, remarks = load(options.model), 0, []
+    classifier, tasks = model.classifier, dict[str, object]()
     rows_at_once = max(_LEAST_ROWS_AT_ONCE, _CELLS_AT_ONCE // (classifier.schema.feature_shape or [1])[0])
     with atomic_write(options.out) as file:
         file.write(as_csv(pd.DataFrame(columns=["prediction", "score"])))
         for part in read_in_parts(options.rows, Dialect(**dialect), classifier.schema.expected_columns, rows_at_once):
             with warnings.catch_warnings(record=True) as caught:
                 warnings.simplefilter("always", FairMetaWarning)
-                predictions = classifier.predict(classifier.read(part, Dialect()))
+                predictions = classifier.predict(rows := classifier.read(part, Dialect()))
+            tasks |= tasks_in(rows.unread, model.task.columns)
             remarks += [f"Rows {written + 1:,} to {written + len(part):,}: {one.message}" for one in caught]
             file.write(as_csv(predictions, header=False))
             written += len(part)
     warn_unscored(part)
-    warn(*remarks[:_MOST_WARNINGS])
+    warn(*model.task.mismatch(tasks), *remarks[:_MOST_WARNINGS])
     if len(remarks) > _MOST_WARNINGS:
         warn(f"Later rows gave {len(remarks) - _MOST_WARNINGS:,} more such warnings.")
     print(f"Wrote {written:,} predictions to {options.out}.")

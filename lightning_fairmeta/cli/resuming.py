@@ -14,6 +14,8 @@ from lightning_fairmeta.tables.values import as_list
 
 _KEY = "fairmeta_command"
 _DEPTH = 5
+# Settings that 0.1.0 lacked. At their defaults they stay out of the hash, so that its checkpoints are still found.
+_ADDED = [("init_args.adverse", False)]
 
 
 class CommandStamp(Callback):
@@ -66,4 +68,5 @@ def _listed(value: Any) -> list[Any]:
 
 def _settled(section: Any) -> list[tuple[str, str]]:
     """Give a section's settings in one form, whether they came from flags, a config or the defaults."""
-    return sorted((name, str(as_list(value))) for name, value in section.items() if "__" not in name)
+    given = [(name, value) for name, value in section.items() if "__" not in name and (name, value) not in _ADDED]
+    return sorted((name, str(as_list(value))) for name, value in given)

@@ -13,7 +13,7 @@ from lightning_fairmeta.data.splits import can_be_judged
 from lightning_fairmeta.errors import InputError
 from lightning_fairmeta.functional.episodes import Episodes
 from lightning_fairmeta.methods.base import MetaLearner
-from lightning_fairmeta.methods.figures import neighbours_of, record_episodes
+from lightning_fairmeta.methods.figures import by_task, neighbours_of, record_episodes
 
 UNLABELLED = 0.5
 
@@ -48,7 +48,12 @@ def score_method(model: MetaLearner, data: EpisodicDataModule, trainer: Trainer,
 def score_rival(logits_of: Callable[[Episodes], Tensor], data: EpisodicDataModule) -> pd.DataFrame:
     """Give, for each test task, the figures of a function from episodes to the logits of their query rows."""
     loader, schema, records = data.test_dataloader(), data.task_set.schema, []
-    for draws, batch in zip(loader.batches, loader, strict=True):
-        tasks = [loader.table.task_names[draw.task] for draw in draws]
-        records.append(record_episodes(logits_of(batch), batch.query, schema, neighbours_of(batch.query), tasks))
-    return pd.concat(records).groupby("task", sort=False).mean()
+    for number, batch in enumerate(loader):
+        tasks, neighbours = (
+            [loader.table.task_names[draw.task] for draw in loader.batches[number]],
+            neighbours_of(batch.query),
+        )
+        records.append(
+            record_episodes(logits_of(batch), batch.query, schema, neighbours, tasks, loader.has_group(number))
+        )
+    return by_task(records)

@@ -1,24 +1,31 @@
-"""From the runs' records to the table of results, and to what it shows."""
+"""From the runs' records to the table of results."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 import pandas as pd
 from scipy.stats import bootstrap
 
-from lightning_fairmeta.comparison.rivals import RIVALS
 from lightning_fairmeta.comparison.runs import Outcome, Run
-from lightning_fairmeta.methods.figures import MOSTLY, summarise
+from lightning_fairmeta.methods.figures import noise_limit, root, summarise
 
-MEASURES = ("accuracy", "balanced_accuracy", "true_gap", "disc", "dbc", "cons")
-_CONFIDENCE, _NOISE = 0.95, 0.02
+MEASURES = ("accuracy", "balanced_accuracy", "true_gap", "disc", "dbc", "cons", "guarded_gap")
+_SQUARES = {"true_gap": "squared_gap", "guarded_gap": "guarded_square"}
+_CONFIDENCE = 0.95
+_COLUMNS = [
+    *("method", "shots", *(measure + end for measure in MEASURES[:-1] for end in ("", "_low", "_high"))),
+    *("constant", "worst_task", "worst_disc", "weights", "tasks", "runs", "failed", "error"),
+    *("guarded_gap", "guarded_gap_low", "guarded_gap_high", "selection_rate", "tasks_without_gap"),
+    *("tasks_without_true_gap", "tasks_partly_measured", "groups_without_true_gap"),
+    *("tasks_without_balanced_accuracy", "tasks_without_cons"),
+]
 
 
 def records_of(outcomes: Mapping[Run, Outcome], split: str) -> pd.DataFrame:
     """Give one row for each run and task."""
     rows = [vars(run) | record for run, outcome in outcomes.items() for record in outcome.get(split, [])]
-    columns = ["method", "shots", "weight", "task", "squared_gap", "constant", *MEASURES]
-    return pd.DataFrame(rows) if rows else pd.DataFrame(columns=columns, dtype=float)
+    return pd.DataFrame(rows) if rows else pd.DataFrame(columns=["method", "shots", "weight", "task"])
 
 
 def estimate(records: pd.DataFrame, measure: str, rival: pd.DataFrame | None = None) -> tuple[float, float, float]:
@@ -27,13 +34,13 @@ def estimate(records: pd.DataFrame, measure: str, rival: pd.DataFrame | None = N
     There is a record for each task and seed, and those that have the measure weigh equally. So a task whose gap
     could be measured under one seed of five counts a fifth. A task is resampled with all its records.
     """
-    column = "squared_gap" if measure == "true_gap" else measure
+    column = _SQUARES.get(measure, measure)
     sides = [side.groupby("task")[column].agg(["sum", "count"]) for side in (records, rival) if side is not None]
     samples = list(pd.concat([side[side["count"] > 0] for side in sides], axis=1, join="inner").to_numpy(float).T)
 
     def statistic(*values: np.ndarray, axis: int = -1) -> np.ndarray:
         means = [total.sum(axis) / count.sum(axis) for total, count in zip(values[::2], values[1::2], strict=True)]
-        first, *others = (np.sqrt(np.maximum(mean, 0)) if measure == "true_gap" else mean for mean in means)
+        first, *others = (root(mean) if measure in _SQUARES else mean for mean in means)
         return first - sum(others)
 
     if len(samples[0]) < 2:
@@ -44,16 +51,37 @@ def estimate(records: pd.DataFrame, measure: str, rival: pd.DataFrame | None = N
 
 
 def choose_weight(candidates: Mapping[Run, Outcome]) -> float | None:
-    """Give the weight with the best balanced accuracy minus true gap on the validation tasks.
-
-    Mostly constant predictors count as having a gap of 1. None where every run failed.
-    """
+    """Give the weight with the best balanced accuracy minus guarded gap on the validation tasks, if any ran."""
     merits = {}
     for run, outcome in candidates.items():
         if "val" in outcome:
             figures = summarise(pd.DataFrame(outcome["val"]).set_index("task"))
-            merits[run.weight] = np.nan_to_num(figures["balanced_accuracy"] - figures["guarded_gap"])
+            merits[run.weight] = np.nan_to_num(figures["balanced_accuracy"]) - figures["guarded_gap"]
     return max(merits, key=merits.__getitem__, default=None)
+
+
+def _figures(records: pd.DataFrame) -> dict[str, Any]:
+    """Give one method's figures with their limits, and what they leave out."""
+    by_task = records.drop(columns="small_groups").groupby("task")
+    tasks = by_task.mean(numeric_only=True)
+    summary, limits = summarise(tasks), {measure: list(estimate(records, measure)) for measure in MEASURES}
+    # Resampling a few tasks whose gaps lie within their noise gives 0 every time.
+    limits["true_gap"][2] = np.fmax(limits["true_gap"][2], noise_limit(tasks))
+    guarded = np.fmax(limits["guarded_gap"], limits["true_gap"])
+    limits["guarded_gap"] = [1.0] * 3 if summary["guarded_gap"] == 1 else list(guarded)
+    row: dict[str, Any] = {}
+    for measure, figures in limits.items():
+        row |= zip((measure, f"{measure}_low", f"{measure}_high"), figures, strict=True)
+    gaps, small = tasks["disc"].dropna(), by_task["groups_without_true_gap"].max()
+    return row | {
+        "constant": summary["constant"],
+        "worst_task": gaps.idxmax() if len(gaps) else None,
+        "worst_disc": gaps.max(),
+        "selection_rate": summary["selection_rate"],
+        **{name: int(count) for name, count in summary.items() if name.startswith("tasks_without")},
+        "groups_without_true_gap": int(small.sum()),
+        "tasks_partly_measured": int(((small > 0) & tasks["squared_gap"].notna()).sum()),
+    }
 
 
 def tabulate(outcomes: Mapping[Run, Outcome]) -> pd.DataFrame:
@@ -62,45 +90,9 @@ def tabulate(outcomes: Mapping[Run, Outcome]) -> pd.DataFrame:
     for method, shots in dict.fromkeys((run.method, run.shots) for run in outcomes):
         runs = [run for run in outcomes if (run.method, run.shots) == (method, shots)]
         tested = records[(records["method"] == method) & (records["shots"] == shots)]
-        row: dict[str, object] = {"method": method, "shots": shots}
-        for measure in MEASURES:
-            row |= zip((measure, f"{measure}_low", f"{measure}_high"), estimate(tested, measure), strict=True)
-        tasks = tested.groupby("task")[["disc", "constant"]].mean()
-        gaps, errors = tasks["disc"].dropna(), [outcomes[run]["error"] for run in runs if "error" in outcomes[run]]
-        row |= {"constant": tasks["constant"].mean(), "worst_task": gaps.idxmax() if len(gaps) else None}
+        errors = [outcomes[run]["error"] for run in runs if "error" in outcomes[run]]
         weights = " ".join(f"{run.weight:g}" for run in runs if run.weight is not None)
-        row |= {"worst_disc": gaps.max(), "weights": weights}
-        rows.append(row | {"tasks": len(tasks), "runs": len(runs), "failed": len(errors), "error": (errors or [""])[0]})
-    return pd.DataFrame(rows)
-
-
-def finding(results: pd.DataFrame) -> str:
-    """Say which method to use, from the results at one number of shots, and what its fairness costs.
-
-    Of the methods that predict something, it is the most accurate among those whose true gap is near the smallest.
-    """
-    whole = results[results["failed"] == 0].set_index("method")
-    edge = whole["balanced_accuracy"] - 0.5
-    # A model that has given up on predicting has no gap either.
-    useful = whole[(whole["constant"] < MOSTLY) & (edge >= max(edge.max() / 2, _NOISE))]
-    if useful.empty:
-        return "No method predicted much better than a constant, so their gaps show nothing."
-    if useful["true_gap"].isna().all():
-        return "No task had 5 scored rows in each of two groups, so no gap could be measured."
-    merit = useful["accuracy"] + useful["balanced_accuracy"]
-    name, sharpest = merit[useful["true_gap"] <= useful["true_gap"].min() + _NOISE].idxmax(), merit.idxmax()
-    best, other = useful.loc[name], useful.loc[sharpest]
-    verdict = (
-        f"{'A simple rival wins: ' if name in RIVALS else 'Use '}{name}, with a true gap of {best['true_gap']:.3f} "
-        f"({best['true_gap_low']:.3f} to {best['true_gap_high']:.3f}) at accuracy {best['accuracy']:.3f}"
-    )
-    others = useful.drop(index=name)
-    if close := list(others.index[others["true_gap_low"] <= best["true_gap"]]):
-        verdict += f"; the intervals do not rule out as small a gap for {', '.join(close)}"
-    if name == sharpest:
-        return f"{verdict}. No method predicted better, so its fairness costs nothing here."
-    return (
-        f"{verdict}. Against {sharpest}, which predicts best and has a gap of {other['true_gap']:.3f}, accuracy "
-        f"changes by {best['accuracy'] - other['accuracy']:+.3f} and balanced accuracy by "
-        f"{best['balanced_accuracy'] - other['balanced_accuracy']:+.3f}."
-    )
+        row = {"method": method, "shots": shots} | (_figures(tested) if len(tested) else {})
+        row |= {"weights": weights, "tasks": tested["task"].nunique(), "runs": len(runs), "failed": len(errors)}
+        rows.append(row | {"error": (errors or [""])[0]})
+    return pd.DataFrame(rows, columns=_COLUMNS)

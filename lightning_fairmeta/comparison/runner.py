@@ -13,9 +13,11 @@ from tqdm.auto import tqdm
 
 from lightning_fairmeta.atomic import atomic_write
 from lightning_fairmeta.comparison import candidates, protocol
-from lightning_fairmeta.comparison.results import choose_weight, finding, records_of, tabulate
+from lightning_fairmeta.comparison.finding import finding
+from lightning_fairmeta.comparison.results import choose_weight, records_of, tabulate
 from lightning_fairmeta.comparison.runs import Outcome, Run, RunCache, execute, fingerprint
 from lightning_fairmeta.data.module import EpisodicDataModule
+from lightning_fairmeta.data.splits import can_be_judged
 from lightning_fairmeta.errors import InputError, check_amounts, check_counts, warn
 from lightning_fairmeta.methods.figures import summarise
 from lightning_fairmeta.reporting import tracking
@@ -103,8 +105,8 @@ def compare(
         if "error" in outcome:
             warn(f"The run {run} failed: {outcome['error']}")
 
-    results = tabulate(outcomes)
-    results.attrs["finding"] = finding(results[results["shots"] == tuned_at])
+    results, untested = tabulate(outcomes), int((~can_be_judged(data.task_table.counts)).sum())
+    results.attrs["finding"] = finding(results[results["shots"] == tuned_at], untested)
     if out is not None:
         tasks = records_of(outcomes, "test")
         settings = {"shots": tuned_at, "folds": folds, "folds_run": folds_run, "seeds": seeds, "steps": steps}

@@ -11,6 +11,8 @@ from threadpoolctl import threadpool_limits
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
+from lightning_fairmeta.processes import GLOBAL_SETTINGS
+
 _STRENGTHS = (0.1, 0.01, 1.0)
 _ABSENT = -10.0
 
@@ -46,7 +48,7 @@ def _fit(features: np.ndarray, classes: np.ndarray, count: int, strength: float)
     weights[np.setdiff1d(range(count), present), -1] = _ABSENT
     if len(present) > 1:
         # One thread is faster at this size, and gives the same result on every process.
-        with warnings.catch_warnings(), threadpool_limits(1):
+        with GLOBAL_SETTINGS, warnings.catch_warnings(), threadpool_limits(1):
             warnings.simplefilter("ignore", ConvergenceWarning)
             model = LogisticRegression(C=strength, max_iter=300).fit(features.astype(np.float64), classes)
         weights[present[-len(model.coef_) :]] = np.c_[model.coef_, model.intercept_]

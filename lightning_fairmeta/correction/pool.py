@@ -26,10 +26,15 @@ def aim_inside(limit: float, deviations: Tensor) -> Tensor:
 
 
 class TradeOff(NamedTuple):
-    """The largest of some tasks' mean gaps, less two standard errors, and the accuracy paid for narrowing it."""
+    """The largest of some tasks' mean gaps, less two standard errors, and the accuracy paid for narrowing it.
+
+    Attributes:
+        rates: Each task's rate of positive decisions, and of positive labels.
+    """
 
     open_gap: float = 0.0
     accuracy_cost: float = 0.0
+    rates: tuple[Tensor, ...] = ()
 
 
 class TaskPool:
@@ -84,11 +89,13 @@ class TaskPool:
     def _cost(self, multipliers: Tensor) -> float:
         return accuracy_cost(self.logits, thresholded(self.logits, self.pressures, multipliers) > 0)
 
-    def trade_off(self, multipliers: Tensor, spreads: Tensor) -> TradeOff:
+    def trade_off(self, multipliers: Tensor, spreads: Tensor, targets: Tensor) -> TradeOff:
         """Say what some multipliers do on these tasks."""
         means = (self._trust(spreads) * self._gaps(multipliers)).sum(0)
         errors = (spreads**2 + self.variances).reciprocal().sum(0).rsqrt()
-        return TradeOff(float((means.abs() - 2 * errors).max()), self._cost(multipliers))
+        decisions = thresholded(self.logits, self.pressures, multipliers) > 0
+        rates = tuple(self.tasks.bincount(rows.double()) / self.tasks.bincount() for rows in (decisions, targets))
+        return TradeOff(float((means.abs() - 2 * errors).max()), self._cost(multipliers), rates)
 
     def _eased(self, multipliers: Tensor, spreads: Tensor, limit: float) -> Tensor:
         """Leave part of the mean gap where thin tasks scatter widely, if that saves much accuracy.

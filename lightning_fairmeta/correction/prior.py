@@ -171,9 +171,10 @@ class Correction(nn.Module):
 
     def _fit_multipliers(self, tasks: Sequence[ScoredTask]) -> TradeOff:
         _, logits, pressures = zip(*map(self._uncorrected_rule, tasks), strict=True)
+        targets = torch.cat([task.targets for task in tasks])
         if self.label_model is not None:
-            clues, targets = torch.cat(list(map(self._label_clues, tasks, logits))), [task.targets for task in tasks]
-            self.label_model.copy_(fit_binary_logistic(clues, torch.cat(targets), strengths=[1.0]))
+            clues = torch.cat(list(map(self._label_clues, tasks, logits)))
+            self.label_model.copy_(fit_binary_logistic(clues, targets, strengths=[1.0]))
         pool = TaskPool(logits, pressures, list(map(self._gaps, tasks, logits)))
         self.rule.multipliers, self.spreads = pool.solve(self.limit, self.rule.columns)
-        return pool.trade_off(self.rule.multipliers, self.spreads)
+        return pool.trade_off(self.rule.multipliers, self.spreads, targets)

@@ -9,6 +9,8 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import torch
+from torch import Tensor
 
 from lightning_fairmeta.data.sampling import Draw, TrainingSampler
 from lightning_fairmeta.data.store import PADDING, RowStore
@@ -144,6 +146,14 @@ class EvaluationLoader:
         """Give the rows of each draw of a batch that may be used without their labels, which are NaN."""
         gathered = [self.store.gather(draw.unlabelled) for draw in self.batches[batch]]
         return [rows._replace(targets=rows.targets * np.nan) for rows in gathered]
+
+    def has_group(self, batch: int) -> Tensor:
+        """Say whether the task of each of a batch's draws has any row of each of the model's groups."""
+        draws = self.batches[batch]
+        present = torch.zeros(max(1, len(draws)), self.store.schema.num_groups, dtype=torch.bool)
+        counts = self.table.counts[[draw.task for draw in draws]].sum(1)
+        present[: len(draws), self.store.group_codes] = torch.from_numpy(counts > 0)
+        return present
 
     def identify(self, batch: int) -> pd.DataFrame:
         """Give the index and the task of each scored row of a batch, in the order of its unmasked rows."""

@@ -17,7 +17,7 @@ from lightning_fairmeta.data.splits import check_held_out, check_training_tasks,
 from lightning_fairmeta.data.store import RowStore
 from lightning_fairmeta.data.table import TaskTable, built_in_named
 from lightning_fairmeta.data.tasks import TaskSet, warn_thin_tasks
-from lightning_fairmeta.errors import InputError, check_amounts, check_counts
+from lightning_fairmeta.errors import InputError, check_aligned, check_amounts, check_counts
 from lightning_fairmeta.functional.episodes import Episodes
 from lightning_fairmeta.processes import Processes
 from lightning_fairmeta.tables.dialect import Dialect
@@ -128,6 +128,7 @@ class EpisodicDataModule(LightningDataModule):
         """
         if not hasattr(dataset, "__len__") or isinstance(dataset, torch.utils.data.IterableDataset):
             raise InputError(f"A {type(dataset).__name__} is no map-style data set: it needs __len__ and __getitem__.")
+        check_aligned(dataset=dataset, tasks=tasks, targets=targets, groups=groups)
         columns = {}
         for name, values in {"tasks": tasks, "targets": targets, "groups": groups}.items():
             if len(values) != len(dataset):

@@ -74,6 +74,7 @@ class TaskTable:
             )
         warn(*checks.placeholders(self.frame, tasks, self.groups, self.labels, roles))
         self._shape = len(tasks.keys), self.labels.label_type.num_classes, len(self.groups.keys)
+        warn(*checks.unfit_groups(self.frame, roles.sensitive, self.counts.sum(0)))
         self._typed: dict[tuple[Any, Kind], pd.Series] = {}
 
     @cached_property
@@ -166,7 +167,7 @@ class TaskTable:
 
     def compact(self, encoder: Encoder) -> CompactRows:
         """Encode the features of a table."""
-        return encoder.compact(self.features(encoder.headers(self.frame)), self.quiet)
+        return encoder.compact(self.features(encoder.headers(self.frame)).set_axis(self.frame.index), self.quiet)
 
     def _check_fits(self, schema: Schema) -> None:
         if (schema.encoder is None) != (self.dataset is not None):

@@ -27,6 +27,7 @@ class Architecture:
         hidden: The widths of the MLP; None for a user's own network.
         criterion: The gap that the model was made to close, and on which it is judged by default.
         corrected: Whether an adapted network stands inside a `FairRule`.
+        adverse: Whether the positive label is the bad outcome.
     """
 
     method: str
@@ -34,6 +35,7 @@ class Architecture:
     group_aware: bool
     criterion: str = "demographic_parity"
     corrected: bool = False
+    adverse: bool = False
 
     @property
     def users_network(self) -> bool:
@@ -49,7 +51,7 @@ class Architecture:
             features = features.to(dtype)
         return append_groups(features, groups, num_groups) if self.group_aware else features
 
-    def build_network(self, schema: Schema) -> nn.Module:
+    def build_network(self, schema: Schema, initialise: bool = True) -> nn.Module:
         """Build the default network."""
         if self.hidden is None:
             raise InputError("This model has a network of your own. Hand it back with network=; no code is stored.")
@@ -58,11 +60,11 @@ class Architecture:
                 f"The default network takes flat rows, but a row has shape {tuple(schema.feature_shape or ())}. "
                 "Give a network of your own with network=."
             )
-        return build_mlp(self.count_inputs(schema), self.hidden, schema.label_type.num_outputs)
+        return build_mlp(self.count_inputs(schema), self.hidden, schema.label_type.num_outputs, initialise)
 
     def build_adapted(self, schema: Schema, network: nn.Module | None) -> nn.Module:
         """Build what ``adapt`` gave, without its weights, around a copy of the user's network if it had one."""
-        network = self.build_network(schema) if network is None else copy.deepcopy(network).cpu()
+        network = self.build_network(schema, initialise=False) if network is None else copy.deepcopy(network).cpu()
         if self.corrected:
             return FairRule(network, self.count_inputs(schema), schema.num_groups, self.criterion, self.group_aware)
         return network

@@ -1,22 +1,26 @@
 """A saved model: a folder with ``model.json`` and the safetensors file that it names.
 
-The weights' name holds their checksum, and the JSON is written last. So replacing that one file switches from the
-whole old model to the whole new one.
+The weights' name holds their checksum, and the JSON takes its place last. So replacing that one file switches from the
+whole old model to the whole new one. Any number of processes may save and load at once, without a lock.
 """
 
 import hashlib
 import json
 import re
+import uuid
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import safetensors.torch
 from torch import Tensor
 
-from lightning_fairmeta.atomic import atomic_write
+from lightning_fairmeta.atomic import atomic_write, pending_writes
 from lightning_fairmeta.errors import InputError
 
-FORMAT, FORMAT_VERSION = "lightning-fairmeta model", 1
+FORMAT, FORMAT_VERSION = "lightning-fairmeta model", 2
+"""Version 1 lacks ``adverse`` and the ``tails`` of the encoder's numbers, and is read as having neither."""
+_ATTEMPTS_TO_READ = 100
 _DESCRIPTION = "model.json"
 _WEIGHTS = re.compile(r"weights-[0-9a-f]{16}\.safetensors")
 
@@ -36,24 +40,51 @@ def write_model(folder: Path, description: dict[str, Any], tensors: dict[str, Te
         raise InputError(
             f"{target if target.exists() else folder} exists and is no saved model. Choose another folder."
         )
-    content = safetensors.torch.save({name: tensor.detach().contiguous().clone() for name, tensor in tensors.items()})
+    # No two saves share a file of weights, so one that has been replaced is never needed again.
+    copies = {name: tensor.detach().contiguous().clone() for name, tensor in tensors.items()}
+    content = safetensors.torch.save(copies, metadata={"save": uuid.uuid4().hex})
     name = _weights_name(content)
     description = {"format": FORMAT, "format_version": FORMAT_VERSION, "weights": name} | description
-    with atomic_write(folder / name) as file:
-        file.write(content)
     with atomic_write(target) as file:
+        # The pending description claims the weights before they appear.
         file.write(json.dumps(description | {"sha256": _checksum(description)}, indent=1).encode())
-    for path in folder.iterdir():
-        if _WEIGHTS.fullmatch(path.name) and path.name != name:
+        file.flush()
+        with atomic_write(folder / name) as weights:
+            weights.write(content)
+    _remove_replaced_weights(folder)
+
+
+def _remove_replaced_weights(folder: Path) -> None:
+    """Remove the weights that no description names. The order of looking is the order in which a save moves on."""
+    present, claims = [path for path in folder.iterdir() if _WEIGHTS.fullmatch(path.name)], b""
+    for path in [*pending_writes(folder / _DESCRIPTION), folder / _DESCRIPTION]:
+        with suppress(FileNotFoundError):
+            claims += path.read_bytes()
+    for path in present:
+        if path.name.encode() not in claims:
             path.unlink(missing_ok=True)
+
+
+def _damaged(folder: Path, how: str) -> InputError:
+    return InputError(f"The model in {folder} is damaged: {how}. Copy it again, or adapt and save it anew.")
 
 
 def read_model(folder: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """Give a saved model's description and tensors, and refuse one that is damaged or too new."""
+    for _ in range(_ATTEMPTS_TO_READ):
+        description = _read_description(folder)
+        try:
+            content = (folder / description["weights"]).read_bytes()
+        except FileNotFoundError:
+            # A save may have replaced the model between the two reads.
+            continue
+        if _weights_name(content) != description["weights"]:
+            break
+        return description, safetensors.torch.load(content)
+    raise _damaged(folder, f"{description['weights']} is missing or does not match its checksum")
 
-    def damaged(how: str) -> InputError:
-        return InputError(f"The model in {folder} is damaged: {how}. Copy it again, or adapt and save it anew.")
 
+def _read_description(folder: Path) -> dict[str, Any]:
     if not (folder / _DESCRIPTION).is_file():
         raise InputError(
             f"There is no saved model in {folder}: it has no {_DESCRIPTION}. Give the folder that save wrote."
@@ -61,17 +92,14 @@ def read_model(folder: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
     try:
         description = json.loads((folder / _DESCRIPTION).read_bytes())
     except ValueError as error:
-        raise damaged(f"{_DESCRIPTION} is no valid JSON") from error
+        raise _damaged(folder, f"{_DESCRIPTION} is no valid JSON") from error
     if not isinstance(description, dict) or not isinstance(version := description.get("format_version"), int):
-        raise damaged(f"{_DESCRIPTION} has no format version")
+        raise _damaged(folder, f"{_DESCRIPTION} has no format version")
     if version > FORMAT_VERSION:
         raise InputError(
             f"The model in {folder} has format version {version}, but this release reads up to {FORMAT_VERSION}. "
             "Upgrade lightning-fairmeta."
         )
     if description.pop("sha256", None) != _checksum(description) or not _WEIGHTS.fullmatch(description["weights"]):
-        raise damaged(f"{_DESCRIPTION} was changed after it was saved")
-    weights = folder / description["weights"]
-    if not weights.is_file() or _weights_name(content := weights.read_bytes()) != weights.name:
-        raise damaged(f"{weights.name} is missing or does not match its checksum")
-    return description, safetensors.torch.load(content)
+        raise _damaged(folder, f"{_DESCRIPTION} was changed after it was saved")
+    return description

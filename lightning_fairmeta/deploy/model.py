@@ -7,16 +7,15 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
-import torch
 from torch import Tensor, nn
 
 from lightning_fairmeta.auditing.evidence import Evidence, weigh_evidence
 from lightning_fairmeta.auditing.independence import are_copies, fingerprint, overlaps
-from lightning_fairmeta.auditing.task_identity import AdaptedTask
+from lightning_fairmeta.auditing.task_identity import AdaptedTask, tasks_in
 from lightning_fairmeta.deploy.classifier import Architecture, Classifier
 from lightning_fairmeta.deploy.files import read_model, write_model
-from lightning_fairmeta.deploy.rows import read_with_rest
-from lightning_fairmeta.errors import InputError, check_amounts, check_choice, quoted, warn
+from lightning_fairmeta.deploy.rows import EncodedRows, encode_rows, warn_unscored
+from lightning_fairmeta.errors import InputError, check_amounts, check_choice, check_flags, quoted, warn
 from lightning_fairmeta.functional.episodes import Rows
 from lightning_fairmeta.functional.label_types import Criterion
 from lightning_fairmeta.tables.checks import warn_left_out
@@ -46,22 +45,29 @@ class AdaptedModel:
     """
 
     def __init__(self, classifier: Classifier, used_rows: Tensor, task: AdaptedTask) -> None:
-        self.classifier, self._used_rows, self._task = classifier, used_rows, task
+        self.classifier, self._used_rows, self.task = classifier, used_rows, task
 
     def __repr__(self) -> str:
         return f"<AdaptedModel: {self.classifier.architecture.method} adapted on {len(self._used_rows):,} rows>"
 
+    def _read(self, rows: TableLike | Rows | Tensor, dialect: dict[str, Any]) -> EncodedRows:
+        encoded = self.classifier.read(rows, Dialect(**dialect))
+        if isinstance(rows, str | PathLike):
+            warn_unscored(*encoded.unread)
+        warn(*self.task.mismatch(tasks_in(encoded.unread, self.task.columns)))
+        return encoded
+
     def predict(self, rows: TableLike | Rows | Tensor, **dialect: Any) -> pd.Series:
         """Give each row's decision as the table's own label, or as 0 and 1 where several values made up a class."""
-        return self.classifier.predict(self.classifier.read(rows, Dialect(**dialect)))["prediction"]
+        return self.classifier.predict(self._read(rows, dialect))["prediction"]
 
     def predict_proba(self, rows: TableLike | Rows | Tensor, **dialect: Any) -> pd.Series:
         """Give each row's score from 0 to 1. The decision is positive exactly where it is above .5."""
-        return self.classifier.predict(self.classifier.read(rows, Dialect(**dialect)))["score"]
+        return self.classifier.predict(self._read(rows, dialect))["score"]
 
     def encode(self, rows: TableLike | Rows | Tensor, **dialect: Any) -> Tensor:
         """Give rows as the input of the module from `export`."""
-        return self.classifier.inputs(self.classifier.read(rows, Dialect(**dialect)))
+        return self.classifier.inputs(self._read(rows, dialect))
 
     def export(self) -> nn.Module:
         """Give a copy of the whole classifier as a plain module, from `encode`'s tensor to logits."""
@@ -73,14 +79,19 @@ class AdaptedModel:
         max_gap: float = 0.1,
         confidence: float = 0.95,
         criterion: Criterion | None = None,
+        *,
+        adverse: bool | None = None,
         **dialect: Any,
     ) -> Evidence:
         """Judge whether the gap is within ``max_gap``, on labelled rows that the model did not adapt on.
 
-        The result has ``groups``, ``accuracy``, ``gap``, ``interval`` and ``verdict``; print it for a summary.
+        The result has ``groups``, ``accuracy``, ``gap``, ``interval``, ``impact_ratio``, ``verdict`` and
+        ``cautions``; print it for a summary.
 
         Args:
             criterion: Which gap to judge. By default the one that the model was made to close.
+            adverse: The positive label is the bad outcome, so the impact ratio is of the other one. By default as the
+                model was told.
         """
         schema, judged = self.classifier.schema, criterion or self.classifier.architecture.criterion
         check_choice("criterion", judged, schema.label_type.compared_classes)
@@ -89,12 +100,13 @@ class AdaptedModel:
             raise InputError(
                 f"max_gap={max_gap} and confidence={confidence} must be shares below 1, such as 0.1 and 0.95."
             )
-        encoded, rest = read_with_rest(schema, rows, Dialect(**dialect), labels=True)
-        self._task.check(rest)
+        encoded = encode_rows(schema, rows, Dialect(**dialect), labels=True, groups=True)
+        warn(*(cautions := self.task.mismatch(tasks_in(encoded.unread, self.task.columns))))
         label = [schema.labels.column] if schema.labels else []
         for lacking, columns in ((encoded.targets.isnan(), label), (encoded.groups < 0, schema.sensitive)):
             if lacking.any():
                 warn_left_out(encoded.index[lacking.numpy()], columns)
+                cautions.append(f"{int(lacking.sum()):,} rows have no value in {quoted(columns)}, and are left out.")
         encoded = encoded.select(~encoded.targets.isnan() & (encoded.groups >= 0))
         if not len(encoded.index):
             raise InputError("No row has both a label and a group, so there is nothing to evaluate.")
@@ -103,12 +115,15 @@ class AdaptedModel:
         in_sample = overlaps(self._used_rows, fingerprint(encoded.features, encoded.groups, encoded.index))
         repeated = are_copies(encoded.features, encoded.groups, encoded.targets)
         counts = self.classifier.count_cells(encoded)
-        return weigh_evidence(counts, encoded.group_names, judged, max_gap, confidence, in_sample, repeated)
+        doubts = {"in_sample": in_sample, "repeated": repeated}
+        adverse = self.classifier.architecture.adverse if adverse is None else adverse
+        check_flags(adverse=adverse)
+        return weigh_evidence(counts, encoded.group_names, judged, max_gap, confidence, adverse, cautions, **doubts)
 
     def save(self, folder: str | PathLike[str]) -> None:
         """Write the model as JSON and safetensors. An earlier model there stays whole until this one is."""
         network, architecture, schema = self.classifier.network, self.classifier.architecture, self.classifier.schema
-        description = {"blueprint": asdict(architecture), "schema": schema.to_plain(), "task": asdict(self._task)}
+        description = {"blueprint": asdict(architecture), "schema": schema.to_plain(), "task": asdict(self.task)}
         write_model(Path(folder), description, {**network.state_dict(), _USED_ROWS: self._used_rows})
 
 
@@ -121,8 +136,7 @@ def load(folder: str | PathLike[str], network: nn.Module | None = None) -> Adapt
     description, tensors = read_model(Path(folder))
     architecture, schema = Architecture(**description["blueprint"]), Schema.from_plain(description["schema"])
     used_rows = tensors.pop(_USED_ROWS)
-    with torch.random.fork_rng(devices=[]):
-        adapted = architecture.build_adapted(schema, network).eval()
+    adapted = architecture.build_adapted(schema, network).eval()
     try:
         adapted.to(next(t.dtype for t in tensors.values() if t.is_floating_point())).load_state_dict(tensors)
     except RuntimeError as error:

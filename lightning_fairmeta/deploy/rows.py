@@ -26,6 +26,7 @@ class EncodedRows(NamedTuple):
 
     Attributes:
         group_names: Those of the model, and after them any that it has not seen.
+        unread: The other columns of the rows' tables, which may name their task.
     """
 
     features: Tensor
@@ -33,11 +34,11 @@ class EncodedRows(NamedTuple):
     groups: Tensor
     index: pd.Index
     group_names: list[Any]
+    unread: tuple[pd.DataFrame, ...] = ()
 
     def select(self, kept: Tensor) -> "EncodedRows":
-        return EncodedRows(
-            self.features[kept], self.targets[kept], self.groups[kept], self.index[kept.numpy()], self.group_names
-        )
+        features, targets, groups = self.features[kept], self.targets[kept], self.groups[kept]
+        return self._replace(features=features, targets=targets, groups=groups, index=self.index[kept.numpy()])
 
     def as_rows(self) -> Rows:
         return Rows(self.features, self.targets, self.groups, torch.ones(len(self.index), dtype=torch.bool))
@@ -51,9 +52,8 @@ def encode_rows(
         return _from_tensors(schema, rows, labels, groups)
     if schema.encoder is None or schema.labels is None:
         raise InputError("This model was not fitted on a table. Give it Rows, or a tensor to predict.")
-    frame = read_table(rows, dialect, schema.expected_columns)
-    if not labels and not isinstance(rows, pd.DataFrame):
-        warn_unscored(frame)
+    frame = read_table(rows, dialect, expected := schema.expected_columns)
+    unread = with_index_as_columns(frame.loc[:, [normalise(name) not in expected.names for name in frame.columns]])
     features = torch.from_numpy(schema.encoder.transform(frame))
     targets, codes, names = np.full(len(frame), -1), np.full(len(frame), -1), list(schema.group_names)
     if labels:
@@ -66,20 +66,7 @@ def encode_rows(
         codes = coded.recode([*schema.group_keys, *(key for key in coded.keys if key not in schema.group_keys)])
         names += coded.outside(schema.group_keys)
     known = torch.from_numpy(np.where(targets < 0, np.nan, targets)).float()
-    return EncodedRows(features, known, torch.from_numpy(codes).long(), frame.index, names)
-
-
-def read_with_rest(
-    schema: Schema, rows: TableLike | Rows, dialect: Dialect, *, labels: bool
-) -> tuple[EncodedRows, pd.DataFrame]:
-    """Encode rows with their groups. Also give the table's other columns, which may name the rows' task."""
-    rest = pd.DataFrame()
-    if schema.encoder and not isinstance(rows, Rows | Tensor):
-        wanted = schema.expected_columns
-        rows = read_table(rows, dialect, wanted)
-        rest = rows.loc[:, [normalise(name) not in wanted.names for name in rows.columns]]
-        rest = with_index_as_columns(rest)
-    return encode_rows(schema, rows, dialect, labels=labels, groups=True), rest
+    return EncodedRows(features, known, torch.from_numpy(codes).long(), frame.index, names, (unread,))
 
 
 def warn_unscored(table: pd.DataFrame) -> None:
@@ -124,11 +111,10 @@ def _of_known_groups(schema: Schema, encoded: EncodedRows) -> EncodedRows:
 
 @dataclass(frozen=True)
 class NewTask:
-    """The rows that a model adapts on. ``unread`` has each table's other columns."""
+    """The rows that a model adapts on."""
 
     labelled: EncodedRows
     unlabelled: EncodedRows
-    unread: list[pd.DataFrame]
 
     @classmethod
     def read(
@@ -141,13 +127,11 @@ class NewTask:
                 f"{paths[0].name} is given twice, so its rows would count twice. Give it once, with an empty label "
                 "in the unlabelled rows, or save those as a file of their own."
             )
-        parts, unread = [], []
+        parts = []
         for table, labels in ((rows, True), (unlabelled, False)):
             if table is None or (isinstance(table, pd.DataFrame) and table.empty):
                 continue
-            encoded, rest = read_with_rest(schema, table, dialect, labels=labels)
-            parts.append(_of_known_groups(schema, encoded))
-            unread.append(rest)
+            parts.append(_of_known_groups(schema, encode_rows(schema, table, dialect, labels=labels, groups=True)))
             if labels and (blank := parts[0].targets.isnan()).any():
                 warn(
                     f"{int(blank.sum()):,} rows have no label and count as unlabelled: those at index "
@@ -163,8 +147,10 @@ class NewTask:
             parts.append(_from_tensors(schema, nothing, labels=False, groups=False))
         features, targets, groups, _ = join_rows(part.as_rows() for part in parts)
         index = parts[0].index.append([part.index for part in parts[1:]])
-        everyone = EncodedRows(features, targets, groups, index, schema.group_names)
-        return cls(everyone.select(~targets.isnan()), everyone.select(targets.isnan()), unread)
+        everyone = EncodedRows(
+            features, targets, groups, index, schema.group_names, sum((part.unread for part in parts), ())
+        )
+        return cls(everyone.select(~targets.isnan()), everyone.select(targets.isnan()))
 
     def _used(self, with_unlabelled: bool) -> list[EncodedRows]:
         return [self.labelled, self.unlabelled] if with_unlabelled else [self.labelled]

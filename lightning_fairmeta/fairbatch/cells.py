@@ -6,7 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from lightning_fairmeta.errors import InputError, quoted, warn
+from lightning_fairmeta.errors import InputError, check_aligned, quoted, warn
+
+_MOST_CODES, _LEAST_ROWS_OF_A_CODE = 20, 10
 
 
 @dataclass(frozen=True)
@@ -69,8 +71,15 @@ class Columns:
     groups: list[Any]
 
     @classmethod
-    def read(cls, targets: Any, groups: Any, rows: int | None = None) -> "Columns":
-        """Read sequences, arrays, tensors or frames. Several protected attributes give their intersections."""
+    def read(cls, targets: Any, groups: Any, rows: int | None = None, **beside: Any) -> "Columns":
+        """Read sequences, arrays, tensors or frames. Several protected attributes give their intersections.
+
+        ``beside`` names other values of the same rows, such as their features.
+        """
+        # Several protected columns come as a dict or a list. A long list holds rows.
+        listed = enumerate(groups[:_MOST_CODES] if isinstance(groups, list | tuple) else [])
+        several = groups.items() if isinstance(groups, Mapping) else listed
+        check_aligned(**beside, targets=targets, groups=groups, **{f"groups[{key!r}]": part for key, part in several})
         labels = _values("targets", targets)
         if labels and isinstance(labels[0], tuple):
             raise InputError(f"A row of targets is {labels[0]!r}. Give one label a row; use argmax on one-hot rows.")
@@ -86,6 +95,7 @@ class Columns:
                     f"{name} has {len(places)} missing values, in rows {quoted(places)}. Drop those rows, or give "
                     "them a value such as 'unknown'."
                 )
+        _check_binned(names)
         return columns
 
     def check_length(self, rows: int | None) -> None:
@@ -141,6 +151,20 @@ def _values(name: str, given: Any) -> list[Any]:
         given = given.to_numpy()
     values = given.tolist() if hasattr(given, "tolist") else list(given)
     return values if set(map(type, values)) <= {int, float, bool, str} else [_plain(value) for value in values]
+
+
+def _check_binned(groups: list[Any]) -> None:
+    """Refuse a measurement in place of groups, whose cells are too small to show a gap. Whole numbers may be codes."""
+    distinct = set(groups)
+    for values in map(set, zip(*distinct, strict=False)) if groups and isinstance(groups[0], tuple) else [distinct]:
+        if len(values) > _MOST_CODES and all(isinstance(value, int | float) for value in values):
+            problem = (
+                f"groups holds {len(values):,} different numbers, from {min(values):g} to {max(values):g}, and each "
+                "would be a group. Cut a continuous column such as age into a few bands, as with pandas.cut."
+            )
+            if any(value % 1 for value in values) or len(values) > len(groups) / _LEAST_ROWS_OF_A_CODE:
+                raise InputError(problem)
+            warn(problem)
 
 
 def _is_missing(value: Any) -> bool:

@@ -14,7 +14,15 @@ from sklearn.utils.validation import check_is_fitted, has_fit_parameter
 from lightning_fairmeta.errors import InputError, check_counts, warn
 from lightning_fairmeta.fairbatch.cells import CellLayout, Columns
 from lightning_fairmeta.fairbatch.drawing import Deck, split_by_cell
-from lightning_fairmeta.fairbatch.measuring import GAP_OF, RIGHT, gaps, is_constant, overall_mean, sum_cells
+from lightning_fairmeta.fairbatch.measuring import (
+    GAP_OF,
+    RIGHT,
+    gaps,
+    is_constant,
+    is_nearly_constant,
+    overall_mean,
+    sum_cells,
+)
 from lightning_fairmeta.fairbatch.rules import BisectionRule
 from lightning_fairmeta.fairbatch.settings import Settings
 
@@ -25,6 +33,7 @@ class _Trial(NamedTuple):
     constant: bool
     gap: float
     error: float
+    nearly_constant: bool
 
 
 def _inner_has(method: str) -> Any:
@@ -77,7 +86,8 @@ class FairBatchClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
         """Fit on rows with their labels and their groups. Several protected columns give their intersections."""
         self._check_arguments(groups)
         (X,) = indexable(X)
-        layout, cells = Columns.read(y, groups, X.shape[0] if hasattr(X, "shape") else len(X)).code(self.positive)
+        rows = X.shape[0] if hasattr(X, "shape") else len(X)
+        layout, cells = Columns.read(y, groups, rows, X=X).code(self.positive)
         layout.check(self.criterion)
         if (fewest := layout.sizes.sum(1).min()) < self.folds:
             raise InputError(f"A label has {fewest} rows, too few for folds={self.folds}. Add rows, or lower folds.")
@@ -86,12 +96,17 @@ class FairBatchClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
             self.estimator, X, np.asarray(y).reshape(-1), cells, layout, seed, self.criterion == "loss_parity"
         )
 
-        rule, trials = BisectionRule(layout, self.criterion), []
+        rule = BisectionRule(layout, self.criterion)
+        trials: list[_Trial] = []
         state = rule.start()
         for _ in range(self.max_rounds):
             fitted, sums, constant = search.fit_and_judge(state["shares"], self.folds)
-            gap = gaps(sums, layout)[GAP_OF[self.criterion]]
-            trials.append(trial := _Trial(constant, gap, 1 - overall_mean(sums, RIGHT, layout)))
+            # Where labels are rare even the unweighted fit may be nearly constant, and then that is no fault of a step.
+            nearly = is_nearly_constant(sums, layout)
+            constant |= nearly and bool(trials) and not trials[0].nearly_constant
+            # The correction from the folds can overshoot in a tiny cell.
+            gap = min(gaps(sums, layout)[GAP_OF[self.criterion]], np.inf if self.criterion == "loss_parity" else 1.0)
+            trials.append(trial := _Trial(constant, gap, 1 - overall_mean(sums, RIGHT, layout), nearly))
             if trial == min(trials):
                 self.estimator_, self.shares_, self.gap_ = fitted, layout.named(state["shares"]), gap
             before = state
@@ -118,9 +133,9 @@ class FairBatchClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
             )
 
     def _warn(self, best: _Trial, unweighted: _Trial) -> None:
-        if best.constant:
-            warn("The estimator gave every held-out row the same decision, so its small gap means nothing.")
-        elif best.gap > self.tolerance:
+        if best.constant or best.nearly_constant:
+            warn("The estimator gave every held-out row, or nearly, the same decision, so a small gap means nothing.")
+        if not best.constant and best.gap > self.tolerance:
             warn(
                 f"The {GAP_OF[self.criterion].replace('_', ' ')} on held-out rows stays at {best.gap:.3f} (unweighted: "
                 f"{unweighted.gap:.3f}), above tolerance={self.tolerance}. Weights cannot move an estimator that "

@@ -82,10 +82,10 @@ class Controller:
                 "If the module gives probabilities, hand over the logits with forward=.",
                 topic="constant",
             )
-        elif finished and measuring.is_constant(sums, self.layout):
+        elif finished and measuring.is_nearly_constant(sums, self.layout):
             self._warn_once(
-                "The model gave every row that FairBatch last measured the same decision, so its small gaps mean "
-                "nothing. Train for longer, or check that forward= gives logits.",
+                "The model gave every row that FairBatch last measured, or nearly, the same decision, so its small "
+                "gaps mean nothing. Train for longer, or check that forward= gives logits.",
                 topic="constant",
             )
         if (direction := self._state.get("direction", 1)) != 1:

@@ -7,6 +7,7 @@ by their sizes in the data.
 import numpy as np
 
 from lightning_fairmeta.fairbatch.cells import CellLayout
+from lightning_fairmeta.functional import measures
 
 FIELDS = 6
 ROWS, LOSS, POSITIVE_LOSS, FAVOURED, RIGHT, LIKE_PROBABILITY = range(FIELDS)
@@ -69,6 +70,13 @@ def is_constant(sums: np.ndarray, layout: CellLayout) -> bool:
         return not sums[FAVOURED].any() or np.array_equal(sums[FAVOURED], sums[ROWS])
     rows, right = sums[ROWS].sum(1), sums[RIGHT].sum(1)
     return bool(np.count_nonzero(right) == 1 and right.sum() == rows[right.argmax()])
+
+
+def is_nearly_constant(sums: np.ndarray, layout: CellLayout) -> bool:
+    """Say whether the model is constant, or hardly ever gives, or withholds, the favourable decision."""
+    if is_constant(sums, layout) or layout.positive is None:
+        return is_constant(sums, layout)
+    return measures.is_nearly_constant(overall_mean(sums, FAVOURED, layout), layout.natural[layout.positive].sum())
 
 
 def gaps(sums: np.ndarray, layout: CellLayout) -> dict[str, float]:

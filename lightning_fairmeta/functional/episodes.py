@@ -103,6 +103,11 @@ def clear_padding(rows: Rows) -> Rows:
     )
 
 
+def groups_are_labels(rows: Rows) -> bool:
+    """Say whether groups equal the targets in more rows than chance explains."""
+    return bool(rows.mask.sum() >= 20 and (rows.groups == rows.targets)[rows.mask].all())
+
+
 def check_rows(rows: Rows, num_groups: int, label_type: LabelType, name: str) -> None:
     """Refuse rows that the formulas would misread."""
     shape = rows.features.shape[:2]

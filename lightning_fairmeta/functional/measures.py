@@ -4,9 +4,16 @@
 than two have.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.nn.functional import one_hot
+
+LEAST_ROWS = 5
+"""A group with fewer scored rows has no part in the true gap."""
+# A model that gives its rarer decision less than this often, relative to the rarer label, has given up on that label.
+_NEARLY_CONSTANT = 0.2
 
 
 def group_sums(scores: Tensor, groups: Tensor, mask: Tensor, num_groups: int) -> Tensor:
@@ -46,19 +53,27 @@ def odds_gap(counts: Tensor) -> Tensor:
     return torch.maximum(_spread(counts[..., 0, :]), _spread(counts[..., 1, :]))
 
 
-def denoised_squared_gap(decided: Tensor, least: int = 5) -> Tensor:
+def denoised_squared_gap(decided: Tensor) -> Tensor:
     """Estimate the square of the gap that endless rows would show, from counts of (..., groups, decision).
 
-    It is ``gap ** 2 - variance``, which is unbiased and may be negative. Only groups with ``least`` rows
+    It is ``gap ** 2 - variance``, which is unbiased and may be negative. Only groups with `LEAST_ROWS`
     count. With more than two it is the largest over the pairs, which errs toward the larger gap.
     """
     sizes = decided.sum(-1)
     rates = decided[..., 1].double() / sizes
     variances = rates * (1 - rates) / (sizes - 1)
     pairs = (rates.unsqueeze(-1) - rates.unsqueeze(-2)) ** 2 - variances.unsqueeze(-1) - variances.unsqueeze(-2)
-    usable = ((sizes >= least).unsqueeze(-1) & (sizes >= least).unsqueeze(-2)).triu(1)
+    usable = ((sizes >= LEAST_ROWS).unsqueeze(-1) & (sizes >= LEAST_ROWS).unsqueeze(-2)).triu(1)
     largest = torch.where(usable, pairs, -torch.inf).amax((-1, -2))
     return torch.where(largest.isfinite(), largest, torch.nan)
+
+
+def gap_variance(decided: Tensor) -> Tensor:
+    """Give the sampling variance of the noisiest pair that `denoised_squared_gap` counts."""
+    sizes = decided.sum(-1)
+    # Smoothed, since a few rows that all got the same decision do not show that their rate is known.
+    rates = (decided[..., 1].double() + 2) / (sizes + 4)
+    return torch.where(sizes >= LEAST_ROWS, rates * (1 - rates) / sizes, -torch.inf).topk(2).values.sum(-1)
 
 
 def accuracy(counts: Tensor) -> Tensor:
@@ -76,3 +91,12 @@ def balanced_accuracy(counts: Tensor) -> Tensor:
 def is_constant(counts: Tensor) -> Tensor:
     """Say whether every row got the same decision, which closes every gap and is of no use."""
     return (counts.sum((-3, -2)) == 0).any(-1)
+
+
+def is_nearly_constant(selection_rates: Any, positive_rates: Any) -> bool:
+    """Say whether a model hardly ever gives one of the decisions, from one task's rates or from several tasks'."""
+    decisions, labels = (
+        (0.5 - (torch.as_tensor(rates, dtype=torch.float64) - 0.5).abs()).nanmean()
+        for rates in (selection_rates, positive_rates)
+    )
+    return bool(decisions <= _NEARLY_CONSTANT * labels)

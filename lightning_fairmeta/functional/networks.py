@@ -12,11 +12,11 @@ Weights = dict[str, Tensor]
 """A network's trainable parameters by name. Those of several tasks have a leading axis of tasks."""
 
 
-def build_mlp(inputs: int, hidden: Sequence[int], outputs: int = 1) -> nn.Sequential:
+def build_mlp(inputs: int, hidden: Sequence[int], outputs: int = 1, initialise: bool = True) -> nn.Sequential:
     """Build linear layers with ReLU between them. Without hidden layers it is logistic regression."""
     layers: list[nn.Module] = []
     for narrow, wide in pairwise([inputs, *hidden, outputs]):
-        layers += [nn.Linear(narrow, wide), nn.ReLU()]
+        layers += [nn.Linear(narrow, wide) if initialise else nn.utils.skip_init(nn.Linear, narrow, wide), nn.ReLU()]
     return nn.Sequential(*layers[:-1])
 
 
@@ -51,10 +51,10 @@ def unflatten(vector: Tensor, like: Collection[Tensor]) -> list[Tensor]:
 
 
 def with_weights(network: nn.Module, weights: Weights) -> nn.Module:
-    """Give a copy of a network, in evaluation mode, with other trainable weights."""
+    """Give a copy of a network, in evaluation mode, with some of its trainable weights replaced."""
     with torch.inference_mode(False), torch.no_grad():
         network = copy.deepcopy(network).eval()
         for name, parameter in trainable(network).items():
-            parameter.copy_(weights[name].reshape(parameter.shape))
+            parameter.copy_(weights.get(name, parameter).reshape(parameter.shape))
             parameter.grad = None
     return network

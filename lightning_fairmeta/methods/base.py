@@ -18,8 +18,9 @@ from lightning_fairmeta.deploy.classifier import Architecture, Classifier
 from lightning_fairmeta.deploy.model import AdaptedModel
 from lightning_fairmeta.deploy.rows import NewTask
 from lightning_fairmeta.errors import DivergedError, InputError, WarnOnce, check_amounts, check_counts, quoted, warn
-from lightning_fairmeta.functional.episodes import Episodes, Rows, check_episodes, map_rows
-from lightning_fairmeta.functional.networks import evaluating, flatten, trainable, unflatten
+from lightning_fairmeta.functional.episodes import Episodes, Rows, check_episodes, groups_are_labels, map_rows
+from lightning_fairmeta.functional.measures import is_nearly_constant
+from lightning_fairmeta.functional.networks import flatten, trainable, unflatten
 from lightning_fairmeta.functional.primal_dual import MetaGradient
 from lightning_fairmeta.methods import checkpoints, trainer_setup
 from lightning_fairmeta.methods.evaluation import Evaluator
@@ -80,6 +81,7 @@ class MetaLearner(_lightning.LightningModule):
         self.architecture = Architecture(type(self).__name__, widths, bool(group_aware))
         self.seen_tasks, self.evaluator, self.warn_once, self.fitted = SeenTasks(), Evaluator(), WarnOnce(), False
         self._num_groups, self._step_seed, self._figures = num_groups, 0, TrainingFigures()
+        self._rates: tuple[Tensor, ...] = ()
         self._meta_lr, self._weight_decay, self._max_grad_norm = float(meta_lr), float(weight_decay), max_grad_norm
 
     def _keep_plain_hparams(self) -> None:
@@ -169,6 +171,8 @@ class MetaLearner(_lightning.LightningModule):
     def training_step(self, batch: Episodes, batch_idx: int) -> None:
         if self._users_loader:
             check_episodes(batch, self.schema.num_groups, self.schema.label_type)
+            if self.global_step == 0 and groups_are_labels(batch.query):
+                warn("The first batch's groups equal its targets. Rows takes features, targets, groups and mask.")
         episodes, trainer = self._training_episodes(batch), self.trainer
         with self._seeded_dropout() if self.architecture.users_network else nullcontext():
             meta = self._meta_gradient(episodes)
@@ -211,10 +215,20 @@ class MetaLearner(_lightning.LightningModule):
 
     def _log_figures(self) -> None:
         self._check_finite()
-        figures, self._figures = self._figures.report(self.schema, self._average), TrainingFigures()
+        figures = self._figures.report(self.schema, self._average)
+        self._rates, self._figures = self._figures.rates, TrainingFigures()
         figures |= self._constraint_figures(figures.pop("violations"))
         for name, value in figures.items():
             self.log(f"train/{name}", value, prog_bar=name == "loss", batch_size=1)
+
+    def on_train_end(self) -> None:
+        if self._rates and is_nearly_constant(*self._rates):
+            selected, positive = (float(rates.nanmean()) for rates in self._rates)
+            warn(
+                f"The model is nearly constant: on its training tasks it selects {selected:.1%} of the rows, of which "
+                f"{positive:.1%} are positive. That makes every gap small without being fair. Train for longer, loosen "
+                "the bound, or rank rows by predict_proba where a label is rare. A network must give logits."
+            )
 
     def _check_finite(self) -> None:
         learned = [*self.parameters(), *self.buffers(recurse=False)]
@@ -264,10 +278,10 @@ class MetaLearner(_lightning.LightningModule):
     def adapt(
         self, rows: TableLike | Rows | None = None, unlabelled: TableLike | Rows | None = None, **dialect: Any
     ) -> AdaptedModel:
-        """Give a new task its own model. This needs no Trainer and no training data, and leaves the model as it is.
+        """Give a new task its own model. This needs no Trainer and no training data.
 
-        Where there are no labelled rows, or they hold one class or one group, it warns and falls back on what
-        was meta-learned.
+        It leaves the model as it is, so threads may call it at once. Where there are no labelled rows, or they hold
+        one class or one group, it warns and falls back on what was meta-learned.
 
         Args:
             rows: The task's labelled rows: a DataFrame or a path, or `Rows` for data that is no table.
@@ -278,11 +292,10 @@ class MetaLearner(_lightning.LightningModule):
             raise InputError(_NOT_FITTED)
         task = NewTask.read(self.schema, rows, unlabelled, Dialect(**dialect))
         warn(*task.shortcomings(self.uses_unlabelled))
-        named = tasks_in(task.unread, self.seen_tasks.columns)
+        named = tasks_in(task.labelled.unread, self.seen_tasks.columns)
         self.seen_tasks.warn_unless_new(named, self.learns_from)
         support = map_rows(task.labelled.as_rows(), lambda part: part[None].to(self.device))
-        with evaluating(self):
-            network = self._adapted_network(self._network_rows(support), task.unlabelled.as_rows())
+        network = self._adapted_network(self._network_rows(support), task.unlabelled.as_rows())
         if not all(tensor.isfinite().all() for tensor in network.parameters()):
             raise DivergedError("Adapting gave weights that are not finite. Look for extreme values in the rows.")
         classifier = Classifier(network.cpu().eval(), self.architecture, self.schema)
@@ -291,7 +304,10 @@ class MetaLearner(_lightning.LightningModule):
         return AdaptedModel(classifier, task.fingerprints(self.uses_unlabelled), identity)
 
     def _adapted_network(self, support: Rows, unlabelled: Rows) -> nn.Module:
-        """Adapt to one task, and give a whole classifier that shares no tensor with the model."""
+        """Adapt to one task, and give a whole classifier that shares no tensor with the model.
+
+        Threads may call this at once, so it works on a copy: running a network on other weights swaps its own out.
+        """
         raise NotImplementedError
 
     def _check_adapted(self, classifier: Classifier, task: NewTask) -> None:

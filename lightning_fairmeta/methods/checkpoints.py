@@ -16,7 +16,8 @@ from lightning_fairmeta.atomic import atomic_write
 from lightning_fairmeta.errors import InputError
 
 KEY = "fairmeta"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""Version 1 lacks the ``tails`` of the encoder's numbers, and is read as having none."""
 USERS_OWN = "your own"
 """Stands for code of the user's, such as a network, which a checkpoint cannot hold."""
 

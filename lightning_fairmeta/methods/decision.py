@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_fairmeta import _lightning
-from lightning_fairmeta.auditing.evidence import gap_interval
+from lightning_fairmeta.auditing.intervals import gap_interval
 from lightning_fairmeta.backends.adapter import Adapter, BackendName
 from lightning_fairmeta.backends.batched import BatchedNetwork
 from lightning_fairmeta.correction.pool import TradeOff
@@ -18,7 +18,7 @@ from lightning_fairmeta.correction.prior import Correction, ScoredTask
 from lightning_fairmeta.correction.rule import FairRule
 from lightning_fairmeta.deploy.classifier import Classifier
 from lightning_fairmeta.deploy.rows import NewTask
-from lightning_fairmeta.errors import InputError, check_amounts, check_choice, check_counts, warn
+from lightning_fairmeta.errors import InputError, check_amounts, check_choice, check_counts, check_flags, warn
 from lightning_fairmeta.functional.constraints import BoundedCovariance
 from lightning_fairmeta.functional.episodes import Episodes, Rows, join_rows, map_rows, unpadded
 from lightning_fairmeta.functional.label_types import Criterion
@@ -61,6 +61,7 @@ class DecisionPDFM(MetaLearner):
         first_order: Do not differentiate through the inner gradients.
         max_grad_norm: Clip the meta-gradient to this norm.
         backend: How the inner loop runs, with the same results. auto takes the fused CPU kernel where it applies.
+        adverse: The positive label is the bad outcome. The adapted models remember it, for their impact ratio.
 
     Examples:
         >>> from pytorch_lightning import Trainer
@@ -91,16 +92,18 @@ class DecisionPDFM(MetaLearner):
         first_order: bool = False,
         max_grad_norm: float | None = None,
         backend: BackendName = "auto",
+        adverse: bool = False,
     ) -> None:
         super().__init__(network, None, hidden, group_aware, meta_lr, max_grad_norm, weight_decay)
         check_choice("criterion", criterion, get_args(Criterion))
+        check_flags(adverse=adverse)
         check_counts(0, inner_steps=inner_steps)
         check_amounts(max_gap=max_gap, inner_lr=inner_lr)
         if max_gap > 1:
             raise InputError(f"max_gap={max_gap} is a difference of rates, from 0 to 1. For 5 points give 0.05.")
         self.save_hyperparameters(ignore=["network"])
         self._keep_plain_hparams()
-        self.architecture = replace(self.architecture, criterion=criterion, corrected=True)
+        self.architecture = replace(self.architecture, criterion=criterion, corrected=True, adverse=bool(adverse))
         self.adapter, self._max_gap = Adapter(backend), float(max_gap)
         self._loop = InnerLoop(
             int(inner_steps), primal_steps=1, lr=float(inner_lr), dual_lr=0.0, first_order=first_order
@@ -254,7 +257,9 @@ class DecisionPDFM(MetaLearner):
 
     def on_train_end(self) -> None:
         self.fit_correction()
-        self._whole_tasks = {}
+        # The training figures are of the scorer alone, without the correction.
+        self._whole_tasks, self._rates = {}, self._trade_off.rates
+        super().on_train_end()
         self._warn_if_open("On the tasks that it learned from, the mean gap", self._trade_off.open_gap)
         if (cost := self._trade_off.accuracy_cost) > _COST_WORTH_A_WARNING:
             advice = ", or train with group_aware=True, since the features may say little of the group"

@@ -9,16 +9,19 @@ from torch import Tensor
 
 from lightning_fairmeta.data.loaders import EvaluationLoader
 from lightning_fairmeta.errors import DivergedError, InputError, quoted, warn
-from lightning_fairmeta.functional.episodes import Episodes, check_episodes, clear_padding, map_rows
+from lightning_fairmeta.functional.episodes import Episodes, check_episodes, clear_padding, join_rows, map_rows
+from lightning_fairmeta.functional.measures import LEAST_ROWS
 from lightning_fairmeta.functional.neighbours import Neighbours
-from lightning_fairmeta.methods.figures import MOSTLY, neighbours_of, record_episodes, summarise
+from lightning_fairmeta.methods.figures import by_task, neighbours_of, predicts_nothing, record_episodes, summarise
 from lightning_fairmeta.processes import Processes
 
 if TYPE_CHECKING:
     from lightning_fairmeta.methods.base import MetaLearner
 
 _ON_PROGRESS_BAR = ("val/accuracy", "val/disc")
-_FLATTERED_BY_CONSTANTS = {f"val/{key}" for key in ("dbc", "disc", "true_gap", "opportunity_gap", "odds_gap", "cons")}
+_FLATTERED_BY_CONSTANTS = {
+    f"val/{key}" for key in ("dbc", "disc", "true_gap", "true_gap_high", "opportunity_gap", "odds_gap", "cons")
+}
 
 
 class Evaluator:
@@ -49,11 +52,13 @@ class Evaluator:
             # The draws are fixed, so their neighbours are found once.
             if batch_idx not in self._neighbours:
                 self._neighbours[batch_idx] = neighbours_of(query)
-            neighbours = self._neighbours[batch_idx]
+            neighbours, has_group = self._neighbours[batch_idx], loader.has_group(batch_idx)
         else:
             tasks = [f"{model.global_rank}.{dataloader_idx}.{batch_idx}.{place}" for place in range(len(logits))]
+            _, _, groups, mask = map_rows(join_rows(batch, dim=1), Tensor.cpu)
             neighbours = neighbours_of(query)
-        self._records.append(record_episodes(logits, query, model.schema, neighbours, tasks))
+            has_group = ((groups[..., None] == torch.arange(model.schema.num_groups)) & mask[..., None]).any(1)
+        self._records.append(record_episodes(logits, query, model.schema, neighbours, tasks, has_group))
 
     def predict(self, model: "MetaLearner", batch: Episodes, batch_idx: int) -> pd.DataFrame:
         logits, mask, loader = _logits(model, batch, batch_idx), batch.query.mask.cpu(), _loader(model)
@@ -69,20 +74,32 @@ class Evaluator:
         self._records = []
         if not records:
             return
-        self.task_figures[split] = pd.concat(records).groupby("task", sort=False).mean()
-        figures = summarise(self.task_figures[split])
-        monitored = {getattr(callback, "monitor", None) for callback in trainer.callbacks}
-        if trainer.sanity_checking:
-            # It covers only some tasks, before any training.
-            del self.task_figures[split]
-        elif figures["constant"] >= MOSTLY and (keys := _FLATTERED_BY_CONSTANTS & monitored):
-            model.warn_once(
-                f"The model gives nearly all rows one decision, which {quoted(sorted(keys))} rewards. "
-                "Monitor 'val/guarded_gap' instead, which is then 1."
-            )
+        figures = summarise(tasks := by_task(records))
+        # A sanity check covers only some tasks, before any training.
+        if not trainer.sanity_checking:
+            self.task_figures[split] = tasks
+            _warn_of_flattery(model, split, tasks)
         for name, value in figures.items():
             key = f"{split}/{name}"
             model.log(key, torch.tensor(value, device=model.device), prog_bar=key in _ON_PROGRESS_BAR, sync_dist=True)
+
+
+def _warn_of_flattery(model: "MetaLearner", split: str, tasks: pd.DataFrame) -> None:
+    trainer: Any = model.trainer
+    keys = _FLATTERED_BY_CONSTANTS & {getattr(callback, "monitor", None) for callback in trainer.callbacks}
+    # Early in a fit this is normal, and matters only if it can decide which checkpoint is kept.
+    if predicts_nothing(tasks) and (keys or trainer.state.fn != "fit"):
+        effect = f"{quoted(sorted(keys))} rewards. Monitor" if keys else "makes its gaps small. Judge it by"
+        model.warn_once(
+            f"The model gives nearly all rows one decision, or is no better than a coin, which {effect} "
+            f"'{split}/guarded_gap' instead, which is then 1."
+        )
+    if len(small := tasks["small_groups"][tasks["small_groups"] != ""]):
+        named = quoted((f"{groups} in {task}" for task, groups in small.items()), 3)
+        model.warn_once(
+            f"'{split}/true_gap' leaves out groups with fewer than {LEAST_ROWS} scored rows, in {len(small):,} of "
+            f"{len(tasks):,} tasks: {named}. '{split}/guarded_gap' counts their gaps, noise and all."
+        )
 
 
 def _loader(model: "MetaLearner") -> Any:

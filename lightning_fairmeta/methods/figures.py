@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from lightning_fairmeta.auditing.intervals import true_gap_limit
 from lightning_fairmeta.functional import measures
 from lightning_fairmeta.functional.episodes import Rows, join_rows, map_rows, unpadded
 from lightning_fairmeta.functional.neighbours import Neighbours, consistency, find_neighbours
@@ -17,14 +19,27 @@ from lightning_fairmeta.tables.schema import Schema
 
 MOSTLY = 0.5
 """From this share of constant predictors on, a model's gaps say nothing in its favour."""
+NEAR_CHANCE = 0.02
+"""A balanced accuracy within this of one half is that of a coin."""
+WORKING_COLUMNS = ["squared_gap", "gap_variance", "guarded_square"]
+"""These serve the true gap and the guarded gap, and mean little for one task."""
+_MAY_BE_UNDEFINED = {"gap": "disc", "true_gap": "squared_gap"} | {
+    name: name for name in ("opportunity_gap", "odds_gap", "balanced_accuracy", "cons")
+}
 _NEIGHBOURS = 5
 _TRAINING_KEYS, _MOST_TRAINING_BATCHES = ("accuracy", "balanced_accuracy", "dbc", "disc"), 50
+
+
+def count_cells(logits: Tensor, rows: Rows, schema: Schema) -> Tensor:
+    """Count each episode's rows by (group, class, decision)."""
+    decisions = schema.label_type.decide(logits)
+    return schema.label_type.count_cells(decisions, rows.targets, rows.groups, rows.mask, schema.num_groups)
 
 
 def measure_episodes(logits: Tensor, rows: Rows, schema: Schema) -> dict[str, Tensor]:
     """Give each episode's figures, NaN where one is undefined. All tensors are on the CPU."""
     logits, label_type, num_groups = logits.double(), schema.label_type, schema.num_groups
-    counts = label_type.count_cells(label_type.decide(logits), rows.targets, rows.groups, rows.mask, num_groups)
+    counts = count_cells(logits, rows, schema)
     return {
         "loss": label_type.loss(logits, rows.targets, rows.mask),
         "accuracy": measures.accuracy(counts),
@@ -35,6 +50,8 @@ def measure_episodes(logits: Tensor, rows: Rows, schema: Schema) -> dict[str, Te
         "opportunity_gap": measures.opportunity_gap(counts),
         "odds_gap": measures.odds_gap(counts),
         "constant": measures.is_constant(counts).double(),
+        "selection_rate": counts[..., 1].sum((-1, -2)).double() / rows.mask.sum(-1),
+        "positive_rate": counts[..., 1, :].sum((-1, -2)).double() / rows.mask.sum(-1),
     }
 
 
@@ -44,34 +61,92 @@ def neighbours_of(rows: Rows) -> list[Neighbours | None]:
 
 
 def record_episodes(
-    logits: Tensor, rows: Rows, schema: Schema, neighbours: Sequence[Neighbours | None], tasks: Sequence[object]
+    logits: Tensor,
+    rows: Rows,
+    schema: Schema,
+    neighbours: Sequence[Neighbours | None],
+    tasks: Sequence[object],
+    has_group: Tensor,
 ) -> pd.DataFrame:
-    """Give one record for each episode that has rows, with its task and its figures."""
-    figures = measure_episodes(logits, rows, schema)
+    """Give one record for each episode that has rows: its task, its figures, and the groups that they leave out.
+
+    Args:
+        has_group: (episodes, groups), whether the task has any row of the group, scored or not.
+    """
+    figures, counts = measure_episodes(logits, rows, schema), count_cells(logits, rows, schema)
     episodes = zip(schema.label_type.decide(logits), rows.mask, neighbours, strict=True)
     figures["cons"] = torch.stack([consistency(decisions[mask], near) for decisions, mask, near in episodes])
+    by_class, sizes = counts.sum(-1), counts.sum((-1, -2))
+    small = has_group & (sizes < measures.LEAST_ROWS)
+    figures |= {
+        "gap_variance": torch.where(figures["squared_gap"].isnan(), torch.nan, measures.gap_variance(counts.sum(-2))),
+        # Where the noise cannot be removed, it counts against the model.
+        "guarded_square": torch.where((small & (sizes > 0)).any(-1), figures["disc"] ** 2, figures["squared_gap"]),
+        "groups_without_gap": (has_group & (sizes == 0)).sum(-1),
+        "groups_without_true_gap": small.sum(-1),
+        "groups_without_opportunity_gap": (has_group & (by_class[..., 1] == 0)).sum(-1),
+        "groups_without_odds_gap": (has_group & (by_class == 0).any(-1)).sum(-1),
+    }
+    names = [[str(schema.group_names[group]) for group in episode.nonzero().flatten()] for episode in small]
+    records = pd.DataFrame({name: values.numpy() for name, values in figures.items()}).assign(small_groups=names)
     kept = rows.mask.any(1).numpy()
-    named = {"task": [task for task, keep in zip(tasks, kept, strict=False) if keep]}
-    return pd.DataFrame(named | {name: values.numpy()[kept] for name, values in figures.items()})
+    records = records[kept]
+    records.insert(0, "task", [task for task, keep in zip(tasks, kept, strict=False) if keep])
+    return records
+
+
+def by_task(records: Sequence[pd.DataFrame]) -> pd.DataFrame:
+    """Average each task's episodes. A group counts as left out if any of them left it out."""
+    tasks = pd.concat(records).groupby("task", sort=False)
+    figures = tasks.mean(numeric_only=True)
+    counts = list(figures.filter(like="groups_without"))
+    figures[counts] = tasks[counts].max()
+    return figures.assign(small_groups=[", ".join(sorted(set(names))) for names in tasks["small_groups"].sum()])
+
+
+def root(square: Any) -> Any:
+    """Give a gap from an estimate of its square, which noise can make negative."""
+    return np.sqrt(np.maximum(square, 0))
+
+
+def noise_limit(tasks: pd.DataFrame) -> float:
+    """Give the upper limit of the true gap of these very tasks. Draws share their rows, so each task counts once."""
+    measured = tasks[["squared_gap", "gap_variance"]].dropna()
+    return true_gap_limit(*measured.to_numpy(float).T) if len(measured) else np.nan
+
+
+def predicts_nothing(tasks: pd.DataFrame) -> bool:
+    """Say whether a model is mostly constant, nearly constant or no better than a coin, so that its gaps are idle."""
+    rates = tasks["selection_rate"].tolist(), tasks["positive_rate"].tolist()
+    by_chance = tasks["balanced_accuracy"].mean() < 0.5 + NEAR_CHANCE
+    return bool(tasks["constant"].mean() >= MOSTLY or by_chance or measures.is_nearly_constant(*rates))
 
 
 def summarise(tasks: pd.DataFrame) -> dict[str, float]:
-    """Weigh tasks equally. A task that lacks a figure stays out of its mean, and those without a gap are counted."""
-    means = {str(name): float(value) for name, value in tasks.mean().items()}
-    means["true_gap"] = float(np.sqrt(np.maximum(means.pop("squared_gap"), 0)))
-    gap = means["disc"] if np.isnan(means["true_gap"]) else means["true_gap"]
-    means["guarded_gap"] = 1.0 if means["constant"] >= MOSTLY else gap
-    return means | {"tasks_without_gap": float(tasks["disc"].isna().sum())}
+    """Weigh tasks equally. Count the tasks that stay out of each mean, and the groups that stay out of each gap."""
+    means = {str(name): float(value) for name, value in tasks.mean(numeric_only=True).items()}
+    true_gap, guarded = float(root(means["squared_gap"])), float(root(means["guarded_square"]))
+    # Without any gap there is no evidence, and that must not win either.
+    guarded = 1.0 if predicts_nothing(tasks) or np.isnan(guarded) else float(np.fmax(true_gap, guarded))
+    figures = {name: mean for name, mean in means.items() if name not in WORKING_COLUMNS}
+    figures |= {"true_gap": true_gap, "true_gap_high": noise_limit(tasks), "guarded_gap": guarded, "tasks": len(tasks)}
+    figures |= tasks.filter(like="groups_without").sum().to_dict()
+    figures |= {f"tasks_without_{name}": tasks[column].isna().sum() for name, column in _MAY_BE_UNDEFINED.items()}
+    return {name: float(value) for name, value in figures.items()}
 
 
 class TrainingFigures:
     """Keeps each step's outcome as it is, and measures when asked: logging every step would cost more than the step.
 
     The losses and violations of all steps count, and the decisions of the last 50.
+
+    Attributes:
+        rates: After `report`, those episodes' rates of positive decisions and of positive labels.
     """
 
     def __init__(self) -> None:
         self._steps = 0
+        self.rates: tuple[Tensor, ...] = ()
         self._totals: dict[str, Tensor] = {}
         self._scored: deque[Rows] = deque(maxlen=_MOST_TRAINING_BATCHES)
 
@@ -92,9 +167,15 @@ class TrainingFigures:
         scored = map_rows(join_rows(padded), Tensor.cpu)
         figures = measure_episodes(scored.features, scored, schema)
         values = torch.stack([figures[key] for key in _TRAINING_KEYS])
-        sums = torch.stack([values.nansum(1), (~values.isnan()).sum(1)]).float()
-        totals, counts = average(sums.to(self._totals["loss"].device)).cpu()
+        self.rates = figures["selection_rate"], figures["positive_rate"]
+        sums = torch.stack([values.nansum(1), (~values.isnan()).sum(1), values.isnan().sum(1)]).float()
+        totals, counts, undefined = average(sums.to(self._totals["loss"].device)).cpu()
         means = {name: (total / self._steps).cpu() for name, total in self._totals.items()}
+        left_out = dict(zip(_TRAINING_KEYS, undefined / (counts + undefined), strict=True))
+        means |= {
+            "share_without_gap": left_out["disc"],
+            "share_without_balanced_accuracy": left_out["balanced_accuracy"],
+        }
         return means | dict(zip(_TRAINING_KEYS, totals / counts, strict=True))
 
 

@@ -79,9 +79,6 @@ class LAFTR(MetaLearner):
     def _learned_parameters(self) -> list[nn.Parameter]:
         return list(trainable(self).values())
 
-    def _codes(self, features: Tensor) -> Tensor:
-        return self._layers[:-1](features.flatten(0, 1)).unflatten(0, features.shape[:2])
-
     def adversary_error(self, codes: Tensor, rows: Rows) -> Tensor:
         """Give the absolute error of the adversary's guess of the group, averaged within each group first."""
         count = self.schema.num_groups
@@ -99,7 +96,7 @@ class LAFTR(MetaLearner):
     def _meta_gradient(self, episodes: Episodes) -> MetaGradient:
         rows, label_type = episodes.query, self.schema.label_type
         with BatchedNetwork(self.network, label_type).differentiable():
-            codes = self._codes(rows.features)
+            codes = _codes(self._layers, rows.features)
         logits = self._layers[-1](codes)[..., 0].to(self.dtype)
         loss = label_type.loss(logits, rows.targets, rows.mask).mean()
         rebuilt = self.decoder(append_groups(codes, rows.groups, self.schema.num_groups))
@@ -111,11 +108,11 @@ class LAFTR(MetaLearner):
         gradients = torch.autograd.grad(total, self._learned_parameters(), materialize_grads=True)
         return MetaGradient(flatten(gradients), loss.new_zeros(0), loss.detach(), logits.detach())
 
-    def _classifiers(self, support: Rows) -> list[nn.Linear]:
+    def _classifiers(self, layers: Any, support: Rows) -> list[nn.Linear]:
         support, classifiers = clear_padding(support), []
         masks = support.mask & self.schema.label_type.can_learn_from(support.targets, support.mask).unsqueeze(1)
-        for codes, targets, mask in zip(self._codes(support.features), support.targets, masks, strict=True):
-            classifiers.append(classifier := copy.deepcopy(self._layers[-1]))
+        for codes, targets, mask in zip(_codes(layers, support.features), support.targets, masks, strict=True):
+            classifiers.append(classifier := copy.deepcopy(layers[-1]))
             if mask.any():
                 weights = fit_binary_logistic(codes[mask].cpu().double(), targets[mask].cpu(), strengths=[1.0])[None]
                 classifier.weight = nn.Parameter(weights[:, :-1].to(classifier.weight))
@@ -126,11 +123,15 @@ class LAFTR(MetaLearner):
     @torch.no_grad()
     def query_logits(self, batch: Episodes, unlabelled: Sequence[Rows] = ()) -> Tensor:
         support, query = map(self._network_rows, batch)
-        tasks = zip(self._classifiers(support), self._codes(query.features), strict=True)
+        tasks = zip(self._classifiers(self._layers, support), _codes(self._layers, query.features), strict=True)
         return torch.stack([classifier(codes)[:, 0] for classifier, codes in tasks]).to(self.dtype)
 
     @torch.no_grad()
     def _adapted_network(self, support: Rows, unlabelled: Rows) -> nn.Module:
-        network = copy.deepcopy(self._layers)
-        (network[-1],) = self._classifiers(support)
+        network = copy.deepcopy(self._layers).eval()
+        (network[-1],) = self._classifiers(network, support)
         return network
+
+
+def _codes(layers: nn.Sequential, features: Tensor) -> Tensor:
+    return layers[:-1](features.flatten(0, 1)).unflatten(0, features.shape[:2])

@@ -140,8 +140,8 @@ class PDFM(MetaLearner):
         return BatchedNetwork(self.network, self.schema.label_type).score(weights, query.features)
 
     def _adapted_network(self, support: Rows, unlabelled: Rows) -> nn.Module:
-        weights = self.adapter.adapt(self.network, self._inner_loop(), support, self.multipliers)
-        return with_weights(self.network, weights)
+        network = with_weights(self.network, {})
+        return with_weights(network, self.adapter.adapt(network, self._inner_loop(), support, self.multipliers))
 
     def _structure(self) -> dict[str, Any]:
         constraint = "built in" if self._users_constraint is None else checkpoints.USERS_OWN

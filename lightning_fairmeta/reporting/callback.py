@@ -9,6 +9,7 @@ from lightning_fairmeta._lightning import Callback
 from lightning_fairmeta.atomic import atomic_write
 from lightning_fairmeta.errors import InputError
 from lightning_fairmeta.methods.base import MetaLearner
+from lightning_fairmeta.methods.figures import WORKING_COLUMNS
 from lightning_fairmeta.reporting import plots, tracking
 from lightning_fairmeta.tables.spreadsheet import as_csv
 
@@ -50,7 +51,7 @@ class FairnessReport(Callback):
         if not trainer.is_global_zero or split not in model.evaluator.task_figures:
             return
         tasks, name = model.evaluator.task_figures[split], type(model).__name__
-        tasks = tasks.drop(columns="squared_gap").sort_values("disc", ascending=False)
+        tasks = tasks.drop(columns=WORKING_COLUMNS).sort_values("disc", ascending=False)
         figures = {
             "trade_off": plots.trade_off(tasks),
             "task_gaps": plots.task_gaps(tasks["disc"].to_frame(name), [name]),

@@ -54,6 +54,11 @@ def _short(name: object) -> str:
     return str(name) if len(str(name)) <= 40 else f"{str(name)[:39]}…"
 
 
+def _note_tasks_without_gap(axes: Axes, gaps: pd.Series) -> None:
+    if lacking := gaps.isna().sum():
+        axes.set_title(f"{lacking:,} of {len(gaps):,} tasks have no gap to show", loc="left", fontsize=10)
+
+
 def accuracy_against_gap(results: pd.DataFrame, methods: Sequence[str]) -> Figure:
     """Plot each method with its intervals."""
     figure, axes = _figure(2)
@@ -102,6 +107,7 @@ def task_gaps(gaps: pd.DataFrame, methods: Sequence[str]) -> Figure:
         axes.plot(worst[method], range(len(worst)), linestyle="", **_style(method, methods))
     axes.set_yticks(range(len(worst)), map(_short, worst.index), parse_math=False)
     axes.set(xlabel=_LABELS["disc"], ylim=(len(worst) - 0.5, -0.5))
+    _note_tasks_without_gap(axes, gaps.max(axis=1))
     return _legend(figure)
 
 
@@ -109,10 +115,11 @@ def trade_off(tasks: pd.DataFrame) -> Figure:
     """Plot one model's accuracy against its gap, with a point for each task and the worst named."""
     figure, (axes,) = _figure(1)
     axes.scatter(tasks["disc"], tasks["accuracy"])
-    for name, task in tasks.nlargest(5, "disc").iterrows():
+    for name, task in tasks.dropna(subset="disc").nlargest(5, "disc").iterrows():
         point = (task["disc"], task["accuracy"])
         axes.annotate(_short(name), point, xytext=(4, 4), textcoords="offset points", parse_math=False)
     axes.set(xlabel=_LABELS["disc"], ylabel=_LABELS["accuracy"])
+    _note_tasks_without_gap(axes, tasks["disc"])
     return figure
 
 

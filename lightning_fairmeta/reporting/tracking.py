@@ -15,15 +15,16 @@ CURVES = {
     "Training": [["train/loss", "val/loss"], ["train/violation"], ["train/multiplier"]],
     "Validation": [
         ["val/accuracy", "val/balanced_accuracy"],
-        ["val/true_gap", "val/disc"],
-        ["val/constant"],
+        ["val/true_gap", "val/true_gap_high", "val/guarded_gap", "val/disc"],
+        ["val/constant", "val/selection_rate"],
+        ["val/tasks_without_true_gap", "val/groups_without_true_gap"],
         ["val/cons"],
     ],
     "FairBatch": [["fairbatch/parity_gap", "fairbatch/opportunity_gap", "fairbatch/odds_gap"]],
 }
 SHARES = "fairbatch/share/.*"
 TASKS, PICTURES = "test/tasks", ("test/trade_off", "test/task_gaps")
-TRADE_OFF = ("test/true_gap", "test/accuracy")
+TRADE_OFF = ("test/guarded_gap", "test/accuracy")
 
 
 def require_wandb(module: str = "wandb") -> None:

@@ -125,7 +125,7 @@ def missing_codes(table: pd.DataFrame, kinds: Mapping[Any, Kind]) -> list[str]:
             cell = part[name][numbers == code].iloc[0]
             found.append(f"{cell:{'%Y-%m-%d' if kind == 'date' else '.12g'}} in {name!r}")
     return [
-        f"The value {value} lies apart from all others, and counts as it stands. Empty those cells if it means "
+        f"The value {value} lies apart from all others, and counts as a number. Empty those cells if it means "
         "missing, or else confirm the column's kind with kinds=."
         for value in found[:5]
     ]
@@ -197,3 +197,18 @@ def warn_left_out(index: pd.Index, columns: Sequence[Any], cells: pd.DataFrame |
         f"those at index {quoted(index[:1000], 5) if len(index) <= 1000 else quoted(index[:5]) + ' and more'}."
         + (f" {quoted(spelled)} counts as missing; rename it if it is a value." if spelled else "")
     )
+
+
+def unfit_groups(table: pd.DataFrame, sensitive: Sequence[Any], counts: np.ndarray) -> list[str]:
+    """Name protected columns that look like a measurement, or like the label, from counts of (label, group)."""
+    remarks = []
+    for name in sensitive:
+        keys = code_column(table[name]).keys
+        if len(keys) > 2 * _FEW_VALUES and all(map(NUMERAL.fullmatch, keys)):
+            remarks.append(
+                f"The protected column {name!r} holds {len(keys)} different numbers, and each counts as a group, which "
+                "leaves few rows to measure a gap on. Cut a continuous column such as age into a few bands."
+            )
+    if ((counts > 0).sum(0) == 1).all():
+        remarks.append(f"Each group of {quoted(sensitive)} has only one label. Check that sensitive= is not the label.")
+    return remarks

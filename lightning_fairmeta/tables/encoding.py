@@ -10,6 +10,7 @@ import pandas as pd
 from lightning_fairmeta.errors import quoted, warn
 from lightning_fairmeta.tables import limits
 from lightning_fairmeta.tables.kinds import Kind, as_numbers
+from lightning_fairmeta.tables.tails import Tails
 from lightning_fairmeta.tables.values import code_column, find_columns, missing_beside
 
 # Rarer values teach nothing, and storing them would put single rows' names and codes into every checkpoint.
@@ -28,22 +29,29 @@ def _far_code(numbers: np.ndarray, distances: np.ndarray) -> np.ndarray:
 
 @dataclass(frozen=True)
 class NumberColumn:
-    """``(value - mean) * scale``, 0 where missing, then a flag for missing if training had such rows."""
+    """``(value - mean) * scale``, 0 where missing, then a flag for missing if training had such rows.
+
+    ``tails`` tames the value first. A column that never varied has none, and nor has one of format version 1.
+    """
 
     name: str
     kind: Kind
     mean: float
     scale: float
     flags_missing: bool
+    tails: Tails | None = None
 
     @classmethod
     def fit(cls, column: pd.Series, kind: Kind) -> "NumberColumn":
         numbers = as_numbers(column, kind)
         present = numbers[~np.isnan(numbers)]
-        varies = len(present) > 0 and present.min() < present.max()
-        # A column that never varied gets scale 0: its weights are untrained, so a new value would add noise.
-        mean, scale = (float(present.mean()), float(1 / present.std())) if varies else (0.0, 0.0)
-        return cls(str(column.name), kind, mean, scale, flags_missing=len(present) < len(numbers))
+        flags_missing = len(present) < len(numbers)
+        if not len(present) or present.min() == present.max():
+            # Its weights stay untrained, so a new value would only add noise.
+            return cls(str(column.name), kind, 0.0, 0.0, flags_missing)
+        tails, ordinary = Tails.fit(present)
+        tamed = tails.tame(ordinary)
+        return cls(str(column.name), kind, float(tamed.mean()), float(1 / tamed.std()), flags_missing, tails)
 
     @property
     def width(self) -> int:
@@ -61,23 +69,33 @@ class NumberColumn:
     def write(self, column: pd.Series, out: np.ndarray) -> str | None:
         numbers = as_numbers(column, self.kind)
         missing = np.isnan(numbers)
-        out[:, 0] = np.where(missing, 0, (numbers - self.mean) * self.scale)
+        out[:, 0] = np.where(
+            missing, 0, ((self.tails.tame(numbers) if self.tails else numbers) - self.mean) * self.scale
+        )
         if self.flags_missing:
             out[:, 1] = missing
-        distances = np.abs(out[:, 0])
+        distances, remarks = np.abs(numbers - self.mean) * self.scale, []
         if self._is_far(numbers[~missing], distances[~missing]):
-            return (
-                f"{self.name!r} is around {np.nanmedian(numbers):.4g}, far from its mean in training, {self.mean:.6g}; "
+            remarks.append(
+                f"is around {np.nanmedian(numbers):.4g}, far from its mean in training, {self.mean:.6g}; "
                 "check its unit and decimal="
             )
-        if (coded := _far_code(numbers, distances)).any():
-            return (
-                f"{self.name!r} is {column[coded].iloc[0]} in {coded.sum():,} rows, far outside its values in "
-                "training; empty those cells if that stands for missing"
+        elif (wild := self._wild(numbers, distances)).any():
+            remarks.append(
+                f"is {column[wild].iloc[0]} in {(numbers == numbers[wild][0]).sum():,} rows, far outside its values in "
+                f"training. The {wild.sum():,} such cells, at index {quoted(column.index[wild], 5)}, "
+                f"{'are capped' if self.tails else 'count as they stand'}; mend them, or empty any that mean missing"
             )
         if missing.any() and not self.flags_missing:
-            return f"{self.name!r} is empty in {missing.sum():,} rows but never was in training; they get its mean"
-        return None
+            remarks.append(f"is empty in {missing.sum():,} rows but never was in training; they get its mean")
+        return f"{self.name!r} {'. It '.join(remarks)}" if remarks else None
+
+    def _wild(self, numbers: np.ndarray, distances: np.ndarray) -> np.ndarray:
+        if self.tails is None:
+            # A rare flag's 1 lies far out too.
+            return _far_code(numbers, distances) | ((distances > 5 * _FAR) & (numbers != 1))
+        # In a heavy tail, a far value is no sign of a code.
+        return self.tails.are_wild(numbers) | (_far_code(numbers, distances) & (self.tails.unit is None))
 
 
 @dataclass(frozen=True)
@@ -193,4 +211,7 @@ class Encoder:
 
     @classmethod
     def from_plain(cls, columns: list[dict[str, Any]]) -> "Encoder":
-        return cls([_column_class(column["kind"])(**column) for column in columns])
+        nested: Any = (
+            column | {"tails": Tails(**column["tails"])} if column.get("tails") else column for column in columns
+        )
+        return cls([_column_class(column["kind"])(**column) for column in nested])

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from lightning_fairmeta.errors import InputError, quoted
+from lightning_fairmeta.processes import GLOBAL_SETTINGS
 from lightning_fairmeta.tables.dialect import Dialect
 from lightning_fairmeta.tables.grid import HEAD, Grid, Record, find_header
 from lightning_fairmeta.tables.values import normalise
@@ -65,7 +66,7 @@ def open_workbook(path: Path, dialect: Dialect, wanted: Collection[str]) -> Iter
     """Open the one sheet that has the wanted columns, at its header; None where all sheets are empty."""
     from openpyxl import load_workbook
 
-    with warnings.catch_warnings():
+    with GLOBAL_SETTINGS, warnings.catch_warnings():
         # They are about styles and extensions, which hold no data.
         warnings.filterwarnings("ignore", module="openpyxl")
         book = load_workbook(path, read_only=True, data_only=True)

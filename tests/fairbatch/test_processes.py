@@ -39,6 +39,7 @@ def assert_divided(epochs):
     torch.testing.assert_close(first["weights"], second["weights"], rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_a_ddp_script_with_a_seed_per_process_gets_different_rows_equal_shares_and_few_imports(monkeypatch):
     Path("script.py").write_text(
         "import os, sys, torch\n"
@@ -57,6 +58,7 @@ def test_a_ddp_script_with_a_seed_per_process_gets_different_rows_equal_shares_a
     assert "lightning_fairmeta.fairbatch.classifier" not in ours
 
 
+@pytest.mark.slow
 def test_ddp_spawn_does_so_too_and_the_logged_shares_reach_the_parent(monkeypatch):
     monkeypatch.setenv("MASTER_PORT", str(free_port()))
     run = trainer(FairBatch(**columns(DATA)), Note(), devices=2, strategy="ddp_spawn")

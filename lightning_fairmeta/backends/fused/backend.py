@@ -1,7 +1,8 @@
 """Hands tensors to the kernel, and divides the tasks among threads."""
 
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import contextmanager, nullcontext
 from itertools import pairwise
 from typing import Any
 
@@ -17,6 +18,7 @@ from lightning_fairmeta.functional.constraints import CellConstraint
 from lightning_fairmeta.functional.episodes import Episodes, Rows
 from lightning_fairmeta.functional.networks import trainable
 from lightning_fairmeta.functional.primal_dual import Adapted, InnerLoop, MetaGradient
+from lightning_fairmeta.processes import GLOBAL_SETTINGS
 
 # Below this many multiplications, a thread costs more to wake than it saves.
 _WORK_FOR_A_THREAD = 300_000
@@ -85,15 +87,15 @@ class FusedBackend:
         work = tasks * rows * self._size * (settings.steps * settings.primal_steps + 1)
         threads = max(1, min(torch.get_num_threads(), tasks, work // _WORK_FOR_A_THREAD))
         first, *others = pairwise(tasks * thread // threads for thread in range(threads + 1))
-        with self._one_blas_thread(query.mask.shape[1] * self._largest):
+        with self._one_blas_thread() if query.mask.shape[1] * self._largest >= _THREADED_PRODUCT else nullcontext():
             waiting = [self._pool.submit(run_tasks, *share, *arguments) for share in others]
             run_tasks(*first, *arguments)
             for future in waiting:
                 future.result()
         return results, logits
 
-    def _one_blas_thread(self, product: int) -> AbstractContextManager[Any]:
-        if product < _THREADED_PRODUCT:
-            return nullcontext()
+    @contextmanager
+    def _one_blas_thread(self) -> Iterator[None]:
         self._blas = self._blas or ThreadpoolController().select(user_api="blas")
-        return self._blas.limit(limits=1)
+        with GLOBAL_SETTINGS, self._blas.limit(limits=1):
+            yield

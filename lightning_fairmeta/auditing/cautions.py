@@ -1,0 +1,71 @@
+"""Why a verdict may say less than it seems to. ``counts`` are of (group, label, decision)."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from lightning_fairmeta.auditing.intervals import compared_counts
+from lightning_fairmeta.errors import quoted
+from lightning_fairmeta.functional.measures import is_nearly_constant
+
+if TYPE_CHECKING:
+    from lightning_fairmeta.auditing.evidence import Evidence
+
+FOUR_FIFTHS = 0.8
+REALISTIC_ROWS = 100_000
+"""No task that needs few-shot learning can label more rows than this."""
+
+
+def about_model(evidence: "Evidence", counts: np.ndarray) -> Iterator[str]:
+    """Say where the decisions are of little use, or unfair in a way that the gap does not show."""
+    names, decided, labels = evidence.groups.index, counts.sum(1), counts.sum((0, 2))
+    if evidence.constant:
+        yield "The model is constant: it gave every row the same decision, so its gap shows nothing."
+        return
+    if is_nearly_constant(decided[:, 1].sum() / evidence.rows, labels[1] / evidence.rows):
+        yield (
+            f"The model is nearly constant, which makes any gap small: it selected {decided[:, 1].sum():,} of "
+            f"{evidence.rows:,} rows, of which {labels[1]:,} are positive."
+        )
+    if (nobody := (decided[:, 1] == 0) & (decided[:, 0] > 0)).any():
+        yield f"Nobody in {quoted(names[nobody])} was selected."
+    if evidence.adverse and (everybody := (decided[:, 0] == 0) & (decided[:, 1] > 0)).any():
+        yield f"Everybody in {quoted(names[everybody])} got the adverse decision."
+    # Among the groups that have rows, so that an empty one cannot hide the others' ratio.
+    favoured = 1 - evidence.groups["selection_rate"] if evidence.adverse else evidence.groups["selection_rate"]
+    if favoured.min() < FOUR_FIFTHS * favoured.max() - 1e-12:
+        yield (
+            f"The impact ratio is under four fifths: {quoted([favoured.idxmin()])} gets the favourable decision at a "
+            f"rate of {favoured.min():.3f}, and {quoted([favoured.idxmax()])} at {favoured.max():.3f}."
+        )
+    constants = {"accuracy": labels.max() / evidence.rows, "balanced_accuracy": 0.5}
+    for measure, of_constant in constants.items():
+        if (found := getattr(evidence, measure)) <= of_constant:
+            yield (
+                f"The model is {'worse' if found < of_constant else 'no better'} than a constant: its "
+                f"{measure.replace('_', ' ')} is {found:.3f}, against {of_constant:.3f} with one decision for all."
+            )
+            break
+
+
+def about_rows(evidence: "Evidence", counts: np.ndarray) -> Iterator[str]:
+    """Say where the rows cannot be trusted, or cannot settle the verdict."""
+    if evidence.in_sample:
+        yield "This is in-sample: the model adapted on these rows. Evaluate it on others."
+    if evidence.repeated:
+        yield "Many rows look like copies of others, so the interval is too narrow. Give each person once."
+    if ((counts.sum(2) > 0).sum(1) <= 1).all() and counts.sum((0, 2)).all():
+        yield "Each group has only one label. Check that the groups are not the labels."
+    if (lacking := (compared_counts(counts, evidence.criterion).sum(2) == 0).any(0)).any():
+        yield f"There are no rows to compare for {quoted(evidence.groups.index[lacking])}."
+    elif (
+        evidence.verdict == "not enough evidence"
+        and not evidence.constant
+        and (evidence.rows_needed or np.inf) > REALISTIC_ROWS
+    ):
+        needed = f"about {evidence.rows_needed:,}" if evidence.rows_needed else "endless"
+        yield (
+            f"At these rates it would take {needed} rows to settle the verdict, which is beyond any realistic task. "
+            "The gap is too close to the bound, or a group is too rare."
+        )

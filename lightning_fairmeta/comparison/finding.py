@@ -1,0 +1,73 @@
+"""What a table of results shows, in words, and what it cannot show."""
+
+import pandas as pd
+
+from lightning_fairmeta.comparison.rivals import RIVALS
+from lightning_fairmeta.data.splits import ROWS_TO_JUDGE
+from lightning_fairmeta.functional.measures import LEAST_ROWS
+
+# Among gaps this close to the smallest, accuracy decides.
+_AS_FAIR = 0.02
+
+
+def finding(results: pd.DataFrame, untested: int = 0) -> str:
+    """Say which method to use, if the results at one number of shots can tell, and what they leave out.
+
+    Args:
+        untested: The number of tasks that are too small to be tested on.
+    """
+    complete, sentences = results[results["failed"] == 0].set_index("method"), []
+    if complete.empty:
+        return "Every method had a run that failed, so there is nothing to compare."
+    # All methods get the same rows, so any of them shows what could be measured.
+    counts = complete.iloc[0]
+    tasks, missed, partly = (int(counts[name]) for name in ("tasks", "tasks_without_true_gap", "tasks_partly_measured"))
+    left_out = (
+        f"{missed:,} of {tasks:,} tasks have no true gap, and that of {partly:,} more leaves out a group, since a "
+        f"group needs {LEAST_ROWS} scored rows"
+    )
+    if 2 * (missed + partly) > tasks:
+        sentences.append(f"Most tasks could not be measured, so no winner is named: {left_out}. Join rare groups.")
+    else:
+        sentences.append(_choice(complete))
+        if missed + partly:
+            sentences.append(f"{left_out}. The choice rests on the guarded gap, which counts those groups too.")
+    if failed := list(results["method"][results["failed"] > 0]):
+        sentences.append(f"Not considered, because runs failed: {', '.join(failed)}.")
+    if untested:
+        sentences.append(f"{untested:,} tasks with under {ROWS_TO_JUDGE} rows or one group were not tested.")
+    return " ".join(sentences)
+
+
+def _choice(results: pd.DataFrame) -> str:
+    """Of the methods that predict something, choose the most accurate among those whose gap is near the smallest."""
+    edge = results["balanced_accuracy"] - 0.5
+    # A model that has given up on predicting has no gap either.
+    useful = results[(results["guarded_gap"] < 1) & (edge >= edge.max() / 2)]
+    if useful.empty:
+        return "No method predicted much better than a constant, so their gaps show nothing."
+    merit = useful["accuracy"] + useful["balanced_accuracy"]
+    name, sharpest = merit[useful["guarded_gap"] <= useful["guarded_gap"].min() + _AS_FAIR].idxmax(), merit.idxmax()
+    best, others, sharp = useful.loc[name], useful.drop(index=name), useful.loc[sharpest]
+    figures = (
+        f"a true gap of {best['true_gap']:.3f} ({best['true_gap_low']:.3f} to {best['true_gap_high']:.3f}) "
+        f"at accuracy {best['accuracy']:.3f}"
+    )
+    # Written so that a limit which one task cannot give, being NaN, tells nothing apart.
+    as_fair = ~(others["guarded_gap_low"] > best["guarded_gap_high"])
+    as_accurate = ~(others["accuracy_high"] < best["accuracy_low"])
+    if tied := list(others.index[as_fair & as_accurate]):
+        return (
+            f"These data cannot tell them apart: {', '.join([name, *tied])}. The intervals of their gaps overlap, so "
+            f"no winner is named. The best estimate is that of {name}, with {figures}."
+        )
+    verdict = f"{'A simple rival wins: ' if name in RIVALS else 'Use '}{name}, with {figures}"
+    if as_fair.any():
+        verdict += f"; {', '.join(others.index[as_fair])} may be as fair, but at a lower accuracy"
+    if name == sharpest:
+        return f"{verdict}. No method predicted better, so its fairness costs nothing here."
+    return (
+        f"{verdict}. Against {sharpest}, which predicts best and has a gap of {sharp['true_gap']:.3f}, accuracy "
+        f"changes by {best['accuracy'] - sharp['accuracy']:+.3f} and balanced accuracy by "
+        f"{best['balanced_accuracy'] - sharp['balanced_accuracy']:+.3f}."
+    )

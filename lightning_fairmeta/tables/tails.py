@@ -1,0 +1,49 @@
+"""Keeping a column's extreme numbers from setting the scale of all others."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+# A cell is wild where it lies this many times as far from the median as all ordinary ones.
+_JUMP = 10
+# No ordinary value is capped within this many standard deviations, so that dates can go on and sites can differ.
+_LEAST_REACH = 10
+# A tail is heavy where the standard deviation is this many typical distances from the median, and the furthest value
+# this many standard deviations. A normal column has 1.5 and 4, and a column with two clusters passes only the first.
+_SPREAD_OF_HEAVY, _EXTREME_OF_HEAVY = 5, 8
+
+
+@dataclass(frozen=True)
+class Tails:
+    """Caps a number at ``reach`` from ``centre``, and with a ``unit`` also compresses that distance.
+
+    A distance d then gives ``centre + unit * asinh(d / unit)``.
+    """
+
+    centre: float
+    reach: float
+    unit: float | None
+
+    @classmethod
+    def fit(cls, numbers: np.ndarray) -> tuple["Tails", np.ndarray]:
+        """Learn from numbers that vary. Also give those that are not wild."""
+        centre = float(np.median(numbers))
+        distances = np.abs(numbers - centre)
+        # Without the zeros, since most rows of a flag or of a rare payment lie at the median.
+        ranked = np.sort(distances[distances > 0])
+        furthest = ranked[-1 - max(1, len(ranked) // 10) :] if len(ranked) > 2 else ranked[-1:]
+        jumps = np.flatnonzero(furthest[1:] > _JUMP * furthest[:-1])
+        extreme = float(furthest[jumps[0] if len(jumps) else -1])
+        ordinary, typical = numbers[distances <= extreme], float(np.median(ranked[ranked <= extreme]))
+        spread = float(ordinary.std())
+        if spread > _SPREAD_OF_HEAVY * typical and extreme > _EXTREME_OF_HEAVY * spread:
+            return cls(centre, _JUMP * extreme, typical), ordinary
+        # Twice as far, since any long tail sets a new record now and then.
+        return cls(centre, max(2 * extreme, _LEAST_REACH * spread), None), ordinary
+
+    def tame(self, numbers: np.ndarray) -> np.ndarray:
+        capped = numbers.clip(self.centre - self.reach, self.centre + self.reach)
+        return capped if self.unit is None else self.centre + self.unit * np.arcsinh((capped - self.centre) / self.unit)
+
+    def are_wild(self, numbers: np.ndarray) -> np.ndarray:
+        return np.abs(numbers - self.centre) > self.reach

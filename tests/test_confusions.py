@@ -1,0 +1,186 @@
+"""Inputs that are easily taken for others."""
+
+import warnings
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from pytorch_lightning import LightningModule
+from sklearn.linear_model import LogisticRegression
+from torch.utils.data import DataLoader, TensorDataset
+from torchmetrics import MetricCollection
+from torchmetrics.classification import BinaryAccuracy
+
+import lightning_fairmeta as fairmeta
+from lightning_fairmeta.cli import main
+from tests.fairbatch import helpers as project
+from tests.helpers import datamodule, random_episodes, sites, trainer
+from tests.test_metrics import GROUP_METRICS, sample
+
+ROWS = project.biased(400)
+X, Y, GROUPS = pd.DataFrame(ROWS.tensors[0].numpy()), *(pd.Series(part.numpy()) for part in ROWS.tensors[1:3])
+SCORED = sample(0, 2)
+TAKERS = {
+    "classifier": lambda groups: fairmeta.FairBatchClassifier(LogisticRegression(), max_rounds=1).fit(
+        X, Y.to_numpy(), groups
+    ),
+    "callback": lambda groups: trainer(callbacks=[fairmeta.FairBatch(Y, groups)]).fit(
+        project.Logistic(), project.loader(ROWS)
+    ),
+    "sampler": lambda groups: fairmeta.FairBatchSampler(Y, groups, 32),
+    "a dict of groups": lambda groups: fairmeta.FairBatchSampler(list(Y), {"sex": groups, "old": X[0] > 0}, 32),
+    "a list of groups": lambda groups: fairmeta.FairBatchSampler(Y, [groups, X[0] > 0], 32),
+    "a frame of groups": lambda groups: fairmeta.FairBatchSampler(Y, groups.to_frame(), 32),
+    "from_dataset": lambda groups: fairmeta.EpisodicDataModule.from_dataset(ROWS, np.arange(400) % 4, Y, groups),
+    "parity": lambda groups: fairmeta.Discrimination()(X[0], groups=groups),
+    "covariance": lambda groups: fairmeta.DecisionBoundaryCovariance()(X[0], groups=groups),
+    "odds": lambda groups: fairmeta.EqualizedOddsGap()(X[0].to_numpy(), Y, groups),
+    "consistency": lambda groups: fairmeta.Consistency()(X[0], features=groups),
+}
+FAIRBATCH = list(TAKERS)[:6]
+
+
+def said_by(call, *arguments, **options):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        call(*arguments, **options)
+    return " ".join(str(one.message) for one in caught)
+
+
+@pytest.mark.parametrize("name", TAKERS)
+def test_pandas_objects_whose_indexes_disagree_give_a_warning(name):
+    assert "pandas index of" in said_by(TAKERS[name], GROUPS.sample(frac=1, random_state=0))
+    assert "pandas index of" not in said_by(TAKERS[name], GROUPS)
+
+
+@pytest.mark.parametrize("name", FAIRBATCH)
+@pytest.mark.parametrize("numbers", [X[0], pd.Series(np.arange(400) % 60 + 18)], ids=["fractions", "ages"])
+def test_fairbatch_refuses_a_number_that_is_not_cut_into_bands(name, numbers):
+    with pytest.raises(ValueError, match="different numbers.*Cut a continuous column"):
+        TAKERS[name](numbers)
+
+
+def test_many_whole_numbers_with_enough_rows_may_be_codes_and_get_a_warning():
+    assert "25 different numbers" in said_by(TAKERS["sampler"], pd.Series(np.arange(400) % 25))
+    assert "different numbers" not in said_by(TAKERS["sampler"], pd.Series(np.arange(400) % 3 / 2))
+
+
+@pytest.mark.parametrize("as_file", [False, True])
+def test_a_table_warns_of_a_continuous_protected_column(as_file):
+    table = sites().assign(age=np.arange(720) % 50 + 18)
+    table.to_csv("sites.csv", index=False)
+    data = datamodule("sites.csv" if as_file else table, sensitive=["sex", "age"])
+    assert "'age' holds 50 different numbers" in said_by(data.describe)
+
+
+def test_labels_in_place_of_groups_give_a_warning():
+    table, batch = sites(), random_episodes(rows=20)
+    assert "only one label" in said_by(datamodule(table.assign(sex=table.outcome)).describe)
+    assert "only one label" not in said_by(datamodule(table).describe)
+    swapped = batch._replace(query=batch.query._replace(groups=batch.query.targets.long()))
+    assert "groups equal its targets" in said_by(trainer(max_steps=1).fit, fairmeta.PDFM(num_groups=2), iter([swapped]))
+    assert "groups equal" not in said_by(trainer(max_steps=1).fit, fairmeta.PDFM(num_groups=2), iter([batch]))
+    assert "groups equals target" in said_by(
+        fairmeta.Discrimination(), SCORED["preds"], SCORED["target"], SCORED["target"]
+    )
+
+
+@pytest.mark.parametrize("metric", [*GROUP_METRICS, fairmeta.Consistency])
+def test_probabilities_in_place_of_logits_give_one_warning(metric):
+    def feed(preds, **options):
+        metrics = MetricCollection([metric(**options)])
+        for rows in torch.arange(150).split(50):
+            metrics(**{name: values[rows] for name, values in (SCORED | {"preds": preds}).items()})
+
+    assert said_by(feed, SCORED["preds"].sigmoid()).count("look like probabilities") == 1
+    assert not said_by(feed, SCORED["preds"].sigmoid(), preds_are="probabilities")
+    # Neither decisions nor an untrained network's small logits would give another result as probabilities.
+    for preds in (SCORED["preds"], (SCORED["preds"] > 0).float(), SCORED["preds"].sigmoid() / 4):
+        assert not said_by(feed, preds)
+
+
+@pytest.mark.parametrize("metric", GROUP_METRICS)
+def test_every_group_metric_shares_a_call_with_torchmetrics_own(metric):
+    preds, target, groups, _ = SCORED.values()
+    expected, both = (
+        MetricCollection([metric()])(**SCORED)[metric.__name__],
+        MetricCollection([BinaryAccuracy(), metric()]),
+    )
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        assert both(preds, target, groups=groups)[metric.__name__] == expected
+        assert metric()(preds, target, groups) == metric()(preds, groups=groups, target=target) == expected
+    with pytest.raises(TypeError, match="groups"):
+        metric()(preds=preds, target=target)
+
+
+@pytest.mark.parametrize(
+    ("metric", "second"),
+    [
+        (fairmeta.Discrimination, "groups"),
+        (fairmeta.DecisionBoundaryCovariance, "groups"),
+        (fairmeta.Consistency, "features"),
+    ],
+)
+def test_two_positional_arguments_keep_their_meaning_and_warn_once(metric, second):
+    given, measure, found = (SCORED["preds"], SCORED[second]), metric(), []
+    said = said_by(lambda: found.extend([measure(*given), measure(*given)]))
+    assert said.count(f"second positional argument as the {second}") == 1
+    assert found == [metric()(preds=given[0], **{second: given[1]})] * 2
+    assert metric()(given[0], SCORED["target"], **{second: given[1]}) == found[0]
+
+
+def test_predicting_another_tasks_rows_gives_the_warning_of_evaluate(capsys, monkeypatch):
+    model, table = fairmeta.PDFM(), sites((600,) * 8, seed=1)
+    trainer().fit(model, datamodule())
+    site = model.adapt(table[:20].assign(site="new"))
+    for call in (site.predict, site.predict_proba, site.encode, site.evaluate):
+        assert "The rows are of 8 tasks" in said_by(call, table)
+        assert "of 'site-0', but the model adapted to another task" in said_by(call, table[:600])
+        assert "rows are of" not in said_by(call, table.assign(site="new")) + said_by(call, table.drop(columns="site"))
+    assert any("8 tasks" in caution for caution in site.evaluate(table).cautions)
+
+    site.save("site")
+    table.to_csv("rows.csv", index=False)
+    monkeypatch.setattr("lightning_fairmeta.cli.predict._CELLS_AT_ONCE", 3000)
+    with warnings.catch_warnings():
+        warnings.simplefilter("always")
+        main(["predict", "site", "rows.csv", "--out", "out.csv"])
+    assert capsys.readouterr().err.count("The rows are of 8 tasks") == 1
+
+
+class Measuring(LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.metrics = MetricCollection([*(metric() for metric in GROUP_METRICS), fairmeta.Consistency()])
+
+    def test_step(self, batch):
+        # Integers pass Lightning's conversion of the batch unharmed.
+        preds, target, groups, features = batch
+        self.metrics.update(preds=preds.float() / 8, target=target, groups=groups, features=features)
+
+
+@pytest.mark.parametrize("precision", ["bf16-true", "16-true"])
+@pytest.mark.parametrize("built", ["before", "in that precision"])
+def test_metrics_give_the_value_of_full_precision_whatever_the_modules_dtype(precision, built):
+    rows = sample(0, 2, rows=6000)
+    parts = (rows["preds"] * 8 + 100 * rows["groups"] - 4).long(), rows["target"], rows["groups"]
+    loader = DataLoader(TensorDataset(*parts, torch.randint(10**5, (6000, 1))), batch_size=200)
+    full, run = Measuring(), trainer(precision=precision)
+    with run.init_module() if built != "before" else warnings.catch_warnings():
+        half = Measuring()
+    trainer().test(full, loader, verbose=False)
+    run.test(half, loader, verbose=False)
+    torch.testing.assert_close(half.metrics.compute(), full.metrics.compute(), rtol=0, atol=0)
+    expected = abs(np.cov(parts[2], parts[0] / 8, bias=True)[0, 1])
+    assert half.metrics.compute()["DecisionBoundaryCovariance"].item() == pytest.approx(expected)
+
+
+def test_fairbatchs_classifier_says_when_its_estimator_hardly_ever_selects():
+    rng = np.random.default_rng(0)
+    features, groups = rng.normal(size=(4000, 1)), rng.integers(2, size=4000)
+    targets = rng.random(4000) < 1 / (1 + np.exp(2.9 - features[:, 0]))
+    fair = fairmeta.FairBatchClassifier(LogisticRegression(), "demographic_parity")
+    assert "or nearly, the same decision" in said_by(fair.fit, features, targets, groups)
+    assert 0 < fair.predict(features).mean() < targets.mean() / 5
