@@ -13,7 +13,7 @@ from torch.nn.functional import one_hot
 LEAST_ROWS = 5
 """A group with fewer scored rows has no part in the true gap."""
 # A model that gives its rarer decision less than this often, relative to the rarer label, has given up on that label.
-_NEARLY_CONSTANT = 0.2
+_NEARLY_CONSTANT = 0.25
 
 
 def group_sums(scores: Tensor, groups: Tensor, mask: Tensor, num_groups: int) -> Tensor:
