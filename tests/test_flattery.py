@@ -222,6 +222,7 @@ def test_a_winner_is_named_only_where_the_intervals_tell_it_apart(rival, expecte
 def test_one_task_tells_no_methods_apart():
     results = results_of(fair=scored([[30, 30]], [0.4, 0.4]), unfair=scored([[30, 30]], [0.2, 0.5], right=0.8))
     assert finding(results).startswith("These data cannot tell them apart")
+    assert results["guarded_gap_high"].isna().all()
 
 
 def test_compare_names_no_winner_where_most_tasks_cannot_be_measured():

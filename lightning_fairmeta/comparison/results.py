@@ -67,7 +67,7 @@ def _figures(records: pd.DataFrame) -> dict[str, Any]:
     summary, limits = summarise(tasks), {measure: list(estimate(records, measure)) for measure in MEASURES}
     # Resampling a few tasks whose gaps lie within their noise gives 0 every time.
     limits["true_gap"][2] = np.fmax(limits["true_gap"][2], noise_limit(tasks))
-    guarded = np.fmax(limits["guarded_gap"], limits["true_gap"])
+    guarded = np.maximum(limits["guarded_gap"], np.nan_to_num(limits["true_gap"]))
     limits["guarded_gap"] = [1.0] * 3 if summary["guarded_gap"] == 1 else list(guarded)
     row: dict[str, Any] = {}
     for measure, figures in limits.items():
