@@ -122,6 +122,9 @@ class _FairnessMetric(Metric):
 
 
 class _GroupMetric(_FairnessMetric):
+    _pairs_seen: frozenset[tuple[int, float]] = frozenset()
+    _rows_paired = 0
+
     def __init__(self, num_groups: int = 2, preds_are: PredsAre = "logits", **kwargs: Any) -> None:
         super().__init__(preds_are, **kwargs)
         check_counts(2, num_groups=num_groups)
@@ -139,13 +142,17 @@ class _GroupMetric(_FairnessMetric):
         groups, target = self._inputs("groups", others, groups, target)
         check_aligned(preds=preds, groups=groups)
         codes = self._groups(groups, len(_column("preds", preds)))
-        if (
-            target is not None
-            and len(codes) >= _ROWS_BEYOND_CHANCE
-            and codes.equal(_tensor(target).flatten().to(codes))
-        ):
-            self._warn_once("groups equals target. Check that the labels were not passed as the groups.")
+        if target is not None:
+            self._watch_for_labels(codes, _tensor(target).flatten())
         return codes
+
+    def _watch_for_labels(self, codes: Tensor, target: Tensor) -> None:
+        if len(self._pairs_seen) > 2 or len(target) != len(codes):
+            return
+        self._pairs_seen |= set(zip(codes.tolist(), target.tolist(), strict=True))
+        self._rows_paired += len(codes)
+        if self._rows_paired >= _ROWS_BEYOND_CHANCE and self._pairs_seen in ({(0, 0), (1, 1)}, {(0, 1), (1, 0)}):
+            self._warn_once("groups equals target, or its opposite. Check that the labels were not passed as groups.")
 
     def _result(self, value: Tensor, sizes: Tensor) -> Tensor:
         return torch.where((sizes > 0).all(), value, torch.nan).to(self.dtype)
@@ -188,7 +195,19 @@ class _DecisionGap(_GroupMetric):
         decisions = self._decisions(preds)
         labels = _codes("target", target, len(decisions), 2, "Give 1 for the favourable label, else 0.")
         codes = self._groups(groups, len(decisions))
+        self._watch_for_labels(codes, labels)
+        self._count(decisions, labels, codes)
+
+    def _count(self, decisions: Tensor, labels: Tensor, codes: Tensor) -> None:
         self.counts += BINARY.count_cells(decisions, labels, codes, torch.ones_like(decisions), self.num_groups)
+
+    def _result(self, value: Tensor, sizes: Tensor) -> Tensor:
+        if self.counts.sum() >= _ROWS_BEYOND_CHANCE and measures.is_constant(self.counts):
+            self._warn_once(
+                f"Every row got the same decision, so {type(self).__name__} shows no gap. If the model is not "
+                f"constant, check that preds holds {self.preds_are}, or set preds_are."
+            )
+        return super()._result(value, sizes)
 
 
 class Discrimination(_DecisionGap):
@@ -208,7 +227,7 @@ class Discrimination(_DecisionGap):
     def update(self, preds: Tensor, *others: Tensor, groups: Tensor | None = None, target: Any = None) -> None:
         """Add rows as ``(preds, groups=...)`` or ``(preds, target, groups)``, each (rows,) or (rows, 1)."""
         codes = self._groups_beside(preds, others, groups, target)
-        super().update(preds, torch.zeros_like(codes), codes)
+        self._count(self._decisions(preds), torch.zeros_like(codes), codes)
 
     def compute(self) -> Tensor:
         """Give the gap of all rows so far."""

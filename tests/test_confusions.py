@@ -66,6 +66,49 @@ def test_many_whole_numbers_with_enough_rows_may_be_codes_and_get_a_warning():
     assert "different numbers" not in said_by(TAKERS["sampler"], pd.Series(np.arange(400) % 3 / 2))
 
 
+def test_fairbatch_warns_of_identifiers_in_place_of_groups():
+    assert "not an identifier" in said_by(TAKERS["sampler"], pd.Series([f"p{row // 2}" for row in range(400)]))
+    assert "not an identifier" not in said_by(TAKERS["sampler"], pd.Series([f"g{row % 25}" for row in range(400)]))
+
+
+@pytest.fixture(scope="module")
+def of_three_groups():
+    table, model = sites((200,) * 5, groups="abc"), fairmeta.DecisionPDFM()
+    trainer().fit(model, datamodule(table, val_tasks=["site-3"], test_tasks=["site-4"]))
+    return model, dict(list(table.groupby("site")))
+
+
+def test_adapt_names_a_group_that_its_rows_lack(of_three_groups):
+    model, rows = of_three_groups[0], of_three_groups[1]["site-4"]
+    assert "No row is of 'c'" in said_by(model.adapt, rows[rows.sex != "c"])
+    assert "No row is of" not in said_by(model.adapt, rows)
+
+
+def test_adapt_warns_of_rows_that_were_multiplied(of_three_groups):
+    model, rows = of_three_groups[0], of_three_groups[1]["site-4"]
+    assert "copies" in said_by(model.adapt, rows[:20], pd.concat([rows[20:50]] * 40))
+    assert "copies" in said_by(model.adapt, rows, rows)
+    assert "copies" not in said_by(model.adapt, rows[:20], rows[20:])
+
+
+@pytest.mark.parametrize("names_its_task", [True, False])
+@pytest.mark.parametrize(("task", "learned"), [("site-0", True), ("site-3", True), ("site-4", False)])
+def test_a_saved_model_cautions_of_a_task_that_it_learned_from(of_three_groups, names_its_task, task, learned):
+    model, rows = of_three_groups[0], of_three_groups[1][task]
+    model.adapt(rows[:20] if names_its_task else rows[:20].drop(columns="site")).save("site")
+    cautions = " ".join(fairmeta.load("site").evaluate(rows[20:]).cautions)
+    assert (f"learned from '{task}'" in cautions) == learned
+
+
+def test_evidence_prints_the_gaps_that_it_did_not_judge_and_needs_both_labels_to_speak_of_a_constant(of_three_groups):
+    model, rows = of_three_groups[0], of_three_groups[1]["site-4"]
+    evidence = (site := model.adapt(rows[:20])).evaluate(rows[20:])
+    positives = rows[20:].query("outcome == 'yes'")
+    rates = (site.predict(positives) == "yes").groupby(positives.sex).mean()
+    assert f"not judged: equal opportunity {rates.max() - rates.min():.3f}, equalized odds" in str(evidence)
+    assert "than a constant" not in str(site.evaluate(positives, criterion="equal_opportunity"))
+
+
 @pytest.mark.parametrize("as_file", [False, True])
 def test_a_table_warns_of_a_continuous_protected_column(as_file):
     table = sites().assign(age=np.arange(720) % 50 + 18)
@@ -95,9 +138,32 @@ def test_probabilities_in_place_of_logits_give_one_warning(metric):
 
     assert said_by(feed, SCORED["preds"].sigmoid()).count("look like probabilities") == 1
     assert not said_by(feed, SCORED["preds"].sigmoid(), preds_are="probabilities")
-    # Neither decisions nor an untrained network's small logits would give another result as probabilities.
-    for preds in (SCORED["preds"], (SCORED["preds"] > 0).float(), SCORED["preds"].sigmoid() / 4):
+    for preds in (SCORED["preds"], (SCORED["preds"] > 0).float()):
         assert not said_by(feed, preds)
+
+
+@pytest.mark.parametrize("metric", [fairmeta.Discrimination, fairmeta.EqualOpportunityGap, fairmeta.EqualizedOddsGap])
+@pytest.mark.parametrize(
+    "misread", [lambda z: (z - 9).sigmoid(), lambda z: 100 * z.sigmoid(), torch.nn.functional.logsigmoid]
+)
+def test_scores_of_any_kind_that_all_give_one_decision_do_not_pass_for_a_gap_of_0(metric, misread):
+    (measure := metric()).update(**(rows := {name: SCORED[name] for name in ("preds", "target", "groups")}))
+    assert not said_by(measure.compute)
+    measure.reset()
+    measure.update(**rows | {"preds": misread(rows["preds"])})
+    assert "Every row got the same decision" in said_by(measure.compute)
+
+
+@pytest.mark.parametrize("metric", GROUP_METRICS)
+def test_a_metric_notices_labels_as_groups_in_small_batches_and_when_flipped(metric):
+    def feed(groups):
+        measure = metric()
+        for rows in torch.arange(150).split(8):
+            measure.update(SCORED["preds"][rows], SCORED["target"][rows], groups=groups[rows])
+
+    for groups in (SCORED["target"], 1 - SCORED["target"]):
+        assert said_by(feed, groups).count("groups equals target") == 1
+    assert not said_by(feed, SCORED["groups"])
 
 
 @pytest.mark.parametrize("metric", GROUP_METRICS)

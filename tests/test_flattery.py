@@ -113,9 +113,21 @@ def test_a_small_group_that_is_never_selected_is_named_and_the_guarded_gap_shows
     with pytest.warns(UserWarning, match="'test/true_gap' leaves out .* in 8 of 8 tasks: 'c in site-"):
         (results,) = trainer(callbacks=[FairnessReport()]).test(model, data, verbose=False)
     assert results["test/true_gap"] < results["test/true_gap_high"] < 0.1
-    assert results["test/groups_without_true_gap"] == 8
+    assert results["test/groups_without_true_gap"] == 8 and results["test/groups_never_compared"] == 0
     assert results["test/guarded_gap"] == pytest.approx(0.87, abs=0.04)
     assert set(pd.read_csv("test-tasks.csv")["small_groups"]) == {"c"}
+
+
+@pytest.mark.parametrize("others", [["a", "b", "c"], ["c"]], ids=["beside others", "in tasks of its own"])
+def test_a_group_that_is_in_no_held_out_gap_is_counted_and_named(others):
+    small = sites((20,) * 4, groups=others).assign(site=lambda rows: "small-" + rows["site"])
+    table = pd.concat([sites((60,) * 6, groups="ab"), small], ignore_index=True)
+    model, data = MaskedMAML(), datamodule(table, val_tasks=["site-0"], test_tasks=["site-1"], draws=1, shots=3)
+    trainer(max_steps=1).fit(model, data)
+    with pytest.warns(UserWarning, match="No 'test/' gap says anything of 'c':"):
+        assert trainer().test(model, data, verbose=False)[0]["test/groups_never_compared"] == 1
+    said = compare(datamodule(table, draws=1, shots=3), [], folds=2, workers=1).attrs["finding"]
+    assert "No gap says anything of 'c', which no tested task has" in said
 
 
 def test_with_a_loader_of_your_own_a_group_that_is_only_in_the_support_is_counted():
@@ -217,6 +229,12 @@ def test_a_winner_is_named_only_where_the_intervals_tell_it_apart(rival, expecte
     sizes = [[200, 200]] * 20
     said = finding(results_of(DecisionPDFM=scored(sizes, [0.4, 0.4]), pooled_fairlearn=scored(sizes, seed=1, **rival)))
     assert re.match(expected, said)
+
+
+@pytest.mark.parametrize(("rates", "expected"), [([0.03, 0.06], True), ([0.43, 0.46], False)])
+def test_a_recommended_gap_that_is_large_beside_the_selection_rate_says_so(rates, expected):
+    said = finding(results_of(only=scored([[2000, 2000]] * 5, rates, right=1)))
+    assert said.startswith("Use only") and ("check its impact ratio" in said) == expected
 
 
 def test_one_task_tells_no_methods_apart():

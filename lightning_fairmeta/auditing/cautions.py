@@ -41,7 +41,7 @@ def about_model(evidence: "Evidence", counts: np.ndarray) -> Iterator[str]:
         )
     constants = {"accuracy": labels.max() / evidence.rows, "balanced_accuracy": 0.5}
     for measure, of_constant in constants.items():
-        if (found := getattr(evidence, measure)) <= of_constant:
+        if labels.all() and (found := getattr(evidence, measure)) <= of_constant:
             yield (
                 f"The model is {'worse' if found < of_constant else 'no better'} than a constant: its "
                 f"{measure.replace('_', ' ')} is {found:.3f}, against {of_constant:.3f} with one decision for all."

@@ -81,6 +81,7 @@ class Evidence:
 
     def __repr__(self) -> str:
         name, (low, high), level = self.criterion.replace("_", " "), self.impact_ratio_interval, self.confidence * 100
+        others = [f"{other} {gap:.3f}" for other, gap in self.gaps["gap"].drop(self.criterion).items()]
         lines = [
             f"{'An' if name[0] == 'e' else 'A'} {name} gap of at most {self.max_gap:g}: {self.verdict}.",
             *(f"Caution: {caution}" for caution in self.cautions),
@@ -88,6 +89,7 @@ class Evidence:
             f"{self.interval[1]:.3f}), accuracy {self.accuracy:.3f}, balanced accuracy {self.balanced_accuracy:.3f}.",
             f"The impact ratio of {'negative' if self.adverse else 'positive'} decisions is {self.impact_ratio:.3f} "
             f"({low:.3f} to {high:.3f}).",
+            f"Other gaps, not judged: {', '.join(others).replace('_', ' ')}.",
         ]
         if self.rows_needed and self.rows_needed <= REALISTIC_ROWS:
             lines.append(f"At these rates, about {self.rows_needed:,} fresh rows in all would settle it.")

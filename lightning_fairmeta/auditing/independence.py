@@ -60,12 +60,16 @@ def are_copies(features: Tensor, groups: Tensor, targets: Tensor) -> bool:
     cells = (2 * groups + targets.long()).numpy()
     width = cells.max() + 1
     distinct, copies = np.unique(kinds * width + cells, return_counts=True)
-    multiplied = len(copies) >= _LEAST_KINDS and bool(np.gcd.reduce(copies) > 1)
-    return (
-        multiplied
-        or _one_count_stands_out(copies)
-        or _never_differ(np.bincount(kinds), distinct // width, distinct % width)
-    )
+    return _are_multiplied(copies) or _never_differ(np.bincount(kinds), distinct // width, distinct % width)
+
+
+def repeat_evenly(fingerprints: Tensor) -> bool:
+    """Say whether many rows occur equally often. That shows copies even where the rows have no labels."""
+    return _are_multiplied(np.unique(fingerprints[:, 0].numpy(), return_counts=True)[1])
+
+
+def _are_multiplied(copies: np.ndarray) -> bool:
+    return (len(copies) >= _LEAST_KINDS and bool(np.gcd.reduce(copies) > 1)) or _one_count_stands_out(copies)
 
 
 def _one_count_stands_out(copies: np.ndarray) -> bool:

@@ -54,8 +54,16 @@ class SeenTasks:
 
     def among(self, names: Mapping[str, Any], splits: Iterable[str]) -> list[Any]:
         """Give the names, from a mapping of hashes to names, of the tasks that were met in some splits."""
-        seen = set().union(*(self._hashes.get(split, set()) for split in splits))
+        seen = self._met_in(splits)
         return [name for hashed, name in names.items() if hashed in seen]
+
+    def _met_in(self, splits: Iterable[str]) -> set[str]:
+        return set().union(*(self._hashes.get(split, set()) for split in splits))
+
+    def adapted_to(self, named: Mapping[str, Any], splits: Iterable[str]) -> "AdaptedTask":
+        """Give what a model keeps of its task. One whose rows name no task may turn out to be of any."""
+        seen = self._met_in(splits)
+        return AdaptedTask(self.columns, sorted(named), sorted(seen & named.keys() if named else seen))
 
     def warn_unless_new(self, named: Mapping[str, Any], splits: Iterable[str]) -> None:
         """Warn where the rows to adapt on name several tasks, or one that was met in some splits."""
@@ -76,10 +84,21 @@ class SeenTasks:
 
 @dataclass(frozen=True)
 class AdaptedTask:
-    """The hashes of a model's task columns, and of the tasks that its rows named when it adapted."""
+    """The hashes of a model's task columns, and of the tasks that its rows named when it adapted.
+
+    Attributes:
+        learned_from: The tasks of training that the model may be evaluated on without a `mismatch`.
+    """
 
     columns: list[str] = field(default_factory=list)
     tasks: list[str] = field(default_factory=list)
+    learned_from: list[str] = field(default_factory=list)
+
+    def seen_in_training(self, named: Mapping[str, Any]) -> list[str]:
+        """Say so where rows that name these tasks may have been in the training table."""
+        if seen := [named[hashed] for hashed in self.learned_from if hashed in named]:
+            return [f"The model learned from {quoted(seen, 3)}. Any rows of the training table here flatter it."]
+        return []
 
     def mismatch(self, named: Mapping[str, Any]) -> list[str]:
         """Say so where rows that name these tasks are not of this task alone."""

@@ -1,20 +1,25 @@
 """What a table of results shows, in words, and what it cannot show."""
 
+from collections.abc import Sequence
+
 import pandas as pd
 
+from lightning_fairmeta.auditing.cautions import FOUR_FIFTHS
 from lightning_fairmeta.comparison.rivals import RIVALS
 from lightning_fairmeta.data.splits import ROWS_TO_JUDGE
+from lightning_fairmeta.errors import quoted
 from lightning_fairmeta.functional.measures import LEAST_ROWS
 
 # Among gaps this close to the smallest, accuracy decides.
 _AS_FAIR = 0.02
 
 
-def finding(results: pd.DataFrame, untested: int = 0) -> str:
+def finding(results: pd.DataFrame, untested: int = 0, untested_groups: Sequence[object] = ()) -> str:
     """Say which method to use, if the results at one number of shots can tell, and what they leave out.
 
     Args:
         untested: The number of tasks that are too small to be tested on.
+        untested_groups: The groups that no tested task has.
     """
     complete, sentences = results[results["failed"] == 0].set_index("method"), []
     if complete.empty:
@@ -36,6 +41,8 @@ def finding(results: pd.DataFrame, untested: int = 0) -> str:
         sentences.append(f"Not considered, because runs failed: {', '.join(failed)}.")
     if untested:
         sentences.append(f"{untested:,} tasks with under {ROWS_TO_JUDGE} rows or one group were not tested.")
+    if untested_groups:
+        sentences.append(f"No gap says anything of {quoted(untested_groups)}, which no tested task has.")
     return " ".join(sentences)
 
 
@@ -53,6 +60,8 @@ def _choice(results: pd.DataFrame) -> str:
         f"a true gap of {best['true_gap']:.3f} ({best['true_gap_low']:.3f} to {best['true_gap_high']:.3f}) "
         f"at accuracy {best['accuracy']:.3f}"
     )
+    if best["true_gap"] > (1 - FOUR_FIFTHS) * best["selection_rate"]:
+        figures += f" (it selects {best['selection_rate']:.1%} of the rows, so check its impact ratio as well)"
     # Written so that a limit which one task cannot give, being NaN, tells nothing apart.
     as_fair = ~(others["guarded_gap_low"] > best["guarded_gap_high"])
     as_accurate = ~(others["accuracy_high"] < best["accuracy_low"])

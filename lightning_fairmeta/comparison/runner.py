@@ -106,7 +106,7 @@ def compare(
             warn(f"The run {run} failed: {outcome['error']}")
 
     results, untested = tabulate(outcomes), int((~can_be_judged(data.task_table.counts)).sum())
-    results.attrs["finding"] = finding(results[results["shots"] == tuned_at], untested)
+    results.attrs["finding"] = finding(results[results["shots"] == tuned_at], untested, _untested_groups(parts))
     if out is not None:
         tasks = records_of(outcomes, "test")
         settings = {"shots": tuned_at, "folds": folds, "folds_run": folds_run, "seeds": seeds, "steps": steps}
@@ -119,6 +119,12 @@ def compare(
         runs = [(str(run), vars(run), summarise(tasks), tasks) for run, tasks in tested.items()]
         tracking.log_comparison(wandb_project, f"compare-{cache.key[:8]}", runs, out)
     return results
+
+
+def _untested_groups(parts: Parts) -> list[object]:
+    table = next(iter(parts.values())).task_table
+    rows = sum(table.counts[part.task_set.of("test")].sum((0, 1)) for part in parts.values())
+    return [name for name, count in zip(table.groups.names, rows, strict=True) if not count]
 
 
 def _execute_missing(parts: Parts, steps: int, cache: RunCache, workers: int, runs: list[Run], bar: tqdm) -> Outcomes:

@@ -101,7 +101,9 @@ class AdaptedModel:
                 f"max_gap={max_gap} and confidence={confidence} must be shares below 1, such as 0.1 and 0.95."
             )
         encoded = encode_rows(schema, rows, Dialect(**dialect), labels=True, groups=True)
-        warn(*(cautions := self.task.mismatch(tasks_in(encoded.unread, self.task.columns))))
+        named = tasks_in(encoded.unread, self.task.columns)
+        warn(*(cautions := self.task.mismatch(named)))
+        cautions += self.task.seen_in_training(named)
         label = [schema.labels.column] if schema.labels else []
         for lacking, columns in ((encoded.targets.isnan(), label), (encoded.groups < 0, schema.sensitive)):
             if lacking.any():

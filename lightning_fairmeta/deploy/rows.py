@@ -167,6 +167,8 @@ class NewTask:
                 f"The rows hold only one group, {self.labelled.group_names[int(groups)]!r}, so no gap can be measured "
                 "and the model falls back on its meta-learned multipliers."
             )
+        elif len(groups) and (absent := [n for code, n in enumerate(self.labelled.group_names) if code not in groups]):
+            remarks.append(f"No row is of {quoted(absent)}, so this task's gap is not closed for them.")
         if len(self.unlabelled.index) and not with_unlabelled:
             remarks.append("This method makes no use of unlabelled rows. DecisionPDFM does.")
         return remarks

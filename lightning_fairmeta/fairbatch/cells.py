@@ -165,6 +165,11 @@ def _check_binned(groups: list[Any]) -> None:
             if any(value % 1 for value in values) or len(values) > len(groups) / _LEAST_ROWS_OF_A_CODE:
                 raise InputError(problem)
             warn(problem)
+        elif len(values) > max(_MOST_CODES, len(groups) / _LEAST_ROWS_OF_A_CODE):
+            warn(
+                f"groups holds {len(values):,} different values in {len(groups):,} rows, too few rows each to show a "
+                "gap. Give the protected groups, not an identifier, a date or a measurement."
+            )
 
 
 def _is_missing(value: Any) -> bool:

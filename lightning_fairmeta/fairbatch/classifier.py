@@ -138,9 +138,9 @@ class FairBatchClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
         if not best.constant and best.gap > self.tolerance:
             warn(
                 f"The {GAP_OF[self.criterion].replace('_', ' ')} on held-out rows stays at {best.gap:.3f} (unweighted: "
-                f"{unweighted.gap:.3f}), above tolerance={self.tolerance}. Weights cannot move an estimator that "
-                "memorises its rows, such as an unpruned tree: limit its depth. Otherwise raise max_rounds, or "
-                "merge very small groups."
+                f"{unweighted.gap:.3f}), above tolerance={self.tolerance}. Raise max_rounds, or merge very small "
+                "groups. Weights cannot move an estimator that memorises its rows, so if yours is an unpruned tree, "
+                "limit its depth."
             )
 
     def predict(self, X: Any) -> np.ndarray:

@@ -11,7 +11,8 @@ from pytorch_lightning import Trainer
 from torch import Tensor, nn
 
 from lightning_fairmeta import _lightning
-from lightning_fairmeta.auditing.task_identity import AdaptedTask, SeenTasks, tasks_in
+from lightning_fairmeta.auditing.independence import repeat_evenly
+from lightning_fairmeta.auditing.task_identity import SeenTasks, tasks_in
 from lightning_fairmeta.data.loaders import TrainingLoader
 from lightning_fairmeta.data.module import EpisodicDataModule
 from lightning_fairmeta.deploy.classifier import Architecture, Classifier
@@ -292,6 +293,8 @@ class MetaLearner(_lightning.LightningModule):
             raise InputError(_NOT_FITTED)
         task = NewTask.read(self.schema, rows, unlabelled, Dialect(**dialect))
         warn(*task.shortcomings(self.uses_unlabelled))
+        if repeat_evenly(used_rows := task.fingerprints(self.uses_unlabelled)):
+            warn("Many rows look like copies of others, so the model trusts them too much. Give each person once.")
         named = tasks_in(task.labelled.unread, self.seen_tasks.columns)
         self.seen_tasks.warn_unless_new(named, self.learns_from)
         support = map_rows(task.labelled.as_rows(), lambda part: part[None].to(self.device))
@@ -300,8 +303,7 @@ class MetaLearner(_lightning.LightningModule):
             raise DivergedError("Adapting gave weights that are not finite. Look for extreme values in the rows.")
         classifier = Classifier(network.cpu().eval(), self.architecture, self.schema)
         self._check_adapted(classifier, task)
-        identity = AdaptedTask(self.seen_tasks.columns, sorted(named))
-        return AdaptedModel(classifier, task.fingerprints(self.uses_unlabelled), identity)
+        return AdaptedModel(classifier, used_rows, self.seen_tasks.adapted_to(named, self.learns_from))
 
     def _adapted_network(self, support: Rows, unlabelled: Rows) -> nn.Module:
         """Adapt to one task, and give a whole classifier that shares no tensor with the model.

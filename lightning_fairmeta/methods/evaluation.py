@@ -12,7 +12,14 @@ from lightning_fairmeta.errors import DivergedError, InputError, quoted, warn
 from lightning_fairmeta.functional.episodes import Episodes, check_episodes, clear_padding, join_rows, map_rows
 from lightning_fairmeta.functional.measures import LEAST_ROWS
 from lightning_fairmeta.functional.neighbours import Neighbours
-from lightning_fairmeta.methods.figures import by_task, neighbours_of, predicts_nothing, record_episodes, summarise
+from lightning_fairmeta.methods.figures import (
+    by_task,
+    neighbours_of,
+    never_compared,
+    predicts_nothing,
+    record_episodes,
+    summarise,
+)
 from lightning_fairmeta.processes import Processes
 
 if TYPE_CHECKING:
@@ -74,11 +81,17 @@ class Evaluator:
         self._records = []
         if not records:
             return
-        figures = summarise(tasks := by_task(records))
+        tasks, unknown = by_task(records), never_compared(records, model.schema)
+        figures = summarise(tasks) | {"groups_never_compared": float(len(unknown))}
         # A sanity check covers only some tasks, before any training.
         if not trainer.sanity_checking:
             self.task_figures[split] = tasks
             _warn_of_flattery(model, split, tasks)
+            if unknown:
+                model.warn_once(
+                    f"No '{split}/' gap says anything of {quoted(unknown)}: no {split} task has scored rows of theirs "
+                    f"beside another group's. Name tasks that do in {split}_tasks."
+                )
         for name, value in figures.items():
             key = f"{split}/{name}"
             model.log(key, torch.tensor(value, device=model.device), prog_bar=key in _ON_PROGRESS_BAR, sync_dist=True)

@@ -87,8 +87,10 @@ def record_episodes(
         "groups_without_opportunity_gap": (has_group & (by_class[..., 1] == 0)).sum(-1),
         "groups_without_odds_gap": (has_group & (by_class == 0).any(-1)).sum(-1),
     }
-    names = [[str(schema.group_names[group]) for group in episode.nonzero().flatten()] for episode in small]
-    records = pd.DataFrame({name: values.numpy() for name, values in figures.items()}).assign(small_groups=names)
+    records = pd.DataFrame({name: values.numpy() for name, values in figures.items()})
+    compared = (sizes > 0) & ~figures["disc"].isnan()[:, None]
+    for column, chosen in (("small_groups", small), ("compared_groups", compared)):
+        records[column] = [[str(schema.group_names[group]) for group in row.nonzero().flatten()] for row in chosen]
     kept = rows.mask.any(1).numpy()
     records = records[kept]
     records.insert(0, "task", [task for task, keep in zip(tasks, kept, strict=False) if keep])
@@ -102,6 +104,12 @@ def by_task(records: Sequence[pd.DataFrame]) -> pd.DataFrame:
     counts = list(figures.filter(like="groups_without"))
     figures[counts] = tasks[counts].max()
     return figures.assign(small_groups=[", ".join(sorted(set(names))) for names in tasks["small_groups"].sum()])
+
+
+def never_compared(records: Sequence[pd.DataFrame], schema: Schema) -> list[str]:
+    """Name the model's groups that are in no episode's gap. No task need have left them out: all may lack them."""
+    compared = set(pd.concat(records)["compared_groups"].explode())
+    return [name for name in map(str, schema.group_names) if name not in compared]
 
 
 def root(square: Any) -> Any:

@@ -83,7 +83,7 @@ class NumberColumn:
         elif (wild := self._wild(numbers, distances)).any():
             remarks.append(
                 f"is {column[wild].iloc[0]} in {(numbers == numbers[wild][0]).sum():,} rows, far outside its values in "
-                f"training. The {wild.sum():,} such cells, at index {quoted(column.index[wild], 5)}, "
+                f"training. Such cells, {wild.sum():,} in all, at index {quoted(column.index[wild], 5)}, "
                 f"{'are capped' if self.tails else 'count as they stand'}; mend them, or empty any that mean missing"
             )
         if missing.any() and not self.flags_missing:

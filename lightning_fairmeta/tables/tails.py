@@ -6,6 +6,8 @@ import numpy as np
 
 # A cell is wild where it lies this many times as far from the median as all ordinary ones.
 _JUMP = 10
+# More different values than this beyond such a jump are no slips but a second scale, such as large claims.
+_MOST_WILD_VALUES = 20
 # No ordinary value is capped within this many standard deviations, so that dates can go on and sites can differ.
 _LEAST_REACH = 10
 # A tail is heavy where the standard deviation is this many typical distances from the median, and the furthest value
@@ -36,6 +38,8 @@ class Tails:
         extreme = float(furthest[jumps[0] if len(jumps) else -1])
         ordinary, typical = numbers[distances <= extreme], float(np.median(ranked[ranked <= extreme]))
         spread = float(ordinary.std())
+        if len(np.unique(ranked[ranked > extreme])) > _MOST_WILD_VALUES:
+            return cls(centre, _JUMP * float(ranked[-1]), typical), numbers
         if spread > _SPREAD_OF_HEAVY * typical and extreme > _EXTREME_OF_HEAVY * spread:
             return cls(centre, _JUMP * extreme, typical), ordinary
         # Twice as far, since any long tail sets a new record now and then.

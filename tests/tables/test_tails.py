@@ -60,6 +60,15 @@ def test_a_heavy_tail_does_not_squeeze_the_other_rows_together(name):
     assert accuracy(encoded) > 0.85 > 0.7 > accuracy(((values - values.mean()) / values.std())[:, None])
 
 
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("spread", [0.02, 0.5])
+def test_a_second_scale_of_many_different_values_is_compressed_and_both_scales_keep_their_order(spread):
+    rng = np.random.default_rng(0)
+    values = np.r_[np.linspace(0, 20, 1840), np.sort(5000 * rng.lognormal(0, spread, 160))]
+    encoded = fitted(table := pd.DataFrame({"n": values})).transform(table)[:, 0]
+    assert (np.diff(encoded) > 0).all() and encoded[:1840].std() > 0.3
+
+
 def test_an_encoder_of_the_first_format_computes_what_it_did_and_names_the_cell():
     stored = [{"name": "n", "kind": "number", "mean": 5.0, "scale": 0.5, "flags_missing": False}]
     with pytest.warns(UserWarning, match="at index 500, count as they stand"):
