@@ -123,7 +123,7 @@ def compare(
 
 def _untested_groups(parts: Parts) -> list[object]:
     table = next(iter(parts.values())).task_table
-    rows = sum(table.counts[part.task_set.of("test")].sum((0, 1)) for part in parts.values())
+    rows = table.counts[[task for part in parts.values() for task in part.task_set.of("test")]].sum((0, 1))
     return [name for name, count in zip(table.groups.names, rows, strict=True) if not count]
 
 
