@@ -39,6 +39,11 @@ class WarnOnce:
             warn(message)
 
 
+def counted(number: float, noun: str) -> str:
+    """Give "1 task" or "1,200 tasks"."""
+    return f"{int(number):,} {noun}{'' if number == 1 else 's'}"
+
+
 def quoted(values: Iterable[Any], most: int = 8) -> str:
     """Quote some values for a message.
 

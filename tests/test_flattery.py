@@ -15,6 +15,7 @@ from lightning_fairmeta.auditing.intervals import true_gap_limit
 from lightning_fairmeta.comparison.finding import finding
 from lightning_fairmeta.comparison.results import choose_weight, tabulate
 from lightning_fairmeta.comparison.runs import Run
+from lightning_fairmeta.errors import counted
 from lightning_fairmeta.functional import measures
 from lightning_fairmeta.methods.figures import by_task, noise_limit, record_episodes, summarise
 from lightning_fairmeta.tables.schema import Schema
@@ -251,6 +252,7 @@ def test_compare_names_no_winner_where_most_tasks_cannot_be_measured():
     tested = results["tasks"].iloc[0]
     assert set(results["tasks_without_true_gap"]) == {tested - 1}
     said = results.attrs["finding"]
-    assert said.startswith(f"Most tasks could not be measured, so no winner is named: {tested - 1} of {tested} tasks")
-    assert f"{9 - tested} tasks with under 30 rows or one group were not tested" in said
+    assert said.startswith("Most tasks could not be measured, so no winner is named")
+    assert f"the true gap is missing for {tested - 1} of {tested} tasks" in said
+    assert f"Not tested: {counted(9 - tested, 'task')} with under 30 rows or one group" in said
     assert f"{tested - 1} of {tested} tasks<small>" in Path("out/report.html").read_text(encoding="utf-8")

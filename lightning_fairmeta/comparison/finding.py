@@ -7,7 +7,7 @@ import pandas as pd
 from lightning_fairmeta.auditing.cautions import FOUR_FIFTHS
 from lightning_fairmeta.comparison.rivals import RIVALS
 from lightning_fairmeta.data.splits import ROWS_TO_JUDGE
-from lightning_fairmeta.errors import quoted
+from lightning_fairmeta.errors import counted, quoted
 from lightning_fairmeta.functional.measures import LEAST_ROWS
 
 # Among gaps this close to the smallest, accuracy decides.
@@ -27,20 +27,20 @@ def finding(results: pd.DataFrame, untested: int = 0, untested_groups: Sequence[
     # All methods get the same rows, so any of them shows what could be measured.
     counts = complete.iloc[0]
     tasks, missed, partly = (int(counts[name]) for name in ("tasks", "tasks_without_true_gap", "tasks_partly_measured"))
+    lacks = [f"is missing for {missed:,}"] * bool(missed) + [f"leaves out a group in {partly:,}"] * bool(partly)
     left_out = (
-        f"{missed:,} of {tasks:,} tasks have no true gap, and that of {partly:,} more leaves out a group, since a "
-        f"group needs {LEAST_ROWS} scored rows"
+        f"true gap {' and '.join(lacks)} of {counted(tasks, 'task')}, since a group needs {LEAST_ROWS} scored rows"
     )
     if 2 * (missed + partly) > tasks:
-        sentences.append(f"Most tasks could not be measured, so no winner is named: {left_out}. Join rare groups.")
+        sentences.append(f"Most tasks could not be measured, so no winner is named: the {left_out}. Join rare groups.")
     else:
         sentences.append(_choice(complete))
         if missed + partly:
-            sentences.append(f"{left_out}. The choice rests on the guarded gap, which counts those groups too.")
+            sentences.append(f"The {left_out}. The choice rests on the guarded gap, which counts those groups too.")
     if failed := list(results["method"][results["failed"] > 0]):
         sentences.append(f"Not considered, because runs failed: {', '.join(failed)}.")
     if untested:
-        sentences.append(f"{untested:,} tasks with under {ROWS_TO_JUDGE} rows or one group were not tested.")
+        sentences.append(f"Not tested: {counted(untested, 'task')} with under {ROWS_TO_JUDGE} rows or one group.")
     if untested_groups:
         sentences.append(f"No gap says anything of {quoted(untested_groups)}, which no tested task has.")
     return " ".join(sentences)
