@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from lightning_fairmeta.comparison.runner import compare as compare
     from lightning_fairmeta.data.module import EpisodicDataModule as EpisodicDataModule
+    from lightning_fairmeta.deploy.loading import load as load
     from lightning_fairmeta.deploy.model import AdaptedModel as AdaptedModel
-    from lightning_fairmeta.deploy.model import load as load
+    from lightning_fairmeta.deploy.task_correction import TaskCorrection as TaskCorrection
     from lightning_fairmeta.fairbatch.callback import FairBatch as FairBatch
     from lightning_fairmeta.fairbatch.classifier import FairBatchClassifier as FairBatchClassifier
     from lightning_fairmeta.fairbatch.sampler import FairBatchSampler as FairBatchSampler
@@ -37,7 +38,9 @@ __version__ = "0.2.0"
 _MODULES = {
     "comparison.runner": ["compare"],
     "data.module": ["EpisodicDataModule"],
-    "deploy.model": ["AdaptedModel", "load"],
+    "deploy.loading": ["load"],
+    "deploy.model": ["AdaptedModel"],
+    "deploy.task_correction": ["TaskCorrection"],
     "fairbatch.callback": ["FairBatch"],
     "fairbatch.classifier": ["FairBatchClassifier"],
     "fairbatch.sampler": ["FairBatchSampler"],

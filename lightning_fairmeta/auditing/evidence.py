@@ -1,8 +1,9 @@
 """What some labelled rows show about a model's gap, and what they cannot show."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
@@ -19,16 +20,26 @@ _RATES = {"selection_rate": (0, 1), "true_positive_rate": (1,), "false_positive_
 _MOST_ROWS = 10**8
 
 
-def _verdict(interval: tuple[float, float], max_gap: float) -> Verdict:
-    return "met" if interval[1] <= max_gap else "not met" if interval[0] > max_gap else "not enough evidence"
+def _verdict(
+    counts: np.ndarray, criterion: str, max_gap: float, min_ratio: float | None, adverse: bool, confidence: float
+) -> Verdict:
+    """Every bound must be met, and one that fails is enough."""
+    low, high = gap_interval(counts, criterion, confidence)
+    met, failed = high <= max_gap, low > max_gap
+    if min_ratio is not None:
+        low, high = ratio_interval(_favoured(counts, adverse), confidence)
+        met, failed = met and low >= min_ratio, failed or high < min_ratio
+    return "met" if met else "not met" if failed else "not enough evidence"
 
 
-def _rows_to_settle(counts: np.ndarray, criterion: str, max_gap: float, confidence: float) -> int | None:
+def _favoured(counts: np.ndarray, adverse: bool) -> np.ndarray:
+    """Give counts of (group, without the favourable decision or with it)."""
+    return counts.sum(1)[:, :: -1 if adverse else 1]
+
+
+def _rows_to_settle(counts: np.ndarray, verdict_of: Callable[[np.ndarray], Verdict]) -> int | None:
     def settles(rows: int) -> bool:
-        return (
-            _verdict(gap_interval(counts * rows / counts.sum(), criterion, confidence), max_gap)
-            != "not enough evidence"
-        )
+        return verdict_of(counts * rows / counts.sum()) != "not enough evidence"
 
     few, enough = int(counts.sum()) - 1, _MOST_ROWS
     if not settles(enough):
@@ -49,6 +60,7 @@ class Evidence:
         gap: The largest difference between two groups' rates; NaN where a group has no rows to compare.
         interval: The limits of the true gap, at ``confidence``.
         verdict: *met* where the whole interval is within ``max_gap``, and *not met* where it is all above.
+            Where there is a ``min_ratio``, both bounds must be met, and one that fails is enough.
         rows_needed: Where the evidence is not enough, how many fresh rows in all would settle it if the rates
             stayed as they are. None where it is settled, or where no number would do.
         constant: Every row got the same decision, which closes every gap, so the verdict is never *met*.
@@ -78,12 +90,14 @@ class Evidence:
     impact_ratio_interval: tuple[float, float]
     adverse: bool
     cautions: list[str]
+    min_ratio: float | None = None
 
     def __repr__(self) -> str:
         name, (low, high), level = self.criterion.replace("_", " "), self.impact_ratio_interval, self.confidence * 100
         others = [f"{other} {gap:.3f}" for other, gap in self.gaps["gap"].drop(self.criterion).items()]
+        ratio = "" if self.min_ratio is None else f" and an impact ratio of at least {self.min_ratio:g}"
         lines = [
-            f"{'An' if name[0] == 'e' else 'A'} {name} gap of at most {self.max_gap:g}: {self.verdict}.",
+            f"{'An' if name[0] == 'e' else 'A'} {name} gap of at most {self.max_gap:g}{ratio}: {self.verdict}.",
             *(f"Caution: {caution}" for caution in self.cautions),
             f"On {self.rows:,} rows the gap is {self.gap:.3f} ({level:g}% interval {self.interval[0]:.3f} to "
             f"{self.interval[1]:.3f}), accuracy {self.accuracy:.3f}, balanced accuracy {self.balanced_accuracy:.3f}.",
@@ -104,6 +118,7 @@ def weigh_evidence(
     confidence: float,
     adverse: bool = False,
     cautions: Sequence[str] = (),
+    min_ratio: float | None = None,
     *,
     in_sample: bool = False,
     repeated: bool = False,
@@ -123,9 +138,12 @@ def weigh_evidence(
         for name in BINARY.compared_classes
     }
     gap, low, high = map(float, gaps[criterion])
-    favoured = counts.sum(1)[:, :: -1 if adverse else 1]
+    favoured = _favoured(counts, adverse)
+    verdict_of = partial(
+        _verdict, criterion=criterion, max_gap=max_gap, min_ratio=min_ratio, adverse=adverse, confidence=confidence
+    )
     rates, tallies = rate_limits(favoured, 0.5)[0], torch.from_numpy(counts)
-    constant, verdict = bool(measures.is_constant(tallies)), _verdict((low, high), max_gap)
+    constant, verdict = bool(measures.is_constant(tallies)), verdict_of(counts)
     if verdict == "met" and (constant or in_sample or repeated):
         verdict = "not enough evidence"
     open_to_rows = verdict == "not enough evidence" and not constant
@@ -141,7 +159,7 @@ def weigh_evidence(
         gap=gap,
         interval=(low, high),
         verdict=verdict,
-        rows_needed=_rows_to_settle(counts, criterion, max_gap, confidence) if open_to_rows else None,
+        rows_needed=_rows_to_settle(counts, verdict_of) if open_to_rows else None,
         constant=constant,
         in_sample=in_sample,
         repeated=repeated,
@@ -149,5 +167,6 @@ def weigh_evidence(
         impact_ratio_interval=ratio_interval(favoured, confidence),
         adverse=bool(adverse),
         cautions=[],
+        min_ratio=min_ratio,
     )
     return replace(evidence, cautions=[*about_model(evidence, counts), *about_rows(evidence, counts), *cautions])

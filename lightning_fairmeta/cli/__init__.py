@@ -17,8 +17,9 @@ _COMMANDS = {
     "fit": "meta-train a model on a table's training tasks",
     "validate": "score a checkpoint on the validation tasks",
     "test": "score a checkpoint on the test tasks",
+    "correct": "learn to make the scores of your own model fair at each new task",
     "compare": "compare methods on held-out tasks: results.csv and report.html",
-    "adapt": "give a new task its own model, from a checkpoint and some rows",
+    "adapt": "give a new task its own model, from a checkpoint or a correction, and some rows",
     "evaluate": "judge an adapted model's gap on labelled rows, with an interval and a verdict",
     "predict": "score a file of rows with an adapted model",
     "dashboard": "create a W&B workspace for these runs",
@@ -43,7 +44,11 @@ def main(args: Sequence[str] | None = None) -> None:
     from lightning_fairmeta.errors import DivergedError, InputError
 
     module = import_module(f"{__name__}.{'fit' if command in ('validate', 'test') else command}")
-    worded = partial(with_flags, file_prefix="--" if command in ("adapt", "evaluate", "predict") else "--data.")
+    worded = partial(
+        with_flags,
+        model_prefix="--" if command == "correct" else "--model.",
+        file_prefix="--" if command in ("adapt", "evaluate", "predict") else "--data.",
+    )
     try:
         with warnings.catch_warnings():
             _keep_output_useful(worded)

@@ -15,6 +15,7 @@ _SHOWN = [
     "guarded_gap",
     "constant",
     "failed",
+    "needs_group",
 ]
 
 

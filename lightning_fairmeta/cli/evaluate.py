@@ -5,7 +5,8 @@ from typing import get_args
 
 from lightning_fairmeta.cli.parser import PlainParser, as_truth, parse_with_dialect
 from lightning_fairmeta.cli.printing import as_table
-from lightning_fairmeta.deploy.model import AdaptedModel, load
+from lightning_fairmeta.deploy.loading import load_adapted
+from lightning_fairmeta.deploy.model import AdaptedModel
 from lightning_fairmeta.functional.label_types import Criterion
 
 
@@ -21,7 +22,7 @@ def run(arguments: list[str]) -> None:
     parser.add_argument("--adverse", type=as_truth, nargs="?", const=True, help="the positive label is the bad outcome")
     options, dialect = parse_with_dialect(parser, arguments[1:])
 
-    found = load(options.model).evaluate(
+    found = load_adapted(options.model).evaluate(
         options.rows, options.max_gap, options.confidence, options.criterion, adverse=options.adverse, **dialect
     )
     groups = found.groups[["rows", "selection_rate", "true_positive_rate", "false_positive_rate"]]

@@ -20,6 +20,7 @@ from lightning_fairmeta.errors import InputError
 from lightning_fairmeta.methods import checkpoints
 from lightning_fairmeta.methods.base import MetaLearner
 from lightning_fairmeta.methods.catalogue import METHODS
+from lightning_fairmeta.methods.decision import DecisionPDFM
 
 _DEFAULT_METHOD = "DecisionPDFM"
 
@@ -37,6 +38,9 @@ class _SaveConfig(SaveConfigCallback):
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         saved = getattr(trainer.checkpoint_callback, "best_model_path", None)
+        # With a progress bar, the model says this itself.
+        if trainer.is_global_zero and isinstance(pl_module, DecisionPDFM) and not trainer.progress_bar_callback:
+            pl_module.print_outlook()
         if trainer.is_global_zero and saved:
             config, saved = as_argument(self.path), as_argument(saved)
             print(f"Score it on unseen tasks with:\n  fairmeta test --config {config} --ckpt_path {saved}")

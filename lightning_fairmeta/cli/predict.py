@@ -8,7 +8,7 @@ import pandas as pd
 from lightning_fairmeta.atomic import atomic_write
 from lightning_fairmeta.auditing.task_identity import tasks_in
 from lightning_fairmeta.cli.parser import PlainParser, parse_with_dialect
-from lightning_fairmeta.deploy.model import load
+from lightning_fairmeta.deploy.loading import load_adapted
 from lightning_fairmeta.deploy.rows import warn_unscored
 from lightning_fairmeta.errors import FairMetaWarning, InputError, warn
 from lightning_fairmeta.tables.dialect import Dialect
@@ -31,7 +31,7 @@ def run(arguments: list[str]) -> None:
     if options.out.is_dir() or options.out.suffix.lower() in (".xlsx", ".parquet", ".tsv", ".gz", ".zip", ".json"):
         raise InputError(f"--out names the CSV file to write, which {options.out} cannot be. End it in .csv.")
 
-    model, written, remarks = load(options.model), 0, []
+    model, written, remarks = load_adapted(options.model), 0, []
     classifier, tasks = model.classifier, dict[str, object]()
     rows_at_once = max(_LEAST_ROWS_AT_ONCE, _CELLS_AT_ONCE // (classifier.schema.feature_shape or [1])[0])
     with atomic_write(options.out) as file:

@@ -14,7 +14,8 @@ from lightning_fairmeta.cli.parser import DIALECT
 from lightning_fairmeta.tables.roles import Roles
 
 _OF_DATA = [*(field.name for field in fields(Roles)), "val_tasks", "test_tasks", "min_rows", "seed"]
-_PREFIXES = dict.fromkeys(_OF_DATA, "--data.") | dict.fromkeys(["group_aware", "max_grad_norm"], "--model.")
+_PREFIXES = dict.fromkeys(_OF_DATA, "--data.") | {"score_column": "--"}
+_OF_MODEL = ["group_aware", "max_grad_norm", "miss_cost"]
 
 
 def _shown(cell: Any) -> str:
@@ -40,13 +41,13 @@ def as_argument(path: str | Path) -> str:
     return subprocess.list2cmdline([text]) if os.name == "nt" else shlex.quote(text)
 
 
-def with_flags(message: object, file_prefix: str = "--data.") -> str:
+def with_flags(message: object, file_prefix: str = "--data.", model_prefix: str = "--model.") -> str:
     """Add the flags for the arguments that a message names as Python spells them.
 
     >>> with_flags("Leave it out with drop=.")
     'Leave it out with drop=. In the shell: --data.drop.'
     """
     named = dict.fromkeys(re.findall(r"(?<= )([a-z_]+)=", str(message)))
-    prefixes = _PREFIXES | dict.fromkeys(DIALECT, file_prefix)
+    prefixes = _PREFIXES | dict.fromkeys(DIALECT, file_prefix) | dict.fromkeys(_OF_MODEL, model_prefix)
     flags = [prefixes[name] + name for name in named if name in prefixes]
     return f"{message} In the shell: {', '.join(flags)}." if flags else str(message)

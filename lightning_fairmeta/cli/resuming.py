@@ -15,7 +15,12 @@ from lightning_fairmeta.tables.values import as_list
 _KEY = "fairmeta_command"
 _DEPTH = 5
 # Settings that 0.1.0 lacked. At their defaults they stay out of the hash, so that its checkpoints are still found.
-_ADDED = [("init_args.adverse", False)]
+_ADDED = [
+    ("init_args.adverse", False),
+    ("init_args.min_ratio", None),
+    ("init_args.capacity", None),
+    ("init_args.miss_cost", 1.0),
+]
 
 
 class CommandStamp(Callback):

@@ -6,7 +6,7 @@ from typing import Any
 
 from pytorch_lightning import Callback
 
-from lightning_fairmeta.comparison.rivals import RIVALS
+from lightning_fairmeta.comparison import rivals, tree_rivals
 from lightning_fairmeta.errors import InputError, quoted
 from lightning_fairmeta.fairbatch.callback import FairBatch
 from lightning_fairmeta.methods.base import MetaLearner
@@ -19,17 +19,31 @@ class Candidate:
 
     method: type[MetaLearner]
     options: dict[str, Any] = field(default_factory=dict)
-    callbacks: Callable[[], list[Callback]] = list
+    callbacks: Callable[[str], list[Callback]] = lambda criterion: []
+    """Of the comparison's criterion."""
+    takes_criterion: bool = False
 
-    def build(self, weight: float | None) -> MetaLearner:
+    def build(self, weight: float | None, criterion: str) -> MetaLearner:
         tuned: dict[Any, Any] = {} if weight is None else {self.method.weight_argument: weight}
-        return self.method(**self.options, **tuned)
+        return self.method(**self.options, **tuned | ({"criterion": criterion} if self.takes_criterion else {}))
 
 
 CANDIDATES = {name: Candidate(method) for name, method in METHODS.items()} | {
+    "DecisionPDFM": Candidate(METHODS["DecisionPDFM"], takes_criterion=True),
     "FMAML-opportunity": Candidate(METHODS["FMAML"], {"criterion": "equal_opportunity"}),
-    "PDFM+FairBatch": Candidate(METHODS["PDFM"], callbacks=lambda: [FairBatch(criterion="demographic_parity")]),
+    "PDFM+FairBatch": Candidate(METHODS["PDFM"], callbacks=lambda criterion: [FairBatch(criterion=criterion)]),
 }
+RIVALS = {
+    rival.__name__: rival
+    for rival in (
+        *(rivals.constant, rivals.pooled_logistic, rivals.pooled_fairlearn, rivals.site_fairlearn),
+        *(tree_rivals.pooled_trees, tree_rivals.trees_fairlearn, tree_rivals.trees_corrected),
+    )
+}
+SIMPLE_RIVALS = RIVALS.keys() - {"trees_corrected"}
+"""Those that use nothing of this package."""
+NEED_THE_GROUP = ("MAML", "trees_fairlearn")
+"""These read the protected column of each row that they decide on."""
 DEFAULT = ("DecisionPDFM", "PDFM", "MaskedMAML")
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import pandas as pd
 
 from lightning_fairmeta.auditing.cautions import FOUR_FIFTHS
-from lightning_fairmeta.comparison.rivals import RIVALS
+from lightning_fairmeta.comparison.candidates import SIMPLE_RIVALS
 from lightning_fairmeta.data.splits import ROWS_TO_JUDGE
 from lightning_fairmeta.errors import counted, quoted
 from lightning_fairmeta.functional.measures import LEAST_ROWS
@@ -14,7 +14,12 @@ from lightning_fairmeta.functional.measures import LEAST_ROWS
 _AS_FAIR = 0.02
 
 
-def finding(results: pd.DataFrame, untested: int = 0, untested_groups: Sequence[object] = ()) -> str:
+def finding(
+    results: pd.DataFrame,
+    untested: int = 0,
+    untested_groups: Sequence[object] = (),
+    criterion: str = "demographic_parity",
+) -> str:
     """Say which method to use, if the results at one number of shots can tell, and what they leave out.
 
     Args:
@@ -34,9 +39,20 @@ def finding(results: pd.DataFrame, untested: int = 0, untested_groups: Sequence[
     if 2 * (missed + partly) > tasks:
         sentences.append(f"Most tasks could not be measured, so no winner is named: the {left_out}. Join rare groups.")
     else:
-        sentences.append(_choice(complete))
+        # Reading the group makes fairness cheaper, and is often not allowed, so such methods do not compete.
+        aware = complete[complete["needs_group"] & ~complete["needs_group"].all()]
+        sentences.append(_choice(complete.drop(index=aware.index), criterion))
+        sentences += [
+            f"{name}, which needs each row's group to predict, has a true gap of {row['true_gap']:.3f} at accuracy "
+            f"{row['accuracy']:.3f}."
+            for name, row in aware[aware["guarded_gap"] < 1].iterrows()
+        ]
         if missed + partly:
             sentences.append(f"The {left_out}. The choice rests on the guarded gap, which counts those groups too.")
+    if criterion != "demographic_parity":
+        sentences.append(
+            f"These gaps are of {criterion.replace('_', ' ')}, and only rows with the compared label count."
+        )
     if failed := list(results["method"][results["failed"] > 0]):
         sentences.append(f"Not considered, because runs failed: {', '.join(failed)}.")
     if untested:
@@ -46,7 +62,7 @@ def finding(results: pd.DataFrame, untested: int = 0, untested_groups: Sequence[
     return " ".join(sentences)
 
 
-def _choice(results: pd.DataFrame) -> str:
+def _choice(results: pd.DataFrame, criterion: str) -> str:
     """Of the methods that predict something, choose the most accurate among those whose gap is near the smallest."""
     edge = results["balanced_accuracy"] - 0.5
     # A model that has given up on predicting has no gap either.
@@ -60,7 +76,7 @@ def _choice(results: pd.DataFrame) -> str:
         f"a true gap of {best['true_gap']:.3f} ({best['true_gap_low']:.3f} to {best['true_gap_high']:.3f}) "
         f"at accuracy {best['accuracy']:.3f}"
     )
-    if best["true_gap"] > (1 - FOUR_FIFTHS) * best["selection_rate"]:
+    if criterion == "demographic_parity" and best["true_gap"] > (1 - FOUR_FIFTHS) * best["selection_rate"]:
         figures += f" (it selects {best['selection_rate']:.1%} of the rows, so check its impact ratio as well)"
     # Written so that a limit which one task cannot give, being NaN, tells nothing apart.
     as_fair = ~(others["guarded_gap_low"] > best["guarded_gap_high"])
@@ -70,7 +86,7 @@ def _choice(results: pd.DataFrame) -> str:
             f"These data cannot tell them apart: {', '.join([name, *tied])}. The intervals of their gaps overlap, so "
             f"no winner is named. The best estimate is that of {name}, with {figures}."
         )
-    verdict = f"{'A simple rival wins: ' if name in RIVALS else 'Use '}{name}, with {figures}"
+    verdict = f"{'A simple rival wins: ' if name in SIMPLE_RIVALS else 'Use '}{name}, with {figures}"
     if as_fair.any():
         verdict += f"; {', '.join(others.index[as_fair])} may be as fair, but at a lower accuracy"
     if name == sharpest:

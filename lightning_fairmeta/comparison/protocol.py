@@ -1,17 +1,16 @@
 """Cross-validation over tasks, in which every method gets the same draws."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from pytorch_lightning import Trainer
-from torch import Tensor
 
+from lightning_fairmeta.comparison.rivals import Scorer
 from lightning_fairmeta.data.module import EpisodicDataModule
 from lightning_fairmeta.data.splits import can_be_judged
 from lightning_fairmeta.errors import InputError
-from lightning_fairmeta.functional.episodes import Episodes
 from lightning_fairmeta.methods.base import MetaLearner
 from lightning_fairmeta.methods.figures import by_task, neighbours_of, record_episodes
 
@@ -38,22 +37,29 @@ def fit(model: MetaLearner, data: EpisodicDataModule, steps: int, **options: Any
     return trainer
 
 
-def score_method(model: MetaLearner, data: EpisodicDataModule, trainer: Trainer, split: str = "test") -> pd.DataFrame:
+def score_method(
+    model: MetaLearner,
+    data: EpisodicDataModule,
+    trainer: Trainer,
+    split: str = "test",
+    criterion: str = "demographic_parity",
+) -> pd.DataFrame:
     """Give a fitted method's figures for each task of a split."""
-    trainer.limit_val_batches = 1.0
+    trainer.limit_val_batches, model.evaluator.criterion = 1.0, criterion
     (trainer.test if split == "test" else trainer.validate)(model, data, verbose=False)
     return model.evaluator.task_figures[split]
 
 
-def score_rival(logits_of: Callable[[Episodes], Tensor], data: EpisodicDataModule) -> pd.DataFrame:
-    """Give, for each test task, the figures of a function from episodes to the logits of their query rows."""
+def score_rival(scorer: Scorer, data: EpisodicDataModule, criterion: str = "demographic_parity") -> pd.DataFrame:
+    """Give, for each test task, the figures of a rival."""
     loader, schema, records = data.test_dataloader(), data.task_set.schema, []
     for number, batch in enumerate(loader):
         tasks, neighbours = (
             [loader.table.task_names[draw.task] for draw in loader.batches[number]],
             neighbours_of(batch.query),
         )
+        logits = scorer(batch, loader.unlabelled(number))
         records.append(
-            record_episodes(logits_of(batch), batch.query, schema, neighbours, tasks, loader.has_group(number))
+            record_episodes(logits, batch.query, schema, neighbours, tasks, loader.has_group(number), criterion)
         )
     return by_task(records)

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 from scipy.stats import bootstrap
 
+from lightning_fairmeta.comparison.candidates import NEED_THE_GROUP
 from lightning_fairmeta.comparison.runs import Outcome, Run
 from lightning_fairmeta.methods.figures import noise_limit, root, summarise
 
@@ -18,7 +19,7 @@ _COLUMNS = [
     *("constant", "worst_task", "worst_disc", "weights", "tasks", "runs", "failed", "error"),
     *("guarded_gap", "guarded_gap_low", "guarded_gap_high", "selection_rate", "tasks_without_gap"),
     *("tasks_without_true_gap", "tasks_partly_measured", "groups_without_true_gap"),
-    *("tasks_without_balanced_accuracy", "tasks_without_cons"),
+    *("tasks_without_balanced_accuracy", "tasks_without_cons", "needs_group"),
 ]
 
 
@@ -94,5 +95,5 @@ def tabulate(outcomes: Mapping[Run, Outcome]) -> pd.DataFrame:
         weights = " ".join(f"{run.weight:g}" for run in runs if run.weight is not None)
         row = {"method": method, "shots": shots} | (_figures(tested) if len(tested) else {})
         row |= {"weights": weights, "tasks": tested["task"].nunique(), "runs": len(runs), "failed": len(errors)}
-        rows.append(row | {"error": (errors or [""])[0]})
+        rows.append(row | {"error": (errors or [""])[0], "needs_group": method in NEED_THE_GROUP})
     return pd.DataFrame(rows, columns=_COLUMNS)

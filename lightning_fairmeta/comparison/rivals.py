@@ -1,7 +1,7 @@
 """What one would do without meta-learning. A rival learns from a DataModule, and gives a scorer of episodes."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -10,9 +10,10 @@ from sklearn.linear_model import LogisticRegression
 from torch import Tensor
 
 from lightning_fairmeta.data.module import EpisodicDataModule
-from lightning_fairmeta.functional.episodes import Episodes
+from lightning_fairmeta.functional.episodes import Episodes, Rows
 
-Scorer = Callable[[Episodes], Tensor]
+Scorer = Callable[[Episodes, Sequence[Rows]], Tensor]
+"""Maps episodes, and each one's unlabelled rows, to the logits of their query rows."""
 _MOMENTS = {
     "demographic_parity": DemographicParity,
     "equal_opportunity": TruePositiveRateParity,
@@ -41,8 +42,10 @@ def _pooled(data: EpisodicDataModule) -> list[np.ndarray]:
     return [features.flatten(1).double().numpy(), targets.long().numpy(), groups.numpy()]
 
 
-def _on_query(decide: Callable[[np.ndarray], np.ndarray]) -> Scorer:
-    def scorer(batch: Episodes) -> Tensor:
+def on_query(decide: Callable[[np.ndarray], np.ndarray]) -> Scorer:
+    """Give a scorer that applies a function of flat features, and adapts to nothing."""
+
+    def scorer(batch: Episodes, unlabelled: Sequence[Rows]) -> Tensor:
         rows = batch.query.features.flatten(0, 1).flatten(1).double().numpy()
         return torch.as_tensor(decide(rows), dtype=torch.float64).view(batch.query.mask.shape)
 
@@ -65,23 +68,23 @@ def _fairlearn(rows: list[np.ndarray], criterion: str, seed: int) -> Callable[[n
 def constant(data: EpisodicDataModule, criterion: str) -> Scorer:
     """The training tasks' commoner label, for every row."""
     rate = _pooled(data)[1].mean()
-    return _on_query(lambda rows: np.full(len(rows), np.log(rate / (1 - rate))))
+    return on_query(lambda rows: np.full(len(rows), np.log(rate / (1 - rate))))
 
 
 def pooled_logistic(data: EpisodicDataModule, criterion: str) -> Scorer:
     """Logistic regression on the pooled training tasks."""
-    return _on_query(_logistic().fit(*_pooled(data)[:2]).decision_function)
+    return on_query(_logistic().fit(*_pooled(data)[:2]).decision_function)
 
 
 def pooled_fairlearn(data: EpisodicDataModule, criterion: str) -> Scorer:
     """fairlearn's ExponentiatedGradient over that regression, on the pooled training tasks."""
-    return _on_query(_fairlearn(_pooled(data), criterion, data.seed))
+    return on_query(_fairlearn(_pooled(data), criterion, data.seed))
 
 
 def site_fairlearn(data: EpisodicDataModule, criterion: str) -> Scorer:
     """The same reduction on each task's support rows alone."""
 
-    def scorer(batch: Episodes) -> Tensor:
+    def scorer(batch: Episodes, unlabelled: Sequence[Rows]) -> Tensor:
         logits = []
         for features, targets, groups, mask, query in zip(*batch.support, batch.query.features, strict=True):
             support = [features[mask].flatten(1).double().numpy(), targets[mask].long().numpy(), groups[mask].numpy()]
@@ -89,6 +92,3 @@ def site_fairlearn(data: EpisodicDataModule, criterion: str) -> Scorer:
         return torch.from_numpy(np.stack(logits))
 
     return scorer
-
-
-RIVALS = {rival.__name__: rival for rival in (constant, pooled_logistic, pooled_fairlearn, site_fairlearn)}

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import get_args
 
 import joblib
 import pandas as pd
@@ -18,7 +19,8 @@ from lightning_fairmeta.comparison.results import choose_weight, records_of, tab
 from lightning_fairmeta.comparison.runs import Outcome, Run, RunCache, execute, fingerprint
 from lightning_fairmeta.data.module import EpisodicDataModule
 from lightning_fairmeta.data.splits import can_be_judged
-from lightning_fairmeta.errors import InputError, check_amounts, check_counts, warn
+from lightning_fairmeta.errors import InputError, check_amounts, check_choice, check_counts, warn
+from lightning_fairmeta.functional.label_types import Criterion
 from lightning_fairmeta.methods.figures import summarise
 from lightning_fairmeta.reporting import tracking
 from lightning_fairmeta.reporting.report import render_report
@@ -35,6 +37,7 @@ def compare(
     data: EpisodicDataModule,
     methods: str | Sequence[str] = candidates.DEFAULT,
     *,
+    criterion: Criterion = "demographic_parity",
     shots: int | Sequence[int] | None = None,
     folds: int = 3,
     folds_run: int | None = None,
@@ -45,7 +48,7 @@ def compare(
     workers: int | None = None,
     wandb_project: str | None = None,
 ) -> pd.DataFrame:
-    """Compare methods and four simple rivals on tasks that none of them saw, by cross-validation over tasks.
+    """Compare methods and seven rivals on tasks that none of them saw, by cross-validation over tasks.
 
     All get the same draws: a labelled support, half of the task's other rows without labels, and the rest to be
     scored. The result has a row for each method and number of shots, and ``attrs["finding"]`` says what it shows.
@@ -53,6 +56,7 @@ def compare(
     Args:
         data: The table and its roles. Its test_tasks and unlabelled are not used.
         methods: Class names, FMAML-opportunity, PDFM+FairBatch, or all. The rivals always take part.
+        criterion: The gap by which all are judged. DecisionPDFM, FairBatch and the fair rivals aim to close it.
         shots: One number of shots or several. By default the data's.
         folds: How many parts the tasks are divided into.
         folds_run: Test on only so many of those parts, for each seed.
@@ -65,6 +69,7 @@ def compare(
     """
     if not isinstance(data, EpisodicDataModule):
         raise InputError(f"compare takes an EpisodicDataModule, but got a {type(data).__name__}.")
+    check_choice("criterion", criterion, get_args(Criterion))
     names = candidates.resolve(as_list(methods))
     sizes, seeds = (
         list(dict.fromkeys(as_list(given) or [usual])) for given, usual in ((shots, data.shots), (seeds, data.seed))
@@ -92,7 +97,7 @@ def compare(
     if any(map(candidates.has_weight, names)) and not len(first.task_set.of("val")):
         raise InputError("Fixed weights are chosen on validation tasks, but val_tasks holds none. Give it some.")
 
-    cache = RunCache(None if out is None else Path(out) / "runs", fingerprint(first, folds, steps))
+    cache = RunCache(None if out is None else Path(out) / "runs", fingerprint(first, folds, steps, criterion))
     tuned_at = min(sizes, key=lambda size: abs(size - 10))
     planned = [Run(name, *part) for name in names for part in parts]
     searches = {
@@ -100,17 +105,26 @@ def compare(
         for run in planned
         if candidates.has_weight(run.method)
     }
-    outcomes, sweep = _run_all(planned, searches, partial(_execute_missing, parts, steps, cache, workers or -1))
+    outcomes, sweep = _run_all(
+        planned,
+        searches,
+        partial(_execute_missing, parts, partial(execute, steps=steps, criterion=criterion), cache, workers or -1),
+    )
     for run, outcome in (sweep | outcomes).items():
         if "error" in outcome:
             warn(f"The run {run} failed: {outcome['error']}")
 
-    results, untested = tabulate(outcomes), int((~can_be_judged(data.task_table.counts)).sum())
-    results.attrs["finding"] = finding(results[results["shots"] == tuned_at], untested, _untested_groups(parts))
+    results, untested = (
+        tabulate(outcomes).assign(criterion=criterion),
+        int((~can_be_judged(data.task_table.counts)).sum()),
+    )
+    results.attrs["finding"] = finding(
+        results[results["shots"] == tuned_at], untested, _untested_groups(parts), criterion
+    )
     if out is not None:
         tasks = records_of(outcomes, "test")
         settings = {"shots": tuned_at, "folds": folds, "folds_run": folds_run, "seeds": seeds, "steps": steps}
-        page = render_report(results, tasks, records_of(sweep, "val"), first, settings)
+        page = render_report(results, tasks, records_of(sweep, "val"), first, settings | {"criterion": criterion})
         for name, content in {"results.csv": as_csv(results), "tasks.csv": as_csv(tasks), "report.html": page}.items():
             with atomic_write(Path(out) / name) as file:
                 file.write(content)
@@ -127,14 +141,14 @@ def _untested_groups(parts: Parts) -> list[object]:
     return [name for name, count in zip(table.groups.names, rows, strict=True) if not count]
 
 
-def _execute_missing(parts: Parts, steps: int, cache: RunCache, workers: int, runs: list[Run], bar: tqdm) -> Outcomes:
+def _execute_missing(
+    parts: Parts, job: Callable[..., tuple[Run, Outcome]], cache: RunCache, workers: int, runs: list[Run], bar: tqdm
+) -> Outcomes:
     """Give the outcomes of some runs, from the cache or else by running them."""
     done = {run: outcome for run in runs if (outcome := cache.get(run))}
     # Kept runs leave the total, so that they do not distort the time left.
     bar.total -= len(done)
-    calls = [
-        joblib.delayed(execute)(run, parts[run.shots, run.seed, run.fold], steps) for run in runs if run not in done
-    ]
+    calls = [joblib.delayed(job)(run, parts[run.shots, run.seed, run.fold]) for run in runs if run not in done]
     pool = joblib.Parallel(workers if calls else 1, return_as="generator_unordered", batch_size=1, max_nbytes=None)
     with warnings.catch_warnings():
         # joblib replaces a worker that has grown, between two runs, and loses none.

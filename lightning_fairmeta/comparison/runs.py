@@ -17,8 +17,7 @@ import torch
 from lightning_fairmeta import __version__
 from lightning_fairmeta.atomic import atomic_write
 from lightning_fairmeta.comparison import protocol
-from lightning_fairmeta.comparison.candidates import CANDIDATES
-from lightning_fairmeta.comparison.rivals import RIVALS
+from lightning_fairmeta.comparison.candidates import CANDIDATES, RIVALS
 from lightning_fairmeta.data.module import EpisodicDataModule
 
 Outcome = dict[str, Any]
@@ -53,18 +52,18 @@ def _quietly(seed: int) -> Iterator[None]:
         logging.disable(disabled)
 
 
-def execute(run: Run, data: EpisodicDataModule, steps: int) -> tuple[Run, Outcome]:
+def execute(run: Run, data: EpisodicDataModule, steps: int, criterion: str) -> tuple[Run, Outcome]:
     """Train and score. A failure becomes the outcome, so that it ends no other run."""
     try:
         with _quietly(run.seed):
             if run.method in RIVALS:
-                figures = {"test": protocol.score_rival(RIVALS[run.method](data, "demographic_parity"), data)}
+                figures = {"test": protocol.score_rival(RIVALS[run.method](data, criterion), data, criterion)}
             else:
                 candidate = CANDIDATES[run.method]
-                model = candidate.build(run.weight)
-                trainer = protocol.fit(model, data, steps, callbacks=candidate.callbacks())
+                model = candidate.build(run.weight, criterion)
+                trainer = protocol.fit(model, data, steps, callbacks=candidate.callbacks(criterion))
                 splits = ["test"] if run.weight is None else ["val", "test"]
-                figures = {split: protocol.score_method(model, data, trainer, split) for split in splits}
+                figures = {split: protocol.score_method(model, data, trainer, split, criterion) for split in splits}
     except Exception as error:
         return run, {"error": f"{type(error).__name__}: {error}"}
     return run, {split: table.reset_index().to_dict("records") for split, table in figures.items()}

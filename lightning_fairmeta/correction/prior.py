@@ -1,180 +1,242 @@
 """What the correction learns about tasks in general, and how that becomes one task's rule."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import binary_cross_entropy_with_logits
+from torch.nn.functional import one_hot
 
-from lightning_fairmeta.correction.logistic import fit_binary_logistic, fit_logistic
-from lightning_fairmeta.correction.pool import TaskPool, TradeOff, aim_inside
-from lightning_fairmeta.correction.rule import FairRule, thresholded
-from lightning_fairmeta.correction.solver import Gaps, narrow_gaps, solve_multipliers
-from lightning_fairmeta.functional.episodes import Rows, join_rows, membership
+from lightning_fairmeta.correction import remarks
+from lightning_fairmeta.correction.aim import Aim
+from lightning_fairmeta.correction.decisions import Decisions
+from lightning_fairmeta.correction.forecast import Forecaster
+from lightning_fairmeta.correction.gaps import GapPrior
+from lightning_fairmeta.correction.groups import fit_group_model
+from lightning_fairmeta.correction.logistic import fit_logistic, linear_logits
+from lightning_fairmeta.correction.rule import FairRule
+from lightning_fairmeta.correction.shifts import Counted, Shares, Shift
+from lightning_fairmeta.correction.variation import SPREADS
+from lightning_fairmeta.functional.episodes import Rows
+from lightning_fairmeta.functional.label_types import LabelType
 
-# In order of preference. A few validation tasks cannot show how much steadier an even blend is between tasks,
-# so another must beat it by this factor in loss.
-_BLENDS, _CLEARLY_WORSE = (0.5, 0.75, 0.25, 1.0, 0.0), 1.02
-_OFFSET_VARIANCES = (0.0, 0.03, 0.1, 0.3, 1.0)
-# The furthest from the meta-learned multipliers that a few rows are believed to point.
-_REACH = 2.0
-# The threshold moves this share of the way from 1/2 to the task's rate of positives. Accuracy is flat there, and
-# fewer tasks get the same decision for all.
-_LEAN = 0.1
+
+@contextmanager
+def correcting() -> Iterator[None]:
+    """Keep a caller's autograd, inference mode and mixed precision out of the correction."""
+    with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
+        yield
 
 
 class ScoredTask(NamedTuple):
-    """One task's rows on the CPU, with a scorer's logits. The first ``labelled`` are its support."""
+    """One task's rows on the CPU, with a scorer's logits. The first ``labelled`` are its support.
+
+    Attributes:
+        group_logits: For a task to learn from, those that `Correction.fit_groups` gave.
+    """
 
     features: Tensor
     targets: Tensor
     groups: Tensor
     network_logits: Tensor
     labelled: int
+    group_logits: Tensor | None = None
 
 
-def _label_offset(logits: Tensor, targets: Tensor, variance: float) -> Tensor:
-    """Find a task's most likely shift of the logits, under a normal prior, by Newton's method."""
-    offset = logits.new_zeros(())
-    # Rows of one class would only teach that one answer.
-    if variance and 0 < targets.sum() < len(targets):
-        for _ in range(4):
-            chances = (logits + offset).sigmoid()
-            slope = (targets - chances).sum() - offset / variance
-            offset += (slope / ((chances * (1 - chances)).sum() + 1 / variance)).clamp(-1, 1)
-    return offset
+class _Shifted(NamedTuple):
+    """A task under its own shifts: its rule so far, and its rows' logits and chances of each group."""
+
+    task: ScoredTask
+    rule: FairRule
+    logits: Tensor
+    chances: Tensor
+
+    def group_totals(self) -> Tensor:
+        """Give the expected rows of (sets of labels, groups)."""
+        return self.rule.relevance(self.logits).T @ self.chances
+
+    def clues(self) -> Tensor:
+        """Give what tells of a row's label: its logit, its group, and its chance of that."""
+        members, columns = one_hot(self.task.groups, self.chances.shape[1]), slice(-self.rule.columns, None)
+        return torch.cat([self.logits[:, None], members[:, columns], self.chances[:, columns]], dim=1)
 
 
 class Correction(nn.Module):
-    """Makes a scorer's decisions fair at each task. It works on the CPU.
+    """Makes a scorer's decisions fair at each task. It works on the CPU in float64, inside `correcting`.
 
-    Call `fit_pooled_models` once, and `fit` whenever the scorer has changed. `rule_for` then gives a task its rule.
+    Call `fit_groups` once, and `fit` whenever the scorer has changed. `rule_for` then gives a task its rule. Tasks
+    differ in all of the following as `variation` states it.
 
     Attributes:
         rule: The rule of a task about which nothing is known, without its network.
-        linear: The weights and, last, the bias of a logistic model of the label over the pooled training tasks.
-        offset_variance: Of a task's own shift in the logit.
-        prior_rows: How many rows of a task weigh as much as the training tasks' mix of groups.
-        spreads: For each constraint, the standard deviation between tasks of the true gap under ``rule``.
-        label_model: Where the criterion needs labels: the weights of `_label_clues` and, last, the bias of a
-            logistic model of the label. It stands in for the labels that a new task's rows lack.
+        label_shift: Of the scorer's logits.
+        group_shift: Of the group model's.
+        mixes: The groups' shares in each set of labels.
+        selection: The share of the rows that ``rule`` selects.
+        gaps: The groups' rates of positive decisions.
+        costs: Of a mistake on a row of each class, with a mean of 1 over the rows.
+        worth: How many rows of each set of labels an unlabelled row is worth.
+        unexplained: The share of the variance of a row's group that its features leave.
+        label_model: The weights, for `_Shifted.clues`, of the chances that stand in for a missing label.
+        learned: False for a converted checkpoint, which lacks what a forecast needs.
     """
 
-    linear: Tensor
-    offset_variance: Tensor
-    prior_rows: Tensor
-    spreads: Tensor
-    label_model: Tensor | None
+    costs: Tensor
+    worth: Tensor
+    unexplained: Tensor
+    label_model: Tensor
+    learned: Tensor
 
-    def __init__(self, inputs: int, num_groups: int, criterion: str, max_gap: float, group_aware: bool) -> None:
+    def __init__(self, inputs: int, num_groups: int, label_type: LabelType, aim: Aim, group_aware: bool) -> None:
         super().__init__()
-        self.num_groups, self.criterion = num_groups, criterion
-        # If each of several groups is within half of the bound from the rest, any two are within the bound.
-        self.limit = max_gap if num_groups == 2 else max_gap / 2
-        self.rule = FairRule(nn.Identity(), inputs, num_groups, criterion, group_aware)
-        self.register_buffer("linear", torch.zeros(inputs + 1))
-        self.register_buffer("offset_variance", torch.zeros(()))
-        self.register_buffer("prior_rows", torch.ones(()))
-        self.register_buffer("spreads", torch.zeros_like(self.rule.multipliers))
-        needs_labels = criterion != "demographic_parity"
-        self.register_buffer("label_model", torch.zeros(self.rule.columns + 2) if needs_labels else None)
+        self.num_groups, self.label_type, self.aim = num_groups, label_type, aim
+        self.rule = FairRule(nn.Identity(), inputs, num_groups, label_type, aim.criterion, group_aware)
+        sets = len(self.rule.shares)
+        self.label_shift, self.group_shift, self.selection = Shift(), Shift(), Shares(2)
+        self.mixes = Shares(sets, num_groups)
+        self.gaps = GapPrior(aim, sets, num_groups, len(self.rule.multipliers))
+        self.register_buffer("costs", torch.ones(label_type.num_classes))
+        self.register_buffer("worth", torch.zeros(sets))
+        self.register_buffer("unexplained", torch.zeros(()))
+        self.register_buffer("label_model", torch.zeros(label_type.num_classes, 2 * self.rule.columns + 2))
+        self.register_buffer("learned", torch.tensor(False))
+        self.double()
 
-    def _set_blend(self, blend: float) -> None:
-        self.rule.blend.fill_(blend)
-        self.rule.linear.weight.copy_((1 - blend) * self.linear[:-1])
-        self.rule.linear.bias.copy_((1 - blend) * self.linear[-1])
+    # One task, whether it is learned from or new
 
-    def _uncorrected_rule(self, task: ScoredTask) -> tuple[FairRule, Tensor, Tensor]:
-        """Fit the rule's offset and its groups' shares to a task. Also give its rows' logits and pressures."""
-        rule, support = copy.deepcopy(self.rule), slice(task.labelled)
-        logits = rule.uncorrected(task.features, task.network_logits)
-        offset = _label_offset(logits[support], task.targets[support], float(self.offset_variance))
-        rate = ((logits + offset).sigmoid().sum() + 0.5) / (len(logits) + 1)
-        offset -= (0.5 + _LEAN * (rate - 0.5)).logit()
-        rule.linear.bias += offset
-        logits = logits + offset
-        relevance = rule.relevance(logits)
-        totals = relevance.T @ rule.group_chances(task.features)
-        rule.shares = (totals + self.prior_rows * rule.shares) / (relevance.sum(0).unsqueeze(1) + self.prior_rows)
-        return rule, logits, rule.pressures(task.features, logits)
+    def _labels(self, task: ScoredTask, rows: int | None) -> Counted:
+        logits = self.rule.uncorrected(task.features[:rows], task.network_logits[:rows])
+        return Counted(self.label_type.class_logits(logits), self.label_type.indicators(task.targets[:rows]).double())
 
-    def _label_clues(self, task: ScoredTask, logits: Tensor) -> Tensor:
-        """Give each row's logit, and what its group tells beyond its features."""
-        surprise = membership(task.groups, self.num_groups).to(logits) - self.rule.group_chances(task.features)
-        return torch.cat([logits.unsqueeze(1), surprise], dim=1)
+    def _groups(self, task: ScoredTask) -> Counted:
+        assert task.group_logits is not None
+        return Counted(task.group_logits, one_hot(task.groups, self.num_groups).double())
 
-    def _gaps(self, task: ScoredTask, logits: Tensor) -> Gaps:
-        targets = task.targets
-        if self.label_model is not None:
-            chances = (self._label_clues(task, logits) @ self.label_model[:-1] + self.label_model[-1]).sigmoid()
-            targets = torch.where(targets.isnan(), chances, targets)
-        return Gaps.of(task.groups, targets, self.num_groups, self.criterion)
+    def _shifted(self, task: ScoredTask) -> _Shifted:
+        # All tasks' rules share the trees, which none of them changes.
+        rule, support = copy.deepcopy(self.rule, {id(self.rule.trees): self.rule.trees}), task.targets[: task.labelled]
+        if self.label_type.can_learn_from(support, ~support.isnan()):
+            shift = self.label_shift.at(self._labels(task, task.labelled))
+            rule.linear.bias += self.label_type.from_class_logits(shift)
+        if task.group_logits is None:
+            chances = one_hot(task.groups, self.num_groups).double()
+        else:
+            rule.groups.bias += (shift := self.group_shift.at(self._groups(task)))
+            chances = (task.group_logits + shift).softmax(1)
+        return _Shifted(task, rule, rule.uncorrected(task.features, task.network_logits), chances)
 
-    def rule_for(self, task: ScoredTask) -> FairRule:
-        """Give a task's rule, without its network.
+    def _decisions(self, shifted: _Shifted, targets: Tensor) -> tuple[Decisions, Tensor, Tensor]:
+        """Give a task's rule its shares. Return its rows, those shares, and the units of its multipliers.
 
-        Its multipliers move from the meta-learned ones toward those that close the gap on its own rows, by the
-        share ``spread ** 2 / (spread ** 2 + the gap's sampling variance)``.
+        In these units a multiplier moves the groups' mean thresholds equally far apart at every task. The less the
+        features say of the group, the more a rare group needs for that.
         """
-        rule, logits, pressures = self._uncorrected_rule(task)
-        gaps, start = self._gaps(task, logits), rule.multipliers
-        variances = gaps.variances(thresholded(logits, pressures, start) > 0).to(start.dtype)
-        problem = logits, pressures, gaps.weights(), aim_inside(self.limit, variances.sqrt()), start
-        closing = narrow_gaps(*problem, rule.columns) if len(start) > rule.columns else solve_multipliers(*problem)
-        trust = self.spreads**2 / (self.spreads**2 + variances)
-        # Closing the gap of a handful of rows can take any multiplier at all, and a small share of that is still large.
-        reach = _REACH / (1 - trust)
-        rule.multipliers = start + trust * (closing - start).clamp(-reach, reach)
-        return rule
+        task, rule, logits, chances = shifted
+        shares = self.mixes.given_counts(shifted.group_totals())
+        rule.shares, usual = shares[:, -rule.columns :].clone(), self.mixes.usual[:, -rule.columns :]
+        units = (usual * (1 - usual) / (rule.shares * (1 - rule.shares))).flatten() ** self.unexplained
+        classes = self.label_type.indicators(targets).double()
+        stand_ins = linear_logits(self.label_model, shifted.clues()).softmax(1)
+        decisions = Decisions(
+            logits=logits,
+            pressures=rule.pressures(logits, chances) * units,
+            gains=self.label_type.gains(logits, self.costs),
+            counted=torch.where(classes.isnan(), stand_ins, classes) @ rule.compared,
+            groups=task.groups,
+            num_groups=self.num_groups,
+            sizes=[len(logits)],
+            threshold=float(self.rule.threshold),
+            capacity=self.aim.capacity,
+        )
+        return decisions, shares, units
 
-    def _query_loss(self, tasks: Sequence[ScoredTask], variance: float) -> float:
-        total = 0.0
-        for task in tasks:
-            logits, cut = self.rule.uncorrected(task.features, task.network_logits), task.labelled
-            logits = logits[cut:] + _label_offset(logits[:cut], task.targets[:cut], variance)
-            loss = binary_cross_entropy_with_logits(logits, task.targets[cut:].to(logits.dtype), reduction="sum")
-            total += float(loss) / max(len(logits), 100)
-        return total
+    def _selected(self, task: Decisions) -> Tensor:
+        """Count the rows that get each decision under the usual multipliers and threshold."""
+        usual = replace(task, capacity=None, threshold=float(self.rule.threshold))
+        return (usual.margins(self.rule.multipliers[None])[:, 0] > 0).long().bincount(minlength=2).double()
 
-    def fit_pooled_models(self, training: Sequence[Rows], validation: Sequence[Rows]) -> None:
-        """Fit logistic models of the label and of the group, which do not depend on the scorer, to unpadded tasks."""
-        rows = join_rows([*training, *validation])
-        features, cut = rows.features.flatten(1), sum(len(task.mask) for task in training)
-        self.linear.copy_(fit_binary_logistic(features[:cut], rows.targets[:cut], (features[cut:], rows.targets[cut:])))
+    # Learning from earlier tasks
+
+    def fit_groups(self, tasks: Sequence[Rows]) -> Sequence[Tensor | None]:
+        """Fit the model of the group, which does not depend on the scorer. Give each task's ``group_logits``."""
+        if self.rule.group_aware:
+            return [None] * len(tasks)
+        (linear, self.rule.trees), logits = fit_group_model(tasks, self.num_groups)
+        self.rule.groups.weight.copy_(linear[:, :-1])
+        self.rule.groups.bias.copy_(linear[:, -1])
+        return logits
+
+    def fit(self, tasks: Sequence[ScoredTask], balanced_support: bool = False) -> list[str]:
+        """Learn from tasks whose rows all have labels and calibrated logits. Give what the user should be warned of.
+
+        Args:
+            balanced_support: Supports hold as many rows of each class, and so say nothing of a task's rate.
+        """
+        labels = [self._labels(task, None) for task in tasks]
+        self.label_shift.learn(labels)
+        if balanced_support:
+            self.label_shift.set_typical(SPREADS[0])
         if not self.rule.group_aware:
-            weights = fit_logistic(
-                features[:cut], rows.groups[:cut], self.num_groups, (features[cut:], rows.groups[cut:])
-            )
-            self.rule.groups.weight.copy_(weights[:, :-1])
-            self.rule.groups.bias.copy_(weights[:, -1])
+            self.group_shift.learn(list(map(self._groups, tasks)))
+        classes = torch.cat([task.counts for task in labels])
+        self.costs = self.label_type.mistake_costs(classes.mean(0), self.aim.miss_cost)
+        self.rule.threshold = -self.label_type.from_class_logits(self.costs.log())
 
-    def fit(self, training: Sequence[ScoredTask], validation: Sequence[ScoredTask], blend: float) -> TradeOff:
-        """Choose the blend on the validation tasks, if any, and learn the rest from all."""
-        tasks, losses = [*training, *validation], {}
-        for candidate in _BLENDS if validation else [blend]:
-            self._set_blend(candidate)
-            losses[candidate] = self._query_loss(validation, 0.1)
-        self._set_blend(next(blend for blend, loss in losses.items() if loss <= _CLEARLY_WORSE * min(losses.values())))
-        self.offset_variance.fill_(min(_OFFSET_VARIANCES, key=lambda variance: self._query_loss(tasks, variance)))
+        shifted = list(map(self._shifted, tasks))
+        self._fit_mixes(shifted)
+        if self.aim.needs_labels:
+            clues = torch.cat([task.clues() for task in shifted])
+            self.label_model = fit_logistic(clues, classes.argmax(1), self.label_type.num_classes)
+        each = [self._decisions(task, task.task.targets * torch.nan)[0] for task in shifted]
+        pool = Decisions.joined(each)
+        labelled = replace(pool, counted=classes @ self.rule.compared) if self.aim.needs_labels else None
+        self.gaps.fit(pool, labelled, self.mixes.usual)
+        self.worth, self.learned = pool.rows.sum((0, 2)) / len(classes), torch.tensor(True)
+        self.rule.multipliers = self.gaps.multipliers.clone()
+        self.rule.threshold = replace(pool, sizes=[len(classes)]).thresholds(self.rule.multipliers[None])[0, 0]
+        selected = torch.stack(list(map(self._selected, each)))
+        self.selection.learn_counts(selected)
+        counts = torch.stack([task.counts.sum(0) for task in labels])
+        return list(remarks.about_fit(self.forecaster(), selected, counts, self.rule.group_aware))
 
-        relevance = [self.rule.relevance(self.rule.uncorrected(task.features, task.network_logits)) for task in tasks]
-        chances = [self.rule.group_chances(task.features) for task in tasks]
-        self.rule.shares = torch.cat(relevance).T @ torch.cat(chances) / torch.cat(relevance).sum(0).unsqueeze(1)
-        means = torch.stack([task.mean(0) for task in chances])
-        within = torch.stack([task.var(0).sum() for task in chances]).nan_to_num()
-        noise = (within / torch.tensor(list(map(len, chances)))).mean()
-        between = (means.var(0, correction=0).sum() - noise).clamp(min=1e-9)
-        self.prior_rows.copy_((within.mean() / between).clamp(2, 500))
-        return self._fit_multipliers(tasks)
+    def _fit_mixes(self, tasks: Sequence[_Shifted]) -> None:
+        self.mixes.learn_counts(torch.stack([task.group_totals() for task in tasks]))
+        self.rule.shares = self.mixes.usual[:, -self.rule.columns :].clone()
+        chances = torch.cat([task.chances for task in tasks])
+        shares = torch.cat([task.chances.mean(0).expand_as(task.chances) for task in tasks])
+        self.unexplained = ((chances * (1 - chances)).sum() / (shares * (1 - shares)).sum()).nan_to_num()
 
-    def _fit_multipliers(self, tasks: Sequence[ScoredTask]) -> TradeOff:
-        _, logits, pressures = zip(*map(self._uncorrected_rule, tasks), strict=True)
-        targets = torch.cat([task.targets for task in tasks])
-        if self.label_model is not None:
-            clues = torch.cat(list(map(self._label_clues, tasks, logits)))
-            self.label_model.copy_(fit_binary_logistic(clues, targets, strengths=[1.0]))
-        pool = TaskPool(logits, pressures, list(map(self._gaps, tasks, logits)))
-        self.rule.multipliers, self.spreads = pool.solve(self.limit, self.rule.columns)
-        return pool.trade_off(self.rule.multipliers, self.spreads, targets)
+    # A new task
+
+    def forecaster(self) -> Forecaster:
+        """Give that of a task without rows."""
+        response, belief = self.gaps.without_rows(self.mixes.usual)
+        return Forecaster(self.aim, belief, response, self.worth[:, None] * belief.shares, 0, [], bool(self.learned))
+
+    def rule_for(self, task: ScoredTask) -> tuple[FairRule, Forecaster]:
+        """Give a task's rule, without its network, and what is known about that rule's gap."""
+        if not self.rule.group_aware:
+            task = task._replace(group_logits=self.rule.group_logits(task.features))
+        shifted = self._shifted(task)
+        decisions, shares, units = self._decisions(shifted, task.targets)
+        selected = self._selected(decisions)
+        decisions = replace(decisions, trust=self.selection.trust(selected))
+        unlabelled = 1 - task.labelled / max(len(task.groups), 1)
+        response, belief = self.gaps.solve_for(decisions, shares, unlabelled)
+        shifted.rule.multipliers = response.multipliers * units
+        shifted.rule.threshold = decisions.thresholds(response.multipliers[None])[0, 0]
+
+        chances = {
+            "rate of positive labels": self.label_shift.chance_of(self._labels(task, task.labelled)),
+            "share of high scores": self.selection.chance_of(self.selection.counted(selected)),
+            "mix of groups": self.mixes.chance_of(self.mixes.counted(shifted.group_totals())),
+            "gap": self.gaps.spread.chance_of_more(belief.measured, belief.rows),
+        }
+        positive = self.label_type.chances(shifted.logits)[:, -1]
+        cautions = list(remarks.about_task(chances, decisions, response.multipliers, positive))
+        worth = self.worth[:, None] * shares
+        forecaster = Forecaster(self.aim, belief, response, worth, len(task.groups), cautions, bool(self.learned))
+        return shifted.rule, forecaster

@@ -28,6 +28,8 @@ from lightning_fairmeta.tables.values import as_list
 
 Name = str | int | float
 Value = Name | bool
+# Bounds on the sample of whole tasks that a correction holds in memory.
+_MOST_TASKS, _MOST_VALUES = {"train": 200, "val": 40}, 2**24
 
 
 class EpisodicDataModule(LightningDataModule):
@@ -156,6 +158,12 @@ class EpisodicDataModule(LightningDataModule):
         vars(variant).pop("task_set", None)
         return variant
 
+    def encoded_by(self, schema: Schema) -> "EpisodicDataModule":
+        """Give a module that serves the same tasks as a model with that schema takes them."""
+        variant = self.with_settings()
+        variant.task_set.schema = schema
+        return variant
+
     @property
     def num_features(self) -> int:
         """The number of values in an encoded row, for sizing a network of your own."""
@@ -220,11 +228,11 @@ class EpisodicDataModule(LightningDataModule):
         draws = sampler.draw(split, tasks, times or min(5, max(1, 64 // len(tasks))))
         return EvaluationLoader(table, self._store(), draws, self.tasks_per_batch, Processes.of(self.trainer))
 
-    def whole_tasks(self, split: str, most_tasks: int, most_rows: int, most_values: int) -> list[Episodes]:
+    def whole_tasks(self, split: str, most_rows: int) -> list[Episodes]:
         """Give a split's tasks, each once with many query rows, the same on every process."""
         table, store = self.task_table, self._store()
-        tasks = np.sort(np.random.default_rng(self.seed).permutation(self.task_set.of(split))[:most_tasks])
-        rows = min(most_rows, max(4 * self.shots, most_values // (store.row_size * max(1, len(tasks)))))
+        tasks = np.sort(np.random.default_rng(self.seed).permutation(self.task_set.of(split))[: _MOST_TASKS[split]])
+        rows = min(most_rows, max(4 * self.shots, _MOST_VALUES // (store.row_size * max(1, len(tasks)))))
         draws = EvaluationSampler(table, self.shots, self.balance_classes, 0.0, rows, self.seed).draw(split, tasks, 1)
         return list(EvaluationLoader(table, store, draws, self.tasks_per_batch, Processes()))
 

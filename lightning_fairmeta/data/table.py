@@ -20,6 +20,7 @@ from lightning_fairmeta.tables.labels import Labels
 from lightning_fairmeta.tables.reading import TableLike, read_table
 from lightning_fairmeta.tables.roles import Roles
 from lightning_fairmeta.tables.schema import Schema
+from lightning_fairmeta.tables.scores import ScoreColumn
 from lightning_fairmeta.tables.values import MISSING, NO_TASK, CodedColumn, code_columns, digest, joint_key, normalise
 
 # A larger table stays compact, and each batch is spread out when it is gathered.
@@ -134,12 +135,18 @@ class TaskTable:
         """The hash by which a model remembers which columns made up its tasks."""
         return digest(joint_key(self.roles.task))
 
-    def fit_schema(self, rows: np.ndarray) -> Schema:
-        """Describe the table, learning the encoder from the given rows alone."""
+    def fit_schema(
+        self, rows: np.ndarray, kinds: Mapping[Any, Kind] | None = None, scores: Sequence[ScoreColumn] = ()
+    ) -> Schema:
+        """Describe the table, learning the encoder from the given rows alone.
+
+        It encodes the columns of ``kinds``, by default all features, and after them ``scores``.
+        """
         encoder = None
         if self.dataset is None:
-            features = self.features(self.kinds)
-            encoder = Encoder.fit(features, self.kinds, rows)
+            kinds = self.kinds if kinds is None else kinds
+            features = self.features(kinds)
+            encoder = Encoder([*Encoder.fit(features, kinds, rows).columns, *scores])
             if not encoder.width:
                 raise InputError(
                     f"No feature is left: the table's columns are {quoted(self.frame.columns)}. "
@@ -147,8 +154,8 @@ class TaskTable:
                 )
             advice = "Each category counts as one. Leave out the columns with the most categories, with drop=."
             limits.check_limit(encoder.width, limits.ENCODED_COLUMNS, "encoded columns", advice)
-            guessed = {name: kind for name, kind in self.kinds.items() if name not in self.roles.kinds}
-            warn(*checks.unfit_features(features, self.kinds, self.targets, rows))
+            guessed = {name: kind for name, kind in kinds.items() if name not in self.roles.kinds}
+            warn(*checks.unfit_features(features, kinds, self.targets, rows))
             warn(*checks.missing_codes(features, {} if self.quiet else guessed))
         shape = [encoder.width] if encoder else list(DatasetFeatures(self.dataset, self.positions).shape)
         sensitive = [str(name) for name in self.roles.sensitive]

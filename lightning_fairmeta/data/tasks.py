@@ -1,5 +1,6 @@
 """A table's tasks, each in its split."""
 
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
@@ -34,11 +35,15 @@ class TaskSet:
         """Give `TaskTable.hashes` of a split's tasks."""
         return self.table.hashes(self.of(split))
 
+    def rows_to_learn_from(self, splits: Sequence[str]) -> np.ndarray:
+        """Give the positions of some splits' rows, and refuse training tasks from which nothing can be learned."""
+        check_training_tasks(self.table, self.splits)
+        return np.flatnonzero(np.isin(self.splits, splits)[self.table.tasks])
+
     @cached_property
     def schema(self) -> Schema:
         """The schema, whose encoder has seen the training tasks alone."""
-        check_training_tasks(self.table, self.splits)
-        return self.table.fit_schema(np.flatnonzero((self.splits == "train")[self.table.tasks]))
+        return self.table.fit_schema(self.rows_to_learn_from(["train"]))
 
     def store(self, schema: Schema | None = None) -> RowStore:
         """Give all rows, encoded by a fitted model's schema or else by `schema`."""

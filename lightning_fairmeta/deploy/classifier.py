@@ -18,6 +18,9 @@ from lightning_fairmeta.tables.dialect import Dialect
 from lightning_fairmeta.tables.reading import TableLike
 from lightning_fairmeta.tables.schema import Schema
 
+# Narrow rows still widen inside a network or its trees.
+_MOST_ROWS_AT_ONCE = 2**14
+
 
 @dataclass(frozen=True)
 class Architecture:
@@ -66,7 +69,8 @@ class Architecture:
         """Build what ``adapt`` gave, without its weights, around a copy of the user's network if it had one."""
         network = self.build_network(schema, initialise=False) if network is None else copy.deepcopy(network).cpu()
         if self.corrected:
-            return FairRule(network, self.count_inputs(schema), schema.num_groups, self.criterion, self.group_aware)
+            inputs = self.count_inputs(schema)
+            return FairRule(network, inputs, schema.num_groups, schema.label_type, self.criterion, self.group_aware)
         return network
 
 
@@ -99,7 +103,7 @@ class Classifier:
         if not len(inputs):
             return torch.zeros(0)
         with torch.no_grad():
-            parts = inputs.split(max(1, VALUES_AT_ONCE // inputs[0].numel()))
+            parts = inputs.split(min(max(1, VALUES_AT_ONCE // inputs[0].numel()), _MOST_ROWS_AT_ONCE))
             logits = torch.cat([self.schema.label_type.read_output(self.network(part), len(part)) for part in parts])
         if (broken := logits.isnan()).any():
             raise InputError(f"The rows at index {quoted(rows.index[broken.numpy()])} hold values too large to score.")

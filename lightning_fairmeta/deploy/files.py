@@ -19,9 +19,9 @@ from lightning_fairmeta.atomic import atomic_write, pending_writes
 from lightning_fairmeta.errors import InputError
 
 FORMAT, FORMAT_VERSION = "lightning-fairmeta model", 2
-"""Version 1 lacks ``adverse`` and the ``tails`` of the encoder's numbers, and is read as having neither."""
+"""Version 1 lacks ``adverse``, the encoder's ``tails``, the forecast, and a rule's trees and threshold."""
 _ATTEMPTS_TO_READ = 100
-_DESCRIPTION = "model.json"
+DESCRIPTION = "model.json"
 _WEIGHTS = re.compile(r"weights-[0-9a-f]{16}\.safetensors")
 
 
@@ -35,7 +35,7 @@ def _weights_name(content: bytes) -> str:
 
 def write_model(folder: Path, description: dict[str, Any], tensors: dict[str, Tensor]) -> None:
     """Save a model, in place of an earlier one but never of somebody else's file."""
-    target = folder / _DESCRIPTION
+    target = folder / DESCRIPTION
     if folder.is_file() or (target.exists() and FORMAT.encode() not in target.read_bytes()):
         raise InputError(
             f"{target if target.exists() else folder} exists and is no saved model. Choose another folder."
@@ -57,7 +57,7 @@ def write_model(folder: Path, description: dict[str, Any], tensors: dict[str, Te
 def _remove_replaced_weights(folder: Path) -> None:
     """Remove the weights that no description names. The order of looking is the order in which a save moves on."""
     present, claims = [path for path in folder.iterdir() if _WEIGHTS.fullmatch(path.name)], b""
-    for path in [*pending_writes(folder / _DESCRIPTION), folder / _DESCRIPTION]:
+    for path in [*pending_writes(folder / DESCRIPTION), folder / DESCRIPTION]:
         with suppress(FileNotFoundError):
             claims += path.read_bytes()
     for path in present:
@@ -85,21 +85,21 @@ def read_model(folder: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
 
 
 def _read_description(folder: Path) -> dict[str, Any]:
-    if not (folder / _DESCRIPTION).is_file():
+    if not (folder / DESCRIPTION).is_file():
         raise InputError(
-            f"There is no saved model in {folder}: it has no {_DESCRIPTION}. Give the folder that save wrote."
+            f"There is no saved model in {folder}: it has no {DESCRIPTION}. Give the folder that save wrote."
         )
     try:
-        description = json.loads((folder / _DESCRIPTION).read_bytes())
+        description = json.loads((folder / DESCRIPTION).read_bytes())
     except ValueError as error:
-        raise _damaged(folder, f"{_DESCRIPTION} is no valid JSON") from error
+        raise _damaged(folder, f"{DESCRIPTION} is no valid JSON") from error
     if not isinstance(description, dict) or not isinstance(version := description.get("format_version"), int):
-        raise _damaged(folder, f"{_DESCRIPTION} has no format version")
+        raise _damaged(folder, f"{DESCRIPTION} has no format version")
     if version > FORMAT_VERSION:
         raise InputError(
             f"The model in {folder} has format version {version}, but this release reads up to {FORMAT_VERSION}. "
             "Upgrade lightning-fairmeta."
         )
     if description.pop("sha256", None) != _checksum(description) or not _WEIGHTS.fullmatch(description["weights"]):
-        raise _damaged(folder, f"{_DESCRIPTION} was changed after it was saved")
+        raise _damaged(folder, f"{DESCRIPTION} was changed after it was saved")
     return description

@@ -12,8 +12,9 @@ from torch import Tensor, nn
 from lightning_fairmeta.auditing.evidence import Evidence, weigh_evidence
 from lightning_fairmeta.auditing.independence import are_copies, fingerprint, overlaps
 from lightning_fairmeta.auditing.task_identity import AdaptedTask, tasks_in
+from lightning_fairmeta.correction.forecast import CONFIDENCE, Forecast, Forecaster
 from lightning_fairmeta.deploy.classifier import Architecture, Classifier
-from lightning_fairmeta.deploy.files import read_model, write_model
+from lightning_fairmeta.deploy.files import write_model
 from lightning_fairmeta.deploy.rows import EncodedRows, encode_rows, warn_unscored
 from lightning_fairmeta.errors import InputError, check_amounts, check_choice, check_flags, quoted, warn
 from lightning_fairmeta.functional.episodes import Rows
@@ -44,8 +45,10 @@ class AdaptedModel:
         ((5,), 500)
     """
 
-    def __init__(self, classifier: Classifier, used_rows: Tensor, task: AdaptedTask) -> None:
-        self.classifier, self._used_rows, self.task = classifier, used_rows, task
+    def __init__(
+        self, classifier: Classifier, used_rows: Tensor, task: AdaptedTask, forecaster: Forecaster | None = None
+    ) -> None:
+        self.classifier, self._used_rows, self.task, self.forecaster = classifier, used_rows, task, forecaster
 
     def __repr__(self) -> str:
         return f"<AdaptedModel: {self.classifier.architecture.method} adapted on {len(self._used_rows):,} rows>"
@@ -73,6 +76,31 @@ class AdaptedModel:
         """Give a copy of the whole classifier as a plain module, from `encode`'s tensor to logits."""
         return copy.deepcopy(self.classifier.network)
 
+    def forecast(self, confidence: float = CONFIDENCE) -> Forecast:
+        """Predict this task's true gap from the rows that the model adapted on, before any held-out row exists.
+
+        The result has ``gap``, ``interval``, ``chance_met``, ``unlabelled_needed`` and ``cautions``; print it for a
+        summary. It assumes a task like those of training, and warns where the rows contradict that.
+
+        Args:
+            confidence: Of the interval. It is also the chance that ``unlabelled_needed`` is to reach.
+        """
+        check_amounts(confidence=confidence)
+        if not 0 < confidence < 1:
+            raise InputError(f"confidence={confidence} must be a share below 1, such as 0.9.")
+        if not (architecture := self.classifier.architecture).corrected:
+            raise InputError(
+                f"A forecast needs a correction, which {architecture.method} has not. Use DecisionPDFM or "
+                "TaskCorrection, or evaluate this model on held-out rows."
+            )
+        if self.forecaster is None or not self.forecaster.learned:
+            raise InputError(
+                "This model was fitted by release 0.1.0, which did not store what a forecast needs. Refit it, or "
+                "resume its checkpoint for a step, and adapt again."
+            )
+        warn(*self.forecaster.cautions)
+        return self.forecaster.forecast(float(confidence))
+
     def evaluate(
         self,
         rows: TableLike | Rows,
@@ -86,7 +114,7 @@ class AdaptedModel:
         """Judge whether the gap is within ``max_gap``, on labelled rows that the model did not adapt on.
 
         The result has ``groups``, ``accuracy``, ``gap``, ``interval``, ``impact_ratio``, ``verdict`` and
-        ``cautions``; print it for a summary.
+        ``cautions``; print it for a summary. A model that was given a ``min_ratio`` is judged on that too.
 
         Args:
             criterion: Which gap to judge. By default the one that the model was made to close.
@@ -120,29 +148,28 @@ class AdaptedModel:
         doubts = {"in_sample": in_sample, "repeated": repeated}
         adverse = self.classifier.architecture.adverse if adverse is None else adverse
         check_flags(adverse=adverse)
-        return weigh_evidence(counts, encoded.group_names, judged, max_gap, confidence, adverse, cautions, **doubts)
+        min_ratio = self.forecaster.aim.min_ratio if self.forecaster else None
+        return weigh_evidence(
+            counts, encoded.group_names, judged, max_gap, confidence, adverse, cautions, min_ratio, **doubts
+        )
 
     def save(self, folder: str | PathLike[str]) -> None:
         """Write the model as JSON and safetensors. An earlier model there stays whole until this one is."""
         network, architecture, schema = self.classifier.network, self.classifier.architecture, self.classifier.schema
         description = {"blueprint": asdict(architecture), "schema": schema.to_plain(), "task": asdict(self.task)}
+        if self.forecaster:
+            description["forecast"] = self.forecaster.to_plain()
         write_model(Path(folder), description, {**network.state_dict(), _USED_ROWS: self._used_rows})
 
-
-def load(folder: str | PathLike[str], network: nn.Module | None = None) -> AdaptedModel:
-    """Open a model that `AdaptedModel.save` wrote. No code is run from its files.
-
-    Args:
-        network: Needed where the method had a network of your own. Only its architecture is used.
-    """
-    description, tensors = read_model(Path(folder))
-    architecture, schema = Architecture(**description["blueprint"]), Schema.from_plain(description["schema"])
-    used_rows = tensors.pop(_USED_ROWS)
-    adapted = architecture.build_adapted(schema, network).eval()
-    try:
+    @classmethod
+    def from_files(
+        cls, description: dict[str, Any], tensors: dict[str, Tensor], network: nn.Module | None
+    ) -> "AdaptedModel":
+        """Build what `save` wrote, around the user's own network if it had one."""
+        architecture, schema = Architecture(**description["blueprint"]), Schema.from_plain(description["schema"])
+        used_rows = tensors.pop(_USED_ROWS)
+        adapted = architecture.build_adapted(schema, network).eval()
         adapted.to(next(t.dtype for t in tensors.values() if t.is_floating_point())).load_state_dict(tensors)
-    except RuntimeError as error:
-        raise InputError(f"The given network is not the one that was saved in {folder}. {error}") from error
-    return AdaptedModel(
-        Classifier(adapted, architecture, schema), used_rows, AdaptedTask(**description.get("task", {}))
-    )
+        forecaster = Forecaster.from_plain(description["forecast"]) if "forecast" in description else None
+        task = AdaptedTask(**description.get("task", {}))
+        return cls(Classifier(adapted, architecture, schema), used_rows, task, forecaster)

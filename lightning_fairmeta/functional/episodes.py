@@ -64,6 +64,11 @@ def unpadded(rows: Rows) -> list[Rows]:
     return [Rows(*(part[task[-1]] for part in task)) for task in zip(*rows, strict=True)]
 
 
+def unpadded_tasks(batches: Iterable[Episodes]) -> list[Episodes]:
+    """Give each task of some batches its own `Episodes` of `unpadded` rows."""
+    return [task for batch in batches for task in map(Episodes, *map(unpadded, batch))]
+
+
 def membership(groups: Tensor, num_groups: int) -> Tensor:
     """Say for each row whether it is in each constrained group, along a new last axis.
 

@@ -61,6 +61,37 @@ class BinaryLabel:
         """Give each row's class."""
         return logits > 0
 
+    def chances(self, logits: Tensor) -> Tensor:
+        """Give each row's chance of each class, along a new last axis."""
+        positive = logits.sigmoid()
+        return torch.stack([1 - positive, positive], dim=-1)
+
+    def class_logits(self, logits: Tensor) -> Tensor:
+        """Give logits with a new last axis of classes, whose softmax is `chances`."""
+        return torch.stack([torch.zeros_like(logits), logits], dim=-1)
+
+    def from_class_logits(self, logits: Tensor) -> Tensor:
+        """Undo `class_logits` along the first axis."""
+        return logits[1] - logits[0]
+
+    def indicators(self, targets: Tensor) -> Tensor:
+        """Give 1 for each row's class and 0 for the others, along a new last axis; NaN where it has no label."""
+        return torch.stack([1 - targets, targets], dim=-1)
+
+    def compared_matrix(self, criterion: str) -> Tensor:
+        """Give `compared_classes` as (classes, sets) of 0 and 1."""
+        sets = self.compared_classes[criterion]
+        return torch.tensor([[label in labels for labels in sets] for label in range(self.num_classes)]).float()
+
+    def mistake_costs(self, rates: Tensor, miss_cost: float | str) -> Tensor:
+        """Give the cost of a mistake on a row of each class, from the classes' rates. Its mean over the rows is 1."""
+        costs = 1 / rates if miss_cost == "balanced" else rates.new_tensor([1, miss_cost])
+        return costs / (costs @ rates)
+
+    def gains(self, logits: Tensor, costs: Tensor) -> Tensor:
+        """Give what a positive decision is expected to save, from the cost of a mistake on a row of each class."""
+        return self.from_class_logits((self.chances(logits) * costs).T)
+
     def scores(self, logits: Tensor) -> Tensor:
         """Give float64 probabilities on the CPU, which are above .5 exactly where the decision is positive."""
         scores = logits.detach().cpu().double().sigmoid()

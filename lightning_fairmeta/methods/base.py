@@ -11,11 +11,11 @@ from pytorch_lightning import Trainer
 from torch import Tensor, nn
 
 from lightning_fairmeta import _lightning
-from lightning_fairmeta.auditing.independence import repeat_evenly
-from lightning_fairmeta.auditing.task_identity import SeenTasks, tasks_in
+from lightning_fairmeta.auditing.task_identity import SeenTasks
 from lightning_fairmeta.data.loaders import TrainingLoader
 from lightning_fairmeta.data.module import EpisodicDataModule
-from lightning_fairmeta.deploy.classifier import Architecture, Classifier
+from lightning_fairmeta.deploy.adapting import Adapted, Learned
+from lightning_fairmeta.deploy.classifier import Architecture
 from lightning_fairmeta.deploy.model import AdaptedModel
 from lightning_fairmeta.deploy.rows import NewTask
 from lightning_fairmeta.errors import DivergedError, InputError, WarnOnce, check_amounts, check_counts, quoted, warn
@@ -38,7 +38,7 @@ class MetaLearner(_lightning.LightningModule):
     """A method that learns on some tasks and is judged, after adapting, on others.
 
     A subclass gives `_meta_gradient` and `_update` for training, `query_logits` for evaluating, and
-    `_adapted_network` for a new task.
+    `_adapted_network` or the whole of `_adapt_to` for a new task.
 
     Attributes:
         schema: How the data of the first fit was encoded. Like the default ``network``, it is None until then.
@@ -48,7 +48,6 @@ class MetaLearner(_lightning.LightningModule):
     """
 
     learns_from: ClassVar[tuple[str, ...]] = ("train",)
-    uses_unlabelled: ClassVar[bool] = False
     task_size_cap: ClassVar[int | None] = None
     weight_argument: ClassVar[str | None] = None
     _fixed: ClassVar[dict[str, Any]] = {}
@@ -292,28 +291,20 @@ class MetaLearner(_lightning.LightningModule):
         if not self.fitted:
             raise InputError(_NOT_FITTED)
         task = NewTask.read(self.schema, rows, unlabelled, Dialect(**dialect))
-        warn(*task.shortcomings(self.uses_unlabelled))
-        if repeat_evenly(used_rows := task.fingerprints(self.uses_unlabelled)):
-            warn("Many rows look like copies of others, so the model trusts them too much. Give each person once.")
-        named = tasks_in(task.labelled.unread, self.seen_tasks.columns)
-        self.seen_tasks.warn_unless_new(named, self.learns_from)
-        support = map_rows(task.labelled.as_rows(), lambda part: part[None].to(self.device))
-        network = self._adapted_network(self._network_rows(support), task.unlabelled.as_rows())
-        if not all(tensor.isfinite().all() for tensor in network.parameters()):
-            raise DivergedError("Adapting gave weights that are not finite. Look for extreme values in the rows.")
-        classifier = Classifier(network.cpu().eval(), self.architecture, self.schema)
-        self._check_adapted(classifier, task)
-        return AdaptedModel(classifier, used_rows, self.seen_tasks.adapted_to(named, self.learns_from))
+        return Learned(self.schema, self.architecture, self.seen_tasks, self.learns_from).adapt(task, self._adapt_to)
 
-    def _adapted_network(self, support: Rows, unlabelled: Rows) -> nn.Module:
+    def _support_of(self, task: NewTask) -> Rows:
+        return self._network_rows(map_rows(task.labelled.as_rows(), lambda part: part[None].to(self.device)))
+
+    def _adapt_to(self, task: NewTask) -> Adapted:
+        return self._adapted_network(self._support_of(task)), None
+
+    def _adapted_network(self, support: Rows) -> nn.Module:
         """Adapt to one task, and give a whole classifier that shares no tensor with the model.
 
         Threads may call this at once, so it works on a copy: running a network on other weights swaps its own out.
         """
         raise NotImplementedError
-
-    def _check_adapted(self, classifier: Classifier, task: NewTask) -> None:
-        """Warn where the task's own rows show that the method missed its aim."""
 
     # Checkpoints and copies
 

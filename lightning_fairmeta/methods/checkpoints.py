@@ -17,7 +17,7 @@ from lightning_fairmeta.errors import InputError
 
 KEY = "fairmeta"
 FORMAT_VERSION = 2
-"""Version 1 lacks the ``tails`` of the encoder's numbers, and is read as having none."""
+"""Version 1 lacks the ``tails`` of the encoder's numbers, and has the correction of `correction.released`."""
 USERS_OWN = "your own"
 """Stands for code of the user's, such as a network, which a checkpoint cannot hold."""
 

@@ -2,25 +2,23 @@
 
 import copy
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import replace
-from typing import Any, get_args
+from dataclasses import asdict, dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from lightning_fairmeta import _lightning
-from lightning_fairmeta.auditing.intervals import gap_interval
 from lightning_fairmeta.backends.adapter import Adapter, BackendName
 from lightning_fairmeta.backends.batched import BatchedNetwork
-from lightning_fairmeta.correction.pool import TradeOff
-from lightning_fairmeta.correction.prior import Correction, ScoredTask
-from lightning_fairmeta.correction.rule import FairRule
-from lightning_fairmeta.deploy.classifier import Classifier
+from lightning_fairmeta.correction import blend, released
+from lightning_fairmeta.correction.aim import Aim, MissCost
+from lightning_fairmeta.correction.prior import Correction, ScoredTask, correcting
+from lightning_fairmeta.deploy.adapting import Adapted
 from lightning_fairmeta.deploy.rows import NewTask
-from lightning_fairmeta.errors import InputError, check_amounts, check_choice, check_counts, check_flags, warn
+from lightning_fairmeta.errors import InputError, check_amounts, check_counts, warn
 from lightning_fairmeta.functional.constraints import BoundedCovariance
-from lightning_fairmeta.functional.episodes import Episodes, Rows, join_rows, map_rows, unpadded
+from lightning_fairmeta.functional.episodes import Episodes, Rows, join_rows, map_rows, unpadded, unpadded_tasks
 from lightning_fairmeta.functional.label_types import Criterion
 from lightning_fairmeta.functional.networks import Weights, with_weights
 from lightning_fairmeta.functional.primal_dual import InnerLoop, MetaGradient
@@ -30,10 +28,19 @@ from lightning_fairmeta.tables import limits
 from lightning_fairmeta.tables.schema import Schema
 
 _STEPS_BETWEEN_CHECKS = 50
-# Bounds on the sample of whole tasks that is held in memory to tune on.
-_MOST_TASKS, _MOST_VALUES = {"train": 200, "val": 40}, 2**24
-_GAP_WORTH_A_WARNING, _COST_WORTH_A_WARNING = 0.02, 0.1
 _NEEDS_TASKS = "DecisionPDFM measures gaps on whole tasks, so it needs an EpisodicDataModule, not a loader."
+_PRIOR = "prior."
+
+
+@dataclass(frozen=True)
+class _WholeTasks:
+    """What a fit holds in memory to update the correction on, with the models that do not depend on the scorer."""
+
+    training: list[Episodes]
+    validation: list[Episodes]
+    linear: Tensor
+    group_logits: Sequence[Tensor | None]
+    balanced_support: bool
 
 
 class DecisionPDFM(MetaLearner):
@@ -41,7 +48,7 @@ class DecisionPDFM(MetaLearner):
 
     It meta-learns the chance p(x) of the favourable label, and decides:
 
-        logit p(x) > multipliers . (q(x) - the group's share)
+        logit p(x) > threshold + multipliers . (q(x) - the group's share)
 
     where q(x) is the chance that the row is in a group, estimated from its features. The multipliers are solved
     for on the gap in decisions: first over the training tasks, then on a new task's rows, as far as there are
@@ -61,6 +68,10 @@ class DecisionPDFM(MetaLearner):
         first_order: Do not differentiate through the inner gradients.
         max_grad_norm: Clip the meta-gradient to this norm.
         backend: How the inner loop runs, with the same results. auto takes the fused CPU kernel where it applies.
+        min_ratio: Bound the impact ratio, such as by 0.8, in place of max_gap. For demographic parity only.
+        capacity: Select this share of each task's rows, such as 0.15.
+        miss_cost: The cost of a missed positive, in false alarms. With balanced, both labels weigh the same in all,
+            which suits a rare outcome.
         adverse: The positive label is the bad outcome. The adapted models remember it, for their impact ratio.
 
     Examples:
@@ -73,8 +84,8 @@ class DecisionPDFM(MetaLearner):
     """
 
     learns_from = ("train", "val")
-    uses_unlabelled = True
     task_size_cap = 1000
+    prior: Correction
     _zeros: Tensor
 
     def __init__(
@@ -92,24 +103,24 @@ class DecisionPDFM(MetaLearner):
         first_order: bool = False,
         max_grad_norm: float | None = None,
         backend: BackendName = "auto",
+        min_ratio: float | None = None,
+        capacity: float | None = None,
+        miss_cost: MissCost = 1.0,
         adverse: bool = False,
     ) -> None:
         super().__init__(network, None, hidden, group_aware, meta_lr, max_grad_norm, weight_decay)
-        check_choice("criterion", criterion, get_args(Criterion))
-        check_flags(adverse=adverse)
+        self.aim = Aim.checked(criterion, max_gap, min_ratio, adverse, capacity, miss_cost)
         check_counts(0, inner_steps=inner_steps)
-        check_amounts(max_gap=max_gap, inner_lr=inner_lr)
-        if max_gap > 1:
-            raise InputError(f"max_gap={max_gap} is a difference of rates, from 0 to 1. For 5 points give 0.05.")
+        check_amounts(inner_lr=inner_lr)
         self.save_hyperparameters(ignore=["network"])
         self._keep_plain_hparams()
         self.architecture = replace(self.architecture, criterion=criterion, corrected=True, adverse=bool(adverse))
-        self.adapter, self._max_gap = Adapter(backend), float(max_gap)
+        self.adapter = Adapter(backend)
         self._loop = InnerLoop(
             int(inner_steps), primal_steps=1, lr=float(inner_lr), dual_lr=0.0, first_order=first_order
         )
-        self._whole_tasks: dict[str, list[Episodes]] = {}
-        self._outdated, self._trade_off = False, TradeOff()
+        self._tasks: _WholeTasks = None  # type: ignore[assignment]
+        self._outdated, self._remarks = False, list[str]()
 
     @property
     def multipliers(self) -> Tensor:
@@ -117,24 +128,30 @@ class DecisionPDFM(MetaLearner):
 
         During a fit they are those of the latest validation or checkpoint.
         """
-        return self.prior.rule.multipliers
+        return self.prior.rule.multipliers.to(self._zeros)
 
     def _schema_of_loader(self, with_shape: bool = False) -> Schema:
         raise InputError(_NEEDS_TASKS)
 
     def _build(self, schema: Schema) -> None:
-        criterion, group_aware = self.architecture.criterion, self.architecture.group_aware
-        if criterion == "equalized_odds":
+        if self.aim.criterion == "equalized_odds":
             advice = "Join rare groups, or choose another criterion."
             limits.check_limit(schema.num_groups, limits.GROUPS_FOR_ODDS, "groups for equalized odds", advice)
         super()._build(schema)
-        inputs, weight = self.architecture.count_inputs(schema), next(self.network.parameters())
-        # Checkpoints store the correction and the scorer's averaged weights under these two names.
-        self.prior = Correction(inputs, schema.num_groups, criterion, self._max_gap, group_aware).to(weight)
+        self._reset_correction()
         self.average = WeightAverage(self.network)
         constraint = BoundedCovariance(0.0, "logit", schema.num_groups)
         self._loop = replace(self._loop, constraint=constraint, label_type=schema.label_type)
+        weight = next(self.network.parameters())
         self.register_buffer("_zeros", weight.new_zeros(schema.num_constraints), persistent=False)
+
+    def _reset_correction(self) -> None:
+        schema, inputs = self.schema, self.architecture.count_inputs(self.schema)
+        # It is no submodule, so that it stays on the CPU in float64 wherever the model goes.
+        with correcting():
+            vars(self)["prior"] = Correction(
+                inputs, schema.num_groups, schema.label_type, self.aim, self.architecture.group_aware
+            )
 
     # The scorer, which is meta-learned free of the constraint: its multipliers stay 0
 
@@ -148,20 +165,18 @@ class DecisionPDFM(MetaLearner):
         super().on_fit_start()
         if (data := self._episodic_data()) is None:
             raise InputError(_NEEDS_TASKS)
-        # A gap within one label rests on few of a task's rows, and so needs more of them.
-        rows = 1000 if self.architecture.criterion == "demographic_parity" else 4000
-        for split, most in _MOST_TASKS.items():
-            batches = data.whole_tasks(split, most, rows, _MOST_VALUES)
-            self._whole_tasks[split] = [Episodes(*map(self._network_rows, batch)) for batch in batches]
+        batches = [
+            [Episodes(*map(self._network_rows, batch)) for batch in data.whole_tasks(split, self.aim.rows_of_a_task)]
+            for split in self.learns_from
+        ]
+        training, validation = (list(map(join_rows, unpadded_tasks(split))) for split in batches)
+        with correcting():
+            linear = blend.fit_linear(training, validation, self.schema.label_type)
+            group_logits = self.prior.fit_groups(training + validation)
+        self._tasks = _WholeTasks(batches[0], batches[1], linear, group_logits, data.balance_classes)
         # The validation tasks may be others than those on which the best weights were chosen, or there may be none.
         if self.average.has_best:
-            best = self.average.chosen(self.network)
-            self.average.rescore(self._validation_loss(best) if self._whole_tasks["val"] else None)
-        training, validation = (
-            [task for batch in batches for rows in batch for task in unpadded(rows)]
-            for batches in self._whole_tasks.values()
-        )
-        self.prior.fit_pooled_models(training, validation)
+            self.average.rescore(self._validation_loss(self.average.chosen(self.network)) if validation else None)
         self._outdated = True
 
     def on_train_start(self) -> None:
@@ -176,28 +191,23 @@ class DecisionPDFM(MetaLearner):
         self._descend(meta.gradient)
         self.average.update(self.network)
         # By the step and not by the epoch, so that where a run was stopped and resumed has no effect.
-        if self._whole_tasks["val"] and self.global_step % _STEPS_BETWEEN_CHECKS == 0:
+        if self._tasks.validation and self.global_step % _STEPS_BETWEEN_CHECKS == 0:
             self._outdated |= self.average.offer(self._validation_loss(self.average.current(self.network)))
         # Until the first check, the running average stands in for the best.
-        self._outdated |= not self._whole_tasks["val"] or self.global_step < _STEPS_BETWEEN_CHECKS
+        self._outdated |= not self._tasks.validation or self.global_step < _STEPS_BETWEEN_CHECKS
 
     def _validation_loss(self, scorer: nn.Module) -> float:
         total = 0.0
-        for support, query in (batch.to(self.device) for batch in self._whole_tasks["val"]):
+        for support, query in (batch.to(self.device) for batch in self._tasks.validation):
             logits = self._score(scorer, self._adapt_scorer(scorer, support), query.features)
             losses = self.schema.label_type.loss(logits, query.targets, query.mask)
             total += float((losses * query.mask.sum(1).clamp(max=100)).sum())
         return total
 
     def _constraint_figures(self, violations: Tensor) -> dict[str, Tensor]:
-        return {"multiplier": self.multipliers.abs().max().cpu()}
+        return {"multiplier": self.prior.rule.multipliers.abs().max().float()}
 
     # The correction
-
-    @contextmanager
-    def _correction_on_cpu(self) -> Iterator[Correction]:
-        with torch.inference_mode(False), torch.no_grad(), torch.autocast(self.device.type, enabled=False):
-            yield copy.deepcopy(self.prior).cpu()
 
     def _score_tasks(self, scorer: nn.Module, weights: Weights, support: Rows, others: list[Rows]) -> list[ScoredTask]:
         """Score each task's support rows, and then its other rows, with its adapted weights."""
@@ -205,12 +215,9 @@ class DecisionPDFM(MetaLearner):
         for place, labelled in enumerate(unpadded(map_rows(support, Tensor.cpu))):
             features, targets, groups, _ = join_rows([labelled, *others[place : place + 1]])
             adapted = {name: weight[place : place + 1] for name, weight in weights.items()}
-            logits = self._score(scorer, adapted, features[None].to(self.device))[0] if len(targets) else targets
-            tasks.append(
-                ScoredTask(
-                    features, targets, groups.long(), logits.cpu().to(self.prior.spreads.dtype), len(labelled.mask)
-                )
-            )
+            with torch.autocast(self.device.type, enabled=False):
+                logits = self._score(scorer, adapted, features[None].to(self.device))[0] if len(targets) else targets
+            tasks.append(ScoredTask(features, targets, groups.long(), logits.cpu().double(), len(labelled.mask)))
         return tasks
 
     def fit_correction(self) -> None:
@@ -221,75 +228,95 @@ class DecisionPDFM(MetaLearner):
         if not self._outdated:
             return
         self._check_finite()
-        scorer = self.average.chosen(self.network)
+        scorer, tasks = self.average.chosen(self.network), self._tasks
 
-        def score(split: str) -> Iterator[ScoredTask]:
-            for batch in self._whole_tasks[split]:
-                weights = self._adapt_scorer(scorer, batch.to(self.device).support)
+        def score(batches: list[Episodes]) -> Iterator[ScoredTask]:
+            for batch in batches:
+                with torch.autocast(self.device.type, enabled=False):
+                    weights = self._adapt_scorer(scorer, batch.to(self.device).support)
                 yield from self._score_tasks(scorer, weights, batch.support, unpadded(batch.query))
 
-        with self._correction_on_cpu() as correction:
-            blend = 1.0 if self.architecture.users_network else 0.5
-            self._trade_off = correction.fit(list(score("train")), list(score("val")), blend)
-            self.prior.load_state_dict(correction.state_dict())
+        with correcting():
+            training, validation = list(score(tasks.training)), list(score(tasks.validation))
+            share = 1.0 if self.architecture.users_network else 0.5
+            share = blend.choose_blend(validation, tasks.linear, self.schema.label_type) if validation else share
+            blend.set_blend(self.prior.rule, training + validation, tasks.linear, share)
+            pairs = zip(training + validation, tasks.group_logits, strict=True)
+            scored = [task._replace(group_logits=logits) for task, logits in pairs]
+            self._remarks = self.prior.fit(scored, tasks.balanced_support)
         self._outdated = False
 
-    def _rules(self, support: Rows, unlabelled: Sequence[Rows]) -> tuple[nn.Module, Weights, list[FairRule]]:
-        """Give the scorer, its weights for each task, and each task's rule."""
+    def _adapted_scorer(self, support: Rows, unlabelled: Sequence[Rows]) -> tuple[nn.Module, Weights, list[ScoredTask]]:
+        """Give the scorer, its weights for each task, and each task's scored rows."""
         self.fit_correction()
         scorer = self.average.chosen(self.network)
         weights = self._adapt_scorer(scorer, support)
-        with self._correction_on_cpu() as correction:
-            tasks = self._score_tasks(scorer, weights, support, list(map(self._network_rows, unlabelled)))
-            return scorer, weights, list(map(correction.rule_for, tasks))
+        with correcting():
+            return (
+                scorer,
+                weights,
+                self._score_tasks(scorer, weights, support, list(map(self._network_rows, unlabelled))),
+            )
 
     def query_logits(self, batch: Episodes, unlabelled: Sequence[Rows] = ()) -> Tensor:
         support, query = map(self._network_rows, batch)
-        scorer, weights, rules = self._rules(support, unlabelled)
-        tasks = zip(rules, query.features.cpu(), self._score(scorer, weights, query.features).cpu(), strict=True)
-        with torch.autocast("cpu", enabled=False):
-            return torch.stack([rule.corrected(features, logits) for rule, features, logits in tasks]).to(self.device)
+        scorer, weights, tasks = self._adapted_scorer(support, unlabelled)
+        scored = zip(tasks, query.features.cpu(), self._score(scorer, weights, query.features).cpu(), strict=True)
+        with correcting():
+            logits = [self.prior.rule_for(task)[0].corrected(features, own) for task, features, own in scored]
+        return torch.stack(logits).to(self._zeros)
 
-    def _adapted_network(self, support: Rows, unlabelled: Rows) -> nn.Module:
-        scorer, weights, (rule,) = self._rules(support, [unlabelled])
+    def _adapt_to(self, task: NewTask) -> Adapted:
+        scorer, weights, (scored,) = self._adapted_scorer(self._support_of(task), [task.unlabelled.as_rows()])
+        with correcting():
+            rule, forecaster = self.prior.rule_for(scored)
+            rule = copy.deepcopy(rule).to(self._zeros.dtype)
         rule.network = with_weights(scorer, weights)
-        return rule
+        return rule, forecaster
 
     def on_train_end(self) -> None:
+        # This replaces the base class's check, whose figures are of the scorer without its correction.
         self.fit_correction()
-        # The training figures are of the scorer alone, without the correction.
-        self._whole_tasks, self._rates = {}, self._trade_off.rates
-        super().on_train_end()
-        self._warn_if_open("On the tasks that it learned from, the mean gap", self._trade_off.open_gap)
-        if (cost := self._trade_off.accuracy_cost) > _COST_WORTH_A_WARNING:
-            advice = ", or train with group_aware=True, since the features may say little of the group"
-            advice *= not self.architecture.group_aware
-            warn(f"Closing the gap costs about {cost:.2f} in accuracy. Raise max_gap={self._max_gap}{advice}.")
+        warn(*self._remarks)
 
     def on_fit_end(self) -> None:
         # A run that had no step left to take never reaches on_train_end.
         self.fit_correction()
+        self._tasks = None  # type: ignore[assignment]
+        if self.trainer.progress_bar_callback and self.trainer.is_global_zero:
+            self.print_outlook()
 
-    def _check_adapted(self, classifier: Classifier, task: NewTask) -> None:
-        criterion = self.architecture.criterion
-        counts = classifier.count_cells(task.labelled)
-        if criterion == "demographic_parity":
-            # Parity ignores the labels, so a missing one may count as either.
-            counts += classifier.count_cells(task.unlabelled._replace(targets=task.unlabelled.targets.nan_to_num()))
-        self._warn_if_open("On the rows that it adapted on, the gap", gap_interval(counts, criterion, 0.99)[0])
-
-    def _warn_if_open(self, where: str, least: float) -> None:
-        if least > self._max_gap + _GAP_WORTH_A_WARNING:
-            advice = "" if self.architecture.group_aware else ", or train with group_aware=True"
-            warn(
-                f"{where} is still at least {least:.2f}, against max_gap={self._max_gap}. Give adapt more unlabelled "
-                f"rows{advice}, and use evaluate before relying on a model."
-            )
+    def print_outlook(self) -> None:
+        """Say what to expect at a new task."""
+        self.fit_correction()
+        print(self.prior.forecaster().outlook())
 
     # Checkpoints and copies
 
     def _structure(self) -> dict[str, Any]:
-        return super()._structure() | {"criterion": self.architecture.criterion, "max_gap": self._max_gap}
+        # At their defaults the newer settings are None, as they are in a checkpoint that lacks them.
+        settings = asdict(self.aim) | {"miss_cost": None if self.aim.miss_cost == 1 else self.aim.miss_cost}
+        return super()._structure() | settings | {"adverse": self.aim.min_ratio and self.aim.adverse}
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if self.schema:
+            destination.update(self.prior.state_dict(prefix=prefix + _PRIOR))
+
+    def _load_from_state_dict(
+        self, state: dict[str, Any], prefix: str, metadata: Any, strict: bool, missing: list[str], *errors: Any
+    ) -> None:
+        if self.schema:
+            keys = [key for key in state if key.startswith(prefix + _PRIOR)]
+            stored = {key.removeprefix(prefix + _PRIOR): state.pop(key) for key in keys}
+            if released.MARK in stored:
+                self._reset_correction()
+                released.convert(stored, self.prior)
+            elif stored:
+                self.prior.load_state_dict(stored)
+            else:
+                missing += self.prior.state_dict(prefix=prefix + _PRIOR)
+        super()._load_from_state_dict(state, prefix, metadata, strict, missing, *errors)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         if self._outdated:
@@ -310,4 +337,4 @@ class DecisionPDFM(MetaLearner):
 
     def __getstate__(self) -> dict[str, Any]:
         # Only a copy that has yet to update its correction needs the rows.
-        return super().__getstate__() | {"_whole_tasks": self._whole_tasks if self._outdated else {}}
+        return super().__getstate__() | {"_tasks": self._tasks if self._outdated else None}

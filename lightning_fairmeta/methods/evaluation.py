@@ -36,10 +36,12 @@ class Evaluator:
 
     Attributes:
         task_figures: For "val" and "test", a row for each task of the latest evaluation.
+        criterion: That of the true gap and the guarded gap. Only a comparison changes it.
     """
 
     def __init__(self) -> None:
         self.task_figures: dict[str, pd.DataFrame] = {}
+        self.criterion = "demographic_parity"
         self._records: list[pd.DataFrame] = []
         self._neighbours: dict[int, list[Neighbours | None]] = {}
 
@@ -65,7 +67,7 @@ class Evaluator:
             _, _, groups, mask = map_rows(join_rows(batch, dim=1), Tensor.cpu)
             neighbours = neighbours_of(query)
             has_group = ((groups[..., None] == torch.arange(model.schema.num_groups)) & mask[..., None]).any(1)
-        self._records.append(record_episodes(logits, query, model.schema, neighbours, tasks, has_group))
+        self._records.append(record_episodes(logits, query, model.schema, neighbours, tasks, has_group, self.criterion))
 
     def predict(self, model: "MetaLearner", batch: Episodes, batch_idx: int) -> pd.DataFrame:
         logits, mask, loader = _logits(model, batch, batch_idx), batch.query.mask.cpu(), _loader(model)
@@ -127,7 +129,7 @@ def _logits(model: "MetaLearner", batch: Episodes, batch_idx: int) -> Tensor:
     if not isinstance(loader, EvaluationLoader):
         check_episodes(batch, model.schema.num_groups, model.schema.label_type)
         batch = Episodes(*map(clear_padding, batch))
-    elif model.uses_unlabelled:
+    elif model.architecture.corrected:
         unlabelled = loader.unlabelled(batch_idx)
     logits = model.query_logits(batch, unlabelled).cpu()
     if not (logits.isfinite() | ~batch.query.mask.cpu()).all():

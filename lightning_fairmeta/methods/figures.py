@@ -23,6 +23,7 @@ NEAR_CHANCE = 0.02
 """A balanced accuracy within this of one half is that of a coin."""
 WORKING_COLUMNS = ["squared_gap", "gap_variance", "guarded_square"]
 """These serve the true gap and the guarded gap, and mean little for one task."""
+MEASURED_GAPS = {"demographic_parity": "disc", "equal_opportunity": "opportunity_gap", "equalized_odds": "odds_gap"}
 _MAY_BE_UNDEFINED = {"gap": "disc", "true_gap": "squared_gap"} | {
     name: name for name in ("opportunity_gap", "odds_gap", "balanced_accuracy", "cons")
 }
@@ -46,7 +47,6 @@ def measure_episodes(logits: Tensor, rows: Rows, schema: Schema) -> dict[str, Te
         "balanced_accuracy": measures.balanced_accuracy(counts),
         "dbc": measures.covariance(measures.group_sums(logits, rows.groups, rows.mask, num_groups)),
         "disc": measures.parity_gap(counts),
-        "squared_gap": measures.denoised_squared_gap(counts.sum(-2)),
         "opportunity_gap": measures.opportunity_gap(counts),
         "odds_gap": measures.odds_gap(counts),
         "constant": measures.is_constant(counts).double(),
@@ -67,21 +67,28 @@ def record_episodes(
     neighbours: Sequence[Neighbours | None],
     tasks: Sequence[object],
     has_group: Tensor,
+    criterion: str = "demographic_parity",
 ) -> pd.DataFrame:
     """Give one record for each episode that has rows: its task, its figures, and the groups that they leave out.
 
     Args:
         has_group: (episodes, groups), whether the task has any row of the group, scored or not.
+        criterion: That of the true gap and the guarded gap. Of two sets of labels, they take the larger gap.
     """
     figures, counts = measure_episodes(logits, rows, schema), count_cells(logits, rows, schema)
     episodes = zip(schema.label_type.decide(logits), rows.mask, neighbours, strict=True)
     figures["cons"] = torch.stack([consistency(decisions[mask], near) for decisions, mask, near in episodes])
     by_class, sizes = counts.sum(-1), counts.sum((-1, -2))
-    small = has_group & (sizes < measures.LEAST_ROWS)
+    decided = torch.stack([counts[..., labels, :].sum(-2) for labels in schema.label_type.compared_classes[criterion]])
+    small, square = (
+        has_group & (decided.sum(-1).amin(0) < measures.LEAST_ROWS),
+        measures.denoised_squared_gap(decided).amax(0),
+    )
     figures |= {
-        "gap_variance": torch.where(figures["squared_gap"].isnan(), torch.nan, measures.gap_variance(counts.sum(-2))),
+        "squared_gap": square,
+        "gap_variance": torch.where(square.isnan(), torch.nan, measures.gap_variance(decided).amax(0)),
         # Where the noise cannot be removed, it counts against the model.
-        "guarded_square": torch.where((small & (sizes > 0)).any(-1), figures["disc"] ** 2, figures["squared_gap"]),
+        "guarded_square": torch.where((small & (sizes > 0)).any(-1), figures[MEASURED_GAPS[criterion]] ** 2, square),
         "groups_without_gap": (has_group & (sizes == 0)).sum(-1),
         "groups_without_true_gap": small.sum(-1),
         "groups_without_opportunity_gap": (has_group & (by_class[..., 1] == 0)).sum(-1),

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.functional import one_hot
 
 from lightning_fairmeta.backends.batched import BatchedNetwork
-from lightning_fairmeta.correction.logistic import fit_binary_logistic
+from lightning_fairmeta.correction.logistic import fit_logistic
 from lightning_fairmeta.errors import InputError, check_amounts
 from lightning_fairmeta.functional.episodes import Episodes, Rows, append_groups, clear_padding, join_rows, membership
 from lightning_fairmeta.functional.networks import build_mlp, flatten, trainable
@@ -114,7 +114,7 @@ class LAFTR(MetaLearner):
         for codes, targets, mask in zip(_codes(layers, support.features), support.targets, masks, strict=True):
             classifiers.append(classifier := copy.deepcopy(layers[-1]))
             if mask.any():
-                weights = fit_binary_logistic(codes[mask].cpu().double(), targets[mask].cpu(), strengths=[1.0])[None]
+                weights = fit_logistic(codes[mask].cpu(), targets[mask].cpu(), 2).diff(dim=0)
                 classifier.weight = nn.Parameter(weights[:, :-1].to(classifier.weight))
                 if classifier.bias is not None:
                     classifier.bias = nn.Parameter(weights[:, -1].to(classifier.weight))
@@ -127,7 +127,7 @@ class LAFTR(MetaLearner):
         return torch.stack([classifier(codes)[:, 0] for classifier, codes in tasks]).to(self.dtype)
 
     @torch.no_grad()
-    def _adapted_network(self, support: Rows, unlabelled: Rows) -> nn.Module:
+    def _adapted_network(self, support: Rows) -> nn.Module:
         network = copy.deepcopy(self._layers).eval()
         (network[-1],) = self._classifiers(network, support)
         return network

@@ -139,7 +139,7 @@ class PDFM(MetaLearner):
         weights = self.adapter.adapt(self.network, self._inner_loop(), support, self.multipliers)
         return BatchedNetwork(self.network, self.schema.label_type).score(weights, query.features)
 
-    def _adapted_network(self, support: Rows, unlabelled: Rows) -> nn.Module:
+    def _adapted_network(self, support: Rows) -> nn.Module:
         network = with_weights(self.network, {})
         return with_weights(network, self.adapter.adapt(network, self._inner_loop(), support, self.multipliers))
 

@@ -13,7 +13,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 _MARKERS = "osD^vP*X"
-_COLOURS = (*colormaps["tab10"](range(10)), "black", "goldenrod", "darkslateblue", "lightcoral")
+_COLOURS = (*colormaps["tab10"](range(10)), "black", "goldenrod", "darkslateblue", "lightcoral", "lime", "navy", "tan")
 _LABELS = {
     "accuracy": "Accuracy",
     "balanced_accuracy": "Balanced accuracy",

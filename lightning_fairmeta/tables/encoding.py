@@ -10,6 +10,7 @@ import pandas as pd
 from lightning_fairmeta.errors import quoted, warn
 from lightning_fairmeta.tables import limits
 from lightning_fairmeta.tables.kinds import Kind, as_numbers
+from lightning_fairmeta.tables.scores import ScoreColumn
 from lightning_fairmeta.tables.tails import Tails
 from lightning_fairmeta.tables.values import code_column, find_columns, missing_beside
 
@@ -167,7 +168,7 @@ class CompactRows:
 class Encoder:
     """Standardises numbers and gives categories indicators, by what it saw in the training tasks."""
 
-    columns: list[NumberColumn | CategoryColumn]
+    columns: list[NumberColumn | CategoryColumn | ScoreColumn]
 
     @classmethod
     def fit(cls, table: pd.DataFrame, kinds: Mapping[Any, Kind], rows: np.ndarray) -> "Encoder":
@@ -214,4 +215,4 @@ class Encoder:
         nested: Any = (
             column | {"tails": Tails(**column["tails"])} if column.get("tails") else column for column in columns
         )
-        return cls([_column_class(column["kind"])(**column) for column in nested])
+        return cls([(ScoreColumn if "scores" in one else _column_class(one["kind"]))(**one) for one in nested])

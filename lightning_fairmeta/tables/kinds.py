@@ -53,7 +53,7 @@ def detect_kind(column: pd.Series) -> Kind:
     return "number" if share_like(_NUMBER) > (0.5 if len(coded.keys) > 10 else 0.9) else "category"
 
 
-def typed(column: pd.Series, kind: Kind) -> pd.Series:
+def typed(column: pd.Series, kind: Kind, advice: str = "") -> pd.Series:
     """Give a column of numbers or dates that type. Refuses a cell that is neither such a value nor missing."""
     if kind == "category" or (types.is_numeric_dtype if kind == "number" else types.is_datetime64_any_dtype)(column):
         return column
@@ -65,10 +65,10 @@ def typed(column: pd.Series, kind: Kind) -> pd.Series:
     cells = pd.Series(spellings)
     parsed = _numbers(cells, column) if kind == "number" else parse_dates(_texts(cells), column)
     if wrong := [cell for cell in cells[parsed.isna()].iloc[:1000] if normalise(cell) not in _NO_NUMBER]:
+        usual = f"{_HOW[kind]}, or train with kinds={{{column.name!r}: 'category'}} or with the column in drop="
         raise InputError(
             f"Column {column.name!r} holds {kind}s, but also {quoted(wrong, 3)}, first at index "
-            f"{quoted(column.index[(column == wrong[0]).to_numpy(dtype=bool, na_value=False)][:1])}. {_HOW[kind]}, "
-            f"or train with kinds={{{column.name!r}: 'category'}} or with the column in drop=."
+            f"{quoted(column.index[(column == wrong[0]).to_numpy(dtype=bool, na_value=False)][:1])}. {advice or usual}."
         )
     return pd.Series(parsed.array.take(codes, allow_fill=True), column.index, name=column.name)
 

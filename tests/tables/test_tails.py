@@ -109,7 +109,9 @@ def test_one_wild_cell_costs_no_accuracy_in_training_or_in_adapt_and_is_named(me
         return model
 
     def accuracy(model, rows):
-        return model.adapt(rows[:20], rows[20:500] if model.uses_unlabelled else None).evaluate(new[500:]).accuracy
+        return (
+            model.adapt(rows[:20], rows[20:500] if model.architecture.corrected else None).evaluate(new[500:]).accuracy
+        )
 
     named = r"'income' is 999999999\.0 in 1 rows.*at index 'p7'"
     assert any(re.search(named, remark) for remark in inspect_table(data(spoiled(table)))["warnings"])

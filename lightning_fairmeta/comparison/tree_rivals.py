@@ -1,0 +1,131 @@
+"""Boosted trees on the pooled training tasks: alone, and made fair afterwards in two ways."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from fairlearn.postprocessing import ThresholdOptimizer
+from sklearn.base import BaseEstimator, ClassifierMixin
+from torch import Tensor
+
+from lightning_fairmeta.comparison.rivals import Scorer, on_query
+from lightning_fairmeta.correction.aim import Aim
+from lightning_fairmeta.correction.calibration import calibrate
+from lightning_fairmeta.correction.groups import boosted_trees, folds_of
+from lightning_fairmeta.correction.logistic import one_thread
+from lightning_fairmeta.correction.scores import CorrectedScores
+from lightning_fairmeta.data.module import EpisodicDataModule
+from lightning_fairmeta.functional.episodes import Episodes, Rows, join_rows, unpadded_tasks
+
+_CONSTRAINTS = {
+    "demographic_parity": "demographic_parity",
+    "equal_opportunity": "true_positive_rate_parity",
+    "equalized_odds": "equalized_odds",
+}
+
+
+class PooledTrees:
+    """Boosted trees of the label. Where a class has too few rows for them, every row gets the pooled rate."""
+
+    def __init__(self, features: np.ndarray, targets: np.ndarray) -> None:
+        self.model, rate = boosted_trees(features, targets), (targets.sum() + 0.5) / (len(targets) + 1)
+        self.usual = np.log(rate / (1 - rate))
+
+    def logits(self, features: np.ndarray) -> np.ndarray:
+        if self.model is None or not len(features):
+            return np.full(len(features), self.usual)
+        with one_thread():
+            return self.model.decision_function(features)
+
+    def of_rows(self, rows: Rows) -> np.ndarray:
+        flat = rows.features.flatten(0, rows.mask.ndim - 1).flatten(1)
+        return self.logits(flat.double().numpy()).reshape(rows.mask.shape)
+
+
+def _tasks(data: EpisodicDataModule, aim: Aim) -> list[Episodes]:
+    """Give the rows that `DecisionPDFM` and `TaskCorrection` fit their correction on."""
+    return unpadded_tasks(batch for split in ("train", "val") for batch in data.whole_tasks(split, aim.rows_of_a_task))
+
+
+def _arrays(rows: Rows) -> tuple[np.ndarray, np.ndarray]:
+    return rows.features.flatten(1).double().numpy(), rows.targets.long().numpy()
+
+
+class CrossFitted:
+    """Trees of some tasks, with the logits of those tasks' ``rows`` from trees that did not see the task."""
+
+    def __init__(self, data: EpisodicDataModule, aim: Aim) -> None:
+        self.tasks = _tasks(data, aim)
+        self.rows = join_rows(part for task in self.tasks for part in task)
+        features, targets = _arrays(self.rows)
+        folds = folds_of([len(task.support.mask) + len(task.query.mask) for task in self.tasks]).numpy()
+        self.trees, self.logits = PooledTrees(features, targets), np.zeros(len(folds))
+        for held_out in (folds == fold for fold in np.unique(folds)):
+            self.logits[held_out] = PooledTrees(features[~held_out], targets[~held_out]).logits(features[held_out])
+
+
+def pooled_trees(data: EpisodicDataModule, criterion: str) -> Scorer:
+    """Boosted trees on the pooled training and validation tasks."""
+    rows = join_rows(part for task in _tasks(data, Aim(criterion)) for part in task)
+    return on_query(PooledTrees(*_arrays(rows)).logits)
+
+
+class _GivenLogits(ClassifierMixin, BaseEstimator):
+    """Stands for the trees before fairlearn: its one feature is their logit."""
+
+    def fit(self, logits: np.ndarray, targets: np.ndarray) -> "_GivenLogits":
+        return self
+
+    def decision_function(self, logits: np.ndarray) -> np.ndarray:
+        return logits[:, 0]
+
+
+def trees_fairlearn(data: EpisodicDataModule, criterion: str) -> Scorer:
+    """fairlearn's ThresholdOptimizer over those trees. It needs each row's group, and decides at random."""
+    fitted, generator = CrossFitted(data, Aim(criterion)), np.random.RandomState(data.seed)
+    targets, groups = fitted.rows.targets.long().numpy(), fitted.rows.groups.numpy()
+    # fairlearn refuses a group that lacks a label. Such a group keeps the trees' own decisions.
+    usable = np.intersect1d(groups[targets == 0], groups[targets == 1])
+    model, kept = (
+        ThresholdOptimizer(estimator=_GivenLogits(), constraints=_CONSTRAINTS[criterion]),
+        np.isin(groups, usable),
+    )
+    model.fit(fitted.logits[kept, None], targets[kept], sensitive_features=groups[kept])
+
+    def scorer(batch: Episodes, unlabelled: Sequence[Rows]) -> Tensor:
+        logits, groups = fitted.trees.of_rows(batch.query), batch.query.groups.numpy()
+        if (kept := np.isin(groups, usable)).any():
+            logits[kept] = (
+                2.0 * model.predict(logits[kept][:, None], sensitive_features=groups[kept], random_state=generator) - 1
+            )
+        return torch.from_numpy(logits)
+
+    return scorer
+
+
+class CorrectedTrees:
+    """What `TaskCorrection` does with those trees' scores, on rows that are already encoded."""
+
+    def __init__(self, data: EpisodicDataModule, fitted: CrossFitted, aim: Aim) -> None:
+        schema, self.trees = data.task_set.schema, fitted.trees
+        self.calibration = calibrate(fitted.logits, fitted.rows.targets.numpy())
+        self.scores = CorrectedScores(data.num_features + 1, schema.num_groups, schema.label_type, aim, False)
+        parts = [part for task in fitted.tasks for part in task]
+        parts = list(
+            map(self.with_score, parts, np.split(fitted.logits, np.cumsum([len(part.mask) for part in parts])))
+        )
+        self.scores.fit(list(map(Episodes, parts[::2], parts[1::2])), data.balance_classes)
+
+    def with_score(self, rows: Rows, logits: np.ndarray | None = None) -> Rows:
+        """Append the calibrated logit to the features."""
+        logits = np.interp(self.trees.of_rows(rows) if logits is None else logits, *self.calibration)
+        features = rows.features.flatten(rows.mask.ndim).float()
+        return rows._replace(features=torch.cat([features, torch.from_numpy(logits).float().unsqueeze(-1)], dim=-1))
+
+    def __call__(self, batch: Episodes, unlabelled: Sequence[Rows]) -> Tensor:
+        return self.scores.query_logits(Episodes(*map(self.with_score, batch)), list(map(self.with_score, unlabelled)))
+
+
+def trees_corrected(data: EpisodicDataModule, criterion: str) -> Scorer:
+    """`TaskCorrection` over those trees, with its defaults."""
+    return CorrectedTrees(data, CrossFitted(data, aim := Aim(criterion)), aim)

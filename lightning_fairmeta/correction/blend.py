@@ -1,0 +1,53 @@
+"""Steadies a meta-learned scorer with a logistic regression on the pooled tasks, and calibrates the two."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn.functional import cross_entropy
+
+from lightning_fairmeta.correction.logistic import STRENGTHS, fit_logistic, linear_logits
+from lightning_fairmeta.correction.prior import ScoredTask
+from lightning_fairmeta.correction.rule import FairRule
+from lightning_fairmeta.functional.episodes import Rows, join_rows
+from lightning_fairmeta.functional.label_types import LabelType
+
+# In order of preference. A few validation tasks cannot show how much steadier an even blend is between tasks,
+# so another must beat it by this factor in loss.
+_BLENDS, _CLEARLY_WORSE = (0.5, 0.75, 0.25, 1.0, 0.0), 1.02
+
+
+def fit_linear(training: Sequence[Rows], validation: Sequence[Rows], label_type: LabelType) -> Tensor:
+    """Give the weights and, last, the bias of the regression whose strength suits the validation tasks, if any."""
+    features, targets, _, _ = join_rows(training)
+    strengths = STRENGTHS if validation else STRENGTHS[:1]
+    fits = [fit_logistic(features.flatten(1), targets, label_type.num_classes, strength) for strength in strengths]
+    if validation:
+        features, targets, _, _ = join_rows(validation)
+        fits.sort(key=lambda fit: float(cross_entropy(linear_logits(fit, features.flatten(1)), targets.long())))
+    return label_type.from_class_logits(fits[0])
+
+
+def _blended(task: ScoredTask, linear: Tensor, blend: float) -> Tensor:
+    return linear_logits(linear, task.features.flatten(1)).lerp(task.network_logits, blend)
+
+
+def choose_blend(validation: Sequence[ScoredTask], linear: Tensor, label_type: LabelType) -> float:
+    """Give the network's share. A task counts by its query rows, up to 100."""
+    losses = dict.fromkeys(_BLENDS, 0.0)
+    for task in validation:
+        query = torch.arange(len(task.targets)) >= task.labelled
+        for blend in _BLENDS:
+            loss = label_type.loss(_blended(task, linear, blend), task.targets, query)
+            losses[blend] += float(loss * query.sum().clamp(max=100))
+    return next(blend for blend, loss in losses.items() if loss <= _CLEARLY_WORSE * min(losses.values()))
+
+
+def set_blend(rule: FairRule, tasks: Sequence[ScoredTask], linear: Tensor, blend: float) -> None:
+    """Make the rule's uncorrected logits that blend, scaled and shifted to be calibrated on some tasks."""
+    logits, label_type = torch.cat([_blended(task, linear, blend) for task in tasks]), rule.label_type
+    calibration = fit_logistic(logits[:, None], torch.cat([task.targets for task in tasks]), label_type.num_classes)
+    slope, bias = label_type.from_class_logits(calibration)
+    rule.blend.fill_(slope * blend)
+    rule.linear.weight.copy_(slope * (1 - blend) * linear[:-1])
+    rule.linear.bias.copy_(slope * (1 - blend) * linear[-1] + bias)

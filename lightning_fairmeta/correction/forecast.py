@@ -1,0 +1,161 @@
+"""What to expect of a task's gap before any held-out row exists."""
+
+import math
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_fairmeta.correction.aim import PRICE_OF_ACCURACY, Aim
+from lightning_fairmeta.correction.belief import DRAWS, Belief
+from lightning_fairmeta.correction.solver import Response
+
+CONFIDENCE, OUTLOOK_ROWS = 0.9, (20, 200, 2000)
+MOST_ROWS = 1_000_000
+"""No search for the rows that are needed goes further."""
+_FORECAST_DRAWS, _FUTURES = 4096, 64
+_CLOSED = torch.linspace(0.03, 0.999, 33, dtype=torch.float64)
+ASSUMPTION = "This assumes a task like the earlier ones. Only evaluate, on held-out rows, can confirm it."
+
+
+@dataclass(frozen=True, repr=False)
+class Forecast:
+    """A task's true gap, as the rows so far predict it. Printing it gives it in words.
+
+    Attributes:
+        gap: The likely gap under the model's criterion, which is the median of the forecast.
+        interval: The true gap lies in it with the chance ``confidence``.
+        chance_met: That the gap is within ``max_gap`` or, where ``min_ratio`` was given, the ratio is at least that.
+        unlabelled_needed: How many more unlabelled rows are expected to raise that chance to ``confidence``. It is 0
+            where it is that high already, and None where no number would do.
+        impact_ratio: The likely impact ratio. It and its interval are NaN unless the criterion is parity.
+        rows: The number of rows that the model adapted on.
+        cautions: Where those rows contradict the forecast's assumption, or a small gap would say little.
+    """
+
+    gap: float
+    interval: tuple[float, float]
+    chance_met: float
+    unlabelled_needed: int | None
+    impact_ratio: float
+    impact_ratio_interval: tuple[float, float]
+    confidence: float
+    rows: int
+    cautions: list[str]
+    aim: Aim
+
+    def __repr__(self) -> str:
+        level, (low, high) = f"{self.confidence * 100:g}%", self.impact_ratio_interval
+        lines = [
+            f"From {self.rows:,} rows, the likely {self.aim.criterion.replace('_', ' ')} gap is {self.gap:.3f} "
+            f"({level} interval {self.interval[0]:.3f} to {self.interval[1]:.3f})."
+        ]
+        if not math.isnan(self.impact_ratio):
+            lines.append(f"The likely impact ratio is {self.impact_ratio:.2f} ({low:.2f} to {high:.2f}).")
+        lines.append(f"The chance that {self.aim} is {_percent(self.chance_met)}.")
+        if self.unlabelled_needed is None:
+            lines[-1] += f" No number of unlabelled rows would raise it to {level}."
+        elif self.unlabelled_needed:
+            lines[-1] += f" About {self.unlabelled_needed:,} more unlabelled rows would raise it to {level}."
+        return "\n".join([*lines, *(f"Caution: {caution}" for caution in self.cautions), ASSUMPTION])
+
+
+def _percent(chance: float) -> str:
+    return "over 99%" if chance > 0.99 else "under 1%" if chance < 0.01 else f"{chance:.0%}"
+
+
+def _limits(values: Tensor, confidence: float) -> tuple[float, tuple[float, float]]:
+    tail = (1 - confidence) / 2
+    median, low, high = values.flatten().quantile(values.new_tensor([0.5, tail, 1 - tail])).tolist()
+    return median, (low, high)
+
+
+@dataclass(frozen=True)
+class Forecaster:
+    """What a model keeps for its forecast. It holds no row.
+
+    Attributes:
+        worth: (sets, groups), how much one more unlabelled row adds to the belief's ``rows``.
+        learned: False for a converted checkpoint, whose belief is too rough for a forecast.
+    """
+
+    aim: Aim
+    belief: Belief
+    response: Response
+    worth: Tensor
+    rows: int
+    cautions: list[str]
+    learned: bool
+
+    def _with_more(self, rows: int) -> tuple[Tensor, float]:
+        """Draw the true rates after adapting on more unlabelled rows, and give the mean cost in accuracy."""
+        belief, response, errors = self.belief, self.response, self.belief.errors(DRAWS, rows * self.worth)
+        revealed = belief.errors(_FUTURES) - belief.errors(_FUTURES, rows * self.worth)
+        rates, costs = [], []
+        for shift, candidates in zip(revealed, response.path(revealed, _CLOSED), strict=True):
+            outcomes = belief.rates((response.contrasts_at(candidates) + shift)[:, None] + errors)
+            cost = response.cost_at(candidates)
+            best = (self.aim.excess(outcomes).mean(1) + PRICE_OF_ACCURACY * cost).argmin()
+            rates.append(outcomes[best])
+            costs.append(cost[best])
+        return torch.cat(rates), float(torch.stack(costs).mean())
+
+    def _chance_met(self, rates: Tensor) -> float:
+        return float((self.aim.excess(rates) == 0).double().mean())
+
+    def _rows_for(self, chance: float) -> int | None:
+        """Find the rows that give a chance, to two digits."""
+        few, enough = 1, MOST_ROWS
+        if self._chance_met(self._with_more(enough)[0]) < chance:
+            return None
+        while enough > 1.05 * few + 1:
+            middle = math.ceil(math.sqrt(few * enough))
+            few, enough = (few, middle) if self._chance_met(self._with_more(middle)[0]) >= chance else (middle, enough)
+        return enough + -enough % 10 ** max(len(str(enough)) - 2, 0)
+
+    def _rates(self) -> Tensor:
+        return self.belief.rates(self.response.contrasts + self.belief.errors(_FORECAST_DRAWS))
+
+    def forecast(self, confidence: float) -> Forecast:
+        rates = self.belief.rates(self.response.contrasts + self.belief.errors(_FORECAST_DRAWS))
+        gap, ratio = _limits(self.aim.gap(rates), confidence), (math.nan, (math.nan, math.nan))
+        if self.aim.criterion == "demographic_parity":
+            ratio = _limits(self.aim.impact_ratio(rates), confidence)
+        needed = 0 if (chance := self._chance_met(rates)) >= confidence else self._rows_for(confidence)
+        return Forecast(*gap, chance, needed, *ratio, confidence, self.rows, list(self.cautions), self.aim)
+
+    def outlook(self) -> str:
+        """Say what to expect at a new task with each of `OUTLOOK_ROWS`."""
+        by_ratio = self.aim.min_ratio is not None
+        name, measure = ("ratio", self.aim.impact_ratio) if by_ratio else ("gap", self.aim.gap)
+        lines = [
+            f"At a new task like the earlier ones, under {self.aim.criterion} and {self.aim.bound}:",
+            f" rows  likely {name:5}    90% interval  chance within bound  accuracy lost",
+        ]
+        for rows in OUTLOOK_ROWS:
+            rates, cost = self._with_more(rows)
+            likely, (low, high) = _limits(measure(rates), CONFIDENCE)
+            chance = self._chance_met(rates)
+            lines.append(f"{rows:5,}  {likely:12.3f}  {low:.3f} to {high:.3f}  {chance:19.2f}  {cost:13.3f}")
+        return "\n".join(lines)
+
+    def to_plain(self) -> dict[str, Any]:
+        """Give it in JSON's types."""
+        tensors = {"belief": self.belief._asdict(), "response": self.response._asdict()}
+        plain = {name: {key: part.tolist() for key, part in parts.items()} for name, parts in tensors.items()}
+        return vars(self) | plain | {"aim": asdict(self.aim), "worth": self.worth.tolist()}
+
+    @classmethod
+    def from_plain(cls, plain: dict[str, Any]) -> "Forecaster":
+        belief, response = (
+            {key: torch.tensor(part, dtype=torch.float64) for key, part in plain[name].items()}
+            for name in ("belief", "response")
+        )
+        parts = (
+            Aim(**plain["aim"]),
+            Belief(**belief),
+            Response(**response),
+            torch.tensor(plain["worth"], dtype=torch.float64),
+        )
+        return cls(*parts, plain["rows"], plain["cautions"], plain["learned"])

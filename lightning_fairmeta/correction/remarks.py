@@ -1,0 +1,63 @@
+"""What the user must be told about a correction: where it misses its aim, and where its forecast may mislead."""
+
+from collections.abc import Iterator, Mapping
+
+from torch import Tensor
+
+from lightning_fairmeta.correction.belief import standard_deviations
+from lightning_fairmeta.correction.decisions import Decisions
+from lightning_fairmeta.correction.forecast import Forecaster
+from lightning_fairmeta.functional.measures import is_nearly_constant
+
+EXCESS_WORTH_A_WARNING, _COST_WORTH_A_WARNING = 0.02, 0.1
+# Each of four checks has this chance of a false alarm, so about one ordinary task in a hundred gets one.
+_SURPRISING = 0.0025
+_ROWS_TO_SHOW_A_RATE = 100
+
+
+def about_fit(usual: Forecaster, selected: Tensor, labels: Tensor, group_aware: bool) -> Iterator[str]:
+    """Judge a correction on the tasks that it learned from, given their counts of (tasks, decision or class)."""
+    aim, (response, belief) = usual.aim, (usual.response, usual.belief)
+    rates = [counts[:, -1] / counts.sum(1) for counts in (selected, labels)]
+    if aim.capacity is None and is_nearly_constant(*rates):
+        yield (
+            f"The model is nearly constant: on its training tasks it selects {rates[0].mean():.1%} of the rows, of "
+            f"which {rates[1].mean():.1%} are positive. That makes every gap small without being fair. Where a label "
+            "is rare, give miss_cost='balanced' or a capacity. Otherwise improve the scores, or loosen the bound."
+        )
+    means = belief.rates(response.contrasts)
+    # Two standard errors of a difference between two groups.
+    doubt = float(2 * (2 * belief.doubt).sqrt().mul(standard_deviations(belief.levels)).max())
+    if aim.excess(means) - doubt > EXCESS_WORTH_A_WARNING:
+        yield (
+            f"On the tasks that it learned from, the mean gap is still at least {aim.gap(means) - doubt:.2f}, against "
+            f"{aim.bound}. {advice(group_aware)}"
+        )
+    if (cost := response.cost_at(response.multipliers)) > _COST_WORTH_A_WARNING:
+        other_way = ", or train with group_aware=True, since the features may say little of the group"
+        yield f"Closing the gap costs about {cost:.2f} in accuracy. Loosen {aim.bound}{other_way * (not group_aware)}."
+
+
+def advice(group_aware: bool) -> str:
+    """Say what to do about a gap that stays open."""
+    other_way = "" if group_aware else ", or train with group_aware=True"
+    return f"Give adapt more unlabelled rows{other_way}, and use evaluate before relying on a model."
+
+
+def about_task(chances: Mapping[str, float], task: Decisions, multipliers: Tensor, positive: Tensor) -> Iterator[str]:
+    """Give the cautions of a task's forecast.
+
+    Args:
+        chances: For each thing in which tasks differ, that a task like the earlier ones differs as much as this one.
+        positive: Each row's chance of the positive label.
+    """
+    if unlike := [name for name, chance in chances.items() if chance < _SURPRISING]:
+        yield (
+            f"This task is unlike the earlier ones in its {' and its '.join(unlike)}, so the forecast may be wrong. "
+            "Check that its columns mean what they did in training."
+        )
+    if len(positive) and (absent := int((task.totals.sum((0, 1)) == 0).sum())):
+        yield f"{absent} of the {task.num_groups} groups have no row here, so their rates are those of earlier tasks."
+    selected = (task.margins(multipliers[None]) > 0).double().mean()
+    if len(positive) >= _ROWS_TO_SHOW_A_RATE and is_nearly_constant(selected, positive.mean()):
+        yield f"The model is nearly constant, which makes any gap small: it selects {selected:.1%} of these rows."

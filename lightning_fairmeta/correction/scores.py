@@ -1,0 +1,64 @@
+"""The correction over a score that is already among the features."""
+
+import copy
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from lightning_fairmeta.correction.aim import Aim
+from lightning_fairmeta.correction.forecast import Forecaster
+from lightning_fairmeta.correction.prior import Correction, ScoredTask, correcting
+from lightning_fairmeta.correction.rule import FairRule
+from lightning_fairmeta.functional.episodes import Episodes, Rows, append_groups, count_constraints, join_rows, unpadded
+from lightning_fairmeta.functional.label_types import LabelType
+from lightning_fairmeta.functional.networks import build_mlp
+
+
+class CorrectedScores:
+    """Corrects rows whose last feature is a calibrated logit. The model of the group sees that feature too."""
+
+    def __init__(self, features: int, num_groups: int, label_type: LabelType, aim: Aim, group_aware: bool) -> None:
+        inputs = features + group_aware * count_constraints(num_groups)
+        with correcting():
+            self.correction = Correction(inputs, num_groups, label_type, aim, group_aware)
+        # In place of a network stands one layer that picks out the logit.
+        self._network = build_mlp(inputs, [], initialise=False).requires_grad_(False).double()
+        self._network.load_state_dict(
+            {"0.weight": (torch.arange(inputs) == features - 1)[None], "0.bias": torch.zeros(1)}
+        )
+
+    def _inputs(self, rows: Rows) -> Tensor:
+        aware, count = self.correction.rule.group_aware, self.correction.num_groups
+        return (append_groups(rows.features, rows.groups, count) if aware else rows.features).double()
+
+    def _scored(self, support: Rows, others: Rows) -> ScoredTask:
+        rows = join_rows([support, others])
+        logits = rows.features[:, -1].double()
+        return ScoredTask(self._inputs(rows), rows.targets, rows.groups.long(), logits, len(support.mask))
+
+    def fit(self, tasks: Sequence[Episodes], balanced_support: bool) -> list[str]:
+        """Learn from whole, unpadded tasks, and give what the user should be warned of."""
+        with correcting():
+            pairs = zip(tasks, self.correction.fit_groups(list(map(join_rows, tasks))), strict=True)
+            scored = [self._scored(*task)._replace(group_logits=logits) for task, logits in pairs]
+            return self.correction.fit(scored, balanced_support)
+
+    def without_bound(self) -> "CorrectedScores":
+        """Give a copy that decides at the same operating point, but accepts any gap."""
+        free = copy.deepcopy(self)
+        free.correction.gaps.aim = replace(self.correction.aim, max_gap=1.0, min_ratio=None)
+        return free
+
+    def rule_for(self, support: Rows, unlabelled: Rows) -> tuple[FairRule, Forecaster]:
+        """Give a task's whole classifier, from its unpadded rows."""
+        with correcting():
+            rule, forecaster = self.correction.rule_for(self._scored(support, unlabelled))
+            rule.network = self._network
+            return copy.deepcopy(rule), forecaster
+
+    def query_logits(self, batch: Episodes, unlabelled: Sequence[Rows]) -> Tensor:
+        """Adapt to each task, and give the logits of its query rows."""
+        tasks = zip(unpadded(batch.support), unlabelled, self._inputs(batch.query), strict=True)
+        return torch.stack([self.rule_for(support, others)[0](query) for support, others, query in tasks])

@@ -1,0 +1,84 @@
+"""By how much a task's logits differ from those of a model of all tasks."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from lightning_fairmeta.correction.variation import Spread
+
+_NEWTON_STEPS = 20
+
+
+class Counted(NamedTuple):
+    """A model's logits for some rows, (..., rows, categories), and how many of each category each row stands for."""
+
+    logits: Tensor
+    counts: Tensor
+
+    def measured(self) -> tuple[Tensor, Tensor]:
+        """Give each category's shift by one step of Newton's method, and how many rows that is worth."""
+        chances = self.logits.softmax(-1)
+        expected = self.counts.sum(-1, keepdim=True) * chances
+        totals, information = expected.sum(-2), (expected * (1 - chances)).sum(-2)
+        rows = (information / (1 - totals / totals.sum(-1, keepdim=True))).nan_to_num(posinf=0)
+        return ((self.counts.sum(-2) - totals) / rows).nan_to_num(posinf=0, neginf=0), rows
+
+
+class Shift(Spread):
+    """The spread of one kind of logits between tasks."""
+
+    def learn(self, tasks: Sequence[Counted]) -> None:
+        self.fit(*map(torch.stack, zip(*(task.measured() for task in tasks), strict=True)))
+
+    def at(self, task: Counted) -> Tensor:
+        """Give a task's most likely shift of each category's logit."""
+        variance, sizes = self.variance(*task.measured()), task.counts.sum(-1, keepdim=True)
+        shift = torch.zeros_like(task.counts.sum(-2))
+        for _ in range(_NEWTON_STEPS):
+            chances = (task.logits + shift.unsqueeze(-2)).softmax(-1)
+            expected = sizes * chances
+            curvature = (expected.sum(-2) + 1 / variance).diag_embed() - expected.mT @ chances
+            step = torch.linalg.solve(curvature, (task.counts - expected).sum(-2) - shift / variance)
+            # Far from the answer a whole step overshoots.
+            shift = shift + step / (size := step.abs().amax(-1, keepdim=True)).clamp(min=1)
+            if size.max() < 1e-3:
+                break
+        return shift
+
+    def chance_of(self, task: Counted) -> float:
+        return self.chance_of_more(*task.measured())
+
+
+class Shares(Shift):
+    """How a task's rows divide among some categories, where nothing but their counts is known.
+
+    Attributes:
+        usual: (..., categories), the shares at a task without rows.
+    """
+
+    usual: Tensor
+
+    def __init__(self, *shape: int) -> None:
+        super().__init__(*shape[:-1])
+        self.register_buffer("usual", torch.full(shape, 1 / shape[-1], dtype=torch.float64))
+
+    def counted(self, counts: Tensor) -> Counted:
+        return Counted(self.usual.log().unsqueeze(-2), counts.unsqueeze(-2))
+
+    def learn_counts(self, counts: Tensor) -> None:
+        """Learn from (tasks, ..., categories)."""
+        # Half a row for each category keeps every share above 0.
+        totals = counts.sum(0) + 0.5
+        self.usual = totals / totals.sum(-1, keepdim=True)
+        self.fit(*self.counted(counts).measured())
+
+    def given_counts(self, counts: Tensor) -> Tensor:
+        return (self.usual.log() + self.at(self.counted(counts))).softmax(-1)
+
+    def trust(self, counts: Tensor) -> float:
+        """Give how far a task's own share of one of two categories is believed, against the usual one."""
+        measured, rows = self.counted(counts).measured()
+        weight = float(self.variance(measured, rows) * rows[0])
+        return weight / (1 + weight)

@@ -1,0 +1,182 @@
+"""The correction over the scores of any model."""
+
+from dataclasses import asdict
+from os import PathLike
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightning_fairmeta.auditing.task_identity import SeenTasks
+from lightning_fairmeta.correction.aim import Aim, MissCost
+from lightning_fairmeta.correction.calibration import calibrate, check_score, ranking
+from lightning_fairmeta.correction.scores import CorrectedScores
+from lightning_fairmeta.deploy.adapting import Adapted, Learned
+from lightning_fairmeta.deploy.classifier import Architecture
+from lightning_fairmeta.deploy.files import write_model
+from lightning_fairmeta.deploy.model import AdaptedModel
+from lightning_fairmeta.deploy.rows import NewTask
+from lightning_fairmeta.errors import InputError, check_flags, warn
+from lightning_fairmeta.functional.episodes import Rows, unpadded_tasks
+from lightning_fairmeta.functional.label_types import Criterion
+from lightning_fairmeta.tables.dialect import Dialect
+from lightning_fairmeta.tables.reading import TableLike
+from lightning_fairmeta.tables.schema import Schema
+from lightning_fairmeta.tables.scores import ScoreColumn, read_scores
+from lightning_fairmeta.tables.values import find_columns
+
+if TYPE_CHECKING:
+    from lightning_fairmeta.data.module import EpisodicDataModule
+
+_SPLITS = ("train", "val")
+
+
+class TaskCorrection:
+    """Makes the decisions of a model that you already have fair at each new task. It needs no Trainer.
+
+    It calibrates your model's score to a logit, and decides:
+
+        logit > threshold + multipliers . (q(x) - the group's share)
+
+    where q(x) is the chance that the row is in a group, estimated from its features. Earlier tasks show which
+    multipliers close the gap, and how far tasks differ. A new task's rows then move them, as far as there are enough.
+
+    Args:
+        score_column: Holds numbers that rise with the chance of the positive label, such as probabilities, logits or
+            points. They must come from a model that did not train on these rows.
+        criterion: Which rates of positive decisions must agree between the groups.
+        max_gap: The largest difference between two groups' rates that is acceptable at a task.
+        group_aware: Use the protected column to predict, in place of the features. The gap then costs less accuracy,
+            where the law allows it.
+        min_ratio: Bound the impact ratio, such as by 0.8, in place of max_gap. For demographic parity only.
+        capacity: Select this share of each task's rows, such as 0.15.
+        miss_cost: The cost of a missed positive, in false alarms. With balanced, both labels weigh the same in all,
+            which suits a rare outcome.
+        adverse: The positive label is the bad outcome, so the impact ratio is of the other decision.
+
+    Examples:
+        >>> from lightning_fairmeta import EpisodicDataModule
+        >>> data = EpisodicDataModule("adult-occupation", test_tasks=["Sales"])
+        >>> fair = TaskCorrection("education_num", group_aware=True).fit(data, verbose=False)
+        >>> rows = data.rows_of("Sales")
+        >>> fair.adapt(rows[:20], unlabelled=rows[20:1000]).forecast().rows
+        1000
+    """
+
+    def __init__(
+        self,
+        score_column: str | int,
+        criterion: Criterion = "demographic_parity",
+        max_gap: float = 0.02,
+        group_aware: bool = False,
+        *,
+        min_ratio: float | None = None,
+        capacity: float | None = None,
+        miss_cost: MissCost = 1.0,
+        adverse: bool = False,
+    ) -> None:
+        if isinstance(score_column, bool) or not isinstance(score_column, str | int):
+            raise InputError(
+                f"score_column must be the name of a column, but is a {type(score_column).__name__}. "
+                "Add the scores to the table as a column."
+            )
+        check_flags(group_aware=group_aware)
+        self.score_column, self.group_aware = score_column, bool(group_aware)
+        self.aim = Aim.checked(criterion, max_gap, min_ratio, adverse, capacity, miss_cost)
+        self._fitted: tuple[Learned, CorrectedScores] | None = None
+
+    def __repr__(self) -> str:
+        return f"<TaskCorrection of {self.score_column!r}: {self.aim.criterion}, {self.aim.bound}>"
+
+    @property
+    def fitted(self) -> tuple[Learned, CorrectedScores]:
+        if self._fitted is None:
+            raise InputError("The correction has not been fitted. Call fit, or load a saved one.")
+        return self._fitted
+
+    @property
+    def multipliers(self) -> Tensor:
+        """Those of a task without rows, one for each constraint. Their sign says which group they hold back."""
+        return self.fitted[1].correction.rule.multipliers.float()
+
+    def _parts(self, schema: Schema, seen_tasks: SeenTasks) -> tuple[Learned, CorrectedScores]:
+        aim = self.aim
+        architecture = Architecture("TaskCorrection", [], self.group_aware, aim.criterion, True, aim.adverse)
+        assert schema.feature_shape is not None
+        scores = CorrectedScores(schema.feature_shape[0], schema.num_groups, schema.label_type, aim, self.group_aware)
+        return Learned(schema, architecture, seen_tasks, _SPLITS), scores
+
+    def _fit_schema(self, data: "EpisodicDataModule") -> Schema:
+        """Encode the features, unless the group is known, and after them the calibrated score."""
+        table, roles = data.task_table, data.task_table.roles
+        if table.dataset is not None:
+            raise InputError("TaskCorrection reads its score from a table's column, and a data set has none.")
+        (name,) = find_columns(table.frame, [self.score_column], "score_column=")
+        if name in (*roles.task, roles.target, *roles.sensitive):
+            raise InputError(f"score_column={name!r} is also the task, the label or the protected column.")
+        rows = data.task_set.rows_to_learn_from(_SPLITS)
+        scores, targets = read_scores(table.frame[name])[rows], table.targets[rows]
+        check_score(scores, targets, str(name))
+        score = ScoreColumn(str(name), "number", *map(np.ndarray.tolist, calibrate(scores, targets)))
+        kinds = {} if self.group_aware else {other: kind for other, kind in table.kinds.items() if other != name}
+        return table.fit_schema(rows, kinds, [score])
+
+    def fit(self, data: "EpisodicDataModule", *, verbose: bool = True) -> "TaskCorrection":
+        """Learn from the training and validation tasks, and return the correction itself.
+
+        Args:
+            data: A table with the column of scores.
+            verbose: Print what to expect at a new task.
+        """
+        if not hasattr(data, "task_table"):
+            raise InputError(f"fit takes an EpisodicDataModule, but got a {type(data).__name__}.")
+        data.prepare_data()
+        data.setup("predict")
+        learned, scores = self._parts(self._fit_schema(data), SeenTasks())
+        learned.seen_tasks.add_columns(data.task_table.task_columns_hash)
+        encoded, batches = data.encoded_by(learned.schema), []
+        for split in _SPLITS:
+            learned.seen_tasks.add(split, data.task_set.hashes(split))
+            batches += encoded.whole_tasks(split, self.aim.rows_of_a_task)
+        warn(*scores.fit(unpadded_tasks(batches), data.balance_classes))
+        self._fitted = learned, scores
+        if verbose:
+            print(scores.correction.forecaster().outlook())
+        return self
+
+    def adapt(
+        self, rows: TableLike | Rows | None = None, unlabelled: TableLike | Rows | None = None, **dialect: Any
+    ) -> AdaptedModel:
+        """Give a new task its own model. Threads may call it at once.
+
+        Args:
+            rows: The task's labelled rows, with their scores and groups: a DataFrame or a path.
+            unlabelled: More such rows, without labels. The task's gap is measured on them.
+            dialect: The options of `EpisodicDataModule` that settle an ambiguous file, such as ``decimal=","``.
+        """
+        learned, _ = self.fitted
+        return learned.adapt(NewTask.read(learned.schema, rows, unlabelled, Dialect(**dialect)), self._adapt_to)
+
+    def _adapt_to(self, task: NewTask) -> Adapted:
+        area, significant = ranking(task.labelled.features[:, -1].numpy(), task.labelled.targets.numpy())
+        if significant and area < 0.5:
+            warn(f"The score {self.score_column!r} looks reversed in the labelled rows (AUC {area:.2f}). Check both.")
+        rule, forecaster = self.fitted[1].rule_for(task.labelled.as_rows(), task.unlabelled.as_rows())
+        return rule.to(torch.float32), forecaster
+
+    def save(self, folder: str | PathLike[str]) -> None:
+        """Write the correction as JSON and safetensors, for `load`."""
+        learned, scores = self.fitted
+        settings = {"score_column": self.score_column, "group_aware": self.group_aware} | asdict(self.aim)
+        known = {"schema": learned.schema.to_plain(), "seen_tasks": learned.seen_tasks.to_plain()}
+        write_model(Path(folder), {"correction": settings} | known, scores.correction.state_dict())
+
+    @classmethod
+    def from_files(cls, description: dict[str, Any], tensors: dict[str, Tensor]) -> "TaskCorrection":
+        """Build what `save` wrote."""
+        fair = cls(**description["correction"])
+        fair._fitted = fair._parts(Schema.from_plain(description["schema"]), SeenTasks(description["seen_tasks"]))
+        fair._fitted[1].correction.load_state_dict(tensors)
+        return fair

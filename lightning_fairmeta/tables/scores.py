@@ -1,0 +1,48 @@
+"""A column that holds the scores of the user's own model."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+import pandas as pd
+
+from lightning_fairmeta.errors import InputError, counted, quoted
+from lightning_fairmeta.tables.kinds import Kind, as_numbers, typed
+
+_ROWS_TO_VARY = 20
+
+
+def read_scores(column: pd.Series) -> np.ndarray:
+    """Give scores as they stand. None may be missing, since no decision could follow from it."""
+    scores = as_numbers(
+        typed(column, "number", "A score must be a number. Mend those cells, or check decimal="), "number"
+    )
+    if (missing := np.isnan(scores)).any():
+        raise InputError(
+            f"The score {column.name!r} is missing in {counted(missing.sum(), 'row')}, at index "
+            f"{quoted(column.index[missing], 5)}. Score those rows, or leave them out."
+        )
+    return scores
+
+
+@dataclass(frozen=True)
+class ScoreColumn:
+    """Takes a score to its logit, in straight lines between ``scores`` and level beyond them."""
+
+    name: str
+    kind: Kind
+    scores: list[float]
+    logits: list[float]
+    width: ClassVar[int] = 1
+
+    def write(self, column: pd.Series, out: np.ndarray) -> str | None:
+        scores, low, high = read_scores(column), self.scores[0], self.scores[-1]
+        out[:, 0] = np.interp(scores, self.scores, self.logits)
+        if 2 * (outside := ((scores < low) | (scores > high)).sum()) > len(scores) or outside > 5 + len(scores) / 20:
+            return (
+                f"{self.name!r} lies outside its range in training, {low:.4g} to {high:.4g}, in "
+                f"{counted(outside, 'row')}; check that the same model scored them, on the same scale"
+            )
+        if len(scores) >= _ROWS_TO_VARY and scores.min() == scores.max():
+            return f"{self.name!r} is constant: the score is {scores[0]:g} in all {len(scores):,} rows"
+        return None
