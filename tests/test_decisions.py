@@ -1,4 +1,4 @@
-"""DecisionPDFM, and the solver under it."""
+"""DecisionPDFM. The parts of its correction are tested in `tests.correction`."""
 
 import copy
 import re
@@ -10,11 +10,8 @@ import pytest
 import torch
 from fairlearn import metrics as fairlearn
 from pytorch_lightning.callbacks import LambdaCallback, ModelCheckpoint
-from scipy.optimize import linprog
 
 from lightning_fairmeta import DecisionPDFM
-from lightning_fairmeta.correction.rule import thresholded
-from lightning_fairmeta.correction.solver import Gaps, solve_multipliers
 from tests.helpers import assert_same_state, datamodule, random_episodes, sites, trainer
 
 GAPS = {
@@ -22,28 +19,6 @@ GAPS = {
     "equal_opportunity": fairlearn.equal_opportunity_difference,
     "equalized_odds": fairlearn.equalized_odds_difference,
 }
-
-
-@pytest.mark.parametrize("limit", [0.0, 0.1, 0.9])
-@pytest.mark.parametrize("num_groups", [2, 4])
-def test_the_solver_finds_the_optimum_of_the_linear_program(num_groups, limit):
-    groups = torch.randint(num_groups, (3000,))
-    logits = (torch.randn(3000) + groups * 0.6 - 1).double()
-    weights = Gaps.of(groups, torch.full((3000,), torch.nan), num_groups, "demographic_parity").weights().double()
-    pressures, start = weights * 3000 / 4, torch.zeros(weights.shape[1], dtype=torch.float64)
-    multipliers = solve_multipliers(logits, pressures, weights, start + limit, start)
-    decisions, gains = (thresholded(logits, pressures, multipliers) > 0).double(), logits
-
-    best = linprog(-gains, torch.cat([weights.T, -weights.T]), [limit + 1e-5] * 2 * len(start), bounds=(0, 1))
-    assert (decisions @ weights).abs().max() <= limit + 0.004
-    assert (decisions @ gains).item() / 3000 == pytest.approx(-best.fun / 3000, abs=0.004)
-    assert limit < 0.9 or not multipliers.any()
-
-
-def test_a_row_counts_toward_each_labels_gap_by_its_chance_of_that_label():
-    gaps = Gaps.of(torch.tensor([1, 1, 0, 0]), torch.tensor([0.75, 0.25, 1.0, 0.5]), 2, "equalized_odds")
-    decisions = torch.tensor([1.0, 0.0, 0.0, 1.0])
-    assert (decisions @ gaps.weights()).tolist() == pytest.approx([0.25 / 1 - 0.5 / 0.5, 0.75 / 1 - 0.5 / 1.5])
 
 
 def fitted(table, steps=100, **options):

@@ -25,7 +25,9 @@ class Candidate:
 
     def build(self, weight: float | None, criterion: str) -> MetaLearner:
         tuned: dict[Any, Any] = {} if weight is None else {self.method.weight_argument: weight}
-        return self.method(**self.options, **tuned | ({"criterion": criterion} if self.takes_criterion else {}))
+        if self.takes_criterion:
+            tuned["criterion"] = criterion
+        return self.method(**self.options, **tuned)
 
 
 CANDIDATES = {name: Candidate(method) for name, method in METHODS.items()} | {

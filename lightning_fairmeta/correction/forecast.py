@@ -104,9 +104,10 @@ class Forecaster:
     def _chance_met(self, rates: Tensor) -> float:
         return float((self.aim.excess(rates) == 0).double().mean())
 
-    def _rows_for(self, chance: float) -> int | None:
-        """Find the rows that give a chance, to two digits."""
-        few, enough = 1, MOST_ROWS
+    def _rows_for(self, chance: float, now: float) -> int | None:
+        """Find the rows that raise the chance from ``now``, to two digits."""
+        # What the linear response promises without any new row, the real decisions did not deliver.
+        few, enough, chance = 1, MOST_ROWS, chance + max(self._chance_met(self._with_more(0)[0]) - now, 0)
         if self._chance_met(self._with_more(enough)[0]) < chance:
             return None
         while enough > 1.05 * few + 1:
@@ -117,12 +118,16 @@ class Forecaster:
     def _rates(self) -> Tensor:
         return self.belief.rates(self.response.contrasts + self.belief.errors(_FORECAST_DRAWS))
 
+    def draw_rates(self) -> Tensor:
+        """Draw the groups' true rates of positive decisions, as (draws, sets of labels, groups)."""
+        return self.belief.rates(self.response.contrasts + self.belief.errors(_FORECAST_DRAWS))
+
     def forecast(self, confidence: float) -> Forecast:
-        rates = self.belief.rates(self.response.contrasts + self.belief.errors(_FORECAST_DRAWS))
+        rates = self.draw_rates()
         gap, ratio = _limits(self.aim.gap(rates), confidence), (math.nan, (math.nan, math.nan))
         if self.aim.criterion == "demographic_parity":
             ratio = _limits(self.aim.impact_ratio(rates), confidence)
-        needed = 0 if (chance := self._chance_met(rates)) >= confidence else self._rows_for(confidence)
+        needed = 0 if (chance := self._chance_met(rates)) >= confidence else self._rows_for(confidence, chance)
         return Forecast(*gap, chance, needed, *ratio, confidence, self.rows, list(self.cautions), self.aim)
 
     def outlook(self) -> str:

@@ -37,6 +37,7 @@ class GapPrior(nn.Module):
         doubt: The variance of ``contrasts``.
         bias: The mean of true less stand-in contrasts.
         scatter: The variance of that difference at a new task.
+        largest: The size that no multiplier exceeds.
         levels: For each set of labels, the shares of its rows that get each decision.
     """
 
@@ -47,6 +48,7 @@ class GapPrior(nn.Module):
     doubt: Tensor
     bias: Tensor
     scatter: Tensor
+    largest: Tensor
 
     def __init__(self, aim: Aim, sets: int, groups: int, constraints: int) -> None:
         super().__init__()
@@ -55,11 +57,22 @@ class GapPrior(nn.Module):
         for name, shape in (shapes | {"slopes": (sets, groups, constraints)}).items():
             self.register_buffer(name, torch.zeros(shape))
         self.register_buffer("multipliers", torch.zeros(constraints))
+        self.register_buffer("largest", torch.zeros(constraints))
         self.register_buffer("curvature", torch.zeros(constraints, constraints))
 
     @property
     def response(self) -> Response:
         return Response(self.multipliers, self.contrasts, self.slopes, self.curvature)
+
+    def limit_multipliers(self, shares: Tensor, counted: Tensor) -> None:
+        """Set ``largest`` from the groups' shares of each set of labels, and those sets' shares of the rows.
+
+        Near the threshold a logit of z gains z / 2 in accuracy, and a pressure of p widens a gap by p over the
+        variance below. A larger multiplier would so pay more for the gap than it is worth, unless the group model
+        is wrong. It could then close the gap only by drowning the scores in that model's noise.
+        """
+        variances = (shares * (1 - shares) * counted[:, None])[:, -(len(self.largest) // len(shares)) :]
+        self.largest = 2 / (PRICE_OF_ACCURACY * variances.flatten())
 
     def without_rows(self, shares: Tensor) -> Solved:
         """Give the multipliers of a task about which nothing is known but its groups' ``shares``."""
@@ -83,8 +96,9 @@ class GapPrior(nn.Module):
             tasks: With stand-ins for all labels.
             labelled: The same rows with their true labels, where the criterion needs any.
         """
+        self.limit_multipliers(shares, tasks.counted.mean(0))
         learn_at = partial(self._learn_at, tasks, labelled, shares)
-        learn_at(solve(learn_at, torch.zeros_like(self.multipliers)))
+        learn_at(solve(learn_at, torch.zeros_like(self.multipliers), self.largest))
 
     def _learn_at(self, tasks: Decisions, labelled: Decisions | None, shares: Tensor, multipliers: Tensor) -> Problem:
         (rates,), (cost,) = tasks.outcomes(multipliers[None])
@@ -112,10 +126,10 @@ class GapPrior(nn.Module):
 
     def solve_for(self, task: Decisions, shares: Tensor, unlabelled: float) -> Solved:
         """Choose a task's multipliers. ``unlabelled`` is the share of its rows that have stand-ins for labels."""
-        if not len(task.logits):
+        if len(task.groups.unique()) < 2:
             return self.without_rows(shares)
         problem_at = partial(self._problem_at, task, shares, unlabelled)
-        problem = problem_at(solve(problem_at, self.multipliers))
+        problem = problem_at(solve(problem_at, self.multipliers, self.largest))
         return Solved(problem.response, problem.belief)
 
     def _problem_at(self, task: Decisions, shares: Tensor, unlabelled: float, multipliers: Tensor) -> Problem:

@@ -45,6 +45,11 @@ class ScoredTask(NamedTuple):
     labelled: int
     group_logits: Tensor | None = None
 
+    @property
+    def is_mixed(self) -> bool:
+        """Rows of one group may have been picked for it, and so say nothing of the task's mix."""
+        return len(self.groups.unique()) > 1
+
 
 class _Shifted(NamedTuple):
     """A task under its own shifts: its rule so far, and its rows' logits and chances of each group."""
@@ -56,7 +61,7 @@ class _Shifted(NamedTuple):
 
     def group_totals(self) -> Tensor:
         """Give the expected rows of (sets of labels, groups)."""
-        return self.rule.relevance(self.logits).T @ self.chances
+        return self.rule.relevance(self.logits).T @ self.chances * self.task.is_mixed
 
     def clues(self) -> Tensor:
         """Give what tells of a row's label: its logit, its group, and its chance of that."""
@@ -124,7 +129,7 @@ class Correction(nn.Module):
         if task.group_logits is None:
             chances = one_hot(task.groups, self.num_groups).double()
         else:
-            rule.groups.bias += (shift := self.group_shift.at(self._groups(task)))
+            rule.groups.bias += (shift := self.group_shift.at(self._groups(task)) * task.is_mixed)
             chances = (task.group_logits + shift).softmax(1)
         return _Shifted(task, rule, rule.uncorrected(task.features, task.network_logits), chances)
 

@@ -24,6 +24,7 @@ def convert(stored: Mapping[str, Tensor], correction: Correction) -> None:
         return torch.cat([total - columns, columns], dim=1) if groups == 2 else columns
 
     correction.mixes.usual = of_each_group(rule.shares, 1).clamp(min=1e-6).log().softmax(1)
+    gaps.limit_multipliers(correction.mixes.usual, rule.compared.mean(0))
     # Its spreads were those of one group's rate less the others'. Two groups each get half of that variance.
     spreads, halved = stored["spreads"].to(rule.shares).view_as(rule.shares), 0.5 if groups == 2 else 1
     gaps.spread.set_typical(2 * halved**0.5 * spreads.mean(1))

@@ -33,9 +33,17 @@ def about_fit(usual: Forecaster, selected: Tensor, labels: Tensor, group_aware: 
             f"On the tasks that it learned from, the mean gap is still at least {aim.gap(means) - doubt:.2f}, against "
             f"{aim.bound}. {advice(group_aware)}"
         )
-    if (cost := response.cost_at(response.multipliers)) > _COST_WORTH_A_WARNING:
+    yield from about_cost(usual, group_aware)
+
+
+def about_cost(forecaster: Forecaster, group_aware: bool) -> Iterator[str]:
+    """Say where the multipliers give up much accuracy."""
+    if (cost := forecaster.response.cost_at(forecaster.response.multipliers)) > _COST_WORTH_A_WARNING:
         other_way = ", or train with group_aware=True, since the features may say little of the group"
-        yield f"Closing the gap costs about {cost:.2f} in accuracy. Loosen {aim.bound}{other_way * (not group_aware)}."
+        yield (
+            f"Closing the gap costs about {cost:.2f} in accuracy. "
+            f"Loosen {forecaster.aim.bound}{other_way * (not group_aware)}."
+        )
 
 
 def advice(group_aware: bool) -> str:

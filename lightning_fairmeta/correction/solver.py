@@ -15,8 +15,8 @@ from lightning_fairmeta.correction.belief import Belief
 
 # Candidates close these shares of the contrasts. Those near 1 also close what the multipliers can hardly move.
 _CLOSED = torch.cat([torch.linspace(0.1, 0.9, 9), 1 - torch.logspace(-1.5, -3, 3)]).double()
-# Others go further than closing seems to need, since decisions on few or tied scores move in jumps.
-_BEYOND = torch.tensor([1.5, 3.0], dtype=torch.float64)
+# Others go these parts of the straight way to the last of those, since few or tied scores move gaps in jumps.
+_STRAIGHT = torch.tensor([0.2, 0.4, 0.6, 0.8, 1.5, 3.0], dtype=torch.float64)
 # How far the candidates reach from the best so far, in each round.
 _REACHES = (1.0, 1.0, 1.0, 0.3, 0.1)
 
@@ -69,14 +69,14 @@ class Problem:
     belief: Belief
 
 
-def solve(problem_at: Callable[[Tensor], Problem], start: Tensor) -> Tensor:
+def solve(problem_at: Callable[[Tensor], Problem], start: Tensor, largest: Tensor) -> Tensor:
     """Propose multipliers by the linear response, judge them by their real decisions, and go on from the best."""
     best, problem = start, None
     for reach in _REACHES:
         if problem is None or (reach == 1 and not problem.response.multipliers.equal(best)):
             problem = problem_at(best)
-        path = problem.response.path()
-        moves = torch.cat([path - best, _BEYOND[:, None] * (path[-1] - best)])
-        candidates = torch.cat([best[None], best + reach * moves])
+        path = problem.response.path().clamp(-largest, largest)
+        moves = torch.cat([path - best, _STRAIGHT[:, None] * (path[-1] - best)])
+        candidates = torch.cat([best[None], (best + reach * moves).clamp(-largest, largest)])
         best = candidates[problem.loss(candidates).argmin()]
     return best

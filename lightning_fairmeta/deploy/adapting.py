@@ -11,7 +11,7 @@ from lightning_fairmeta.auditing.intervals import gap_interval, ratio_interval
 from lightning_fairmeta.auditing.task_identity import SeenTasks, tasks_in
 from lightning_fairmeta.correction.aim import Aim
 from lightning_fairmeta.correction.forecast import Forecaster
-from lightning_fairmeta.correction.remarks import EXCESS_WORTH_A_WARNING, advice
+from lightning_fairmeta.correction.remarks import EXCESS_WORTH_A_WARNING, about_cost, advice
 from lightning_fairmeta.deploy.classifier import Architecture, Classifier
 from lightning_fairmeta.deploy.model import AdaptedModel
 from lightning_fairmeta.deploy.rows import NewTask
@@ -50,7 +50,9 @@ class Learned:
             raise DivergedError("Adapting gave weights that are not finite. Look for extreme values in the rows.")
         classifier = Classifier(network.cpu().eval(), self.architecture, self.schema)
         if forecaster:
-            warn(*_missed_aims(classifier, task, forecaster.aim))
+            warn(
+                *_missed_aims(classifier, task, forecaster.aim), *about_cost(forecaster, self.architecture.group_aware)
+            )
         return AdaptedModel(classifier, used_rows, self.seen_tasks.adapted_to(named, self.splits), forecaster)
 
 

@@ -59,7 +59,7 @@ class TaskCorrection:
     Examples:
         >>> from lightning_fairmeta import EpisodicDataModule
         >>> data = EpisodicDataModule("adult-occupation", test_tasks=["Sales"])
-        >>> fair = TaskCorrection("education_num", group_aware=True).fit(data, verbose=False)
+        >>> fair = TaskCorrection("education-num", group_aware=True).fit(data, verbose=False)
         >>> rows = data.rows_of("Sales")
         >>> fair.adapt(rows[:20], unlabelled=rows[20:1000]).forecast().rows
         1000

@@ -1,0 +1,202 @@
+"""The runs behind `benchmarks.decisions`: one method on one fold, kept as a file of each task's figures."""
+
+import logging
+import os
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache, lru_cache, partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from scipy.special import expit
+from torch import Tensor
+
+from lightning_fairmeta import DecisionPDFM, EpisodicDataModule
+from lightning_fairmeta.atomic import atomic_write
+from lightning_fairmeta.comparison import protocol
+from lightning_fairmeta.comparison.candidates import RIVALS
+from lightning_fairmeta.comparison.rivals import Scorer, on_query
+from lightning_fairmeta.comparison.tree_rivals import CorrectedTrees, CrossFitted
+from lightning_fairmeta.correction.aim import Aim
+from lightning_fairmeta.correction.forecast import CONFIDENCE, Forecaster
+from lightning_fairmeta.correction.groups import fit_group_model
+from lightning_fairmeta.functional.episodes import Episodes, Rows, join_rows, map_rows, unpadded
+from lightning_fairmeta.functional.label_types import BINARY
+
+FOLDS, STEPS = 3, 1000
+OURS = ("DecisionPDFM", "trees_corrected")
+FILES = {
+    "acs-income": ("acs-income", "group"),
+    "acs-income-race": ("acs-income", "race"),
+    "nypd-stops-race": ("nypd-stops", "group"),
+    "nypd-stops-sex": ("nypd-stops", "sex"),
+    "stroke-hospitals": ("stroke-hospitals", "group"),
+    "gusto": ("gusto", "group"),
+}
+"""The file and the protected column of each table that is not built in."""
+AIMS: dict[str, dict[str, Any]] = {
+    "parity": {},
+    "free": {"max_gap": 1.0},
+    "opportunity": {"criterion": "equal_opportunity"},
+    "odds": {"criterion": "equalized_odds"},
+    "capacity": {"capacity": 0.15, "min_ratio": 0.8},
+    "capacity-free": {"capacity": 0.15, "max_gap": 1.0},
+    "balanced": {"miss_cost": "balanced"},
+    "balanced-free": {"miss_cost": "balanced", "max_gap": 1.0},
+}
+UNLABELLED = {"0": 0, "200": 200, "all": None}
+"""The numbers of unlabelled rows at which forecasts are checked."""
+Adapt = Callable[[Rows, Rows], tuple[Callable[[Rows], Tensor], Forecaster]]
+
+
+@dataclass(frozen=True, order=True)
+class Run:
+    table: str
+    seed: int
+    fold: int
+    method: str
+    aim: str = "parity"
+
+    def path(self, keep: Path) -> Path:
+        return keep / f"{self.table}-{self.method}-{self.aim}-{self.seed}-{self.fold}.csv"
+
+
+@cache
+def _table(name: str) -> EpisodicDataModule:
+    if name not in FILES:
+        return EpisodicDataModule(name)
+    file, sensitive = FILES[name]
+    path = Path(os.environ["FAIRMETA_DATA"]) / "tables" / f"{file}.csv.xz"
+    return EpisodicDataModule(path, "task", "label", sensitive=sensitive)
+
+
+@lru_cache(maxsize=1)
+def _fold(table: str, seed: int, fold: int) -> EpisodicDataModule:
+    return list(protocol.folds(_table(table), FOLDS, seed))[fold]
+
+
+@lru_cache(maxsize=2)
+def _trees(data: EpisodicDataModule, needs_labels: bool) -> CrossFitted:
+    return CrossFitted(data, Aim("equal_opportunity") if needs_labels else Aim())
+
+
+def oxonfair(data: EpisodicDataModule) -> Scorer:
+    """OxonFair on the pooled tasks, over the same trees and the same kind of group model as `TaskCorrection`."""
+    from oxonfair import DataDict, FairPredictor, group_metrics
+
+    fitted = _trees(data, False)
+    group_model, group_logits = fit_group_model(list(map(join_rows, fitted.tasks)), data.num_groups)
+
+    def chances(logits: np.ndarray, of_groups: Tensor) -> np.ndarray:
+        return np.c_[expit(-logits), expit(logits), of_groups.softmax(1)]
+
+    rows = chances(fitted.logits, torch.cat(group_logits))
+    tuning = DataDict(fitted.rows.targets.long().numpy(), rows, fitted.rows.groups.numpy())
+    # Its documentation recommends the hybrid search where groups are inferred. The bound is fairlearn's.
+    model = FairPredictor(lambda x: x[:, :2].copy(), tuning, inferred_groups=lambda x: x[:, 2:], use_fast="hybrid")
+    model.fit(group_metrics.accuracy, group_metrics.demographic_parity, 0.01)
+
+    def decide(features: np.ndarray) -> np.ndarray:
+        rows = chances(fitted.trees.logits(features), group_model.logits(torch.from_numpy(features)))
+        return 2.0 * np.asarray(model.predict(rows)) - 1
+
+    return on_query(decide)
+
+
+def coin(data: EpisodicDataModule) -> Scorer:
+    """Selects rows at random, at the pooled rate of positives. Any gap that it shows is the error of the measure."""
+    generator, rate = np.random.default_rng(data.seed), data.task_table.targets.mean()
+    return on_query(lambda features: rate - generator.random(len(features)))
+
+
+def _decision_pdfm(data: EpisodicDataModule, options: dict[str, Any]) -> Adapt:
+    torch.manual_seed(data.seed)
+    protocol.fit(model := DecisionPDFM(**options), data, STEPS)
+
+    def adapt(support: Rows, unlabelled: Rows) -> Any:
+        site = model.adapt(support, unlabelled)
+        return lambda query: torch.tensor(site.predict_proba(query).to_numpy()).logit(1e-12), site.forecaster
+
+    return adapt
+
+
+def _trees_corrected(data: EpisodicDataModule, options: dict[str, Any]) -> Adapt:
+    aim = Aim(**options)
+    rival = CorrectedTrees(data, _trees(data, aim.needs_labels), aim)
+
+    def adapt(support: Rows, unlabelled: Rows) -> Any:
+        rule, forecaster = rival.scores.rule_for(rival.with_score(support), rival.with_score(unlabelled))
+        return lambda query: rule(rival.with_score(query).features), forecaster
+
+    return adapt
+
+
+def _covers(forecaster: Forecaster, counts: Tensor) -> float:
+    """Say whether the measured gap is in the forecast's interval, once that allows for the scored rows' noise."""
+    decided = torch.stack([counts[:, labels].sum(1) for labels in BINARY.compared_classes[forecaster.aim.criterion]])
+    sizes, rates = decided.sum(-1).double(), forecaster.draw_rates().clamp(0, 1)
+    if sizes.min() < 5:
+        return np.nan
+    drawn = forecaster.aim.gap(torch.binomial(sizes.expand_as(rates), rates) / sizes)
+    measured = forecaster.aim.gap(decided[..., 1] / sizes)
+    # Ties are broken at random, or few rows would make any interval cover too often.
+    rank = (drawn < measured).double().mean() + torch.rand(()) * (drawn == measured).double().mean()
+    return float(abs(rank - 0.5) <= CONFIDENCE / 2)
+
+
+def _ours(run: Run, data: EpisodicDataModule) -> tuple[list[Tensor], pd.DataFrame]:
+    """Give the logits of each batch of test tasks, and each task's coverage and impact ratio."""
+    adapt = (_decision_pdfm if run.method == "DecisionPDFM" else _trees_corrected)(data, AIMS[run.aim])
+    torch.manual_seed(run.seed)
+    loader, batches, records = data.encoded_by(data.task_set.schema).test_dataloader(), [], []
+    for number, batch in enumerate(loader):
+        batches.append(padded := torch.zeros(batch.query.mask.shape, dtype=torch.float64))
+        draws = zip(loader.batches[number], *map(unpadded, batch), loader.unlabelled(number), padded, strict=True)
+        for draw, support, query, unlabelled, logits in draws:
+            record = {"task": loader.table.task_names[draw.task]}
+            for name, rows in UNLABELLED.items() if run.aim == "parity" else [("all", None)]:
+                predict, forecaster = adapt(support, map_rows(unlabelled, partial(_first, rows)))
+                logits[: len(query.mask)] = own = predict(query)
+                counts = BINARY.count_cells(own > 0, *query[1:], data.num_groups)
+                record[f"covered_{name}"] = _covers(forecaster, counts)
+            rates = counts.sum(1)[:, 1] / counts.sum((1, 2))
+            off = abs(float((own > 0).double().mean()) - (forecaster.aim.capacity or np.nan))
+            records.append(record | {"impact_ratio": float(rates.min() / rates.max()), "off_capacity": off})
+    return batches, pd.DataFrame(records).groupby("task").mean()
+
+
+def _first(count: int | None, part: Tensor) -> Tensor:
+    return part[:count]
+
+
+def _replay(batches: list[Tensor]) -> Scorer:
+    remaining = iter(batches)
+
+    def scorer(batch: Episodes, unlabelled: Sequence[Rows]) -> Tensor:
+        return next(remaining)
+
+    return scorer
+
+
+def execute(runs: Sequence[Run], keep: Path) -> None:
+    """Do some runs of one fold, which share its trees."""
+    warnings.simplefilter("ignore")
+    logging.disable(logging.INFO)
+    for run in runs:
+        data, more = _fold(run.table, run.seed, run.fold), pd.DataFrame()
+        if run.method in OURS:
+            batches, more = _ours(run, data)
+        else:
+            own = {"OxonFair": oxonfair, "coin": coin}
+            scorer = own[run.method](data) if run.method in own else RIVALS[run.method](data, "demographic_parity")
+            batches = [scorer(batch, []) for batch in data.test_dataloader()]
+        figures = protocol.score_rival(_replay(batches), data).join(more)
+        if run.method == "coin" or run.aim in ("free", "opportunity", "odds"):
+            for criterion in ("equal_opportunity", "equalized_odds"):
+                figures[f"squared_{criterion}"] = protocol.score_rival(_replay(batches), data, criterion)["squared_gap"]
+        with atomic_write(run.path(keep)) as file:
+            figures.rename_axis("task").to_csv(file)
