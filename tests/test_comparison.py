@@ -4,17 +4,22 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+from scipy.special import expit
 from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import log_loss
 
-from lightning_fairmeta import compare
+from lightning_fairmeta import TaskCorrection, compare
 from lightning_fairmeta.cli import main
 from lightning_fairmeta.comparison import protocol, runner
 from lightning_fairmeta.comparison.results import estimate
+from lightning_fairmeta.comparison.tree_rivals import CorrectedTrees, CrossFitted
+from lightning_fairmeta.correction.aim import Aim
 from tests.helpers import datamodule, sites
 
 HOSTILE = ["<script>alert(1)</script>", "=1+1", "$x^$", "東京"]
 TABLE = sites((100,) * 4 + (10,)).replace({"site": dict(zip(sites().site.unique(), HOSTILE, strict=False))})
 RIVALS = ["constant", "pooled_logistic", "pooled_fairlearn", "site_fairlearn"]
+RIVALS += ["pooled_trees", "trees_fairlearn", "trees_corrected"]
 QUICK = {"folds": 2, "steps": 30, "workers": 1}
 
 
@@ -37,7 +42,7 @@ def test_folds_test_every_task_that_can_show_a_gap_once():
 def test_the_results_have_a_row_for_each_method_and_shots(compared):
     results, folder = compared
     assert results["method"].unique().tolist() == ["DecisionPDFM", "FairMAML", "PDFM+FairBatch", *RIVALS]
-    assert (len(results), set(results["tasks"]), set(results["failed"])) == (14, {4}, {0})
+    assert (len(results), set(results["tasks"]), set(results["failed"])) == (20, {4}, {0})
     assert (results["accuracy_low"] <= results["accuracy"]).all()
     assert results.query("method == 'FairMAML'")["weights"].nunique() == 1, "chosen once, and used at both sizes"
     assert results.query("method == 'constant'")[["constant", "disc"]].to_numpy().tolist() == [[1, 0]] * 2
@@ -56,6 +61,44 @@ def test_the_pooled_rival_is_scikit_learns_on_the_scored_rows(compared):
             accuracies.append(model.score(features[draw.scored], y[draw.scored]))
     row = compared[0].query("method == 'pooled_logistic' and shots == 5")
     assert row["accuracy"].item() == pytest.approx(np.mean(accuracies))
+
+
+def test_a_rival_that_needs_the_group_is_marked_and_does_not_compete(compared):
+    results, folder = compared
+    assert set(results["method"][results["needs_group"]]) == {"trees_fairlearn"}
+    assert (folder / "report.html").read_text(encoding="utf-8").count("trees_fairlearn<small>needs the group") == 2
+    choice, _, rest = results.attrs["finding"].partition("trees_fairlearn, which needs each row's group")
+    assert "trees_fairlearn" not in choice and rest
+
+
+def test_the_corrected_trees_are_task_correction_over_their_scores():
+    table = sites((300,) * 8)
+    fold = datamodule(table, draws=1, unlabelled=0.5)
+    fitted, features = CrossFitted(fold, Aim()), fold.task_set.schema.encoder.transform(table)
+    held_out = dict(zip(fitted.rows.features[:, 0].tolist(), fitted.logits, strict=True))
+    scores = map(held_out.get, features[:, 0].tolist(), fitted.trees.logits(features))
+    table = table.assign(risk=list(scores))
+    fair = TaskCorrection("risk").fit(datamodule(table))
+    loader = fold.test_dataloader()
+    logits = CorrectedTrees(fold, fitted, Aim())(next(iter(loader)), loader.unlabelled(0))
+    for draw, own in zip(loader.batches[0], logits, strict=True):
+        site = fair.adapt(table.iloc[draw.support], table.iloc[draw.unlabelled])
+        assert ((site.predict(table.iloc[draw.scored]) == "yes") == (own > 0).numpy()).mean() > 0.97
+    assert log_loss(fitted.rows.targets, expit(fitted.logits)) > 1.2 * log_loss(
+        fitted.rows.targets, expit(fitted.trees.of_rows(fitted.rows))
+    )
+
+
+def test_a_criterion_is_what_the_fair_methods_close_and_all_are_judged_by():
+    table, options = sites((1500,) * 5), QUICK | {"folds_run": 1, "out": "out"}
+    parity = compare(data(table), [], **options).set_index("method")
+    results = compare(data(table), "DecisionPDFM", criterion="equal_opportunity", **options).set_index("method")
+    assert set(results["criterion"]) == {"equal_opportunity"} and "of equal opportunity" in results.attrs["finding"]
+    measured = pd.read_csv("out/tasks.csv").groupby("method")["opportunity_gap"].mean()
+    assert results["true_gap"]["pooled_trees"] == pytest.approx(measured["pooled_trees"], abs=0.015)
+    assert parity["true_gap"]["pooled_trees"] > results["true_gap"]["pooled_trees"] + 0.1
+    for method in ("pooled_fairlearn", "trees_fairlearn", "trees_corrected", "DecisionPDFM"):
+        assert measured[method] < measured["pooled_trees"] / 2 and results["disc"][method] > 0.1
 
 
 def test_the_report_needs_no_other_file_and_names_stay_text(compared):
@@ -78,19 +121,19 @@ def test_the_report_needs_no_other_file_and_names_stay_text(compared):
 def test_an_interrupted_comparison_goes_on_from_its_finished_runs(monkeypatch):
     expected, execute, started = compare(data(), "MaskedMAML", **QUICK), runner.execute, []
 
-    def interrupted_at_the_fourth(run, *arguments):
+    def interrupted_at_the_fourth(run, *arguments, **options):
         started.append(run)
         if len(started) == 4:
             raise KeyboardInterrupt
-        return execute(run, *arguments)
+        return execute(run, *arguments, **options)
 
     monkeypatch.setattr(runner, "execute", interrupted_at_the_fourth)
     with pytest.raises(KeyboardInterrupt):
         compare(data(), "MaskedMAML", out="out", **QUICK)
     pd.testing.assert_frame_equal(compare(data(), "MaskedMAML", out="out", **QUICK), expected)
-    assert len(started) == 10 + 1
+    assert len(started) == 16 + 1
     compare(data(TABLE.assign(skill=-TABLE.skill)), [], out="out", **QUICK)
-    assert len(started) == 11 + 8, "another table reuses nothing"
+    assert len(started) == 17 + 14, "another table reuses nothing"
 
 
 def test_a_failed_run_is_reported_and_ends_no_other():
@@ -131,6 +174,7 @@ def test_intervals_resample_tasks_so_that_more_seeds_do_not_narrow_them():
     [
         (TABLE, {"methods": "PDFN"}, "no method 'PDFN'"),
         (TABLE, {"folds": 9}, "Only 4 tasks have 30 rows"),
+        (TABLE, {"criterion": "parity"}, "criterion='parity' is not known"),
         (TABLE, {"shots": [0]}, "shots must be"),
     ],
 )

@@ -186,9 +186,11 @@ def figure_in(caught, before):
 
 
 def test_fit_says_when_the_mean_gap_of_its_tasks_stays_open():
-    table = tilted(sites((60,) * 60), np.linspace(0, 2, 60)).drop(columns="proxy")
+    # Only a linear model of the group is fitted among so many groups, and it cannot see this proxy.
+    table = sites((1100,) * 8, groups="abcdefghijk")
+    table = table.assign(proxy=(table.proxy + 2) * np.where(table.index % 2, 1, -1))
     with pytest.warns(UserWarning, match="mean gap is still") as caught:
-        model = fitted(table, group_aware=True)
+        model = fitted(table)
     assert 0.04 < figure_in(caught, "at least") < gap_of(model.adapt(table[:0]), table)
 
 

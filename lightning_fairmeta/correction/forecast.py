@@ -12,9 +12,8 @@ from lightning_fairmeta.correction.belief import DRAWS, Belief
 from lightning_fairmeta.correction.solver import Response
 
 CONFIDENCE, OUTLOOK_ROWS = 0.9, (20, 200, 2000)
-MOST_ROWS = 1_000_000
-"""No search for the rows that are needed goes further."""
-_FORECAST_DRAWS, _FUTURES = 4096, 64
+_ROWS_TO_TRY = [4**power for power in range(2, 11)]
+_FORECAST_DRAWS, _FUTURES, _DRAWS_TO_CHOOSE = 4096, 64, 64
 _CLOSED = torch.linspace(0.03, 0.999, 33, dtype=torch.float64)
 ASSUMPTION = "This assumes a task like the earlier ones. Only evaluate, on held-out rows, can confirm it."
 
@@ -77,6 +76,7 @@ class Forecaster:
 
     Attributes:
         worth: (sets, groups), how much one more unlabelled row adds to the belief's ``rows``.
+        extra_cost: By how much more accuracy the earlier tasks' labels showed to be lost than their scores implied.
         learned: False for a converted checkpoint, whose belief is too rough for a forecast.
     """
 
@@ -86,37 +86,49 @@ class Forecaster:
     worth: Tensor
     rows: int
     cautions: list[str]
+    extra_cost: float
     learned: bool
+
+    @property
+    def cost(self) -> float:
+        """The accuracy that the multipliers are expected to lose."""
+        return float(self.response.cost_at(self.response.multipliers)) + self.extra_cost
 
     def _with_more(self, rows: int) -> tuple[Tensor, float]:
         """Draw the true rates after adapting on more unlabelled rows, and give the mean cost in accuracy."""
         belief, response, errors = self.belief, self.response, self.belief.errors(DRAWS, rows * self.worth)
         revealed = belief.errors(_FUTURES) - belief.errors(_FUTURES, rows * self.worth)
-        rates, costs = [], []
-        for shift, candidates in zip(revealed, response.path(revealed, _CLOSED), strict=True):
-            outcomes = belief.rates((response.contrasts_at(candidates) + shift)[:, None] + errors)
-            cost = response.cost_at(candidates)
-            best = (self.aim.excess(outcomes).mean(1) + PRICE_OF_ACCURACY * cost).argmin()
-            rates.append(outcomes[best])
-            costs.append(cost[best])
-        return torch.cat(rates), float(torch.stack(costs).mean())
+        candidates = response.path(revealed, _CLOSED)
+        expected, costs = (
+            belief.rates(response.contrasts_at(candidates) + revealed[:, None]),
+            response.cost_at(candidates),
+        )
+        errors = belief.rates(errors) - belief.levels[:, None]
+        # One draw at a time keeps this small among many groups.
+        excess = sum(self.aim.excess(expected + error) for error in errors[:_DRAWS_TO_CHOOSE]) / _DRAWS_TO_CHOOSE
+        best = torch.arange(_FUTURES), (excess + PRICE_OF_ACCURACY * costs).argmin(1)
+        return (expected[best][:, None] + errors).flatten(0, 1), float(costs[best].mean()) + self.extra_cost
 
     def _chance_met(self, rates: Tensor) -> float:
         return float((self.aim.excess(rates) == 0).double().mean())
 
     def _rows_for(self, chance: float, now: float) -> int | None:
         """Find the rows that raise the chance from ``now``, to two digits."""
-        # What the linear response promises without any new row, the real decisions did not deliver.
-        few, enough, chance = 1, MOST_ROWS, chance + max(self._chance_met(self._with_more(0)[0]) - now, 0)
-        if self._chance_met(self._with_more(enough)[0]) < chance:
-            return None
-        while enough > 1.05 * few + 1:
-            middle = math.ceil(math.sqrt(few * enough))
-            few, enough = (few, middle) if self._chance_met(self._with_more(middle)[0]) >= chance else (middle, enough)
-        return enough + -enough % 10 ** max(len(str(enough)) - 2, 0)
+        # Where the linear response promises more without a new row than the real decisions deliver, it is discounted.
+        discount = min((1 - self._chance_met(self._with_more(0)[0])) / (1 - now), 1)
 
-    def _rates(self) -> Tensor:
-        return self.belief.rates(self.response.contrasts + self.belief.errors(_FORECAST_DRAWS))
+        def suffice(rows: int) -> bool:
+            return 1 - self._chance_met(self._with_more(rows)[0]) < (1 - chance) * discount
+
+        # With many rows the spare certainty is spent on accuracy, so the chance need not rise for ever.
+        enough = next(filter(suffice, _ROWS_TO_TRY), None)
+        if enough is None:
+            return None
+        few = enough // 4
+        while enough > 1.05 * few + 1:
+            middle = (few + enough) // 2
+            few, enough = (few, middle) if suffice(middle) else (middle, enough)
+        return enough + -enough % 10 ** max(len(str(enough)) - 2, 0)
 
     def draw_rates(self) -> Tensor:
         """Draw the groups' true rates of positive decisions, as (draws, sets of labels, groups)."""
@@ -163,4 +175,4 @@ class Forecaster:
             Response(**response),
             torch.tensor(plain["worth"], dtype=torch.float64),
         )
-        return cls(*parts, plain["rows"], plain["cautions"], plain["learned"])
+        return cls(*parts, *(plain[name] for name in ("rows", "cautions", "extra_cost", "learned")))

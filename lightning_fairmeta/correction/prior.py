@@ -1,7 +1,7 @@
 """What the correction learns about tasks in general, and how that becomes one task's rule."""
 
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import NamedTuple
@@ -14,7 +14,7 @@ from lightning_fairmeta.correction import remarks
 from lightning_fairmeta.correction.aim import Aim
 from lightning_fairmeta.correction.decisions import Decisions
 from lightning_fairmeta.correction.forecast import Forecaster
-from lightning_fairmeta.correction.gaps import GapPrior
+from lightning_fairmeta.correction.gaps import GapPrior, Solved
 from lightning_fairmeta.correction.groups import fit_group_model
 from lightning_fairmeta.correction.logistic import fit_logistic, linear_logits
 from lightning_fairmeta.correction.rule import FairRule
@@ -86,6 +86,7 @@ class Correction(nn.Module):
         worth: How many rows of each set of labels an unlabelled row is worth.
         unexplained: The share of the variance of a row's group that its features leave.
         label_model: The weights, for `_Shifted.clues`, of the chances that stand in for a missing label.
+        extra_cost: See `Forecaster`.
         learned: False for a converted checkpoint, which lacks what a forecast needs.
     """
 
@@ -93,6 +94,7 @@ class Correction(nn.Module):
     worth: Tensor
     unexplained: Tensor
     label_model: Tensor
+    extra_cost: Tensor
     learned: Tensor
 
     def __init__(self, inputs: int, num_groups: int, label_type: LabelType, aim: Aim, group_aware: bool) -> None:
@@ -107,6 +109,7 @@ class Correction(nn.Module):
         self.register_buffer("worth", torch.zeros(sets))
         self.register_buffer("unexplained", torch.zeros(()))
         self.register_buffer("label_model", torch.zeros(label_type.num_classes, 2 * self.rule.columns + 2))
+        self.register_buffer("extra_cost", torch.zeros(()))
         self.register_buffer("learned", torch.tensor(False))
         self.double()
 
@@ -148,7 +151,7 @@ class Correction(nn.Module):
         decisions = Decisions(
             logits=logits,
             pressures=rule.pressures(logits, chances) * units,
-            gains=self.label_type.gains(logits, self.costs),
+            gains=self.label_type.gains(self.label_type.chances(logits), self.costs),
             counted=torch.where(classes.isnan(), stand_ins, classes) @ rule.compared,
             groups=task.groups,
             num_groups=self.num_groups,
@@ -197,8 +200,10 @@ class Correction(nn.Module):
             self.label_model = fit_logistic(clues, classes.argmax(1), self.label_type.num_classes)
         each = [self._decisions(task, task.task.targets * torch.nan)[0] for task in shifted]
         pool = Decisions.joined(each)
-        labelled = replace(pool, counted=classes @ self.rule.compared) if self.aim.needs_labels else None
-        self.gaps.fit(pool, labelled, self.mixes.usual)
+        labelled = replace(pool, counted=classes @ self.rule.compared, gains=self.label_type.gains(classes, self.costs))
+        self.gaps.fit(pool, labelled if self.aim.needs_labels else None, self.mixes.usual)
+        (measured,), (implied,) = (rows.outcomes(self.gaps.multipliers[None])[1] for rows in (labelled, pool))
+        self.extra_cost = measured - implied
         self.worth, self.learned = pool.rows.sum((0, 2)) / len(classes), torch.tensor(True)
         self.rule.multipliers = self.gaps.multipliers.clone()
         self.rule.threshold = replace(pool, sizes=[len(classes)]).thresholds(self.rule.multipliers[None])[0, 0]
@@ -216,10 +221,11 @@ class Correction(nn.Module):
 
     # A new task
 
-    def forecaster(self) -> Forecaster:
-        """Give that of a task without rows."""
-        response, belief = self.gaps.without_rows(self.mixes.usual)
-        return Forecaster(self.aim, belief, response, self.worth[:, None] * belief.shares, 0, [], bool(self.learned))
+    def forecaster(self, solved: Solved | None = None, rows: int = 0, cautions: Iterable[str] = ()) -> Forecaster:
+        """Give that of a task, by default of one without rows."""
+        response, belief = solved or self.gaps.without_rows(self.mixes.usual)
+        worth, extra_cost = self.worth[:, None] * belief.shares, float(self.extra_cost)
+        return Forecaster(self.aim, belief, response, worth, rows, list(cautions), extra_cost, bool(self.learned))
 
     def rule_for(self, task: ScoredTask) -> tuple[FairRule, Forecaster]:
         """Give a task's rule, without its network, and what is known about that rule's gap."""
@@ -230,7 +236,7 @@ class Correction(nn.Module):
         selected = self._selected(decisions)
         decisions = replace(decisions, trust=self.selection.trust(selected))
         unlabelled = 1 - task.labelled / max(len(task.groups), 1)
-        response, belief = self.gaps.solve_for(decisions, shares, unlabelled)
+        response, belief = solved = self.gaps.solve_for(decisions, shares, unlabelled)
         shifted.rule.multipliers = response.multipliers * units
         shifted.rule.threshold = decisions.thresholds(response.multipliers[None])[0, 0]
 
@@ -241,7 +247,5 @@ class Correction(nn.Module):
             "gap": self.gaps.spread.chance_of_more(belief.measured, belief.rows),
         }
         positive = self.label_type.chances(shifted.logits)[:, -1]
-        cautions = list(remarks.about_task(chances, decisions, response.multipliers, positive))
-        worth = self.worth[:, None] * shares
-        forecaster = Forecaster(self.aim, belief, response, worth, len(task.groups), cautions, bool(self.learned))
-        return shifted.rule, forecaster
+        cautions = remarks.about_task(chances, decisions, response.multipliers, positive)
+        return shifted.rule, self.forecaster(solved, len(task.groups), cautions)

@@ -38,7 +38,7 @@ def about_fit(usual: Forecaster, selected: Tensor, labels: Tensor, group_aware: 
 
 def about_cost(forecaster: Forecaster, group_aware: bool) -> Iterator[str]:
     """Say where the multipliers give up much accuracy."""
-    if (cost := forecaster.response.cost_at(forecaster.response.multipliers)) > _COST_WORTH_A_WARNING:
+    if (cost := forecaster.cost) > _COST_WORTH_A_WARNING:
         other_way = ", or train with group_aware=True, since the features may say little of the group"
         yield (
             f"Closing the gap costs about {cost:.2f} in accuracy. "

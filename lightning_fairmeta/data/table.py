@@ -124,7 +124,8 @@ class TaskTable:
         for name, kind in kinds.items():
             if (name, kind) not in self._typed:
                 self._typed[name, kind] = typed(self.frame[name], kind).reset_index(drop=True)
-        return pd.DataFrame({name: self._typed[name, kind] for name, kind in kinds.items()}, copy=False)
+        columns = {name: self._typed[name, kind] for name, kind in kinds.items()}
+        return pd.DataFrame(columns, index=pd.RangeIndex(len(self.frame)), copy=False)
 
     def hashes(self, tasks: Iterable[int]) -> dict[str, Any]:
         """Map the hash by which a model remembers each of some tasks to the task's name."""

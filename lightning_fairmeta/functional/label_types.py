@@ -88,9 +88,9 @@ class BinaryLabel:
         costs = 1 / rates if miss_cost == "balanced" else rates.new_tensor([1, miss_cost])
         return costs / (costs @ rates)
 
-    def gains(self, logits: Tensor, costs: Tensor) -> Tensor:
-        """Give what a positive decision is expected to save, from the cost of a mistake on a row of each class."""
-        return self.from_class_logits((self.chances(logits) * costs).T)
+    def gains(self, chances: Tensor, costs: Tensor) -> Tensor:
+        """Give what a positive decision is expected to save, from each class's chance and `mistake_costs`."""
+        return self.from_class_logits((chances * costs).T)
 
     def scores(self, logits: Tensor) -> Tensor:
         """Give float64 probabilities on the CPU, which are above .5 exactly where the decision is positive."""

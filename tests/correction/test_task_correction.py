@@ -1,0 +1,346 @@
+"""TaskCorrection, and the operating points that it shares with DecisionPDFM."""
+
+import pickle
+import subprocess
+import sys
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from fairlearn import metrics as fairlearn
+from scipy.special import logit
+
+from lightning_fairmeta import AdaptedModel, DecisionPDFM, EpisodicDataModule, TaskCorrection, load
+from lightning_fairmeta.cli import main
+from tests.correction.helpers import corrected, new_task, rates, tasks
+from tests.helpers import ROLES, datamodule, trainer
+
+GAPS = {
+    "demographic_parity": fairlearn.demographic_parity_difference,
+    "equal_opportunity": fairlearn.equal_opportunity_difference,
+    "equalized_odds": fairlearn.equalized_odds_difference,
+}
+TABLE, NEW = tasks(), new_task(tilt=0.2)
+HELD_OUT = NEW[2000:]
+FLAGS = "--data.table sites.csv --data.task site --data.target outcome --data.positive yes --data.sensitive sex"
+
+
+@pytest.fixture(scope="module")
+def fair():
+    return corrected(TABLE)
+
+
+def adapted(model, rows=NEW):
+    return model.adapt(rows[:20], rows[20:2000].drop(columns="outcome"))
+
+
+def meta_trained(table=TABLE, **options):
+    torch.manual_seed(0)
+    model = DecisionPDFM(meta_lr=0.01, **options)
+    trainer(max_steps=60).fit(model, datamodule(table, drop="risk", steps_per_epoch=60))
+    return model
+
+
+BOTH = pytest.mark.parametrize("make", [corrected, meta_trained])
+
+
+@pytest.mark.parametrize("criterion", GAPS)
+@pytest.mark.parametrize(("groups", "group_aware"), [("fm", False), ("fm", True), ("abc", False), ("abcd", True)])
+def test_a_new_task_gets_under_half_of_the_scores_own_gap(criterion, groups, group_aware):
+    fair, rows = (
+        corrected(tasks(groups=groups), criterion=criterion, group_aware=group_aware),
+        new_task(30_000, groups=groups),
+    )
+    site, rows = adapted(fair, rows), rows[2000:]
+    needed = ["risk", "sex"] if group_aware else ["skill", "proxy", "risk"]
+    ours, own = (
+        GAPS[criterion](rows.outcome == "yes", decided, sensitive_features=rows.sex)
+        for decided in (site.predict(rows[needed]) == "yes", rows.risk > 0.5)
+    )
+    assert isinstance(site, AdaptedModel) and ours < own / 2
+    assert site.evaluate(rows).accuracy > ((rows.risk > 0.5) == (rows.outcome == "yes")).mean() - 0.06
+
+
+def test_without_a_bound_it_keeps_the_scores_order_and_finds_its_calibration():
+    scores = corrected(TABLE.assign(risk=TABLE.risk**3), max_gap=1).adapt().predict_proba(NEW.assign(risk=NEW.risk**3))
+    assert (np.diff(scores.to_numpy()[NEW.risk.argsort()]) >= 0).all()
+    assert (scores - NEW.risk).abs().mean() < 0.02
+
+
+@pytest.mark.parametrize("scale", [logit, lambda risk: 1e12 + 800 * risk, lambda risk: 1 - 1e-9 * (1 - risk)])
+def test_only_the_order_of_the_scores_matters(fair, scale):
+    rows = NEW.assign(risk=scale(NEW.risk))
+    site = adapted(corrected(TABLE.assign(risk=scale(TABLE.risk))), rows)
+    assert (site.predict(rows) == adapted(fair).predict(NEW)).mean() > 0.99
+
+
+def test_the_score_may_be_among_the_dropped_columns_and_named_as_typed(fair):
+    other = corrected(TABLE, " Risk", data={"drop": "risk"})
+    assert adapted(other).predict_proba(HELD_OUT).equals(adapted(fair).predict_proba(HELD_OUT))
+
+
+def test_whole_points_with_many_ties_are_corrected_and_forecast_by_their_real_decisions():
+    table, rows = (frame.assign(risk=(frame.risk * 12).round()) for frame in (TABLE, NEW))
+    site = adapted(corrected(table, group_aware=True), rows)
+    gap = np.ptp(rates(site, rows[2000:]))
+    assert gap < 0.06 and gap < site.forecast(0.99).interval[1]
+
+
+def test_labels_shift_the_score_unless_the_supports_were_balanced():
+    table = pd.concat(tasks(1, base=base, seed=n).assign(site=n) for n, base in enumerate(np.linspace(-1.5, 1.5, 12)))
+    rows = new_task(base=1.5)
+    selected = [
+        rates(corrected(table, max_gap=1, data={"balance_classes": balanced}).adapt(rows[:60]), rows).mean()
+        for balanced in (False, True)
+    ]
+    assert selected[0] > 0.68 and selected[1] < 0.56
+
+
+def test_nothing_is_learned_from_the_test_tasks():
+    changed = TABLE.assign(risk=TABLE.risk.where(TABLE.site != "site-0", 1 - TABLE.risk))
+    first, second = (adapted(corrected(table, data={"test_tasks": ["site-0"]})) for table in (TABLE, changed))
+    assert first.predict_proba(HELD_OUT).equals(second.predict_proba(HELD_OUT))
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_one_or_two_earlier_tasks_are_enough(count):
+    site = adapted(corrected(tasks(count, 1500), data={"val_tasks": 0}))
+    assert np.ptp(rates(site, HELD_OUT)) < site.forecast(0.99).interval[1] < 0.08
+
+
+@pytest.mark.parametrize("rows", [0, 1, 2, 5])
+@pytest.mark.parametrize("options", [{}, {"capacity": 0.2}, {"criterion": "equalized_odds"}], ids=str)
+def test_a_handful_of_rows_leaves_the_usual_rule_nearly_as_it_is(rows, options):
+    fair = corrected(TABLE, **options)
+    site = fair.adapt(NEW[:rows])
+    assert (site.predict(HELD_OUT) == fair.adapt().predict(HELD_OUT)).mean() > 0.96
+    assert site.forecast().interval[1] > 0.05
+
+
+# Operating points
+
+
+@BOTH
+@pytest.mark.parametrize("capacity", [0.1, 0.7])
+def test_a_capacity_is_filled_at_a_task_whose_scores_are_higher_by_a_fixed_rule(make, capacity):
+    rows = NEW[(NEW.risk > 0.3) | (NEW.index % 2 == 0)].reset_index(drop=True)
+    site, rows = adapted(make(capacity=capacity), rows), rows[2000:]
+    selected = site.predict(rows) == "yes"
+    assert selected.mean() == pytest.approx(capacity, abs=0.02) and np.ptp(rates(site, rows)) < 0.04
+    assert (rows.outcome[selected] == "yes").mean() > (rows.outcome[~selected] == "yes").mean() + 0.3
+    assert (site.predict(rows[selected]) == "yes").all()
+
+
+def test_a_capacity_that_ties_prevent_is_said():
+    table, rows = (frame.assign(risk=(frame.risk * 2).round()) for frame in (TABLE, NEW))
+    with pytest.warns(UserWarning, match=r"selects .*% of the rows .* against capacity=0.4"):
+        adapted(corrected(table, capacity=0.4, max_gap=1), rows)
+
+
+@BOTH
+@pytest.mark.parametrize(("miss_cost", "chance"), [(4, 0.2), (0.5, 2 / 3), ("balanced", None)])
+def test_a_miss_cost_moves_the_threshold_to_the_chance_that_it_implies(make, miss_cost, chance):
+    table, rows = tasks(base=-1.5), new_task(base=-1.5)
+    true = 1 / (1 + np.exp(1.5 - logit(rows.risk)))
+    selected = make(table, miss_cost=miss_cost, max_gap=1).adapt().predict(rows) == "yes"
+    assert (selected == (true > (chance or (table.outcome == "yes").mean()))).mean() > 0.97
+
+
+@BOTH
+@pytest.mark.parametrize("adverse", [False, True])
+def test_a_ratio_is_kept_for_the_favourable_decision_and_judged(make, adverse):
+    site = adapted(make(min_ratio=0.8, capacity=0.2, adverse=adverse))
+    favoured = 1 - rates(site, HELD_OUT) if adverse else rates(site, HELD_OUT)
+    assert 0.8 < favoured.min() / favoured.max() < 0.99
+    assert (np.ptp(favoured) > 0.1) == adverse
+    assert site.forecast().impact_ratio == pytest.approx(favoured.min() / favoured.max(), abs=0.09)
+    site.save("site")
+    assert "and an impact ratio of at least 0.8: " in str(load("site").evaluate(HELD_OUT))
+
+
+def test_evidence_is_met_only_where_both_bounds_are():
+    site = corrected(min_ratio=0.9, capacity=0.1).adapt()
+    tilted = new_task(40_000, tilt=0.2)
+    evidence = site.evaluate(tilted, max_gap=0.2)
+    assert evidence.interval[1] < 0.2 and evidence.impact_ratio_interval[1] < 0.9
+    assert evidence.verdict == "not met"
+    few = site.evaluate(tilted[:400], max_gap=0.2)
+    assert few.interval[1] < 0.2 and few.verdict == "not enough evidence" and few.rows_needed > 400
+
+
+@pytest.mark.parametrize("method", [lambda **options: TaskCorrection("risk", **options), DecisionPDFM])
+@pytest.mark.parametrize(
+    ("options", "said"),
+    [
+        ({"capacity": 15}, "capacity=15 must be a share"),
+        ({"capacity": 0}, "capacity=0 must be a share"),
+        ({"capacity": "0.1"}, "capacity must be a finite number"),
+        ({"min_ratio": 80}, "For four fifths give 0.8"),
+        ({"min_ratio": 0.8, "criterion": "equalized_odds"}, "equalized_odds does not compare"),
+        ({"miss_cost": 0}, "would select nobody"),
+        ({"miss_cost": -1}, "miss_cost must be a finite number"),
+        ({"miss_cost": "balance"}, "Choose one of 'balanced'"),
+        ({"max_gap": 5}, "For 5 points give 0.05"),
+    ],
+)
+def test_a_wrong_operating_point_is_refused(method, options, said):
+    with pytest.raises(ValueError, match=said):
+        method(**options)
+
+
+def test_a_checkpoint_keeps_its_operating_point():
+    model, run = DecisionPDFM(capacity=np.float64(0.2), min_ratio=0.8), trainer()
+    run.fit(model, datamodule(TABLE))
+    run.save_checkpoint("model.ckpt")
+    restored = DecisionPDFM.load_from_checkpoint("model.ckpt", weights_only=True)
+    assert adapted(restored).forecast() == adapted(model).forecast()
+    with pytest.raises(ValueError, match="whose capacity is 0.2, but this model's is 0.3"):
+        DecisionPDFM.load_from_checkpoint("model.ckpt", capacity=0.3)
+    with pytest.warns(UserWarning, match="miss_cost=3.0 has no effect"):
+        DecisionPDFM(capacity=0.2, miss_cost=3)
+
+
+# Scores that cannot be used
+
+
+def with_cell(rows, value):
+    return rows.assign(risk=rows.risk.astype(object).mask(rows.index == 7, value))
+
+
+BROKEN = {
+    "'risk' is missing in 1 row, at index 7": lambda rows: with_cell(rows, None),
+    "holds numbers, but also 'high', first at index 7. A score must be a number": lambda rows: with_cell(rows, "high"),
+    "'risk' holds inf": lambda rows: rows.assign(risk=rows.risk.mask(rows.index == 7, np.inf)),
+    "no column 'risk'": lambda rows: rows.drop(columns="risk"),
+}
+
+
+@pytest.mark.parametrize("said", BROKEN)
+def test_a_score_that_is_missing_or_no_number_is_refused_wherever_it_comes(fair, said):
+    for call in (corrected, fair.adapt, lambda rows: fair.adapt(unlabelled=rows), fair.adapt().predict):
+        with pytest.raises(ValueError, match=said):
+            call(BROKEN[said](TABLE))
+
+
+@pytest.mark.parametrize(
+    ("column", "scores", "said"),
+    [
+        ("risk", 0.5, "'risk' is constant: it is 0.5 in every row"),
+        ("risk", -TABLE.risk, r"'risk' is reversed.*AUC 0\.1"),
+        ("risk", np.where(TABLE.risk > 0.5, "high", "low"), "A score must be a number"),
+        ("outcome", TABLE.risk, "is also the task, the label or the protected column"),
+        (TABLE.risk, TABLE.risk, "must be the name of a column, but is a Series"),
+    ],
+)
+def test_a_score_that_cannot_rank_is_refused(column, scores, said):
+    with pytest.raises(ValueError, match=said):
+        corrected(TABLE.assign(risk=scores), column)
+
+
+@pytest.mark.parametrize(
+    ("scores", "said"),
+    [
+        (TABLE.risk.to_numpy()[::-1], "no better than chance"),
+        (TABLE.risk / 10 + (TABLE.outcome == "yes"), "almost perfectly.*trained on these rows"),
+        (TABLE.risk > 0.5, "only the values 0 and 1, like a decision"),
+    ],
+)
+def test_a_doubtful_score_gets_a_warning(scores, said):
+    with pytest.warns(UserWarning, match=said):
+        corrected(TABLE.assign(risk=scores))
+
+
+@pytest.mark.parametrize(
+    ("scores", "said"), [(NEW.risk * 100, "outside its range"), (0.5, "is constant"), (1 - NEW.risk, "looks reversed")]
+)
+def test_a_new_tasks_score_that_is_unlike_the_earlier_ones_gets_a_warning(fair, scores, said):
+    with pytest.warns(UserWarning, match=f"'risk'.*{said}"):
+        fair.adapt(NEW.assign(risk=scores)[:60])
+
+
+def test_other_mistakes_are_named():
+    with pytest.raises(ValueError, match="has not been fitted"):
+        TaskCorrection("risk").adapt(NEW)
+    with pytest.raises(ValueError, match="takes an EpisodicDataModule, but got a DataFrame"):
+        TaskCorrection("risk").fit(TABLE)
+    items = EpisodicDataModule.from_dataset(torch.randn(4800, 2), TABLE.site, TABLE.outcome, TABLE.sex)
+    with pytest.raises(ValueError, match="a data set has none"):
+        TaskCorrection("risk").fit(items)
+
+
+# Files and the shell
+
+
+def with_trees(rows):
+    """Hide the proxy in the size of a number of either sign, which no linear model finds."""
+    return rows.drop(columns="skill").assign(proxy=(rows.proxy + 2) * np.where(rows.index % 2, 1, -1))
+
+
+def test_a_correction_with_trees_and_its_models_are_saved_whole_without_a_pickle():
+    rows = with_trees(NEW)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        fair = corrected(with_trees(TABLE), min_ratio=0.9, miss_cost="balanced", adverse=True)
+        fair.save("fair")
+        site = adapted(load("fair"), rows)
+        site.save("site")
+    assert len(site.export().trees.leaves) and np.ptp(rates(site, rows[2000:])) < 0.05
+    assert {path.suffix for path in Path().glob("*/*")} == {".json", ".safetensors"}
+    for other in (adapted(fair, rows), load("site"), adapted(pickle.loads(pickle.dumps(fair)), rows)):
+        assert other.predict_proba(rows).equals(site.predict_proba(rows)) and other.forecast() == site.forecast()
+    traced = torch.jit.trace(site.export(), site.encode(rows[:3]))
+    np.testing.assert_allclose(traced(site.encode(rows)).sigmoid(), site.predict_proba(rows), atol=1e-5)
+
+
+def test_threads_adapt_as_one_would(fair):
+    parts = [NEW[start : start + 300] for start in range(0, 2400, 300)]
+    with ThreadPoolExecutor(4) as pool:
+        together = list(pool.map(lambda rows: fair.adapt(rows).predict_proba(HELD_OUT), parts))
+    assert all(fair.adapt(rows).predict_proba(HELD_OUT).equals(got) for rows, got in zip(parts, together, strict=True))
+
+
+@pytest.mark.slow
+def test_a_saved_correction_adapts_without_lightning(fair):
+    fair.save("fair")
+    NEW[:300].to_csv("rows.csv", index=False)
+    code = "import sys, lightning_fairmeta as f; f.load('fair').adapt('rows.csv').forecast(); print(list(sys.modules))"
+    modules = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
+    assert "'torch'" in modules and "pytorch_lightning" not in modules
+
+
+def test_the_shell_gives_the_model_of_python(capsys):
+    for name, rows in {"sites": TABLE, "labelled": NEW[:20], "unlabelled": NEW[20:2000], "new": HELD_OUT}.items():
+        rows.to_csv(f"{name}.csv", index=False)
+    main(f"correct {FLAGS} --score_column risk --capacity 0.3 --out fair".split())
+    printed = capsys.readouterr().out
+    fair = TaskCorrection("risk", capacity=0.3).fit(EpisodicDataModule("sites.csv", **ROLES))
+    assert (outlook := capsys.readouterr().out).startswith("At a new task") and outlook in printed
+    without, with_it = (line.split()[-4:] for line in printed.splitlines()[3:5])
+    assert float(without[0]) == pytest.approx(0.3, abs=0.04) and float(without[-1]) > 2 * float(with_it[-1])
+
+    main(["adapt", "fair", "labelled.csv", "--unlabelled", "unlabelled.csv", "--out", "site"])
+    site = fair.adapt("labelled.csv", "unlabelled.csv")
+    assert str(site.forecast()) in capsys.readouterr().out
+    main(["predict", "site", "new.csv", "--out", "predictions.csv"])
+    np.testing.assert_allclose(pd.read_csv("predictions.csv")["score"], site.predict_proba("new.csv"))
+
+    for command, said in [
+        ("predict fair new.csv --out p.csv", "adapt first"),
+        ("adapt fair new.csv --out fair", "lost"),
+    ]:
+        with pytest.raises(SystemExit, match="2"):
+            main(command.split())
+        assert said in capsys.readouterr().err
+    assert isinstance(load("fair"), TaskCorrection)
+
+
+@pytest.mark.parametrize("bar", ["true", "false"])
+def test_fit_in_the_shell_ends_with_the_outlook_once(bar, capsys):
+    TABLE.to_csv("sites.csv", index=False)
+    options = f"--model.miss_cost balanced --trainer.max_steps 2 --trainer.enable_progress_bar {bar}"
+    main(f"fit {FLAGS} {options} --trainer.accelerator cpu --trainer.limit_val_batches 0".split())
+    assert capsys.readouterr().out.count("\n2,000  ") == 1
