@@ -248,4 +248,6 @@ class Correction(nn.Module):
         }
         positive = self.label_type.chances(shifted.logits)[:, -1]
         cautions = remarks.about_task(chances, decisions, response.multipliers, positive)
-        return shifted.rule, self.forecaster(solved, len(task.groups), cautions)
+        forecaster = self.forecaster(solved, len(task.groups), cautions)
+        forecaster.cautions.extend(remarks.about_cost(forecaster, self.rule.group_aware))
+        return shifted.rule, forecaster
