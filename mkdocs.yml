@@ -59,8 +59,9 @@ plugins:
 nav:
   - Home: README.md
   - Concepts: docs/concepts.md
-  - Meta-learning:
+  - Fair at each task:
       - docs/your-table.md
+      - docs/your-model.md
       - docs/training.md
       - docs/new-task.md
       - docs/comparing.md
@@ -81,5 +82,6 @@ nav:
       - docs/metrics.md
       - docs/files.md
       - docs/limits.md
+      - docs/correction.md
       - docs/paper-to-code.md
   - Contributing: CONTRIBUTING.md

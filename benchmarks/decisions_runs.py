@@ -130,7 +130,7 @@ def _trees_corrected(data: EpisodicDataModule, options: dict[str, Any]) -> Adapt
 
     def adapt(support: Rows, unlabelled: Rows) -> Any:
         rule, forecaster = rival.scores.rule_for(rival.with_score(support), rival.with_score(unlabelled))
-        return lambda query: rule(rival.with_score(query).features), forecaster
+        return lambda query: rule(rival.with_score(query).features.double()), forecaster
 
     return adapt
 

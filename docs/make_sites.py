@@ -37,6 +37,8 @@ def main() -> None:
     }
     for name, table in tables.items():
         table.to_csv(name, index=False)
+        # A scorecard stands for a model that was made from other data.
+        table.assign(risk=(4 * table["skill"] + 3 * table["hours"]).round(1)).to_csv(f"scored-{name}", index=False)
 
 
 if __name__ == "__main__":

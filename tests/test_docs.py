@@ -21,8 +21,8 @@ ROOT = Path(__file__).parents[1]
 DOCS = ROOT / "docs"
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(DOCS.glob("*.md"))]
 EXAMPLE = re.compile(r"^```(python|sh)\n(.*?)^```\n(?:\n```text\n(.*?)^```$)?", re.DOTALL | re.MULTILINE)
-# A decimal, or an estimated count such as "about 3,930".
-FIGURE = re.compile(r"(-?\d+\.\d+|(?<=about )\d[\d,]*)")
+# A decimal, or an estimate such as "about 3,930" or "is 78%".
+FIGURE = re.compile(r"(-?\d+\.\d+|(?<=about )\d[\d,]*|(?<=is )\d+(?=%))")
 # Another CPU rounds differently, which can change the decisions of a few rows that lie at the threshold.
 TOLERANCE, ESTIMATE_TOLERANCE = 0.01, 0.2
 # For commands whose page shows no output.

@@ -11,6 +11,8 @@ from lightning_fairmeta.functional.label_types import Criterion
 MissCost = float | Literal["balanced"]
 PRICE_OF_ACCURACY = 0.25
 """The bound wins, but not at any price: a point beyond it is worth four points of accuracy."""
+# Any miss counts this much more. Otherwise a task with endless rows would still miss its bound by a hair quite often.
+_PRICE_OF_A_MISS = 0.005
 
 
 @dataclass(frozen=True)
@@ -98,3 +100,8 @@ class Aim:
             return (self.gap(rates) - self.max_gap).clamp(min=0)
         favoured = self._favoured(rates)
         return (self.min_ratio * favoured.amax(-1) - favoured.amin(-1)).clamp(min=0)
+
+    def loss(self, rates: Tensor) -> Tensor:
+        """Give what the correction weighs against `PRICE_OF_ACCURACY` times the accuracy that it loses."""
+        excess = self.excess(rates)
+        return excess + _PRICE_OF_A_MISS * excess.sign()

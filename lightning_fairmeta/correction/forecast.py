@@ -56,7 +56,7 @@ class Forecast:
         if self.unlabelled_needed is None:
             lines[-1] += f" No number of unlabelled rows would raise it to {level}."
         elif self.unlabelled_needed:
-            lines[-1] += f" About {self.unlabelled_needed:,} more unlabelled rows would raise it to {level}."
+            lines[-1] += f" It would take about {self.unlabelled_needed:,} more unlabelled rows to reach {level}."
         return "\n".join([*lines, *(f"Caution: {caution}" for caution in self.cautions), ASSUMPTION])
 
 
@@ -105,8 +105,8 @@ class Forecaster:
         )
         errors = belief.rates(errors) - belief.levels[:, None]
         # One draw at a time keeps this small among many groups.
-        excess = sum(self.aim.excess(expected + error) for error in errors[:_DRAWS_TO_CHOOSE]) / _DRAWS_TO_CHOOSE
-        best = torch.arange(_FUTURES), (excess + PRICE_OF_ACCURACY * costs).argmin(1)
+        losses = sum(self.aim.loss(expected + error) for error in errors[:_DRAWS_TO_CHOOSE]) / _DRAWS_TO_CHOOSE
+        best = torch.arange(_FUTURES), (losses + PRICE_OF_ACCURACY * costs).argmin(1)
         return (expected[best][:, None] + errors).flatten(0, 1), float(costs[best].mean()) + self.extra_cost
 
     def _chance_met(self, rates: Tensor) -> float:
@@ -120,7 +120,7 @@ class Forecaster:
         def suffice(rows: int) -> bool:
             return 1 - self._chance_met(self._with_more(rows)[0]) < (1 - chance) * discount
 
-        # With many rows the spare certainty is spent on accuracy, so the chance need not rise for ever.
+        # Each chance is a noisy estimate, so the search goes upward and stops at the first that suffices.
         enough = next(filter(suffice, _ROWS_TO_TRY), None)
         if enough is None:
             return None

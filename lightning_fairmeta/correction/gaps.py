@@ -85,7 +85,7 @@ class GapPrior(nn.Module):
 
         def loss(candidates: Tensor) -> Tensor:
             contrasts, costs = outcomes(candidates)
-            return self.aim.excess(solved.belief.rates(contrasts[:, None] + errors)).mean(1) + PRICE_OF_ACCURACY * costs
+            return self.aim.loss(solved.belief.rates(contrasts[:, None] + errors)).mean(1) + PRICE_OF_ACCURACY * costs
 
         return Problem(solved.response, loss, solved.belief)
 

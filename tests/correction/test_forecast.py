@@ -76,7 +76,7 @@ def test_the_rows_that_it_asks_for_raise_the_chance_that_far(fair):
         after.append(fair.adapt(rows[:20], rows[20 : 100 + forecast.unlabelled_needed]).forecast().chance_met)
     assert max(forecast.chance_met for forecast in before) < 0.8
     assert np.mean(after) == pytest.approx(0.9, abs=0.025)
-    assert f"About {forecast.unlabelled_needed:,} more unlabelled rows" in str(forecast)
+    assert f"about {forecast.unlabelled_needed:,} more unlabelled rows" in str(forecast)
     assert fair.adapt(rows[:20], rows[20:]).forecast(0.8).unlabelled_needed == 0
 
 

@@ -189,7 +189,7 @@ def test_one_multiplier_has_the_least_loss_of_a_fine_grid():
     candidates = torch.cat([response.multipliers, torch.linspace(0, 1, 201)])[:, None]
     rates, costs = replace(rows, sizes=[12_000]).outcomes(candidates)
     gaps = rates[:, 0, 0].diff() + belief.rates(belief.errors(4096))[:, 0].diff().T
-    losses = (gaps.abs() - 0.05).clamp(min=0).mean(1) + PRICE_OF_ACCURACY * costs
+    losses = ((gaps.abs() - 0.05).clamp(min=0) + 0.005 * (gaps.abs() > 0.05)).mean(1) + PRICE_OF_ACCURACY * costs
     assert losses[0] - losses.min() < 0.01 * (losses[1] - losses.min())
 
 
