@@ -1,110 +1,186 @@
-"""DecisionPDFM with its defaults against fairlearn, on tasks that neither saw.
+"""The correction with its defaults against its rivals, on tasks that none of them saw.
 
-    python -m benchmarks.decisions [--seeds 2 3 4 5 6] [--keep DIR] [PART ...]
+    python -m benchmarks.decisions [--seeds 21 22 23] [--keep DIR] [--released DIR] [--plot FILE] [PART ...]
 
-The defaults were chosen on seeds 0 and 1. Finished runs stay in DIR, and a second call goes on from them.
+The defaults were chosen on seeds 0 and 1. Finished runs stay in DIR, and a second call goes on from them. The tables
+that are not built in are read from $FAIRMETA_DATA/tables.
 """
 
 import argparse
-import logging
-import warnings
-from collections.abc import Callable, Sequence
-from functools import partial
+import zlib
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from itertools import groupby, product
 from pathlib import Path
-from typing import Any
 
+import numpy as np
 import pandas as pd
-import torch
+from joblib import Parallel, delayed
+from matplotlib.figure import Figure
 
+from benchmarks.decisions_runs import FOLDS, OURS, UNLABELLED, Run, execute
 from benchmarks.tables import header, row
-from lightning_fairmeta import DecisionPDFM, EpisodicDataModule
-from lightning_fairmeta.atomic import atomic_write
-from lightning_fairmeta.comparison import protocol, rivals
-from lightning_fairmeta.comparison.results import estimate
 
-FOLDS, STEPS = 3, 1000
-DATA_SETS = ("adult-occupation", "adult", "communities", "bank")
-MEASURES = ("accuracy", "balanced_accuracy", "true_gap")
-CRITERIA = {
-    "equal_opportunity": ("sex", "opportunity_gap"),
-    "equalized_odds": ("sex", "odds_gap"),
-    "demographic_parity": ("race", "true_gap"),
-}
-Run = Callable[[EpisodicDataModule], pd.DataFrame]
+TABLES = ("acs-income", "adult-occupation", "nypd-stops-race", "nypd-stops-sex", "stroke-hospitals")
+SMALL_TASKS = ("adult", "communities", "bank")
+RIVALS = ("pooled_trees", "pooled_fairlearn", "OxonFair", "trees_fairlearn")
+RESAMPLES = 2000
 
 
-def ours(fold: EpisodicDataModule, **options: Any) -> pd.DataFrame:
-    torch.manual_seed(fold.seed)
-    model = DecisionPDFM(**options)
-    return protocol.score_method(model, fold, protocol.fit(model, fold, STEPS))
+@dataclass(frozen=True)
+class Results:
+    seeds: Sequence[int]
+    keep: Path
+    released: Path | None = None
+
+    def need(self, tables: Iterable[str], methods: Iterable[str], aims: Iterable[str] = ("parity",)) -> None:
+        """Do the runs that are not done yet."""
+        runs = (Run(*run) for run in product(tables, self.seeds, range(FOLDS), methods, aims))
+        folds = groupby((run for run in runs if not run.path(self.keep).exists()), lambda run: (run.table, run.seed))
+        Parallel(-1)(delayed(execute)(list(same), self.keep) for _, same in folds)
+
+    def records(self, table: str, method: str, aim: str = "parity") -> pd.DataFrame:
+        """Give one row for each task and seed."""
+        folds = product(self.seeds, range(FOLDS))
+        if method == "released" and self.released:
+            paths = [self.released / f"{table}-DecisionPDFM-{seed}-{fold}.csv" for seed, fold in folds]
+        else:
+            paths = [Run(table, seed, fold, method, aim).path(self.keep) for seed, fold in folds]
+        return pd.concat(pd.read_csv(path, dtype={"task": str}) for path in paths)
+
+    def figure(self, tables: Sequence[str], method: str, column: str, aim: str = "parity") -> np.ndarray:
+        """Give a mean over tasks and then over tables, followed by its value in each resample of the tasks.
+
+        A table's resamples are the same at every call, so differences between results are paired.
+        """
+        means = []
+        for table in tables:
+            tasks = self.records(table, method, aim).groupby("task")[column].agg(["sum", "count"])
+            generator, count = np.random.default_rng(zlib.crc32(table.encode())), len(tasks)
+            weights = np.vstack([np.ones(count), generator.multinomial(count, [1 / count] * count, RESAMPLES)])
+            mean = weights @ tasks["sum"].to_numpy() / (weights @ tasks["count"].to_numpy())
+            means.append(mean.clip(0) ** 0.5 if column.startswith("squared") else mean)
+        return np.mean(means, axis=0)
 
 
-def rival(name: str, fold: EpisodicDataModule) -> pd.DataFrame:
-    return protocol.score_rival(rivals.RIVALS[name](fold, "demographic_parity"), fold)
+def value(figure: np.ndarray, form: str = ".3f") -> str:
+    return format(figure[0], form)
 
 
-def records(run: Run, data: EpisodicDataModule, seeds: list[int], stem: Path) -> pd.DataFrame:
-    """Give each task's figures under each seed."""
-    paths = []
-    for seed in seeds:
-        for number, fold in enumerate(protocol.folds(data, FOLDS, seed)):
-            paths.append(stem.with_name(f"{stem.name}-{seed}-{number}.csv"))
-            if not paths[-1].exists():
-                figures = run(fold)
-                with atomic_write(paths[-1]) as file:
-                    figures.to_csv(file)
-    return pd.concat(map(pd.read_csv, paths))
+def interval(figure: np.ndarray, form: str = ".3f") -> str:
+    low, high = np.nanquantile(figure[1:], [0.025, 0.975])
+    return f"{figure[0]:{form}} ({low:{form}} to {high:{form}})"
 
 
-def shown(*figures: float, sign: str = "") -> str:
-    value, *limits = (f"{figure:{sign}.3f}".replace("0.", ".") for figure in figures)
-    return f"{value} ({limits[0]} to {limits[1]})" if limits else value
+def _each_and_all(tables: Sequence[str]) -> list[tuple[str, Sequence[str]]]:
+    return [*((f"`{table}`", [table]) for table in tables), ("Mean", tables)]
 
 
-def against_fairlearn(seeds: list[int], keep: Path, names: Sequence[str] = DATA_SETS) -> None:
-    header("Data", "Method", "Accuracy", "Balanced accuracy", "True gap", "Constant")
-    for name in names:
-        data = EpisodicDataModule(name)
-        runs = {own: partial(rival, own) for own in ("pooled_logistic", "pooled_fairlearn")} | {"DecisionPDFM": ours}
-        results = {method: records(run, data, seeds, keep / f"{name}-{method}") for method, run in runs.items()}
-        for method, own in results.items():
-            row(f"`{name}`", f"`{method}`", *(shown(estimate(own, key)[0]) for key in (*MEASURES, "constant")))
-        paired = [estimate(results["DecisionPDFM"], key, results["pooled_fairlearn"]) for key in MEASURES]
-        row("", "Minus fairlearn", *(shown(*difference, sign="+") for difference in paired), "")
+def _levels(results: Results, groups: list[tuple[str, Sequence[str]]], methods: Sequence[str]) -> None:
+    header("Accuracy / true gap", *(f"`{method}`" for method in methods))
+    for name, tables in groups:
+        pairs = ([results.figure(tables, method, key) for key in ("accuracy", "squared_gap")] for method in methods)
+        row(name, *(" / ".join(map(value, pair)) for pair in pairs))
+    header("Table", "Tasks", "Never gave a true gap")
+    for name, tables in groups:
+        if len(tables) == 1:
+            measured = results.records(tables[0], methods[-1]).groupby("task")["squared_gap"].count()
+            row(name, len(measured), (measured == 0).sum())
 
 
-def other_criteria(seeds: list[int], keep: Path, names: Sequence[str] = tuple(CRITERIA)) -> None:
-    header("Constraint", "Measure", "Without", "With", "Difference", "Accuracy without", "With")
-    for criterion in names:
-        sensitive, measure = CRITERIA[criterion]
-        data = EpisodicDataModule("adult-occupation", sensitive=sensitive)
-        free = records(partial(ours, max_gap=1), data, seeds, keep / f"free-{sensitive}")
-        fair = records(partial(ours, criterion=criterion), data, seeds, keep / f"{criterion}-{sensitive}")
-        gaps, accuracies = ([shown(estimate(own, key)[0]) for own in (free, fair)] for key in (measure, "accuracy"))
-        row(
-            f"`{criterion}`, {sensitive}",
-            f"`{measure}`",
-            *gaps,
-            shown(*estimate(fair, measure, free), sign="+"),
-            *accuracies,
+def _differences(results: Results, groups: list[tuple[str, Sequence[str]]], pairs: Iterable[tuple[str, str]]) -> None:
+    header("Table", "Method", "Less", "Accuracy", "True gap")
+    for (name, tables), (ours, rival) in product(groups, pairs):
+        figures = (
+            results.figure(tables, ours, key) - results.figure(tables, rival, key)
+            for key in ("accuracy", "squared_gap")
         )
+        row(name, f"`{ours}`", f"`{rival}`", *(interval(figure, "+.3f") for figure in figures))
+
+
+def parity(results: Results) -> None:
+    results.need(TABLES, RIVALS + OURS)
+    _levels(results, groups := _each_and_all(TABLES), RIVALS + OURS)
+    _differences(results, groups, product(OURS, ("pooled_fairlearn", "OxonFair")))
+
+
+def small_tasks(results: Results) -> None:
+    results.need(SMALL_TASKS, ("pooled_fairlearn", "DecisionPDFM"))
+    rivals, groups = ("pooled_fairlearn", *["released"] * bool(results.released)), _each_and_all(SMALL_TASKS)[:-1]
+    _levels(results, groups, (*rivals, "DecisionPDFM"))
+    _differences(results, groups, product(["DecisionPDFM"], rivals))
+
+
+def criteria(results: Results) -> None:
+    tables = [table for table in TABLES if table != "adult-occupation"]
+    cases = [
+        ("opportunity", "squared_equal_opportunity", tables),
+        ("odds", "squared_equalized_odds", tables),
+        ("parity", "squared_gap", ["acs-income-race"]),
+    ]
+    for aim, _, own in cases:
+        results.need(own, OURS, ("free", aim))
+        results.need(own, ["coin"])
+    header("Aim", "Method", "Gap without", "With", "Share left", "A coin's gap", "Accuracy without", "With")
+    for (aim, column, own), method in product(cases, OURS):
+        free, fair = (results.figure(own, method, column, name) for name in ("free", aim))
+        accuracies = (value(results.figure(own, method, "accuracy", name)) for name in ("free", aim))
+        coin = value(results.figure(own, "coin", column))
+        row(aim, f"`{method}`", value(free), value(fair), interval(fair / free, ".0%"), coin, *accuracies)
+
+
+def operating_points(results: Results) -> None:
+    cases = [
+        ("acs-income", "capacity", ("selection_rate", "off_capacity", "impact_ratio", "accuracy")),
+        ("gusto", "balanced", ("balanced_accuracy", "squared_gap")),
+    ]
+    for table, aim, _ in cases:
+        results.need([table], OURS, (f"{aim}-free", aim))
+    for table, aim, columns in cases:
+        header("Method", "Aim", *(column.replace("squared", "true") for column in columns))
+        for method, name in product(OURS, (f"{aim}-free", aim)):
+            row(f"`{method}`", name, *(interval(results.figure([table], method, key, name)) for key in columns))
+
+
+def forecast(results: Results) -> None:
+    results.need(TABLES, OURS)
+    header("Table", "Method", *(f"{rows} unlabelled rows" for rows in UNLABELLED))
+    for (name, tables), method in product(_each_and_all(TABLES), OURS):
+        covered = (results.figure(tables, method, f"covered_{rows}") for rows in UNLABELLED)
+        row(name, f"`{method}`", *(interval(figure, ".0%") for figure in covered))
+
+
+def plot(results: Results, path: Path) -> None:
+    """Draw each method's accuracy against its true gap, with a panel for each table and one for their mean."""
+    figure = Figure(figsize=(10, 6.2), layout="constrained")
+    for axes, (name, tables) in zip(figure.subplots(2, 3).flat, _each_and_all(TABLES), strict=True):
+        for method, marker in zip(RIVALS + OURS, "xs^voD", strict=True):
+            gap, accuracy = (results.figure(tables, method, key) for key in ("squared_gap", "accuracy"))
+            (point,) = axes.plot(gap[0], accuracy[0], marker, label=method)
+            axes.hlines(accuracy[0], *np.quantile(gap[1:], [0.025, 0.975]), colors=point.get_color(), alpha=0.4)
+        axes.set(title=name.strip("`"), xlim=(0, None))
+    figure.supxlabel("True parity gap at unseen tasks, with a 95% interval (lower is fairer)")
+    figure.supylabel("Accuracy")
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside upper center", ncols=6, frameon=False)
+    figure.savefig(path, dpi=110)
 
 
 def main() -> None:
-    parts: dict[str, Callable[..., None]] = {"fairlearn": against_fairlearn, "criteria": other_criteria}
+    parts: dict[str, Callable[[Results], None]] = {
+        part.__name__: part for part in (parity, small_tasks, criteria, operating_points, forecast)
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(parts), help=", ".join(parts))
-    parser.add_argument("--seeds", type=int, nargs="+", default=[2, 3, 4, 5, 6])
+    parser.add_argument("--seeds", type=int, nargs="+", default=[21, 22, 23])
     parser.add_argument("--keep", type=Path, default=Path("build/decisions"))
-    parser.add_argument("--data", nargs="+", choices=DATA_SETS, default=DATA_SETS, help="for the part fairlearn")
-    parser.add_argument("--criteria", nargs="+", choices=CRITERIA, default=CRITERIA, help="for the part criteria")
+    parser.add_argument("--released", type=Path, help="the folder that this benchmark of version 0.1.0 kept")
+    parser.add_argument("--plot", type=Path, help="an image file for the part parity")
     options = parser.parse_args()
-    parts["criteria"] = partial(other_criteria, names=options.criteria)
-    parts["fairlearn"] = partial(against_fairlearn, names=options.data)
-    warnings.simplefilter("ignore")
-    logging.disable(logging.INFO)
+    results = Results(options.seeds, options.keep, options.released)
     for part in options.parts:
-        parts[part](options.seeds, options.keep)
+        parts[part](results)
+    if options.plot:
+        plot(results, options.plot)
 
 
 if __name__ == "__main__":
