@@ -73,7 +73,7 @@ def test_without_two_classes_it_says_so_and_keeps_the_meta_learned_weights(name)
         return getattr(site.export(), "network", site.export())
 
     for few in (None, rows[rows.outcome == "no"], rows[rows.outcome == "yes"]):
-        with pytest.warns(UserWarning, match="falls back on its meta-learned weights"):
+        with pytest.warns(UserWarning, match="stay as they were learned from earlier tasks"):
             assert_same_state(network_of(model.adapt(few)), learned)
     with pytest.raises(AssertionError, match="not equal"):
         assert_same_state(network_of(model.adapt(rows)), learned)

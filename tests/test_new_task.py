@@ -207,14 +207,14 @@ def test_files_of_the_first_format_still_open():
     "rows", [None, SUPPORT[:0], SUPPORT[SUPPORT.outcome == "no"]], ids=["none", "empty", "one class"]
 )
 def test_without_two_classes_it_falls_back_on_the_meta_learned_weights(model, rows):
-    with pytest.warns(UserWarning, match="falls back on its meta-learned weights"):
+    with pytest.warns(UserWarning, match="stay as they were learned from earlier tasks"):
         adapted = model.adapt(rows)
     assert_same_state(adapted.export().network, model.average.chosen(model.network))
     assert adapted.evaluate(HELD_OUT).accuracy > 0.75
 
 
 def test_with_one_group_it_falls_back_on_the_meta_learned_multipliers(model):
-    with pytest.warns(UserWarning, match="only one group, 'f'.*meta-learned multipliers"):
+    with pytest.warns(UserWarning, match="only one group, 'f'.*multipliers of earlier tasks"):
         adapted = model.adapt(NEW[NEW.sex == "f"][:200])
     assert adapted.export().multipliers.equal(model.multipliers)
 

@@ -26,7 +26,7 @@ def about_model(evidence: "Evidence", counts: np.ndarray) -> Iterator[str]:
     if is_nearly_constant(decided[:, 1].sum() / evidence.rows, labels[1] / evidence.rows):
         yield (
             f"The model is nearly constant, which makes any gap small: it selected {decided[:, 1].sum():,} of "
-            f"{evidence.rows:,} rows, of which {labels[1]:,} are positive."
+            f"{evidence.rows:,} rows, while {labels[1]:,} have the positive label."
         )
     if (nobody := (decided[:, 1] == 0) & (decided[:, 0] > 0)).any():
         yield f"Nobody in {quoted(names[nobody])} was selected."
@@ -39,6 +39,8 @@ def about_model(evidence: "Evidence", counts: np.ndarray) -> Iterator[str]:
             f"The impact ratio is under four fifths: {quoted([favoured.idxmin()])} gets the favourable decision at a "
             f"rate of {favoured.min():.3f}, and {quoted([favoured.idxmax()])} at {favoured.max():.3f}."
         )
+    if evidence.min_ratio is not None and evidence.interval[0] > evidence.max_gap:
+        yield f"The gap is above max_gap={evidence.max_gap:g}. To judge by the ratio alone, give a looser max_gap."
     constants = {"accuracy": labels.max() / evidence.rows, "balanced_accuracy": 0.5}
     for measure, of_constant in constants.items():
         if labels.all() and (found := getattr(evidence, measure)) <= of_constant:

@@ -8,7 +8,7 @@ from typing import Any
 
 import pandas as pd
 
-from lightning_fairmeta.errors import quoted, warn
+from lightning_fairmeta.errors import quoted
 from lightning_fairmeta.tables.values import NO_TASK, code_columns, digest, joint_key
 
 _MOST_GUESSES = 20_000
@@ -29,6 +29,16 @@ def tasks_in(tables: Iterable[pd.DataFrame], columns: Collection[str]) -> dict[s
 def _task_columns(headers: tuple[Any, ...], hashes: frozenset[str]) -> tuple[Any, ...]:
     guesses = (names for count in (1, 2, 3) for names in itertools.permutations(headers, count))
     return next((names for names in itertools.islice(guesses, _MOST_GUESSES) if digest(joint_key(names)) in hashes), ())
+
+
+def several_tasks(named: Mapping[str, Any]) -> list[str]:
+    """Say so where the rows to adapt on name several tasks."""
+    if len(named) < 2:
+        return []
+    return [
+        f"The rows are of {len(named):,} tasks: {quoted(named.values(), 3)}. They get one model, and a small gap over "
+        "them all can hide each task's own. Give one task's rows."
+    ]
 
 
 class SeenTasks:
@@ -65,18 +75,14 @@ class SeenTasks:
         seen = self._met_in(splits)
         return AdaptedTask(self.columns, sorted(named), sorted(seen & named.keys() if named else seen))
 
-    def warn_unless_new(self, named: Mapping[str, Any], splits: Iterable[str]) -> None:
-        """Warn where the rows to adapt on name several tasks, or one that was met in some splits."""
-        if len(named) > 1:
-            warn(
-                f"The rows are of {len(named):,} tasks: {quoted(named.values(), 3)}. They get one model, and a small "
-                "gap over them all can hide each task's own. Give one task's rows."
-            )
+    def already_learned(self, named: Mapping[str, Any], splits: Iterable[str]) -> list[str]:
+        """Say so where the rows to adapt on name a task that was met in some splits."""
         if seen := self.among(named, splits):
-            warn(
+            return [
                 f"The model learned from {quoted(seen, 3)}, so evaluating it on those rows of the training table "
                 "flatters it. Evaluate on rows collected since, or try it on one of the test tasks."
-            )
+            ]
+        return []
 
     def to_plain(self) -> dict[str, list[str]]:
         return {split: sorted(hashes) for split, hashes in self._hashes.items()}

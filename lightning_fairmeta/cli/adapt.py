@@ -19,7 +19,7 @@ def run(arguments: list[str]) -> None:
         metavar="CHECKPOINT",
         help="one that fairmeta fit wrote, a folder with just one, or that of fairmeta correct",
     )
-    parser.add_argument("rows", metavar="ROWS", help="the task's labelled rows")
+    parser.add_argument("rows", metavar="ROWS", nargs="?", help="the task's labelled rows, if it has any")
     parser.add_argument("--unlabelled", metavar="ROWS", help="more of its rows, with their group but no label")
     parser.add_argument("--out", metavar="DIR", required=True, help="the folder for the model")
     options, dialect = parse_with_dialect(parser, arguments[1:])

@@ -32,5 +32,5 @@ def parse_with_dialect(parser: PlainParser, arguments: list[str]) -> tuple[argpa
     group.add_argument("--sheet", help="the name of a workbook's sheet")
     group.add_argument("--decimal", help="the decimal mark, a point or a comma")
     group.add_argument("--day_first", type=as_truth, help="true if 01/02/2024 is in February")
-    options = parser.parse_args(arguments)
+    options = parser.parse_intermixed_args(arguments)
     return options, {name: getattr(options, name) for name in DIALECT}

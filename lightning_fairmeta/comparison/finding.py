@@ -43,8 +43,8 @@ def finding(
         aware = complete[complete["needs_group"] & ~complete["needs_group"].all()]
         sentences.append(_choice(complete.drop(index=aware.index), criterion))
         sentences += [
-            f"{name}, which needs each row's group to predict, has a true gap of {row['true_gap']:.3f} at accuracy "
-            f"{row['accuracy']:.3f}."
+            f"{name}, which needs each row's group to predict, has a true gap of {row['true_gap']:.3f} "
+            f"({row['true_gap_low']:.3f} to {row['true_gap_high']:.3f}) at accuracy {row['accuracy']:.3f}."
             for name, row in aware[aware["guarded_gap"] < 1].iterrows()
         ]
         if missed + partly:

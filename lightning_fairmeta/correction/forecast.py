@@ -1,7 +1,8 @@
 """What to expect of a task's gap before any held-out row exists."""
 
 import math
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ CONFIDENCE, OUTLOOK_ROWS = 0.9, (20, 200, 2000)
 _ROWS_TO_TRY = [4**power for power in range(2, 11)]
 _FORECAST_DRAWS, _FUTURES, _DRAWS_TO_CHOOSE = 4096, 64, 64
 _CLOSED = torch.linspace(0.03, 0.999, 33, dtype=torch.float64)
+_UNKEPT_PROMISE = 0.01
 ASSUMPTION = "This assumes a task like the earlier ones. Only evaluate, on held-out rows, can confirm it."
 
 
@@ -51,7 +53,8 @@ class Forecast:
             f"({level} interval {self.interval[0]:.3f} to {self.interval[1]:.3f})."
         ]
         if not math.isnan(self.impact_ratio):
-            lines.append(f"The likely impact ratio is {self.impact_ratio:.2f} ({low:.2f} to {high:.2f}).")
+            of = " of negative decisions" * self.aim.adverse
+            lines.append(f"The likely impact ratio{of} is {self.impact_ratio:.2f} ({low:.2f} to {high:.2f}).")
         lines.append(f"The chance that {self.aim} is {_percent(self.chance_met)}.")
         if self.unlabelled_needed is None:
             lines[-1] += f" No number of unlabelled rows would raise it to {level}."
@@ -61,7 +64,7 @@ class Forecast:
 
 
 def _percent(chance: float) -> str:
-    return "over 99%" if chance > 0.99 else "under 1%" if chance < 0.01 else f"{chance:.0%}"
+    return "over 99%" if chance > 0.99 else "under 1%" if chance < 0.01 else f"{int(100 * chance)}%"
 
 
 def _limits(values: Tensor, confidence: float) -> tuple[float, tuple[float, float]]:
@@ -94,11 +97,22 @@ class Forecaster:
         """The accuracy that the multipliers are expected to lose."""
         return float(self.response.cost_at(self.response.multipliers)) + self.extra_cost
 
+    @cached_property
+    def _follows_response(self) -> bool:
+        """False where the real decisions left much more of the gap than their slopes promise, as tied scores do."""
+        response, errors = self.response, self.belief.errors()
+        candidates = torch.cat([response.multipliers[None], response.path(closed=_CLOSED)])
+        losses = self.aim.loss(self.belief.rates(response.contrasts_at(candidates)[:, None] + errors)).mean(1)
+        losses += PRICE_OF_ACCURACY * response.cost_at(candidates)
+        return bool(losses[0] - losses.min() < _UNKEPT_PROMISE)
+
     def _with_more(self, rows: int) -> tuple[Tensor, float]:
         """Draw the true rates after adapting on more unlabelled rows, and give the mean cost in accuracy."""
         belief, response, errors = self.belief, self.response, self.belief.errors(DRAWS, rows * self.worth)
         revealed = belief.errors(_FUTURES) - belief.errors(_FUTURES, rows * self.worth)
-        candidates = response.path(revealed, _CLOSED)
+        candidates = (
+            response.path(revealed, _CLOSED) if self._follows_response else response.multipliers.expand(_FUTURES, 1, -1)
+        )
         expected, costs = (
             belief.rates(response.contrasts_at(candidates) + revealed[:, None]),
             response.cost_at(candidates),
@@ -153,15 +167,16 @@ class Forecaster:
         for rows in OUTLOOK_ROWS:
             rates, cost = self._with_more(rows)
             likely, (low, high) = _limits(measure(rates), CONFIDENCE)
-            chance = self._chance_met(rates)
-            lines.append(f"{rows:5,}  {likely:12.3f}  {low:.3f} to {high:.3f}  {chance:19.2f}  {cost:13.3f}")
+            chance = _percent(self._chance_met(rates))
+            lines.append(f"{rows:5,}  {likely:12.3f}  {low:.3f} to {high:.3f}  {chance:>19}  {cost:z13.3f}")
         return "\n".join(lines)
 
     def to_plain(self) -> dict[str, Any]:
         """Give it in JSON's types."""
         tensors = {"belief": self.belief._asdict(), "response": self.response._asdict()}
         plain = {name: {key: part.tolist() for key, part in parts.items()} for name, parts in tensors.items()}
-        return vars(self) | plain | {"aim": asdict(self.aim), "worth": self.worth.tolist()}
+        own = {field.name: getattr(self, field.name) for field in fields(self)}
+        return own | plain | {"aim": asdict(self.aim), "worth": self.worth.tolist()}
 
     @classmethod
     def from_plain(cls, plain: dict[str, Any]) -> "Forecaster":

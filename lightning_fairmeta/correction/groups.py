@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from sklearn.ensemble import HistGradientBoostingClassifier
 from torch import Tensor
-from torch.nn.functional import cross_entropy
+from torch.nn.functional import cross_entropy, pad
 
 from lightning_fairmeta.correction.logistic import ABSENT, STRENGTHS, fit_logistic, linear_logits, one_thread
 from lightning_fairmeta.correction.trees import LEAVES, Trees
@@ -83,9 +83,14 @@ def fit_group_model(tasks: Sequence[Rows], count: int) -> tuple[GroupModel, list
         _SHARES_OF_TREES if with_trees else [0.0],
         key=lambda share: float(cross_entropy(linear[best].lerp(of_trees, share), groups)),
     )
+    held_out, usual = linear[best].lerp(of_trees, share), (groups.bincount(minlength=count).double() + 0.5).log()
+    # A model of mere noise could close a gap on a task's own rows, and would only cost accuracy on all others.
+    if cross_entropy(held_out, groups) >= cross_entropy(usual.expand_as(held_out), groups):
+        constant = pad(usual[:, None], (features.shape[1], 0))
+        return GroupModel(constant, Trees(count)), list(usual.expand_as(held_out).split(sizes))
     model = GroupModel(fit_logistic(features, groups, count, STRENGTHS[best]), Trees(count))
     if share:
         constant, trees = _fit_trees(features, groups, count)
         trees.leaves *= share
         model = GroupModel(model.linear.lerp(constant, share), trees)
-    return model, list(linear[best].lerp(of_trees, share).split(sizes))
+    return model, list(held_out.split(sizes))

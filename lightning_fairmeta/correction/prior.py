@@ -18,7 +18,7 @@ from lightning_fairmeta.correction.gaps import GapPrior, Solved
 from lightning_fairmeta.correction.groups import fit_group_model
 from lightning_fairmeta.correction.logistic import fit_logistic, linear_logits
 from lightning_fairmeta.correction.rule import FairRule
-from lightning_fairmeta.correction.shifts import Counted, Shares, Shift
+from lightning_fairmeta.correction.shifts import Counted, Rates, Shares, Shift
 from lightning_fairmeta.correction.variation import SPREADS
 from lightning_fairmeta.functional.episodes import Rows
 from lightning_fairmeta.functional.label_types import LabelType
@@ -59,9 +59,14 @@ class _Shifted(NamedTuple):
     logits: Tensor
     chances: Tensor
 
-    def group_totals(self) -> Tensor:
-        """Give the expected rows of (sets of labels, groups)."""
-        return self.rule.relevance(self.logits).T @ self.chances * self.task.is_mixed
+    def group_totals(self, unexplained: Tensor) -> Tensor:
+        """Give the expected rows of (sets of labels, groups), as many as they are worth.
+
+        Chances vary less than groups do, so their mean is surer. A share that missed it would let a multiplier move
+        every row's threshold alike.
+        """
+        totals = self.rule.relevance(self.logits).T @ self.chances * self.task.is_mixed
+        return totals / (1 - unexplained).clamp(min=1e-4)
 
     def clues(self) -> Tensor:
         """Give what tells of a row's label: its logit, its group, and its chance of that."""
@@ -79,6 +84,8 @@ class Correction(nn.Module):
         rule: The rule of a task about which nothing is known, without its network.
         label_shift: Of the scorer's logits.
         group_shift: Of the group model's.
+        stand_in_shift: For each group, of the logits that stand in for a missing label.
+        score_gaps: Each group's share of high scores, without any multiplier.
         mixes: The groups' shares in each set of labels.
         selection: The share of the rows that ``rule`` selects.
         gaps: The groups' rates of positive decisions.
@@ -103,7 +110,8 @@ class Correction(nn.Module):
         self.rule = FairRule(nn.Identity(), inputs, num_groups, label_type, aim.criterion, group_aware)
         sets = len(self.rule.shares)
         self.label_shift, self.group_shift, self.selection = Shift(), Shift(), Shares(2)
-        self.mixes = Shares(sets, num_groups)
+        self.mixes, self.stand_in_shift = Shares(sets, num_groups), Shift(num_groups)
+        self.score_gaps = Rates(num_groups)
         self.gaps = GapPrior(aim, sets, num_groups, len(self.rule.multipliers))
         self.register_buffer("costs", torch.ones(label_type.num_classes))
         self.register_buffer("worth", torch.zeros(sets))
@@ -136,6 +144,13 @@ class Correction(nn.Module):
             chances = (task.group_logits + shift).softmax(1)
         return _Shifted(task, rule, rule.uncorrected(task.features, task.network_logits), chances)
 
+    def _stand_ins(self, shifted: _Shifted, rows: int | None) -> Counted:
+        """Give, for each group, the logits of `label_model` and the labels of that group's rows."""
+        task = shifted.task
+        members = one_hot(task.groups[:rows], self.num_groups).T.unsqueeze(-1)
+        labels = self.label_type.indicators(task.targets[:rows]).double()
+        return Counted(linear_logits(self.label_model, shifted.clues()[:rows]), members * labels)
+
     def _decisions(self, shifted: _Shifted, targets: Tensor) -> tuple[Decisions, Tensor, Tensor]:
         """Give a task's rule its shares. Return its rows, those shares, and the units of its multipliers.
 
@@ -143,16 +158,18 @@ class Correction(nn.Module):
         features say of the group, the more a rare group needs for that.
         """
         task, rule, logits, chances = shifted
-        shares = self.mixes.given_counts(shifted.group_totals())
+        shares = self.mixes.given_counts(shifted.group_totals(self.unexplained))
         rule.shares, usual = shares[:, -rule.columns :].clone(), self.mixes.usual[:, -rule.columns :]
         units = (usual * (1 - usual) / (rule.shares * (1 - rule.shares))).flatten() ** self.unexplained
         classes = self.label_type.indicators(targets).double()
-        stand_ins = linear_logits(self.label_model, shifted.clues()).softmax(1)
+        stand_ins = linear_logits(self.label_model, shifted.clues())
+        if self.aim.needs_labels:
+            stand_ins = stand_ins + self.stand_in_shift.at(self._stand_ins(shifted, task.labelled))[task.groups]
         decisions = Decisions(
             logits=logits,
             pressures=rule.pressures(logits, chances) * units,
             gains=self.label_type.gains(self.label_type.chances(logits), self.costs),
-            counted=torch.where(classes.isnan(), stand_ins, classes) @ rule.compared,
+            counted=torch.where(classes.isnan(), stand_ins.softmax(1), classes) @ rule.compared,
             groups=task.groups,
             num_groups=self.num_groups,
             sizes=[len(logits)],
@@ -165,6 +182,11 @@ class Correction(nn.Module):
         """Count the rows that get each decision under the usual multipliers and threshold."""
         usual = replace(task, capacity=None, threshold=float(self.rule.threshold))
         return (usual.margins(self.rule.multipliers[None])[:, 0] > 0).long().bincount(minlength=2).double()
+
+    def _high_scores(self, task: Decisions) -> Tensor:
+        """Count the rows by (group, whether they would be selected without any multiplier)."""
+        cells = 2 * task.groups + (task.logits > self.rule.threshold)
+        return cells.bincount(minlength=2 * self.num_groups).view(-1, 2).double()
 
     # Learning from earlier tasks
 
@@ -198,6 +220,9 @@ class Correction(nn.Module):
         if self.aim.needs_labels:
             clues = torch.cat([task.clues() for task in shifted])
             self.label_model = fit_logistic(clues, classes.argmax(1), self.label_type.num_classes)
+            self.stand_in_shift.learn([self._stand_ins(task, None) for task in shifted])
+            if balanced_support:
+                self.stand_in_shift.set_typical(SPREADS[0].expand(self.num_groups))
         each = [self._decisions(task, task.task.targets * torch.nan)[0] for task in shifted]
         pool = Decisions.joined(each)
         labelled = replace(pool, counted=classes @ self.rule.compared, gains=self.label_type.gains(classes, self.costs))
@@ -209,15 +234,16 @@ class Correction(nn.Module):
         self.rule.threshold = replace(pool, sizes=[len(classes)]).thresholds(self.rule.multipliers[None])[0, 0]
         selected = torch.stack(list(map(self._selected, each)))
         self.selection.learn_counts(selected)
+        self.score_gaps.learn_counts(torch.stack(list(map(self._high_scores, each))))
         counts = torch.stack([task.counts.sum(0) for task in labels])
         return list(remarks.about_fit(self.forecaster(), selected, counts, self.rule.group_aware))
 
     def _fit_mixes(self, tasks: Sequence[_Shifted]) -> None:
-        self.mixes.learn_counts(torch.stack([task.group_totals() for task in tasks]))
-        self.rule.shares = self.mixes.usual[:, -self.rule.columns :].clone()
         chances = torch.cat([task.chances for task in tasks])
         shares = torch.cat([task.chances.mean(0).expand_as(task.chances) for task in tasks])
         self.unexplained = ((chances * (1 - chances)).sum() / (shares * (1 - shares)).sum()).nan_to_num()
+        self.mixes.learn_counts(torch.stack([task.group_totals(self.unexplained) for task in tasks]))
+        self.rule.shares = self.mixes.usual[:, -self.rule.columns :].clone()
 
     # A new task
 
@@ -243,11 +269,14 @@ class Correction(nn.Module):
         chances = {
             "rate of positive labels": self.label_shift.chance_of(self._labels(task, task.labelled)),
             "share of high scores": self.selection.chance_of(self.selection.counted(selected)),
-            "mix of groups": self.mixes.chance_of(self.mixes.counted(shifted.group_totals())),
+            "mix of groups": self.mixes.chance_of(self.mixes.counted(shifted.group_totals(self.unexplained))),
             "gap": self.gaps.spread.chance_of_more(belief.measured, belief.rows),
         }
         positive = self.label_type.chances(shifted.logits)[:, -1]
-        cautions = remarks.about_task(chances, decisions, response.multipliers, positive)
+        cautions = list(remarks.about_task(chances, decisions, response.multipliers, positive))
+        if self.aim.needs_labels:
+            of_labels = self.stand_in_shift.chance_of(self._stand_ins(shifted, task.labelled))
+            cautions += remarks.about_stand_ins(min(of_labels, self.score_gaps.chance_of(self._high_scores(decisions))))
         forecaster = self.forecaster(solved, len(task.groups), cautions)
         forecaster.cautions.extend(remarks.about_cost(forecaster, self.rule.group_aware))
         return shifted.rule, forecaster

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from lightning_fairmeta.correction.prior import Correction
+from lightning_fairmeta.correction.variation import SPREADS
 
 MARK = "prior_rows"
 """Only version 1 has this tensor."""
@@ -35,4 +36,5 @@ def convert(stored: Mapping[str, Tensor], correction: Correction) -> None:
     gaps.multipliers, gaps.contrasts = rule.multipliers.clone(), of_each_group(2 * halved * left, 0)
     if correction.aim.needs_labels:
         logit, surprise, bias = stored["label_model"].to(spreads).split([1, rule.columns, 1])
+        correction.stand_in_shift.set_typical(SPREADS[0].expand(groups))
         correction.label_model[-1] = torch.cat([logit, surprise, -surprise, bias])

@@ -48,8 +48,8 @@ def about_cost(forecaster: Forecaster, group_aware: bool) -> Iterator[str]:
 
 def advice(group_aware: bool) -> str:
     """Say what to do about a gap that stays open."""
-    other_way = "" if group_aware else ", or train with group_aware=True"
-    return f"Give adapt more unlabelled rows{other_way}, and use evaluate before relying on a model."
+    other_way = "use a score with fewer ties" if group_aware else "train with group_aware=True"
+    return f"Give adapt more rows, or {other_way}, and use evaluate before relying on a model."
 
 
 def about_task(chances: Mapping[str, float], task: Decisions, multipliers: Tensor, positive: Tensor) -> Iterator[str]:
@@ -67,5 +67,14 @@ def about_task(chances: Mapping[str, float], task: Decisions, multipliers: Tenso
     if len(positive) and (absent := int((task.totals.sum((0, 1)) == 0).sum())):
         yield f"{absent} of the {task.num_groups} groups have no row here, so their rates are those of earlier tasks."
     selected = (task.margins(multipliers[None]) > 0).double().mean()
-    if len(positive) >= _ROWS_TO_SHOW_A_RATE and is_nearly_constant(selected, positive.mean()):
+    if len(positive) >= _ROWS_TO_SHOW_A_RATE and is_nearly_constant(selected, task.capacity or positive.mean()):
         yield f"The model is nearly constant, which makes any gap small: it selects {selected:.1%} of these rows."
+
+
+def about_stand_ins(chance: float) -> Iterator[str]:
+    """Take the least chance that a task's groups differ as much in their scores, or in the labels behind those."""
+    if chance < _SURPRISING:
+        yield (
+            "This task is unlike the earlier ones in how its groups are scored. The forecast estimates missing labels "
+            "from the scores, so the gap may be far larger. Label some hundreds of rows, and adapt again."
+        )

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_fairmeta.correction.variation import Spread
+from lightning_fairmeta.correction.variation import PooledMean, Spread, mixed
 
 _NEWTON_STEPS = 20
 
@@ -82,3 +82,32 @@ class Shares(Shift):
         measured, rows = self.counted(counts).measured()
         weight = float(self.variance(measured, rows) * rows[0])
         return weight / (1 + weight)
+
+
+class Rates(Spread):
+    """How some categories' rates of an event differ from each other, whatever their level at a task is.
+
+    Attributes:
+        usual: Those differences at a task without rows.
+    """
+
+    usual: Tensor
+
+    def __init__(self, categories: int) -> None:
+        super().__init__(1)
+        self.register_buffer("usual", torch.zeros(1, categories, dtype=torch.float64))
+
+    @staticmethod
+    def _measured(counts: Tensor) -> tuple[Tensor, Tensor]:
+        # On the arcsine scale, the sampling variance of any rate is one over its rows.
+        rows = counts.sum(-1).unsqueeze(-2)
+        return 2 * (counts[..., None, :, 1] / rows).nan_to_num().sqrt().asin(), rows
+
+    def learn_counts(self, counts: Tensor) -> None:
+        """Learn from (tasks, categories, without the event or with it)."""
+        measured, rows = self._measured(counts)
+        self.usual = mixed(PooledMean.fit(measured, rows, self).weights, measured)
+
+    def chance_of(self, counts: Tensor) -> float:
+        measured, rows = self._measured(counts)
+        return self.chance_of_more(measured - self.usual, rows)

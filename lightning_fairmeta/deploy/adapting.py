@@ -8,7 +8,7 @@ from torch import nn
 
 from lightning_fairmeta.auditing.independence import repeat_evenly
 from lightning_fairmeta.auditing.intervals import gap_interval, ratio_interval
-from lightning_fairmeta.auditing.task_identity import SeenTasks, tasks_in
+from lightning_fairmeta.auditing.task_identity import SeenTasks, several_tasks, tasks_in
 from lightning_fairmeta.correction.aim import Aim
 from lightning_fairmeta.correction.forecast import Forecaster
 from lightning_fairmeta.correction.remarks import EXCESS_WORTH_A_WARNING, about_cost, advice
@@ -20,6 +20,7 @@ from lightning_fairmeta.tables.schema import Schema
 
 Adapted = tuple[nn.Module, Forecaster | None]
 """A whole classifier that shares no trained weight with its maker and, where it has a correction, its forecaster."""
+_COPIES = "Many rows look like copies of others, so the model trusts them too much. Give each person once."
 _SURE = 0.99
 _SHARE_WORTH_A_WARNING = 0.02
 
@@ -41,18 +42,18 @@ class Learned:
         """Check a task's rows, have ``adapt_to`` make its classifier, and check that."""
         with_unlabelled = self.architecture.corrected
         warn(*task.shortcomings(with_unlabelled))
-        if repeat_evenly(used_rows := task.fingerprints(with_unlabelled)):
-            warn("Many rows look like copies of others, so the model trusts them too much. Give each person once.")
+        used_rows = task.fingerprints(with_unlabelled)
         named = tasks_in(task.labelled.unread, self.seen_tasks.columns)
-        self.seen_tasks.warn_unless_new(named, self.splits)
+        doubts = [_COPIES] * bool(repeat_evenly(used_rows)) + several_tasks(named)
+        warn(*doubts, *self.seen_tasks.already_learned(named, self.splits))
         network, forecaster = adapt_to(task)
         if not all(tensor.isfinite().all() for tensor in network.parameters()):
             raise DivergedError("Adapting gave weights that are not finite. Look for extreme values in the rows.")
         classifier = Classifier(network.cpu().eval(), self.architecture, self.schema)
         if forecaster:
-            warn(
-                *_missed_aims(classifier, task, forecaster.aim), *about_cost(forecaster, self.architecture.group_aware)
-            )
+            missed = list(_missed_aims(classifier, task, forecaster.aim))
+            warn(*missed, *about_cost(forecaster, self.architecture.group_aware))
+            forecaster.cautions.extend(doubts + missed)
         return AdaptedModel(classifier, used_rows, self.seen_tasks.adapted_to(named, self.splits), forecaster)
 
 

@@ -160,12 +160,12 @@ class NewTask:
         remarks, classes = [], len(self.labelled.targets.unique())
         if classes < 2:
             problem = "The labelled rows hold only one class" if classes else "There are no labelled rows"
-            remarks.append(f"{problem}, so the model falls back on its meta-learned weights.")
+            remarks.append(f"{problem}, so the scores stay as they were learned from earlier tasks.")
         groups = torch.cat([encoded.groups for encoded in self._used(with_unlabelled)]).unique()
         if len(groups) == 1:
             remarks.append(
                 f"The rows hold only one group, {self.labelled.group_names[int(groups)]!r}, so no gap can be measured "
-                "and the model falls back on its meta-learned multipliers."
+                "and the model falls back on the multipliers of earlier tasks."
             )
         elif len(groups) and (absent := [n for code, n in enumerate(self.labelled.group_names) if code not in groups]):
             remarks.append(f"No row is of {quoted(absent)}, so this task's gap is not closed for them.")

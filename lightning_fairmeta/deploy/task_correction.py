@@ -161,9 +161,11 @@ class TaskCorrection:
 
     def _adapt_to(self, task: NewTask) -> Adapted:
         area, significant = ranking(task.labelled.features[:, -1].numpy(), task.labelled.targets.numpy())
-        if significant and area < 0.5:
-            warn(f"The score {self.score_column!r} looks reversed in the labelled rows (AUC {area:.2f}). Check both.")
         rule, forecaster = self.fitted[1].rule_for(task.labelled.as_rows(), task.unlabelled.as_rows())
+        if significant and area < 0.5:
+            doubt = f"The score {self.score_column!r} looks reversed in the labelled rows (AUC {area:.2f}). Check both."
+            warn(doubt)
+            forecaster.cautions.append(doubt)
         return rule.to(torch.float32), forecaster
 
     def save(self, folder: str | PathLike[str]) -> None:

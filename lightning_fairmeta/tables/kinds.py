@@ -97,6 +97,6 @@ def as_numbers(column: pd.Series, kind: Kind) -> np.ndarray:
     if (endless := np.abs(numbers) > 1e150).any():
         raise InputError(
             f"Column {column.name!r} holds {numbers[endless][0]}, for one at index "
-            f"{quoted(column.index[endless][:1])}. Mend or empty such cells."
+            f"{quoted(column.index[endless][:1])}. Mend such cells."
         )
     return numbers

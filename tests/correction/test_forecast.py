@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from scipy.special import ndtr
+from scipy.special import expit, logit, ndtr
 
 from lightning_fairmeta import PDFM, DecisionPDFM, load
 from tests.correction.helpers import corrected, new_task, rates, task, tasks
@@ -126,10 +126,10 @@ def test_the_outlook_is_what_adapting_then_gives(fair):
     lines = fair.fitted[1].correction.forecaster().outlook().splitlines()[2:]
     rng, free = np.random.default_rng(4), corrected(tasks(30), max_gap=1).adapt()
     for line, count in zip(lines, (20, 200, 2000), strict=True):
-        rows, gap, _, _, _, chance, cost = line.split()
+        rows, gap, _, _, _, chance, cost = line.replace("%", "e-2").split()
         gaps, costs = [], []
-        for _ in range(40):
-            new = task(rng, 12_000, tilt=rng.normal() * 0.15)
+        for _ in range(120):
+            new = task(rng, 8000, tilt=rng.normal() * 0.15)
             site, new = fair.adapt(unlabelled=new[:count]), new[2000:]
             gaps.append(true_gap(site, new))
             costs.append((free.predict(new) == new.outcome).mean() - (site.predict(new) == new.outcome).mean())
@@ -171,3 +171,62 @@ def test_decision_pdfm_forecasts_and_a_method_without_a_correction_says_why_not(
     for confidence in (0, 90, "high"):
         with pytest.raises(ValueError, match="confidence"):
             site.forecast(confidence)
+
+
+def scored_too_low(rows):
+    """The score holds women back by a logit of 1.5, which their labels do not."""
+    return rows.assign(risk=expit(logit(rows.risk) - 1.5 * (rows.sex == "f")))
+
+
+def opportunity_gap(site, rows):
+    return true_gap(site, rows[rows.outcome == "yes"])
+
+
+@pytest.mark.parametrize("group_aware", [False, True])
+def test_scores_that_wrong_a_group_get_a_caution_without_labels_and_are_mended_with_them(group_aware):
+    fair = corrected(tasks(20), criterion="equal_opportunity", max_gap=0.05, group_aware=group_aware)
+    new = new_task(30_000)
+    assert not fair.adapt(new[:20], new[20:1000]).forecast().cautions
+    new = scored_too_low(new)
+    blind, informed = fair.adapt(unlabelled=new[:1000]), fair.adapt(new[:1000], new[1000:2000])
+    with pytest.warns(UserWarning, match="how its groups are scored.*may be far larger"):
+        assert blind.forecast().interval[1] < 0.15 < opportunity_gap(blind, new[2000:])
+    assert opportunity_gap(informed, new[2000:]) < informed.forecast().interval[1] < 0.1
+
+
+def test_the_outlook_promises_nothing_that_tied_scores_cannot_keep():
+    def banded(rows):
+        return rows.assign(risk=np.digitize(rows.risk, [0.15, 0.5, 0.85]))
+
+    with pytest.warns(UserWarning, match="mean gap is still.*fewer ties"):
+        fair = corrected(banded(tasks(20)), max_gap=0.02, group_aware=True)
+    likely = float(fair.fitted[1].correction.forecaster().outlook().splitlines()[-1].split()[1])
+    site = fair.adapt(unlabelled=banded(new_task(2000)))
+    assert likely > true_gap(site, banded(new_task(30_000, seed=2))) > 0.05
+    assert site.forecast().unlabelled_needed is None
+
+
+@pytest.mark.parametrize(
+    ("spoil", "caution"),
+    [
+        (lambda rows: pd.concat([rows[:50]] * 20), "copies of others"),
+        (lambda rows: rows.assign(site=rows.index % 2), "of 2 tasks"),
+        (lambda rows: rows.assign(risk=1 - rows.risk), "looks reversed"),
+    ],
+)
+def test_what_adapting_found_wrong_with_the_rows_stays_in_the_saved_forecast(fair, spoil, caution):
+    fair.adapt(spoil(new_task(1000))).save("site")
+    assert f"Caution: {next(text for text in load('site').forecast().cautions if caution in text)}" in str(
+        load("site").forecast()
+    )
+
+
+def test_features_that_say_nothing_of_the_group_cost_no_accuracy():
+    def shuffled(rows):
+        return rows.assign(sex=np.random.default_rng(0).permutation(rows.sex))
+
+    fair, free = (corrected(shuffled(tasks()), max_gap=bound) for bound in (0.02, 1))
+    for seed in range(5):
+        new = shuffled(new_task(3000, seed))
+        decisions = [model.adapt(new[:20], new[20:300]).predict(new[300:]) for model in (fair, free)]
+        assert (decisions[0] != decisions[1]).mean() < 0.002

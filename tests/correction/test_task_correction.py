@@ -164,7 +164,7 @@ def test_a_ratio_is_kept_for_the_favourable_decision_and_judged(make, adverse):
 
 def test_evidence_is_met_only_where_both_bounds_are():
     site = corrected(min_ratio=0.9, capacity=0.1).adapt()
-    tilted = new_task(40_000, tilt=0.2)
+    tilted = new_task(40_000, tilt=0.3)
     evidence = site.evaluate(tilted, max_gap=0.2)
     assert evidence.interval[1] < 0.2 and evidence.impact_ratio_interval[1] < 0.9
     assert evidence.verdict == "not met"
