@@ -13,6 +13,13 @@ class InputError(ValueError):
     """A mistake that the user can mend. The command line prints it without a traceback."""
 
 
+class OutOfMemoryError(InputError, MemoryError):
+    """Some work needed more memory than there is."""
+
+    def __str__(self) -> str:
+        return f"Memory ran out while {self.args[0]}. Give fewer rows or columns, or use a machine with more memory."
+
+
 class DivergedError(RuntimeError):
     """Training reached a value that is not finite."""
 

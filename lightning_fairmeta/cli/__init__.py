@@ -41,7 +41,7 @@ def main(args: Sequence[str] | None = None) -> None:
     command = parser.parse_args(arguments[:1]).command
 
     from lightning_fairmeta.cli.printing import with_flags
-    from lightning_fairmeta.errors import DivergedError, InputError
+    from lightning_fairmeta.errors import DivergedError, InputError, OutOfMemoryError
 
     module = import_module(f"{__name__}.{'fit' if command in ('validate', 'test') else command}")
     worded = partial(
@@ -55,6 +55,11 @@ def main(args: Sequence[str] | None = None) -> None:
             module.run(arguments)
     except (InputError, DivergedError, OSError) as error:
         fail(worded(error), 1 if isinstance(error, DivergedError) else 2)
+    except (MemoryError, RuntimeError) as error:
+        # torch has no class of its own for this on the CPU.
+        if isinstance(error, RuntimeError) and "can't allocate memory" not in str(error):
+            raise
+        fail(OutOfMemoryError(f"running fairmeta {command}"))
 
 
 def _keep_output_useful(worded: Callable[[object], str]) -> None:

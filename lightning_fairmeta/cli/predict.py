@@ -41,10 +41,10 @@ def run(arguments: list[str]) -> None:
                 warnings.simplefilter("always", FairMetaWarning)
                 predictions = classifier.predict(rows := classifier.read(part, Dialect()))
             tasks |= tasks_in(rows.unread, model.task.columns)
-            remarks += [f"Rows {written + 1:,} to {written + len(part):,}: {one.message}" for one in caught]
+            remarks += [f"Rows {written + 1:,} to {written + len(predictions):,}: {one.message}" for one in caught]
             file.write(as_csv(predictions, header=False))
-            written += len(part)
-    warn_unscored(part)
+            written += len(predictions)
+    warn_unscored(rows)
     warn(*model.task.mismatch(tasks), *remarks[:_MOST_WARNINGS])
     if len(remarks) > _MOST_WARNINGS:
         warn(f"Later rows gave {len(remarks) - _MOST_WARNINGS:,} more such warnings.")

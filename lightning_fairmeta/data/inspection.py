@@ -9,9 +9,8 @@ import pandas as pd
 from lightning_fairmeta.data.module import EpisodicDataModule
 from lightning_fairmeta.data.splits import LEFT_OUT, ROWS_TO_JUDGE, can_be_judged
 from lightning_fairmeta.data.table import TaskTable
-from lightning_fairmeta.errors import FairMetaWarning, quoted
+from lightning_fairmeta.errors import FairMetaWarning, InputError, quoted, warn
 from lightning_fairmeta.tables.checks import proxies
-from lightning_fairmeta.tables.dialect import how_written
 from lightning_fairmeta.tables.kinds import as_numbers
 from lightning_fairmeta.tables.values import MISSING, NO_TASK, code_column
 
@@ -23,11 +22,12 @@ def inspect_table(data: EpisodicDataModule) -> dict[str, Any]:
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", FairMetaWarning)
         table = data.task_table
-        data.setup("fit")
-        table.compact(data.task_set.schema.encoder)  # type: ignore[arg-type]
+        data.setup("test")
+        kinds = {name: kind for name, kind in table.kinds.items() if _is_within_limit(table, name)}
+        table.compact(table.fit_schema(data.task_set.rows_to_learn_from(["train"]), kinds).encoder)  # type: ignore[arg-type]
     remarks = [str(one.message) for one in caught if issubclass(one.category, FairMetaWarning)]
     protected = {name: code_column(table.frame[name], ()) for name in table.roles.sensitive}
-    remarks += proxies(table.features(table.kinds), table.kinds, protected)
+    remarks += proxies(table.features(kinds), kinds, protected)
     tasks, counts = data.describe(), table.counts.sum(0)
     if (unjudged := ~can_be_judged(table.counts) & (tasks["split"] != LEFT_OUT)).any():
         remarks.append(
@@ -37,7 +37,7 @@ def inspect_table(data: EpisodicDataModule) -> dict[str, Any]:
     tasks.insert(len(tasks.columns) - 1, "label_gap", _label_gap(table.counts))
     groups = zip(table.groups.names, counts.sum(0).tolist(), (counts[1] / counts.sum(0)).tolist(), strict=True)
     return {
-        "file": how_written(table.frame),
+        "file": table.notation.shown(),
         "rows": {"read": table.rows_read, "used": int(tasks["rows"][tasks["split"] != LEFT_OUT].sum())},
         "labels": {"positive": table.labels.positive, "negative": table.labels.negative},
         "columns": [_column(table, name) for name in table.frame.columns],
@@ -46,6 +46,15 @@ def inspect_table(data: EpisodicDataModule) -> dict[str, Any]:
         "tasks": tasks.astype(object).where(tasks.notna(), None).to_dict("records"),
         "warnings": list(dict.fromkeys(remarks)),
     }
+
+
+def _is_within_limit(table: TaskTable, name: Any) -> bool:
+    try:
+        table.check_categories({name: table.kinds[name]})
+    except InputError as error:
+        warn(f"Training will refuse this table. {error}")
+        return False
+    return True
 
 
 def _label_gap(counts: np.ndarray) -> np.ndarray:

@@ -22,6 +22,7 @@ from lightning_fairmeta.functional.episodes import Episodes
 from lightning_fairmeta.processes import Processes
 from lightning_fairmeta.tables.dialect import Dialect
 from lightning_fairmeta.tables.kinds import Kind
+from lightning_fairmeta.tables.reading import ArrowTable
 from lightning_fairmeta.tables.roles import Roles
 from lightning_fairmeta.tables.schema import Schema
 from lightning_fairmeta.tables.values import as_list
@@ -39,7 +40,8 @@ class EpisodicDataModule(LightningDataModule):
     smaller, masked one. Validation and test score a task's rows outside the support, on fixed draws.
 
     Args:
-        table: A path, a DataFrame, or a built-in name: adult, adult-occupation, bank or communities.
+        table: A path, a table of pandas, polars or pyarrow, or a built-in name: adult,
+            adult-occupation, bank or communities.
         task: The column, or columns, that say which task a row belongs to.
         target: The label column.
         positive: The favourable label; by default 1, True or yes. A list makes one class of several values.
@@ -74,7 +76,7 @@ class EpisodicDataModule(LightningDataModule):
 
     def __init__(
         self,
-        table: str | Path | pd.DataFrame,
+        table: str | Path | pd.DataFrame | ArrowTable,
         task: Name | list[Name] | None = None,
         target: Name | None = None,
         positive: Value | list[Value] | None = None,
@@ -179,9 +181,8 @@ class EpisodicDataModule(LightningDataModule):
         return self.task_set.describe(self.shots, self.balance_classes)
 
     def rows_of(self, task: Any) -> pd.DataFrame:
-        """Give one task's usable rows as they stand in the table, to try ``adapt`` on a task that was held out."""
-        table = self.task_table
-        return table.frame[np.isin(table.tasks, find_tasks(table, [task], "rows_of"))]
+        """Give one task's usable rows, with numbers and dates as such, to try ``adapt`` on a task that was held out."""
+        return self.task_table.rows_of(find_tasks(self.task_table, [task], "rows_of"))
 
     def prepare_data(self) -> None:
         """Download a built-in data set, once for each node."""

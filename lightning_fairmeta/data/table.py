@@ -7,13 +7,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
+from pandas.api.types import is_string_dtype
 from torch import Tensor
 
 from lightning_fairmeta.data.store import PADDING, DatasetFeatures, RowStore
 from lightning_fairmeta.datasets.catalogue import BUILT_IN, BuiltIn
 from lightning_fairmeta.errors import InputError, quoted, warn
 from lightning_fairmeta.tables import checks, limits
-from lightning_fairmeta.tables.dialect import Dialect
+from lightning_fairmeta.tables.dialect import Dialect, Table
 from lightning_fairmeta.tables.encoding import CompactRows, Encoder
 from lightning_fairmeta.tables.kinds import Kind, detect_kind, typed
 from lightning_fairmeta.tables.labels import Labels
@@ -42,7 +43,9 @@ class TaskTable:
 
     def __init__(self, table: TableLike, roles: Roles, dialect: Dialect, dataset: Any = None) -> None:
         built_in = built_in_named(table)
-        frame = built_in.load() if built_in else read_table(table, dialect, roles.expected_columns)
+        frame, self.notation = (
+            Table(built_in.load()) if built_in else read_table(table, dialect, roles.expected_columns)
+        )
         roles = roles.completed_by(built_in) if built_in else roles
         self.roles = roles = roles.found_in(frame)
         # The gaps and rare values of a built-in set are documented, and nothing that its user could mend.
@@ -55,7 +58,7 @@ class TaskTable:
         advice = "Join rare groups, or cut a number such as age into bands."
         groups = _code(frame, roles.sensitive, MISSING, limits.GROUPS, "groups", advice)
         limits.check_distinct(frame, [roles.target], limits.CATEGORIES, "labels", "A label is binary; check target=.")
-        self.labels = Labels.fit(frame[roles.target], roles.positive)
+        self.labels = Labels.fit(frame[roles.target], roles.positive, self.notation)
         targets = self.labels.transform(frame[roles.target])
         columns = [(roles.task, tasks.codes), ([roles.target], targets), (roles.sensitive, groups.codes)]
         usable = np.logical_and.reduce([codes >= 0 for _, codes in columns])
@@ -110,20 +113,33 @@ class TaskTable:
         roles = self.roles
         taken = {*roles.task, roles.target, *roles.sensitive, *roles.drop}
         names = [name for name in self.frame.columns if name not in taken]
-        kinds = {name: roles.kinds.get(name) or detect_kind(self.frame[name]) for name in names}
+        kinds = {name: roles.kinds.get(name) or detect_kind(self.frame[name], self.notation) for name in names}
         if dates := [name for name, kind in kinds.items() if kind == "date" and name not in roles.kinds]:
             warn(f"The dates in {quoted(dates)} count as a number of days. Leave them out with drop= if unwanted.")
         categories = [name for name, kind in kinds.items() if kind == "category"]
-        advice = "If it is an identifier or free text, leave it out with drop=. Or join its rare values."
-        limits.check_distinct(self.frame, categories, limits.CATEGORIES, "categories", advice)
         warn(*checks.numbers_as_categories(self.frame, [name for name in categories if name not in roles.kinds]))
         return kinds
+
+    def check_categories(self, kinds: Mapping[Any, Kind]) -> None:
+        """Refuse a column with too many categories."""
+        advice = "If it is an identifier or free text, leave it out with drop=. Or join its rare values."
+        categories = [name for name, kind in kinds.items() if kind == "category"]
+        limits.check_distinct(self.frame, categories, limits.CATEGORIES, "categories", advice)
+
+    def rows_of(self, tasks: Sequence[int] | np.ndarray) -> pd.DataFrame:
+        """Give some tasks' rows. Numbers and dates that are text get their types, which only the whole table shows."""
+        rows = self.frame[chosen := np.isin(self.tasks, tasks)]
+        texts = {
+            name: kind for name, kind in self.kinds.items() if kind != "category" and is_string_dtype(rows[name].dtype)
+        }
+        typed_rows = self.features(texts)[chosen].set_axis(rows.index)
+        return pd.concat([rows.drop(columns=list(texts)), typed_rows], axis=1)[rows.columns] if texts else rows
 
     def features(self, kinds: Mapping[Any, Kind]) -> pd.DataFrame:
         """Give some columns in the types of their kinds. Each is parsed whole, since any cell may show how."""
         for name, kind in kinds.items():
             if (name, kind) not in self._typed:
-                self._typed[name, kind] = typed(self.frame[name], kind).reset_index(drop=True)
+                self._typed[name, kind] = typed(self.frame[name], kind, self.notation).reset_index(drop=True)
         columns = {name: self._typed[name, kind] for name, kind in kinds.items()}
         return pd.DataFrame(columns, index=pd.RangeIndex(len(self.frame)), copy=False)
 
@@ -146,6 +162,7 @@ class TaskTable:
         encoder = None
         if self.dataset is None:
             kinds = self.kinds if kinds is None else kinds
+            self.check_categories(kinds)
             features = self.features(kinds)
             encoder = Encoder([*Encoder.fit(features, kinds, rows).columns, *scores])
             if not encoder.width:
@@ -175,7 +192,7 @@ class TaskTable:
 
     def compact(self, encoder: Encoder) -> CompactRows:
         """Encode the features of a table."""
-        return encoder.compact(self.features(encoder.headers(self.frame)).set_axis(self.frame.index), self.quiet)
+        return encoder.compact(self.features(encoder.headers(self.frame)).set_axis(self.frame.index), quiet=self.quiet)
 
     def _check_fits(self, schema: Schema) -> None:
         if (schema.encoder is None) != (self.dataset is not None):

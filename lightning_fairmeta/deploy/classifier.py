@@ -14,7 +14,7 @@ from lightning_fairmeta.deploy.rows import EncodedRows, encode_rows
 from lightning_fairmeta.errors import InputError, quoted, warn
 from lightning_fairmeta.functional.episodes import VALUES_AT_ONCE, Rows, append_groups
 from lightning_fairmeta.functional.networks import build_mlp
-from lightning_fairmeta.tables.dialect import Dialect
+from lightning_fairmeta.tables.dialect import Dialect, Table
 from lightning_fairmeta.tables.reading import TableLike
 from lightning_fairmeta.tables.schema import Schema
 
@@ -82,7 +82,7 @@ class Classifier:
     architecture: Architecture
     schema: Schema
 
-    def read(self, rows: TableLike | Rows | Tensor, dialect: Dialect) -> EncodedRows:
+    def read(self, rows: TableLike | Table | Rows | Tensor, dialect: Dialect) -> EncodedRows:
         """Encode rows to be scored."""
         return encode_rows(self.schema, rows, dialect, labels=False, groups=self.architecture.group_aware)
 

@@ -55,8 +55,7 @@ class AdaptedModel:
 
     def _read(self, rows: TableLike | Rows | Tensor, dialect: dict[str, Any]) -> EncodedRows:
         encoded = self.classifier.read(rows, Dialect(**dialect))
-        if isinstance(rows, str | PathLike):
-            warn_unscored(*encoded.unread)
+        warn_unscored(encoded)
         warn(*self.task.mismatch(tasks_in(encoded.unread, self.task.columns)))
         return encoded
 

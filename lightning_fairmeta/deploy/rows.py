@@ -15,8 +15,9 @@ from lightning_fairmeta.errors import InputError, quoted, warn
 from lightning_fairmeta.functional.episodes import Rows, check_rows, join_rows, map_rows
 from lightning_fairmeta.tables import limits
 from lightning_fairmeta.tables.checks import warn_left_out
-from lightning_fairmeta.tables.dialect import Dialect, facts_of
-from lightning_fairmeta.tables.reading import TableLike, read_table, with_index_as_columns
+from lightning_fairmeta.tables.dialect import Dialect, Table
+from lightning_fairmeta.tables.formats import with_index_as_columns
+from lightning_fairmeta.tables.reading import TableLike, read_table
 from lightning_fairmeta.tables.schema import Schema
 from lightning_fairmeta.tables.values import code_columns, find_columns, missing_beside, normalise
 
@@ -27,6 +28,7 @@ class EncodedRows(NamedTuple):
     Attributes:
         group_names: Those of the model, and after them any that it has not seen.
         unread: The other columns of the rows' tables, which may name their task.
+        empty_rows: How many of a file's were passed over.
     """
 
     features: Tensor
@@ -35,6 +37,7 @@ class EncodedRows(NamedTuple):
     index: pd.Index
     group_names: list[Any]
     unread: tuple[pd.DataFrame, ...] = ()
+    empty_rows: int = 0
 
     def select(self, kept: Tensor) -> "EncodedRows":
         features, targets, groups = self.features[kept], self.targets[kept], self.groups[kept]
@@ -45,16 +48,17 @@ class EncodedRows(NamedTuple):
 
 
 def encode_rows(
-    schema: Schema, rows: TableLike | Rows | Tensor, dialect: Dialect, *, labels: bool, groups: bool
+    schema: Schema, rows: TableLike | Table | Rows | Tensor, dialect: Dialect, *, labels: bool, groups: bool
 ) -> EncodedRows:
     """Encode rows, with their labels and groups where asked."""
     if isinstance(rows, Rows | Tensor):
         return _from_tensors(schema, rows, labels, groups)
     if schema.encoder is None or schema.labels is None:
         raise InputError("This model was not fitted on a table. Give it Rows, or a tensor to predict.")
-    frame = read_table(rows, dialect, expected := schema.expected_columns)
+    expected = schema.expected_columns
+    frame, notation = rows if isinstance(rows, Table) else read_table(rows, dialect, expected)
     unread = with_index_as_columns(frame.loc[:, [normalise(name) not in expected.names for name in frame.columns]])
-    features = torch.from_numpy(schema.encoder.transform(frame))
+    features = torch.from_numpy(schema.encoder.transform(frame, notation))
     targets, codes, names = np.full(len(frame), -1), np.full(len(frame), -1), list(schema.group_names)
     if labels:
         (column,) = find_columns(frame, [schema.labels.column], "the label")
@@ -66,12 +70,14 @@ def encode_rows(
         codes = coded.recode([*schema.group_keys, *(key for key in coded.keys if key not in schema.group_keys)])
         names += coded.outside(schema.group_keys)
     known = torch.from_numpy(np.where(targets < 0, np.nan, targets)).float()
-    return EncodedRows(features, known, torch.from_numpy(codes).long(), frame.index, names, (unread,))
+    return EncodedRows(
+        features, known, torch.from_numpy(codes).long(), frame.index, names, (unread,), notation.empty_rows or 0
+    )
 
 
-def warn_unscored(table: pd.DataFrame) -> None:
+def warn_unscored(rows: EncodedRows) -> None:
     """Warn that a file's empty rows put its predictions out of step with it."""
-    if empty := facts_of(table).get("empty_rows"):
+    if empty := rows.empty_rows:
         warn(f"{empty:,} empty rows got no prediction. Remove them before setting the predictions beside the file.")
 
 

@@ -117,7 +117,7 @@ class TaskCorrection:
         if name in (*roles.task, roles.target, *roles.sensitive):
             raise InputError(f"score_column={name!r} is also the task, the label or the protected column.")
         rows = data.task_set.rows_to_learn_from(_SPLITS)
-        scores, targets = read_scores(table.frame[name])[rows], table.targets[rows]
+        scores, targets = read_scores(table.frame[name], table.notation)[rows], table.targets[rows]
         check_score(scores, targets, str(name))
         score = ScoreColumn(str(name), "number", *map(np.ndarray.tolist, calibrate(scores, targets)))
         kinds = {} if self.group_aware else {other: kind for other, kind in table.kinds.items() if other != name}

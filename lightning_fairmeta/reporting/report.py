@@ -8,7 +8,6 @@ import pandas as pd
 
 from lightning_fairmeta.data.module import EpisodicDataModule
 from lightning_fairmeta.reporting import plots
-from lightning_fairmeta.tables.dialect import how_written
 
 
 def _figure(value: float) -> str:
@@ -40,7 +39,7 @@ def render_report(
         results=results.sort_values("shots", kind="stable").to_dict("records"),
         images={name: plots.as_address(figure) for name, figure in figures.items()},
         table=table,
-        written=how_written(table.frame),
+        written=table.notation.shown(),
         labels=table.labels,
         kinds={} if table.dataset is not None else table.kinds,
         tasks=data.describe().drop(columns=["split", "support", "note"]),

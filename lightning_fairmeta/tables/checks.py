@@ -14,18 +14,22 @@ from lightning_fairmeta.tables.kinds import Kind, as_numbers
 from lightning_fairmeta.tables.labels import Labels
 from lightning_fairmeta.tables.numerals import NUMERAL
 from lightning_fairmeta.tables.roles import Roles
-from lightning_fairmeta.tables.values import MAYBE_MISSING, MISSING, CodedColumn, code_column, matching, normalise
+from lightning_fairmeta.tables.values import (
+    MAYBE_MISSING,
+    MISSING,
+    CodedColumn,
+    code_column,
+    matching,
+    normalise,
+    sampled,
+)
 
-_SAMPLE = 5000
 _LEAST_ROWS, _FEW_VALUES = 20, 10
 _COPY, _PROXY = 0.98, 0.6
 _ACCENTS = re.compile("[\u0300-\u036f]")
 _NAMES_AN_IDENTIFIER = re.compile(r"(?i:(^|[\W_])(id|key|no|nr|number)\.?$|^(id[\W_]|index$))|[a-z]I[dD]$")
+_MANY_TIMES, _TIME_OR_DATE = 48, re.compile(r"\d:[0-5]\d|^\d\d?h[0-5]\d|\b(19|20)\d\d\W+\w|\w\W+(19|20)\d\d\b")
 _WITH_WORD = re.compile(r"-?\d[\d.,]* ?[^\d\s]+|[a-z]{3} -?\d[\d.,]*")
-
-
-def _sample(rows: np.ndarray) -> np.ndarray:
-    return np.random.default_rng(0).choice(rows, min(len(rows), _SAMPLE), replace=False)
 
 
 def _codes(column: pd.Series, kind: Kind) -> np.ndarray:
@@ -67,7 +71,7 @@ def _is_identifier(column: pd.Series, kind: Kind, rows: int) -> bool:
 
 def unfit_features(table: pd.DataFrame, kinds: Mapping[Any, Kind], targets: np.ndarray, rows: np.ndarray) -> list[str]:
     """Name identifiers, features that alone decide the label, and misspelt categories, by the given rows."""
-    if len(sample := _sample(rows)) < _LEAST_ROWS:
+    if len(sample := rows[sampled(len(rows))]) < _LEAST_ROWS:
         return []
     part, marked, remarks = table.iloc[sample], targets[sample] == 1, []
     if names := [name for name, kind in kinds.items() if _is_identifier(part[name], kind, len(table))]:
@@ -87,8 +91,8 @@ def unfit_features(table: pd.DataFrame, kinds: Mapping[Any, Kind], targets: np.n
 
 
 def numbers_as_categories(table: pd.DataFrame, categories: Iterable[Any]) -> list[str]:
-    """Name the columns of text that were taken for categories, though most of their cells are numbers."""
-    sample, remarks = _sample(np.arange(len(table))), []
+    """Name the columns of text that were taken for categories, though most of their cells are numbers or times."""
+    sample, remarks = sampled(len(table)), []
     for name in categories:
         if isinstance(table[name].dtype, pd.CategoricalDtype):
             continue
@@ -102,6 +106,14 @@ def numbers_as_categories(table: pd.DataFrame, categories: Iterable[Any]) -> lis
             remarks.append(
                 f"Column {name!r} looks like numbers, but is read as categories because of {quoted(causes, 3)}. "
                 f"Mend those cells, or settle it with kinds={{{name!r}: 'category'}} or 'number'."
+            )
+        elif (
+            len(coded.keys) > _MANY_TIMES
+            and np.mean([_TIME_OR_DATE.search(key) is not None for key in coded.keys]) > 0.5
+        ):
+            remarks.append(
+                f"Column {name!r} looks like dates or times, such as {quoted(coded.names[:2])}, but is read as "
+                f"categories. Write them as YYYY-MM-DD HH:MM, or confirm that with kinds={{{name!r}: 'category'}}."
             )
     return remarks
 
@@ -119,7 +131,7 @@ def _stand_in(numbers: np.ndarray) -> float | None:
 
 def missing_codes(table: pd.DataFrame, kinds: Mapping[Any, Kind]) -> list[str]:
     """Name the numbers and dates, such as -999, that may stand for a missing value."""
-    part, found = table.iloc[_sample(np.arange(len(table)))], []
+    part, found = table.iloc[sampled(len(table))], []
     for name, kind in kinds.items():
         if kind != "category" and (code := _stand_in(numbers := as_numbers(part[name], kind))) is not None:
             cell = part[name][numbers == code].iloc[0]
@@ -140,7 +152,7 @@ def placeholders(
         remarks.append(f"The label {quoted(unclear)} counts as unfavourable. Empty it if it means missing.")
     if vague := [name for name in groups.names if MAYBE_MISSING.intersection(normalise(name).split(" / "))]:
         remarks.append(f"{quoted(vague)} counts as a group of {quoted(sensitive)}. Empty it if it means missing.")
-    if "na" in tasks.keys and table.iloc[:_SAMPLE].drop(columns=list(task)).isin(["NA"]).to_numpy().any():
+    if "na" in tasks.keys and table.iloc[:5000].drop(columns=list(task)).isin(["NA"]).to_numpy().any():
         remarks.append(f"'NA' counts as a task of {quoted(task)}, though elsewhere as missing. Empty it if it is that.")
     return remarks
 
@@ -171,7 +183,7 @@ def lookalikes(coded: CodedColumn, columns: Iterable[Any]) -> list[str]:
 
 def proxies(table: pd.DataFrame, kinds: Mapping[Any, Kind], protected: Mapping[Any, CodedColumn]) -> list[str]:
     """Name the features that alone nearly tell a group of a protected column."""
-    sample, remarks = _sample(np.arange(len(table))), []
+    sample, remarks = sampled(len(table)), []
     part = table.iloc[sample]
     for name, kind in kinds.items():
         codes = _codes(part[name], kind)

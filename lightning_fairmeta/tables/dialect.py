@@ -1,15 +1,13 @@
 """How a table is written: what its user said about that, and what was found."""
 
 import codecs
-from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 import pandas as pd
 
 from lightning_fairmeta.errors import InputError, check_choice, check_counts
-
-_ATTRIBUTE = "fairmeta"
 
 
 @dataclass(frozen=True)
@@ -55,23 +53,40 @@ class ExpectedColumns(NamedTuple):
     dates: Collection[str] = ()
 
 
-def facts_of(table: pd.DataFrame | pd.Series) -> dict[str, Any]:
-    """Give what is known of how a table, or the table of a column, was written."""
-    return table.attrs.get(_ATTRIBUTE, {})
+@dataclass(frozen=True)
+class Notation:
+    """How a table turned out to be written. The default is that of a DataFrame about which nothing is known.
+
+    Attributes:
+        header_row: Only a text file or a workbook has one. Its labels have no type of their own.
+        empty_rows: How many were passed over, up to the last row so far.
+        decimal: The decimal mark that the user gave.
+        day_first: The order of dates that the user gave.
+        usual_decimal: The mark that the first rows show.
+        orders: For some columns, by normalised name, whether the dates so far begin with the day.
+    """
+
+    encoding: str | None = None
+    separator: str | None = None
+    sheet: str | None = None
+    header_row: int | None = None
+    empty_rows: int | None = None
+    decimal: str | None = None
+    day_first: bool | None = None
+    usual_decimal: str | None = None
+    orders: Mapping[str, bool | None] = field(default_factory=dict)
+
+    def shown(self) -> dict[str, Any]:
+        """Give what is known, with the one decimal mark that applies."""
+        facts = vars(self) | {"decimal": self.decimal or self.usual_decimal, "usual_decimal": None, "orders": None}
+        return {name: fact for name, fact in facts.items() if fact is not None}
 
 
-def how_written(table: pd.DataFrame) -> dict[str, Any]:
-    """Give those facts to show, with the one decimal mark that applies."""
-    facts = dict(facts_of(table))
-    facts.pop("orders", None)
-    if usual := facts.pop("usual_decimal", None):
-        facts.setdefault("decimal", usual)
-    return facts
+UNKNOWN = Notation()
 
 
-def with_facts(table: pd.DataFrame, **facts: Any) -> pd.DataFrame:
-    """Give a table that carries more such facts. They are plain values, since pandas writes them into Parquet."""
-    known = facts_of(table) | {name: value for name, value in facts.items() if value is not None}
-    table = table.copy(deep=False)
-    table.attrs = table.attrs | {_ATTRIBUTE: known}
-    return table
+class Table(NamedTuple):
+    """Cells, with what it takes to read those that are text as numbers and dates."""
+
+    cells: pd.DataFrame
+    notation: Notation = UNKNOWN

@@ -9,6 +9,7 @@ import pandas as pd
 
 from lightning_fairmeta.errors import quoted, warn
 from lightning_fairmeta.tables import limits
+from lightning_fairmeta.tables.dialect import UNKNOWN, Notation
 from lightning_fairmeta.tables.kinds import Kind, as_numbers
 from lightning_fairmeta.tables.scores import ScoreColumn
 from lightning_fairmeta.tables.tails import Tails
@@ -67,8 +68,8 @@ class NumberColumn:
         shrunk = any(largest < bound and len(np.unique(numbers)) >= several for bound, several in bounds)
         return bool(shrunk or (distances > _FAR / 2).mean() > 0.5)
 
-    def write(self, column: pd.Series, out: np.ndarray) -> str | None:
-        numbers = as_numbers(column, self.kind)
+    def write(self, column: pd.Series, out: np.ndarray, notation: Notation) -> str | None:
+        numbers = as_numbers(column, self.kind, notation)
         missing = np.isnan(numbers)
         out[:, 0] = np.where(
             missing, 0, ((self.tails.tame(numbers) if self.tails else numbers) - self.mean) * self.scale
@@ -118,7 +119,7 @@ class CategoryColumn:
     def width(self) -> int:
         return len(self.keys)
 
-    def write(self, column: pd.Series, out: np.ndarray) -> str | None:
+    def write(self, column: pd.Series, out: np.ndarray, notation: Notation) -> str | None:
         """Write the place of each row's indicator among this column's, or -1."""
         coded = code_column(column, missing_beside(self.keys)).spelled_as(self.keys)
         places = coded.recode(self.keys)
@@ -184,7 +185,7 @@ class Encoder:
         found = find_columns(table, [column.name for column in self.columns], "the model's features")
         return {header: column.kind for header, column in zip(found, self.columns, strict=True)}
 
-    def compact(self, table: pd.DataFrame, quiet: bool = False) -> CompactRows:
+    def compact(self, table: pd.DataFrame, notation: Notation = UNKNOWN, quiet: bool = False) -> CompactRows:
         """Encode rows. Warns of values that it has not learned."""
         widths = np.array([column.width for column in self.columns])
         numeric = np.array([column.kind != "category" for column in self.columns])
@@ -192,7 +193,7 @@ class Encoder:
         categories = np.zeros((len(table), (~numeric).sum()), dtype=np.int32)
         of_numbers, of_categories = iter(np.split(numbers, widths[numeric].cumsum(), axis=1)), iter(categories.T)
         remarks = [
-            column.write(table[header], next(of_categories if column.kind == "category" else of_numbers))
+            column.write(table[header], next(of_categories if column.kind == "category" else of_numbers), notation)
             for column, header in zip(self.columns, self.headers(table), strict=True)
         ]
         if (said := list(filter(None, remarks))) and not quiet:
@@ -201,11 +202,11 @@ class Encoder:
         places, starts = np.flatnonzero(numeric.repeat(widths)), widths.cumsum() - widths
         return CompactRows(numbers, places, categories, starts[~numeric], self.width)
 
-    def transform(self, table: pd.DataFrame) -> np.ndarray:
+    def transform(self, table: pd.DataFrame, notation: Notation = UNKNOWN) -> np.ndarray:
         """Encode rows as the network takes them."""
         advice = f"Give {limits.VALUES_IN_A_CALL // self.width:,} rows at a time, or use fairmeta predict, which does."
         limits.check_limit(len(table) * self.width, limits.VALUES_IN_A_CALL, "values in the encoded rows", advice)
-        return self.compact(table).spread(np.arange(len(table)))
+        return self.compact(table, notation).spread(np.arange(len(table)))
 
     def to_plain(self) -> list[dict[str, Any]]:
         return [asdict(column) for column in self.columns]

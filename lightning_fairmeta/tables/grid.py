@@ -1,22 +1,19 @@
 """From the lines of a text file or a sheet to the table under its header."""
 
-import itertools
-from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import pandas as pd
 
 from lightning_fairmeta.errors import InputError, quoted, warn
-from lightning_fairmeta.tables.dialect import with_facts
+from lightning_fairmeta.tables.dialect import Dialect, Notation, Table
 from lightning_fairmeta.tables.values import normalise
 
 HEAD = 100
 """The header is looked for in so many lines."""
 Record = tuple[int, list[Any]]
 """A line's number, from 1, and its cells."""
-
-_CELLS_AT_ONCE, _LEAST_ROWS_AT_ONCE = 1_000_000, 500
 
 
 def _filled(cells: Sequence[Any]) -> list[Any]:
@@ -47,60 +44,63 @@ def find_header(head: Sequence[Record], wanted: Collection[str], line: int | Non
     return best
 
 
-@dataclass
+def empty_file(name: str, dialect: Dialect) -> InputError:
+    where = "" if dialect.header_row is None else f" at header_row={dialect.header_row}"
+    return InputError(f"{name} is empty{where}.")
+
+
 class Grid:
-    """The lines below a header. Empty ones are passed over, and all else that is left out or filled in is said.
+    """The lines below a header. Empty ones are passed over, and all else that is left out or filled in is said."""
 
-    Attributes:
-        facts: How the file is written. Only a text file has a ``separator``.
-    """
+    def __init__(self, name: str, header: Header, notation: Notation, dialect: Dialect) -> None:
+        self.name, self.header, self.names = name, header, [str(cell).strip() for cell in header.cells]
+        self._notation, self._empty, self._empty_at_end = replace(notation, header_row=header.line), 0, 0
+        self._short: list[int] = []
+        self._repeated: list[int] = []
+        if header.title and dialect.header_row is None:
+            warn(
+                f"The header of {name} is in line {header.line}, and the text above it is left out: "
+                f"{quoted(header.title, 2)}. Give header_row={header.line} to confirm that."
+            )
 
-    name: str
-    header: Header
-    records: Iterator[Record]
-    facts: dict[str, Any]
-    _empty: int = 0
-    _short: list[int] = field(default_factory=list)
-    _repeated: list[int] = field(default_factory=list)
-
-    def parts(self, rows: int | None) -> Iterator[pd.DataFrame]:
-        """Give the table some rows at a time, and at least one part."""
-        names = [str(cell).strip() for cell in self.header.cells]
-        named, unnamed = [place for place, name in enumerate(names) if name], set()
-        lines, start, size = self._rows(), 0, rows or max(_LEAST_ROWS_AT_ONCE, _CELLS_AT_ONCE // len(names))
-        while (batch := list(itertools.islice(lines, size))) or not start:
-            cells = pd.DataFrame(batch, columns=range(len(names)), dtype=str if "separator" in self.facts else object)
-            unnamed |= {place + 1 for place, name in enumerate(names) if not name and _filled(cells[place].unique())}
-            part = cells[named].set_axis([names[place] for place in named], axis=1)
-            part.index += start
-            yield with_facts(part, **self.facts, header_row=self.header.line, empty_rows=self._empty)
-            start += max(1, len(batch))
+    def tables(self, parts: Iterable[pd.DataFrame]) -> Iterator[Table]:
+        """Give parts of the rows the header's names, and number their rows."""
+        named, unnamed, start = list(map(bool, self.names)), set(), 0
+        for cells in parts:
+            nameless = (place for place, name in enumerate(self.names) if not name)
+            unnamed |= {place + 1 for place in nameless if _filled(cells.iloc[:, place].unique())}
+            cells.columns, cells.index = self.names, pd.RangeIndex(start, start := start + len(cells))
+            yield Table(cells.loc[:, named], replace(self._notation, empty_rows=self._empty))
         self._warn(sorted(unnamed))
 
-    def _rows(self) -> Iterator[list[Any]]:
-        header, width, empty = self.header.cells, len(self.header.cells), 0
-        last_named = max(place for place, cell in enumerate(header) if _filled([cell]))
-        for line, cells in self.records:
+    def keep_row(self) -> None:
+        """Note that the empty rows so far were not the file's last."""
+        self._empty, self._empty_at_end = self._empty + self._empty_at_end, 0
+
+    def rows(self, records: Iterable[Record]) -> Iterator[list[Any]]:
+        """Give the records that are rows, each as wide as the header."""
+        header, width = self.header.cells, len(self.names)
+        last_named = max(place for place, name in enumerate(self.names) if name)
+        for line, cells in records:
             # In a table of one column, an empty cell is a row with a missing value.
             if not cells or (not str(cells[0]).strip() and width > 1 and not _filled(cells)):
-                empty += 1
+                self._empty_at_end += 1
                 continue
-            if empty:
-                self._empty, empty = self._empty + empty, 0
+            self.keep_row()
             if cells == header:
                 self._repeated.append(line)
                 continue
             if len(cells) != width:
                 if _filled(cells[width:]):
                     raise self._too_wide(line, cells)
-                if len(cells) <= last_named and "separator" in self.facts:
+                if len(cells) <= last_named and self._notation.separator:
                     self._short.append(line)
                 cells = [*cells, *[""] * width][:width]
             yield cells
 
     def _too_wide(self, line: int, cells: list[Any]) -> InputError:
-        width = len(self.header.cells)
-        quoting = f"Put quotes round a cell that holds {self.facts['separator']!r}" if "separator" in self.facts else ""
+        width, separator = len(self.names), self._notation.separator
+        quoting = f"Put quotes round a cell that holds {separator!r}" if separator else ""
         return InputError(
             f"Line {line:,} of {self.name} has more cells than the {width} of the header in line {self.header.line}: "
             f"it goes on with {quoted(_filled(cells[width:]), 3)}. {quoting or 'Name or empty that column'}, "

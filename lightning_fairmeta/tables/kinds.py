@@ -1,16 +1,17 @@
 """Whether a column holds numbers, dates or categories, and its values as numbers."""
 
 import re
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
 from pandas.api import types
 
 from lightning_fairmeta.errors import InputError, quoted
-from lightning_fairmeta.tables.dates import DATE, parse_dates
+from lightning_fairmeta.tables.dates import CLOCK, DATE, parse_dates
+from lightning_fairmeta.tables.dialect import UNKNOWN, Notation
 from lightning_fairmeta.tables.numerals import NUMERAL, parse_numbers, plain_numbers
-from lightning_fairmeta.tables.values import MAYBE_MISSING, MISSING, code_column, factorize, normalise
+from lightning_fairmeta.tables.values import MAYBE_MISSING, MISSING, code_column, factorize, normalise, sampled
 
 Kind = Literal["number", "category", "date"]
 KINDS = ("number", "category", "date")
@@ -18,14 +19,16 @@ KINDS = ("number", "category", "date")
 _NO_NUMBER = MISSING | MAYBE_MISSING
 _CODE = re.compile(r"0\d+")
 _NUMBER = re.compile(rf"{NUMERAL.pattern}|[-+]?inf(inity)?")
-_SAMPLE = 5000
+_CODE_OR_MONTH = r"0\d|1[0-2]\.(?:19|20)\d\d$"
+# Fewer times of day than this, such as the starts of shifts, serve as categories.
+_SLOTS_OF_A_DAY = 48
 _HOW = {
     "number": "Mend or empty those cells, check decimal=",
     "date": "Write them as YYYY-MM-DD, check day_first=",
 }
 
 
-def detect_kind(column: pd.Series) -> Kind:
+def detect_kind(column: pd.Series, notation: Notation = UNKNOWN) -> Kind:
     """Tell a column's kind from a sample. One of numbers or dates stays that with a few stray cells, to name them."""
     if types.is_datetime64_any_dtype(column):
         return "date"
@@ -33,8 +36,9 @@ def detect_kind(column: pd.Series) -> Kind:
         return "category"
     if types.is_numeric_dtype(column) or types.is_timedelta64_dtype(column):
         return "number"
-    sample = column.iloc[np.random.default_rng(0).choice(len(column), min(len(column), _SAMPLE), replace=False)]
-    if (plain := plain_numbers(sample)) is not None and np.isfinite(plain).any():
+    sample = column.iloc[sampled(len(column))]
+    plain = plain_numbers(sample, notation)
+    if plain is not None and np.isfinite(plain).any() and not sample.str.match(_CODE_OR_MONTH, na=False).any():
         return "number"
     coded = code_column(sample, _NO_NUMBER)
     if not coded.keys:
@@ -44,7 +48,7 @@ def detect_kind(column: pd.Series) -> Kind:
     def share_like(pattern: re.Pattern[str]) -> float:
         return sizes[[pattern.fullmatch(key) is not None for key in coded.keys]].sum() / max(1, sizes.sum())
 
-    if share_like(DATE) > 0.5:
+    if share_like(DATE) > 0.5 or (len(coded.keys) > _SLOTS_OF_A_DAY and share_like(CLOCK) == 1):
         return "date"
     if isinstance(column.dtype, pd.CategoricalDtype) or share_like(_CODE) > 0:
         return "category"
@@ -53,17 +57,21 @@ def detect_kind(column: pd.Series) -> Kind:
     return "number" if share_like(_NUMBER) > (0.5 if len(coded.keys) > 10 else 0.9) else "category"
 
 
-def typed(column: pd.Series, kind: Kind, advice: str = "") -> pd.Series:
+def typed(column: pd.Series, kind: Kind, notation: Notation = UNKNOWN, advice: str = "") -> pd.Series:
     """Give a column of numbers or dates that type. Refuses a cell that is neither such a value nor missing."""
     if kind == "category" or (types.is_numeric_dtype if kind == "number" else types.is_datetime64_any_dtype)(column):
         return column
     if kind == "number" and types.is_timedelta64_dtype(column):
         return column.dt.total_seconds()
-    if kind == "number" and (plain := plain_numbers(column)) is not None:
+    if kind == "number" and (plain := plain_numbers(column, notation)) is not None:
         return pd.Series(plain, column.index, name=column.name, copy=False)
     codes, spellings = factorize(column)
     cells = pd.Series(spellings)
-    parsed = _numbers(cells, column) if kind == "number" else parse_dates(_texts(cells), column)
+    parsed = (
+        _numbers(cells, column.name, notation)
+        if kind == "number"
+        else parse_dates(_texts(cells), column.name, notation)
+    )
     if wrong := [cell for cell in cells[parsed.isna()].iloc[:1000] if normalise(cell) not in _NO_NUMBER]:
         usual = f"{_HOW[kind]}, or train with kinds={{{column.name!r}: 'category'}} or with the column in drop="
         raise InputError(
@@ -77,20 +85,20 @@ def _texts(cells: pd.Series) -> pd.Series:
     return (cells.astype("int64") if types.is_float_dtype(cells) else cells).astype("string")
 
 
-def _numbers(cells: pd.Series, column: pd.Series) -> pd.Series:
+def _numbers(cells: pd.Series, name: Any, notation: Notation) -> pd.Series:
     if isinstance(cells.dtype, pd.StringDtype):
-        return pd.Series(parse_numbers(cells, column))
+        return pd.Series(parse_numbers(cells, name, notation))
     # A workbook's number is a number, whichever decimal mark its texts have.
     cells = cells.astype(object)
     is_text = np.array([isinstance(cell, str) for cell in cells], dtype=bool)
     numbers = pd.to_numeric(cells.mask(is_text), errors="coerce").astype(float)
-    numbers[is_text] = parse_numbers(cells[is_text].astype("string"), column)
+    numbers[is_text] = parse_numbers(cells[is_text].astype("string"), name, notation)
     return numbers
 
 
-def as_numbers(column: pd.Series, kind: Kind) -> np.ndarray:
+def as_numbers(column: pd.Series, kind: Kind, notation: Notation = UNKNOWN) -> np.ndarray:
     """Give a column as floats, NaN where missing. A date counts the days since 1970."""
-    column = typed(column, kind)
+    column = typed(column, kind, notation)
     if kind == "date":
         column = (pd.to_datetime(column, utc=True) - pd.Timestamp(0, unit="s", tz="UTC")) / pd.Timedelta(days=1)
     numbers = column.to_numpy(dtype=float, na_value=np.nan)

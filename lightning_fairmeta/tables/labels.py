@@ -7,9 +7,9 @@ from typing import Any, ClassVar
 import numpy as np
 import pandas as pd
 
-from lightning_fairmeta.errors import InputError, quoted
+from lightning_fairmeta.errors import InputError, quoted, warn
 from lightning_fairmeta.functional.label_types import BINARY, LabelType
-from lightning_fairmeta.tables.dialect import facts_of
+from lightning_fairmeta.tables.dialect import UNKNOWN, Notation
 from lightning_fairmeta.tables.values import as_list, code_column, matching, missing_beside, normalise
 
 
@@ -38,15 +38,15 @@ class Labels:
     label_type: ClassVar[LabelType] = BINARY
 
     @classmethod
-    def fit(cls, column: pd.Series, positive: Any) -> "Labels":
-        """Divide a column's values. More than two are allowed only where ``positive`` is a list."""
+    def fit(cls, column: pd.Series, positive: Any, notation: Notation = UNKNOWN) -> "Labels":
+        """Divide a column's values. More than two are allowed only where ``positive`` is given."""
         coded, name = code_column(column), column.name
         found = f"Column {name!r} holds {quoted(coded.names) or 'no value'}"
         wanted = as_list(positive)
-        if len(coded.keys) > 2 and (positive is None or pd.api.types.is_scalar(positive)):
+        if len(coded.keys) > 2 and positive is None:
             raise InputError(
-                f"{found}, so the label is not binary. Mend the column, or give positive= a list of the values "
-                "that count as favourable."
+                f"{found}, so the label is not binary. Mend the column, or give positive= the value, or a list of "
+                "the values, that count as favourable."
             )
         if not wanted and not matching(True, coded.keys):
             raise InputError(f"{found}. Say which value is the favourable outcome with positive=.")
@@ -57,7 +57,12 @@ class Labels:
         if not others:
             raise InputError(f"{found}, so every row is positive. A classifier needs rows of both classes.")
         names = [coded.names[coded.keys.index(key)] for key in others + favourable]
-        names = _typed(names) if "header_row" in facts_of(column) else names
+        if len(others) > 1 and pd.api.types.is_scalar(positive):
+            warn(
+                f"{positive!r} is the favourable label, against all of {quoted(names[: len(others)])}. Check that none "
+                f"is a misspelling of it or means missing. Give positive=[{positive!r}] to confirm that."
+            )
+        names = _typed(names) if notation.header_row else names
         return cls(str(name), others, favourable, names if len(names) == 2 else [0, 1])
 
     def transform(self, column: pd.Series) -> np.ndarray:

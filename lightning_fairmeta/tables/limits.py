@@ -17,6 +17,10 @@ GROUPS_FOR_ODDS = 20
 TASKS = 200_000
 VALUES_IN_A_CALL = 2**30
 """Encoded values of the rows in one call of ``adapt``, ``predict`` or ``evaluate``."""
+LINE = 2**24
+"""Characters in a line of text."""
+EXPANDED_BYTES, EXPANSION = 10**9, 200
+"""A compressed file may expand to so many bytes, or to so many times its size if that is more."""
 
 _SPELLINGS_OF_A_VALUE = 10
 
@@ -25,6 +29,15 @@ def check_limit(count: int, limit: int, what: str, advice: str) -> None:
     """Refuse a count above its limit."""
     if count > limit:
         raise InputError(f"There are {count:,} {what}, but the limit is {limit:,}. {advice}")
+
+
+def check_expansion(name: str, size: int, expanded: int) -> None:
+    """Refuse a file whose size says too little of the memory that it would take."""
+    if expanded > max(EXPANDED_BYTES, EXPANSION * size):
+        raise InputError(
+            f"{name} expands to over {EXPANDED_BYTES / 1e9:g} GB and over {EXPANSION} times its size, which is the "
+            "limit. If it really is such a table, unpack it or save it as CSV."
+        )
 
 
 def check_distinct(table: pd.DataFrame, names: Sequence[Any], limit: int, what: str, advice: str) -> None:

@@ -5,10 +5,12 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from lightning_fairmeta.errors import InputError, quoted, warn
-from lightning_fairmeta.tables.dialect import facts_of
-from lightning_fairmeta.tables.values import normalise
+from lightning_fairmeta.tables.dialect import Notation
+from lightning_fairmeta.tables.values import MISSING, normalise
 
 _UNIT = "[$€£¥₹%]?"
 NUMERAL = re.compile(
@@ -20,6 +22,7 @@ _SIGNS = {"": "", "+": "", "-": "-", "()": "-"}
 # Flags, and the dash by which accountants write an amount of nothing.
 _IN_WORDS = {"true": "1", "false": "0"} | {form.format(unit): "0" for unit in "$€£" for form in ("{}-", "-{}")}
 _OTHER = {".": ",", ",": "."}
+_PLAINLY_MISSING = pa.array([spell(text) for text in MISSING for spell in (str.lower, str.upper)])
 _HEAD, _ENOUGH_COLUMNS = 1000, 20
 
 
@@ -63,7 +66,7 @@ def _shown_mark(valid: dict[str, np.ndarray]) -> str | None:
     return max(valid, key=lambda decimal: valid[decimal].sum()) if (valid["."] != valid[","]).any() else None
 
 
-def usual_decimal(table: pd.DataFrame) -> str | None:
+def usual_decimal(table: pd.DataFrame, notation: Notation) -> str | None:
     """Give the decimal mark that the first rows show, if their columns of numbers agree on it."""
     shown: dict[Any, str] = {}
     for name, column in table.iloc[:_HEAD].select_dtypes(exclude="number").items():
@@ -77,7 +80,7 @@ def usual_decimal(table: pd.DataFrame) -> str | None:
             break
     if len(marks := set(shown.values())) != 1:
         return None
-    if facts_of(table).get("separator") in marks:
+    if notation.separator in marks:
         warn(
             f"Column {quoted(shown, 3)} is read with decimal commas, though commas also part the cells. Give "
             "decimal=',' to confirm that. If it lists codes, name it in kinds= or drop=."
@@ -85,50 +88,55 @@ def usual_decimal(table: pd.DataFrame) -> str | None:
     return marks.pop()
 
 
-def _trusted_mark(facts: dict[str, Any]) -> str | None:
+def _trusted_mark(notation: Notation) -> str | None:
     """Give the table's decimal mark, unless it is a point among semicolons, where points often part thousands."""
-    usual = facts.get("usual_decimal")
-    return facts.get("decimal", None if (usual, facts.get("separator")) == (".", ";") else usual)
+    doubtful = (notation.usual_decimal, notation.separator) == (".", ";")
+    return notation.decimal or (None if doubtful else notation.usual_decimal)
 
 
-def plain_numbers(column: pd.Series) -> np.ndarray | None:
-    """Read text at once where all of it is empty or as a program writes numbers. None where it is not."""
-    decimals = r"(?:\.[0-9]+)?(?:e[-+]?[0-9]+)?" if _trusted_mark(facts_of(column)) == "." else ""
+def plain_numbers(column: pd.Series, notation: Notation) -> np.ndarray | None:
+    """Have pyarrow read text in which every cell is missing or as a program writes numbers. None for other text."""
     if not isinstance(column.dtype, pd.StringDtype):
         return None
-    if not column.str.fullmatch(f"(?:-?(?:0|[1-9][0-9]*){decimals})?", na=True).all():
+    texts, mark = pa.array(column), _trusted_mark(notation)
+    if mark is None and notation.usual_decimal == "." and _shown_mark(_validity(column.iloc[:100].dropna())) == ".":
+        mark = "."
+    if mark != "." and pc.any(pc.match_substring(texts, ".")).as_py():
         return None
-    texts = column.to_numpy(dtype=object, na_value="")
-    return np.where(texts == "", np.nan, texts).astype(float)
+    if pc.any(missing := pc.is_in(texts, _PLAINLY_MISSING)).as_py():
+        texts = pc.if_else(missing, None, texts)
+    try:
+        numbers = pc.cast(pc.replace_substring(texts, ",", ".") if mark == "," else texts, pa.float64())
+    except pa.ArrowInvalid:
+        return None
+    return None if pc.any(pc.is_inf(numbers)).as_py() else numbers.to_numpy(zero_copy_only=False)
 
 
-def _decimal(digits: pd.Series, valid: dict[str, np.ndarray], column: pd.Series) -> str:
+def _decimal(digits: pd.Series, valid: dict[str, np.ndarray], name: Any, notation: Notation) -> str:
     """Choose a column's decimal mark: as it was given, as the column shows it, or as the rest of its table does."""
-    facts = facts_of(column)
-    if "decimal" in facts:
-        return facts["decimal"]
-    usual = facts.get("usual_decimal")
+    if notation.decimal:
+        return notation.decimal
+    usual, separator = notation.usual_decimal, notation.separator
     if shown := _shown_mark(valid):
         if usual not in (None, shown):
-            warn(f"Column {column.name!r} is read with the decimal mark {shown!r}, though the others have {usual!r}.")
+            warn(f"Column {name!r} is read with the decimal mark {shown!r}, though the others have {usual!r}.")
         return shown
     doubtful = digits[valid["."] & digits.str.contains("[.,]")].tolist()
-    if not doubtful or _trusted_mark(facts):
+    if not doubtful or _trusted_mark(notation):
         return usual or "."
     # Whoever writes decimal commas seldom puts commas between the cells.
-    separator = facts.get("separator")
-    doubt = f"Column {column.name!r} holds {quoted(doubtful[:2])}, where the mark may begin decimals or part thousands."
-    if not usual and separator != "," and "header_row" in facts:
+    doubt = f"Column {name!r} holds {quoted(doubtful[:2])}, where the mark may begin decimals or part thousands."
+    if not usual and separator != "," and notation.header_row:
         raise InputError(f"{doubt} Say which mark begins decimals with decimal='.' or decimal=','.")
     if separator != "," or any("," in text for text in doubtful):
         warn(f"{doubt} A point is taken to begin decimals. Give decimal='.' to confirm that, or decimal=','.")
     return "."
 
 
-def parse_numbers(texts: pd.Series, column: pd.Series) -> np.ndarray:
+def parse_numbers(texts: pd.Series, name: Any, notation: Notation) -> np.ndarray:
     """Read the distinct texts of a column. What is no number becomes NaN, and 5% becomes .05."""
     digits, units = _digits(texts)
-    decimal = _decimal(digits, validity := _validity(digits), column)
+    decimal = _decimal(digits, validity := _validity(digits), name, notation)
     valid = validity[decimal]
     plain = digits[valid]
     for mark in (_OTHER[decimal], "'", " "):
@@ -140,5 +148,5 @@ def parse_numbers(texts: pd.Series, column: pd.Series) -> np.ndarray:
     counted = valid & (numbers != 0) & ((units != "") | (units == "%").any())
     _, firsts = np.unique(units[counted], return_index=True)
     if len(firsts) > 1:
-        raise InputError(f"Column {column.name!r} mixes units: {quoted(texts[counted].iloc[firsts])}. Keep to one.")
+        raise InputError(f"Column {name!r} mixes units: {quoted(texts[counted].iloc[firsts])}. Keep to one.")
     return np.where(units == "%", numbers / 100, numbers)

@@ -2,106 +2,115 @@
 
 import itertools
 import lzma
+import struct
 import zlib
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
-from typing import TypeAlias
+from typing import Any, Protocol, TypeAlias, runtime_checkable
 from xml.etree.ElementTree import ParseError
 from zipfile import BadZipFile
 
 import pandas as pd
+import pyarrow as pa
 
-from lightning_fairmeta.errors import InputError, quoted, warn
-from lightning_fairmeta.tables import limits
+from lightning_fairmeta.errors import InputError, OutOfMemoryError, quoted
+from lightning_fairmeta.tables import formats, limits
 from lightning_fairmeta.tables.dates import shown_order
-from lightning_fairmeta.tables.dialect import Dialect, ExpectedColumns, facts_of, with_facts
+from lightning_fairmeta.tables.dialect import Dialect, ExpectedColumns, Table
 from lightning_fairmeta.tables.numerals import usual_decimal
-from lightning_fairmeta.tables.text import open_text
+from lightning_fairmeta.tables.streams import OPENERS
+from lightning_fairmeta.tables.text import read_text
 from lightning_fairmeta.tables.values import normalise
-from lightning_fairmeta.tables.workbooks import open_workbook
-
-TableLike: TypeAlias = str | PathLike[str] | pd.DataFrame
-_DAMAGE = (OSError, ValueError, EOFError, KeyError, BadZipFile, ParseError, zlib.error, lzma.LZMAError)
+from lightning_fairmeta.tables.workbooks import read_workbook
 
 
-def read_table(table: TableLike, dialect: Dialect, wanted: ExpectedColumns) -> pd.DataFrame:
-    """Give a DataFrame's or a file's cells. A text file's stay text, so that ``007`` is not 7."""
-    if isinstance(table, pd.DataFrame):
-        return next(_checked(iter([table]), dialect, wanted))
-    if not isinstance(table, str | PathLike):
-        raise InputError(f"A table is a path or a DataFrame, but this is a {type(table).__name__}.")
-    parts = list(read_in_parts(table, dialect, wanted, rows=None))
-    return parts[0] if len(parts) == 1 else with_facts(pd.concat(parts, ignore_index=True), **facts_of(parts[-1]))
+@runtime_checkable
+class ArrowTable(Protocol):
+    """A table of pyarrow or polars, or of any library that exchanges tables with those."""
+
+    def __arrow_c_stream__(self, requested_schema: Any = None) -> Any: ...
+
+
+TableLike: TypeAlias = str | PathLike[str] | pd.DataFrame | ArrowTable
+_DAMAGE = (OSError, ValueError, EOFError, KeyError, BadZipFile, ParseError, zlib.error, lzma.LZMAError, struct.error)
+_UNREADABLE = (".xls", ".xlsb", ".ods", ".numbers", ".sav", ".sas7bdat", ".rds", ".rdata", ".pkl")
+
+
+def read_table(table: TableLike, dialect: Dialect, wanted: ExpectedColumns) -> Table:
+    """Give a table's cells, and how they are written."""
+    if isinstance(table, str | PathLike):
+        (whole,) = read_in_parts(table, dialect, wanted, rows=None)
+        return whole
+    if not isinstance(table, pd.DataFrame | ArrowTable):
+        way_out = " Call its collect() first." * hasattr(table, "collect")
+        raise InputError(
+            f"Give a path, or a table of pandas, polars or pyarrow. This is a {type(table).__name__}.{way_out}"
+        )
+    cells = table if isinstance(table, pd.DataFrame) else formats.from_arrow(table)
+    return next(_checked(iter([Table(cells)]), dialect, wanted))
 
 
 def read_in_parts(
     path: str | PathLike[str], dialect: Dialect, wanted: ExpectedColumns, rows: int | None
-) -> Iterator[pd.DataFrame]:
-    """Read a file some rows at a time, or, with None, in parts of whatever size suits its format."""
+) -> Iterator[Table]:
+    """Read a file so many rows at a time, or with None all at once."""
     path = Path(path).expanduser()
-    if not path.is_file():
+    if not path.is_file() and not path.is_dir():
         raise InputError(f"There is no file {str(path)!r}.")
-    if path.suffix.lower() in (".xls", ".xlsb", ".ods", ".numbers"):
-        raise InputError(f"{path.name} is in a format that cannot be read. Save it as xlsx or CSV.")
     try:
-        if path.suffix.lower() in (".parquet", ".pq"):
-            yield from _checked(_parquet_parts(path, rows), dialect, wanted)
-        else:
-            yield from _checked(_grid_parts(path, dialect, wanted.names, rows), dialect, wanted)
+        yield from _checked(_parts(path, dialect, wanted.names, rows), dialect, wanted)
     except InputError:
         raise
+    except MemoryError as error:
+        raise OutOfMemoryError(f"reading {path.name}") from error
     except ImportError as error:
-        raise InputError(f"Reading {path.name} needs pyarrow and openpyxl: install the extra 'tables'.") from error
-    except _DAMAGE as error:
-        raise InputError(f"Could not read {path.name} as a table: {str(error).strip()}") from error
+        raise InputError(f"Reading {path.name} needs {error.name}: install the extra 'tables'.") from error
+    except (*_DAMAGE, pa.ArrowException) as error:
+        kind = "a folder of Parquet parts" if path.is_dir() else "a table"
+        raise InputError(f"Could not read {path.name} as {kind}: {str(error).strip()}") from error
 
 
-def _checked(parts: Iterator[pd.DataFrame], dialect: Dialect, wanted: ExpectedColumns) -> Iterator[pd.DataFrame]:
+def _parts(path: Path, dialect: Dialect, wanted: Collection[str], rows: int | None) -> Iterator[Table]:
+    ending = path.suffix.lower()
+    if path.is_dir() or ending in (".parquet", ".pq"):
+        return _numbered(formats.read_parquet(path, rows), rows)
+    if ending in (".feather", ".arrow", ".ipc"):
+        return _numbered([formats.read_feather(path)], rows)
+    if ending == ".dta":
+        return _numbered([formats.read_stata(path)], rows)
+    if (Path(path.stem).suffix.lower() if ending in OPENERS else ending) in (".jsonl", ".ndjson", ".json"):
+        return _numbered([formats.read_json(path, dialect.encoding)], rows)
+    if ending in _UNREADABLE:
+        raise InputError(f"{path.name} is in a format that cannot be read. Save it as xlsx or CSV.")
+    return (read_workbook if ending in (".xlsx", ".xlsm") else read_text)(path, dialect, wanted, rows)
+
+
+def _numbered(frames: Iterable[pd.DataFrame], rows: int | None) -> Iterator[Table]:
+    """Cut frames into parts whose index counts the rows. A whole table keeps its own."""
+    start = 0
+    for frame in frames:
+        for first in range(0, len(frame) or 1, rows or len(frame) or 1):
+            part = frame.iloc[first : first + (rows or len(frame))]
+            yield Table(part.set_axis(pd.RangeIndex(start, start := start + len(part))) if rows else part)
+
+
+def _checked(parts: Iterator[Table], dialect: Dialect, wanted: ExpectedColumns) -> Iterator[Table]:
     """Check the columns, and tell every part what the earlier ones showed of the table's numbers and dates."""
     first = next(parts)
-    limits.check_limit(first.shape[1], limits.COLUMNS, "columns", "Keep those that describe a row best.")
-    keys = list(map(normalise, first.columns))
+    limits.check_limit(first.cells.shape[1], limits.COLUMNS, "columns", "Keep those that describe a row best.")
+    keys = list(map(normalise, first.cells.columns))
     counts = Counter(keys)
-    if repeated := [header for header, key in zip(first.columns, keys, strict=True) if counts[key] > 1]:
+    if repeated := [header for header, key in zip(first.cells.columns, keys, strict=True) if counts[key] > 1]:
         raise InputError(f"The table has more than one column named {quoted(repeated)}. Rename them.")
-    usual = facts_of(first).get("usual_decimal")
-    if usual is None and dialect.decimal is None:
-        usual = usual_decimal(first.loc[:, list(map(wanted.is_number, keys))])
-    orders = {key: facts_of(first).get("orders", {}).get(key) for key in keys if key in wanted.dates}
-    for part in itertools.chain([first], parts):
-        orders |= {key: shown_order(part.iloc[:, keys.index(key)]) for key, order in orders.items() if order is None}
-        yield with_facts(
-            part, decimal=dialect.decimal, day_first=dialect.day_first, usual_decimal=usual, orders=orders or None
-        )
-
-
-def with_index_as_columns(table: pd.DataFrame) -> pd.DataFrame:
-    """Make an index with a name a column like any other, as it would be in a text file."""
-    named = [name for name in table.index.names if name is not None and name not in table.columns]
-    return table.reset_index(named) if named else table
-
-
-def _parquet_parts(path: Path, rows: int | None) -> Iterator[pd.DataFrame]:
-    from pyarrow.parquet import ParquetFile
-
-    with ParquetFile(path) as file:
-        start = 0
-        for batch in file.iter_batches(rows) if rows and file.metadata.num_rows else [file.read()]:
-            part = with_index_as_columns(batch.to_pandas())
-            yield part.set_axis(pd.RangeIndex(start, start := start + len(part))) if rows else part
-
-
-def _grid_parts(path: Path, dialect: Dialect, wanted: Collection[str], rows: int | None) -> Iterator[pd.DataFrame]:
-    opener = open_workbook if path.suffix.lower() in (".xlsx", ".xlsm") else open_text
-    with opener(path, dialect, wanted) as grid:
-        if grid is None:
-            where = "" if dialect.header_row is None else f" at header_row={dialect.header_row}"
-            raise InputError(f"{path.name} is empty{where}.")
-        if grid.header.title and dialect.header_row is None:
-            warn(
-                f"The header of {path.name} is in line {grid.header.line}, and the text above it is left out: "
-                f"{quoted(grid.header.title, 2)}. Give header_row={grid.header.line} to confirm that."
-            )
-        yield from grid.parts(rows)
+    numbers = first.cells.loc[:, list(map(wanted.is_number, keys))]
+    usual = None if dialect.decimal else usual_decimal(numbers, first.notation)
+    orders: dict[str, bool | None] = dict.fromkeys(key for key in keys if key in wanted.dates)
+    for cells, notation in itertools.chain([first], parts):
+        orders = {
+            key: shown_order(cells.iloc[:, keys.index(key)]) if old is None else old for key, old in orders.items()
+        }
+        given = {"decimal": dialect.decimal, "day_first": dialect.day_first}
+        yield Table(cells, replace(notation, **given, usual_decimal=usual, orders=orders))  # type: ignore[arg-type]

@@ -7,15 +7,16 @@ import numpy as np
 import pandas as pd
 
 from lightning_fairmeta.errors import InputError, counted, quoted
+from lightning_fairmeta.tables.dialect import Notation
 from lightning_fairmeta.tables.kinds import Kind, as_numbers, typed
 
 _ROWS_TO_VARY = 20
 
 
-def read_scores(column: pd.Series) -> np.ndarray:
+def read_scores(column: pd.Series, notation: Notation) -> np.ndarray:
     """Give scores as they stand. None may be missing, since no decision could follow from it."""
     scores = as_numbers(
-        typed(column, "number", "A score must be a number. Mend those cells, or check decimal="), "number"
+        typed(column, "number", notation, "A score must be a number. Mend those cells, or check decimal="), "number"
     )
     if (missing := np.isnan(scores)).any():
         raise InputError(
@@ -35,8 +36,8 @@ class ScoreColumn:
     logits: list[float]
     width: ClassVar[int] = 1
 
-    def write(self, column: pd.Series, out: np.ndarray) -> str | None:
-        scores, low, high = read_scores(column), self.scores[0], self.scores[-1]
+    def write(self, column: pd.Series, out: np.ndarray, notation: Notation) -> str | None:
+        scores, low, high = read_scores(column, notation), self.scores[0], self.scores[-1]
         out[:, 0] = np.interp(scores, self.scores, self.logits)
         if 2 * (outside := ((scores < low) | (scores > high)).sum()) > len(scores) or outside > 5 + len(scores) / 20:
             return (

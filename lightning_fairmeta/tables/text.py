@@ -1,82 +1,56 @@
-"""CSV and its kin, in any of the usual encodings and compressions."""
+"""CSV and its kin.
 
-import bz2
+pyarrow splits the lines that a program wrote. It cannot name a faulty line and accepts stray quotes, so a block with
+anything irregular in it goes to Python's csv module instead.
+"""
+
 import csv
-import gzip
 import io
 import itertools
-import lzma
 import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
-from pathlib import Path, PurePosixPath
-from typing import IO, Any
-from zipfile import ZipFile
+from pathlib import Path
 
-import chardet
+import pyarrow as pa
+import pyarrow.compute as pc
+from pyarrow import csv as arrow_csv
 
 from lightning_fairmeta.errors import InputError, quoted, warn
-from lightning_fairmeta.tables.dialect import Dialect
-from lightning_fairmeta.tables.grid import HEAD, Grid, Header, Record, find_header
+from lightning_fairmeta.processes import GLOBAL_SETTINGS
+from lightning_fairmeta.tables import limits
+from lightning_fairmeta.tables.dialect import Dialect, Notation, Table
+from lightning_fairmeta.tables.formats import in_parts
+from lightning_fairmeta.tables.grid import HEAD, Grid, Header, Record, empty_file, find_header
+from lightning_fairmeta.tables.streams import Lines, open_lines
 
-# One Windows code page cannot be told from another by a table's few names, so the others need encoding=.
-_WINDOWS = "cp1252"
-_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", _WINDOWS)
 _SEPARATORS = ",;\t|"
 _DECLARED = re.compile(r'"?sep=(.)"?\s*', re.IGNORECASE)
-_BLOCK = 2**16
+_BYTES_FOR_A_THREAD = 2**22
+_QUOTING = 'Put quotes round the whole cell, and write a quote inside it as "".'
 
 
-def _open_zip(path: Path) -> IO[bytes]:
-    with ZipFile(path) as archive:
-        files = [name for name in archive.namelist() if name[-1] != "/" and PurePosixPath(name).name[0] != "."]
-        if len(files) != 1:
-            raise InputError(f"{path.name} holds {quoted(files) or 'no file'}. Unpack it, and give the one table.")
-        return archive.open(files[0])
+@contextmanager
+def _long_cells() -> Iterator[None]:
+    with GLOBAL_SETTINGS:
+        before = csv.field_size_limit(limits.LINE)
+        try:
+            yield
+        finally:
+            csv.field_size_limit(before)
 
 
-_OPENERS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open, ".zip": _open_zip}
-
-
-def _open(path: Path) -> IO[bytes]:
-    return _OPENERS[path.suffix.lower()](path) if path.suffix.lower() in _OPENERS else path.open("rb")
-
-
-def _encoding(path: Path) -> str:
-    """Tell the encoding from the first block that is more than ASCII, wherever in the file that is."""
-    with _open(path) as file:
-        blocks = iter(lambda: file.read(_BLOCK) + file.readline(_BLOCK), b"")
-        sample = next((block for block in blocks if not block.isascii() or b"\0" in block), b"")
-    encoding = chardet.detect(sample, include_encodings=_ENCODINGS, compat_names=False)["encoding"]
-    if encoding is None:
-        raise InputError(
-            f"{path.name} is no text file. Give CSV, Parquet or xlsx under its usual ending, or name its encoding=."
-        )
-    if encoding == _WINDOWS:
-        words = dict.fromkeys(re.findall(r"\w{0,20}[^\0-\x7f]\w{0,20}", sample.decode(encoding, "replace")))
-        warn(
-            f"{path.name} is not in UTF-8. Read as Windows-1252, it holds {quoted(list(words)[:3])}. "
-            f"Give encoding={_WINDOWS!r} to confirm that, or another such as 'cp1250'."
-        )
-    return encoding
-
-
-def _records(lines: Iterable[str], separator: str, before: int = 0, name: str | None = None) -> Iterator[Record]:
-    """Split lines into cells. Given the file's name, refuse a stray quote, which would swallow the rows after it."""
+def _reader(lines: Iterable[str], separator: str, strict: bool) -> "csv._reader":  # type: ignore[name-defined]
     padding = re.compile(f'" +(?=[{re.escape(separator)}\r\n]|$)')
     trimmed = (padding.sub('"', line) if '" ' in line and separator != " " else line for line in lines)
-    reader, line = csv.reader(trimmed, delimiter=separator, skipinitialspace=True, strict=bool(name)), before + 1
-    try:
-        for cells in reader:
-            yield line, cells
-            line = before + reader.line_num + 1
-    except csv.Error as error:
-        if name:
-            raise InputError(
-                f"Line {line:,} of {name} has a quote that is not closed where its cell ends ({error}). "
-                'Put quotes round the whole cell, and write a quote inside it as "".'
-            ) from error
+    return csv.reader(trimmed, delimiter=separator, skipinitialspace=True, strict=strict)
+
+
+def _head(lines: list[str], separator: str) -> list[Record]:
+    reader = _reader(lines, separator, strict=False)
+    with _long_cells():
+        return list(zip(iter(lambda: reader.line_num + 1, None), reader, strict=False))
 
 
 def _layout(head: list[str], dialect: Dialect, wanted: Collection[str]) -> tuple[str, Header | None]:
@@ -84,38 +58,107 @@ def _layout(head: list[str], dialect: Dialect, wanted: Collection[str]) -> tuple
     declared = _DECLARED.fullmatch(head[0]) if head else None
     candidates = []
     for separator in dialect.separator or (declared[1] if declared else _SEPARATORS):
-        records = list(_records(head, separator))[bool(declared) :]
+        records = _head(head, separator)[bool(declared) :]
         header, widths = find_header(records, wanted, dialect.header_row), Counter(len(cells) for _, cells in records)
         width = len(header.cells) if header else 0
         candidates.append(((header.matches if header else 0, widths[width] * (width > 1), width), separator, header))
     _, separator, header = max(candidates, key=lambda candidate: candidate[0])
+    # R numbers the rows, and writes no header for those numbers.
+    if header and (first := _head(head[header.line - 1 :], separator)[1:6]):
+        numbered = (cells[:1] == [str(row)] and cells[-1] for row, (_, cells) in enumerate(first, 1))
+        if all(numbered) and {len(cells) for _, cells in first} == {len(header.cells) + 1}:
+            header = header._replace(cells=["", *header.cells])
     return separator, header
 
 
-@contextmanager
-def open_text(path: Path, dialect: Dialect, wanted: Collection[str]) -> Iterator[Grid | None]:
-    """Open a text file at its header; None where it has none."""
-    encoding = dialect.encoding or _encoding(path)
-    try:
-        with io.TextIOWrapper(_open(path), encoding=encoding, newline="") as file:
-            head = [line.lstrip("\ufeff") for line in itertools.islice(file, HEAD + (dialect.header_row or 0))]
-            separator, header = _layout(head, dialect, wanted)
-            if header is None:
-                yield None
-                return
-            records = _records(itertools.chain(head[header.line - 1 :], file), separator, header.line - 1, path.name)
-            next(records)
-            first = list(itertools.islice(records, 5))
-            # R numbers the rows, and writes no header for those numbers.
-            if first and all(
-                cells[:1] == [str(row)] and len(cells) == len(header.cells) + 1 and cells[-1]
-                for row, (_, cells) in enumerate(first, 1)
-            ):
-                header = header._replace(cells=["", *header.cells])
-            yield Grid(
-                path.name, header, itertools.chain(first, records), {"encoding": encoding, "separator": separator}
+class _Splitter:
+    """Splits the lines under a header into columns of text.
+
+    Attributes:
+        read: The number of lines so far.
+    """
+
+    def __init__(self, lines: Lines, separator: str, grid: Grid) -> None:
+        self.lines, self.separator, self.grid, self.read = lines, separator, grid, grid.header.line - 1
+        self.schema = pa.schema((str(place), pa.large_string()) for place in range(len(grid.header.cells)))
+        self._doubtful: list[int] = []
+
+    def __iter__(self) -> Iterator[pa.Table]:
+        self.lines.rewind()
+        self._records(list(itertools.islice(self.lines, self.read, self.read + 1)))
+        yield self.schema.empty_table()
+        for block in self.lines.blocks():
+            if (cells := self._regular(block.encode())) is not None:
+                self.read += len(cells)
+                self.grid.keep_row()
+            else:
+                rows = list(self.grid.rows(self._records(list(io.StringIO(block, newline="")))))
+                cells = pa.table(list(zip(*rows, strict=True)) or [()] * len(self.schema), self.schema)
+            yield cells
+        if self._doubtful:
+            warn(
+                f"Line {quoted(self._doubtful, 5)} of {self.lines.name} has a quoted cell that runs over lines which "
+                f"look like rows. If they are, they are lost. {_QUOTING}"
             )
-    except UnicodeError as error:
-        raise InputError(
-            f"{path.name} is not in {encoding} throughout. Name its encoding=, or save it as UTF-8."
-        ) from error
+
+    def _regular(self, block: bytes) -> pa.Table | None:
+        """Split a block in which each line is one whole row. None for any other."""
+        ends = f"{re.escape(self.separator)}\r\n"
+        cell = f'(?:"(?:[^"\r\n]|"")*"| *(?:[^" {ends}][^{ends}]*)?)'
+        if b'"' in block and not pc.match_substring_regex(block, f"^{cell}(?:[{ends}]{cell})*$").as_py():
+            return None
+        try:
+            cells = arrow_csv.read_csv(
+                pa.py_buffer(block),
+                arrow_csv.ReadOptions(column_names=self.schema.names, block_size=_BYTES_FOR_A_THREAD),
+                arrow_csv.ParseOptions(delimiter=self.separator, ignore_empty_lines=False),
+                arrow_csv.ConvertOptions(column_types=self.schema, check_utf8=False),
+            )
+        except ValueError:
+            return None
+        blank_or_header = pa.scalar(True)
+        for column, name in zip(cells.itercolumns(), self.grid.names, strict=True):
+            alike = pc.is_in(pc.utf8_trim_whitespace(column), pa.array(["", name]))
+            if not pc.any(blank_or_header := pc.and_(blank_or_header, alike)).as_py():
+                return cells
+        return None
+
+    def _records(self, lines: list[str]) -> list[Record]:
+        """Split some lines, and those further ones over which their last cell runs."""
+        records, before = [], self.read
+        reader = _reader(itertools.chain(lines, self.lines), self.separator, strict=True)
+        try:
+            with _long_cells():
+                while reader.line_num < len(lines):
+                    records.append((self.read + 1, cells := next(reader)))
+                    if before + reader.line_num > self.read + 1:
+                        self._check_one_row(cells)
+                    self.read = before + reader.line_num
+        except csv.Error as error:
+            raise InputError(
+                f"Line {self.read + 1:,} of {self.lines.name} has a quote that is not closed where its cell ends "
+                f"({error}). {_QUOTING}"
+            ) from error
+        return records
+
+    def _check_one_row(self, cells: list[str]) -> None:
+        """Catch two stray quotes, which make one cell of the rows between them."""
+        lines = filter(None, re.split("[\r\n]", self.separator.join(cells)))
+        surplus = [line.count(self.separator) + 1 - len(self.schema) for line in lines]
+        if len(surplus) > 1 and not any(surplus):
+            raise InputError(
+                f"Line {self.read + 1:,} of {self.lines.name} opens a quote that makes one cell of {len(surplus):,} "
+                f"rows. {_QUOTING} If they are one cell, give the table as xlsx, Parquet or a DataFrame."
+            )
+        if 2 * sum(count >= 0 for count in surplus) > len(surplus) > 1:
+            self._doubtful.append(self.read + 1)
+
+
+def read_text(path: Path, dialect: Dialect, wanted: Collection[str], rows: int | None) -> Iterator[Table]:
+    """Give the table under a text file's header. Its cells stay text, so that ``007`` is not 7."""
+    with open_lines(path, dialect.encoding) as lines:
+        separator, header = _layout(list(itertools.islice(lines, HEAD + (dialect.header_row or 0))), dialect, wanted)
+        if header is None:
+            raise empty_file(path.name, dialect)
+        grid = Grid(path.name, header, Notation(encoding=lines.encoding, separator=separator), dialect)
+        yield from grid.tables(part.to_pandas() for part in in_parts(_Splitter(lines, separator, grid), rows))

@@ -5,6 +5,7 @@ import re
 import unicodedata
 from collections.abc import Collection, Iterable, Sequence
 from difflib import get_close_matches
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -94,6 +95,12 @@ class CodedColumn(NamedTuple):
         """Keep some rows, none of them missing, and only the values that they hold."""
         used, codes = np.unique(self.codes[rows], return_inverse=True)
         return CodedColumn(codes, [self.keys[code] for code in used], [self.names[code] for code in used])
+
+
+@lru_cache(maxsize=4)
+def sampled(rows: int) -> np.ndarray:
+    """Give the places, always the same, of the 5,000 rows by which a column is judged."""
+    return np.random.default_rng(0).choice(rows, min(rows, 5000), replace=False)
 
 
 def factorize(column: pd.Series) -> tuple[np.ndarray, pd.Index]:

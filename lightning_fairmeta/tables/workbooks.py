@@ -5,14 +5,18 @@ import re
 import warnings
 from collections import defaultdict
 from collections.abc import Collection, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing
 from pathlib import Path
 from typing import Any
+from zipfile import ZipFile
+
+import pandas as pd
 
 from lightning_fairmeta.errors import InputError, quoted
 from lightning_fairmeta.processes import GLOBAL_SETTINGS
-from lightning_fairmeta.tables.dialect import Dialect
-from lightning_fairmeta.tables.grid import HEAD, Grid, Record, find_header
+from lightning_fairmeta.tables import limits
+from lightning_fairmeta.tables.dialect import Dialect, Notation, Table
+from lightning_fairmeta.tables.grid import HEAD, Grid, Record, empty_file, find_header
 from lightning_fairmeta.tables.values import normalise
 
 _MERGED = re.compile(rb'mergeCell ref="([A-Z0-9:]+)"')
@@ -61,11 +65,12 @@ def _unmerged(records: Iterator[Record], ranges: list[tuple[int, int, int, int]]
         yield line, cells
 
 
-@contextmanager
-def open_workbook(path: Path, dialect: Dialect, wanted: Collection[str]) -> Iterator[Grid | None]:
-    """Open the one sheet that has the wanted columns, at its header; None where all sheets are empty."""
+def read_workbook(path: Path, dialect: Dialect, wanted: Collection[str], rows: int | None) -> Iterator[Table]:
+    """Give the table of the one sheet that has the wanted columns."""
     from openpyxl import load_workbook
 
+    with ZipFile(path) as archive:
+        limits.check_expansion(path.name, path.stat().st_size, sum(part.file_size for part in archive.infolist()))
     with GLOBAL_SETTINGS, warnings.catch_warnings():
         # They are about styles and extensions, which hold no data.
         warnings.filterwarnings("ignore", module="openpyxl")
@@ -80,8 +85,7 @@ def open_workbook(path: Path, dialect: Dialect, wanted: Collection[str]) -> Iter
             sheet: header for sheet in sheets if (header := find_header(heads[sheet], wanted, dialect.header_row))
         }
         if not headers:
-            yield None
-            return
+            raise empty_file(path.name, dialect)
         most = max(header.matches for header in headers.values())
         # A sheet that lacks some columns may still be the one meant: rows to score have no label.
         enough = min(most, max(2, most / 2))
@@ -92,4 +96,9 @@ def open_workbook(path: Path, dialect: Dialect, wanted: Collection[str]) -> Iter
                 "Name one with sheet=, or join them."
             )
         records = _unmerged(_records(sheet, headers[sheet].line), _merged_ranges(sheet, path.name))
-        yield Grid(path.name, headers[sheet], records, {"sheet": sheet.title})
+        grid = Grid(path.name, headers[sheet], Notation(sheet=sheet.title), dialect)
+        lines = grid.rows(records)
+        batches = itertools.chain(
+            [list(itertools.islice(lines, rows))], iter(lambda: list(itertools.islice(lines, rows)), [])
+        )
+        yield from grid.tables(pd.DataFrame(batch, columns=range(len(grid.names)), dtype=object) for batch in batches)

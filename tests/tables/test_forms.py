@@ -12,12 +12,14 @@ from pathlib import Path
 import numpy as np
 import openpyxl
 import pandas as pd
+import polars as pl
+import pyarrow as pa
 import pytest
 
 from lightning_fairmeta import DecisionPDFM
 from lightning_fairmeta.cli import main
 from lightning_fairmeta.cli import predict as predict_command
-from lightning_fairmeta.tables import grid
+from lightning_fairmeta.tables import streams
 from tests.helpers import datamodule, trainer
 from tests.tables.writing import assert_reads_as, cells, clean, grouped, write
 
@@ -41,6 +43,25 @@ def zipped():
         archive.write(write(ROWS))
         archive.writestr("__MACOSX/._table.csv", "")
     return "table.zip"
+
+
+def parquet_parts():
+    """Twelve parts, of which the first has no colour, and so no type for it."""
+    Path("parts").mkdir()
+    Path("parts/_SUCCESS").touch()
+    for number, rows in enumerate([[2], [0, 1], *np.array_split(np.arange(3, 180), 10)]):
+        TABLE.iloc[rows].astype({"colour": object}).to_parquet(f"parts/part-{[1, 0, number][min(number, 2)]}.parquet")
+    return "parts"
+
+
+def as_json(name, **options):
+    TABLE.to_json(name, orient="records", date_format="iso", **options)
+    return name
+
+
+def as_stata(table):
+    table.to_stata("table.dta", write_index=False, version=118)
+    return "table.dta"
 
 
 def workbook(rows, **others):
@@ -73,6 +94,19 @@ SILENT = {
     "xz": lambda: packed("xz", lzma.compress),
     "zip": zipped,
     "parquet": lambda: TABLE.to_parquet("table.parquet") or "table.parquet",
+    "Parquet parts": parquet_parts,
+    "Feather": lambda: TABLE.to_feather("table.feather") or "table.feather",
+    "Arrow from polars": lambda: pl.from_pandas(TABLE).write_ipc("table.arrow") or "table.arrow",
+    "JSON Lines": lambda: as_json("table.jsonl", lines=True),
+    "compressed JSON Lines": lambda: as_json("table.ndjson.gz", lines=True),
+    "JSON records": lambda: as_json("table.json", indent=1),
+    "Stata": lambda: as_stata(TABLE),
+    "Stata with labels": lambda: as_stata(TABLE.astype(dict.fromkeys(["sex", "outcome", "colour"], "category"))),
+    "polars": lambda: pl.from_pandas(TABLE),
+    "polars with its own types": lambda: pl.from_pandas(TABLE).cast(
+        {"site": pl.Categorical, "sex": pl.Enum(["m", "f"]), "joined": pl.Date, "income": pl.Decimal(12, 1)}
+    ),
+    "pyarrow": lambda: pa.Table.from_pandas(TABLE),
     "xlsx": lambda: workbook(typed_rows()),
     "parquet with an index": lambda: TABLE.set_index(["site", "skill"]).to_parquet("table.pq") or "table.pq",
     "xlsx with merged cells": lambda: TABLE.set_index(["site", "skill"]).to_excel("table.xlsx") or "table.xlsx",
@@ -106,6 +140,12 @@ SILENT = {
     "spaced dates": lambda: write(cells(TABLE, date="%d. %m. %Y")),
     "dates in UTC": lambda: write(cells(TABLE, date="%Y-%m-%d %H:%M:%S UTC")),
     "compact dates": lambda: write(cells(TABLE, date="%Y%m%dT%H%M%S")),
+    "year and named month first": lambda: write(cells(TABLE, date="%Y %b %d %I:%M:%S %p")),
+    "dates from a browser": lambda: with_column(
+        "joined", lambda day: f"{day - pd.Timedelta(hours=6):%a %b %d %Y %H:%M:%S} GMT-0600 (Central Standard Time)"
+    ),
+    "dates ahead of UTC": lambda: write(cells(TABLE, date="%Y-%m-%d 02:00:00 UTC+02:00")),
+    "dates from a Unix log": lambda: write(cells(TABLE, date="%a %b %d %H:%M:%S %Y")),
     "year first": lambda: write(cells(TABLE, date="%Y/%m/%d")),
 } | {
     f"missing as {spelling}": lambda spelling=spelling: write(cells(TABLE, missing=spelling))
@@ -168,8 +208,7 @@ def test_a_generated_table_comes_back_whatever_mix_of_forms_it_was_written_in(se
     )
     for place in rng.integers(len(rows), size=3):
         rows.insert(place, one_of([], [""] * table.shape[1]))
-    monkeypatch.setattr(grid, "_CELLS_AT_ONCE", 1)
-    monkeypatch.setattr(grid, "_LEAST_ROWS_AT_ONCE", one_of(60, 500))
+    monkeypatch.setattr(streams, "_BLOCK", one_of(1, 300, 10**6))
     name = write(
         rows,
         encoding=one_of("utf-8", "utf-8-sig", "utf-16", "cp1252"),

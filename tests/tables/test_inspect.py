@@ -134,3 +134,10 @@ def test_a_label_that_may_mean_missing_is_named(inspect):
 
 def test_a_hash_sign_can_be_the_separator(inspect):
     assert inspect(clean(), "--json --data.separator '#'", delimiter="#")["file"]["separator"] == "#"
+
+
+def test_a_column_past_the_limit_is_shown_and_warned_of(inspect):
+    table = sites((3000,) * 4)
+    found = inspect(table.assign(person=table.index.map("p{}".format)))
+    assert found["columns"][-1]["distinct"] == 12_000 and len(found["tasks"]) == 4
+    assert any("will refuse" in remark and "12,000 categories in 'person'" in remark for remark in found["warnings"])

@@ -1,0 +1,87 @@
+"""The formats whose cells have types of their own. A library reads each in one call."""
+
+import io
+import re
+from collections.abc import Iterable, Iterator
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import pyarrow as pa
+
+from lightning_fairmeta.errors import InputError
+from lightning_fairmeta.tables import limits
+from lightning_fairmeta.tables.streams import open_lines
+
+
+def in_parts(blocks: Iterable[pa.Table], rows: int | None) -> Iterator[pa.Table]:
+    """Join one or more blocks, and cut them into parts of so many rows, or with None into one."""
+    held, count = [], 0
+    for block in blocks:
+        held.append(block)
+        count += len(block)
+        while rows and count > rows:
+            joined = pa.concat_tables(held)
+            held, count = [joined[rows:]], count - rows
+            yield joined[:rows]
+    yield pa.concat_tables(held)
+
+
+def with_index_as_columns(table: pd.DataFrame) -> pd.DataFrame:
+    """Make an index with a name a column like any other, as it would be in a text file."""
+    named = [name for name in table.index.names if name is not None and name not in table.columns]
+    return table.reset_index(named) if named else table
+
+
+def from_arrow(table: Any) -> pd.DataFrame:
+    """Convert a table of pyarrow, polars or any other library that gives Arrow's stream of columns."""
+    return with_index_as_columns(pa.table(table).to_pandas())
+
+
+def _by_number(file: str) -> list[str]:
+    """Put part 2 before part 10."""
+    return [piece.zfill(20) if piece.isdigit() else piece for piece in re.split(r"(\d+)", file)]
+
+
+def read_parquet(path: Path, rows: int | None) -> Iterator[pd.DataFrame]:
+    """Read a file, or a folder of parts whose subfolders may be named for a column's value, as in ``site=007``."""
+    from pyarrow import dataset
+
+    if (path / "_delta_log").exists():
+        raise InputError(f"{path.name} is a Delta table, whose folder also holds deleted rows. Export it as Parquet.")
+    found = {part.path: part for part in dataset.dataset(path, format="parquet").get_fragments()}
+    if not found:
+        raise InputError(f"The folder {path.name} holds no Parquet file.")
+    unpacked = sum(group.total_byte_size for part in found.values() for group in part.row_groups)
+    limits.check_expansion(path.name, sum(Path(file).stat().st_size for file in found), unpacked)
+    schema = pa.unify_schemas([part.physical_schema for part in found.values()], promote_options="permissive")
+    # Left to itself, pyarrow would read those values as numbers.
+    folders = (folder for file in found for folder in Path(file).relative_to(path).parts[:-1] if "=" in folder)
+    keys = dict.fromkeys(key for folder in folders if (key := folder.partition("=")[0]) not in schema.names)
+    hive = dataset.partitioning(pa.schema((key, pa.string()) for key in keys), flavor="hive")
+    schema = pa.unify_schemas([schema, hive.schema])
+    parts = dataset.dataset(
+        sorted(found, key=_by_number), schema, "parquet", partitioning=hive, partition_base_dir=str(path)
+    )
+    batches = parts.to_batches(batch_readahead=1, fragment_readahead=1)
+    blocks = (pa.Table.from_batches([batch], schema) for batch in batches)
+    return map(from_arrow, in_parts(chain([schema.empty_table()], blocks), rows))
+
+
+def read_feather(path: Path) -> pd.DataFrame:
+    return with_index_as_columns(pd.read_feather(path))
+
+
+def read_stata(path: Path) -> pd.DataFrame:
+    """A value with a label becomes that label, and is then judged like a text file's cell."""
+    table = pd.read_stata(path)
+    return table.astype(dict.fromkeys(table.select_dtypes("category"), object))
+
+
+def read_json(path: Path, encoding: str | None) -> pd.DataFrame:
+    """Read one record to a line, or one list of records. No text is taken for a number or a date here."""
+    with open_lines(path, encoding) as lines:
+        text = "".join(lines).lstrip()
+    as_written: Any = {"dtype": False, "convert_dates": False, "convert_axes": False, "precise_float": True}
+    return pd.read_json(io.StringIO(text), lines=not text.startswith("["), **as_written)

@@ -1,0 +1,254 @@
+"""The reader loses no row, agrees with slow references, and keeps to its limits."""
+
+import csv
+import gzip
+import io
+import shlex
+import zipfile
+from datetime import time
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import polars as pl
+import pytest
+import torch
+
+from lightning_fairmeta import PDFM
+from lightning_fairmeta.cli import main
+from lightning_fairmeta.cli import predict as predict_command
+from lightning_fairmeta.errors import InputError
+from lightning_fairmeta.tables import kinds, limits, streams, text
+from lightning_fairmeta.tables.dialect import Dialect, ExpectedColumns, Notation
+from lightning_fairmeta.tables.numerals import parse_numbers, plain_numbers
+from lightning_fairmeta.tables.reading import read_table
+from tests.helpers import datamodule, sites, trainer
+from tests.tables.test_forms import ROWS, SILENT, TABLE, UNWARNED, workbook
+from tests.tables.writing import assert_reads_as, cells, grouped, outcome, write
+
+
+def read(name, **dialect):
+    return read_table(name, Dialect(**dialect), ExpectedColumns({"a", "b", "c"}, lambda name: False)).cells
+
+
+def saved(content, name="table.csv"):
+    Path(name).write_text(content, encoding="utf-8", newline="")
+    return name
+
+
+@pytest.fixture(scope="module")
+def site():
+    trainer(barebones=True).fit(model := PDFM(), datamodule(TABLE))
+    return model.adapt(TABLE[:20])
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_pyarrow_and_the_csv_module_give_the_same_rows_warnings_and_refusals(seed, monkeypatch, recwarn):
+    rng = np.random.default_rng(seed)
+    pieces = ["1", "x y", "", " ", "é", '"q"', '"a,b"', '"say ""no"""', "5'11\"", ' "p" ', '"two\nlines"', '"open', "a"]
+    rare = rng.dirichlet([1] * len(pieces)) * ([1] * 9 + [0.05] * 3 + [1])
+
+    def line():
+        return ",".join(rng.choice(pieces, rng.choice([3, 2, 4, 0], p=[0.96, 0.02, 0.005, 0.015]), p=rare / rare.sum()))
+
+    saved(str(rng.choice(["\n", "\r\n", "\r"])).join(["a,b,c", *(line() for _ in range(60))]))
+
+    def result():
+        recwarn.clear()
+        try:
+            return read("table.csv").map(str.strip).to_numpy().tolist(), [str(one.message) for one in recwarn]
+        except InputError as error:
+            return str(error)
+
+    monkeypatch.setattr(streams, "_BLOCK", int(rng.integers(1, 80)))
+    quick = result()
+    monkeypatch.setattr(text._Splitter, "_regular", lambda *_: None)  # noqa: SLF001
+    assert quick == result()
+
+
+@pytest.mark.parametrize("form", ["commas", "tabs", "all quoted", "crlf", "utf-16", "decimal commas", "missing as NaN"])
+def test_a_clean_files_rows_and_numbers_never_become_python_strings(form, monkeypatch):
+    monkeypatch.setattr(text.Grid, "rows", None)
+    monkeypatch.setattr(kinds, "parse_numbers", None)
+    assert_reads_as(SILENT[form](), TABLE)
+
+
+@pytest.mark.parametrize("mark", [".", ","])
+def test_plain_numbers_are_those_of_python_and_of_the_slow_way(mark):
+    rng = np.random.default_rng(0)
+    numbers = (rng.normal(size=500) * 10.0 ** rng.integers(-20, 20, 500)).tolist()
+    texts = [*map(repr, numbers), "+5", ".5", "5.", "1E3", "007", "", "NA", "null"]
+    column, notation = pd.Series([text.replace(".", mark) for text in texts], dtype="string"), Notation(decimal=mark)
+    expected = [*numbers, 5, 0.5, 5, 1000, 7, *[np.nan] * 3]
+    np.testing.assert_array_equal(plain_numbers(column, notation), expected)
+    np.testing.assert_array_equal(parse_numbers(column, "x", notation), expected)
+
+
+@pytest.mark.parametrize("separator", "\t,;")
+@pytest.mark.parametrize("rows", [['1|"tall|3', "4|5|6", "7|5'11\"|9"], ['1|2|"x', '4|5|6"'], ['1|"x|3', "", '4"|5|6']])
+def test_rows_between_two_stray_quotes_are_never_lost_in_silence(rows, separator):
+    with pytest.raises(InputError, match="Line 3 of table.csv opens a quote that makes one cell of"):
+        read(saved("\n".join(["a|b|c", "1|2|3", *rows, "1|2|3"]).replace("|", separator)))
+
+
+def test_lost_rows_are_named_though_one_of_them_is_short():
+    with pytest.warns(UserWarning, match="Line 2 .* lines which look like rows"):
+        read(saved('a,b,c\n1,"x,3\n4,5\n7,y",9\n'))
+
+
+@UNWARNED
+def test_a_cell_may_hold_lines_and_be_long():
+    rows = [["1", "Dear all,\nthanks, and bye\n", "3"], ["4", "x" * 150_000, "6"], ["7", 'a "b"\n' * 30_000, "9"]]
+    before = csv.field_size_limit()
+    assert read(write([list("abc"), *rows])).to_numpy().tolist() == rows
+    assert csv.field_size_limit() == before
+
+
+def test_a_faulty_line_has_its_number_after_blocks_of_both_kinds(monkeypatch):
+    monkeypatch.setattr(streams, "_BLOCK", 50)
+    with pytest.raises(InputError, match="Line 205 .* more cells"):
+        read(saved("a,b,c\n" + "1,2,3\n" * 100 + '1,"x\ny",3\n\n' + "1,2,3\n" * 100 + "1,2,3,4\n"))
+
+
+def test_times_of_day_are_numbers_unless_they_are_few():
+    minutes = np.arange(0, 1440, 7)
+    times = [time(*divmod(minute, 60)) for minute in minutes.tolist()]
+    for column in (times, [f"{own:%H:%M}" for own in times], [f"{own:%I:%M:%S %p}" for own in times]):
+        assert kinds.detect_kind(pd.Series([*column, None])) == "date"
+        np.testing.assert_allclose(kinds.as_numbers(pd.Series(column), "date"), minutes / 1440)
+    assert kinds.detect_kind(pd.Series(["08:00", "16:00"] * 100)) == "category"
+    with pytest.raises(InputError, match="holds dates, but also '13:45'"):
+        kinds.as_numbers(pd.Series(["2024-01-31", "13:45"]), "date")
+
+
+@pytest.mark.parametrize("form", ["%Hh%M", "%H:%M CET", "week %W of %Y", "%Y-%j"])
+def test_other_dates_and_times_never_become_categories_in_silence(form):
+    moments = pd.date_range("2020-01-01", periods=720, freq="1447min").strftime(form)
+    with pytest.warns(UserWarning, match="'x' looks like dates or times, such as"):
+        outcome(sites().assign(x=moments))
+
+
+@pytest.mark.parametrize("zone", ["GMT-0600", "GMT-06:00", "UTC-6", "-0600", "GMT-0600 (CST)"])
+def test_a_zone_behind_utc_is_not_taken_for_one_ahead(zone):
+    days = kinds.as_numbers(pd.Series([f"Mon Nov 06 2017 18:00:00 {zone}"]), "date")
+    assert pd.to_datetime(days[0], unit="D") == pd.Timestamp("2017-11-07")
+
+
+@pytest.mark.parametrize("library", ["pandas", "polars"])
+def test_folders_named_for_a_value_keep_it_as_written(library):
+    table = TABLE.assign(
+        site=TABLE.site.map(dict(zip(TABLE.site.unique(), ["007", "7", "07", "1", "2", "3"], strict=True)))
+    )
+    if library == "pandas":
+        table.to_parquet("parts", partition_cols=["site"])
+    else:
+        pl.from_pandas(table).write_parquet("parts", partition_by="site")
+    data = datamodule("parts")
+    assert data.describe().equals(datamodule(table).describe())
+    assert data.rows_of("007")["income"].tolist() == table.income[:30].tolist()
+
+
+@pytest.mark.parametrize("form", ["Parquet parts", "Feather", "JSON Lines", "Stata", "xlsx", "gzip"])
+def test_the_shell_predicts_any_format_in_parts_and_in_order(form, site, monkeypatch):
+    monkeypatch.setattr(predict_command, "_CELLS_AT_ONCE", 1)
+    monkeypatch.setattr(predict_command, "_LEAST_ROWS_AT_ONCE", 50)
+    site.save("site")
+    main(["predict", "site", SILENT[form](), "--out", "out.csv"])
+    written = pd.read_csv("out.csv")
+    np.testing.assert_allclose(written["score"], site.predict_proba(TABLE), atol=1e-6)
+    assert written["prediction"].tolist() == site.predict(TABLE).tolist()
+
+
+def test_a_model_takes_a_polars_table(site):
+    assert site.predict_proba(pl.from_pandas(TABLE)).equals(site.predict_proba(TABLE))
+    with pytest.raises(InputError, match=r"This is a LazyFrame. Call its collect\(\) first"):
+        site.predict(pl.from_pandas(TABLE).lazy())
+
+
+@UNWARNED
+def test_a_tasks_rows_need_nothing_that_only_the_whole_file_showed(site):
+    table = TABLE.assign(joined=TABLE.joined.mask(TABLE.site == "NA", pd.Timestamp("2020-02-01")))
+    name = write(cells(table, grouped(".", ","), "%d/%m/%Y"), delimiter=";")
+    rows = datamodule(name).rows_of("NA")
+    assert not rows.attrs and list(rows) == list(table)
+    np.testing.assert_allclose(site.predict_proba(rows), site.predict_proba(table[:30]), atol=1e-6)
+
+
+def test_one_label_of_many_counts_against_the_rest():
+    table = sites().assign(outcome=["Full-Time", "Part-Time", "Casual", "Retired", "Student"] * 144)
+    with pytest.warns(UserWarning, match="'Full-Time' is the favourable label, against all of 'Casual'"):
+        targets = datamodule(table, positive="Full-Time").task_table.targets
+    assert targets.tolist() == (table.outcome == "Full-Time").tolist()
+
+
+def folder(**files):
+    for name, content in files.items():
+        Path("parts", name).parent.mkdir(exist_ok=True)
+        Path("parts", name).write_text(content)
+    Path("parts").mkdir(exist_ok=True)
+    return "parts"
+
+
+@pytest.mark.parametrize(
+    ("save", "message"),
+    [
+        (folder, "parts holds no Parquet file"),
+        (lambda: folder(rows="a,b,c\n1,2,3"), "Could not read parts as a folder of Parquet parts"),
+        (lambda: folder(_delta_log=""), "Delta table"),
+        *(
+            (lambda name=name: saved("a,b,c\n1,2,3", name), "Could not read")
+            for name in ("t.dta", "t.feather", "t.jsonl")
+        ),
+        (lambda: saved("", "t.sav"), "Save it as xlsx or CSV"),
+    ],
+)
+def test_what_is_not_of_its_format_is_refused(save, message):
+    with pytest.raises(InputError, match=message):
+        read(save())
+
+
+@pytest.mark.parametrize("name", ["table.csv", "table.jsonl"])
+@pytest.mark.parametrize("before", [0, 200])
+def test_a_line_past_the_limit_is_refused(name, before, monkeypatch):
+    monkeypatch.setattr(limits, "LINE", 1000)
+    monkeypatch.setattr(streams, "_BLOCK", 100)
+    with pytest.raises(InputError, match="longer than the limit of 1,000 characters"):
+        read(saved("a,b,c\n" + "1,2,3\n" * before + "1" * 1001 + "\n", name))
+
+
+def test_a_small_file_that_holds_two_gigabytes_is_refused_before_they_are_read(monkeypatch):
+    Path("table.csv.gz").write_bytes(gzip.compress(b"1" * 2**24) * 128)
+    monkeypatch.setattr(streams, "Lines", None)
+    with pytest.raises(InputError, match="expands to over 1 GB and over 200 times its size, which is the limit"):
+        read("table.csv.gz")
+
+
+def test_workbooks_and_parquet_have_that_limit_too_but_not_ordinary_files(monkeypatch):
+    monkeypatch.setattr(limits, "EXPANDED_BYTES", 1000)
+    for form in ("gzip", "xz", "zip", "xlsx", "parquet"):
+        assert len(read(SILENT[form]())) == len(TABLE)
+    with zipfile.ZipFile(workbook(ROWS), "a", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("xl/large.xml", b" " * 10**7)
+    pd.DataFrame({"a": ["x" * 10**7]}).to_parquet("table.parquet", compression="zstd")
+    for name in ("table.xlsx", "table.parquet"):
+        with pytest.raises(InputError, match="expands to over"):
+            read(name)
+
+
+@pytest.mark.parametrize(
+    ("owner", "step", "allocate", "doing"),
+    [
+        (text, "in_parts", lambda *_: io.BytesIO(bytes(2**60)), "reading table.csv"),
+        (kinds, "plain_numbers", lambda *_: np.empty(2**50), "running fairmeta inspect"),
+        (kinds, "plain_numbers", lambda *_: torch.empty(2**50), "running fairmeta inspect"),
+    ],
+)
+def test_running_out_of_memory_gives_a_message(owner, step, allocate, doing, monkeypatch, capsys):
+    monkeypatch.setattr(owner, step, allocate)
+    with pytest.raises(SystemExit, match="2"):
+        main(
+            shlex.split(
+                f"inspect --data.table {write(ROWS)} --data.task site --data.target outcome --data.sensitive sex"
+            )
+        )
+    assert f"Memory ran out while {doing}" in capsys.readouterr().err
