@@ -61,7 +61,7 @@ def write(case: Case, folder: Path) -> None:
             table[f"c{place}"] = np.char.add("v", generator.integers(count, size=rows).astype(str))
         labels = (numbers[:, :3].sum(1) + generator.normal(size=rows) > 0.5).astype(int)
         table = table.assign(task=generator.integers(case.tasks, size=rows), group=groups, label=labels)
-        table.to_csv(folder / "table.csv", mode="a", header=not start, index=False)
+        table.to_csv(folder / "table.csv", mode="a" if start else "w", header=not start, index=False)
 
 
 def seconds(action: Callable[[], object]) -> str:

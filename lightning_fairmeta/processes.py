@@ -1,13 +1,18 @@
 """What the processes of one run send to each other, and what the threads of one process share."""
 
 import threading
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 import torch.distributed as distributed
 
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+_VALUES_FOR_THREADS = 10**6
 GLOBAL_SETTINGS = threading.RLock()
 """Held while a setting of the whole process is changed, or two threads would restore each other's changes."""
 
@@ -45,3 +50,11 @@ class Processes:
             with torch.inference_mode(False):
                 distributed.all_gather_object(items, item)
         return items
+
+
+def in_threads(function: Callable[[Item], Result], items: Iterable[Item], values: int) -> list[Result]:
+    """Map in torch's number of threads, if the work is on enough ``values``. It pays where that work frees the GIL."""
+    if values < _VALUES_FOR_THREADS or torch.get_num_threads() == 1:
+        return list(map(function, items))
+    with ThreadPoolExecutor(torch.get_num_threads(), "fairmeta") as pool:
+        return list(pool.map(function, items))

@@ -15,7 +15,7 @@ from lightning_fairmeta.tables.dialect import Dialect
 from lightning_fairmeta.tables.reading import read_in_parts
 from lightning_fairmeta.tables.spreadsheet import as_csv
 
-_CELLS_AT_ONCE, _LEAST_ROWS_AT_ONCE = 2_000_000, 500
+_CELLS_AT_ONCE, _LEAST_ROWS_AT_ONCE = 2**25, 500
 _MOST_WARNINGS = 5
 
 
@@ -33,7 +33,9 @@ def run(arguments: list[str]) -> None:
 
     model, written, remarks = load_adapted(options.model), 0, []
     classifier, tasks = model.classifier, dict[str, object]()
-    rows_at_once = max(_LEAST_ROWS_AT_ONCE, _CELLS_AT_ONCE // (classifier.schema.feature_shape or [1])[0])
+    # A cell's text takes the room of about two encoded values more.
+    room = (classifier.schema.feature_shape or [1])[0] + 2 * len(classifier.schema.expected_columns.names)
+    rows_at_once = max(_LEAST_ROWS_AT_ONCE, _CELLS_AT_ONCE // room)
     with atomic_write(options.out) as file:
         file.write(as_csv(pd.DataFrame(columns=["prediction", "score"])))
         for part in read_in_parts(options.rows, Dialect(**dialect), classifier.schema.expected_columns, rows_at_once):

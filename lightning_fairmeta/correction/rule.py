@@ -57,7 +57,7 @@ class FairRule(nn.Module):
     def group_logits(self, features: Tensor) -> Tensor:
         """Give (rows, groups), for a rule that is not group-aware."""
         flat = self._flat(features)
-        # The trees only compare and count, which float32 does exactly and twice as fast.
+        # The encoder gives float32, so a wider type would add nothing but time.
         return self.groups(flat) + self.trees(flat.float()).to(flat.dtype)
 
     def relevance(self, logits: Tensor) -> Tensor:

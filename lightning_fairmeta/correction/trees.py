@@ -5,33 +5,39 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import embedding_bag
+
+from lightning_fairmeta.processes import in_threads
 
 LEAVES = 31
-_TREES_AT_ONCE = 4
+_PLACES_AT_ONCE = 2**17
 
 
 class Trees(nn.Module):
     """Maps (rows, features) to (rows, outputs), the sum of the leaves that each row reaches.
 
-    A split sends a row right where its value in ``columns`` is above ``thresholds``. A row reaches the leaf whose
-    path agrees with all its turns, which a product of matrices finds without walking down a tree.
+    Leaves are numbered from left to right, and a split comes before those under it. A row starts at leaf 0. At a split
+    whose first leaf it is at, it moves on past the left branch if its value is above the threshold. All trees take
+    each such step at once.
 
     Attributes:
-        columns: (trees, splits).
-        paths: (trees, leaves, splits): 1 where the way to a leaf turns right, -1 where it turns left, and else 0.
+        columns: (splits, trees, 1), as are the next three.
+        firsts: The first leaf under a split.
+        skips: The number of leaves in its left branch.
         leaves: (trees, leaves, outputs).
     """
 
     columns: Tensor
     thresholds: Tensor
-    paths: Tensor
+    firsts: Tensor
+    skips: Tensor
     leaves: Tensor
 
     def __init__(self, outputs: int, count: int = 0) -> None:
         super().__init__()
-        self.register_buffer("columns", torch.zeros(count, LEAVES - 1, dtype=torch.long))
-        self.register_buffer("thresholds", torch.zeros(count, LEAVES - 1, dtype=torch.float64))
-        self.register_buffer("paths", torch.zeros(count, LEAVES, LEAVES - 1, dtype=torch.int8))
+        kinds = {"columns": torch.long, "thresholds": torch.float32, "firsts": torch.uint8, "skips": torch.uint8}
+        for name, kind in kinds.items():
+            self.register_buffer(name, torch.zeros(LEAVES - 1, count, 1, dtype=kind))
         self.register_buffer("leaves", torch.zeros(count, LEAVES, outputs, dtype=torch.float64))
 
     @classmethod
@@ -40,36 +46,50 @@ class Trees(nn.Module):
         rounds = model._predictors  # noqa: SLF001 (scikit-learn has no public view of these trees)
         trees = [pair for of_round in rounds for pair in zip(of_round, model.classes_[-len(of_round) :], strict=True)]
         copied = cls(outputs, len(trees))
-        columns, thresholds, paths, leaves = (buffer.numpy() for buffer in copied.buffers())
+        *of_splits, leaves = (buffer.numpy() for buffer in copied.buffers())
         for place, (tree, output) in enumerate(trees):
+            # Its nodes are in the same order: a split, its left branch, and its right one.
             ends = tree.nodes["is_leaf"].astype(bool)
-            splits, turns = tree.nodes[~ends], np.zeros((len(ends), LEAVES - 1))
-            columns[place, : len(splits)], thresholds[place, : len(splits)] = (
+            splits, firsts = tree.nodes[~ends], ends.cumsum() - ends
+            # The float32 just below, which the same features pass.
+            cuts = splits["num_threshold"].astype(np.float32)
+            cuts = np.where(cuts > splits["num_threshold"], np.nextafter(cuts, -np.inf), cuts)
+            parts = (
                 splits["feature_idx"],
-                splits["num_threshold"],
+                cuts,
+                firsts[~ends],
+                firsts[splits["right"]] - firsts[~ends],
             )
-            # A node comes before its children.
-            for split, node in enumerate(np.flatnonzero(~ends)):
-                children = [splits["left"][split], splits["right"][split]]
-                turns[children] = turns[node]
-                turns[children, split] = -1, 1
-            paths[place, : ends.sum()], leaves[place, : ends.sum(), output] = turns[ends], tree.nodes["value"][ends]
+            for buffer, part in zip(of_splits, parts, strict=True):
+                buffer[: len(splits), place, 0] = part
+            leaves[place, : ends.sum(), output] = tree.nodes["value"][ends]
         return copied
 
     def forward(self, features: Tensor) -> Tensor:
-        total, values = features.new_zeros(features.shape[0], self.leaves.shape[2]), features.T.contiguous()
-        paths = self.paths.to(features.dtype)
-        # A leaf's agreement is 1 where every turn is as its path has it, and at most 0 elsewhere.
-        start = 1 - paths.clamp(min=0).sum(2, keepdim=True)
-        for first in range(0, self.leaves.shape[0], _TREES_AT_ONCE):
-            some = slice(first, first + _TREES_AT_ONCE)
-            right = (values[self.columns[some]] > self.thresholds[some, :, None]).to(features.dtype)
-            reached = torch.baddbmm(start[some], paths[some], right).relu()
-            total = total + reached.flatten(0, 1).T @ self.leaves[some].flatten(0, 1).to(features.dtype)
-        return total
+        count, splits = len(self.leaves), [self.columns, self.thresholds.to(features.dtype), self.firsts, self.skips]
+        if not count:
+            return features.new_zeros(features.shape[0], self.leaves.shape[2])
+        if not features.is_cpu or torch.jit.is_tracing() or torch.compiler.is_compiling():
+            reached = _walk(features.T, *splits)
+        else:
+            # NumPy is several times as fast as torch on bytes.
+            arrays, parts = [part.numpy() for part in splits], features.detach().split(_PLACES_AT_ONCE // count)
+            walked = in_threads(lambda part: _walk(part.numpy().T.copy(), *arrays), parts, 10 * count * len(features))
+            reached = torch.from_numpy(np.concatenate(walked, axis=1))
+        places = reached.T.contiguous() + LEAVES * torch.arange(count, dtype=torch.int32, device=features.device)
+        return embedding_bag(places, self.leaves.flatten(0, 1).to(features.dtype), mode="sum")
 
     def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *args: Any) -> None:
         # Make room for as many trees as were stored. Format version 1 has none.
-        for name, own in list(self.named_buffers()):
-            setattr(self, name, own.new_zeros(state.setdefault(prefix + name, own[:0]).shape))
+        for name, none in Trees(self.leaves.shape[2]).named_buffers():
+            setattr(self, name, getattr(self, name).new_zeros(state.setdefault(prefix + name, none).shape))
         super()._load_from_state_dict(state, prefix, *args)
+
+
+def _walk(values: Any, columns: Any, thresholds: Any, firsts: Any, skips: Any) -> Any:
+    """Give the leaves of (trees, rows), from values of (features, rows). These are all arrays, or all tensors."""
+    reached = firsts[0]
+    for split in range(LEAVES - 1):
+        moves = (values[columns[split, :, 0]] > thresholds[split]) & (reached == firsts[split])
+        reached = reached + skips[split] * (moves.view(np.uint8) if isinstance(moves, np.ndarray) else moves)
+    return reached

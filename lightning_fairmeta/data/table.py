@@ -1,7 +1,7 @@
 """A table with the roles of its columns: tasks, labels, groups and features."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from torch import Tensor
 from lightning_fairmeta.data.store import PADDING, DatasetFeatures, RowStore
 from lightning_fairmeta.datasets.catalogue import BUILT_IN, BuiltIn
 from lightning_fairmeta.errors import InputError, quoted, warn
+from lightning_fairmeta.processes import in_threads
 from lightning_fairmeta.tables import checks, limits
 from lightning_fairmeta.tables.dialect import Dialect, Table
 from lightning_fairmeta.tables.encoding import CompactRows, Encoder
@@ -113,7 +114,10 @@ class TaskTable:
         roles = self.roles
         taken = {*roles.task, roles.target, *roles.sensitive, *roles.drop}
         names = [name for name in self.frame.columns if name not in taken]
-        kinds = {name: roles.kinds.get(name) or detect_kind(self.frame[name], self.notation) for name in names}
+        guessed = {name: self.frame[name] for name in names if name not in roles.kinds}
+        found = in_threads(partial(detect_kind, notation=self.notation), guessed.values(), self.frame.size)
+        known = dict(zip(guessed, found, strict=True)) | dict(roles.kinds)
+        kinds = {name: known[name] for name in names}
         if dates := [name for name, kind in kinds.items() if kind == "date" and name not in roles.kinds]:
             warn(f"The dates in {quoted(dates)} count as a number of days. Leave them out with drop= if unwanted.")
         categories = [name for name, kind in kinds.items() if kind == "category"]
@@ -137,9 +141,9 @@ class TaskTable:
 
     def features(self, kinds: Mapping[Any, Kind]) -> pd.DataFrame:
         """Give some columns in the types of their kinds. Each is parsed whole, since any cell may show how."""
-        for name, kind in kinds.items():
-            if (name, kind) not in self._typed:
-                self._typed[name, kind] = typed(self.frame[name], kind, self.notation).reset_index(drop=True)
+        new = {(name, kind): self.frame[name] for name, kind in kinds.items() if (name, kind) not in self._typed}
+        parsed = in_threads(lambda key: typed(new[key], key[1], self.notation), new, len(new) * len(self.frame))
+        self._typed |= {key: column.reset_index(drop=True) for key, column in zip(new, parsed, strict=True)}
         columns = {name: self._typed[name, kind] for name, kind in kinds.items()}
         return pd.DataFrame(columns, index=pd.RangeIndex(len(self.frame)), copy=False)
 

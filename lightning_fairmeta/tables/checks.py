@@ -4,6 +4,7 @@ import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -32,6 +33,11 @@ _MANY_TIMES, _TIME_OR_DATE = 48, re.compile(r"\d:[0-5]\d|^\d\d?h[0-5]\d|\b(19|20
 _WITH_WORD = re.compile(r"-?\d[\d.,]* ?[^\d\s]+|[a-z]{3} -?\d[\d.,]*")
 
 
+@lru_cache(maxsize=4)
+def _shuffled(rows: int) -> np.ndarray:
+    return np.random.default_rng(0).permutation(rows)
+
+
 def _codes(column: pd.Series, kind: Kind) -> np.ndarray:
     if kind == "category":
         return code_column(column).codes + 1
@@ -52,7 +58,7 @@ def revealed_share(codes: np.ndarray, kind: Kind, marked: np.ndarray) -> float:
         return np.abs(sums[np.bincount(codes) >= 5]).sum() / 2 if kind == "category" else np.abs(sums.cumsum()).max()
 
     weights = np.where(marked, 1 / marked.sum(), -1 / (~marked).sum())
-    chance = separation(np.random.default_rng(0).permutation(weights))
+    chance = separation(weights[_shuffled(len(weights))])
     return float((separation(weights) - chance) / max(1 - chance, 1e-3))
 
 
@@ -62,8 +68,11 @@ def _is_identifier(column: pd.Series, kind: Kind, rows: int) -> bool:
         coded = code_column(column)
         return len(coded.keys) >= max(_LEAST_ROWS, 0.8 * (coded.codes >= 0).sum())
     numbers = as_numbers(column, kind)
-    distinct = len(np.unique(numbers))
-    if kind == "date" or (numbers % 1).any() or distinct < 0.8 * len(numbers):
+    if (
+        kind == "date"
+        or (numbers != numbers.round()).any()
+        or (distinct := len(np.unique(numbers))) < 0.8 * len(numbers)
+    ):
         return False
     counts_rows = distinct == len(numbers) and np.ptp(numbers) < 2 * rows
     return bool(counts_rows or _NAMES_AN_IDENTIFIER.search(str(column.name)))

@@ -6,8 +6,10 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import torch
 
 from lightning_fairmeta.errors import quoted, warn
+from lightning_fairmeta.processes import in_threads
 from lightning_fairmeta.tables import limits
 from lightning_fairmeta.tables.dialect import UNKNOWN, Notation
 from lightning_fairmeta.tables.kinds import Kind, as_numbers
@@ -22,11 +24,17 @@ _FAR = 20
 _MOST_REMARKS = 10
 
 
+def _present(numbers: np.ndarray) -> np.ndarray:
+    return numbers[~missing] if (missing := np.isnan(numbers)).any() else numbers
+
+
 def _far_code(numbers: np.ndarray, distances: np.ndarray) -> np.ndarray:
     """Mark the rows of one value far outside those of training, if a hundredth of all rows hold it."""
     # A rare flag's 1 lies far out too.
-    values, counts = np.unique(numbers[(distances > _FAR) & (numbers != 1)], return_counts=True)
-    return numbers == (values[counts.argmax()] if counts.max(initial=0) >= max(1, len(numbers) / 100) else np.nan)
+    if not (far := (distances > _FAR) & (numbers != 1)).any():
+        return far
+    values, counts = np.unique(numbers[far], return_counts=True)
+    return numbers == (values[counts.argmax()] if counts.max() >= max(1, len(numbers) / 100) else np.nan)
 
 
 @dataclass(frozen=True)
@@ -44,9 +52,9 @@ class NumberColumn:
     tails: Tails | None = None
 
     @classmethod
-    def fit(cls, column: pd.Series, kind: Kind) -> "NumberColumn":
-        numbers = as_numbers(column, kind)
-        present = numbers[~np.isnan(numbers)]
+    def fit(cls, column: pd.Series, kind: Kind, rows: np.ndarray) -> "NumberColumn":
+        numbers = as_numbers(column, kind).take(rows)
+        present = _present(numbers)
         flags_missing = len(present) < len(numbers)
         if not len(present) or present.min() == present.max():
             # Its weights stay untrained, so a new value would only add noise.
@@ -59,40 +67,44 @@ class NumberColumn:
     def width(self) -> int:
         return 1 + self.flags_missing
 
-    def _is_far(self, numbers: np.ndarray, distances: np.ndarray) -> bool:
+    def _is_far(self, numbers: np.ndarray, low: float, high: float) -> bool:
         """Say whether most numbers lie far outside those of training, or several are all far smaller."""
-        if not self.scale or not len(numbers):
+        if not self.scale:
             return False
         bounds = ((np.hypot(self.mean, 1 / self.scale) / _FAR, 4), (abs(self.mean) / 4, 10))
-        largest = np.abs(numbers).max()
-        shrunk = any(largest < bound and len(np.unique(numbers)) >= several for bound, several in bounds)
-        return bool(shrunk or (distances > _FAR / 2).mean() > 0.5)
+        if any(max(-low, high) < bound and len(np.unique(numbers)) >= several for bound, several in bounds):
+            return True
+        any_far = self._distances(np.array([low, high])).max() > _FAR / 2
+        return bool(any_far and (self._distances(numbers) > _FAR / 2).mean() > 0.5)
+
+    def _distances(self, numbers: np.ndarray) -> np.ndarray:
+        return np.abs(numbers - self.mean) * self.scale
 
     def write(self, column: pd.Series, out: np.ndarray, notation: Notation) -> str | None:
         numbers = as_numbers(column, self.kind, notation)
-        missing = np.isnan(numbers)
-        out[:, 0] = np.where(
-            missing, 0, ((self.tails.tame(numbers) if self.tails else numbers) - self.mean) * self.scale
-        )
-        if self.flags_missing:
-            out[:, 1] = missing
-        distances, remarks = np.abs(numbers - self.mean) * self.scale, []
-        if self._is_far(numbers[~missing], distances[~missing]):
+        out[:, 0] = ((self.tails.tame(numbers) if self.tails else numbers) - self.mean) * self.scale
+        present, remarks = _present(numbers), []
+        if missing := len(numbers) - len(present):
+            out[np.isnan(numbers)] = [0, 1][: self.width]
+        ends = np.array([present.min(), present.max()]) if len(present) else present
+        if len(present) and self._is_far(present, *ends):
             remarks.append(
-                f"is around {np.nanmedian(numbers):.4g}, far from its mean in training, {self.mean:.6g}; "
+                f"is around {np.median(present):.4g}, far from its mean in training, {self.mean:.6g}; "
                 "check its unit and decimal="
             )
-        elif (wild := self._wild(numbers, distances)).any():
+        # No cell is wild unless one of the two extremes is far out.
+        elif ((self._distances(ends) > _FAR) | self._wild(ends)).any() and (wild := self._wild(numbers)).any():
             remarks.append(
                 f"is {column[wild].iloc[0]} in {(numbers == numbers[wild][0]).sum():,} rows, far outside its values in "
                 f"training. Such cells, {wild.sum():,} in all, at index {quoted(column.index[wild], 5)}, "
                 f"{'are capped' if self.tails else 'count as they stand'}; mend them, or empty any that mean missing"
             )
-        if missing.any() and not self.flags_missing:
-            remarks.append(f"is empty in {missing.sum():,} rows but never was in training; they get its mean")
+        if missing and not self.flags_missing:
+            remarks.append(f"is empty in {missing:,} rows but never was in training; they get its mean")
         return f"{self.name!r} {'. It '.join(remarks)}" if remarks else None
 
-    def _wild(self, numbers: np.ndarray, distances: np.ndarray) -> np.ndarray:
+    def _wild(self, numbers: np.ndarray) -> np.ndarray:
+        distances = self._distances(numbers)
         if self.tails is None:
             # A rare flag's 1 lies far out too.
             return _far_code(numbers, distances) | ((distances > 5 * _FAR) & (numbers != 1))
@@ -109,9 +121,9 @@ class CategoryColumn:
     keys: list[str]
 
     @classmethod
-    def fit(cls, column: pd.Series, kind: Kind) -> "CategoryColumn":
+    def fit(cls, column: pd.Series, kind: Kind, rows: np.ndarray) -> "CategoryColumn":
         coded = code_column(column)
-        counts = np.bincount(coded.codes + 1, minlength=len(coded.keys) + 1)
+        counts = np.bincount(coded.codes[rows] + 1, minlength=len(coded.keys) + 1)
         keys = [key for key, count in zip([_MISSING_KEY, *coded.keys], counts, strict=True) if count >= _LEAST_ROWS]
         return cls(str(column.name), kind, keys)
 
@@ -154,15 +166,17 @@ class CompactRows:
     starts: np.ndarray
     width: int
 
-    def spread(self, positions: np.ndarray) -> np.ndarray:
-        """Give some rows as the network takes them, and zeros for a negative position."""
-        features = np.zeros((len(positions), self.width), dtype=np.float32)
-        features[:, self.number_places] = self.numbers[positions]
-        for start, codes in zip(self.starts, self.categories[positions].T, strict=True):
-            known = np.flatnonzero(codes >= 0)
-            features[known, start + codes[known]] = 1
-        features[positions < 0] = 0
-        return features
+    def spread(self, positions: np.ndarray | None = None) -> np.ndarray:
+        """Give some rows, or all, as the network takes them, and zeros for a negative position."""
+        chosen = slice(None) if positions is None else positions
+        numbers, codes = (torch.from_numpy(part[chosen]) for part in (self.numbers, self.categories))
+        features = torch.zeros((len(numbers), self.width), dtype=torch.float32)
+        features.scatter_(1, torch.from_numpy(self.number_places).expand_as(numbers), numbers)
+        # A row of no category adds 0, wherever that lands.
+        features.scatter_add_(1, (codes + torch.from_numpy(self.starts)).clamp_(min=0), (codes >= 0).float())
+        if positions is not None:
+            features[np.flatnonzero(positions < 0)] = 0
+        return features.numpy()
 
 
 @dataclass(frozen=True)
@@ -174,7 +188,8 @@ class Encoder:
     @classmethod
     def fit(cls, table: pd.DataFrame, kinds: Mapping[Any, Kind], rows: np.ndarray) -> "Encoder":
         """Learn the columns of ``kinds`` from the given rows alone."""
-        return cls([_column_class(kind).fit(table[name].iloc[rows], kind) for name, kind in kinds.items()])
+        columns = [(table[name], kind) for name, kind in kinds.items()]
+        return cls(in_threads(lambda one: _column_class(one[1]).fit(*one, rows), columns, len(rows) * len(columns)))
 
     @property
     def width(self) -> int:
@@ -189,13 +204,14 @@ class Encoder:
         """Encode rows. Warns of values that it has not learned."""
         widths = np.array([column.width for column in self.columns])
         numeric = np.array([column.kind != "category" for column in self.columns])
-        numbers = np.zeros((len(table), widths[numeric].sum()), dtype=np.float32)
-        categories = np.zeros((len(table), (~numeric).sum()), dtype=np.int32)
+        numbers = np.zeros((len(table), widths[numeric].sum()), dtype=np.float32, order="F")
+        categories = np.zeros((len(table), (~numeric).sum()), dtype=np.int32, order="F")
         of_numbers, of_categories = iter(np.split(numbers, widths[numeric].cumsum(), axis=1)), iter(categories.T)
-        remarks = [
-            column.write(table[header], next(of_categories if column.kind == "category" else of_numbers), notation)
+        columns = [
+            (column, table[header], next(of_categories if column.kind == "category" else of_numbers))
             for column, header in zip(self.columns, self.headers(table), strict=True)
         ]
+        remarks = in_threads(lambda one: one[0].write(*one[1:], notation), columns, len(table) * len(columns))
         if (said := list(filter(None, remarks))) and not quiet:
             more = f" So it is with {len(said) - _MOST_REMARKS:,} more columns." if len(said) > _MOST_REMARKS else ""
             warn(f"Column {'. Column '.join(said[:_MOST_REMARKS])}.{more}")
@@ -206,7 +222,7 @@ class Encoder:
         """Encode rows as the network takes them."""
         advice = f"Give {limits.VALUES_IN_A_CALL // self.width:,} rows at a time, or use fairmeta predict, which does."
         limits.check_limit(len(table) * self.width, limits.VALUES_IN_A_CALL, "values in the encoded rows", advice)
-        return self.compact(table, notation).spread(np.arange(len(table)))
+        return self.compact(table, notation).spread()
 
     def to_plain(self) -> list[dict[str, Any]]:
         return [asdict(column) for column in self.columns]

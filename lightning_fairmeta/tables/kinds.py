@@ -5,6 +5,8 @@ from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
 from pandas.api import types
 
 from lightning_fairmeta.errors import InputError, quoted
@@ -19,9 +21,10 @@ KINDS = ("number", "category", "date")
 _NO_NUMBER = MISSING | MAYBE_MISSING
 _CODE = re.compile(r"0\d+")
 _NUMBER = re.compile(rf"{NUMERAL.pattern}|[-+]?inf(inity)?")
-_CODE_OR_MONTH = r"0\d|1[0-2]\.(?:19|20)\d\d$"
+_CODE_OR_MONTH = r"^(0\d|1[0-2]\.(19|20)\d\d$)"
 # Fewer times of day than this, such as the starts of shifts, serve as categories.
 _SLOTS_OF_A_DAY = 48
+_LARGEST = 1e150
 _HOW = {
     "number": "Mend or empty those cells, check decimal=",
     "date": "Write them as YYYY-MM-DD, check day_first=",
@@ -37,8 +40,7 @@ def detect_kind(column: pd.Series, notation: Notation = UNKNOWN) -> Kind:
     if types.is_numeric_dtype(column) or types.is_timedelta64_dtype(column):
         return "number"
     sample = column.iloc[sampled(len(column))]
-    plain = plain_numbers(sample, notation)
-    if plain is not None and np.isfinite(plain).any() and not sample.str.match(_CODE_OR_MONTH, na=False).any():
+    if _is_plainly_numbers(sample, notation):
         return "number"
     coded = code_column(sample, _NO_NUMBER)
     if not coded.keys:
@@ -55,6 +57,13 @@ def detect_kind(column: pd.Series, notation: Notation = UNKNOWN) -> Kind:
     if not coded.keys:
         return "category" if len(code_column(column).keys) > 1 else "number"
     return "number" if share_like(_NUMBER) > (0.5 if len(coded.keys) > 10 else 0.9) else "category"
+
+
+def _is_plainly_numbers(sample: pd.Series, notation: Notation) -> bool:
+    # pyarrow is slow to fail on many words, so a few cells go first.
+    if plain_numbers(sample.iloc[:10], notation) is None or (plain := plain_numbers(sample, notation)) is None:
+        return False
+    return np.isfinite(plain).any() and not pc.any(pc.match_substring_regex(pa.array(sample), _CODE_OR_MONTH)).as_py()
 
 
 def typed(column: pd.Series, kind: Kind, notation: Notation = UNKNOWN, advice: str = "") -> pd.Series:
@@ -98,13 +107,18 @@ def _numbers(cells: pd.Series, name: Any, notation: Notation) -> pd.Series:
 
 def as_numbers(column: pd.Series, kind: Kind, notation: Notation = UNKNOWN) -> np.ndarray:
     """Give a column as floats, NaN where missing. A date counts the days since 1970."""
-    column = typed(column, kind, notation)
-    if kind == "date":
-        column = (pd.to_datetime(column, utc=True) - pd.Timestamp(0, unit="s", tz="UTC")) / pd.Timedelta(days=1)
-    numbers = column.to_numpy(dtype=float, na_value=np.nan)
-    if (endless := np.abs(numbers) > 1e150).any():
+    numbers = plain_numbers(column, notation) if kind == "number" else None
+    if numbers is None:
+        numbers = _as_floats(typed(column, kind, notation), kind)
+    if (endless := (numbers > _LARGEST) | (numbers < -_LARGEST)).any():
         raise InputError(
             f"Column {column.name!r} holds {numbers[endless][0]}, for one at index "
             f"{quoted(column.index[endless][:1])}. Mend such cells."
         )
     return numbers
+
+
+def _as_floats(column: pd.Series, kind: Kind) -> np.ndarray:
+    if kind == "date":
+        column = (pd.to_datetime(column, utc=True) - pd.Timestamp(0, unit="s", tz="UTC")) / pd.Timedelta(days=1)
+    return column.to_numpy() if column.dtype == float else column.to_numpy(dtype=float, na_value=np.nan)

@@ -103,13 +103,17 @@ def plain_numbers(column: pd.Series, notation: Notation) -> np.ndarray | None:
         mark = "."
     if mark != "." and pc.any(pc.match_substring(texts, ".")).as_py():
         return None
-    if pc.any(missing := pc.is_in(texts, _PLAINLY_MISSING)).as_py():
-        texts = pc.if_else(missing, None, texts)
+    pointed = pc.replace_substring(texts, ",", ".") if mark == "," else texts
+    numbers = _cast(pointed)
+    return _cast(pc.if_else(pc.is_in(texts, _PLAINLY_MISSING), None, pointed)) if numbers is None else numbers
+
+
+def _cast(texts: Any) -> np.ndarray | None:
     try:
-        numbers = pc.cast(pc.replace_substring(texts, ",", ".") if mark == "," else texts, pa.float64())
+        numbers = pc.cast(texts, pa.float64()).to_numpy(zero_copy_only=False)
     except pa.ArrowInvalid:
         return None
-    return None if pc.any(pc.is_inf(numbers)).as_py() else numbers.to_numpy(zero_copy_only=False)
+    return None if np.isinf(numbers).any() else numbers
 
 
 def _decimal(digits: pd.Series, valid: dict[str, np.ndarray], name: Any, notation: Notation) -> str:

@@ -15,6 +15,10 @@ _LEAST_REACH = 10
 _SPREAD_OF_HEAVY, _EXTREME_OF_HEAVY = 5, 8
 
 
+def _median(ordered: np.ndarray) -> float:
+    return float(ordered[(len(ordered) - 1) // 2] + ordered[len(ordered) // 2]) / 2
+
+
 @dataclass(frozen=True)
 class Tails:
     """Caps a number at ``reach`` from ``centre``, and with a ``unit`` also compresses that distance.
@@ -29,16 +33,17 @@ class Tails:
     @classmethod
     def fit(cls, numbers: np.ndarray) -> tuple["Tails", np.ndarray]:
         """Learn from numbers that vary. Also give those that are not wild."""
-        centre = float(np.median(numbers))
-        distances = np.abs(numbers - centre)
+        centre = _median(np.sort(numbers))
+        ranked = np.sort(distances := np.abs(numbers - centre))
         # Without the zeros, since most rows of a flag or of a rare payment lie at the median.
-        ranked = np.sort(distances[distances > 0])
+        ranked = ranked[ranked.searchsorted(0, "right") :]
         furthest = ranked[-1 - max(1, len(ranked) // 10) :] if len(ranked) > 2 else ranked[-1:]
         jumps = np.flatnonzero(furthest[1:] > _JUMP * furthest[:-1])
         extreme = float(furthest[jumps[0] if len(jumps) else -1])
-        ordinary, typical = numbers[distances <= extreme], float(np.median(ranked[ranked <= extreme]))
+        within, beyond = np.split(ranked, [ranked.searchsorted(extreme, "right")])
+        ordinary, typical = numbers[distances <= extreme] if len(beyond) else numbers, _median(within)
         spread = float(ordinary.std())
-        if len(np.unique(ranked[ranked > extreme])) > _MOST_WILD_VALUES:
+        if len(np.unique(beyond)) > _MOST_WILD_VALUES:
             return cls(centre, _JUMP * float(ranked[-1]), typical), numbers
         if spread > _SPREAD_OF_HEAVY * typical and extreme > _EXTREME_OF_HEAVY * spread:
             return cls(centre, _JUMP * extreme, typical), ordinary

@@ -1,0 +1,168 @@
+"""The waits that a user notices, beside those of the released commit.
+
+    python -m benchmarks.waits [--released COMMIT] [PART ...]
+
+Each measurement runs in a process of its own, after its imports. Run nothing else meanwhile.
+"""
+
+import argparse
+import contextlib
+import io
+import multiprocessing
+import re
+import statistics
+import subprocess
+import sys
+import tarfile
+import tempfile
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+from pytorch_lightning import Trainer, seed_everything
+
+import lightning_fairmeta
+from benchmarks import baselines, scale, speed
+from benchmarks.tables import header, row
+from lightning_fairmeta.cli import main as fairmeta
+
+FILES = {
+    "500,000 rows of 50": scale.Case(500_000, numbers=40),
+    "50,000 rows of 500": scale.Case(50_000, numbers=427, categories=(10,) * 70),
+}
+MANY_TASKS = scale.Case(2100 * 100, tasks=2100)
+TESTED, ROUNDS = 2000, 3
+
+
+def _seconds(action: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    with contextlib.redirect_stdout(io.StringIO()):
+        action()
+    return time.perf_counter() - start
+
+
+def _peak_megabytes() -> float:
+    # Unlike getrusage, this does not start from the parent's peak.
+    return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 1000
+
+
+def _data(folder: Path, **options: Any) -> Any:
+    return lightning_fairmeta.EpisodicDataModule(folder / "table.csv", "task", "label", sensitive="group", **options)
+
+
+def _fit(method: str, data: Any) -> tuple[Any, Trainer]:
+    seed_everything(0)
+    trainer = Trainer(max_steps=100, accelerator="cpu", barebones=True, limit_val_batches=0)
+    trainer.fit(model := getattr(lightning_fairmeta, method)(), data)
+    return model, trainer
+
+
+def with_pandas(folder: Path) -> list[float]:
+    return [statistics.median(_seconds(lambda: pd.read_csv(folder / "table.csv")) for _ in range(ROUNDS))]
+
+
+def set_up(folder: Path) -> list[float]:
+    data = _data(folder)
+    seconds = _seconds(lambda: data.setup("fit"))
+    return [seconds, seconds + _seconds(lambda: next(iter(data.train_dataloader()))), _peak_megabytes()]
+
+
+def save_site(folder: Path) -> list[float]:
+    model, _ = _fit("DecisionPDFM", data := _data(folder))
+    rows = data.rows_of(0)
+    model.adapt(rows[:20], rows[20:2000]).save(folder / "site")
+    pd.read_csv(folder / "table.csv", nrows=100).to_csv(folder / "start.csv", index=False)
+    return []
+
+
+def predict(folder: Path) -> list[float]:
+    def run(name: str) -> None:
+        fairmeta(["predict", *map(str, [folder / "site", folder / name, "--out", folder / "out.csv"])])
+
+    _seconds(lambda: run("start.csv"))
+    return [_seconds(lambda: run("table.csv")), _peak_megabytes()]
+
+
+def test_many(folder: Path, method: str, unlabelled: float) -> list[float]:
+    model, trainer = _fit(method, data := _data(folder, test_tasks=TESTED, val_tasks=20, unlabelled=unlabelled))
+    return [statistics.median(_seconds(lambda: trainer.test(model, data, verbose=False)) for _ in range(ROUNDS))]
+
+
+def step(steps: int = 4000) -> list[float]:
+    """Time a whole call of ``fit`` with the default bar, logger, validation and checkpoints, after a first one."""
+
+    def fit(steps: int) -> None:
+        Trainer(max_steps=steps, accelerator="cpu").fit(lightning_fairmeta.PDFM(), data)
+
+    data = speed.Case("cpu").data()
+    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+        _seconds(lambda: fit(2))
+        return [1000 * _seconds(lambda: fit(steps)) / steps]
+
+
+def with_learn2learn() -> list[float]:
+    return [speed.best_baseline(speed.Case("cpu"), baselines.learn2learn_step)["ms"]]
+
+
+def measure(source: Path, function: Callable[..., list[float]], *arguments: Any, rounds: int = 1) -> list[float]:
+    """Call a function in new processes, which import the package from the folder ``source``, and give the medians."""
+    sys.path.insert(0, str(source))
+    context = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(1, context, scale.quieten, max_tasks_per_child=1) as pool:
+        results = [pool.submit(function, *arguments).result() for _ in range(rounds)]
+    sys.path.pop(0)
+    return list(map(statistics.median, zip(*(result or [] for result in results), strict=True)))
+
+
+def reading(sources: dict[str, Path], folder: Path) -> None:
+    header("File", "Version", "`read_csv`", "Set up", "First batch", "Peak MB", "`predict`", "Peak MB")
+    for name, case in FILES.items():
+        scale.write(case, folder)
+        for version, source in sources.items():
+            rounds = ROUNDS if version == "now" else 1
+            measure(source, save_site, folder)
+            (unit,) = measure(source, with_pandas, folder)
+            *times, peak = measure(source, set_up, folder, rounds=rounds)
+            predicting, its_peak = measure(source, predict, folder, rounds=rounds)
+            ready, first, predicted = (f"{seconds / unit:.1f}" for seconds in (*times, predicting))
+            row(name, version, f"{unit:.2f} s", ready, first, f"{peak:,.0f}", predicted, f"{its_peak:,.0f}")
+
+
+def testing(sources: dict[str, Path], folder: Path) -> None:
+    scale.write(MANY_TASKS, folder)
+    header("Method", "Unlabelled share", *sources, "Times as fast")
+    for case in (("DecisionPDFM", 0.0), ("DecisionPDFM", 0.5), ("PDFM", 0.0)):
+        before, now = (measure(source, test_many, folder, *case)[0] for source in sources.values())
+        row(f"`{case[0]}`", case[1], f"{before:.2f} s", f"{now:.2f} s", f"{before / now:.1f}")
+
+
+def training(sources: dict[str, Path], folder: Path) -> None:
+    (unit,) = measure(sources["now"], with_learn2learn)
+    header("Step", "ms", "Times as fast")
+    row("learn2learn", f"{unit:.1f}", 1)
+    for version, source in sources.items():
+        (milliseconds,) = measure(source, step, rounds=ROUNDS)
+        row(version, f"{milliseconds:.2f}", f"{unit / milliseconds:.0f}")
+
+
+def main() -> None:
+    parts = {part.__name__: part for part in (reading, testing, training)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", default=list(parts), help=", ".join(parts))
+    parser.add_argument("--released", default="75645a3", help="the commit to compare with")
+    options, root = parser.parse_args(), Path(__file__).parents[1]
+    released = root / "build" / options.released
+    if not released.exists():
+        archive = subprocess.check_output(["git", "archive", options.released, "lightning_fairmeta"], cwd=root)
+        with tarfile.open(fileobj=io.BytesIO(archive)) as files:
+            files.extractall(released, filter="data")
+    for part in options.parts:
+        with tempfile.TemporaryDirectory() as folder:
+            parts[part]({options.released: released, "now": root}, Path(folder))
+
+
+if __name__ == "__main__":
+    main()
