@@ -152,10 +152,12 @@ def _ours(run: Run, data: EpisodicDataModule) -> tuple[list[Tensor], pd.DataFram
     """Give the logits of each batch of test tasks, and each task's coverage and impact ratio."""
     adapt = (_decision_pdfm if run.method == "DecisionPDFM" else _trees_corrected)(data, AIMS[run.aim])
     torch.manual_seed(run.seed)
-    loader, batches, records = data.encoded_by(data.task_set.schema).test_dataloader(), [], []
+    loader, batches, records = protocol.rivals_loader(data.encoded_by(data.task_set.schema)), [], []
     for number, batch in enumerate(loader):
         batches.append(padded := torch.zeros(batch.query.mask.shape, dtype=torch.float64))
-        draws = zip(loader.batches[number], *map(unpadded, batch), loader.unlabelled(number), padded, strict=True)
+        draws = zip(
+            loader.batches[number], *map(unpadded, batch), unpadded(loader.unlabelled(number)), padded, strict=True
+        )
         for draw, support, query, unlabelled, logits in draws:
             record = {"task": loader.table.task_names[draw.task]}
             for name, rows in UNLABELLED.items() if run.aim == "parity" else [("all", None)]:
@@ -176,7 +178,7 @@ def _first(count: int | None, part: Tensor) -> Tensor:
 def _replay(batches: list[Tensor]) -> Scorer:
     remaining = iter(batches)
 
-    def scorer(batch: Episodes, unlabelled: Sequence[Rows]) -> Tensor:
+    def scorer(batch: Episodes, unlabelled: Rows) -> Tensor:
         return next(remaining)
 
     return scorer
@@ -193,7 +195,7 @@ def execute(runs: Sequence[Run], keep: Path) -> None:
         else:
             own = {"OxonFair": oxonfair, "coin": coin}
             scorer = own[run.method](data) if run.method in own else RIVALS[run.method](data, "demographic_parity")
-            batches = [scorer(batch, []) for batch in data.test_dataloader()]
+            batches = [scorer(batch, batch.query) for batch in protocol.rivals_loader(data)]
         figures = protocol.score_rival(_replay(batches), data).join(more)
         if run.method == "coin" or run.aim in ("free", "opportunity", "odds"):
             for criterion in ("equal_opportunity", "equalized_odds"):

@@ -86,7 +86,7 @@ def test_nothing_is_learned_from_the_test_tasks_or_from_unlabelled_rows_labels()
         trainer(max_steps=55).fit(model, datamodule(rows, **split))
     assert_same_state(*models)
     assert not {*draw.unlabelled} & {*draw.scored, *draw.support}
-    (unlabelled,) = datamodule(table, **split).predict_dataloader().unlabelled(0)
+    unlabelled = datamodule(table, **split).predict_dataloader().unlabelled(0)
     assert unlabelled.targets.isnan().all()
 
 

@@ -19,7 +19,7 @@ from lightning_fairmeta import (
     Rows,
 )
 from lightning_fairmeta.functional import measures
-from lightning_fairmeta.methods.figures import by_task, measure_episodes, record_episodes, summarise
+from lightning_fairmeta.methods.figures import by_task, measure_episodes, neighbours_of, record_episodes, summarise
 from lightning_fairmeta.tables.schema import Schema
 from tests.helpers import free_port
 
@@ -111,7 +111,7 @@ def summary_of(decisions, groups):
         decisions - 0.5,
         rows,
         Schema.of_codes(None, 2),
-        [None] * len(groups),
+        neighbours_of(rows),
         range(len(groups)),
         one_hot(groups, 2).any(1),
     )

@@ -8,6 +8,7 @@ import pandas as pd
 from pytorch_lightning import Trainer
 
 from lightning_fairmeta.comparison.rivals import Scorer
+from lightning_fairmeta.data.loaders import EvaluationLoader
 from lightning_fairmeta.data.module import EpisodicDataModule
 from lightning_fairmeta.data.splits import can_be_judged
 from lightning_fairmeta.errors import InputError
@@ -50,9 +51,14 @@ def score_method(
     return model.evaluator.task_figures[split]
 
 
+def rivals_loader(data: EpisodicDataModule) -> EvaluationLoader:
+    """Serve the test tasks in batches as large as their rows allow, since a rival holds no weights for each."""
+    return data.evaluation_loader("test", data.draws, tasks_at_once=len(data.task_set.of("test")))
+
+
 def score_rival(scorer: Scorer, data: EpisodicDataModule, criterion: str = "demographic_parity") -> pd.DataFrame:
     """Give, for each test task, the figures of a rival."""
-    loader, schema, records = data.test_dataloader(), data.task_set.schema, []
+    loader, schema, records = rivals_loader(data), data.task_set.schema, []
     for number, batch in enumerate(loader):
         tasks, neighbours = (
             [loader.table.task_names[draw.task] for draw in loader.batches[number]],

@@ -1,7 +1,7 @@
 """What one would do without meta-learning. A rival learns from a DataModule, and gives a scorer of episodes."""
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -12,7 +12,7 @@ from torch import Tensor
 from lightning_fairmeta.data.module import EpisodicDataModule
 from lightning_fairmeta.functional.episodes import Episodes, Rows
 
-Scorer = Callable[[Episodes, Sequence[Rows]], Tensor]
+Scorer = Callable[[Episodes, Rows], Tensor]
 """Maps episodes, and each one's unlabelled rows, to the logits of their query rows."""
 _MOMENTS = {
     "demographic_parity": DemographicParity,
@@ -45,7 +45,7 @@ def _pooled(data: EpisodicDataModule) -> list[np.ndarray]:
 def on_query(decide: Callable[[np.ndarray], np.ndarray]) -> Scorer:
     """Give a scorer that applies a function of flat features, and adapts to nothing."""
 
-    def scorer(batch: Episodes, unlabelled: Sequence[Rows]) -> Tensor:
+    def scorer(batch: Episodes, unlabelled: Rows) -> Tensor:
         rows = batch.query.features.flatten(0, 1).flatten(1).double().numpy()
         return torch.as_tensor(decide(rows), dtype=torch.float64).view(batch.query.mask.shape)
 
@@ -84,7 +84,7 @@ def pooled_fairlearn(data: EpisodicDataModule, criterion: str) -> Scorer:
 def site_fairlearn(data: EpisodicDataModule, criterion: str) -> Scorer:
     """The same reduction on each task's support rows alone."""
 
-    def scorer(batch: Episodes, unlabelled: Sequence[Rows]) -> Tensor:
+    def scorer(batch: Episodes, unlabelled: Rows) -> Tensor:
         logits = []
         for features, targets, groups, mask, query in zip(*batch.support, batch.query.features, strict=True):
             support = [features[mask].flatten(1).double().numpy(), targets[mask].long().numpy(), groups[mask].numpy()]

@@ -1,7 +1,5 @@
 """Boosted trees on the pooled training tasks: alone, and made fair afterwards in two ways."""
 
-from collections.abc import Sequence
-
 import numpy as np
 import torch
 from fairlearn.postprocessing import ThresholdOptimizer
@@ -15,7 +13,7 @@ from lightning_fairmeta.correction.groups import boosted_trees, folds_of
 from lightning_fairmeta.correction.logistic import one_thread
 from lightning_fairmeta.correction.scores import CorrectedScores
 from lightning_fairmeta.data.module import EpisodicDataModule
-from lightning_fairmeta.functional.episodes import Episodes, Rows, join_rows, unpadded_tasks
+from lightning_fairmeta.functional.episodes import Episodes, Rows, as_batch, join_rows, unpadded_tasks
 
 _CONSTRAINTS = {
     "demographic_parity": "demographic_parity",
@@ -92,7 +90,7 @@ def trees_fairlearn(data: EpisodicDataModule, criterion: str) -> Scorer:
     )
     model.fit(fitted.logits[kept, None], targets[kept], sensitive_features=groups[kept])
 
-    def scorer(batch: Episodes, unlabelled: Sequence[Rows]) -> Tensor:
+    def scorer(batch: Episodes, unlabelled: Rows) -> Tensor:
         logits, groups = fitted.trees.of_rows(batch.query), batch.query.groups.numpy()
         if (kept := np.isin(groups, usable)).any():
             logits[kept] = (
@@ -114,6 +112,7 @@ class CorrectedTrees:
         parts = list(
             map(self.with_score, parts, np.split(fitted.logits, np.cumsum([len(part.mask) for part in parts])))
         )
+        parts = list(map(as_batch, parts))
         self.scores.fit(list(map(Episodes, parts[::2], parts[1::2])), data.balance_classes)
 
     def with_score(self, rows: Rows, logits: np.ndarray | None = None) -> Rows:
@@ -122,8 +121,8 @@ class CorrectedTrees:
         features = rows.features.flatten(rows.mask.ndim).float()
         return rows._replace(features=torch.cat([features, torch.from_numpy(logits).float().unsqueeze(-1)], dim=-1))
 
-    def __call__(self, batch: Episodes, unlabelled: Sequence[Rows]) -> Tensor:
-        return self.scores.query_logits(Episodes(*map(self.with_score, batch)), list(map(self.with_score, unlabelled)))
+    def __call__(self, batch: Episodes, unlabelled: Rows) -> Tensor:
+        return self.scores.query_logits(Episodes(*map(self.with_score, batch)), self.with_score(unlabelled))
 
 
 def trees_corrected(data: EpisodicDataModule, criterion: str) -> Scorer:

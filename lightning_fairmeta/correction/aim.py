@@ -1,8 +1,10 @@
 """What the user asks of a correction."""
 
 from dataclasses import dataclass
+from functools import reduce
 from typing import Literal, get_args
 
+import torch
 from torch import Tensor
 
 from lightning_fairmeta.errors import InputError, check_amounts, check_choice, check_flags, warn
@@ -85,7 +87,9 @@ class Aim:
     # ``rates`` are of positive decisions, as (..., sets of labels, groups).
 
     def gap(self, rates: Tensor) -> Tensor:
-        return (rates.amax(-1) - rates.amin(-1)).amax(-1).clamp(max=1)
+        # The search spends most of its time here, and usually on two groups and one set of labels.
+        gaps = (rates[..., 0] - rates[..., 1]).abs_() if rates.shape[-1] == 2 else rates.amax(-1) - rates.amin(-1)
+        return reduce(torch.maximum, gaps.unbind(-1)).clamp_(max=1)
 
     def _favoured(self, rates: Tensor) -> Tensor:
         return 1 - rates[..., 0, :] if self.adverse else rates[..., 0, :]
@@ -97,11 +101,11 @@ class Aim:
     def excess(self, rates: Tensor) -> Tensor:
         """Give how far the rates are beyond the bound, as a difference of rates."""
         if self.min_ratio is None:
-            return (self.gap(rates) - self.max_gap).clamp(min=0)
+            return self.gap(rates).sub_(self.max_gap).clamp_(min=0)
         favoured = self._favoured(rates)
         return (self.min_ratio * favoured.amax(-1) - favoured.amin(-1)).clamp(min=0)
 
     def loss(self, rates: Tensor) -> Tensor:
         """Give what the correction weighs against `PRICE_OF_ACCURACY` times the accuracy that it loses."""
         excess = self.excess(rates)
-        return excess + _PRICE_OF_A_MISS * excess.sign()
+        return excess.add_(excess.sign(), alpha=_PRICE_OF_A_MISS)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_fairmeta.correction.variation import draw_variances, less_level, shrink, uniforms
+from lightning_fairmeta.correction.variation import draw_variances, less_level, precisions, shrink, uniforms
 
 DRAWS = 256
 
@@ -16,7 +16,7 @@ def standard_deviations(levels: Tensor) -> Tensor:
 
 
 class Belief(NamedTuple):
-    """How a task's true contrasts are distributed around their expected values. The axes are (sets, groups).
+    """How a task's true contrasts are distributed around their expected values. The axes are (..., sets, groups).
 
     Attributes:
         levels: (sets,), the task's rate of positive decisions.
@@ -38,18 +38,23 @@ class Belief(NamedTuple):
 
     def _draws(self, count: int) -> tuple[Tensor, Tensor]:
         """Give variances of the deviations, and four arrays of standard normal numbers."""
-        sets, groups = self.rows.shape
+        *tasks, sets, groups = self.rows.shape
         quantiles = uniforms(count, 4 * groups + 1, sets)
-        normals = torch.special.ndtri(quantiles[:, 1:]).unflatten(1, (4, groups)).permute(1, 0, 3, 2)
-        return draw_variances(self.chances, quantiles[:, 0]) + self.doubt, normals
+        normals = torch.special.ndtri(quantiles[:, 1:]).unflatten(1, (4, groups)).permute(1, 3, 2, 0)
+        # With the draws side by side in memory, all that follows runs on vectors.
+        normals = normals.contiguous().view(4, *[1] * len(tasks), sets, groups, count).movedim(-1, 1)
+        variances = draw_variances(self.chances, quantiles[:, 0]).movedim(0, -1) + self.doubt.unsqueeze(-1)
+        return variances.movedim(-1, 0), normals
 
     def trust(self) -> Tensor:
-        """Give the matrices, (sets, groups, groups), that take ``measured`` to the expected deviations."""
-        eye = torch.eye(self.rows.shape[1], dtype=torch.float64)[:, None, None]
-        return shrink(eye, self._draws(DRAWS)[0], self.rows).mean(1).permute(1, 2, 0)
+        """Give the matrices, (..., sets, groups, groups), that take ``measured`` to the expected deviations."""
+        variances = self._draws(DRAWS)[0].movedim(0, -1)
+        weights = precisions(variances, self.rows.unsqueeze(-1))
+        kept, of_level = variances * weights, (weights / weights.sum(-2, keepdim=True)).nan_to_num()
+        return kept.mean(-1).diag_embed() - kept @ of_level.mT / DRAWS
 
     def errors(self, count: int = DRAWS, more: Tensor | float = 0.0) -> Tensor:
-        """Draw true less expected contrasts, (count, sets, groups), as they will be with ``more`` rows.
+        """Draw true less expected contrasts, (count, ..., sets, groups), as they will be with ``more`` rows.
 
         Each draw is a task from the model, less what would be inferred about it. The draws are the same at every call,
         so the difference between those for two numbers of rows is what the further rows would reveal.
@@ -64,4 +69,4 @@ class Belief(NamedTuple):
 
     def rates(self, contrasts: Tensor) -> Tensor:
         """Give the rates of positive decisions that some contrasts of (..., sets, groups) mean."""
-        return self.levels[:, None] + standard_deviations(self.levels) * less_level(contrasts, self.shares)
+        return self.levels[..., None] + standard_deviations(self.levels) * less_level(contrasts, self.shares)

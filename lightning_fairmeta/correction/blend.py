@@ -7,8 +7,8 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from lightning_fairmeta.correction.logistic import STRENGTHS, fit_logistic, linear_logits
-from lightning_fairmeta.correction.prior import ScoredTask
 from lightning_fairmeta.correction.rule import FairRule
+from lightning_fairmeta.correction.tasks import ScoredTasks
 from lightning_fairmeta.functional.episodes import Rows, join_rows
 from lightning_fairmeta.functional.label_types import LabelType
 
@@ -28,25 +28,26 @@ def fit_linear(training: Sequence[Rows], validation: Sequence[Rows], label_type:
     return label_type.from_class_logits(fits[0])
 
 
-def _blended(task: ScoredTask, linear: Tensor, blend: float) -> Tensor:
-    return linear_logits(linear, task.features.flatten(1)).lerp(task.network_logits, blend)
+def _blended(tasks: ScoredTasks, linear: Tensor, blend: float) -> Tensor:
+    return linear_logits(linear, tasks.rows.features.flatten(2)).lerp(tasks.network_logits, blend)
 
 
-def choose_blend(validation: Sequence[ScoredTask], linear: Tensor, label_type: LabelType) -> float:
+def choose_blend(validation: Sequence[ScoredTasks], linear: Tensor, label_type: LabelType) -> float:
     """Give the network's share. A task counts by its query rows, up to 100."""
     losses = dict.fromkeys(_BLENDS, 0.0)
-    for task in validation:
-        query = torch.arange(len(task.targets)) >= task.labelled
+    for tasks in validation:
+        query = tasks.rows.mask & (torch.arange(tasks.rows.mask.shape[1]) >= tasks.labelled)
         for blend in _BLENDS:
-            loss = label_type.loss(_blended(task, linear, blend), task.targets, query)
-            losses[blend] += float(loss * query.sum().clamp(max=100))
+            loss = label_type.loss(_blended(tasks, linear, blend), tasks.rows.targets, query)
+            losses[blend] += float((loss * query.sum(1).clamp(max=100)).sum())
     return next(blend for blend, loss in losses.items() if loss <= _CLEARLY_WORSE * min(losses.values()))
 
 
-def set_blend(rule: FairRule, tasks: Sequence[ScoredTask], linear: Tensor, blend: float) -> None:
+def set_blend(rule: FairRule, batches: Sequence[ScoredTasks], linear: Tensor, blend: float) -> None:
     """Make the rule's uncorrected logits that blend, scaled and shifted to be calibrated on some tasks."""
-    logits, label_type = torch.cat([_blended(task, linear, blend) for task in tasks]), rule.label_type
-    calibration = fit_logistic(logits[:, None], torch.cat([task.targets for task in tasks]), label_type.num_classes)
+    logits = torch.cat([_blended(tasks, linear, blend)[tasks.rows.mask] for tasks in batches])
+    targets, label_type = torch.cat([tasks.rows.targets[tasks.rows.mask] for tasks in batches]), rule.label_type
+    calibration = fit_logistic(logits[:, None], targets, label_type.num_classes)
     slope, bias = label_type.from_class_logits(calibration)
     rule.blend.fill_(slope * blend)
     rule.linear.weight.copy_(slope * (1 - blend) * linear[:-1])

@@ -111,16 +111,16 @@ class Forecaster:
         belief, response, errors = self.belief, self.response, self.belief.errors(DRAWS, rows * self.worth)
         revealed = belief.errors(_FUTURES) - belief.errors(_FUTURES, rows * self.worth)
         candidates = (
-            response.path(revealed, _CLOSED) if self._follows_response else response.multipliers.expand(_FUTURES, 1, -1)
+            response.path(revealed, _CLOSED) if self._follows_response else response.multipliers.expand(1, _FUTURES, -1)
         )
         expected, costs = (
-            belief.rates(response.contrasts_at(candidates) + revealed[:, None]),
+            belief.rates(response.contrasts_at(candidates) + revealed),
             response.cost_at(candidates),
         )
         errors = belief.rates(errors) - belief.levels[:, None]
         # One draw at a time keeps this small among many groups.
         losses = sum(self.aim.loss(expected + error) for error in errors[:_DRAWS_TO_CHOOSE]) / _DRAWS_TO_CHOOSE
-        best = torch.arange(_FUTURES), (losses + PRICE_OF_ACCURACY * costs).argmin(1)
+        best = (losses + PRICE_OF_ACCURACY * costs).argmin(0), torch.arange(_FUTURES)
         return (expected[best][:, None] + errors).flatten(0, 1), float(costs[best].mean()) + self.extra_cost
 
     def _chance_met(self, rates: Tensor) -> float:

@@ -1,6 +1,5 @@
 """What earlier tasks say about the gaps of a new one, and the multipliers that follow from it."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
@@ -21,10 +20,14 @@ class Solved(NamedTuple):
     response: Response
     belief: Belief
 
+    def of(self, task: int) -> "Solved":
+        return Solved(*(type(parts)(*(part[task].clone() for part in parts)) for parts in self))  # type: ignore[arg-type]
+
 
 def _calibrated(curvature: Tensor, multipliers: Tensor, cost: Tensor) -> Tensor:
     """Scale a curvature so that it gives the measured cost of some multipliers."""
-    return curvature * (cost / (multipliers @ curvature @ multipliers)).nan_to_num(1, 1, 1) if cost > 0 else curvature
+    factor = cost / torch.einsum("...k,...kl,...l->...", multipliers, curvature, multipliers)
+    return curvature * torch.where(cost > 0, factor.nan_to_num(1, 1, 1), 1)[..., None, None]
 
 
 class GapPrior(nn.Module):
@@ -79,16 +82,6 @@ class GapPrior(nn.Module):
         levels, none = self.levels.usual[:, 1], torch.zeros_like(self.doubt)
         return Solved(self.response, Belief(levels, shares, none, none, self.spread.chances, self.doubt, self.scatter))
 
-    def _problem(self, solved: Solved, outcomes: Callable[[Tensor], tuple[Tensor, Tensor]]) -> Problem:
-        """``outcomes`` gives some candidates' expected contrasts and cost."""
-        errors = solved.belief.errors()
-
-        def loss(candidates: Tensor) -> Tensor:
-            contrasts, costs = outcomes(candidates)
-            return self.aim.loss(solved.belief.rates(contrasts[:, None] + errors)).mean(1) + PRICE_OF_ACCURACY * costs
-
-        return Problem(solved.response, loss, solved.belief)
-
     def fit(self, tasks: Decisions, labelled: Decisions | None, shares: Tensor) -> None:
         """Learn from earlier tasks, at the multipliers that are best for a task without rows.
 
@@ -96,47 +89,51 @@ class GapPrior(nn.Module):
             tasks: With stand-ins for all labels.
             labelled: The same rows with their true labels, where the criterion needs any.
         """
-        self.limit_multipliers(shares, tasks.counted.mean(0))
+        self.limit_multipliers(shares, tasks.totals.sum((0, 2)) / tasks.sizes.sum())
         learn_at = partial(self._learn_at, tasks, labelled, shares)
         learn_at(solve(learn_at, torch.zeros_like(self.multipliers), self.largest))
 
     def _learn_at(self, tasks: Decisions, labelled: Decisions | None, shares: Tensor, multipliers: Tensor) -> Problem:
-        (rates,), (cost,) = tasks.outcomes(multipliers[None])
+        (rates,), (costs,) = tasks.outcomes(multipliers[None, None])
         decided = _decided(rates, tasks.totals)
         self.levels.learn_counts(decided)
         scales = standard_deviations(self.levels.given_counts(decided)[..., 1])
         mean = PooledMean.fit(rates / scales, tasks.rows, self.spread)
         if labelled is not None:
-            errors, spread = (labelled.outcomes(multipliers[None])[0][0] - rates) / scales, Spread(len(self.bias))
+            errors, spread = (labelled.outcomes(multipliers[None, None])[0][0] - rates) / scales, Spread(len(self.bias))
             # Both are measured on the same rows, so only the noise that labels add is in their difference.
             rows = (1 / (1 / labelled.rows - 1 / tasks.rows).clamp(min=1e-6)).nan_to_num()
             error = PooledMean.fit(errors, rows, spread)
             self.bias, self.scatter = mixed(error.weights, errors), spread.variance() + error.doubt
 
         def outcomes(candidates: Tensor) -> tuple[Tensor, Tensor]:
-            rates, costs = tasks.outcomes(candidates)
-            return mixed(mean.weights, rates / scales) + self.bias, costs
+            rates, costs = tasks.outcomes(candidates[:, None])
+            return mixed(mean.weights, rates / scales) + self.bias, tasks.pooled(costs)
 
-        slopes, curvature = tasks.slopes(multipliers)
+        slopes, curvatures = tasks.slopes(multipliers[None], pooled=True)
         self.multipliers, self.doubt = multipliers, mean.doubt
         self.contrasts = mixed(mean.weights, rates / scales) + self.bias
         self.slopes = mixed(mean.weights, slopes / scales).permute(1, 2, 0).contiguous()
-        self.curvature = _calibrated(curvature, multipliers, cost)
-        return self._problem(self.without_rows(shares), outcomes)
+        self.curvature = _calibrated(tasks.pooled(curvatures.movedim(0, -1)), multipliers, tasks.pooled(costs))
+        return Problem(self.aim, *self.without_rows(shares), outcomes)
 
-    def solve_for(self, task: Decisions, shares: Tensor, unlabelled: float) -> Solved:
-        """Choose a task's multipliers. ``unlabelled`` is the share of its rows that have stand-ins for labels."""
-        if len(task.groups.unique()) < 2:
-            return self.without_rows(shares)
-        problem_at = partial(self._problem_at, task, shares, unlabelled)
-        problem = problem_at(solve(problem_at, self.multipliers, self.largest))
-        return Solved(problem.response, problem.belief)
+    def solve_for(self, tasks: Decisions, shares: Tensor, unlabelled: Tensor) -> Solved:
+        """Choose each task's multipliers. ``unlabelled`` is the share of its rows that have stand-ins for labels."""
+        problem_at = partial(self._problem_at, tasks, shares, unlabelled[:, None, None])
+        problem = problem_at(solve(problem_at, self.multipliers.expand(len(shares), -1), self.largest))
+        measurable = tasks.members.any(1).sum(-1) > 1
 
-    def _problem_at(self, task: Decisions, shares: Tensor, unlabelled: float, multipliers: Tensor) -> Problem:
-        ((rates,),), (cost,) = task.outcomes(multipliers[None])
-        levels, (rows,) = self.levels.given_counts(_decided(rates, task.totals[0]))[:, 1], task.rows
-        scales, (slopes, curvature) = standard_deviations(levels), task.slopes(multipliers)
-        own_slopes, curvature = (slopes[:, 0] / scales).permute(1, 2, 0), _calibrated(curvature, multipliers, cost)
+        def own_or(own: Tensor, usual: Tensor) -> Tensor:
+            return torch.where(measurable.view(-1, *[1] * (own.ndim - 1)), own, usual)
+
+        response, belief = self.without_rows(shares)
+        return Solved(Response(*map(own_or, problem.response, response)), Belief(*map(own_or, problem.belief, belief)))
+
+    def _problem_at(self, tasks: Decisions, shares: Tensor, unlabelled: Tensor, multipliers: Tensor) -> Problem:
+        ((rates,), (costs,)), rows = tasks.outcomes(multipliers[None]), tasks.rows
+        levels = self.levels.given_counts(_decided(rates, tasks.totals))[..., 1]
+        scales, (slopes, curvature) = standard_deviations(levels), tasks.slopes(multipliers)
+        own_slopes, curvature = (slopes / scales).movedim(0, -1), _calibrated(curvature, multipliers, costs)
         # A converted checkpoint did not store these two, so there the task's own rows stand in.
         prior = self.response if self.slopes.any() else self.response._replace(slopes=own_slopes, curvature=curvature)
         measured = rates / scales + unlabelled * self.bias - prior.contrasts_at(multipliers)
@@ -144,20 +141,23 @@ class GapPrior(nn.Module):
         belief = Belief(levels, shares, rows, measured, self.spread.given(measured, rows), doubt, hidden)
         trust = belief.trust()
         # The task's own cost is believed as far as its own contrasts are.
-        share = trust.diagonal(dim1=1, dim2=2).sum(1).mean() / (rows.shape[1] - 1)
+        share = trust.diagonal(dim1=-2, dim2=-1).sum(-1).mean(-1) / (rows.shape[-1] - 1)
+
+        def trusted(deviations: Tensor) -> Tensor:
+            return torch.einsum("tskj,...tsj->...tsk", trust, deviations)
 
         def outcomes(candidates: Tensor) -> tuple[Tensor, Tensor]:
-            (rates, costs), expected = task.outcomes(candidates), prior.contrasts_at(candidates)
-            deviations = mixed(trust[None], rates / scales + unlabelled * self.bias - expected[:, None])
+            (rates, costs), expected = tasks.outcomes(candidates), prior.contrasts_at(candidates)
+            deviations = trusted(rates / scales + unlabelled * self.bias - expected)
             return expected + deviations, prior.cost_at(candidates).lerp(costs, share)
 
         response = Response(
             multipliers,
-            prior.contrasts_at(multipliers) + mixed(trust[None], measured[None]),
+            prior.contrasts_at(multipliers) + trusted(measured),
             prior.slopes + trust @ (own_slopes - prior.slopes),
-            prior.curvature.lerp(curvature, share),
+            prior.curvature.lerp(curvature, share[:, None, None]),
         )
-        return self._problem(Solved(response, belief), outcomes)
+        return Problem(self.aim, response, belief, outcomes)
 
 
 def _decided(rates: Tensor, totals: Tensor) -> Tensor:

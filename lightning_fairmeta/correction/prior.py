@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import one_hot
 
 from lightning_fairmeta.correction import remarks
 from lightning_fairmeta.correction.aim import Aim
+from lightning_fairmeta.correction.belief import DRAWS
 from lightning_fairmeta.correction.decisions import Decisions
 from lightning_fairmeta.correction.forecast import Forecaster
 from lightning_fairmeta.correction.gaps import GapPrior, Solved
@@ -19,9 +19,12 @@ from lightning_fairmeta.correction.groups import fit_group_model
 from lightning_fairmeta.correction.logistic import fit_logistic, linear_logits
 from lightning_fairmeta.correction.rule import FairRule
 from lightning_fairmeta.correction.shifts import Counted, Rates, Shares, Shift
+from lightning_fairmeta.correction.tasks import Adjustments, ScoredTasks, Tasks
 from lightning_fairmeta.correction.variation import SPREADS
-from lightning_fairmeta.functional.episodes import Rows
+from lightning_fairmeta.functional.episodes import Rows, unpadded
 from lightning_fairmeta.functional.label_types import LabelType
+
+_VALUES_AT_ONCE = 2**18
 
 
 @contextmanager
@@ -31,47 +34,21 @@ def correcting() -> Iterator[None]:
         yield
 
 
-class ScoredTask(NamedTuple):
-    """One task's rows on the CPU, with a scorer's logits. The first ``labelled`` are its support.
-
-    Attributes:
-        group_logits: For a task to learn from, those that `Correction.fit_groups` gave.
-    """
-
-    features: Tensor
-    targets: Tensor
-    groups: Tensor
-    network_logits: Tensor
-    labelled: int
-    group_logits: Tensor | None = None
-
-    @property
-    def is_mixed(self) -> bool:
-        """Rows of one group may have been picked for it, and so say nothing of the task's mix."""
-        return len(self.groups.unique()) > 1
-
-
 class _Shifted(NamedTuple):
-    """A task under its own shifts: its rule so far, and its rows' logits and chances of each group."""
+    """Tasks under their own shifts, with their rows' logits and chances of each group."""
 
-    task: ScoredTask
-    rule: FairRule
+    tasks: Tasks
+    label_shift: Tensor
+    group_shift: Tensor
     logits: Tensor
     chances: Tensor
 
-    def group_totals(self, unexplained: Tensor) -> Tensor:
-        """Give the expected rows of (sets of labels, groups), as many as they are worth.
 
-        Chances vary less than groups do, so their mean is surer. A share that missed it would let a multiplier move
-        every row's threshold alike.
-        """
-        totals = self.rule.relevance(self.logits).T @ self.chances * self.task.is_mixed
-        return totals / (1 - unexplained).clamp(min=1e-4)
-
-    def clues(self) -> Tensor:
-        """Give what tells of a row's label: its logit, its group, and its chance of that."""
-        members, columns = one_hot(self.task.groups, self.chances.shape[1]), slice(-self.rule.columns, None)
-        return torch.cat([self.logits[:, None], members[:, columns], self.chances[:, columns]], dim=1)
+class _Adapted(NamedTuple):
+    adjustments: Adjustments
+    shifted: _Shifted
+    decisions: Decisions
+    solved: Solved
 
 
 class Correction(nn.Module):
@@ -92,7 +69,7 @@ class Correction(nn.Module):
         costs: Of a mistake on a row of each class, with a mean of 1 over the rows.
         worth: How many rows of each set of labels an unlabelled row is worth.
         unexplained: The share of the variance of a row's group that its features leave.
-        label_model: The weights, for `_Shifted.clues`, of the chances that stand in for a missing label.
+        label_model: The weights, for `_clues`, of the chances that stand in for a missing label.
         extra_cost: See `Forecaster`.
         learned: False for a converted checkpoint, which lacks what a forecast needs.
     """
@@ -121,128 +98,126 @@ class Correction(nn.Module):
         self.register_buffer("learned", torch.tensor(False))
         self.double()
 
-    # One task, whether it is learned from or new
+    # Tasks, whether they are learned from or new
 
-    def _labels(self, task: ScoredTask, rows: int | None) -> Counted:
-        logits = self.rule.uncorrected(task.features[:rows], task.network_logits[:rows])
-        return Counted(self.label_type.class_logits(logits), self.label_type.indicators(task.targets[:rows]).double())
+    def _labels(self, tasks: Tasks, known: Tensor) -> Counted:
+        labels = self.label_type.indicators(tasks.targets).nan_to_num() * known.unsqueeze(-1)
+        return Counted(self.label_type.class_logits(tasks.logits), labels)
 
-    def _groups(self, task: ScoredTask) -> Counted:
-        assert task.group_logits is not None
-        return Counted(task.group_logits, one_hot(task.groups, self.num_groups).double())
+    def _shifted(self, tasks: Tasks) -> _Shifted:
+        shifts = self.label_type.from_class_logits(self.label_shift.at(self._labels(tasks, tasks.support)).T)
+        label_shift = shifts * self.label_type.can_learn_from(tasks.targets, tasks.support)
+        group_shift = torch.zeros_like(tasks.members[:, 0])
+        if not self.rule.group_aware:
+            group_shift = self.group_shift.at(Counted(tasks.group_logits, tasks.members)) * tasks.is_mixed[:, None]
+        chances = (tasks.group_logits + group_shift[:, None]).softmax(-1)
+        return _Shifted(tasks, label_shift, group_shift, tasks.logits + label_shift[:, None], chances)
 
-    def _shifted(self, task: ScoredTask) -> _Shifted:
-        # All tasks' rules share the trees, which none of them changes.
-        rule, support = copy.deepcopy(self.rule, {id(self.rule.trees): self.rule.trees}), task.targets[: task.labelled]
-        if self.label_type.can_learn_from(support, ~support.isnan()):
-            shift = self.label_shift.at(self._labels(task, task.labelled))
-            rule.linear.bias += self.label_type.from_class_logits(shift)
-        if task.group_logits is None:
-            chances = one_hot(task.groups, self.num_groups).double()
-        else:
-            rule.groups.bias += (shift := self.group_shift.at(self._groups(task)) * task.is_mixed)
-            chances = (task.group_logits + shift).softmax(1)
-        return _Shifted(task, rule, rule.uncorrected(task.features, task.network_logits), chances)
+    def _group_totals(self, shifted: _Shifted) -> Tensor:
+        """Give the expected rows of (tasks, sets of labels, groups), as many as they are worth.
 
-    def _stand_ins(self, shifted: _Shifted, rows: int | None) -> Counted:
-        """Give, for each group, the logits of `label_model` and the labels of that group's rows."""
-        task = shifted.task
-        members = one_hot(task.groups[:rows], self.num_groups).T.unsqueeze(-1)
-        labels = self.label_type.indicators(task.targets[:rows]).double()
-        return Counted(linear_logits(self.label_model, shifted.clues()[:rows]), members * labels)
+        Chances vary less than groups do, so their mean is surer. A share that missed it would let a multiplier move
+        every row's threshold alike.
+        """
+        counted = (shifted.tasks.mask & shifted.tasks.is_mixed[:, None]).unsqueeze(-1)
+        totals = (self.rule.relevance(shifted.logits) * counted).mT @ shifted.chances
+        return totals / (1 - self.unexplained).clamp(min=1e-4)
 
-    def _decisions(self, shifted: _Shifted, targets: Tensor) -> tuple[Decisions, Tensor, Tensor]:
-        """Give a task's rule its shares. Return its rows, those shares, and the units of its multipliers.
+    def _clues(self, shifted: _Shifted) -> Tensor:
+        """Give what tells of a row's label: its logit, its group, and its chance of that."""
+        of_groups = (part[..., -self.rule.columns :] for part in (shifted.tasks.members, shifted.chances))
+        return torch.cat([shifted.logits.unsqueeze(-1), *of_groups], dim=-1)
+
+    def _stand_ins(self, shifted: _Shifted, known: Tensor) -> Counted:
+        """Give, for each task and group, the logits of `label_model` and the known labels of that group's rows."""
+        labels = shifted.tasks.members.mT.unsqueeze(-1) * self._labels(shifted.tasks, known).counts.unsqueeze(1)
+        return Counted(linear_logits(self.label_model, self._clues(shifted)).unsqueeze(1), labels)
+
+    def _decisions(self, shifted: _Shifted, known: Tensor) -> tuple[Decisions, Tensor, Tensor]:
+        """Give the rows with the ``known`` labels, the groups' shares, and the units of each task's multipliers.
 
         In these units a multiplier moves the groups' mean thresholds equally far apart at every task. The less the
         features say of the group, the more a rare group needs for that.
         """
-        task, rule, logits, chances = shifted
-        shares = self.mixes.given_counts(shifted.group_totals(self.unexplained))
-        rule.shares, usual = shares[:, -rule.columns :].clone(), self.mixes.usual[:, -rule.columns :]
-        units = (usual * (1 - usual) / (rule.shares * (1 - rule.shares))).flatten() ** self.unexplained
-        classes = self.label_type.indicators(targets).double()
-        stand_ins = linear_logits(self.label_model, shifted.clues())
+        tasks, _, _, logits, chances = shifted
+        shares = self.mixes.given_counts(self._group_totals(shifted))
+        own, usual = shares[..., -self.rule.columns :], self.mixes.usual[:, -self.rule.columns :]
+        units = (usual * (1 - usual) / (own * (1 - own))).flatten(1) ** self.unexplained
+        counted = torch.ones_like(logits).unsqueeze(-1)
         if self.aim.needs_labels:
-            stand_ins = stand_ins + self.stand_in_shift.at(self._stand_ins(shifted, task.labelled))[task.groups]
-        decisions = Decisions(
-            logits=logits,
-            pressures=rule.pressures(logits, chances) * units,
-            gains=self.label_type.gains(self.label_type.chances(logits), self.costs),
-            counted=torch.where(classes.isnan(), stand_ins.softmax(1), classes) @ rule.compared,
-            groups=task.groups,
-            num_groups=self.num_groups,
-            sizes=[len(logits)],
-            threshold=float(self.rule.threshold),
-            capacity=self.aim.capacity,
+            stand_ins = self._stand_ins(shifted, tasks.support)
+            likely = (stand_ins.logits[:, 0] + tasks.members @ self.stand_in_shift.at(stand_ins)).softmax(-1)
+            counted = (
+                torch.where(known[..., None], self.label_type.indicators(tasks.targets), likely) @ self.rule.compared
+            )
+        pressures = self.rule.pressures(logits, chances, own[:, None]) * units[:, None]
+        gains, threshold = (
+            self.label_type.gains(self.label_type.chances(logits), self.costs),
+            float(self.rule.threshold),
         )
-        return decisions, shares, units
+        return Decisions(logits, pressures, gains, counted, tasks.members, threshold, self.aim.capacity), shares, units
 
-    def _selected(self, task: Decisions) -> Tensor:
-        """Count the rows that get each decision under the usual multipliers and threshold."""
-        usual = replace(task, capacity=None, threshold=float(self.rule.threshold))
-        return (usual.margins(self.rule.multipliers[None])[:, 0] > 0).long().bincount(minlength=2).double()
-
-    def _high_scores(self, task: Decisions) -> Tensor:
-        """Count the rows by (group, whether they would be selected without any multiplier)."""
-        cells = 2 * task.groups + (task.logits > self.rule.threshold)
-        return cells.bincount(minlength=2 * self.num_groups).view(-1, 2).double()
+    def _selected(self, tasks: Decisions, multipliers: Tensor) -> Tensor:
+        """Count the rows of (tasks, groups, decision) under the usual threshold."""
+        return replace(tasks, capacity=None, threshold=float(self.rule.threshold)).selected(multipliers[None])
 
     # Learning from earlier tasks
 
-    def fit_groups(self, tasks: Sequence[Rows]) -> Sequence[Tensor | None]:
-        """Fit the model of the group, which does not depend on the scorer. Give each task's ``group_logits``."""
+    def fit_groups(self, batches: Sequence[Rows]) -> Sequence[Tensor | None]:
+        """Fit the model of the group, which does not depend on the scorer. Give each batch's ``group_logits``."""
         if self.rule.group_aware:
-            return [None] * len(tasks)
+            return [None] * len(batches)
+        tasks = [task for batch in batches for task in unpadded(batch)]
         (linear, self.rule.trees), logits = fit_group_model(tasks, self.num_groups)
         self.rule.groups.weight.copy_(linear[:, :-1])
         self.rule.groups.bias.copy_(linear[:, -1])
-        return logits
+        parts = torch.cat(logits).split([int(batch.mask.sum()) for batch in batches])
+        return [
+            part.new_zeros(*batch.mask.shape, self.num_groups).index_put_((batch.mask,), part)
+            for batch, part in zip(batches, parts, strict=True)
+        ]
 
-    def fit(self, tasks: Sequence[ScoredTask], balanced_support: bool = False) -> list[str]:
+    def fit(self, batches: Sequence[ScoredTasks], balanced_support: bool = False) -> list[str]:
         """Learn from tasks whose rows all have labels and calibrated logits. Give what the user should be warned of.
 
         Args:
             balanced_support: Supports hold as many rows of each class, and so say nothing of a task's rate.
         """
-        labels = [self._labels(task, None) for task in tasks]
-        self.label_shift.learn(labels)
+        tasks = Tasks.joined([Tasks.of(batch, self.rule) for batch in batches])
+        self.label_shift.learn(labels := self._labels(tasks, mask := tasks.mask))
         if balanced_support:
             self.label_shift.set_typical(SPREADS[0])
         if not self.rule.group_aware:
-            self.group_shift.learn(list(map(self._groups, tasks)))
-        classes = torch.cat([task.counts for task in labels])
-        self.costs = self.label_type.mistake_costs(classes.mean(0), self.aim.miss_cost)
+            self.group_shift.learn(Counted(tasks.group_logits, tasks.members))
+        self.costs = self.label_type.mistake_costs(labels.counts[mask].mean(0), self.aim.miss_cost)
         self.rule.threshold = -self.label_type.from_class_logits(self.costs.log())
 
-        shifted = list(map(self._shifted, tasks))
-        self._fit_mixes(shifted)
+        self._fit_mixes(shifted := self._shifted(tasks))
         if self.aim.needs_labels:
-            clues = torch.cat([task.clues() for task in shifted])
-            self.label_model = fit_logistic(clues, classes.argmax(1), self.label_type.num_classes)
-            self.stand_in_shift.learn([self._stand_ins(task, None) for task in shifted])
+            self.label_model = fit_logistic(
+                self._clues(shifted)[mask], tasks.targets[mask], self.label_type.num_classes
+            )
+            self.stand_in_shift.learn(self._stand_ins(shifted, mask))
             if balanced_support:
                 self.stand_in_shift.set_typical(SPREADS[0].expand(self.num_groups))
-        each = [self._decisions(task, task.task.targets * torch.nan)[0] for task in shifted]
-        pool = Decisions.joined(each)
-        labelled = replace(pool, counted=classes @ self.rule.compared, gains=self.label_type.gains(classes, self.costs))
+        pool, _, _ = self._decisions(shifted, torch.zeros_like(mask))
+        gains = self.label_type.gains(labels.counts, self.costs)
+        labelled = replace(pool, counted=labels.counts @ self.rule.compared, gains=gains)
         self.gaps.fit(pool, labelled if self.aim.needs_labels else None, self.mixes.usual)
-        (measured,), (implied,) = (rows.outcomes(self.gaps.multipliers[None])[1] for rows in (labelled, pool))
-        self.extra_cost = measured - implied
-        self.worth, self.learned = pool.rows.sum((0, 2)) / len(classes), torch.tensor(True)
-        self.rule.multipliers = self.gaps.multipliers.clone()
-        self.rule.threshold = replace(pool, sizes=[len(classes)]).thresholds(self.rule.multipliers[None])[0, 0]
-        selected = torch.stack(list(map(self._selected, each)))
-        self.selection.learn_counts(selected)
-        self.score_gaps.learn_counts(torch.stack(list(map(self._high_scores, each))))
-        counts = torch.stack([task.counts.sum(0) for task in labels])
-        return list(remarks.about_fit(self.forecaster(), selected, counts, self.rule.group_aware))
+        self.rule.multipliers = (usual := self.gaps.multipliers).clone()
+        measured, implied = (rows.outcomes(usual[None, None])[1][0] for rows in (labelled, pool))
+        self.extra_cost, self.learned = pool.pooled(measured - implied), torch.tensor(True)
+        self.worth = pool.rows.sum((0, 2)) / mask.sum()
+        self.rule.threshold = pool.as_one().thresholds(usual[None, None])[0, 0]
+        self.selection.learn_counts(selected := self._selected(pool, usual).sum(1))
+        self.score_gaps.learn_counts(self._selected(pool, 0 * usual))
+        return list(remarks.about_fit(self.forecaster(), selected, labels.counts.sum(1), self.rule.group_aware))
 
-    def _fit_mixes(self, tasks: Sequence[_Shifted]) -> None:
-        chances = torch.cat([task.chances for task in tasks])
-        shares = torch.cat([task.chances.mean(0).expand_as(task.chances) for task in tasks])
-        self.unexplained = ((chances * (1 - chances)).sum() / (shares * (1 - shares)).sum()).nan_to_num()
-        self.mixes.learn_counts(torch.stack([task.group_totals(self.unexplained) for task in tasks]))
+    def _fit_mixes(self, shifted: _Shifted) -> None:
+        sizes, chances = shifted.tasks.mask.sum(1, keepdim=True), shifted.chances * shifted.tasks.mask.unsqueeze(-1)
+        shares = chances.sum(1) / sizes
+        self.unexplained = ((chances * (1 - chances)).sum() / (sizes * shares * (1 - shares)).sum()).nan_to_num()
+        self.mixes.learn_counts(self._group_totals(shifted))
         self.rule.shares = self.mixes.usual[:, -self.rule.columns :].clone()
 
     # A new task
@@ -253,30 +228,43 @@ class Correction(nn.Module):
         worth, extra_cost = self.worth[:, None] * belief.shares, float(self.extra_cost)
         return Forecaster(self.aim, belief, response, worth, rows, list(cautions), extra_cost, bool(self.learned))
 
-    def rule_for(self, task: ScoredTask) -> tuple[FairRule, Forecaster]:
-        """Give a task's rule, without its network, and what is known about that rule's gap."""
-        if not self.rule.group_aware:
-            task = task._replace(group_logits=self.rule.group_logits(task.features))
-        shifted = self._shifted(task)
-        decisions, shares, units = self._decisions(shifted, task.targets)
-        selected = self._selected(decisions)
-        decisions = replace(decisions, trust=self.selection.trust(selected))
-        unlabelled = 1 - task.labelled / max(len(task.groups), 1)
-        response, belief = solved = self.gaps.solve_for(decisions, shares, unlabelled)
-        shifted.rule.multipliers = response.multipliers * units
-        shifted.rule.threshold = decisions.thresholds(response.multipliers[None])[0, 0]
+    def _adapt(self, tasks: Tasks) -> _Adapted:
+        decisions, shares, units = self._decisions(shifted := self._shifted(tasks), tasks.support)
+        if self.aim.capacity is not None:
+            selected = self._selected(decisions, self.rule.multipliers).sum(1)
+            decisions = replace(decisions, trust=self.selection.trust(selected))
+        solved = self.gaps.solve_for(decisions, shares, 1 - tasks.support.sum(1) / decisions.sizes.clamp(min=1))
+        multipliers = solved.response.multipliers
+        chosen = shares[..., -self.rule.columns :], multipliers * units, decisions.thresholds(multipliers[None])[:, 0]
+        return _Adapted(Adjustments(shifted.label_shift, shifted.group_shift, *chosen), shifted, decisions, solved)
 
+    def query_logits(self, scored: ScoredTasks, query: ScoredTasks) -> Tensor:
+        """Adapt to each task on some of its rows, and give the final logits of others."""
+        tasks, size = Tasks.of(scored, self.rule), self.gaps.slopes.numel() + scored.rows.mask.shape[1] + DRAWS
+        each = (
+            self._adapt(part).adjustments for part in tasks.split(max(1, _VALUES_AT_ONCE // (size * self.num_groups)))
+        )
+        return Adjustments(*map(torch.cat, zip(*each, strict=True))).logits(Tasks.of(query, self.rule), self.rule)
+
+    def rule_for(self, scored: ScoredTasks) -> tuple[FairRule, Forecaster]:
+        """Give a single task's rule, without its network, and what is known about that rule's gap."""
+        adjustments, shifted, decisions, solved = self._adapt(task := Tasks.of(scored, self.rule))
+        adjustments.apply(0, rule := copy.deepcopy(self.rule))
+        selected, usual = decisions.selected(solved.response.multipliers)[0], self.rule.multipliers
         chances = {
-            "rate of positive labels": self.label_shift.chance_of(self._labels(task, task.labelled)),
-            "share of high scores": self.selection.chance_of(self.selection.counted(selected)),
-            "mix of groups": self.mixes.chance_of(self.mixes.counted(shifted.group_totals(self.unexplained))),
-            "gap": self.gaps.spread.chance_of_more(belief.measured, belief.rows),
+            "rate of positive labels": self.label_shift.chance_of(self._labels(task, task.support)),
+            "share of high scores": self.selection.chance_of(
+                self.selection.counted(self._selected(decisions, usual).sum(1))
+            ),
+            "mix of groups": self.mixes.chance_of(self.mixes.counted(self._group_totals(shifted))),
+            "gap": self.gaps.spread.chance_of_more(solved.belief.measured, solved.belief.rows),
         }
-        positive = self.label_type.chances(shifted.logits)[:, -1]
-        cautions = list(remarks.about_task(chances, decisions, response.multipliers, positive))
+        positive = self.label_type.chances(shifted.logits[task.mask])[:, -1].mean()
+        cautions = list(remarks.about_task(chances, selected, self.aim.capacity or positive))
         if self.aim.needs_labels:
-            of_labels = self.stand_in_shift.chance_of(self._stand_ins(shifted, task.labelled))
-            cautions += remarks.about_stand_ins(min(of_labels, self.score_gaps.chance_of(self._high_scores(decisions))))
-        forecaster = self.forecaster(solved, len(task.groups), cautions)
+            of_labels = self.stand_in_shift.chance_of(self._stand_ins(shifted, task.support))
+            of_scores = self.score_gaps.chance_of(self._selected(decisions, 0 * usual))
+            cautions += remarks.about_stand_ins(min(of_labels, of_scores))
+        forecaster = self.forecaster(solved.of(0), int(selected.sum()), cautions)
         forecaster.cautions.extend(remarks.about_cost(forecaster, self.rule.group_aware))
-        return shifted.rule, forecaster
+        return rule, forecaster

@@ -5,7 +5,6 @@ from collections.abc import Iterator, Mapping
 from torch import Tensor
 
 from lightning_fairmeta.correction.belief import standard_deviations
-from lightning_fairmeta.correction.decisions import Decisions
 from lightning_fairmeta.correction.forecast import Forecaster
 from lightning_fairmeta.functional.measures import is_nearly_constant
 
@@ -52,23 +51,23 @@ def advice(group_aware: bool) -> str:
     return f"Give adapt more rows, or {other_way}, and use evaluate before relying on a model."
 
 
-def about_task(chances: Mapping[str, float], task: Decisions, multipliers: Tensor, positive: Tensor) -> Iterator[str]:
+def about_task(chances: Mapping[str, float], selected: Tensor, expected: Tensor | float) -> Iterator[str]:
     """Give the cautions of a task's forecast.
 
     Args:
         chances: For each thing in which tasks differ, that a task like the earlier ones differs as much as this one.
-        positive: Each row's chance of the positive label.
+        selected: The task's rows by (group, decision).
+        expected: The share of them that should be selected.
     """
     if unlike := [name for name, chance in chances.items() if chance < _SURPRISING]:
         yield (
             f"This task is unlike the earlier ones in its {' and its '.join(unlike)}, so the forecast may be wrong. "
             "Check that its columns mean what they did in training."
         )
-    if len(positive) and (absent := int((task.totals.sum((0, 1)) == 0).sum())):
-        yield f"{absent} of the {task.num_groups} groups have no row here, so their rates are those of earlier tasks."
-    selected = (task.margins(multipliers[None]) > 0).double().mean()
-    if len(positive) >= _ROWS_TO_SHOW_A_RATE and is_nearly_constant(selected, task.capacity or positive.mean()):
-        yield f"The model is nearly constant, which makes any gap small: it selects {selected:.1%} of these rows."
+    if (rows := selected.sum()) and (absent := int((selected.sum(1) == 0).sum())):
+        yield f"{absent} of the {len(selected)} groups have no row here, so their rates are those of earlier tasks."
+    if rows >= _ROWS_TO_SHOW_A_RATE and is_nearly_constant(share := selected[:, 1].sum() / rows, expected):
+        yield f"The model is nearly constant, which makes any gap small: it selects {share:.1%} of these rows."
 
 
 def about_stand_ins(chance: float) -> Iterator[str]:

@@ -64,19 +64,15 @@ class FairRule(nn.Module):
         """Give the chance that each row has a label of each compared set, (rows, sets)."""
         return self.label_type.chances(logits) @ self.compared
 
-    def pressures(self, logits: Tensor, group_chances: Tensor) -> Tensor:
-        """Give (rows, constraints): for each set of labels, then each group."""
-        surplus = group_chances[:, None, -self.columns :] - self.shares
-        return (self.relevance(logits).unsqueeze(2) * surplus).flatten(1)
-
-    def corrected(self, features: Tensor, network_logits: Tensor) -> Tensor:
-        """Give the final logits, from those of the network."""
-        logits = self.uncorrected(features, network_logits)
-        chances = self._flat(features) if self.group_aware else self.group_logits(features).softmax(1)
-        return logits - self.pressures(logits, chances) @ self.multipliers - self.threshold
+    def pressures(self, logits: Tensor, group_chances: Tensor, shares: Tensor) -> Tensor:
+        """Give (..., rows, constraints): for each set of labels, then each group."""
+        surplus = group_chances[..., None, -self.columns :] - shares
+        return (self.relevance(logits).unsqueeze(-1) * surplus).flatten(-2)
 
     def forward(self, features: Tensor) -> Tensor:
-        return self.corrected(features, self.network(features).reshape(-1))
+        logits = self.uncorrected(features, self.network(features).reshape(-1))
+        chances = self._flat(features) if self.group_aware else self.group_logits(features).softmax(1)
+        return logits - self.pressures(logits, chances, self.shares) @ self.multipliers - self.threshold
 
     def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *args: Any) -> None:
         # Format version 1 has no threshold.

@@ -9,9 +9,10 @@ from torch import Tensor
 
 from lightning_fairmeta.correction.aim import Aim
 from lightning_fairmeta.correction.forecast import Forecaster
-from lightning_fairmeta.correction.prior import Correction, ScoredTask, correcting
+from lightning_fairmeta.correction.prior import Correction, correcting
 from lightning_fairmeta.correction.rule import FairRule
-from lightning_fairmeta.functional.episodes import Episodes, Rows, append_groups, count_constraints, join_rows, unpadded
+from lightning_fairmeta.correction.tasks import ScoredTasks
+from lightning_fairmeta.functional.episodes import Episodes, Rows, append_groups, as_batch, count_constraints, join_rows
 from lightning_fairmeta.functional.label_types import LabelType
 from lightning_fairmeta.functional.networks import build_mlp
 
@@ -33,16 +34,20 @@ class CorrectedScores:
         aware, count = self.correction.rule.group_aware, self.correction.num_groups
         return (append_groups(rows.features, rows.groups, count) if aware else rows.features).double()
 
-    def _scored(self, support: Rows, others: Rows) -> ScoredTask:
-        rows = join_rows([support, others])
-        logits = rows.features[:, -1].double()
-        return ScoredTask(self._inputs(rows), rows.targets, rows.groups.long(), logits, len(support.mask))
+    def _scored(self, *parts: Rows) -> ScoredTasks:
+        """Join the support, which comes first, with the same tasks' other rows."""
+        rows = join_rows(parts, dim=1)
+        return ScoredTasks(
+            rows._replace(features=self._inputs(rows)), rows.features[..., -1].double(), parts[0].mask.shape[1]
+        )
 
-    def fit(self, tasks: Sequence[Episodes], balanced_support: bool) -> list[str]:
-        """Learn from whole, unpadded tasks, and give what the user should be warned of."""
+    def fit(self, batches: Sequence[Episodes], balanced_support: bool) -> list[str]:
+        """Learn from whole tasks, and give what the user should be warned of."""
         with correcting():
-            pairs = zip(tasks, self.correction.fit_groups(list(map(join_rows, tasks))), strict=True)
-            scored = [self._scored(*task)._replace(group_logits=logits) for task, logits in pairs]
+            pairs = zip(
+                batches, self.correction.fit_groups([join_rows(batch, dim=1) for batch in batches]), strict=True
+            )
+            scored = [self._scored(*batch)._replace(group_logits=logits) for batch, logits in pairs]
             return self.correction.fit(scored, balanced_support)
 
     def without_bound(self) -> "CorrectedScores":
@@ -54,11 +59,11 @@ class CorrectedScores:
     def rule_for(self, support: Rows, unlabelled: Rows) -> tuple[FairRule, Forecaster]:
         """Give a task's whole classifier, from its unpadded rows."""
         with correcting():
-            rule, forecaster = self.correction.rule_for(self._scored(support, unlabelled))
-            rule.network = self._network
-            return copy.deepcopy(rule), forecaster
+            rule, forecaster = self.correction.rule_for(self._scored(as_batch(support), as_batch(unlabelled)))
+            rule.network = copy.deepcopy(self._network)
+            return rule, forecaster
 
-    def query_logits(self, batch: Episodes, unlabelled: Sequence[Rows]) -> Tensor:
+    def query_logits(self, batch: Episodes, unlabelled: Rows) -> Tensor:
         """Adapt to each task, and give the logits of its query rows."""
-        tasks = zip(unpadded(batch.support), unlabelled, self._inputs(batch.query), strict=True)
-        return torch.stack([self.rule_for(support, others)[0](query) for support, others, query in tasks])
+        with correcting():
+            return self.correction.query_logits(self._scored(batch.support, unlabelled), self._scored(batch.query))

@@ -1,6 +1,5 @@
 """By how much a task's logits differ from those of a model of all tasks."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -29,21 +28,23 @@ class Counted(NamedTuple):
 class Shift(Spread):
     """The spread of one kind of logits between tasks."""
 
-    def learn(self, tasks: Sequence[Counted]) -> None:
-        self.fit(*map(torch.stack, zip(*(task.measured() for task in tasks), strict=True)))
+    def learn(self, tasks: Counted) -> None:
+        self.fit(*tasks.measured())
 
     def at(self, task: Counted) -> Tensor:
         """Give a task's most likely shift of each category's logit."""
         variance, sizes = self.variance(*task.measured()), task.counts.sum(-1, keepdim=True)
-        shift = torch.zeros_like(task.counts.sum(-2))
+        counts = task.counts.sum(-2)
+        shift, moving = torch.zeros_like(counts), torch.ones_like(counts[..., :1])
         for _ in range(_NEWTON_STEPS):
             chances = (task.logits + shift.unsqueeze(-2)).softmax(-1)
             expected = sizes * chances
-            curvature = (expected.sum(-2) + 1 / variance).diag_embed() - expected.mT @ chances
-            step = torch.linalg.solve(curvature, (task.counts - expected).sum(-2) - shift / variance)
+            curvature = ((totals := expected.sum(-2)) + 1 / variance).diag_embed() - expected.mT @ chances
+            step = torch.linalg.solve(curvature, counts - totals - shift / variance) * moving
             # Far from the answer a whole step overshoots.
             shift = shift + step / (size := step.abs().amax(-1, keepdim=True)).clamp(min=1)
-            if size.max() < 1e-3:
+            # Each stops for itself, so that the other tasks of a batch have no effect on it.
+            if not (moving := size >= 1e-3).any():
                 break
         return shift
 
@@ -77,10 +78,10 @@ class Shares(Shift):
     def given_counts(self, counts: Tensor) -> Tensor:
         return (self.usual.log() + self.at(self.counted(counts))).softmax(-1)
 
-    def trust(self, counts: Tensor) -> float:
+    def trust(self, counts: Tensor) -> Tensor:
         """Give how far a task's own share of one of two categories is believed, against the usual one."""
         measured, rows = self.counted(counts).measured()
-        weight = float(self.variance(measured, rows) * rows[0])
+        weight = self.variance(measured, rows)[..., 0] * rows[..., 0]
         return weight / (1 + weight)
 
 

@@ -11,7 +11,7 @@ noise of variance 1 / ``rows``, where ``rows`` is the number of rows behind it, 
 The last axis of every tensor is that of the categories.
 """
 
-from functools import cache
+from functools import cache, reduce
 from typing import NamedTuple
 
 import torch
@@ -24,6 +24,7 @@ SPREADS = torch.logspace(-2.5, 0.5, 37, dtype=torch.float64)
 _FREEDOM = 5
 # The mean of the exponential prior on the typical spread, which decides only where there are very few tasks.
 _EXPECTED_SPREAD = 0.25
+_FEW = 4
 _RATIOS = (SPREADS[:, None] / SPREADS) ** 2
 _LOG_SPREAD_GIVEN_TYPICAL = (_FREEDOM / 2 * (_RATIOS.log() - _RATIOS)).log_softmax(1)
 _LOG_TYPICAL = (SPREADS.log() - SPREADS / _EXPECTED_SPREAD).log_softmax(0)
@@ -42,9 +43,14 @@ def precisions(variances: Tensor, rows: Tensor) -> Tensor:
     return rows / (1 + rows * variances)
 
 
+def _total(values: Tensor) -> Tensor:
+    # Adding the slices is several times as fast as torch's sum over a short last axis.
+    return reduce(torch.add, values.split(1, -1)) if values.shape[-1] <= _FEW else values.sum(-1, keepdim=True)
+
+
 def less_level(measured: Tensor, weights: Tensor) -> Tensor:
     """Subtract the weighted mean over the categories."""
-    return measured - ((weights * measured).sum(-1, keepdim=True) / weights.sum(-1, keepdim=True)).nan_to_num()
+    return measured - (_total(weights * measured) / _total(weights)).nan_to_num()
 
 
 def shrink(measured: Tensor, variances: Tensor, rows: Tensor) -> Tensor:
@@ -112,8 +118,9 @@ class Spread(nn.Module):
 
 def draw_variances(chances: Tensor, quantiles: Tensor) -> Tensor:
     """Give (draws, ..., 1) variances, from `Spread.chances` and quantiles of (draws, ...)."""
-    places = (chances.cumsum(-1) < quantiles.unsqueeze(-1)).sum(-1, keepdim=True)
-    return SPREADS[places.clamp(max=len(SPREADS) - 1)] ** 2
+    quantiles = quantiles.movedim(0, -1).expand(*chances.shape[:-1], -1).contiguous()
+    places = torch.searchsorted(chances.cumsum(-1)[..., :-1].contiguous(), quantiles)
+    return (SPREADS**2).take(places).movedim(-1, 0).unsqueeze(-1)
 
 
 class PooledMean(NamedTuple):

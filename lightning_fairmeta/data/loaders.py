@@ -125,13 +125,12 @@ class EvaluationLoader:
     ) -> None:
         self.table, self.store = table, store
         self.tasks = sorted({draw.task for draw in draws})
-        batches: list[list[Draw]] = []
-        for draw in sorted(draws, key=lambda draw: -len(draw.scored)):
-            last = batches[-1] if batches else []
-            if last and len(last) < min(tasks_per_batch, VALUES_AT_ONCE // (len(last[0].scored) * store.row_size)):
-                last.append(draw)
-            else:
-                batches.append([draw])
+        rest, batches = sorted(draws, key=lambda draw: -len(draw.scored)), []
+        while rest:
+            rows = len(rest[0].scored) + len(rest[0].unlabelled)
+            size = max(1, min(tasks_per_batch, VALUES_AT_ONCE // (rows * store.row_size)))
+            batches.append(rest[:size])
+            del rest[:size]
         self.batches = (batches + [[]] * (-len(batches) % processes.count))[processes.rank :: processes.count]
 
     def __len__(self) -> int:
@@ -142,10 +141,10 @@ class EvaluationLoader:
             support = self.store.gather(_padded([draw.support for draw in draws]))
             yield Episodes(support, self.store.gather(_padded([draw.scored for draw in draws])))
 
-    def unlabelled(self, batch: int) -> list[Rows]:
-        """Give the rows of each draw of a batch that may be used without their labels, which are NaN."""
-        gathered = [self.store.gather(draw.unlabelled) for draw in self.batches[batch]]
-        return [rows._replace(targets=rows.targets * np.nan) for rows in gathered]
+    def unlabelled(self, batch: int) -> Rows:
+        """Give the rows of a batch's draws that may be used without their labels, which are NaN."""
+        rows = self.store.gather(_padded([draw.unlabelled for draw in self.batches[batch]]))
+        return rows._replace(targets=rows.targets * np.nan)
 
     def has_group(self, batch: int) -> Tensor:
         """Say whether the task of each of a batch's draws has any row of each of the model's groups."""

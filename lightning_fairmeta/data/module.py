@@ -31,6 +31,7 @@ Name = str | int | float
 Value = Name | bool
 # Bounds on the sample of whole tasks that a correction holds in memory.
 _MOST_TASKS, _MOST_VALUES = {"train": 200, "val": 40}, 2**24
+_LEAST_BATCHES = 8
 
 
 class EpisodicDataModule(LightningDataModule):
@@ -49,7 +50,7 @@ class EpisodicDataModule(LightningDataModule):
         drop: Columns that are no features.
         kinds: Overrides what a column is taken for: number, category or date.
         shots: Half the number of support rows.
-        tasks_per_batch: Episodes in a batch, on each process.
+        tasks_per_batch: Episodes in a training batch, on each process. Evaluation may use larger batches.
         steps_per_epoch: Batches between two validations.
         val_tasks: A share below 1, a count, or a name or list of names.
         test_tasks: The same, for the test.
@@ -210,16 +211,17 @@ class EpisodicDataModule(LightningDataModule):
 
     def val_dataloader(self) -> EvaluationLoader | list[Any]:
         fitting = self.trainer is None or self.trainer.state.fn == "fit"
-        return [] if fitting and not len(self.task_set.of("val")) else self._evaluation_loader("val", self.draws)
+        return [] if fitting and not len(self.task_set.of("val")) else self.evaluation_loader("val", self.draws)
 
     def test_dataloader(self) -> EvaluationLoader:
-        return self._evaluation_loader("test", self.draws)
+        return self.evaluation_loader("test", self.draws)
 
     def predict_dataloader(self) -> EvaluationLoader:
         """Serve the first draw of each test task, so that no row is scored twice."""
-        return self._evaluation_loader("test", times=1)
+        return self.evaluation_loader("test", times=1)
 
-    def _evaluation_loader(self, split: str, times: int | None) -> EvaluationLoader:
+    def evaluation_loader(self, split: str, times: int | None, tasks_at_once: int = 0) -> EvaluationLoader:
+        """Serve a split's tasks, each so many times, in batches of up to as many as the Trainer's model takes."""
         table, tasks = self.task_table, self.task_set.of(split)
         if not len(tasks):
             raise InputError(f"{split}_tasks holds no task. Give it a share, a count or names.")
@@ -227,7 +229,10 @@ class EpisodicDataModule(LightningDataModule):
             table, self.shots, self.balance_classes, self.unlabelled, self.max_scored_rows, self.seed
         )
         draws = sampler.draw(split, tasks, times or min(5, max(1, 64 // len(tasks))))
-        return EvaluationLoader(table, self._store(), draws, self.tasks_per_batch, Processes.of(self.trainer))
+        processes, model = Processes.of(self.trainer), self.trainer.lightning_module if self.trainer else None
+        # Each process keeps some batches, so that a sanity check and limit_val_batches still cover only a part.
+        most = min(getattr(model, "tasks_at_once", tasks_at_once), len(draws) // (_LEAST_BATCHES * processes.count))
+        return EvaluationLoader(table, self._store(), draws, max(self.tasks_per_batch, most), processes)
 
     def whole_tasks(self, split: str, most_rows: int) -> list[Episodes]:
         """Give a split's tasks, each once with many query rows, the same on every process."""

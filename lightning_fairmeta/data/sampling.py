@@ -133,15 +133,17 @@ class EvaluationSampler:
 
     def draw(self, split: str, tasks: np.ndarray, times: int) -> list[Draw]:
         """Draw each of some tasks of a split several times."""
-        return [self._draw(split, task, number) for task in tasks.tolist() for number in range(times)]
+        starts, sizes = self.table.strata(self.balance_classes)
+        strata = np.stack([starts, sizes, episode_sizes(sizes, self.shots)[0]], axis=-1)
+        return [
+            self._draw(split, task, number, strata[task].tolist()) for task in tasks.tolist() for number in range(times)
+        ]
 
-    def _draw(self, split: str, task: int, number: int) -> Draw:
+    def _draw(self, split: str, task: int, number: int, strata: list[list[int]]) -> Draw:
         generator = np.random.default_rng([self.seed, SPLITS.index(split), task, number])
-        starts, sizes = (part[task] for part in self.table.strata(self.balance_classes))
-        shuffled = [start + generator.permutation(size) for start, size in zip(starts, sizes, strict=True)]
-        counts, _ = episode_sizes(sizes, self.shots)
-        support = np.concatenate([rows[:count] for rows, count in zip(shuffled, counts, strict=True)])
-        others = generator.permutation(np.concatenate([rows[n:] for rows, n in zip(shuffled, counts, strict=True)]))
-        unlabelled, scored = np.split(others, [int(self.unlabelled * len(others))])
-        parts = (support, scored[: self.max_scored_rows], unlabelled[:_MOST_UNLABELLED])
-        return Draw(task, *(self.table.order[part] for part in parts))
+        shuffled = [(self.table.order[start + generator.permutation(size)], count) for start, size, count in strata]
+        support = np.concatenate([rows[:count] for rows, count in shuffled])
+        generator.shuffle(others := np.concatenate([rows[count:] for rows, count in shuffled]))
+        unlabelled = int(self.unlabelled * len(others))
+        scored, others = others[unlabelled:][: self.max_scored_rows], others[:unlabelled][:_MOST_UNLABELLED]
+        return Draw(task, support, scored.copy(), others.copy())

@@ -19,7 +19,7 @@ from lightning_fairmeta.deploy.files import write_model
 from lightning_fairmeta.deploy.model import AdaptedModel
 from lightning_fairmeta.deploy.rows import NewTask
 from lightning_fairmeta.errors import InputError, check_flags, warn
-from lightning_fairmeta.functional.episodes import Rows, unpadded_tasks
+from lightning_fairmeta.functional.episodes import Rows
 from lightning_fairmeta.functional.label_types import Criterion
 from lightning_fairmeta.tables.dialect import Dialect
 from lightning_fairmeta.tables.reading import TableLike
@@ -140,7 +140,7 @@ class TaskCorrection:
         for split in _SPLITS:
             learned.seen_tasks.add(split, data.task_set.hashes(split))
             batches += encoded.whole_tasks(split, self.aim.rows_of_a_task)
-        warn(*scores.fit(unpadded_tasks(batches), data.balance_classes))
+        warn(*scores.fit(batches, data.balance_classes))
         self._fitted = learned, scores
         if verbose:
             print(scores.correction.forecaster().outlook())

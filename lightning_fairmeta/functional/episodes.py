@@ -64,6 +64,11 @@ def unpadded(rows: Rows) -> list[Rows]:
     return [Rows(*(part[task[-1]] for part in task)) for task in zip(*rows, strict=True)]
 
 
+def as_batch(task: Rows) -> Rows:
+    """Give one task's rows an axis of tasks. Where it has none, it gets one of padding."""
+    return map_rows(task, lambda part: part[None] if len(part) else part.new_zeros(1, 1, *part.shape[1:]))
+
+
 def unpadded_tasks(batches: Iterable[Episodes]) -> list[Episodes]:
     """Give each task of some batches its own `Episodes` of `unpadded` rows."""
     return [task for batch in batches for task in map(Episodes, *map(unpadded, batch))]

@@ -90,7 +90,7 @@ class BinaryLabel:
 
     def gains(self, chances: Tensor, costs: Tensor) -> Tensor:
         """Give what a positive decision is expected to save, from each class's chance and `mistake_costs`."""
-        return self.from_class_logits((chances * costs).T)
+        return self.from_class_logits((chances * costs).movedim(-1, 0))
 
     def scores(self, logits: Tensor) -> Tensor:
         """Give float64 probabilities on the CPU, which are above .5 exactly where the decision is positive."""

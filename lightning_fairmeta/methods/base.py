@@ -31,6 +31,7 @@ from lightning_fairmeta.tables.dialect import Dialect
 from lightning_fairmeta.tables.reading import TableLike
 from lightning_fairmeta.tables.schema import Schema
 
+_WEIGHTS_AT_ONCE = 2**22
 _NOT_FITTED = "The model has not been fitted. Call Trainer.fit, or load_from_checkpoint."
 
 
@@ -101,6 +102,12 @@ class MetaLearner(_lightning.LightningModule):
         _lightning.LightningModule.trainer.fset(self, trainer)  # type: ignore[attr-defined]
         if hasattr(trainer, "fit_loop"):
             trainer_setup.prepare(trainer)  # type: ignore[arg-type]
+
+    @property
+    def tasks_at_once(self) -> int:
+        """How many tasks may be evaluated together. What a user's own network needs for each is not known."""
+        sized = self.network is not None and not self.architecture.users_network
+        return _WEIGHTS_AT_ONCE // sum(weight.numel() for weight in self.network.parameters()) if sized else 0
 
     def _episodic_data(self) -> EpisodicDataModule | None:
         data = _lightning.data_given_to(self.trainer)
@@ -241,8 +248,8 @@ class MetaLearner(_lightning.LightningModule):
 
     # Held-out tasks
 
-    def query_logits(self, batch: Episodes, unlabelled: Sequence[Rows] = ()) -> Tensor:
-        """Adapt to each task and give the logits of its query rows. ``unlabelled`` has each task's unpadded rows."""
+    def query_logits(self, batch: Episodes, unlabelled: Rows | None = None) -> Tensor:
+        """Adapt to each task and give the logits of its query rows."""
         raise NotImplementedError
 
     def on_validation_start(self) -> None:

@@ -1,6 +1,5 @@
 """The recommended method: a meta-learned scorer, and a correction that makes its decisions fair."""
 
-import copy
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
@@ -13,12 +12,13 @@ from lightning_fairmeta.backends.adapter import Adapter, BackendName
 from lightning_fairmeta.backends.batched import BatchedNetwork
 from lightning_fairmeta.correction import blend, released
 from lightning_fairmeta.correction.aim import Aim, MissCost
-from lightning_fairmeta.correction.prior import Correction, ScoredTask, correcting
+from lightning_fairmeta.correction.prior import Correction, correcting
+from lightning_fairmeta.correction.tasks import ScoredTasks
 from lightning_fairmeta.deploy.adapting import Adapted
 from lightning_fairmeta.deploy.rows import NewTask
 from lightning_fairmeta.errors import InputError, check_amounts, check_counts, warn
 from lightning_fairmeta.functional.constraints import BoundedCovariance
-from lightning_fairmeta.functional.episodes import Episodes, Rows, join_rows, map_rows, unpadded, unpadded_tasks
+from lightning_fairmeta.functional.episodes import Episodes, Rows, as_batch, join_rows, map_rows, unpadded_tasks
 from lightning_fairmeta.functional.label_types import Criterion
 from lightning_fairmeta.functional.networks import Weights, with_weights
 from lightning_fairmeta.functional.primal_dual import InnerLoop, MetaGradient
@@ -172,7 +172,7 @@ class DecisionPDFM(MetaLearner):
         training, validation = (list(map(join_rows, unpadded_tasks(split))) for split in batches)
         with correcting():
             linear = blend.fit_linear(training, validation, self.schema.label_type)
-            group_logits = self.prior.fit_groups(training + validation)
+            group_logits = self.prior.fit_groups([join_rows(batch, dim=1) for split in batches for batch in split])
         self._tasks = _WholeTasks(batches[0], batches[1], linear, group_logits, data.balance_classes)
         # The validation tasks may be others than those on which the best weights were chosen, or there may be none.
         if self.average.has_best:
@@ -209,16 +209,12 @@ class DecisionPDFM(MetaLearner):
 
     # The correction
 
-    def _score_tasks(self, scorer: nn.Module, weights: Weights, support: Rows, others: list[Rows]) -> list[ScoredTask]:
-        """Score each task's support rows, and then its other rows, with its adapted weights."""
-        tasks = []
-        for place, labelled in enumerate(unpadded(map_rows(support, Tensor.cpu))):
-            features, targets, groups, _ = join_rows([labelled, *others[place : place + 1]])
-            adapted = {name: weight[place : place + 1] for name, weight in weights.items()}
-            with torch.autocast(self.device.type, enabled=False):
-                logits = self._score(scorer, adapted, features[None].to(self.device))[0] if len(targets) else targets
-            tasks.append(ScoredTask(features, targets, groups.long(), logits.cpu().double(), len(labelled.mask)))
-        return tasks
+    def _scored(self, scorer: nn.Module, weights: Weights, *parts: Rows) -> ScoredTasks:
+        """Score each task's support rows, which come first, and its other rows with its adapted weights."""
+        rows = join_rows((map_rows(part, Tensor.cpu) for part in parts), dim=1)
+        with torch.autocast(self.device.type, enabled=False):
+            logits = self._score(scorer, weights, rows.features.to(self.device))
+        return ScoredTasks(rows, logits.cpu().double(), parts[0].mask.shape[1])
 
     def fit_correction(self) -> None:
         """Bring the correction up to date with the scorer. It depends on that and on the whole tasks alone.
@@ -230,11 +226,11 @@ class DecisionPDFM(MetaLearner):
         self._check_finite()
         scorer, tasks = self.average.chosen(self.network), self._tasks
 
-        def score(batches: list[Episodes]) -> Iterator[ScoredTask]:
+        def score(batches: list[Episodes]) -> Iterator[ScoredTasks]:
             for batch in batches:
                 with torch.autocast(self.device.type, enabled=False):
                     weights = self._adapt_scorer(scorer, batch.to(self.device).support)
-                yield from self._score_tasks(scorer, weights, batch.support, unpadded(batch.query))
+                yield self._scored(scorer, weights, *batch)
 
         with correcting():
             training, validation = list(score(tasks.training)), list(score(tasks.validation))
@@ -246,31 +242,24 @@ class DecisionPDFM(MetaLearner):
             self._remarks = self.prior.fit(scored, tasks.balanced_support)
         self._outdated = False
 
-    def _adapted_scorer(self, support: Rows, unlabelled: Sequence[Rows]) -> tuple[nn.Module, Weights, list[ScoredTask]]:
-        """Give the scorer, its weights for each task, and each task's scored rows."""
+    def _adapted_scorer(self, support: Rows) -> tuple[nn.Module, Weights]:
         self.fit_correction()
         scorer = self.average.chosen(self.network)
-        weights = self._adapt_scorer(scorer, support)
-        with correcting():
-            return (
-                scorer,
-                weights,
-                self._score_tasks(scorer, weights, support, list(map(self._network_rows, unlabelled))),
-            )
+        return scorer, self._adapt_scorer(scorer, support)
 
-    def query_logits(self, batch: Episodes, unlabelled: Sequence[Rows] = ()) -> Tensor:
-        support, query = map(self._network_rows, batch)
-        scorer, weights, tasks = self._adapted_scorer(support, unlabelled)
-        scored = zip(tasks, query.features.cpu(), self._score(scorer, weights, query.features).cpu(), strict=True)
+    def query_logits(self, batch: Episodes, unlabelled: Rows | None = None) -> Tensor:
+        support, query, *others = map(self._network_rows, batch if unlabelled is None else [*batch, unlabelled])
+        scorer, weights = self._adapted_scorer(support)
         with correcting():
-            logits = [self.prior.rule_for(task)[0].corrected(features, own) for task, features, own in scored]
-        return torch.stack(logits).to(self._zeros)
+            scored = self._scored(scorer, weights, support, *others), self._scored(scorer, weights, query)
+            return self.prior.query_logits(*scored).to(self._zeros)
 
     def _adapt_to(self, task: NewTask) -> Adapted:
-        scorer, weights, (scored,) = self._adapted_scorer(self._support_of(task), [task.unlabelled.as_rows()])
+        scorer, weights = self._adapted_scorer(support := self._support_of(task))
         with correcting():
-            rule, forecaster = self.prior.rule_for(scored)
-            rule = copy.deepcopy(rule).to(self._zeros.dtype)
+            others = self._network_rows(as_batch(task.unlabelled.as_rows()))
+            rule, forecaster = self.prior.rule_for(self._scored(scorer, weights, support, others))
+            rule = rule.to(self._zeros.dtype)
         rule.network = with_weights(scorer, weights)
         return rule, forecaster
 

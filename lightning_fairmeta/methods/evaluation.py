@@ -43,7 +43,7 @@ class Evaluator:
         self.task_figures: dict[str, pd.DataFrame] = {}
         self.criterion = "demographic_parity"
         self._records: list[pd.DataFrame] = []
-        self._neighbours: dict[int, list[Neighbours | None]] = {}
+        self._neighbours: dict[int, Neighbours] = {}
 
     def forget_rows(self) -> None:
         """Prepare for another call of the Trainer, whose draws may be others."""
@@ -125,7 +125,7 @@ def _loader(model: "MetaLearner") -> Any:
 
 
 def _logits(model: "MetaLearner", batch: Episodes, batch_idx: int) -> Tensor:
-    loader, unlabelled = _loader(model), []
+    loader, unlabelled = _loader(model), None
     if not isinstance(loader, EvaluationLoader):
         check_episodes(batch, model.schema.num_groups, model.schema.label_type)
         batch = Episodes(*map(clear_padding, batch))

@@ -1,7 +1,8 @@
 """From scored episodes to the figures that are logged."""
 
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -12,8 +13,8 @@ from torch.nn.functional import pad
 
 from lightning_fairmeta.auditing.intervals import true_gap_limit
 from lightning_fairmeta.functional import measures
-from lightning_fairmeta.functional.episodes import Rows, join_rows, map_rows, unpadded
-from lightning_fairmeta.functional.neighbours import Neighbours, consistency, find_neighbours
+from lightning_fairmeta.functional.episodes import Rows, join_rows, map_rows
+from lightning_fairmeta.functional.neighbours import Neighbours, consistency, neighbours_within_tasks
 from lightning_fairmeta.functional.primal_dual import MetaGradient
 from lightning_fairmeta.tables.schema import Schema
 
@@ -55,16 +56,16 @@ def measure_episodes(logits: Tensor, rows: Rows, schema: Schema) -> dict[str, Te
     }
 
 
-def neighbours_of(rows: Rows) -> list[Neighbours | None]:
+def neighbours_of(rows: Rows) -> Neighbours:
     """Find each episode's neighbours among its unmasked rows."""
-    return [find_neighbours(episode.features, _NEIGHBOURS) for episode in unpadded(rows)]
+    return neighbours_within_tasks(rows.features, rows.mask, _NEIGHBOURS)
 
 
 def record_episodes(
     logits: Tensor,
     rows: Rows,
     schema: Schema,
-    neighbours: Sequence[Neighbours | None],
+    neighbours: Neighbours,
     tasks: Sequence[object],
     has_group: Tensor,
     criterion: str = "demographic_parity",
@@ -76,8 +77,7 @@ def record_episodes(
         criterion: That of the true gap and the guarded gap. Of two sets of labels, they take the larger gap.
     """
     figures, counts = measure_episodes(logits, rows, schema), count_cells(logits, rows, schema)
-    episodes = zip(schema.label_type.decide(logits), rows.mask, neighbours, strict=True)
-    figures["cons"] = torch.stack([consistency(decisions[mask], near) for decisions, mask, near in episodes])
+    figures["cons"] = consistency(schema.label_type.decide(logits), neighbours, rows.mask)
     by_class, sizes = counts.sum(-1), counts.sum((-1, -2))
     decided = torch.stack([counts[..., labels, :].sum(-2) for labels in schema.label_type.compared_classes[criterion]])
     small, square = (
@@ -94,28 +94,30 @@ def record_episodes(
         "groups_without_opportunity_gap": (has_group & (by_class[..., 1] == 0)).sum(-1),
         "groups_without_odds_gap": (has_group & (by_class == 0).any(-1)).sum(-1),
     }
-    records = pd.DataFrame({name: values.numpy() for name, values in figures.items()})
+    names, kept = list(map(str, schema.group_names)), rows.mask.any(1)
     compared = (sizes > 0) & ~figures["disc"].isnan()[:, None]
-    for column, chosen in (("small_groups", small), ("compared_groups", compared)):
-        records[column] = [[str(schema.group_names[group]) for group in row.nonzero().flatten()] for row in chosen]
-    kept = rows.mask.any(1).numpy()
-    records = records[kept]
-    records.insert(0, "task", [task for task, keep in zip(tasks, kept, strict=False) if keep])
-    return records
+    groups = {"small_groups": small[kept], "compared_groups": compared[kept]}
+    return pd.DataFrame(
+        {"task": list(compress(tasks, kept.tolist()))}
+        | {name: values[kept].numpy() for name, values in figures.items()}
+        | {column: [list(compress(names, row)) for row in chosen.tolist()] for column, chosen in groups.items()}
+    )
 
 
 def by_task(records: Sequence[pd.DataFrame]) -> pd.DataFrame:
     """Average each task's episodes. A group counts as left out if any of them left it out."""
-    tasks = pd.concat(records).groupby("task", sort=False)
-    figures = tasks.mean(numeric_only=True)
+    tasks = (episodes := pd.concat(records)).groupby("task", sort=False)
+    figures, small = tasks.mean(numeric_only=True), defaultdict(set)
     counts = list(figures.filter(like="groups_without"))
     figures[counts] = tasks[counts].max()
-    return figures.assign(small_groups=[", ".join(sorted(set(names))) for names in tasks["small_groups"].sum()])
+    for task, names in zip(episodes["task"].tolist(), episodes["small_groups"], strict=True):
+        small[task].update(names)
+    return figures.assign(small_groups=[", ".join(sorted(small[task])) for task in figures.index.tolist()])
 
 
 def never_compared(records: Sequence[pd.DataFrame], schema: Schema) -> list[str]:
     """Name the model's groups that are in no episode's gap. No task need have left them out: all may lack them."""
-    compared = set(pd.concat(records)["compared_groups"].explode())
+    compared = {name for episodes in records for names in episodes["compared_groups"] for name in names}
     return [name for name in map(str, schema.group_names) if name not in compared]
 
 

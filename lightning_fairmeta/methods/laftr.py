@@ -121,7 +121,7 @@ class LAFTR(MetaLearner):
         return classifiers
 
     @torch.no_grad()
-    def query_logits(self, batch: Episodes, unlabelled: Sequence[Rows] = ()) -> Tensor:
+    def query_logits(self, batch: Episodes, unlabelled: Rows | None = None) -> Tensor:
         support, query = map(self._network_rows, batch)
         tasks = zip(self._classifiers(self._layers, support), _codes(self._layers, query.features), strict=True)
         return torch.stack([classifier(codes)[:, 0] for classifier, codes in tasks]).to(self.dtype)

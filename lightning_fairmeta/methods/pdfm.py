@@ -134,7 +134,7 @@ class PDFM(MetaLearner):
     def _constraint_figures(self, violations: Tensor) -> dict[str, Tensor]:
         return {"violation": violations.max(), "multiplier": self.multipliers.max().cpu()}
 
-    def query_logits(self, batch: Episodes, unlabelled: Sequence[Rows] = ()) -> Tensor:
+    def query_logits(self, batch: Episodes, unlabelled: Rows | None = None) -> Tensor:
         support, query = map(self._network_rows, batch)
         weights = self.adapter.adapt(self.network, self._inner_loop(), support, self.multipliers)
         return BatchedNetwork(self.network, self.schema.label_type).score(weights, query.features)

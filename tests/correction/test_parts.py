@@ -120,38 +120,40 @@ def test_shares_go_from_the_usual_ones_to_the_tasks_own():
     assert none < few < 0.45 and many == pytest.approx(0.6, abs=0.002)
 
 
-def decisions_of(rows=3000, num_groups=2, sizes=None, **options):
-    groups = torch.randint(num_groups, (rows,))
-    logits, members = normal(rows) + groups * 0.6 - 1, torch.eye(num_groups).double()[groups]
-    pressures = (members - members.mean(0))[:, 1 if num_groups == 2 else 0 :]
-    counted, gains = torch.ones(rows, 1).double(), (logits / 2).tanh()
-    return Decisions(logits, pressures, gains, counted, groups, num_groups, sizes or [rows], 0.0, **options)
+def decisions_of(tasks, rows, num_groups=2, **options):
+    groups = torch.randint(num_groups, (tasks, rows))
+    logits, members = normal(tasks, rows) + groups * 0.6 - 1, torch.eye(num_groups).double()[groups]
+    pressures = (members - members.mean((0, 1)))[..., 1 if num_groups == 2 else 0 :]
+    counted, gains = torch.ones(tasks, rows, 1).double(), (logits / 2).tanh()
+    return Decisions(logits, pressures, gains, counted, members, 0.0, **options)
 
 
 def test_rates_and_costs_are_those_of_a_loop_over_tasks_and_groups():
-    rows = replace(decisions_of(300, 3, [100, 200]), counted=torch.rand(300, 2).double())
-    ((found,), (cost,)), selected = rows.outcomes(doubles([1, 0, -1])), rows.logits > rows.pressures @ doubles(1, 0, -1)
+    rows, multipliers = replace(decisions_of(2, 200, 3), counted=torch.rand(2, 200, 2).double()), normal(2, 3)
+    rows.members[0, 100:] = 0
+    (found,), (costs,) = rows.outcomes(multipliers[None])
     for task, label, group in np.ndindex(2, 2, 3):
-        weights = rows.counted[:, label] * (rows.groups == group) * ((torch.arange(300) >= 100) == task)
+        logits, weights = rows.logits[task], rows.counted[task, :, label] * rows.members[task, :, group]
+        selected = logits > rows.pressures[task] @ multipliers[task]
         assert found[task, label, group] == pytest.approx(np.average(selected, weights=weights))
         assert rows.rows[task, label, group] == pytest.approx(weights.sum() ** 2 / (weights**2).sum())
-    right = torch.where(selected, rows.logits, -rows.logits).sigmoid()
-    assert cost == pytest.approx((rows.logits.abs().sigmoid() - right).mean())
+        lost = logits.abs().sigmoid() - torch.where(selected, logits, -logits).sigmoid()
+        assert costs[task] == pytest.approx(lost[: 100 + 100 * task].mean())
 
 
 @pytest.mark.parametrize("capacity", [None, 0.2])
 def test_slopes_are_the_derivatives_of_the_rates(capacity):
-    rows = decisions_of(200_000, capacity=capacity)
-    below, above = rows.outcomes(doubles([0.2], [0.4]))[0]
-    torch.testing.assert_close(rows.slopes(doubles(0.3))[0][0], (above - below) / 0.2, rtol=0.06, atol=0)
+    rows = decisions_of(1, 200_000, capacity=capacity)
+    below, above = rows.outcomes(doubles([[0.2]], [[0.4]]))[0]
+    torch.testing.assert_close(rows.slopes(doubles([0.3]))[0][0], (above - below) / 0.2, rtol=0.06, atol=0)
 
 
 @pytest.mark.parametrize(("share", "expected"), [(0.25, 4.5), (0.5, 3.5), (0.6, 2.5), (0.75, 1.5), (0.01, 6.0005)])
 def test_a_cut_lies_between_rows_and_ties_never_exceed_the_share(share, expected):
-    scores = doubles(3, 1, 6, 3, 4, 5, 0, 2)[:, None]
-    selected = (scores > cut(scores, share)).sum()
-    assert cut(scores, share).item() == pytest.approx(expected)
-    assert selected <= round(share * 8)
+    scores = doubles(3, 1, 6, 3, 4, 5, 0, 2, 99)
+    found = cut(scores, scores < 99, share)
+    assert found.item() == pytest.approx(expected)
+    assert (scores[:8] > found).sum() <= round(share * 8)
 
 
 def test_the_path_runs_from_no_correction_to_closed_contrasts():
@@ -166,15 +168,15 @@ def test_the_path_runs_from_no_correction_to_closed_contrasts():
 @pytest.mark.parametrize("max_gap", [0.0, 0.1, 0.9])
 @pytest.mark.parametrize("num_groups", [2, 4])
 def test_on_many_alike_tasks_the_search_comes_near_the_optimum_of_the_linear_program(num_groups, max_gap):
-    rows, aim = decisions_of(40_000, num_groups, [2000] * 20), Aim(max_gap=max_gap)
-    prior = GapPrior(aim, 1, num_groups, rows.pressures.shape[1]).double()
+    rows, aim = decisions_of(20, 2000, num_groups), Aim(max_gap=max_gap)
+    prior = GapPrior(aim, 1, num_groups, rows.pressures.shape[2]).double()
     prior.fit(rows, None, torch.full((1, num_groups), 1 / num_groups).double())
-    (rates,), (cost,) = replace(rows, sizes=[40_000]).outcomes(prior.multipliers[None])
+    (rates,), (cost,) = rows.as_one().outcomes(prior.multipliers[None, None])
     gap = aim.gap(rates).item()
     assert gap <= max_gap + 0.01 and (max_gap < 0.9 or not prior.multipliers.any())
 
     # The best that any decisions do at this gap, on every tenth row: the last variable is the lowest rate.
-    gains, members = rows.gains[::10].numpy(), np.eye(num_groups)[rows.groups[::10]].T
+    gains, members = rows.gains.flatten()[::10].numpy(), rows.members.flatten(0, 1)[::10].T.numpy()
     means, ones = members / members.sum(1, keepdims=True), np.ones((num_groups, 1))
     limits = np.block([[means, -ones], [-means, ones]]), [gap] * num_groups + [0] * num_groups
     best = optimize.linprog(-np.r_[gains, 0], *limits, bounds=(0, 1))
@@ -182,14 +184,14 @@ def test_on_many_alike_tasks_the_search_comes_near_the_optimum_of_the_linear_pro
 
 
 def test_one_multiplier_has_the_least_loss_of_a_fine_grid():
-    rows, aim = decisions_of(12_000, 2, [300] * 40), Aim(max_gap=0.05)
+    rows, aim = decisions_of(40, 300), Aim(max_gap=0.05)
     prior, shares = GapPrior(aim, 1, 2, 1).double(), doubles([0.5, 0.5])
     prior.fit(rows, None, shares)
     response, belief = prior.without_rows(shares)
     candidates = torch.cat([response.multipliers, torch.linspace(0, 1, 201)])[:, None]
-    rates, costs = replace(rows, sizes=[12_000]).outcomes(candidates)
+    rates, costs = rows.as_one().outcomes(candidates[:, None])
     gaps = rates[:, 0, 0].diff() + belief.rates(belief.errors(4096))[:, 0].diff().T
-    losses = ((gaps.abs() - 0.05).clamp(min=0) + 0.005 * (gaps.abs() > 0.05)).mean(1) + PRICE_OF_ACCURACY * costs
+    losses = ((gaps.abs() - 0.05).clamp(min=0) + 0.005 * (gaps.abs() > 0.05)).mean(1) + PRICE_OF_ACCURACY * costs[:, 0]
     assert losses[0] - losses.min() < 0.01 * (losses[1] - losses.min())
 
 
@@ -248,3 +250,9 @@ def test_calibration_finds_the_true_logit_behind_any_rising_score():
     assert np.abs(special.expit(found[0]) - special.expit(logits)).mean() < 0.01
     assert np.abs(np.array(found) - found[0]).mean() < 0.002
     assert (np.diff(found[0][logits.argsort()]) > 0).all()
+
+
+def test_trees_give_the_same_on_tensors_as_on_arrays_and_in_threads():
+    features = torch.randn(3000, 4)
+    trees = Trees.of(boosted_trees(features.double().numpy(), (features[:, :2].prod(1) > 0).long().numpy()), 2)
+    assert torch.jit.trace(trees, features[:5])(features).equal(trees(features))
