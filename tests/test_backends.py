@@ -6,6 +6,8 @@ import sys
 import threading
 import warnings
 
+import numba
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -14,6 +16,7 @@ from benchmarks import baselines
 from lightning_fairmeta import PDFM
 from lightning_fairmeta.backends.adapter import choose_backend
 from lightning_fairmeta.backends.fused.backend import FusedBackend
+from lightning_fairmeta.backends.fused.intrinsics import gemm
 from lightning_fairmeta.backends.general import GeneralBackend
 from lightning_fairmeta.backends.graph import GraphBackend
 from lightning_fairmeta.functional.networks import build_mlp
@@ -180,3 +183,25 @@ def test_a_step_that_cannot_be_recorded_runs_all_the_same():
 def test_a_cuda_graph_is_refused_on_the_cpu():
     with pytest.raises(ValueError, match="needs a CUDA device"):
         trainer().fit(PDFM(backend="cuda_graph"), datamodule())
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_the_kernels_product_is_numpys_at_any_size_and_leaves_other_values_alone(dtype):
+    @numba.njit
+    def product(flips, sizes, alpha, a, b, beta, c, strides):
+        gemm(flips, sizes, alpha, a, b, beta, c, strides)
+
+    rng = np.random.default_rng(0)
+    for _ in range(400):
+        rows, columns, inner = sizes = tuple(rng.choice([0, 1, 3, 8, 16, 23, 40, 57, 96], 3).tolist())
+        flips, beta = tuple((rng.random(2) < 0.5).tolist()), rng.choice([0, 0.5, 1])
+        shapes = [(rows, inner)[:: -1 if flips[0] else 1], (inner, columns)[:: -1 if flips[1] else 1], (rows, columns)]
+        a, b, c = (rng.normal(size=(height + 1, width + 3)).astype(dtype) for height, width in shapes)
+        left, right = (
+            whole[:-1, :-3].T if flip else whole[:-1, :-3] for whole, flip in zip((a, b), flips, strict=True)
+        )
+        expected = c.copy()
+        expected[:-1, :-3] = -2 * left @ right + beta * c[:-1, :-3]
+        c[:-1, :-3] *= 1 if beta else np.nan
+        product(flips, sizes, -2.0, a.ravel(), b.ravel(), beta, c.ravel(), (a.shape[1], b.shape[1], c.shape[1]))
+        np.testing.assert_allclose(c, expected, atol=1000 * np.finfo(dtype).eps)

@@ -5,7 +5,8 @@ import pandas as pd
 import pytest
 import torch
 
-from lightning_fairmeta import PDFM, DecisionPDFM
+from lightning_fairmeta import PDFM, DecisionPDFM, compare
+from lightning_fairmeta.comparison import rivals
 from lightning_fairmeta.functional.neighbours import consistency, find_neighbours, neighbours_within_tasks
 from tests.helpers import datamodule, sites, trainer
 
@@ -47,3 +48,14 @@ def test_a_batchs_neighbours_are_each_tasks_own_with_and_without_ties(rows, valu
     each = zip(features, decisions, mask, strict=True)
     alone = [consistency(decided[kept], find_neighbours(task[kept], 5)) for task, decided, kept in each]
     torch.testing.assert_close(found, torch.stack(alone), equal_nan=True, rtol=0, atol=1e-12)
+
+
+def test_the_slow_rival_is_fitted_a_few_times_however_many_tasks_there_are_and_that_is_said(monkeypatch):
+    sizes, fit = [], rivals.ExponentiatedGradient.fit
+    monkeypatch.setattr(
+        rivals.ExponentiatedGradient, "fit", lambda *own, **groups: sizes.append(len(own[1])) or fit(*own, **groups)
+    )
+    results = compare(datamodule(sites([40] * 60), shots=5), [], folds=2, folds_run=1, workers=1)
+    tasks = results.set_index("method")["tasks"]
+    assert sizes.count(10) <= tasks.pop("site_fairlearn") == 6 and set(tasks) == {30}
+    assert "site_fairlearn is slow, so it was tried on only 6 of the 30 tasks" in results.attrs["finding"]

@@ -113,7 +113,7 @@ def test_the_report_needs_no_other_file_and_names_stay_text(compared):
 
     Page().feed((folder / "report.html").read_text(encoding="utf-8"))
     assert {tag for tag, _ in tags}.isdisjoint({"script", "link", "iframe"})
-    assert [attributes["src"][:14] for _, attributes in tags if "src" in attributes] == ["data:image/png"] * 4
+    assert [attributes["src"][:14] for _, attributes in tags if "src" in attributes] == ["data:image/svg"] * 4
     assert {*HOSTILE, results.attrs["finding"]} <= set(words)
     assert "'=1+1" in set(pd.read_csv(folder / "tasks.csv")["task"])
 

@@ -1,10 +1,13 @@
 """Real offline W&B runs, and the other loggers."""
 
+import base64
+import io
 import json
 import re
 import subprocess
 import sys
 from pathlib import Path
+from xml.etree import ElementTree
 
 import pandas as pd
 import pytest
@@ -14,7 +17,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from lightning_fairmeta import PDFM, FairBatch, FairnessReport, compare
 from lightning_fairmeta.cli import main
-from lightning_fairmeta.reporting import tracking
+from lightning_fairmeta.reporting import plots, tracking
 from tests.helpers import datamodule, sites, trainer
 
 SCRIPT = """
@@ -105,3 +108,16 @@ def test_the_dashboard_says_what_it_lacks(monkeypatch, capsys):
             main(["dashboard", "--entity", "team"])
         assert message in capsys.readouterr().err
         monkeypatch.setattr(tracking, "find_spec", lambda _: None)
+
+
+def test_a_plot_holds_names_of_any_script_as_text():
+    names = ["北京", "とうきょう", "<b>$x$ & co", "bell\x07"]
+    address = plots.as_address(plots.task_gaps(pd.DataFrame({"PDFM": [0.1, 0.2, 0.3, 0.4]}, names), ["PDFM"]))
+    drawing = ElementTree.fromstring(base64.b64decode(address.partition(",")[2]))
+    assert {*names[:3], "bell "} <= {part.text for part in drawing.iter()}
+
+
+@pytest.mark.filterwarnings("error:Glyph")
+def test_a_picture_takes_a_letter_from_another_font_where_the_usual_one_lacks_it():
+    # One of the fonts that matplotlib brings has this Japanese letter.
+    plots.trade_off(pd.DataFrame({"disc": [0.1], "accuracy": [0.8]}, ["の"])).savefig(io.BytesIO())

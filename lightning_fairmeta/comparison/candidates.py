@@ -44,6 +44,8 @@ RIVALS = {
 }
 SIMPLE_RIVALS = RIVALS.keys() - {"trees_corrected"}
 """Those that use nothing of this package."""
+MOST_DRAWS = {"site_fairlearn": 6}
+"""This rival takes up to seconds for one draw, where the others take a millisecond. So a run scores only a few."""
 NEED_THE_GROUP = ("MAML", "trees_fairlearn")
 """These read the protected column of each row that they decide on."""
 DEFAULT = ("DecisionPDFM", "PDFM", "MaskedMAML")

@@ -29,7 +29,9 @@ def finding(
     complete, sentences = results[results["failed"] == 0].set_index("method"), []
     if complete.empty:
         return "Every method had a run that failed, so there is nothing to compare."
-    # All methods get the same rows, so any of them shows what could be measured.
+    sampled = complete["tasks"][complete["tasks"] < complete["tasks"].max()]
+    complete = complete.drop(index=sampled.index)
+    # The others all get the same rows, so any of them shows what could be measured.
     counts = complete.iloc[0]
     tasks, missed, partly = (int(counts[name]) for name in ("tasks", "tasks_without_true_gap", "tasks_partly_measured"))
     lacks = [f"is missing for {missed:,}"] * bool(missed) + [f"leaves out a group in {partly:,}"] * bool(partly)
@@ -53,6 +55,10 @@ def finding(
         sentences.append(
             f"These gaps are of {criterion.replace('_', ' ')}, and only rows with the compared label count."
         )
+    sentences += [
+        f"{name} is slow, so it was tried on only {count:,} of the {tasks:,} tasks and does not compete."
+        for name, count in sampled.items()
+    ]
     if failed := list(results["method"][results["failed"] > 0]):
         sentences.append(f"Not considered, because runs failed: {', '.join(failed)}.")
     if untested:

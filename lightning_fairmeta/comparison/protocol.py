@@ -51,14 +51,16 @@ def score_method(
     return model.evaluator.task_figures[split]
 
 
-def rivals_loader(data: EpisodicDataModule) -> EvaluationLoader:
+def rivals_loader(data: EpisodicDataModule, most_draws: int | None = None) -> EvaluationLoader:
     """Serve the test tasks in batches as large as their rows allow, since a rival holds no weights for each."""
-    return data.evaluation_loader("test", data.draws, tasks_at_once=len(data.task_set.of("test")))
+    return data.evaluation_loader("test", data.draws, len(data.task_set.of("test")), most_draws)
 
 
-def score_rival(scorer: Scorer, data: EpisodicDataModule, criterion: str = "demographic_parity") -> pd.DataFrame:
+def score_rival(
+    scorer: Scorer, data: EpisodicDataModule, criterion: str = "demographic_parity", most_draws: int | None = None
+) -> pd.DataFrame:
     """Give, for each test task, the figures of a rival."""
-    loader, schema, records = rivals_loader(data), data.task_set.schema, []
+    loader, schema, records = rivals_loader(data, most_draws), data.task_set.schema, []
     for number, batch in enumerate(loader):
         tasks, neighbours = (
             [loader.table.task_names[draw.task] for draw in loader.batches[number]],

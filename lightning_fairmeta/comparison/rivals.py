@@ -20,7 +20,7 @@ _MOMENTS = {
     "equalized_odds": EqualizedOdds,
 }
 _ROWS_OF_A_TASK, _BOUND = 1000, 0.01
-_MOST_VALUES = 2**26
+_MOST_ROWS, _MOST_VALUES = 50_000, 2**26
 
 
 def _logistic() -> LogisticRegression:
@@ -30,13 +30,13 @@ def _logistic() -> LogisticRegression:
 def _pooled(data: EpisodicDataModule) -> list[np.ndarray]:
     """Give the features, targets and groups of the training tasks, at most 1,000 rows of each.
 
-    Where that would not fit in half a gigabyte, a random part of those rows.
+    Where those are over 50,000 or would not fit in half a gigabyte, a random part of those rows.
     """
     table, store, generator = data.task_table, data.task_set.store(), np.random.default_rng(data.seed)
     starts, sizes = table.strata(by_label=False)
     tasks = data.task_set.of("train")
     places = [starts[task] + generator.permutation(sizes[task, 0])[:_ROWS_OF_A_TASK] for task in tasks]
-    chosen, most = np.concatenate(places), _MOST_VALUES // store.row_size
+    chosen, most = np.concatenate(places), min(_MOST_ROWS, _MOST_VALUES // store.row_size)
     chosen = chosen if len(chosen) <= most else generator.choice(chosen, most, replace=False)
     features, targets, groups, _ = store.gather(table.order[chosen])
     return [features.flatten(1).double().numpy(), targets.long().numpy(), groups.numpy()]

@@ -17,7 +17,7 @@ import torch
 from lightning_fairmeta import __version__
 from lightning_fairmeta.atomic import atomic_write
 from lightning_fairmeta.comparison import protocol
-from lightning_fairmeta.comparison.candidates import CANDIDATES, RIVALS
+from lightning_fairmeta.comparison.candidates import CANDIDATES, MOST_DRAWS, RIVALS
 from lightning_fairmeta.data.module import EpisodicDataModule
 
 Outcome = dict[str, Any]
@@ -57,7 +57,8 @@ def execute(run: Run, data: EpisodicDataModule, steps: int, criterion: str) -> t
     try:
         with _quietly(run.seed):
             if run.method in RIVALS:
-                figures = {"test": protocol.score_rival(RIVALS[run.method](data, criterion), data, criterion)}
+                scorer = RIVALS[run.method](data, criterion)
+                figures = {"test": protocol.score_rival(scorer, data, criterion, MOST_DRAWS.get(run.method))}
             else:
                 candidate = CANDIDATES[run.method]
                 model = candidate.build(run.weight, criterion)

@@ -1,6 +1,7 @@
 """The DataModule."""
 
 import copy
+import math
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -220,8 +221,13 @@ class EpisodicDataModule(LightningDataModule):
         """Serve the first draw of each test task, so that no row is scored twice."""
         return self.evaluation_loader("test", times=1)
 
-    def evaluation_loader(self, split: str, times: int | None, tasks_at_once: int = 0) -> EvaluationLoader:
-        """Serve a split's tasks, each so many times, in batches of up to as many as the Trainer's model takes."""
+    def evaluation_loader(
+        self, split: str, times: int | None, tasks_at_once: int = 0, most_draws: int | None = None
+    ) -> EvaluationLoader:
+        """Serve a split's tasks, each so many times, in batches of up to as many as the Trainer's model takes.
+
+        With ``most_draws``, it serves no more than so many, evenly spread over the tasks.
+        """
         table, tasks = self.task_table, self.task_set.of(split)
         if not len(tasks):
             raise InputError(f"{split}_tasks holds no task. Give it a share, a count or names.")
@@ -229,6 +235,7 @@ class EpisodicDataModule(LightningDataModule):
             table, self.shots, self.balance_classes, self.unlabelled, self.max_scored_rows, self.seed
         )
         draws = sampler.draw(split, tasks, times or min(5, max(1, 64 // len(tasks))))
+        draws = draws[:: math.ceil(len(draws) / (most_draws or len(draws)))]
         processes, model = Processes.of(self.trainer), self.trainer.lightning_module if self.trainer else None
         # Each process keeps some batches, so that a sanity check and limit_val_batches still cover only a part.
         most = min(getattr(model, "tasks_at_once", tasks_at_once), len(draws) // (_LEAST_BATCHES * processes.count))

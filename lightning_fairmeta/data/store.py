@@ -83,12 +83,16 @@ class RowStore:
 
     def gather(self, positions: np.ndarray) -> Rows:
         """Gather the rows at an array of positions, masking `PADDING`."""
+        if self.targets.is_cpu:
+            # torch would wake its thread pool, which then spins on the cores that the fused kernel needs.
+            targets, groups = (part.numpy().take(positions) for part in (self.targets, self.groups))
+            if isinstance(self.features, Tensor):
+                features: Any = self.features.numpy().take(positions, axis=0)
+            else:
+                features = self.features.spread(positions.ravel())
+                features = features.reshape(*positions.shape, *features.shape[1:])
+            return Rows(*map(torch.as_tensor, (features, targets, groups, positions != PADDING)))
+        assert isinstance(self.features, Tensor)
         places = torch.from_numpy(np.ascontiguousarray(positions))
-        if self.targets.is_cuda:
-            places = places.pin_memory().to(self.targets.device, non_blocking=True)
-        mask = places != PADDING
-        if isinstance(self.features, Tensor):
-            features = self.features.index_select(0, (places % len(self.features)).view(-1))
-        else:
-            features = torch.as_tensor(self.features.spread(positions.ravel()))
-        return Rows(features.unflatten(0, places.shape), self.targets[places], self.groups[places], mask)
+        places = places.pin_memory().to(self.targets.device, non_blocking=True)
+        return Rows(self.features[places], self.targets[places], self.groups[places], places != PADDING)

@@ -3,14 +3,18 @@
 import base64
 import io
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from matplotlib import colormaps
+from matplotlib import colormaps, rc_context
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.font_manager import findfont, fontManager, get_font, ttfFontProperty
+
+from lightning_fairmeta.processes import GLOBAL_SETTINGS
 
 _MARKERS = "osD^vP*X"
 _COLOURS = (*colormaps["tab10"](range(10)), "black", "goldenrod", "darkslateblue", "lightcoral", "lime", "navy", "tan")
@@ -51,7 +55,18 @@ def _bars(rows: pd.DataFrame, measure: str) -> np.ndarray:
 
 
 def _short(name: object) -> str:
-    return str(name) if len(str(name)) <= 40 else f"{str(name)[:39]}…"
+    text = "".join(letter if letter.isprintable() else " " for letter in str(name))
+    return text if len(text) <= 40 else f"{text[:39]}…"
+
+
+def _as_names(names: Iterable[object]) -> dict[str, Any]:
+    """Give the style of text that is drawn as it stands, with those of this machine's fonts that its letters need."""
+    lacking, families = {ord(letter) for name in names for letter in _short(name)}, []
+    for font in [ttfFontProperty(get_font(findfont("DejaVu Sans"))), *fontManager.ttflist]:
+        if lacking and font.style == "normal" and not font.name.startswith("Last Resort") and Path(font.fname).exists():
+            found = lacking.intersection(get_font(font.fname).get_charmap())
+            lacking, families = lacking - found, families + [font.name] * bool(found)
+    return {"parse_math": False, "family": [*families, "sans-serif"]}
 
 
 def _note_tasks_without_gap(axes: Axes, gaps: pd.Series) -> None:
@@ -105,7 +120,7 @@ def task_gaps(gaps: pd.DataFrame, methods: Sequence[str]) -> Figure:
     figure, (axes,) = _figure(1, height=max(2.5, 1 + 0.24 * len(worst)))
     for method in worst:
         axes.plot(worst[method], range(len(worst)), linestyle="", **_style(method, methods))
-    axes.set_yticks(range(len(worst)), map(_short, worst.index), parse_math=False)
+    axes.set_yticks(range(len(worst)), map(_short, worst.index), **_as_names(worst.index))
     axes.set(xlabel=_LABELS["disc"], ylim=(len(worst) - 0.5, -0.5))
     _note_tasks_without_gap(axes, gaps.max(axis=1))
     return _legend(figure)
@@ -117,22 +132,27 @@ def trade_off(tasks: pd.DataFrame) -> Figure:
     axes.scatter(tasks["disc"], tasks["accuracy"])
     for name, task in tasks.dropna(subset="disc").nlargest(5, "disc").iterrows():
         point = (task["disc"], task["accuracy"])
-        axes.annotate(_short(name), point, xytext=(4, 4), textcoords="offset points", parse_math=False)
+        axes.annotate(_short(name), point, xytext=(4, 4), textcoords="offset points", **_as_names([name]))
     axes.set(xlabel=_LABELS["disc"], ylabel=_LABELS["accuracy"])
     _note_tasks_without_gap(axes, tasks["disc"])
     return figure
 
 
+def _drawn(figure: Figure, **options: Any) -> bytes:
+    buffer = io.BytesIO()
+    with GLOBAL_SETTINGS, warnings.catch_warnings(), rc_context({"svg.fonttype": "none", "svg.hashsalt": "fairmeta"}):
+        # An SVG leaves its letters to the browser's fonts, and a PNG has a table of the names beside it.
+        warnings.filterwarnings("ignore", message="Glyph .* missing")
+        figure.savefig(buffer, **options)
+    return buffer.getvalue()
+
+
 def as_png(figure: Figure) -> bytes:
     """Draw a figure."""
-    buffer = io.BytesIO()
-    with warnings.catch_warnings():
-        # The tables beside a plot show a name whose script the font lacks.
-        warnings.filterwarnings("ignore", message="Glyph .* missing")
-        figure.savefig(buffer, format="png", dpi=130, metadata={"Software": None})
-    return buffer.getvalue()
+    return _drawn(figure, format="png", dpi=130, metadata={"Software": None})
 
 
 def as_address(figure: Figure) -> str:
     """Give a figure as the ``src`` of an image that needs no other file."""
-    return f"data:image/png;base64,{base64.b64encode(as_png(figure)).decode()}"
+    drawing = _drawn(figure, format="svg", metadata=dict.fromkeys(["Date", "Creator", "Format", "Type"]))
+    return f"data:image/svg+xml;base64,{base64.b64encode(drawing).decode()}"

@@ -1,4 +1,4 @@
-"""Two operations that the kernel needs and Numba lacks."""
+"""The operations that the kernel needs and Numba lacks."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,12 +8,29 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import get_cython_function_address, intrinsic
 
+from lightning_fairmeta.backends.fused import products
+
 # Numba supplies each function's first argument, so its callers see another signature.
 _intrinsic: Callable[[Callable[..., Any]], Callable[..., Any]] = intrinsic
 _SYMBOLS = {types.float32: "fairmeta_sgemm", types.float64: "fairmeta_dgemm"}
 for _symbol in _SYMBOLS.values():
     # Linked by name, since an address inside the compiled code would keep it out of the cache.
     binding.add_symbol(_symbol, get_cython_function_address("scipy.linalg.cython_blas", _symbol[-5:]))
+_TRIPLE = types.UniTuple(types.int64, 3)
+# With up to so many values, b stays in the processor's nearest caches, and its transpose fits on the stack.
+_SMALL = 5000
+
+
+def _operands(context: Any, builder: Any, signature: Any, values: Any) -> list[Any]:
+    """Unpack the arguments of `gemm`: tuples to lists, and arrays to their addresses."""
+    return [
+        context.make_array(kind)(context, builder, value).data
+        if isinstance(kind, types.Array)
+        else cgutils.unpack_tuple(builder, value)
+        if isinstance(kind, types.BaseTuple)
+        else value
+        for kind, value in zip(signature.args, values, strict=True)
+    ]
 
 
 @_intrinsic
@@ -21,34 +38,55 @@ def gemm(_: Any, flips: Any, sizes: Any, alpha: Any, a: Any, b: Any, beta: Any, 
     """Set ``c = alpha * a @ b + beta * c``, for matrices stored row by row in flat arrays.
 
     ``flips`` says which of a and b are transposed first. ``sizes`` is c's rows and columns and the inner size,
-    and ``strides`` the distance between two rows of a, b and c as they are stored. This is SciPy's BLAS;
-    ``numpy.dot`` can neither add to its output nor take a stride.
+    and ``strides`` the distance between two rows of a, b and c as they are stored. Our own code multiplies small
+    matrices, and SciPy's BLAS the others; ``numpy.dot`` can neither add to its output nor take a stride.
     """
-    dtype = c.dtype
-    flags, triple = types.UniTuple(types.boolean, 2), types.UniTuple(types.int64, 3)
-    signature = types.void(flags, triple, dtype, a, b, dtype, c, triple)
 
-    def generate(context: Any, builder: Any, _: Any, values: Any) -> Any:
-        def pointer(value: Any) -> Any:
-            return cgutils.alloca_once_value(builder, value)
-
-        def letter(flag: Any) -> Any:
-            return pointer(builder.select(flag, *(ir.IntType(8)(ord(letter)) for letter in "TN")))
-
-        def integers(packed: Any) -> list[Any]:
-            return [pointer(builder.trunc(size, ir.IntType(32))) for size in cgutils.unpack_tuple(builder, packed)]
-
-        flip_a, flip_b = map(letter, cgutils.unpack_tuple(builder, values[0]))
-        (rows, columns, inner), (stride_a, stride_b, stride_c) = integers(values[1]), integers(values[7])
-        left, right, out = (context.make_array(signature.args[i])(context, builder, values[i]).data for i in (3, 4, 6))
-        # BLAS stores column by column, so it is asked for the transpose: b.T @ a.T.
-        arguments = [flip_b, flip_a, columns, rows, inner, pointer(values[2]), right, stride_b, left, stride_a]
-        arguments += [pointer(values[5]), out, stride_c]
-        kind = ir.FunctionType(ir.VoidType(), [argument.type for argument in arguments])
-        builder.call(cgutils.get_or_insert_function(builder.module, kind, _SYMBOLS[dtype]), arguments)
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        operands = _operands(context, builder, signature, values)
+        with builder.if_else(_is_small(builder, *operands)) as (small, large):
+            with small:
+                _call_ours(builder, *operands)
+            with large:
+                _call_blas(builder, _SYMBOLS[c.dtype], *operands)
         return context.get_dummy_value()
 
-    return signature, generate
+    return types.void(types.UniTuple(types.boolean, 2), _TRIPLE, c.dtype, a, b, c.dtype, c, _TRIPLE), generate
+
+
+def _is_small(builder: Any, flips: Any, sizes: Any, alpha: Any, *_: Any) -> Any:
+    _, columns, inner = sizes
+    cached = builder.icmp_signed("<=", builder.mul(columns, inner), products.INDEX(_SMALL))
+    rest = builder.and_(builder.or_(columns, inner), products.INDEX(products.lanes_of(alpha.type) - 1))
+    return builder.and_(cached, builder.or_(builder.not_(flips[1]), cgutils.is_null(builder, rest)))
+
+
+def _call_ours(
+    builder: Any, flips: Any, sizes: Any, alpha: Any, a: Any, b: Any, beta: Any, c: Any, strides: Any
+) -> None:
+    (_, columns, inner), module, kind, one = sizes, builder.module, alpha.type, products.INDEX(1)
+    with builder.goto_entry_block():
+        flipped = builder.alloca(kind, _SMALL)
+        flipped.align = 64
+    with builder.if_then(flips[1]):
+        builder.call(products.transposition(module, kind), [columns, inner, b, strides[1], flipped])
+    left = [a, builder.select(flips[0], one, strides[0]), builder.select(flips[0], strides[0], one)]
+    right = [builder.select(flips[1], flipped, b), builder.select(flips[1], columns, strides[1])]
+    builder.call(products.small_product(module, kind), [*sizes, alpha, beta, *left, *right, c, strides[2]])
+
+
+def _call_blas(
+    builder: Any, symbol: str, flips: Any, sizes: Any, alpha: Any, a: Any, b: Any, beta: Any, c: Any, strides: Any
+) -> None:
+    def pointer(value: Any) -> Any:
+        return cgutils.alloca_once_value(builder, value)
+
+    flip_a, flip_b = (pointer(builder.select(flip, *map(ir.IntType(8), b"TN"))) for flip in flips)
+    rows, columns, inner, of_a, of_b, of_c = (pointer(builder.trunc(size, ir.IntType(32))) for size in sizes + strides)
+    # BLAS stores column by column, so it is asked for the transpose: b.T @ a.T.
+    arguments = [flip_b, flip_a, columns, rows, inner, pointer(alpha), b, of_b, a, of_a, pointer(beta), c, of_c]
+    kind = ir.FunctionType(ir.VoidType(), [argument.type for argument in arguments])
+    builder.call(cgutils.get_or_insert_function(builder.module, kind, symbol), arguments)
 
 
 @_intrinsic

@@ -8,7 +8,7 @@ The first layer's input never changes, so a step moves that layer's *output* by 
 loop tracks the output instead of the weights, and its time then does not grow with the number of features.
 
 Numba's cache watches this file alone, which is why all compiled functions are in it. Touch it after a change to
-``intrinsics.py``.
+``intrinsics.py`` or ``products.py``.
 """
 
 import math
@@ -114,11 +114,14 @@ def _add(source: Array, target: Array) -> None:
 
 @_inner
 def _gate(layout: Layout, layer: int, rows: int, activations: Array, units: Array) -> None:
-    """Zero a layer's units where its ReLU is off. NaN passes, as it does in torch."""
+    """Zero a layer's units where its ReLU is off. NaN passes, as it does in torch.
+
+    A condition would become a masked store, which is slow on AMD's processors.
+    """
     if layout.rectified[layer]:
         gates, values = _block(layout, activations, layer, rows), _block(layout, units, layer, rows)
         for i in range(len(values)):
-            values[i] = values.dtype.type(0) if gates[i] <= 0 else values[i]
+            values[i] *= values.dtype.type(not gates[i] <= 0)
 
 
 @_inner
@@ -126,7 +129,7 @@ def _rectify(layout: Layout, layer: int, rows: int, units: Array) -> None:
     if layout.rectified[layer]:
         values = _block(layout, units, layer, rows)
         for i in range(len(values)):
-            values[i] = values.dtype.type(0) if values[i] <= 0 else values[i]
+            values[i] *= values.dtype.type(not values[i] <= 0)
 
 
 @_inner
@@ -140,7 +143,7 @@ def _onward(layout: Layout, layer: int, rows: int, inputs: Array, matrix: Array,
 def _backward(layout: Layout, layer: int, rows: int, deltas: Array, matrix: Array, keep: float, below: Array) -> None:
     """below = deltas @ matrix' + keep * below, leaving the constant unit alone"""
     narrow, wide = layout.widths[layer], layout.widths[layer + 1]
-    # A single column is its own transpose, and BLAS is four times as fast without the flip.
+    # A single column is its own transpose.
     flips, stride = (_AS_IS, narrow) if wide == 1 else (_FLIP_RIGHT, wide)
     gemm(flips, (rows, narrow, wide), 1.0, deltas, matrix, keep, below, (wide + 1, stride, narrow + 1))
 
@@ -149,7 +152,11 @@ def _backward(layout: Layout, layer: int, rows: int, deltas: Array, matrix: Arra
 def _move(layout: Layout, layer: int, rows: int, inputs: Array, deltas: Array, rate: float, matrix: Array) -> None:
     """matrix += rate * inputs' @ deltas"""
     narrow, wide = layout.widths[layer] + 1, layout.widths[layer + 1]
-    gemm(_FLIP_LEFT, (narrow, wide, rows), rate, inputs, deltas, 1.0, matrix, (narrow, wide + 1, wide))
+    if wide == 1:
+        # A single column is its own transpose, and as a row it fills the vectors.
+        gemm(_FLIP_LEFT, (1, narrow, rows), rate, deltas, inputs, 1.0, matrix, (2, narrow, narrow))
+    else:
+        gemm(_FLIP_LEFT, (narrow, wide, rows), rate, inputs, deltas, 1.0, matrix, (narrow, wide + 1, wide))
 
 
 @_inner
