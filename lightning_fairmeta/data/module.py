@@ -183,7 +183,7 @@ class EpisodicDataModule(LightningDataModule):
         return self.task_set.describe(self.shots, self.balance_classes)
 
     def rows_of(self, task: Any) -> pd.DataFrame:
-        """Give one task's usable rows, with numbers and dates as such, to try ``adapt`` on a task that was held out."""
+        """Give one task's usable rows as they stand in the table, to try ``adapt`` on a task that was held out."""
         return self.task_table.rows_of(find_tasks(self.task_table, [task], "rows_of"))
 
     def prepare_data(self) -> None:

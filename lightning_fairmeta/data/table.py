@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
-from pandas.api.types import is_string_dtype
 from torch import Tensor
 
 from lightning_fairmeta.data.store import PADDING, DatasetFeatures, RowStore
@@ -17,7 +16,7 @@ from lightning_fairmeta.processes import in_threads
 from lightning_fairmeta.tables import checks, limits
 from lightning_fairmeta.tables.dialect import Dialect, Table
 from lightning_fairmeta.tables.encoding import CompactRows, Encoder
-from lightning_fairmeta.tables.kinds import Kind, detect_kind, typed
+from lightning_fairmeta.tables.kinds import Kind, depends_on_notation, detect_kind, typed
 from lightning_fairmeta.tables.labels import Labels
 from lightning_fairmeta.tables.reading import TableLike, read_table
 from lightning_fairmeta.tables.roles import Roles
@@ -131,13 +130,13 @@ class TaskTable:
         limits.check_distinct(self.frame, categories, limits.CATEGORIES, "categories", advice)
 
     def rows_of(self, tasks: Sequence[int] | np.ndarray) -> pd.DataFrame:
-        """Give some tasks' rows. Numbers and dates that are text get their types, which only the whole table shows."""
-        rows = self.frame[chosen := np.isin(self.tasks, tasks)]
-        texts = {
-            name: kind for name, kind in self.kinds.items() if kind != "category" and is_string_dtype(rows[name].dtype)
-        }
-        typed_rows = self.features(texts)[chosen].set_axis(rows.index)
-        return pd.concat([rows.drop(columns=list(texts)), typed_rows], axis=1)[rows.columns] if texts else rows
+        """Give some tasks' rows. A column that only the whole table shows how to read is rewritten in plain text."""
+        rows = self.frame[chosen := np.isin(self.tasks, tasks)].copy()
+        for name, kind in self.kinds.items():
+            if depends_on_notation(rows[name], kind, self.notation):
+                values = self.features({name: kind})[name][chosen]
+                rows[name] = values.astype(str).where(values.notna(), "").to_numpy()
+        return rows
 
     def features(self, kinds: Mapping[Any, Kind]) -> pd.DataFrame:
         """Give some columns in the types of their kinds. Each is parsed whole, since any cell may show how."""

@@ -61,7 +61,7 @@ def _short(name: object) -> str:
 
 def _as_names(names: Iterable[object]) -> dict[str, Any]:
     """Give the style of text that is drawn as it stands, with those of this machine's fonts that its letters need."""
-    lacking, families = {ord(letter) for name in names for letter in _short(name)}, []
+    lacking, families = {ord(letter) for name in names for letter in _short(name)}, list[str]()
     for font in [ttfFontProperty(get_font(findfont("DejaVu Sans"))), *fontManager.ttflist]:
         if lacking and font.style == "normal" and not font.name.startswith("Last Resort") and Path(font.fname).exists():
             found = lacking.intersection(get_font(font.fname).get_charmap())

@@ -42,14 +42,14 @@ CLOCK = re.compile(r"([01]?\d|2[0-3]):[0-5]\d(:[0-5]\d(\.\d+)?)?( ?[ap]m)?")
 _NAMED_OFFSET = r"(?i) ?(?:GMT|UTC) ?([-+]\d[\d:]*)(?: \(.*\))?$"
 _READABLE_DATE = re.compile(f"{_WEEKDAY}({_READABLE}){_TIME}", re.IGNORECASE)
 _ISO = r"[0-9]{4}-[0-9]{2}-[0-9]{2}(?:[ T][0-9]{2}(?::.*)?)?|[0-9]{8}(?:T[0-9]{6}Z?)?"
-_YEAR_LAST = r"^\s*(?:[A-Za-z]+,? )?(\d\d?)([-/.]) ?(\d\d?)[-/.] ?\d{4}"
+YEAR_LAST = r"^\s*(?:[A-Za-z]+,? )?(\d\d?)([-/.]) ?(\d\d?)[-/.] ?\d{4}"
 
 
 def shown_order(column: pd.Series) -> bool | None:
     """Say whether dates that end in the year begin with the day, if any of them can be read in only one way."""
     if pd.api.types.is_datetime64_any_dtype(column):
         return None
-    parts = column.astype("string").drop_duplicates().str.extract(_YEAR_LAST).dropna()
+    parts = column.astype("string").drop_duplicates().str.extract(YEAR_LAST).dropna()
     first, second = ((parts[place].astype(int) > 12).any() for place in (0, 2))
     return bool(first) if first or second else None
 
@@ -76,7 +76,7 @@ def parse_dates(texts: pd.Series, name: Any, notation: Notation) -> pd.Series:
     iso = texts.str.fullmatch(_ISO).astype(bool)
     others = texts[~iso]
     others = others.loc[[_READABLE_DATE.fullmatch(text) is not None for text in others]]
-    parts = others.str.extract(_YEAR_LAST).dropna()
+    parts = others.str.extract(YEAR_LAST).dropna()
     year_last = others[parts.index]
     day_first = _day_first(year_last, parts, name, notation)
     # pandas takes the order as a hint, and would swap day and month where it does not fit.

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from pandas.api import types
 
 from lightning_fairmeta.errors import InputError, quoted
-from lightning_fairmeta.tables.dates import CLOCK, DATE, parse_dates
+from lightning_fairmeta.tables.dates import CLOCK, DATE, YEAR_LAST, parse_dates
 from lightning_fairmeta.tables.dialect import UNKNOWN, Notation
 from lightning_fairmeta.tables.numerals import NUMERAL, parse_numbers, plain_numbers
 from lightning_fairmeta.tables.values import MAYBE_MISSING, MISSING, code_column, factorize, normalise, sampled
@@ -64,6 +64,15 @@ def _is_plainly_numbers(sample: pd.Series, notation: Notation) -> bool:
     if plain_numbers(sample.iloc[:10], notation) is None or (plain := plain_numbers(sample, notation)) is None:
         return False
     return np.isfinite(plain).any() and not pc.any(pc.match_substring_regex(pa.array(sample), _CODE_OR_MONTH)).as_py()
+
+
+def depends_on_notation(column: pd.Series, kind: Kind, notation: Notation) -> bool:
+    """Say whether some of a column's cells could be read in another way without their table."""
+    if kind == "category" or not types.is_string_dtype(column.dtype):
+        return False
+    marks = "[.,]" if (notation.decimal or notation.usual_decimal) == "," else ","
+    doubtful = re.compile(YEAR_LAST if kind == "date" else marks)
+    return any(isinstance(cell, str) and doubtful.search(cell) for cell in column.unique())
 
 
 def typed(column: pd.Series, kind: Kind, notation: Notation = UNKNOWN, advice: str = "") -> pd.Series:

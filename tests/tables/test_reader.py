@@ -170,7 +170,7 @@ def test_a_tasks_rows_need_nothing_that_only_the_whole_file_showed(site):
     table = TABLE.assign(joined=TABLE.joined.mask(TABLE.site == "NA", pd.Timestamp("2020-02-01")))
     name = write(cells(table, grouped(".", ","), "%d/%m/%Y"), delimiter=";")
     rows = datamodule(name).rows_of("NA")
-    assert not rows.attrs and list(rows) == list(table)
+    assert not rows.attrs and datamodule(write(ROWS)).rows_of("NA").to_numpy().tolist() == ROWS[1:31]
     np.testing.assert_allclose(site.predict_proba(rows), site.predict_proba(table[:30]), atol=1e-6)
 
 
