@@ -146,7 +146,7 @@ def test_several_columns_form_tasks_and_groups():
         (sites(), {"drop": ["id"]}, "no column 'id' for drop="),
         (sites(), {"sensitive": None}, "Give sensitive="),
         (sites(), {"sensitive": "site"}, "more than one role"),
-        (sites(), {"target": "colour", "positive": "red"}, "'blue', 'green', 'red', so the label is not binary"),
+        (sites(), {"target": "colour", "positive": None}, "'blue', 'green', 'red', so the label is not binary"),
         (sites(), {"positive": "si"}, "holds 'no', 'yes', but never positive='si'"),
         (sites().assign(outcome="yes"), {}, "every row is positive"),
         (sites().assign(outcome=["a", "b"] * 360), {"positive": None}, "favourable outcome with positive="),

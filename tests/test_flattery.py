@@ -17,7 +17,7 @@ from lightning_fairmeta.comparison.results import choose_weight, tabulate
 from lightning_fairmeta.comparison.runs import Run
 from lightning_fairmeta.errors import counted
 from lightning_fairmeta.functional import measures
-from lightning_fairmeta.methods.figures import by_task, noise_limit, record_episodes, summarise
+from lightning_fairmeta.methods.figures import by_task, neighbours_of, noise_limit, record_episodes, summarise
 from lightning_fairmeta.tables.schema import Schema
 from tests.helpers import datamodule, random_episodes, sites, trainer
 
@@ -37,7 +37,7 @@ def scored(sizes, rates, seed=0, right=0.85, positive_rate=None):
         Schema.of_codes(None, sizes.shape[1]),
     )
     return by_task(
-        [record_episodes(logits, rows, schema, [None] * len(sizes), range(len(sizes)), torch.tensor(sizes > 0))]
+        [record_episodes(logits, rows, schema, neighbours_of(rows), range(len(sizes)), torch.tensor(sizes > 0))]
     )
 
 

@@ -35,7 +35,7 @@ class Trees(nn.Module):
 
     def __init__(self, outputs: int, count: int = 0) -> None:
         super().__init__()
-        kinds = {"columns": torch.long, "thresholds": torch.float32, "firsts": torch.uint8, "skips": torch.uint8}
+        kinds = {"columns": torch.long, "thresholds": torch.float64, "firsts": torch.uint8, "skips": torch.uint8}
         for name, kind in kinds.items():
             self.register_buffer(name, torch.zeros(LEAVES - 1, count, 1, dtype=kind))
         self.register_buffer("leaves", torch.zeros(count, LEAVES, outputs, dtype=torch.float64))

@@ -81,6 +81,6 @@ def _column(table: TaskTable, name: Any) -> dict[str, Any]:
         return head | {"kind": kind, "missing": int((coded.codes < 0).sum()), "distinct": len(sizes), "values": values}
     column = table.features({name: kind})[name]
     numbers = pd.Series(as_numbers(column, kind))
-    form = "%Y-%m-%d" if kind == "date" else ".10g"
+    form = ".10g" if kind == "number" else "%H:%M:%S" if numbers.dropna().between(0, 1, "left").all() else "%Y-%m-%d"
     values = f"{column.min():{form}} to {column.max():{form}}" if numbers.notna().any() else ""
     return head | {"kind": kind, "missing": int(numbers.isna().sum()), "distinct": numbers.nunique(), "values": values}

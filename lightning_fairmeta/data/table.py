@@ -118,7 +118,10 @@ class TaskTable:
         known = dict(zip(guessed, found, strict=True)) | dict(roles.kinds)
         kinds = {name: known[name] for name in names}
         if dates := [name for name, kind in kinds.items() if kind == "date" and name not in roles.kinds]:
-            warn(f"The dates in {quoted(dates)} count as a number of days. Leave them out with drop= if unwanted.")
+            warn(
+                f"The dates in {quoted(dates)} count as a number of days, and a time as a fraction of one. Leave them "
+                "out with drop= if unwanted."
+            )
         categories = [name for name, kind in kinds.items() if kind == "category"]
         warn(*checks.numbers_as_categories(self.frame, [name for name in categories if name not in roles.kinds]))
         return kinds

@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 
 from lightning_fairmeta.errors import quoted, warn
+from lightning_fairmeta.tables.dates import CLOCK
 from lightning_fairmeta.tables.kinds import Kind, as_numbers
 from lightning_fairmeta.tables.labels import Labels
 from lightning_fairmeta.tables.numerals import NUMERAL
@@ -120,8 +121,9 @@ def numbers_as_categories(table: pd.DataFrame, categories: Iterable[Any]) -> lis
             len(coded.keys) > _MANY_TIMES
             and np.mean([_TIME_OR_DATE.search(key) is not None for key in coded.keys]) > 0.5
         ):
+            odd = sorted(coded.keys, key=lambda key: CLOCK.fullmatch(key) is not None)
             remarks.append(
-                f"Column {name!r} looks like dates or times, such as {quoted(coded.names[:2])}, but is read as "
+                f"Column {name!r} looks like dates or times, such as {quoted(odd[:2])}, but is read as "
                 f"categories. Write them as YYYY-MM-DD HH:MM, or confirm that with kinds={{{name!r}: 'category'}}."
             )
     return remarks

@@ -1,6 +1,6 @@
 """The formats whose cells have types of their own. A library reads each in one call."""
 
-import io
+import json
 import re
 from collections.abc import Iterable, Iterator
 from itertools import chain
@@ -9,6 +9,7 @@ from typing import Any
 
 import pandas as pd
 import pyarrow as pa
+from pyarrow import feather
 
 from lightning_fairmeta.errors import InputError
 from lightning_fairmeta.tables import limits
@@ -36,7 +37,17 @@ def with_index_as_columns(table: pd.DataFrame) -> pd.DataFrame:
 
 def from_arrow(table: Any) -> pd.DataFrame:
     """Convert a table of pyarrow, polars or any other library that gives Arrow's stream of columns."""
-    return with_index_as_columns(pa.table(table).to_pandas())
+    frame = with_index_as_columns((columns := pa.table(table)).to_pandas())
+    # Beside a missing value pandas makes floats of whole numbers, which would round long codes into one.
+    for name, column in zip(columns.column_names, columns.itercolumns(), strict=True):
+        if (
+            pa.types.is_integer(column.type)
+            and column.null_count
+            and name in frame
+            and frame[name].abs().max() >= 2**53
+        ):
+            frame[name] = column.cast(pa.string()).to_pandas().array
+    return frame
 
 
 def _by_number(file: str) -> list[str]:
@@ -70,7 +81,7 @@ def read_parquet(path: Path, rows: int | None) -> Iterator[pd.DataFrame]:
 
 
 def read_feather(path: Path) -> pd.DataFrame:
-    return with_index_as_columns(pd.read_feather(path))
+    return from_arrow(feather.read_table(path))
 
 
 def read_stata(path: Path) -> pd.DataFrame:
@@ -82,6 +93,11 @@ def read_stata(path: Path) -> pd.DataFrame:
 def read_json(path: Path, encoding: str | None) -> pd.DataFrame:
     """Read one record to a line, or one list of records. No text is taken for a number or a date here."""
     with open_lines(path, encoding) as lines:
-        text = "".join(lines).lstrip()
-    as_written: Any = {"dtype": False, "convert_dates": False, "convert_axes": False, "precise_float": True}
-    return pd.read_json(io.StringIO(text), lines=not text.startswith("["), **as_written)
+        text = "".join(lines)
+    if not text.lstrip().startswith("["):
+        # As one list, with each record still in its own line for the sake of messages.
+        text = "[" + re.sub(r"\}(\s*\n\s*)(?=\{)", r"},\1", text) + "]"
+    if not (records := json.loads(text)) or not all(isinstance(record, dict) for record in records):
+        raise InputError(f"{path.name} is empty, or holds something other than records with named values.")
+    # As objects, long whole numbers stay exact beside a missing value.
+    return pd.DataFrame(records, dtype=object).infer_objects()

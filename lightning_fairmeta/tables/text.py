@@ -76,9 +76,13 @@ class _Splitter:
 
     Attributes:
         read: The number of lines so far.
+
+    Args:
+        confirmed: The user named the separator, and so may mean a quoted cell that looks like several rows.
     """
 
-    def __init__(self, lines: Lines, separator: str, grid: Grid) -> None:
+    def __init__(self, lines: Lines, separator: str, grid: Grid, confirmed: bool) -> None:
+        self._confirmed = confirmed
         self.lines, self.separator, self.grid, self.read = lines, separator, grid, grid.header.line - 1
         self.schema = pa.schema((str(place), pa.large_string()) for place in range(len(grid.header.cells)))
         self._doubtful: list[int] = []
@@ -88,11 +92,12 @@ class _Splitter:
         self._records(list(itertools.islice(self.lines, self.read, self.read + 1)))
         yield self.schema.empty_table()
         for block in self.lines.blocks():
-            if (cells := self._regular(block.encode())) is not None:
+            if (cells := self._regular(block)) is not None:
                 self.read += len(cells)
                 self.grid.keep_row()
             else:
-                rows = list(self.grid.rows(self._records(list(io.StringIO(block, newline="")))))
+                lines = [line.lstrip("\ufeff") for line in io.StringIO(block, newline="")]
+                rows = list(self.grid.rows(self._records(lines)))
                 cells = pa.table(list(zip(*rows, strict=True)) or [()] * len(self.schema), self.schema)
             yield cells
         if self._doubtful:
@@ -101,9 +106,11 @@ class _Splitter:
                 f"look like rows. If they are, they are lost. {_QUOTING}"
             )
 
-    def _regular(self, block: bytes) -> pa.Table | None:
+    def _regular(self, text: str) -> pa.Table | None:
         """Split a block in which each line is one whole row. None for any other."""
-        ends = f"{re.escape(self.separator)}\r\n"
+        if "\ufeff" in text:
+            return None
+        block, ends = text.encode(), f"{re.escape(self.separator)}\r\n"
         cell = f'(?:"(?:[^"\r\n]|"")*"| *(?:[^" {ends}][^{ends}]*)?)'
         if b'"' in block and not pc.match_substring_regex(block, f"^{cell}(?:[{ends}]{cell})*$").as_py():
             return None
@@ -136,21 +143,21 @@ class _Splitter:
                     self.read = before + reader.line_num
         except csv.Error as error:
             raise InputError(
-                f"Line {self.read + 1:,} of {self.lines.name} has a quote that is not closed where its cell ends "
-                f"({error}). {_QUOTING}"
+                f"Line {self.read + 1:,} of {self.lines.name} has a quote that is not closed where its cell ends. "
+                + _QUOTING
             ) from error
         return records
 
     def _check_one_row(self, cells: list[str]) -> None:
         """Catch two stray quotes, which make one cell of the rows between them."""
         lines = filter(None, re.split("[\r\n]", self.separator.join(cells)))
-        surplus = [line.count(self.separator) + 1 - len(self.schema) for line in lines]
-        if len(surplus) > 1 and not any(surplus):
+        widths, width = [line.count(self.separator) + 1 for line in lines], len(self.schema)
+        if len(widths) > 1 and set(widths) == {width} and not self._confirmed:
             raise InputError(
-                f"Line {self.read + 1:,} of {self.lines.name} opens a quote that makes one cell of {len(surplus):,} "
-                f"rows. {_QUOTING} If they are one cell, give the table as xlsx, Parquet or a DataFrame."
+                f"Line {self.read + 1:,} of {self.lines.name} opens a quote that makes one cell of {len(widths):,} "
+                f"rows. {_QUOTING} If they are one cell, confirm that with separator={self.separator!r}."
             )
-        if 2 * sum(count >= 0 for count in surplus) > len(surplus) > 1:
+        if 2 * sum(2 * own > width for own in widths) > len(widths) > 1:
             self._doubtful.append(self.read + 1)
 
 
@@ -161,4 +168,6 @@ def read_text(path: Path, dialect: Dialect, wanted: Collection[str], rows: int |
         if header is None:
             raise empty_file(path.name, dialect)
         grid = Grid(path.name, header, Notation(encoding=lines.encoding, separator=separator), dialect)
-        yield from grid.tables(part.to_pandas() for part in in_parts(_Splitter(lines, separator, grid), rows))
+        yield from grid.tables(
+            part.to_pandas() for part in in_parts(_Splitter(lines, separator, grid, bool(dialect.separator)), rows)
+        )

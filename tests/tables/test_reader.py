@@ -3,6 +3,7 @@
 import csv
 import gzip
 import io
+import json
 import shlex
 import zipfile
 from datetime import time
@@ -22,6 +23,7 @@ from lightning_fairmeta.tables import kinds, limits, streams, text
 from lightning_fairmeta.tables.dialect import Dialect, ExpectedColumns, Notation
 from lightning_fairmeta.tables.numerals import parse_numbers, plain_numbers
 from lightning_fairmeta.tables.reading import read_table
+from lightning_fairmeta.tables.values import code_column
 from tests.helpers import datamodule, sites, trainer
 from tests.tables.test_forms import ROWS, SILENT, TABLE, UNWARNED, workbook
 from tests.tables.writing import assert_reads_as, cells, grouped, outcome, write
@@ -91,9 +93,30 @@ def test_rows_between_two_stray_quotes_are_never_lost_in_silence(rows, separator
         read(saved("\n".join(["a|b|c", "1|2|3", *rows, "1|2|3"]).replace("|", separator)))
 
 
-def test_lost_rows_are_named_though_one_of_them_is_short():
+@pytest.mark.parametrize("rows", ['1,"x,3\n4,5\n7,y",9', '1,2,"big\n4,5\n7,12"'])
+def test_lost_rows_are_named_though_some_of_them_are_short(rows):
     with pytest.warns(UserWarning, match="Line 2 .* lines which look like rows"):
-        read(saved('a,b,c\n1,"x,3\n4,5\n7,y",9\n'))
+        read(saved(f"a,b,c\n{rows}\n"))
+
+
+def test_a_cell_that_looks_like_rows_can_be_confirmed():
+    assert read(saved('a,b,c\n1,2,"Flat 1\nHigh St, Soho, London"\n'), separator=",").shape == (1, 3)
+
+
+def test_joined_exports_may_each_begin_with_a_byte_order_mark():
+    with pytest.warns(UserWarning, match="Line 202 .* repeats the header"):
+        assert read(saved(("\ufeffa,b,c\n" + "1,2,3\n" * 200) * 2)).shape == (400, 3)
+
+
+@pytest.mark.parametrize("form", ["parquet", "ipc", "ndjson"])
+def test_long_codes_stay_apart_beside_a_missing_one(form):
+    getattr(pl.DataFrame({"a": [2**60, 2**60 + 1, None]}), f"write_{form}")(f"table.{form}")
+    assert code_column(read(f"table.{form}")["a"]).keys == [str(2**60), str(2**60 + 1)]
+
+
+def test_json_keeps_text_as_it_is_written():
+    record = {"a": "007", "date": "01/02/2024", "start_time": "13:45"}
+    assert read(saved(f"{json.dumps(record)}\n\n" * 2, "table.jsonl")).to_dict("records") == [record] * 2
 
 
 @UNWARNED
@@ -199,6 +222,7 @@ def folder(**files):
             (lambda name=name: saved("a,b,c\n1,2,3", name), "Could not read")
             for name in ("t.dta", "t.feather", "t.jsonl")
         ),
+        (lambda: saved("", "t.jsonl"), "t.jsonl is empty"),
         (lambda: saved("", "t.sav"), "Save it as xlsx or CSV"),
     ],
 )
