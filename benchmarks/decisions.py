@@ -159,6 +159,7 @@ def plot(results: Results, path: Path) -> None:
             (point,) = axes.plot(gap[0], accuracy[0], marker, label=method)
             axes.hlines(accuracy[0], *np.quantile(gap[1:], [0.025, 0.975]), colors=point.get_color(), alpha=0.4)
         axes.set(title=name.strip("`"), xlim=(0, None))
+        axes.locator_params(nbins=5)
     figure.supxlabel("True parity gap at unseen tasks, with a 95% interval (lower is fairer)")
     figure.supylabel("Accuracy")
     figure.legend(*axes.get_legend_handles_labels(), loc="outside upper center", ncols=6, frameon=False)

@@ -101,7 +101,7 @@ def neighbours_within_tasks(features: Tensor, mask: Tensor, k: int) -> Neighbour
 
 def _nearest(features: Tensor, mask: Tensor, k: int) -> tuple[Tensor, Tensor]:
     """Give each row's k nearest others in its task, and for each task whether a tie leaves those of any row open."""
-    places = features.flatten(2).double()
+    places = features.reshape(*mask.shape, -1).double()
     places = places - places[:, :1]
     norms = places.square().sum(2)
     distances = torch.baddbmm(norms.masked_fill(~mask, torch.inf).unsqueeze(1), places, places.mT, alpha=-2)
