@@ -79,7 +79,9 @@ def test_each_gap_counts_the_tasks_and_groups_that_lack_its_labels():
     groups, targets = torch.tensor([[0, 0, 1, 1, 2, 2]] * 2), torch.tensor([[0.0, 1, 0, 1, 0, 0], [0] * 6])
     rows, logits = Rows(groups, targets, groups, groups >= 0), targets - 0.5
     has_group = torch.tensor([[True] * 4, [True] * 3 + [False]])
-    summary = summarise(by_task([record_episodes(logits, rows, Schema.of_codes(None, 4), [None] * 2, "ab", has_group)]))
+    summary = summarise(
+        by_task([record_episodes(logits, rows, Schema.of_codes(None, 4), neighbours_of(rows), "ab", has_group)])
+    )
     counts = {name.replace("_without_", " "): count for name, count in summary.items() if "without" in name}
     assert counts == {
         **{"tasks gap": 0, "tasks true_gap": 2, "tasks opportunity_gap": 1, "tasks odds_gap": 1},

@@ -35,18 +35,17 @@ def with_index_as_columns(table: pd.DataFrame) -> pd.DataFrame:
     return table.reset_index(named) if named else table
 
 
+def _rounded(table: pd.DataFrame) -> list[Any]:
+    """Name the columns that may hold long codes, rounded because pandas makes floats beside a missing value."""
+    return [name for name, column in table.select_dtypes("float64").items() if column.abs().max() >= 2**53]
+
+
 def from_arrow(table: Any) -> pd.DataFrame:
     """Convert a table of pyarrow, polars or any other library that gives Arrow's stream of columns."""
     frame = with_index_as_columns((columns := pa.table(table)).to_pandas())
-    # Beside a missing value pandas makes floats of whole numbers, which would round long codes into one.
-    for name, column in zip(columns.column_names, columns.itercolumns(), strict=True):
-        if (
-            pa.types.is_integer(column.type)
-            and column.null_count
-            and name in frame
-            and frame[name].abs().max() >= 2**53
-        ):
-            frame[name] = column.cast(pa.string()).to_pandas().array
+    for name in _rounded(frame):
+        if name in columns.column_names and pa.types.is_integer(columns[name].type):
+            frame[name] = columns[name].cast(pa.string()).to_pandas().array
     return frame
 
 
@@ -99,5 +98,8 @@ def read_json(path: Path, encoding: str | None) -> pd.DataFrame:
         text = "[" + re.sub(r"\}(\s*\n\s*)(?=\{)", r"},\1", text) + "]"
     if not (records := json.loads(text)) or not all(isinstance(record, dict) for record in records):
         raise InputError(f"{path.name} is empty, or holds something other than records with named values.")
-    # As objects, long whole numbers stay exact beside a missing value.
-    return pd.DataFrame(records, dtype=object).infer_objects()
+    as_written = pd.DataFrame(records, dtype=object)
+    table = as_written.infer_objects()
+    for name in _rounded(table):
+        table[name] = as_written[name]
+    return table

@@ -157,7 +157,8 @@ class _Splitter:
                 f"Line {self.read + 1:,} of {self.lines.name} opens a quote that makes one cell of {len(widths):,} "
                 f"rows. {_QUOTING} If they are one cell, confirm that with separator={self.separator!r}."
             )
-        if 2 * sum(2 * own > width for own in widths) > len(widths) > 1:
+        # Short rows leave fewer separators in the cell than whole ones would.
+        if 2 * sum(cell.count(self.separator) for cell in cells) >= (len(widths) - 1) * (width - 1) > 0:
             self._doubtful.append(self.read + 1)
 
 

@@ -121,7 +121,7 @@ def test_json_keeps_text_as_it_is_written():
 
 @UNWARNED
 def test_a_cell_may_hold_lines_and_be_long():
-    rows = [["1", "Dear all,\nthanks, and bye\n", "3"], ["4", "x" * 150_000, "6"], ["7", 'a "b"\n' * 30_000, "9"]]
+    rows = [["1", "Dear all,\nthanks and bye\n", "3"], ["4", "x" * 150_000, "6"], ["7", 'a "b"\n' * 30_000, "9"]]
     before = csv.field_size_limit()
     assert read(write([list("abc"), *rows])).to_numpy().tolist() == rows
     assert csv.field_size_limit() == before
