@@ -17,6 +17,7 @@ from lightning_fairmeta.comparison.results import choose_weight, tabulate
 from lightning_fairmeta.comparison.runs import Run
 from lightning_fairmeta.errors import counted
 from lightning_fairmeta.functional import measures
+from lightning_fairmeta.functional.neighbours import neighbours_within_tasks
 from lightning_fairmeta.methods.figures import by_task, neighbours_of, noise_limit, record_episodes, summarise
 from lightning_fairmeta.tables.schema import Schema
 from tests.helpers import datamodule, random_episodes, sites, trainer
@@ -79,9 +80,8 @@ def test_each_gap_counts_the_tasks_and_groups_that_lack_its_labels():
     groups, targets = torch.tensor([[0, 0, 1, 1, 2, 2]] * 2), torch.tensor([[0.0, 1, 0, 1, 0, 0], [0] * 6])
     rows, logits = Rows(groups, targets, groups, groups >= 0), targets - 0.5
     has_group = torch.tensor([[True] * 4, [True] * 3 + [False]])
-    summary = summarise(
-        by_task([record_episodes(logits, rows, Schema.of_codes(None, 4), neighbours_of(rows), "ab", has_group)])
-    )
+    too_few = neighbours_within_tasks(rows.features, rows.mask, k=rows.mask.shape[1])
+    summary = summarise(by_task([record_episodes(logits, rows, Schema.of_codes(None, 4), too_few, "ab", has_group)]))
     counts = {name.replace("_without_", " "): count for name, count in summary.items() if "without" in name}
     assert counts == {
         **{"tasks gap": 0, "tasks true_gap": 2, "tasks opportunity_gap": 1, "tasks odds_gap": 1},
