@@ -44,9 +44,9 @@ def _seconds(action: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-def _peak_megabytes() -> float:
+def _peak_megabytes(status: str) -> float:
     # Unlike getrusage, this does not start from the parent's peak.
-    return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 1000
+    return int(re.findall(r"VmHWM:\s*(\d+)", status)[0]) / 1000
 
 
 def _data(folder: Path, **options: Any) -> Any:
@@ -61,13 +61,14 @@ def _fit(method: str, data: Any) -> tuple[Any, Trainer]:
 
 
 def with_pandas(folder: Path) -> list[float]:
-    return [statistics.median(_seconds(lambda: pd.read_csv(folder / "table.csv")) for _ in range(ROUNDS))]
+    return [_seconds(lambda: pd.read_csv(folder / "table.csv"))]
 
 
 def set_up(folder: Path) -> list[float]:
     data = _data(folder)
     seconds = _seconds(lambda: data.setup("fit"))
-    return [seconds, seconds + _seconds(lambda: next(iter(data.train_dataloader()))), _peak_megabytes()]
+    first = seconds + _seconds(lambda: next(iter(data.train_dataloader())))
+    return [seconds, first, _peak_megabytes(Path("/proc/self/status").read_text())]
 
 
 def save_site(folder: Path) -> list[float]:
@@ -78,17 +79,25 @@ def save_site(folder: Path) -> list[float]:
     return []
 
 
-def predict(folder: Path) -> list[float]:
-    def run(name: str) -> None:
-        fairmeta(["predict", *map(str, [folder / "site", folder / name, "--out", folder / "out.csv"])])
+def _predict(folder: Path, name: str) -> list[str]:
+    return ["predict", *map(str, [folder / "site", folder / name, "--out", folder / "out.csv"])]
 
-    _seconds(lambda: run("start.csv"))
-    return [_seconds(lambda: run("table.csv")), _peak_megabytes()]
+
+def predict(folder: Path) -> list[float]:
+    _seconds(lambda: fairmeta(_predict(folder, "start.csv")))
+    return [_seconds(lambda: fairmeta(_predict(folder, "table.csv")))]
+
+
+def peak_of_predict(source: Path, folder: Path) -> float:
+    """Run the command with only its own imports."""
+    code = "from lightning_fairmeta.cli import main; main(); print(open('/proc/self/status').read())"
+    command = [sys.executable, "-c", code, *_predict(folder, "table.csv")]
+    return _peak_megabytes(subprocess.run(command, cwd=source, capture_output=True, text=True, check=True).stdout)
 
 
 def test_many(folder: Path, method: str, unlabelled: float) -> list[float]:
     model, trainer = _fit(method, data := _data(folder, test_tasks=TESTED, val_tasks=20, unlabelled=unlabelled))
-    return [statistics.median(_seconds(lambda: trainer.test(model, data, verbose=False)) for _ in range(ROUNDS))]
+    return [min(_seconds(lambda: trainer.test(model, data, verbose=False)) for _ in range(2))]
 
 
 def step(steps: int = 4000) -> list[float]:
@@ -121,12 +130,12 @@ def reading(sources: dict[str, Path], folder: Path) -> None:
     header("File", "Version", "`read_csv`", "Set up", "First batch", "Peak MB", "`predict`", "Peak MB")
     for name, case in FILES.items():
         scale.write(case, folder)
+        (unit,) = measure(sources["now"], with_pandas, folder, rounds=ROUNDS)
         for version, source in sources.items():
             rounds = ROUNDS if version == "now" else 1
             measure(source, save_site, folder)
-            (unit,) = measure(source, with_pandas, folder)
             *times, peak = measure(source, set_up, folder, rounds=rounds)
-            predicting, its_peak = measure(source, predict, folder, rounds=rounds)
+            (predicting,), its_peak = measure(source, predict, folder, rounds=rounds), peak_of_predict(source, folder)
             ready, first, predicted = (f"{seconds / unit:.1f}" for seconds in (*times, predicting))
             row(name, version, f"{unit:.2f} s", ready, first, f"{peak:,.0f}", predicted, f"{its_peak:,.0f}")
 
@@ -134,7 +143,7 @@ def reading(sources: dict[str, Path], folder: Path) -> None:
 def testing(sources: dict[str, Path], folder: Path) -> None:
     scale.write(MANY_TASKS, folder)
     header("Method", "Unlabelled share", *sources, "Times as fast")
-    for case in (("DecisionPDFM", 0.0), ("DecisionPDFM", 0.5), ("PDFM", 0.0)):
+    for case in (("DecisionPDFM", 0.5), ("PDFM", 0.0)):
         before, now = (measure(source, test_many, folder, *case)[0] for source in sources.values())
         row(f"`{case[0]}`", case[1], f"{before:.2f} s", f"{now:.2f} s", f"{before / now:.1f}")
 
@@ -144,7 +153,7 @@ def training(sources: dict[str, Path], folder: Path) -> None:
     header("Step", "ms", "Times as fast")
     row("learn2learn", f"{unit:.1f}", 1)
     for version, source in sources.items():
-        (milliseconds,) = measure(source, step, rounds=ROUNDS)
+        (milliseconds,) = measure(source, step, rounds=ROUNDS if version == "now" else 1)
         row(version, f"{milliseconds:.2f}", f"{unit / milliseconds:.0f}")
 
 

@@ -7,8 +7,8 @@ import hashlib
 
 import numpy as np
 import pandas as pd
+import scipy
 import torch
-from scipy.stats import binom
 from torch import Tensor
 
 _SHUFFLES, _MOST_KINDS = 1000, 3000
@@ -42,7 +42,9 @@ def overlaps(first: Tensor, second: Tensor) -> bool:
     # Two people at the same index are of one kind no more often than any two people.
     others = totals - in_small
     chance = ((others * (others - 1)).sum() + 1) / (len(large) * (len(large) - 1) + 1)
-    return bool(binom.sf(same_index - 1, len(small), chance) < 1 / _SHUFFLES) or _alike_beyond_chance(in_small, totals)
+    return bool(scipy.stats.binom.sf(same_index - 1, len(small), chance) < 1 / _SHUFFLES) or _alike_beyond_chance(
+        in_small, totals
+    )
 
 
 def _alike_beyond_chance(in_small: np.ndarray, totals: np.ndarray) -> bool:

@@ -3,8 +3,7 @@
 import math
 
 import numpy as np
-from scipy.special import chndtrinc
-from scipy.stats import beta
+import scipy
 
 from lightning_fairmeta.functional.label_types import BINARY
 
@@ -16,7 +15,11 @@ def rate_limits(decided: np.ndarray, tail: float) -> tuple[np.ndarray, np.ndarra
     """Give rates and Clopper and Pearson's exact limits, from counts of (..., decision)."""
     no, yes = decided[..., 0], decided[..., 1]
     rates = np.divide(yes, yes + no, out=np.full(yes.shape, np.nan), where=yes + no > 0)
-    return rates, np.where(yes > 0, beta.ppf(tail, yes, no + 1), 0), np.where(no > 0, beta.isf(tail, yes + 1, no), 1)
+    return (
+        rates,
+        np.where(yes > 0, scipy.stats.beta.ppf(tail, yes, no + 1), 0),
+        np.where(no > 0, scipy.stats.beta.isf(tail, yes + 1, no), 1),
+    )
 
 
 def compared_counts(counts: np.ndarray, criterion: str) -> np.ndarray:
@@ -70,5 +73,5 @@ def true_gap_limit(squares: np.ndarray, variances: np.ndarray) -> float:
     """
     scale = np.average(variances, weights=squares.clip(0) + variances)
     freedom = (variances**2).sum() / scale**2
-    noncentrality = chndtrinc(freedom + max(squares.sum(), 0) / scale, freedom, 0.025)
+    noncentrality = scipy.special.chndtrinc(freedom + max(squares.sum(), 0) / scale, freedom, 0.025)
     return min(math.sqrt(scale * noncentrality / len(squares)), 1.0)

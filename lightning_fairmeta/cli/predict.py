@@ -15,7 +15,7 @@ from lightning_fairmeta.tables.dialect import Dialect
 from lightning_fairmeta.tables.reading import read_in_parts
 from lightning_fairmeta.tables.spreadsheet import as_csv
 
-_CELLS_AT_ONCE, _LEAST_ROWS_AT_ONCE = 2**25, 500
+_CELLS_AT_ONCE, _LEAST_ROWS_AT_ONCE = 18_000_000, 500
 _MOST_WARNINGS = 5
 
 
@@ -45,8 +45,9 @@ def run(arguments: list[str]) -> None:
             tasks |= tasks_in(rows.unread, model.task.columns)
             remarks += [f"Rows {written + 1:,} to {written + len(predictions):,}: {one.message}" for one in caught]
             file.write(as_csv(predictions, header=False))
-            written += len(predictions)
-    warn_unscored(rows)
+            written, empty_rows = written + len(predictions), rows.empty_rows
+            del part, rows
+    warn_unscored(empty_rows)
     warn(*model.task.mismatch(tasks), *remarks[:_MOST_WARNINGS])
     if len(remarks) > _MOST_WARNINGS:
         warn(f"Later rows gave {len(remarks) - _MOST_WARNINGS:,} more such warnings.")

@@ -9,7 +9,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from lightning_fairmeta.data.store import PADDING, DatasetFeatures, RowStore
+from lightning_fairmeta.data.store import DatasetFeatures, RowStore
 from lightning_fairmeta.datasets.catalogue import BUILT_IN, BuiltIn
 from lightning_fairmeta.errors import InputError, quoted, warn
 from lightning_fairmeta.processes import in_threads
@@ -191,7 +191,7 @@ class TaskTable:
         features: Tensor | CompactRows | DatasetFeatures
         features = self.compact(schema.encoder) if schema.encoder else DatasetFeatures(self.dataset, self.positions)
         if isinstance(features, CompactRows) and len(self.targets) * features.width <= _MOST_SPREAD_VALUES:
-            features = torch.from_numpy(features.spread(np.append(np.arange(len(self.targets)), PADDING)))
+            features = torch.from_numpy(features.spread_all(padding=1))
         targets, groups = torch.from_numpy(np.c_[[self.targets, self.groups.recode(schema.group_keys)], [0, 0]])
         codes = list(map(schema.group_keys.index, self.groups.keys))
         return RowStore(features, targets.float(), groups.long(), schema, codes)

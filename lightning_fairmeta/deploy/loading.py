@@ -8,7 +8,6 @@ from torch import nn
 
 from lightning_fairmeta.deploy.files import DESCRIPTION, read_model
 from lightning_fairmeta.deploy.model import AdaptedModel
-from lightning_fairmeta.deploy.task_correction import TaskCorrection
 from lightning_fairmeta.errors import InputError
 
 
@@ -20,6 +19,9 @@ def load(folder: str | PathLike[str], network: nn.Module | None = None) -> Any:
     """
     description, tensors = read_model(Path(folder))
     if "correction" in description:
+        # It brings scikit-learn, which a model that only predicts does not need.
+        from lightning_fairmeta.deploy.task_correction import TaskCorrection
+
         return TaskCorrection.from_files(description, tensors)
     try:
         return AdaptedModel.from_files(description, tensors, network)

@@ -55,7 +55,7 @@ class AdaptedModel:
 
     def _read(self, rows: TableLike | Rows | Tensor, dialect: dict[str, Any]) -> EncodedRows:
         encoded = self.classifier.read(rows, Dialect(**dialect))
-        warn_unscored(encoded)
+        warn_unscored(encoded.empty_rows)
         warn(*self.task.mismatch(tasks_in(encoded.unread, self.task.columns)))
         return encoded
 

@@ -75,9 +75,9 @@ def encode_rows(
     )
 
 
-def warn_unscored(rows: EncodedRows) -> None:
+def warn_unscored(empty: int) -> None:
     """Warn that a file's empty rows put its predictions out of step with it."""
-    if empty := rows.empty_rows:
+    if empty:
         warn(f"{empty:,} empty rows got no prediction. Remove them before setting the predictions beside the file.")
 
 

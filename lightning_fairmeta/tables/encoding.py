@@ -22,6 +22,7 @@ _LEAST_ROWS = 3
 _MISSING_KEY = ""
 _FAR = 20
 _MOST_REMARKS = 10
+_VALUES_AT_ONCE = 2**20
 
 
 def _present(numbers: np.ndarray) -> np.ndarray:
@@ -166,17 +167,25 @@ class CompactRows:
     starts: np.ndarray
     width: int
 
-    def spread(self, positions: np.ndarray | None = None) -> np.ndarray:
-        """Give some rows, or all, as the network takes them, and zeros for a negative position."""
-        chosen = slice(None) if positions is None else positions
+    def _write(self, chosen: slice | np.ndarray, features: torch.Tensor) -> None:
         numbers, codes = (torch.from_numpy(part[chosen]) for part in (self.numbers, self.categories))
-        features = torch.zeros((len(numbers), self.width), dtype=torch.float32)
         features.scatter_(1, torch.from_numpy(self.number_places).expand_as(numbers), numbers)
         # A row of no category adds 0, wherever that lands.
         features.scatter_add_(1, (codes + torch.from_numpy(self.starts)).clamp_(min=0), (codes >= 0).float())
-        if positions is not None:
-            features[np.flatnonzero(positions < 0)] = 0
+
+    def spread(self, positions: np.ndarray) -> np.ndarray:
+        """Give some rows as the network takes them, and zeros for a negative position."""
+        self._write(positions, features := torch.zeros((len(positions), self.width), dtype=torch.float32))
+        features[np.flatnonzero(positions < 0)] = 0
         return features.numpy()
+
+    def spread_all(self, padding: int = 0) -> np.ndarray:
+        """Give every row in that way, and after them some rows of zeros."""
+        rows, step = len(self.numbers), max(1, _VALUES_AT_ONCE // self.width)
+        features = np.zeros((rows + padding, self.width), dtype=np.float32)
+        for start in range(0, rows, step):
+            self._write(slice(start, start + step), torch.from_numpy(features[:rows][start : start + step]))
+        return features
 
 
 @dataclass(frozen=True)
@@ -222,7 +231,7 @@ class Encoder:
         """Encode rows as the network takes them."""
         advice = f"Give {limits.VALUES_IN_A_CALL // self.width:,} rows at a time, or use fairmeta predict, which does."
         limits.check_limit(len(table) * self.width, limits.VALUES_IN_A_CALL, "values in the encoded rows", advice)
-        return self.compact(table, notation).spread()
+        return self.compact(table, notation).spread_all()
 
     def to_plain(self) -> list[dict[str, Any]]:
         return [asdict(column) for column in self.columns]

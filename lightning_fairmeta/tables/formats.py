@@ -23,9 +23,9 @@ def in_parts(blocks: Iterable[pa.Table], rows: int | None) -> Iterator[pa.Table]
         held.append(block)
         count += len(block)
         while rows and count > rows:
-            joined = pa.concat_tables(held)
+            yield (joined := pa.concat_tables(held))[:rows]
             held, count = [joined[rows:]], count - rows
-            yield joined[:rows]
+            del joined
     yield pa.concat_tables(held)
 
 

@@ -65,12 +65,17 @@ class Grid:
 
     def tables(self, parts: Iterable[pd.DataFrame]) -> Iterator[Table]:
         """Give parts of the rows the header's names, and number their rows."""
-        named, unnamed, start = list(map(bool, self.names)), set(), 0
-        for cells in parts:
-            nameless = (place for place, name in enumerate(self.names) if not name)
-            unnamed |= {place + 1 for place in nameless if _filled(cells.iloc[:, place].unique())}
+        unnamed, start = set[int](), 0
+
+        def named(cells: pd.DataFrame) -> Table:
+            nonlocal start
+            nameless = [place for place, name in enumerate(self.names) if not name]
+            unnamed.update(place + 1 for place in nameless if _filled(cells.iloc[:, place].unique()))
             cells.columns, cells.index = self.names, pd.RangeIndex(start, start := start + len(cells))
-            yield Table(cells.loc[:, named], replace(self._notation, empty_rows=self._empty))
+            return Table(cells.drop(columns="") if nameless else cells, replace(self._notation, empty_rows=self._empty))
+
+        # Unlike a loop, map does not keep one part in memory while the next is read.
+        yield from map(named, parts)
         self._warn(sorted(unnamed))
 
     def keep_row(self) -> None:

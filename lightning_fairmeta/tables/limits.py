@@ -45,8 +45,8 @@ def check_distinct(table: pd.DataFrame, names: Sequence[Any], limit: int, what: 
     for name in names if len(table) > limit else ():
         column = table[name]
         try:
-            spellings = column.drop_duplicates()
-        except TypeError:
+            spellings = pd.Series(column.unique(), name=name)
+        except (TypeError, NotImplementedError):
             spellings = column
         if len(spellings) > limit and len(code_column(spellings.iloc[: _SPELLINGS_OF_A_VALUE * limit]).keys) > limit:
             check_limit(len(spellings), limit, f"{what} in {quoted([name])}", advice)

@@ -105,12 +105,13 @@ def _checked(parts: Iterator[Table], dialect: Dialect, wanted: ExpectedColumns) 
     counts = Counter(keys)
     if repeated := [header for header, key in zip(first.cells.columns, keys, strict=True) if counts[key] > 1]:
         raise InputError(f"The table has more than one column named {quoted(repeated)}. Rename them.")
-    numbers = first.cells.loc[:, list(map(wanted.is_number, keys))]
-    usual = None if dialect.decimal else usual_decimal(numbers, first.notation)
+    is_number = list(map(wanted.is_number, keys))
+    usual = None if dialect.decimal else usual_decimal(first.cells.loc[:, is_number], first.notation)
     orders: dict[str, bool | None] = dict.fromkeys(key for key in keys if key in wanted.dates)
-    for cells, notation in itertools.chain([first], parts):
-        orders = {
-            key: shown_order(cells.iloc[:, keys.index(key)]) if old is None else old for key, old in orders.items()
-        }
-        given = {"decimal": dialect.decimal, "day_first": dialect.day_first}
-        yield Table(cells, replace(notation, **given, usual_decimal=usual, orders=orders))  # type: ignore[arg-type]
+
+    def noted(part: Table) -> Table:
+        orders.update({key: shown_order(part.cells.iloc[:, keys.index(key)]) for key in orders if orders[key] is None})
+        given: Any = {"decimal": dialect.decimal, "day_first": dialect.day_first}
+        return Table(part.cells, replace(part.notation, **given, usual_decimal=usual, orders=dict(orders)))
+
+    return map(noted, itertools.chain(iter([first]), parts))

@@ -81,9 +81,9 @@ class Lines:
     def __iter__(self) -> Iterator[str]:
         return (line.lstrip("\ufeff") for line in iter(self._rest_of_line, ""))
 
-    def blocks(self) -> Iterator[str]:
-        """Give many whole lines at a time."""
-        while block := self._file.read(_BLOCK):
+    def blocks(self, small: bool) -> Iterator[str]:
+        """Give many whole lines at a time. Small blocks take less memory, and a little more time."""
+        while block := self._file.read(max(1, _BLOCK // 2) if small else _BLOCK):
             yield block + self._rest_of_line(len(block) - 1 - max(block.rfind("\n"), block.rfind("\r")))
 
     def rewind(self) -> None:

@@ -27,7 +27,8 @@ from lightning_fairmeta.tables.streams import Lines, open_lines
 
 _SEPARATORS = ",;\t|"
 _DECLARED = re.compile(r'"?sep=(.)"?\s*', re.IGNORECASE)
-_BYTES_FOR_A_THREAD = 2**22
+# Threads share a block in so many pieces. More would slow down all later work on the columns.
+_SHARES = 2
 _QUOTING = 'Put quotes round the whole cell, and write a quote inside it as "".'
 
 
@@ -87,11 +88,11 @@ class _Splitter:
         self.schema = pa.schema((str(place), pa.large_string()) for place in range(len(grid.header.cells)))
         self._doubtful: list[int] = []
 
-    def __iter__(self) -> Iterator[pa.Table]:
+    def blocks(self, small: bool) -> Iterator[pa.Table]:
         self.lines.rewind()
         self._records(list(itertools.islice(self.lines, self.read, self.read + 1)))
         yield self.schema.empty_table()
-        for block in self.lines.blocks():
+        for block in self.lines.blocks(small):
             if (cells := self._regular(block)) is not None:
                 self.read += len(cells)
                 self.grid.keep_row()
@@ -117,7 +118,7 @@ class _Splitter:
         try:
             cells = arrow_csv.read_csv(
                 pa.py_buffer(block),
-                arrow_csv.ReadOptions(column_names=self.schema.names, block_size=_BYTES_FOR_A_THREAD),
+                arrow_csv.ReadOptions(column_names=self.schema.names, block_size=len(block) // _SHARES + 2**16),
                 arrow_csv.ParseOptions(delimiter=self.separator, ignore_empty_lines=False),
                 arrow_csv.ConvertOptions(column_types=self.schema, check_utf8=False),
             )
@@ -169,6 +170,5 @@ def read_text(path: Path, dialect: Dialect, wanted: Collection[str], rows: int |
         if header is None:
             raise empty_file(path.name, dialect)
         grid = Grid(path.name, header, Notation(encoding=lines.encoding, separator=separator), dialect)
-        yield from grid.tables(
-            part.to_pandas() for part in in_parts(_Splitter(lines, separator, grid, bool(dialect.separator)), rows)
-        )
+        blocks = _Splitter(lines, separator, grid, bool(dialect.separator)).blocks(small=rows is not None)
+        yield from grid.tables(map(pa.Table.to_pandas, in_parts(blocks, rows)))
