@@ -2,6 +2,7 @@
 
 import copy
 import multiprocessing
+import subprocess
 import sys
 import warnings
 from concurrent.futures import ThreadPoolExecutor
@@ -101,3 +102,18 @@ def test_threads_that_adapt_save_and_load_get_the_results_of_one_and_change_noth
     assert_same_state(model, before)
     assert [part.training for part in model.modules()] == modes
     assert process_settings() == settings
+
+
+@pytest.mark.slow
+def test_a_process_that_is_forked_after_the_import_can_use_torchs_threads():
+    code = """
+import os, signal, torch
+torch.set_num_threads(2)
+from lightning_fairmeta import *
+if not os.fork():
+    signal.alarm(20)
+    torch.ones(10**6).exp()
+    os._exit(0)
+raise SystemExit(os.waitstatus_to_exitcode(os.wait()[1]))
+"""
+    assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

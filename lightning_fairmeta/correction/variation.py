@@ -14,6 +14,7 @@ The last axis of every tensor is that of the categories.
 from functools import cache, reduce
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.quasirandom import SobolEngine
@@ -25,9 +26,16 @@ _FREEDOM = 5
 # The mean of the exponential prior on the typical spread, which decides only where there are very few tasks.
 _EXPECTED_SPREAD = 0.25
 _FEW = 4
-_RATIOS = (SPREADS[:, None] / SPREADS) ** 2
-_LOG_SPREAD_GIVEN_TYPICAL = (_FREEDOM / 2 * (_RATIOS.log() - _RATIOS)).log_softmax(1)
-_LOG_TYPICAL = (SPREADS.log() - SPREADS / _EXPECTED_SPREAD).log_softmax(0)
+
+
+def _normalised(logs: np.ndarray) -> Tensor:
+    # Not in torch, which would start its threads at import. A process that is forked after that hangs.
+    return torch.from_numpy(logs - np.logaddexp.reduce(logs, axis=-1, keepdims=True))
+
+
+_RATIOS = (SPREADS.numpy()[:, None] / SPREADS.numpy()) ** 2
+_LOG_SPREAD_GIVEN_TYPICAL = _normalised(_FREEDOM / 2 * (np.log(_RATIOS) - _RATIOS))
+_LOG_TYPICAL = _normalised(np.log(SPREADS.numpy()) - SPREADS.numpy() / _EXPECTED_SPREAD)
 
 
 @cache
