@@ -1,6 +1,6 @@
 """What a new task's labelled rows add to DecisionPDFM, and what its unlabelled rows add.
 
-    python -m benchmarks.labels [--seeds 2 3 4]
+    python -m benchmarks.labels [--seeds 21 22 23]
 
 One trained model is adapted to each unseen occupation of Adult in several ways, and all are scored on the same rows.
 """
@@ -67,7 +67,7 @@ def records(seed: int) -> Iterator[dict[str, Any]]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", type=int, nargs="+", default=[2, 3, 4])
+    parser.add_argument("--seeds", type=int, nargs="+", default=[21, 22, 23])
     seeds = parser.parse_args().seeds
     warnings.simplefilter("ignore")
     logging.disable(logging.INFO)
