@@ -36,6 +36,16 @@ else:
         configure_sharded_model = None
 
 
+class QuickHooks:
+    """Lightning notes the running hook on its module 24 times a step, and torch would check each for a parameter."""
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "_current_fx_name":
+            vars(self)[name] = value
+        else:
+            super().__setattr__(name, value)
+
+
 class IgnoresCheckpointSettings:
     """Keeps a LightningCLI from reading a checkpoint's settings, which would override the user's flags."""
 

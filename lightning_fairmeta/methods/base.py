@@ -35,7 +35,7 @@ _WEIGHTS_AT_ONCE = 2**22
 _NOT_FITTED = "The model has not been fitted. Call Trainer.fit, or load_from_checkpoint."
 
 
-class MetaLearner(_lightning.LightningModule):
+class MetaLearner(_lightning.QuickHooks, _lightning.LightningModule):
     """A method that learns on some tasks and is judged, after adapting, on others.
 
     A subclass gives `_meta_gradient` and `_update` for training, `query_logits` for evaluating, and

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -82,16 +81,16 @@ class FusedBackend:
         shared[self._places] = np.concatenate([p.detach().numpy().ravel() for p in self._parameters.values()])
         results, logits = np.zeros((tasks, self._size + constraints + 1), dtype), np.zeros(query.mask.shape, dtype)
         start = shared, multipliers.numpy().astype(dtype)
-        arguments = self._layout, self._cells, settings, *start, support, query, results, logits
+        arguments = np.zeros(1, np.int64), self._layout, self._cells, settings, *start, support, query, results, logits
 
         work = tasks * rows * self._size * (settings.steps * settings.primal_steps + 1)
         threads = max(1, min(torch.get_num_threads(), tasks, work // _WORK_FOR_A_THREAD))
-        first, *others = pairwise(tasks * thread // threads for thread in range(threads + 1))
         with self._one_blas_thread() if query.mask.shape[1] * self._largest >= _THREADED_PRODUCT else nullcontext():
-            waiting = [self._pool.submit(run_tasks, *share, *arguments) for share in others]
-            run_tasks(*first, *arguments)
+            waiting = [self._pool.submit(run_tasks, *arguments) for _ in range(threads - 1)]
+            run_tasks(*arguments)
             for future in waiting:
-                future.result()
+                if not future.cancel():
+                    future.result()
         return results, logits
 
     @contextmanager

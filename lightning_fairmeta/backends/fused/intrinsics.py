@@ -90,6 +90,17 @@ def _call_blas(
 
 
 @_intrinsic
+def claim(_: Any, counter: Any) -> Any:
+    """Give the first value of an array and add 1 to it, in one step that no other thread can come between."""
+
+    def generate(context: Any, builder: Any, _: Any, values: Any) -> Any:
+        address = context.make_array(counter)(context, builder, values[0]).data
+        return builder.atomic_rmw("add", address, products.INDEX(1), "monotonic")
+
+    return types.int64(counter), generate
+
+
+@_intrinsic
 def span(_: Any, array: Any, start: Any, count: Any) -> Any:
     """Give ``array[start : start + count]`` without holding a reference to it, which would cost an atomic count."""
     signature = array(array, types.int64, types.int64)

@@ -19,7 +19,7 @@ import numpy as np
 from numba import njit
 from numba.extending import register_jitable
 
-from lightning_fairmeta.backends.fused.intrinsics import gemm, span
+from lightning_fairmeta.backends.fused.intrinsics import claim, gemm, span
 from lightning_fairmeta.backends.fused.layout import Layout
 
 Array = np.ndarray
@@ -342,8 +342,7 @@ def _units(layout: Layout, batch: Batch, count: int, constant: bool) -> Array:
 
 @_cached
 def run_tasks(
-    start: int,
-    stop: int,
+    claimed: Array,
     layout: Layout,
     cells: Array,
     settings: Settings,
@@ -354,7 +353,9 @@ def run_tasks(
     results: Array,
     query_logits: Array,
 ) -> None:
-    """Fill in the rows ``start:stop`` of ``results`` and ``query_logits``, which begin as zeros.
+    """Fill in the rows of ``results`` and ``query_logits``, which begin as zeros.
+
+    Threads share ``claimed``, the count of tasks that one of them has begun. So one that starts late takes fewer.
 
     A row of ``results`` is the task's meta-gradient, its query violations and its query loss. At order 0 it is the
     adapted weights and multipliers.
@@ -378,7 +379,10 @@ def run_tasks(
     multipliers, violations, slopes = np.empty(count), np.empty(count), np.empty(count)
     deep = weights[split:]
 
-    for number in range(start, stop):
+    for _ in range(len(results)):
+        number = claim(claimed)
+        if number >= len(results):
+            break
         task, result = _load(layout, cells, settings.centred, supports, number, support_space), results[number]
         rows = task.rows
         _copy(shared, weights)
