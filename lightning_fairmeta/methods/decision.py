@@ -272,7 +272,10 @@ class DecisionPDFM(MetaLearner):
         # A run that had no step left to take never reaches on_train_end.
         self.fit_correction()
         self._tasks = None  # type: ignore[assignment]
-        if self.trainer.progress_bar_callback and self.trainer.is_global_zero:
+
+    def teardown(self, stage: str) -> None:
+        # Not earlier: in a notebook, printing while rich's bar is open recurses without end.
+        if stage == "fit" and self.trainer.progress_bar_callback and self.trainer.is_global_zero:
             self.print_outlook()
 
     def print_outlook(self) -> None:
