@@ -34,7 +34,7 @@ FILES = {
     "50,000 rows of 500": scale.Case(50_000, numbers=427, categories=(10,) * 70),
 }
 MANY_TASKS = scale.Case(2100 * 100, tasks=2100)
-TESTED, ROUNDS = 2000, 3
+TESTED, ROUNDS, TURNS = 2000, 3, 5
 
 
 def _seconds(action: Callable[[], object]) -> float:
@@ -149,12 +149,13 @@ def testing(sources: dict[str, Path], folder: Path) -> None:
 
 
 def training(sources: dict[str, Path], folder: Path) -> None:
-    (unit,) = measure(sources["now"], with_learn2learn)
+    ways = {"learn2learn": (sources["now"], with_learn2learn)} | {name: (path, step) for name, path in sources.items()}
+    # They take turns, so that a busy minute of the machine slows them all.
+    rounds = [[measure(*way)[0] for way in ways.values()] for _ in range(TURNS)]
+    times = list(map(statistics.median, zip(*rounds, strict=True)))
     header("Step", "ms", "Times as fast")
-    row("learn2learn", f"{unit:.1f}", 1)
-    for version, source in sources.items():
-        (milliseconds,) = measure(source, step, rounds=ROUNDS if version == "now" else 1)
-        row(version, f"{milliseconds:.2f}", f"{unit / milliseconds:.0f}")
+    for name, milliseconds in zip(ways, times, strict=True):
+        row(name, f"{milliseconds:.2f}", f"{times[0] / milliseconds:.0f}")
 
 
 def main() -> None:

@@ -7,6 +7,7 @@ inherit from both where both are installed.
 import copy
 import itertools
 from collections.abc import Callable, Iterator
+from functools import partial
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
@@ -115,6 +116,17 @@ def transfer_batch(trainer: Trainer, batch: Any) -> Any:
 def users_sampler(sampler: Any) -> Any:
     """Give the sampler that Lightning has wrapped in one of its own under DDP; any other as it is."""
     return getattr(getattr(sampler, "dataset", None), "_sampler", sampler)
+
+
+def keep_logged_in_place(module: Any, prefix: str) -> None:
+    """Spare a run on the CPU from moving its logged keys to the CPU each time, which costs a tenth of a fast step."""
+    for logged in module.trainer._results.values() if module.device.type == "cpu" else ():
+        if logged.meta.name.startswith(prefix):
+            vars(logged)["to"] = partial(_itself, logged)
+
+
+def _itself(logged: Any, *_: Any, **__: Any) -> Any:
+    return logged
 
 
 def slow_tqdm_bar(trainer: Trainer) -> None:

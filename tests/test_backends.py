@@ -5,15 +5,17 @@ import subprocess
 import sys
 import threading
 import warnings
+from unittest import mock
 
 import numba
 import numpy as np
 import pytest
 import torch
+from pytorch_lightning.callbacks import LambdaCallback
 from torch import nn
 
 from benchmarks import baselines
-from lightning_fairmeta import PDFM
+from lightning_fairmeta import PDFM, DecisionPDFM
 from lightning_fairmeta.backends.adapter import choose_backend
 from lightning_fairmeta.backends.fused.backend import FusedBackend
 from lightning_fairmeta.backends.fused.intrinsics import gemm
@@ -56,6 +58,42 @@ def test_the_fused_result_does_not_depend_on_the_threads(monkeypatch):
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
     torch.testing.assert_close(runner.meta_gradient(episodes, ONE), alone, atol=0, rtol=0)
     assert any(thread.name.startswith("fairmeta") for thread in set(threading.enumerate()) - before)
+
+
+CHANGES = {
+    "nothing": lambda network, episodes, multipliers: None,
+    "a weight": lambda network, episodes, multipliers: network[0].weight.data[0, 0].add_(1),
+    "a multiplier": lambda network, episodes, multipliers: multipliers.add_(1),
+    "a support row": lambda network, episodes, multipliers: episodes.support.features[0, 0].add_(1),
+    "a query label": lambda network, episodes, multipliers: episodes.query.targets[0, 0].neg_().add_(1),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_work_done_ahead_is_used_only_if_nothing_has_changed(change, monkeypatch):
+    network, episodes, multipliers = build_mlp(3, (40, 40)), random_episodes(tasks=13, rows=20), ONE.clone()
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
+    (runner := FusedBackend(network, LOOP)).begin(episodes, multipliers)
+    CHANGES[change](network, episodes, multipliers)
+    expected = FusedBackend(network, LOOP).meta_gradient(episodes, multipliers)
+    with mock.patch.object(runner, "_run", wraps=runner._run) as run_anew:  # noqa: SLF001
+        torch.testing.assert_close(runner.meta_gradient(episodes, multipliers), expected, atol=0, rtol=0)
+    assert run_anew.called == (change != "nothing")
+
+
+@pytest.mark.parametrize("method", [PDFM, DecisionPDFM])
+def test_a_fit_that_works_ahead_equals_one_on_a_single_thread(method, monkeypatch):
+    def shrink_now_and_then(run, model, *_):
+        model.network[0].weight.data.mul_(1 - run.global_step % 3 / 100)
+
+    models = []
+    for threads in (1, 3):
+        monkeypatch.setattr(torch, "get_num_threads", lambda threads=threads: threads)
+        torch.manual_seed(0)
+        models.append(method(hidden=(40, 40)))
+        meddling = LambdaCallback(on_train_batch_end=shrink_now_and_then)
+        trainer(max_steps=10, callbacks=[meddling]).fit(models[-1], datamodule(tasks_per_batch=16, shots=10))
+    assert_same_state(*models)
 
 
 @pytest.mark.slow

@@ -78,6 +78,11 @@ class Adapter:
         self.backend = choose_backend(self._name, network, loop, tell)
         return type(self.backend) is not GeneralBackend
 
+    def begin(self, episodes: Episodes, multipliers: Tensor) -> None:
+        """Tell the backend that trains of the likely next step, if it can work ahead."""
+        if begin := getattr(self.backend, "begin", None):
+            begin(episodes, multipliers)
+
     def adapt(self, network: nn.Module, loop: InnerLoop, support: Rows, multipliers: Tensor) -> Weights:
         """Give each task's weights. A task whose support can teach nothing keeps the network's."""
         backend = choose_backend(self._name, network, loop)

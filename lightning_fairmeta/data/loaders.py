@@ -55,6 +55,10 @@ class TrainingLoader:
             self._drawn += self._stride
             yield self._ready.popleft()
 
+    def upcoming(self) -> Episodes | None:
+        """Give the next batch without taking it, if it has been gathered."""
+        return self._ready[0] if self._ready else None
+
     def _gather_ahead(self, most: int) -> None:
         """Gather several steps at once, which spreads the cost of each call over them."""
         size = len(self._offsets)

@@ -171,12 +171,16 @@ class MetaLearner(_lightning.QuickHooks, _lightning.LightningModule):
 
     def on_train_start(self) -> None:
         self._descend = Descent(self._learned_parameters(), self.optimizers(), self._max_grad_norm)
-        if isinstance(loader := self.trainer.train_dataloader, TrainingLoader):
+        if loader := self._loader:
             self.seen_tasks.add("train", loader.sampler.table.hashes(loader.sampler.tasks))
-        self._users_loader = not isinstance(loader, TrainingLoader)
+
+    @property
+    def _loader(self) -> TrainingLoader | None:
+        """The loader that trains, unless it is the user's own."""
+        return loader if isinstance(loader := self.trainer.train_dataloader, TrainingLoader) else None
 
     def training_step(self, batch: Episodes, batch_idx: int) -> None:
-        if self._users_loader:
+        if (loader := self._loader) is None:
             check_episodes(batch, self.schema.num_groups, self.schema.label_type)
             if self.global_step == 0 and groups_are_labels(batch.query):
                 warn("The first batch's groups equal its targets. Rows takes features, targets, groups and mask.")
@@ -189,6 +193,8 @@ class MetaLearner(_lightning.QuickHooks, _lightning.LightningModule):
             gradient, violations, loss = unflatten(self._average(flatten(means)), means)
             meta = MetaGradient(gradient, violations, loss, meta.logits)
         self._update(meta)
+        if loader and self.device.type == "cpu" and (upcoming := loader.upcoming()):
+            self._expect(self._training_episodes(upcoming))
         self._figures.add(meta, episodes.query)
         step, every = trainer.global_step, trainer.log_every_n_steps  # type: ignore[attr-defined]
         if (every > 0 and step % every == 0) or trainer.is_last_batch or step == trainer.max_steps:
@@ -200,6 +206,9 @@ class MetaLearner(_lightning.QuickHooks, _lightning.LightningModule):
     def _meta_gradient(self, episodes: Episodes) -> MetaGradient:
         """Give the gradient of `_learned_parameters` on this process's episodes."""
         raise NotImplementedError
+
+    def _expect(self, episodes: Episodes) -> None:
+        """Prepare for the episodes that `_meta_gradient` will probably get next. This must change no result."""
 
     def _update(self, meta: MetaGradient) -> None:
         """Take a step by the means over all processes."""
@@ -227,6 +236,7 @@ class MetaLearner(_lightning.QuickHooks, _lightning.LightningModule):
         figures |= self._constraint_figures(figures.pop("violations"))
         for name, value in figures.items():
             self.log(f"train/{name}", value, prog_bar=name == "loss", batch_size=1)
+        _lightning.keep_logged_in_place(self, "train/")
 
     def on_train_end(self) -> None:
         if self._rates and is_nearly_constant(*self._rates):

@@ -187,6 +187,9 @@ class DecisionPDFM(MetaLearner):
     def _meta_gradient(self, episodes: Episodes) -> MetaGradient:
         return self.adapter.backend.meta_gradient(episodes, self._zeros)
 
+    def _expect(self, episodes: Episodes) -> None:
+        self.adapter.begin(episodes, self._zeros)
+
     def _update(self, meta: MetaGradient) -> None:
         self._descend(meta.gradient)
         self.average.update(self.network)

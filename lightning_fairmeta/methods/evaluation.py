@@ -7,6 +7,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from lightning_fairmeta import _lightning
 from lightning_fairmeta.data.loaders import EvaluationLoader
 from lightning_fairmeta.errors import DivergedError, InputError, quoted, warn
 from lightning_fairmeta.functional.episodes import Episodes, check_episodes, clear_padding, join_rows, map_rows
@@ -97,6 +98,7 @@ class Evaluator:
         for name, value in figures.items():
             key = f"{split}/{name}"
             model.log(key, torch.tensor(value, device=model.device), prog_bar=key in _ON_PROGRESS_BAR, sync_dist=True)
+        _lightning.keep_logged_in_place(model, f"{split}/")
 
 
 def _warn_of_flattery(model: "MetaLearner", split: str, tasks: pd.DataFrame) -> None:

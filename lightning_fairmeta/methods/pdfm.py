@@ -128,6 +128,9 @@ class PDFM(MetaLearner):
     def _meta_gradient(self, episodes: Episodes) -> MetaGradient:
         return self.adapter.backend.meta_gradient(episodes, self.multipliers)
 
+    def _expect(self, episodes: Episodes) -> None:
+        self.adapter.begin(episodes, self.multipliers)
+
     def _update(self, meta: MetaGradient) -> None:
         meta_update(meta, self._descend, self.multipliers, self._meta_dual_lr)
 
