@@ -10,7 +10,7 @@ install: .venv/.installed
 
 .venv/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(PIP) --editable ".[tables,wandb,dev,docs]"
+	$(PIP) --editable ".[tables,wandb,onnx,dev,docs]"
 	touch $@
 
 # The tests' outside oracle. Its published C sources no longer compile, and build_ext writes them anew.

@@ -24,8 +24,9 @@ from lightning_fairmeta.comparison.tree_rivals import CorrectedTrees, CrossFitte
 from lightning_fairmeta.correction.aim import Aim
 from lightning_fairmeta.correction.forecast import CONFIDENCE, Forecaster
 from lightning_fairmeta.correction.groups import fit_group_model
-from lightning_fairmeta.functional.episodes import Episodes, Rows, join_rows, map_rows, unpadded
+from lightning_fairmeta.functional.episodes import Episodes, Rows, as_batch, join_rows, map_rows, unpadded
 from lightning_fairmeta.functional.label_types import BINARY
+from lightning_fairmeta.functional.networks import sharing_weights
 
 FOLDS, STEPS = 3, 1000
 OURS = ("DecisionPDFM", "trees_corrected")
@@ -129,8 +130,9 @@ def _trees_corrected(data: EpisodicDataModule, options: dict[str, Any]) -> Adapt
     rival = CorrectedTrees(data, _trees(data, aim.needs_labels), aim)
 
     def adapt(support: Rows, unlabelled: Rows) -> Any:
-        rule, forecaster = rival.scores.rule_for(rival.with_score(support), rival.with_score(unlabelled))
-        return lambda query: rule(rival.with_score(query).features.double()), forecaster
+        shared, rules = rival.scores.rules_for(*(as_batch(rival.with_score(rows)) for rows in (support, unlabelled)))
+        rule = sharing_weights(shared.double(), rules.weights)
+        return lambda query: rule(rival.with_score(query).features.double()), rules.forecasters[0]
 
     return adapt
 

@@ -44,7 +44,7 @@ def _seconds(action: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-def _peak_megabytes(status: str) -> float:
+def peak_megabytes(status: str) -> float:
     # Unlike getrusage, this does not start from the parent's peak.
     return int(re.findall(r"VmHWM:\s*(\d+)", status)[0]) / 1000
 
@@ -68,7 +68,7 @@ def set_up(folder: Path) -> list[float]:
     data = _data(folder)
     seconds = _seconds(lambda: data.setup("fit"))
     first = seconds + _seconds(lambda: next(iter(data.train_dataloader())))
-    return [seconds, first, _peak_megabytes(Path("/proc/self/status").read_text())]
+    return [seconds, first, peak_megabytes(Path("/proc/self/status").read_text())]
 
 
 def save_site(folder: Path) -> list[float]:
@@ -92,7 +92,7 @@ def peak_of_predict(source: Path, folder: Path) -> float:
     """Run the command with only its own imports."""
     code = "from lightning_fairmeta.cli import main; main(); print(open('/proc/self/status').read())"
     command = [sys.executable, "-c", code, *_predict(folder, "table.csv")]
-    return _peak_megabytes(subprocess.run(command, cwd=source, capture_output=True, text=True, check=True).stdout)
+    return peak_megabytes(subprocess.run(command, cwd=source, capture_output=True, text=True, check=True).stdout)
 
 
 def test_many(folder: Path, method: str, unlabelled: float) -> list[float]:

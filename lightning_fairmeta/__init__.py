@@ -8,8 +8,10 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from lightning_fairmeta.auditing.decisions import audit as audit
     from lightning_fairmeta.comparison.runner import compare as compare
     from lightning_fairmeta.data.module import EpisodicDataModule as EpisodicDataModule
+    from lightning_fairmeta.deploy.adapted_tasks import AdaptedTasks as AdaptedTasks
     from lightning_fairmeta.deploy.loading import load as load
     from lightning_fairmeta.deploy.model import AdaptedModel as AdaptedModel
     from lightning_fairmeta.deploy.task_correction import TaskCorrection as TaskCorrection
@@ -36,8 +38,10 @@ if TYPE_CHECKING:
 __version__ = "0.2.0"
 
 _MODULES = {
+    "auditing.decisions": ["audit"],
     "comparison.runner": ["compare"],
     "data.module": ["EpisodicDataModule"],
+    "deploy.adapted_tasks": ["AdaptedTasks"],
     "deploy.loading": ["load"],
     "deploy.model": ["AdaptedModel"],
     "deploy.task_correction": ["TaskCorrection"],

@@ -12,7 +12,8 @@ import torch
 import yaml
 
 from lightning_fairmeta import PDFM, DecisionPDFM
-from lightning_fairmeta.cli import main, predict
+from lightning_fairmeta.cli import main
+from lightning_fairmeta.deploy import predictor
 from lightning_fairmeta.deploy.classifier import Classifier
 from tests.helpers import datamodule, sites, trainer
 
@@ -188,7 +189,7 @@ def test_adapt_and_predict_do_what_python_does_a_part_at_a_time(checkpoint, rows
     expected = pd.concat([expected.predict(sites()), expected.predict_proba(sites())], axis=1)
 
     sizes, score = [], Classifier.predict
-    monkeypatch.setattr(predict, "_CELLS_AT_ONCE", 2500)
+    monkeypatch.setattr(predictor, "_CELLS_AT_ONCE", 2500)
     monkeypatch.setattr(Classifier, "predict", lambda site, part: sizes.append(len(part.index)) or score(site, part))
     fairmeta(f"adapt {checkpoint} labelled.csv --unlabelled others.csv --out site")
     fairmeta(f"predict site {rows} --out out.csv")

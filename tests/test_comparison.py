@@ -11,6 +11,7 @@ from sklearn.metrics import log_loss
 from lightning_fairmeta import TaskCorrection, compare
 from lightning_fairmeta.cli import main
 from lightning_fairmeta.comparison import protocol, runner
+from lightning_fairmeta.comparison.candidates import CANDIDATES, SUMMARIES
 from lightning_fairmeta.comparison.results import estimate
 from lightning_fairmeta.comparison.tree_rivals import CorrectedTrees, CrossFitted
 from lightning_fairmeta.correction.aim import Aim
@@ -115,6 +116,10 @@ def test_the_report_needs_no_other_file_and_names_stay_text(compared):
     assert {tag for tag, _ in tags}.isdisjoint({"script", "link", "iframe"})
     assert [attributes["src"][:14] for _, attributes in tags if "src" in attributes] == ["data:image/svg"] * 4
     assert {*HOSTILE, results.attrs["finding"]} <= set(words)
+    assert not any("shots" in word.lower() for word in words)
+    explained = [word.strip() for word in words if word.strip()]
+    assert all(explained[explained.index(SUMMARIES[name]) - 1] == name for name in results["method"])
+    assert set(SUMMARIES) == {*CANDIDATES, *RIVALS}
     assert "'=1+1" in set(pd.read_csv(folder / "tasks.csv")["task"])
 
 
@@ -140,7 +145,8 @@ def test_a_failed_run_is_reported_and_ends_no_other():
     with pytest.warns(UserWarning, match=r"FairMAML \(5 shots, seed 0, fold 0, weight 1e\+30\) failed: DivergedError"):
         results = compare(data(), "FairMAML", grid=[1e30], out="out", **QUICK).set_index("method")
     assert results["failed"].to_dict() == {"FairMAML": 2} | dict.fromkeys(RIVALS, 0)
-    assert "2 of 2 runs failed" in Path("out/report.html").read_text(encoding="utf-8")
+    page = Path("out/report.html").read_text(encoding="utf-8")
+    assert "2 of 2 runs failed" in page and "against the number of labelled rows" not in page
 
 
 @pytest.mark.slow

@@ -71,7 +71,9 @@ def test_a_load_outlasts_a_save_between_its_two_reads(monkeypatch):
 def process_settings():
     cuda = torch.backends.cuda
     attention = cuda.flash_sdp_enabled(), cuda.mem_efficient_sdp_enabled(), torch.backends.mha.get_fastpath_enabled()
-    return attention, torch.backends.cudnn.enabled, list(warnings.filters), torch.get_rng_state().tolist()
+    # pandas sets this one for a moment whenever it looks up a dtype, and its threads can leave it behind.
+    filters = [one for one in warnings.filters if one != ("always", None, DeprecationWarning, None, 0)]
+    return attention, torch.backends.cudnn.enabled, filters, torch.get_rng_state().tolist()
 
 
 @pytest.mark.parametrize(

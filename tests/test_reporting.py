@@ -15,7 +15,7 @@ import wandb
 from pytorch_lightning.loggers import CSVLogger, TensorBoardLogger, WandbLogger
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from lightning_fairmeta import PDFM, FairBatch, FairnessReport, compare
+from lightning_fairmeta import PDFM, FairBatch, FairnessReport, audit, compare
 from lightning_fairmeta.cli import main
 from lightning_fairmeta.reporting import plots, tracking
 from tests.helpers import datamodule, sites, trainer
@@ -81,6 +81,29 @@ def test_an_offline_run_holds_every_key_of_the_workspace_and_no_row(processes, m
     content = b"".join(path.read_bytes() for path in [table, *folder.glob("*.wandb")])
     assert b"model.ckpt" in content
     assert not any(str(value)[:9].encode() in content for value in sites()["skill"])
+
+
+def test_an_audit_of_the_test_tasks_goes_to_wandb_or_to_the_loggers_folder():
+    table = sites((200,) * 8).assign(band=[1, 2, 2, 1] * 400)
+    model, data = PDFM(), datamodule(table, drop="band")
+    trainer().fit(model, data)
+    for logger in (WandbLogger(), CSVLogger("logs")):
+        (run := trainer(logger=logger, callbacks=[FairnessReport(audit=["sex", "band"])])).test(model, data)
+    scored = pd.concat(run.predict(model, data)).join(table, on="index")
+    expected = audit(scored, None, None, ["sex", "band"], "site", "outcome", score_column="score", threshold=0.5)
+    FairnessReport.log_audit(expected, wandb.run)
+    wandb.finish()
+    written = pd.read_csv(Path(run.log_dir) / "test-audit" / "groups.csv")
+    pd.testing.assert_frame_equal(written, expected.groups.astype({"group": str}), check_dtype=False)
+    (folder,) = Path("wandb").glob("offline-run-*")
+    assert {f"test/audit/{name}" for name in ("groups", "tasks", "drift", "page")} <= set(summary_of(folder))
+    for prefix in ("test/audit", "audit"):
+        logged = json.loads(next(folder.glob(f"files/media/table/{prefix}/groups*.json")).read_text())
+        pd.testing.assert_frame_equal(
+            pd.DataFrame(logged["data"], columns=logged["columns"]), written, check_dtype=False
+        )
+    with pytest.raises(ValueError, match="no column 'race' for audit="):
+        trainer(callbacks=[FairnessReport(audit="race")]).fit(PDFM(), data)
 
 
 def test_compare_logs_its_runs_as_one_group():

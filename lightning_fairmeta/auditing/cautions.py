@@ -1,4 +1,4 @@
-"""Why a verdict may say less than it seems to. ``counts`` are of (group, label, decision)."""
+"""Why a verdict may say less than it seems to. ``counts`` are those of `weigh_evidence`."""
 
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
@@ -7,27 +7,44 @@ import numpy as np
 
 from lightning_fairmeta.auditing.intervals import compared_counts
 from lightning_fairmeta.errors import quoted
+from lightning_fairmeta.functional.label_types import BINARY
 from lightning_fairmeta.functional.measures import is_nearly_constant
 
 if TYPE_CHECKING:
     from lightning_fairmeta.auditing.evidence import Evidence
 
 FOUR_FIFTHS = 0.8
+_RARE = 0.02
+IN_SAMPLE = "This is in-sample: the model adapted on these rows. Evaluate it on others."
+REPEATED = "Many rows look like copies of others, so the interval is too narrow. Give each person once."
 REALISTIC_ROWS = 100_000
 """No task that needs few-shot learning can label more rows than this."""
 
 
+def _labelled(counts: np.ndarray) -> np.ndarray:
+    return counts[:, : BINARY.num_classes]
+
+
+def nearly_constant(counts: np.ndarray) -> Iterator[str]:
+    """Say where one decision is far rarer than its label or, without labels, very rare."""
+    decided, labels = counts.sum((0, 1)), _labelled(counts).sum((0, 2))
+    said = (
+        f"The model is nearly constant, which makes any gap small: it selected {decided[1]:,} of {decided.sum():,} rows"
+    )
+    if not labels.any():
+        yield from [f"{said}."] * bool(decided.min() < _RARE * decided.sum())
+    elif is_nearly_constant(decided[1] / decided.sum(), labels[1] / labels.sum()):
+        among = f" of {labels.sum():,} labelled ones" * bool(labels.sum() < decided.sum())
+        yield f"{said}, while {labels[1]:,}{among} have the positive label."
+
+
 def about_model(evidence: "Evidence", counts: np.ndarray) -> Iterator[str]:
     """Say where the decisions are of little use, or unfair in a way that the gap does not show."""
-    names, decided, labels = evidence.groups.index, counts.sum(1), counts.sum((0, 2))
+    names, decided, labels = evidence.groups.index, counts.sum(1), _labelled(counts).sum((0, 2))
     if evidence.constant:
         yield "The model is constant: it gave every row the same decision, so its gap shows nothing."
         return
-    if is_nearly_constant(decided[:, 1].sum() / evidence.rows, labels[1] / evidence.rows):
-        yield (
-            f"The model is nearly constant, which makes any gap small: it selected {decided[:, 1].sum():,} of "
-            f"{evidence.rows:,} rows, while {labels[1]:,} have the positive label."
-        )
+    yield from nearly_constant(counts)
     if (nobody := (decided[:, 1] == 0) & (decided[:, 0] > 0)).any():
         yield f"Nobody in {quoted(names[nobody])} was selected."
     if evidence.adverse and (everybody := (decided[:, 0] == 0) & (decided[:, 1] > 0)).any():
@@ -41,7 +58,7 @@ def about_model(evidence: "Evidence", counts: np.ndarray) -> Iterator[str]:
         )
     if evidence.min_ratio is not None and evidence.interval[0] > evidence.max_gap:
         yield f"The gap is above max_gap={evidence.max_gap:g}. To judge by the ratio alone, give a looser max_gap."
-    constants = {"accuracy": labels.max() / evidence.rows, "balanced_accuracy": 0.5}
+    constants = {"accuracy": labels.max() / max(1, labels.sum()), "balanced_accuracy": 0.5}
     for measure, of_constant in constants.items():
         if labels.all() and (found := getattr(evidence, measure)) <= of_constant:
             yield (
@@ -54,11 +71,19 @@ def about_model(evidence: "Evidence", counts: np.ndarray) -> Iterator[str]:
 def about_rows(evidence: "Evidence", counts: np.ndarray) -> Iterator[str]:
     """Say where the rows cannot be trusted, or cannot settle the verdict."""
     if evidence.in_sample:
-        yield "This is in-sample: the model adapted on these rows. Evaluate it on others."
+        yield IN_SAMPLE
     if evidence.repeated:
-        yield "Many rows look like copies of others, so the interval is too narrow. Give each person once."
-    if ((counts.sum(2) > 0).sum(1) <= 1).all() and counts.sum((0, 2)).all():
+        yield REPEATED
+    if ((_labelled(counts).sum(2) > 0).sum(1) <= 1).all() and _labelled(counts).sum((0, 2)).all():
         yield "Each group has only one label. Check that the groups are not the labels."
+    waiting = "accuracy, the error rates, and the gaps of equal opportunity and equalized odds"
+    if not evidence.labelled_rows:
+        yield f"No row has a label, so {waiting} must wait for labels. Parity and the impact ratio need none."
+    elif unlabelled := evidence.rows - evidence.labelled_rows:
+        yield (
+            f"{unlabelled:,} rows have no label. They count for parity and the impact ratio, and are left out of "
+            f"{waiting}."
+        )
     if (lacking := (compared_counts(counts, evidence.criterion).sum(2) == 0).any(0)).any():
         yield f"There are no rows to compare for {quoted(evidence.groups.index[lacking])}."
     elif (

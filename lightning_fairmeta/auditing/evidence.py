@@ -1,45 +1,38 @@
-"""What some labelled rows show about a model's gap, and what they cannot show."""
+"""What some rows show about a model's gap, and what they cannot show."""
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
 
+from lightning_fairmeta.auditing.bounds import UNDECIDED, Bounds, Verdict
 from lightning_fairmeta.auditing.cautions import REALISTIC_ROWS, about_model, about_rows
-from lightning_fairmeta.auditing.intervals import compared_counts, gap_interval, rate_limits, ratio_interval
+from lightning_fairmeta.auditing.intervals import (
+    favoured_counts,
+    gap_interval,
+    group_ratios,
+    measured_gap,
+    rate_columns,
+    ratio_interval,
+)
 from lightning_fairmeta.functional import measures
 from lightning_fairmeta.functional.label_types import BINARY
 
-Verdict = Literal["met", "not met", "not enough evidence"]
-_RATES = {"selection_rate": (0, 1), "true_positive_rate": (1,), "false_positive_rate": (0,)}
 _MOST_ROWS = 10**8
 
 
-def _verdict(
-    counts: np.ndarray, criterion: str, max_gap: float, min_ratio: float | None, adverse: bool, confidence: float
-) -> Verdict:
-    """Every bound must be met, and one that fails is enough."""
-    low, high = gap_interval(counts, criterion, confidence)
-    met, failed = high <= max_gap, low > max_gap
-    if min_ratio is not None:
-        low, high = ratio_interval(_favoured(counts, adverse), confidence)
-        met, failed = met and low >= min_ratio, failed or high < min_ratio
-    return "met" if met else "not met" if failed else "not enough evidence"
-
-
-def _favoured(counts: np.ndarray, adverse: bool) -> np.ndarray:
-    """Give counts of (group, without the favourable decision or with it)."""
-    return counts.sum(1)[:, :: -1 if adverse else 1]
+def _verdict(counts: np.ndarray, criterion: str, bounds: Bounds) -> Any:
+    ratios = ratio_interval(favoured_counts(counts, bounds.adverse), bounds.confidence)
+    return bounds.verdict(gap_interval(counts, criterion, bounds.confidence), ratios).item()
 
 
 def _rows_to_settle(counts: np.ndarray, verdict_of: Callable[[np.ndarray], Verdict]) -> int | None:
     def settles(rows: int) -> bool:
-        return verdict_of(counts * rows / counts.sum()) != "not enough evidence"
+        return verdict_of(counts * rows / counts.sum()) != UNDECIDED
 
     few, enough = int(counts.sum()) - 1, _MOST_ROWS
     if not settles(enough):
@@ -55,6 +48,8 @@ class Evidence:
     """A model's figures on some rows. Printing it gives them in words.
 
     Attributes:
+        labelled_rows: How many of the ``rows`` have a label. Parity and the impact ratio are of all rows, and the other
+            figures of these; without any, they are NaN.
         groups: For each group, its counts by label and decision, and its rates with their limits.
         gaps: The gap and its limits under each criterion, since closing one gap can open another.
         gap: The largest difference between two groups' rates; NaN where a group has no rows to compare.
@@ -91,20 +86,23 @@ class Evidence:
     adverse: bool
     cautions: list[str]
     min_ratio: float | None = None
+    labelled_rows: int = 0
 
     def __repr__(self) -> str:
         name, (low, high), level = self.criterion.replace("_", " "), self.impact_ratio_interval, self.confidence * 100
         others = [f"{other} {gap:.3f}" for other, gap in self.gaps["gap"].drop(self.criterion).items()]
         ratio = "" if self.min_ratio is None else f" and an impact ratio of at least {self.min_ratio:g}"
+        accuracy = f", accuracy {self.accuracy:.3f}, balanced accuracy {self.balanced_accuracy:.3f}"
         lines = [
             f"{'An' if name[0] == 'e' else 'A'} {name} gap of at most {self.max_gap:g}{ratio}: {self.verdict}.",
             *(f"Caution: {caution}" for caution in self.cautions),
             f"On {self.rows:,} rows the gap is {self.gap:.3f} ({level:g}% interval {self.interval[0]:.3f} to "
-            f"{self.interval[1]:.3f}), accuracy {self.accuracy:.3f}, balanced accuracy {self.balanced_accuracy:.3f}.",
+            f"{self.interval[1]:.3f}){accuracy if self.labelled_rows else ''}.",
             f"The impact ratio of {'negative' if self.adverse else 'positive'} decisions is {self.impact_ratio:.3f} "
             f"({low:.3f} to {high:.3f}).",
-            f"Other gaps, not judged: {', '.join(others).replace('_', ' ')}.",
         ]
+        if self.labelled_rows or self.criterion != "demographic_parity":
+            lines.append(f"Other gaps, not judged: {', '.join(others).replace('_', ' ')}.")
         if self.rows_needed and self.rows_needed <= REALISTIC_ROWS:
             lines.append(f"At these rates, about {self.rows_needed:,} fresh rows in all would settle it.")
         return "\n".join(lines)
@@ -123,30 +121,26 @@ def weigh_evidence(
     in_sample: bool = False,
     repeated: bool = False,
 ) -> Evidence:
-    """Judge counts of (group, label, decision). ``cautions`` are those that the counts cannot show."""
-    columns = {"rows": counts.sum((1, 2))}
-    cells = ("true_negatives", "false_positives", "false_negatives", "true_positives")
-    columns |= dict(zip(cells, counts.reshape(-1, 4).T, strict=True))
-    for rate, labels in _RATES.items():
-        limits = rate_limits(counts[:, labels, :].sum(1), (1 - confidence) / 2)
-        columns |= dict(zip((rate, f"{rate}_low", f"{rate}_high"), limits, strict=True))
+    """Judge counts of (group, label, decision), in which a place after the labels may hold the rows without one.
+
+    ``cautions`` are those that the counts cannot show.
+    """
+    labelled, cells = (
+        counts[:, : BINARY.num_classes],
+        ("true_negatives", "false_positives", "false_negatives", "true_positives"),
+    )
+    columns = {"rows": counts.sum((1, 2))} | dict(zip(cells, labelled.reshape(-1, 4).T, strict=True))
+    columns |= rate_columns(counts, confidence)
     gaps = {
-        name: (
-            np.ptp(rate_limits(compared_counts(counts, name), 0.5)[0], axis=1).max(),
-            *gap_interval(counts, name, confidence),
-        )
-        for name in BINARY.compared_classes
+        name: (measured_gap(counts, name), *gap_interval(counts, name, confidence)) for name in BINARY.compared_classes
     }
     gap, low, high = map(float, gaps[criterion])
-    favoured = _favoured(counts, adverse)
-    verdict_of = partial(
-        _verdict, criterion=criterion, max_gap=max_gap, min_ratio=min_ratio, adverse=adverse, confidence=confidence
-    )
-    rates, tallies = rate_limits(favoured, 0.5)[0], torch.from_numpy(counts)
-    constant, verdict = bool(measures.is_constant(tallies)), verdict_of(counts)
+    ratio, *ratio_limits = (float(part.min()) for part in group_ratios(favoured_counts(counts, adverse), confidence))
+    verdict_of = partial(_verdict, criterion=criterion, bounds=Bounds(max_gap, min_ratio, confidence, adverse))
+    constant, verdict, tallies = not counts.sum((0, 1)).all(), verdict_of(counts), torch.from_numpy(labelled)
     if verdict == "met" and (constant or in_sample or repeated):
-        verdict = "not enough evidence"
-    open_to_rows = verdict == "not enough evidence" and not constant
+        verdict = UNDECIDED
+    open_to_rows = verdict == UNDECIDED and not constant
     evidence = Evidence(
         groups=pd.DataFrame(columns, index=pd.Index(names, name="group")),
         gaps=pd.DataFrame.from_dict(gaps, orient="index", columns=["gap", "low", "high"]),
@@ -163,10 +157,11 @@ def weigh_evidence(
         constant=constant,
         in_sample=in_sample,
         repeated=repeated,
-        impact_ratio=float(rates.min() / rates.max()) if rates.max() > 0 else math.nan,
-        impact_ratio_interval=ratio_interval(favoured, confidence),
+        impact_ratio=ratio,
+        impact_ratio_interval=(ratio_limits[0], ratio_limits[1]),
         adverse=bool(adverse),
         cautions=[],
         min_ratio=min_ratio,
+        labelled_rows=int(labelled.sum()),
     )
     return replace(evidence, cautions=[*about_model(evidence, counts), *about_rows(evidence, counts), *cautions])

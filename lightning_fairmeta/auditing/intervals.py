@@ -1,6 +1,11 @@
-"""Confidence limits for groups' rates, their gap and their ratio."""
+"""Confidence limits for groups' rates, their gap and their ratio. Counts may have leading axes, such as of tasks.
+
+The limit that can call a model fair holds for each comparison alone. The other one, which can call it unfair, holds
+for all pairs of groups at once, and for as many ``comparisons`` as are made side by side.
+"""
 
 import math
+from typing import Any
 
 import numpy as np
 import scipy
@@ -9,60 +14,110 @@ from lightning_fairmeta.functional.label_types import BINARY
 
 # The share of the allowed error at each end. Under half, since combined limits fall just short on a few rows.
 _TAIL = 0.35
+ENDS = ("", "_low", "_high")
+"""Of the names of a figure and its limits."""
+
+
+def rates_of(decided: np.ndarray) -> np.ndarray:
+    """Give the rates of positive decisions from counts of (..., decision); NaN without rows."""
+    with np.errstate(invalid="ignore"):
+        return decided[..., 1] / decided.sum(-1)
 
 
 def rate_limits(decided: np.ndarray, tail: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Give rates and Clopper and Pearson's exact limits, from counts of (..., decision)."""
     no, yes = decided[..., 0], decided[..., 1]
-    rates = np.divide(yes, yes + no, out=np.full(yes.shape, np.nan), where=yes + no > 0)
     return (
-        rates,
-        np.where(yes > 0, scipy.stats.beta.ppf(tail, yes, no + 1), 0),
-        np.where(no > 0, scipy.stats.beta.isf(tail, yes + 1, no), 1),
+        rates_of(decided),
+        np.where(yes > 0, scipy.special.betaincinv(yes, no + 1, tail), 0),
+        np.where(no > 0, 1 - scipy.special.betaincinv(no, yes + 1, tail), 1),
     )
 
 
+def rate_columns(counts: np.ndarray, confidence: float) -> dict[str, np.ndarray]:
+    """Name each group's rates and their limits, from counts of (..., group, label, decision)."""
+    of_rows = {
+        "selection_rate": counts.sum(-2),
+        "true_positive_rate": counts[..., 1, :],
+        "false_positive_rate": counts[..., 0, :],
+    }
+    return {
+        name + end: column
+        for name, decided in of_rows.items()
+        for end, column in zip(ENDS, rate_limits(decided, (1 - confidence) / 2), strict=True)
+    }
+
+
 def compared_counts(counts: np.ndarray, criterion: str) -> np.ndarray:
-    """Give counts of (sets of labels, groups, decision)."""
-    return np.stack([counts[:, labels, :].sum(1) for labels in BINARY.compared_classes[criterion]])
+    """Give counts of (..., sets of labels, groups, decision), from those of (..., group, label, decision).
+
+    A place after the labels holds the rows without one. They count where the criterion ignores the label.
+    """
+    sets = [slice(None) if len(own) == BINARY.num_classes else own for own in BINARY.compared_classes[criterion]]
+    return np.stack([counts[..., labels, :].sum(-2) for labels in sets], axis=-3)
 
 
-def gap_interval(counts: np.ndarray, criterion: str, confidence: float) -> tuple[float, float]:
-    """Give limits for the largest difference between two groups' rates, from counts of (group, label, decision).
+def favoured_counts(counts: np.ndarray, adverse: bool) -> np.ndarray:
+    """Give counts of (..., group, without the favourable decision or with it)."""
+    return counts.sum(-2)[..., :: -1 if adverse else 1]
+
+
+def _tails(confidence: float, groups: int, comparisons: int) -> tuple[float, float]:
+    """Give the error of the limit that holds alone, and of the other. Many comparisons share both ends' error."""
+    tail = _TAIL * (1 - confidence)
+    return tail, tail / max(1, math.comb(groups, 2)) / max(1, comparisons / 2)
+
+
+def measured_gap(counts: np.ndarray, criterion: str) -> Any:
+    """Give the largest difference between two groups' rates; NaN unless there are two, and all have rows."""
+    gap = np.ptp(rates_of(compared_counts(counts, criterion)), axis=-1).max(-1)
+    return gap if counts.shape[-3] > 1 else gap * np.nan
+
+
+def gap_interval(counts: np.ndarray, criterion: str, confidence: float, comparisons: int = 1) -> tuple[Any, Any]:
+    """Give limits for that gap, from counts of (..., group, label, decision).
 
     A difference combines the exact limits of its two rates, in squares (Newcombe, 1998). The largest difference
     is below its own upper limit, so that side needs no allowance for the number of pairs; the lower side does.
     """
-    decided, tail = compared_counts(counts, criterion), _TAIL * (1 - confidence)
-    different = ~np.eye(len(counts), dtype=bool)
-    rates, low, high = rate_limits(decided, tail)
-    differences = rates[:, :, None] - rates[:, None, :]
-    upper = differences + np.hypot((high - rates)[:, :, None], (rates - low)[:, None, :])
-    _, low, high = rate_limits(decided, tail / (len(decided) * math.comb(len(counts), 2)))
-    lower = differences - np.hypot((rates - low)[:, :, None], (high - rates)[:, None, :])
+    decided, groups = compared_counts(counts, criterion), counts.shape[-3]
+    alone, together = _tails(confidence, groups, comparisons)
+    rates, low, high = rate_limits(decided, alone)
+    differences = rates[..., None] - rates[..., None, :]
+    upper = differences + np.hypot((high - rates)[..., None], (rates - low)[..., None, :])
+    _, low, high = rate_limits(decided, together / decided.shape[-3])
+    lower = differences - np.hypot((rates - low)[..., None], (high - rates)[..., None, :])
     # A group without rows could have any rate.
-    return float(np.nan_to_num(lower).max().clip(0)), float(np.nan_to_num(upper[:, different], nan=1).max().clip(0, 1))
+    upper = np.where(np.eye(groups), groups < 2, np.nan_to_num(upper, nan=1))
+    return np.nan_to_num(lower).max((-3, -2, -1)).clip(0), upper.max((-3, -2, -1)).clip(0, 1)
 
 
-def ratio_interval(decided: np.ndarray, confidence: float) -> tuple[float, float]:
-    """Give limits for the lowest rate over the highest, from counts of (group, without the outcome or with it).
+def group_ratios(decided: np.ndarray, confidence: float, comparisons: int = 1) -> tuple[np.ndarray, ...]:
+    """Give each group's rate over the highest, and its limits, from counts of (..., group, without or with).
 
     The lower limit of p / q is the r at which that of the difference p - r q is 0 (Donner and Zou, 2012). The
     smallest ratio is above its own lower limit, so only the upper side needs an allowance for the number of pairs.
     """
+    rates, groups = rates_of(decided), decided.shape[-2]
 
     def lower_limits(tail: float) -> np.ndarray:
-        rates, low, high = rate_limits(decided, tail)
-        product, above, below = np.outer(rates, rates), (low * (2 * rates - low))[:, None], high * (2 * rates - high)
-        with np.errstate(invalid="ignore"):
-            limits = above / (product + np.sqrt(product**2 - above * below))
+        _, low, high = rate_limits(decided, tail)
+        product = rates[..., None] * rates[..., None, :]
+        above, below = (low * (2 * rates - low))[..., None], (high * (2 * rates - high))[..., None, :]
         # A group without rows, or without the outcome, could have any share of another's rate.
-        return np.nan_to_num(limits)[~np.eye(len(rates), dtype=bool)]
+        limits = np.nan_to_num(above / (product + np.sqrt(product**2 - above * below)))
+        return np.where(np.eye(groups), groups > 1, limits)
 
-    tail = _TAIL * (1 - confidence)
-    return min(float(lower_limits(tail).min()), 1), 1 / max(
-        float(lower_limits(tail / math.comb(len(decided), 2)).max()), 1
-    )
+    with np.errstate(invalid="ignore"):
+        alone, together = map(lower_limits, _tails(confidence, groups, comparisons))
+        ratios = rates / rates.max(-1, keepdims=True) * (1 if groups > 1 else np.nan)
+    return ratios, alone.min(-1), 1 / together.max(-2).clip(1)
+
+
+def ratio_interval(decided: np.ndarray, confidence: float) -> tuple[Any, Any]:
+    """Give limits for the lowest rate over the highest."""
+    _, low, high = group_ratios(decided, confidence)
+    return low.min(-1), high.min(-1)
 
 
 def true_gap_limit(squares: np.ndarray, variances: np.ndarray) -> float:

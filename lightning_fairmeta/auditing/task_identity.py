@@ -1,28 +1,44 @@
 """Which tasks some rows are of. A model knows the task columns, and tasks, only by their hashes."""
 
 import itertools
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from lightning_fairmeta.errors import quoted
-from lightning_fairmeta.tables.values import NO_TASK, code_columns, digest, joint_key
+from lightning_fairmeta.tables import limits
+from lightning_fairmeta.tables.values import NO_TASK, CodedColumn, code_columns, digest, find_columns, joint_key
 
 _MOST_GUESSES = 20_000
-_COLUMNS = "task columns"
+_COLUMNS, _ALL = "task columns", "all"
 
 
 def tasks_in(tables: Iterable[pd.DataFrame], columns: Collection[str]) -> dict[str, Any]:
     """Map the hashes of the tasks that some tables name to those names, given the task columns' hash."""
     named: dict[str, Any] = {}
     for table in tables:
-        if names := _task_columns(tuple(table.columns), frozenset(columns)):
-            tasks = code_columns(table, names, NO_TASK)
+        if names := task_columns(table.columns, columns):
+            tasks = code_tasks(table, names)
             named |= zip(map(digest, tasks.keys), tasks.names, strict=True)
     return named
+
+
+def code_tasks(table: pd.DataFrame, names: Sequence[Any]) -> CodedColumn:
+    """Code the tasks that some columns name. Without any, all rows are of one."""
+    if not names:
+        return CodedColumn(np.zeros(len(table), dtype=int), [_ALL], [_ALL])
+    headers = find_columns(table, names, "task=")
+    limits.check_distinct(table, headers, limits.TASKS, "tasks", limits.TOO_MANY_TASKS)
+    return code_columns(table, headers, NO_TASK)
+
+
+def task_columns(headers: Iterable[Any], hashes: Collection[str]) -> list[Any]:
+    """Find the headers that make up tasks, given their hash. There may be none."""
+    return list(_task_columns(tuple(headers), frozenset(hashes)))
 
 
 @lru_cache(maxsize=64)
@@ -64,16 +80,16 @@ class SeenTasks:
 
     def among(self, names: Mapping[str, Any], splits: Iterable[str]) -> list[Any]:
         """Give the names, from a mapping of hashes to names, of the tasks that were met in some splits."""
-        seen = self._met_in(splits)
+        seen = self._met_in(splits, names)
         return [name for hashed, name in names.items() if hashed in seen]
 
-    def _met_in(self, splits: Iterable[str]) -> set[str]:
-        return set().union(*(self._hashes.get(split, set()) for split in splits))
+    def _met_in(self, splits: Iterable[str], wanted: Collection[str] | None) -> set[str]:
+        each = (self._hashes.get(split, set()) for split in splits)
+        return set().union(*(met if wanted is None else met.intersection(wanted) for met in each))
 
     def adapted_to(self, named: Mapping[str, Any], splits: Iterable[str]) -> "AdaptedTask":
         """Give what a model keeps of its task. One whose rows name no task may turn out to be of any."""
-        seen = self._met_in(splits)
-        return AdaptedTask(self.columns, sorted(named), sorted(seen & named.keys() if named else seen))
+        return AdaptedTask(self.columns, sorted(named), sorted(self._met_in(splits, named or None)))
 
     def already_learned(self, named: Mapping[str, Any], splits: Iterable[str]) -> list[str]:
         """Say so where the rows to adapt on name a task that was met in some splits."""

@@ -19,10 +19,16 @@ _COMMANDS = {
     "test": "score a checkpoint on the test tasks",
     "correct": "learn to make the scores of your own model fair at each new task",
     "compare": "compare methods on held-out tasks: results.csv and report.html",
-    "adapt": "give a new task its own model, from a checkpoint or a correction, and some rows",
-    "evaluate": "judge an adapted model's gap on labelled rows, with an interval and a verdict",
-    "predict": "score a file of rows with an adapted model",
+    "adapt": "give a new task its own model, or each of many, from a checkpoint or a correction",
+    "evaluate": "judge an adapted model's gap on held-out rows, with an interval and a verdict",
+    "predict": "score a file of rows with adapted models",
+    "audit": "judge any table of decisions, or adapted models, at each task: audit.html",
+    "export": "write an adapted model as one ONNX file",
     "dashboard": "create a W&B workspace for these runs",
+}
+_OWN_FLAGS = {
+    "adapt": ("task",),
+    "audit": ("task", "target", "positive", "positive_target", "sensitive", "decision", "threshold"),
 }
 
 
@@ -47,7 +53,8 @@ def main(args: Sequence[str] | None = None) -> None:
     worded = partial(
         with_flags,
         model_prefix="--" if command == "correct" else "--model.",
-        file_prefix="--" if command in ("adapt", "evaluate", "predict") else "--data.",
+        file_prefix="--" if command in ("adapt", "evaluate", "predict", "audit") else "--data.",
+        own=_OWN_FLAGS.get(command, ()),
     )
     try:
         with warnings.catch_warnings():

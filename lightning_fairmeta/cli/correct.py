@@ -3,12 +3,14 @@
 from typing import Any
 
 from lightning_fairmeta.cli.config_parser import data_parser, parse_options
-from lightning_fairmeta.cli.printing import as_argument, as_table
+from lightning_fairmeta.cli.printing import as_argument
 from lightning_fairmeta.comparison.protocol import UNLABELLED, score_rival
 from lightning_fairmeta.data.module import EpisodicDataModule
+from lightning_fairmeta.deploy.loading import check_holds_only, saved_kind
 from lightning_fairmeta.deploy.task_correction import TaskCorrection
 from lightning_fairmeta.errors import InputError, counted, quoted, warn
 from lightning_fairmeta.methods.figures import MEASURED_GAPS, summarise
+from lightning_fairmeta.tables.terminal import as_table
 
 
 def run(arguments: list[str]) -> None:
@@ -20,6 +22,8 @@ def run(arguments: list[str]) -> None:
     if unused:
         warn(f"correct trains no network, so it does not use the settings {quoted(unused)}.")
     data, out = EpisodicDataModule(**options.pop("data")), options.pop("out")
+    if saved_kind(out) == "tasks":
+        check_holds_only(out, "correction")
     fair = TaskCorrection(**options).fit(data, verbose=False)
     fair.save(out)
     if len(data.task_set.of("test")):

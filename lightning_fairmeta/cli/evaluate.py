@@ -4,17 +4,18 @@ from inspect import signature
 from typing import get_args
 
 from lightning_fairmeta.cli.parser import PlainParser, as_truth, parse_with_dialect
-from lightning_fairmeta.cli.printing import as_table
-from lightning_fairmeta.deploy.loading import load_adapted
+from lightning_fairmeta.deploy.loading import load_one
 from lightning_fairmeta.deploy.model import AdaptedModel
 from lightning_fairmeta.functional.label_types import Criterion
+from lightning_fairmeta.tables.terminal import as_table
 
 
 def run(arguments: list[str]) -> None:
     """Print the evidence, the groups' rates and all three gaps."""
     parser = PlainParser(prog="fairmeta evaluate", description="Judge whether a model's gap is within a bound.")
     parser.add_argument("model", metavar="DIR", help="a folder that fairmeta adapt wrote")
-    parser.add_argument("rows", metavar="ROWS", help="labelled rows that the model did not adapt on")
+    parser.add_argument("rows", metavar="ROWS", help="rows that the model did not adapt on; parity needs no labels")
+    parser.add_argument("--task", metavar="NAME", help="whose model, if the folder holds those of many tasks")
     usual = {name: parameter.default for name, parameter in signature(AdaptedModel.evaluate).parameters.items()}
     parser.add_argument("--max_gap", type=float, default=usual["max_gap"], help="the bound (%(default)s)")
     parser.add_argument("--confidence", type=float, default=usual["confidence"], help="of the interval (%(default)s)")
@@ -22,9 +23,9 @@ def run(arguments: list[str]) -> None:
     parser.add_argument("--adverse", type=as_truth, nargs="?", const=True, help="the positive label is the bad outcome")
     options, dialect = parse_with_dialect(parser, arguments[1:])
 
-    found = load_adapted(options.model).evaluate(
+    found = load_one(options.model, options.task).evaluate(
         options.rows, options.max_gap, options.confidence, options.criterion, adverse=options.adverse, **dialect
     )
     groups = found.groups[["rows", "selection_rate", "true_positive_rate", "false_positive_rate"]]
-    tables = (groups, found.gaps.rename_axis("criterion"))
+    tables = (groups, found.gaps.rename_axis("criterion")) if found.labelled_rows else (groups.iloc[:, :2],)
     print(found, *(as_table(table.reset_index().to_dict("records")) for table in tables), sep="\n\n")

@@ -4,10 +4,11 @@ import json
 from typing import Any
 
 from lightning_fairmeta.cli.config_parser import data_parser, parse_options
-from lightning_fairmeta.cli.printing import as_table, with_flags
+from lightning_fairmeta.cli.printing import with_flags
 from lightning_fairmeta.data.inspection import inspect_table
 from lightning_fairmeta.data.module import EpisodicDataModule
 from lightning_fairmeta.errors import quoted
+from lightning_fairmeta.tables.terminal import as_table
 
 _MOST_TASKS, _MOST_GROUPS_SHOWN = 60, 6
 

@@ -23,6 +23,23 @@ def as_truth(text: str) -> bool | str:
     return {"true": True, "false": False}.get(text.lower(), text)
 
 
+def names(text: str) -> list[str]:
+    """Read one name, or a list of them such as ``[id,site]``. Each keeps its spelling."""
+    if not (text.startswith("[") and text.endswith("]")):
+        return [text]
+    import yaml
+
+    try:
+        return list(map(str, yaml.load(text, yaml.BaseLoader)))
+    except yaml.YAMLError as error:
+        raise argparse.ArgumentTypeError("put double quotes round a name that has punctuation") from error
+
+
+def add_names(parser: Any, flag: str, summary: str) -> None:
+    """Add a flag that takes `names`, and may be repeated."""
+    parser.add_argument(flag, type=names, action="extend", help=summary)
+
+
 def parse_with_dialect(parser: PlainParser, arguments: list[str]) -> tuple[argparse.Namespace, dict[str, Any]]:
     """Give the options, and among them those that settle an ambiguous file."""
     group = parser.add_argument_group("where a file is ambiguous")

@@ -42,6 +42,27 @@ RIVALS = {
         *(tree_rivals.pooled_trees, tree_rivals.trees_fairlearn, tree_rivals.trees_corrected),
     )
 }
+SUMMARIES = {
+    "DecisionPDFM": "Learns a model from earlier tasks, and corrects its decisions at each new task to close the gap.",
+    "PDFM": "Primal-dual fair meta-learning: learns starting weights from which a few steps give a new task a model "
+    "whose scores do not go with the group.",
+    "PDFM+FairBatch": "PDFM, with the mix of groups in its training rows adjusted to close the gap.",
+    "MAML": "Learns starting weights for new tasks with no regard for fairness, and sees each row's group.",
+    "MaskedMAML": "Learns starting weights for new tasks with no regard for fairness, and does not see the group.",
+    "FairMAML": "Learns starting weights for new tasks, with a fixed penalty on scores that go with the group.",
+    "FMAML": "Learns starting weights for new tasks, with a fixed reward for higher scores in the disadvantaged group.",
+    "FMAML-opportunity": "FMAML, with a reward only for that group's rows with the positive label.",
+    "Pretrain": "Trains one network on all earlier tasks with a fixed penalty, and fine-tunes it at a new task.",
+    "LAFTR": "Learns a description of each row that hides its group, and fits a regression to that at a new task.",
+    "constant": "Gives everybody the more common label. It shows what no gap at all would cost.",
+    "pooled_logistic": "One logistic regression for all tasks, with no regard for fairness.",
+    "pooled_fairlearn": "That regression, made fair over all earlier tasks together by the library fairlearn.",
+    "site_fairlearn": "A regression made fair by fairlearn, from the new task's labelled rows alone.",
+    "pooled_trees": "One model of boosted trees for all tasks, with no regard for fairness.",
+    "trees_fairlearn": "Those trees, with a threshold for each group from fairlearn. It needs each row's group.",
+    "trees_corrected": "Those trees, with their decisions corrected at each new task by TaskCorrection.",
+}
+"""For the reader of a report."""
 SIMPLE_RIVALS = RIVALS.keys() - {"trees_corrected"}
 """Those that use nothing of this package."""
 MOST_DRAWS = {"site_fairlearn": 6}

@@ -124,7 +124,8 @@ def compare(
     if out is not None:
         tasks = records_of(outcomes, "test")
         settings = {"shots": tuned_at, "folds": folds, "folds_run": folds_run, "seeds": seeds, "steps": steps}
-        page = render_report(results, tasks, records_of(sweep, "val"), first, settings | {"criterion": criterion})
+        settings |= {"criterion": criterion}
+        page = render_report(results, tasks, records_of(sweep, "val"), first, settings, candidates.SUMMARIES)
         for name, content in {"results.csv": as_csv(results), "tasks.csv": as_csv(tasks), "report.html": page}.items():
             with atomic_write(Path(out) / name) as file:
                 file.write(content)

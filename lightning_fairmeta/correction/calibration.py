@@ -24,6 +24,16 @@ def ranking(scores: np.ndarray, targets: np.ndarray) -> tuple[float, bool]:
     return float(test.statistic / len(positive) / len(negative)), bool(test.pvalue < _SIGNIFICANT)
 
 
+def reversed_area(scores: np.ndarray, targets: np.ndarray) -> float | None:
+    """Give the area under the ROC curve if it is below one half by more than chance explains."""
+    positive, negative = scores[targets == 1], np.sort(scores[targets == 0])
+    # The test takes far longer than this count.
+    if negative.searchsorted(positive).sum() >= len(positive) * len(negative) / 2:
+        return None
+    area, significant = ranking(scores, targets)
+    return area if significant and area < 0.5 else None
+
+
 def check_score(scores: np.ndarray, targets: np.ndarray, name: str) -> None:
     """Refuse a score that cannot rank rows, and warn of one that ranks them too poorly or too well."""
     if scores.min() == scores.max():

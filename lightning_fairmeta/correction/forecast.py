@@ -92,7 +92,7 @@ class Forecaster:
     extra_cost: float
     learned: bool
 
-    @property
+    @cached_property
     def cost(self) -> float:
         """The accuracy that the multipliers are expected to lose."""
         return float(self.response.cost_at(self.response.multipliers)) + self.extra_cost
@@ -147,6 +147,11 @@ class Forecaster:
     def draw_rates(self) -> Tensor:
         """Draw the groups' true rates of positive decisions, as (draws, sets of labels, groups)."""
         return self.belief.rates(self.response.contrasts + self.belief.errors(_FORECAST_DRAWS))
+
+    def figures(self) -> dict[str, float]:
+        """Give those of `forecast` that are quick to find."""
+        gap, (low, high) = _limits(self.aim.gap(rates := self.draw_rates()), CONFIDENCE)
+        return {"likely_gap": gap, "gap_low": low, "gap_high": high, "chance_met": self._chance_met(rates)}
 
     def forecast(self, confidence: float) -> Forecast:
         rates = self.draw_rates()

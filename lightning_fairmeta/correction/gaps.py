@@ -1,5 +1,6 @@
 """What earlier tasks say about the gaps of a new one, and the multipliers that follow from it."""
 
+from collections.abc import Iterator
 from functools import partial
 from typing import NamedTuple
 
@@ -20,8 +21,9 @@ class Solved(NamedTuple):
     response: Response
     belief: Belief
 
-    def of(self, task: int) -> "Solved":
-        return Solved(*(type(parts)(*(part[task].clone() for part in parts)) for parts in self))  # type: ignore[arg-type]
+    def of_each_task(self) -> Iterator["Solved"]:
+        responses, beliefs = (map(type(parts), *(part.contiguous().unbind() for part in parts)) for parts in self)
+        return map(Solved, responses, beliefs)  # type: ignore[arg-type]
 
 
 def _calibrated(curvature: Tensor, multipliers: Tensor, cost: Tensor) -> Tensor:

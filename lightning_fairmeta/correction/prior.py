@@ -23,6 +23,7 @@ from lightning_fairmeta.correction.tasks import Adjustments, ScoredTasks, Tasks
 from lightning_fairmeta.correction.variation import SPREADS
 from lightning_fairmeta.functional.episodes import Rows, unpadded
 from lightning_fairmeta.functional.label_types import LabelType
+from lightning_fairmeta.functional.networks import Weights
 
 _VALUES_AT_ONCE = 2**18
 
@@ -51,10 +52,18 @@ class _Adapted(NamedTuple):
     solved: Solved
 
 
+class TaskRules(NamedTuple):
+    """What some tasks' rules have of their own, what is known about their gaps, and their decisions on their rows."""
+
+    weights: Weights
+    forecasters: list[Forecaster]
+    decisions: Tensor
+
+
 class Correction(nn.Module):
     """Makes a scorer's decisions fair at each task. It works on the CPU in float64, inside `correcting`.
 
-    Call `fit_groups` once, and `fit` whenever the scorer has changed. `rule_for` then gives a task its rule. Tasks
+    Call `fit_groups` once, and `fit` whenever the scorer has changed. `rules_for` then gives tasks their rules. Tasks
     differ in all of the following as `variation` states it.
 
     Attributes:
@@ -238,33 +247,53 @@ class Correction(nn.Module):
         chosen = shares[..., -self.rule.columns :], multipliers * units, decisions.thresholds(multipliers[None])[:, 0]
         return _Adapted(Adjustments(shifted.label_shift, shifted.group_shift, *chosen), shifted, decisions, solved)
 
+    def _in_parts(self, scored: ScoredTasks) -> list[Tasks]:
+        size = self.gaps.slopes.numel() + scored.rows.mask.shape[1] + DRAWS
+        return Tasks.of(scored, self.rule).split(max(1, _VALUES_AT_ONCE // (size * self.num_groups)))
+
     def query_logits(self, scored: ScoredTasks, query: ScoredTasks) -> Tensor:
         """Adapt to each task on some of its rows, and give the final logits of others."""
-        tasks, size = Tasks.of(scored, self.rule), self.gaps.slopes.numel() + scored.rows.mask.shape[1] + DRAWS
-        each = (
-            self._adapt(part).adjustments for part in tasks.split(max(1, _VALUES_AT_ONCE // (size * self.num_groups)))
-        )
+        each = (self._adapt(part).adjustments for part in self._in_parts(scored))
         return Adjustments(*map(torch.cat, zip(*each, strict=True))).logits(Tasks.of(query, self.rule), self.rule)
 
-    def rule_for(self, scored: ScoredTasks) -> tuple[FairRule, Forecaster]:
-        """Give a single task's rule, without its network, and what is known about that rule's gap."""
-        adjustments, shifted, decisions, solved = self._adapt(task := Tasks.of(scored, self.rule))
-        adjustments.apply(0, rule := copy.deepcopy(self.rule))
-        selected, usual = decisions.selected(solved.response.multipliers)[0], self.rule.multipliers
+    def rules_for(self, scored: ScoredTasks) -> TaskRules:
+        """Adapt to each task, and give what its rule has of its own."""
+        parts, forecasters, decisions = [], list[Forecaster](), []
+        for tasks in self._in_parts(scored):
+            parts.append((adapted := self._adapt(tasks)).adjustments)
+            forecasters += self._forecasters(adapted)
+            decisions.append(adapted.decisions.margins(adapted.solved.response.multipliers[None])[:, 0] > 0)
+        weights = Adjustments(*map(torch.cat, zip(*parts, strict=True))).weights(self.rule)
+        return TaskRules(weights, forecasters, torch.cat(decisions))
+
+    def rule_around(self, network: nn.Module, dtype: torch.dtype) -> FairRule:
+        """Give the whole classifier of a task without rows."""
+        rule = copy.deepcopy(self.rule).to(dtype)
+        rule.network = network
+        return rule
+
+    def _forecasters(self, adapted: _Adapted) -> Iterator[Forecaster]:
+        _, shifted, decisions, solved = adapted
+        tasks, usual = shifted.tasks, self.rule.multipliers
+        high = self.selection.counted(self._selected(decisions, usual).sum(1))
         chances = {
-            "rate of positive labels": self.label_shift.chance_of(self._labels(task, task.support)),
-            "share of high scores": self.selection.chance_of(
-                self.selection.counted(self._selected(decisions, usual).sum(1))
-            ),
+            "rate of positive labels": self.label_shift.chance_of(self._labels(tasks, tasks.support)),
+            "share of high scores": self.selection.chance_of(high),
             "mix of groups": self.mixes.chance_of(self.mixes.counted(self._group_totals(shifted))),
             "gap": self.gaps.spread.chance_of_more(solved.belief.measured, solved.belief.rows),
         }
-        positive = self.label_type.chances(shifted.logits[task.mask])[:, -1].mean()
-        cautions = list(remarks.about_task(chances, selected, self.aim.capacity or positive))
+        of_stand_ins = torch.ones_like(decisions.sizes)
         if self.aim.needs_labels:
-            of_labels = self.stand_in_shift.chance_of(self._stand_ins(shifted, task.support))
-            of_scores = self.score_gaps.chance_of(self._selected(decisions, 0 * usual))
-            cautions += remarks.about_stand_ins(min(of_labels, of_scores))
-        forecaster = self.forecaster(solved.of(0), int(selected.sum()), cautions)
-        forecaster.cautions.extend(remarks.about_cost(forecaster, self.rule.group_aware))
-        return rule, forecaster
+            of_labels = self.stand_in_shift.chance_of(self._stand_ins(shifted, tasks.support))
+            of_stand_ins = of_labels.minimum(self.score_gaps.chance_of(self._selected(decisions, 0 * usual)))
+        positive = (self.label_type.chances(shifted.logits)[..., -1] * tasks.mask).sum(1) / decisions.sizes
+        columns = torch.stack(list(chances.values()), 1), positive, of_stand_ins
+        selected = decisions.selected(solved.response.multipliers).numpy()
+        each = zip(solved.of_each_task(), selected, *(column.tolist() for column in columns), strict=True)
+        for own, counts, own_chances, expected, chance in each:
+            cautions = remarks.about_task(
+                dict(zip(chances, own_chances, strict=True)), counts, self.aim.capacity or expected
+            )
+            forecaster = self.forecaster(own, int(counts.sum()), [*cautions, *remarks.about_stand_ins(chance)])
+            forecaster.cautions.extend(remarks.about_cost(forecaster, self.rule.group_aware))
+            yield forecaster

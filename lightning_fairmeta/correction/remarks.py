@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 
+import numpy as np
 from torch import Tensor
 
 from lightning_fairmeta.correction.belief import standard_deviations
@@ -51,7 +52,7 @@ def advice(group_aware: bool) -> str:
     return f"Give adapt more rows, or {other_way}, and use evaluate before relying on a model."
 
 
-def about_task(chances: Mapping[str, float], selected: Tensor, expected: Tensor | float) -> Iterator[str]:
+def about_task(chances: Mapping[str, float], selected: np.ndarray, expected: float) -> Iterator[str]:
     """Give the cautions of a task's forecast.
 
     Args:

@@ -18,14 +18,15 @@ from lightning_fairmeta.functional.label_types import LabelType
 class FairRule(nn.Module):
     """A whole classifier, from (rows, ...) to logits of (rows,), with the fairness correction inside.
 
-    Its uncorrected logit is ``blend * network(x) + linear(x)``. The logits of a row's group are ``groups(x) +
-    trees(x)``; a group-aware rule reads the group from the last columns of its input instead.
+    Its uncorrected logit is ``blend * network(x) + linear(x) + shift``. The logits of a row's group are ``groups(x)
+    + trees(x)``; a group-aware rule reads the group from the last columns of its input instead.
 
     Attributes:
         shares: (sets of labels, constrained groups), each group's share of the rows that have those labels.
     """
 
     blend: Tensor
+    shift: Tensor
     threshold: Tensor
     compared: Tensor
     shares: Tensor
@@ -43,6 +44,7 @@ class FairRule(nn.Module):
             parameter.requires_grad_(False).zero_()
         self.register_buffer("compared", label_type.compared_matrix(criterion), persistent=False)
         self.register_buffer("blend", torch.ones(()))
+        self.register_buffer("shift", torch.zeros(()))
         self.register_buffer("threshold", torch.zeros(()))
         self.register_buffer("shares", torch.zeros(self.compared.shape[1], self.columns))
         self.register_buffer("multipliers", torch.zeros(self.shares.numel()))
@@ -51,7 +53,7 @@ class FairRule(nn.Module):
         return features.flatten(1).to(self.blend.dtype)
 
     def uncorrected(self, features: Tensor, network_logits: Tensor) -> Tensor:
-        """Give the logits before the correction."""
+        """Give the logits before the task's shift and the correction."""
         return self.blend * network_logits + self.linear(self._flat(features))[:, 0]
 
     def group_logits(self, features: Tensor) -> Tensor:
@@ -69,12 +71,24 @@ class FairRule(nn.Module):
         surplus = group_chances[..., None, -self.columns :] - shares
         return (self.relevance(logits).unsqueeze(-1) * surplus).flatten(-2)
 
-    def forward(self, features: Tensor) -> Tensor:
-        logits = self.uncorrected(features, self.network(features).reshape(-1))
+    def _terms(self, features: Tensor) -> tuple[Tensor, Tensor]:
+        """Give the shifted logits, and what the correction takes from them."""
+        logits = self.uncorrected(features, self.network(features).reshape(-1)) + self.shift
         chances = self._flat(features) if self.group_aware else self.group_logits(features).softmax(1)
-        return logits - self.pressures(logits, chances, self.shares) @ self.multipliers - self.threshold
+        return logits, self.pressures(logits, chances, self.shares) @ self.multipliers
+
+    def forward(self, features: Tensor) -> Tensor:
+        logits, taken = self._terms(features)
+        return logits - taken - self.threshold
+
+    def explain(self, features: Tensor) -> Tensor:
+        """Give (rows, 4): the logit before the task, what the task adds, what the correction adds, and their sum."""
+        logits, taken = self._terms(features)
+        shift = (self.shift - self.threshold).expand_as(logits)
+        return torch.stack([logits - self.shift, shift, -taken, logits - taken - self.threshold], dim=1)
 
     def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *args: Any) -> None:
-        # Format version 1 has no threshold.
-        state.setdefault(prefix + "threshold", torch.zeros(()))
+        # Format version 1 has no threshold, and its shift is part of the linear bias.
+        for name in ("threshold", "shift"):
+            state.setdefault(prefix + name, torch.zeros(()))
         super()._load_from_state_dict(state, prefix, *args)

@@ -8,11 +8,10 @@ import torch
 from torch import Tensor
 
 from lightning_fairmeta.correction.aim import Aim
-from lightning_fairmeta.correction.forecast import Forecaster
-from lightning_fairmeta.correction.prior import Correction, correcting
+from lightning_fairmeta.correction.prior import Correction, TaskRules, correcting
 from lightning_fairmeta.correction.rule import FairRule
 from lightning_fairmeta.correction.tasks import ScoredTasks
-from lightning_fairmeta.functional.episodes import Episodes, Rows, append_groups, as_batch, count_constraints, join_rows
+from lightning_fairmeta.functional.episodes import Episodes, Rows, append_groups, count_constraints, join_rows
 from lightning_fairmeta.functional.label_types import LabelType
 from lightning_fairmeta.functional.networks import build_mlp
 
@@ -56,12 +55,11 @@ class CorrectedScores:
         free.correction.gaps.aim = replace(self.correction.aim, max_gap=1.0, min_ratio=None)
         return free
 
-    def rule_for(self, support: Rows, unlabelled: Rows) -> tuple[FairRule, Forecaster]:
-        """Give a task's whole classifier, from its unpadded rows."""
+    def rules_for(self, support: Rows, unlabelled: Rows) -> tuple[FairRule, TaskRules]:
+        """Give the whole classifier of a task without rows, and what each of some tasks has of its own."""
         with correcting():
-            rule, forecaster = self.correction.rule_for(self._scored(as_batch(support), as_batch(unlabelled)))
-            rule.network = copy.deepcopy(self._network)
-            return rule, forecaster
+            rule = self.correction.rule_around(copy.deepcopy(self._network).float(), torch.float32)
+            return rule, self.correction.rules_for(self._scored(support, unlabelled))
 
     def query_logits(self, batch: Episodes, unlabelled: Rows) -> Tensor:
         """Adapt to each task, and give the logits of its query rows."""

@@ -48,8 +48,8 @@ class Shift(Spread):
                 break
         return shift
 
-    def chance_of(self, task: Counted) -> float:
-        return self.chance_of_more(*task.measured())
+    def chance_of(self, tasks: Counted) -> Tensor:
+        return self.chance_of_more(*tasks.measured())
 
 
 class Shares(Shift):
@@ -109,6 +109,6 @@ class Rates(Spread):
         measured, rows = self._measured(counts)
         self.usual = mixed(PooledMean.fit(measured, rows, self).weights, measured)
 
-    def chance_of(self, counts: Tensor) -> float:
+    def chance_of(self, counts: Tensor) -> Tensor:
         measured, rows = self._measured(counts)
         return self.chance_of_more(measured - self.usual, rows)

@@ -10,6 +10,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from lightning_fairmeta.correction.rule import FairRule
 from lightning_fairmeta.functional.episodes import Rows
+from lightning_fairmeta.functional.networks import Weights
 
 
 class ScoredTasks(NamedTuple):
@@ -85,8 +86,7 @@ class Adjustments(NamedTuple):
         pressures = rule.pressures(logits, chances.softmax(-1), self.shares[:, None])
         return logits - (pressures @ self.multipliers[..., None])[..., 0] - self.threshold[:, None]
 
-    def apply(self, task: int, rule: FairRule) -> None:
-        """Turn a copy of that rule into one task's own."""
-        rule.linear.bias += self.label_shift[task]
-        rule.groups.bias += self.group_shift[task]
-        rule.shares, rule.multipliers, rule.threshold = (part[task].clone() for part in self[2:])
+    def weights(self, rule: FairRule) -> Weights:
+        """Give the tensors that turn that rule into each task's own, by their names in it."""
+        shifts = {"shift": self.label_shift, "groups.bias": rule.groups.bias + self.group_shift}
+        return shifts | {"shares": self.shares, "multipliers": self.multipliers, "threshold": self.threshold}

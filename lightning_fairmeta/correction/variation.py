@@ -115,13 +115,13 @@ class Spread(nn.Module):
         """Give `chances` at a task with these measurements."""
         return (self.chances.log() + _log_likelihoods(measured, rows)).softmax(-1)
 
-    def chance_of_more(self, measured: Tensor, rows: Tensor) -> float:
-        """Give the least chance, over the leading axes, that a task like the earlier ones deviates as much or more."""
+    def chance_of_more(self, measured: Tensor, rows: Tensor) -> Tensor:
+        """Give the chance that a task like the earlier ones deviates as much or more, as the least of each task's."""
         weights = precisions(SPREADS[:, None] ** 2, rows.unsqueeze(-2))
         squares = (weights * less_level(measured.unsqueeze(-2), weights) ** 2).sum(-1)
         freedom = (rows > 0).sum(-1, keepdim=True).double() - 1
         tails = torch.where(freedom > 0, torch.special.gammaincc(freedom.clamp(min=1) / 2, squares / 2), 1)
-        return float((self.chances * tails).sum(-1).min())
+        return (self.chances * tails).sum(-1).reshape(len(measured), -1).amin(1)
 
 
 def draw_variances(chances: Tensor, quantiles: Tensor) -> Tensor:

@@ -54,7 +54,7 @@ class TaskTable:
         if frame.empty:
             raise InputError("The table has no rows.")
 
-        tasks = _code(frame, roles.task, NO_TASK, limits.TASKS, "tasks", "Check that task= names no identifier.")
+        tasks = _code(frame, roles.task, NO_TASK, limits.TASKS, "tasks", limits.TOO_MANY_TASKS)
         advice = "Join rare groups, or cut a number such as age into bands."
         groups = _code(frame, roles.sensitive, MISSING, limits.GROUPS, "groups", advice)
         limits.check_distinct(frame, [roles.target], limits.CATEGORIES, "labels", "A label is binary; check target=.")

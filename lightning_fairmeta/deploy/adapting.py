@@ -1,78 +1,197 @@
-"""From a new task's rows to its model, in the same way for every method and for `TaskCorrection`."""
+"""From new tasks' rows to their models, in the same way for every method and for `TaskCorrection`."""
 
-import math
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
+import numpy as np
+import pandas as pd
 from torch import nn
+from tqdm.auto import tqdm
 
 from lightning_fairmeta.auditing.independence import repeat_evenly
-from lightning_fairmeta.auditing.intervals import gap_interval, ratio_interval
-from lightning_fairmeta.auditing.task_identity import SeenTasks, several_tasks, tasks_in
+from lightning_fairmeta.auditing.intervals import favoured_counts, gap_interval, rates_of, ratio_interval
+from lightning_fairmeta.auditing.task_identity import SeenTasks, several_tasks, task_columns, tasks_in
 from lightning_fairmeta.correction.aim import Aim
-from lightning_fairmeta.correction.forecast import Forecaster
+from lightning_fairmeta.correction.prior import TaskRules
 from lightning_fairmeta.correction.remarks import EXCESS_WORTH_A_WARNING, about_cost, advice
+from lightning_fairmeta.deploy.adapted_tasks import AdaptedTasks, Member
 from lightning_fairmeta.deploy.classifier import Architecture, Classifier
 from lightning_fairmeta.deploy.model import AdaptedModel
-from lightning_fairmeta.deploy.rows import NewTask
-from lightning_fairmeta.errors import DivergedError, warn
+from lightning_fairmeta.deploy.new_tasks import Given, NewTasks, read_task, read_tasks
+from lightning_fairmeta.deploy.record import TaskRecord
+from lightning_fairmeta.errors import DivergedError, InputError, counted, quoted, warn
+from lightning_fairmeta.functional.episodes import Rows, join_rows
+from lightning_fairmeta.functional.networks import Weights, sharing_weights, tensors_of
+from lightning_fairmeta.tables.dialect import Dialect
 from lightning_fairmeta.tables.schema import Schema
+from lightning_fairmeta.tables.values import as_list, digest, find_columns, joint_key
 
-Adapted = tuple[nn.Module, Forecaster | None]
-"""A whole classifier that shares no trained weight with its maker and, where it has a correction, its forecaster."""
 _COPIES = "Many rows look like copies of others, so the model trusts them too much. Give each person once."
 _SURE = 0.99
 _SHARE_WORTH_A_WARNING = 0.02
+# Enough to spread the cost of each call, and few enough for the progress bar to move.
+_TASKS_AT_ONCE = 256
+
+
+class Adapted(NamedTuple):
+    """What a method makes of a batch of tasks.
+
+    Attributes:
+        network: The whole classifier of a task without rows. It shares no tensor with its maker.
+        weights: Those of its tensors that are each task's own, by name, with a leading axis of tasks.
+        rules: Where there is a correction, what it knows of these tasks.
+        doubts: What the method has to say about some of them, by their place.
+    """
+
+    network: nn.Module
+    weights: Weights
+    rules: TaskRules | None = None
+    doubts: Mapping[int, str] = {}
+
+
+class _Task(NamedTuple):
+    """A task's place among the `NewTasks`, the shared network with its own tensors, and what to tell the user."""
+
+    place: int
+    network: nn.Module
+    weights: Weights
+    record: TaskRecord
+    remarks: list[str]
 
 
 @dataclass(frozen=True)
 class Learned:
-    """What a fitted model knows of its data.
+    """What a fitted model knows of its data, and how it adapts.
 
     Attributes:
         splits: Those that it learned from.
+        adapt_to: Takes the labelled and the unlabelled rows of up to ``tasks_at_once`` tasks, on the CPU.
     """
 
     schema: Schema
     architecture: Architecture
     seen_tasks: SeenTasks
     splits: Sequence[str]
+    adapt_to: Callable[[Rows, Rows], Adapted]
+    tasks_at_once: int = _TASKS_AT_ONCE
 
-    def adapt(self, task: NewTask, adapt_to: Callable[[NewTask], Adapted]) -> AdaptedModel:
-        """Check a task's rows, have ``adapt_to`` make its classifier, and check that."""
-        with_unlabelled = self.architecture.corrected
-        warn(*task.shortcomings(with_unlabelled))
-        used_rows = task.fingerprints(with_unlabelled)
-        named = tasks_in(task.labelled.unread, self.seen_tasks.columns)
-        doubts = [_COPIES] * bool(repeat_evenly(used_rows)) + several_tasks(named)
-        warn(*doubts, *self.seen_tasks.already_learned(named, self.splits))
-        network, forecaster = adapt_to(task)
-        if not all(tensor.isfinite().all() for tensor in network.parameters()):
-            raise DivergedError("Adapting gave weights that are not finite. Look for extreme values in the rows.")
-        classifier = Classifier(network.cpu().eval(), self.architecture, self.schema)
-        if forecaster:
-            missed = list(_missed_aims(classifier, task, forecaster.aim))
-            warn(*missed, *about_cost(forecaster, self.architecture.group_aware))
-            forecaster.cautions.extend(doubts + missed)
-        return AdaptedModel(classifier, used_rows, self.seen_tasks.adapted_to(named, self.splits), forecaster)
+    def adapt(self, rows: Given, unlabelled: Given, dialect: Dialect) -> AdaptedModel:
+        """Give one task its model, and warn of all that is amiss."""
+        encoded = read_task(self.schema, rows, unlabelled, dialect)
+        tasks = NewTasks(self.schema, encoded, np.zeros(len(encoded.index), dtype=int), 1, self.architecture.corrected)
+        (task,) = self._adapt(tasks, [tasks_in(encoded.unread, self.seen_tasks.columns)])
+        warn(*task.remarks)
+        network = sharing_weights(task.network, task.weights)
+        return AdaptedModel(Classifier(network, self.architecture, self.schema), task.record)
 
-
-def _missed_aims(classifier: Classifier, task: NewTask, aim: Aim) -> Iterator[str]:
-    """Say where the task's own rows show that the correction missed its bound or its capacity."""
-    labelled = classifier.count_cells(task.labelled)
-    # Selection rates ignore the labels, so a missing one may count as either.
-    counts = labelled + classifier.count_cells(task.unlabelled._replace(targets=task.unlabelled.targets.nan_to_num()))
-    decided, then = counts.sum(1), f"against {aim.bound}. {advice(classifier.architecture.group_aware)}"
-    if aim.min_ratio is None:
-        least = gap_interval(counts if aim.criterion == "demographic_parity" else labelled, aim.criterion, _SURE)[0]
-        if least > aim.max_gap + EXCESS_WORTH_A_WARNING:
-            yield f"On the rows that it adapted on, the gap is still at least {least:.2f}, {then}"
-    elif (most := ratio_interval(decided[:, :: -1 if aim.adverse else 1], _SURE)[1]) < aim.min_ratio:
-        yield f"On the rows that it adapted on, the impact ratio is still at most {most:.2f}, {then}"
-    if aim.capacity is not None and (rows := decided.sum()):
-        share, noise = decided[:, 1].sum() / rows, math.sqrt(aim.capacity * (1 - aim.capacity) / rows)
-        if abs(share - aim.capacity) > _SHARE_WORTH_A_WARNING + 2 * noise:
-            yield (
-                f"The model selects {share:.1%} of the rows that it adapted on, against capacity={aim.capacity}. Rows "
-                "with equal scores all get one decision, so give a finer score, or more unlabelled rows."
+    def adapt_all(self, rows: Given, unlabelled: Given, task: Any, verbose: bool, dialect: Dialect) -> AdaptedTasks:
+        """Give each task its model, with what is amiss in its row of the summary."""
+        encoded, (codes, keys, names), columns, far = read_tasks(
+            self.schema, rows, unlabelled, dialect, lambda table: self._task_columns(table, task)
+        )
+        tasks, members = NewTasks(self.schema, encoded, codes, len(keys), self.architecture.corrected), {}
+        hashes = [digest(joint_key(columns))]
+        adapted = self._adapt(tasks, [{digest(key): name} for key, name in zip(keys, names, strict=True)])
+        for one in tqdm(adapted, "Adapting", len(keys), leave=False, unit="task", disable=not verbose):
+            place, record = one.place, replace(one.record, task=replace(one.record.task, columns=hashes))
+            remarks = [*_about_reading(tasks.left_out[place], far.get(place, [])), *one.remarks]
+            remarks += record.forecaster.cautions if record.forecaster else []
+            sizes = int(tasks.labelled[place]), int(tasks.unlabelled[place])
+            members[keys[place]] = Member(names[place], *sizes, list(dict.fromkeys(remarks)), one.weights, record)
+        unknown = TaskRecord(self.seen_tasks.adapted_to({}, self.splits))
+        shared = AdaptedModel(Classifier(one.network, self.architecture, self.schema), unknown)
+        sites = AdaptedTasks(shared, list(map(str, columns)), members)
+        if verbose:
+            print(sites)
+        elif doubted := [member.name for member in members.values() if member.cautions]:
+            warn(
+                f"The summary has cautions for {len(doubted):,} of {counted(len(keys), 'task')}: {quoted(doubted, 5)}."
             )
+        return sites
+
+    def _task_columns(self, table: pd.DataFrame, task: Any) -> list[Any]:
+        if named := as_list(task):
+            return find_columns(table, named, "task=")
+        if found := task_columns(self.schema.other_columns(table), self.seen_tasks.columns):
+            return found
+        raise InputError(
+            "The rows have no task column of the name that training had. Name theirs with task=. "
+            f"Their columns are {quoted(table.columns, 30)}."
+        )
+
+    def _adapt(self, tasks: NewTasks, named: Sequence[Mapping[str, Any]]) -> Iterator[_Task]:
+        """Adapt in batches. ``named`` maps the hashes of the tasks that each one's rows name to those names."""
+        for batch, support, unlabelled in tasks.batches(min(self.tasks_at_once, _TASKS_AT_ONCE)):
+            network, weights, rules, more = self.adapt_to(support, unlabelled)
+            own = _own_weights(network.cpu().eval(), weights, [named[place] for place in batch])
+            missed = self._missed_aims(rules, join_rows([support, unlabelled], dim=1)) if rules else ()
+            for index, place in enumerate(batch.tolist()):
+                doubts = [_COPIES] * bool(repeat_evenly(tasks.used_rows[place])) + several_tasks(named[place])
+                doubts += [said[index] for said in (more, *missed) if index in said]
+                remarks = [
+                    *tasks.shortcomings(place),
+                    *doubts,
+                    *self.seen_tasks.already_learned(named[place], self.splits),
+                ]
+                if forecaster := rules and rules.forecasters[index]:
+                    remarks += about_cost(forecaster, self.architecture.group_aware)
+                    forecaster.cautions.extend(doubts)
+                task = self.seen_tasks.adapted_to(named[place], self.splits)
+                record = TaskRecord(task, forecaster, tasks.used_rows[place], tasks.profiles[place])
+                yield _Task(place, network, own[index], record, remarks)
+
+    def _missed_aims(self, rules: TaskRules, rows: Rows) -> tuple[dict[int, str], ...]:
+        """Say where tasks' own rows show that the correction missed its bound or its capacity."""
+        counts = self.schema.label_type.count_rows(rules.decisions, *rows[1:], self.schema.num_groups).numpy()
+        aim = rules.forecasters[0].aim
+        return _missed_bounds(counts, aim, self.architecture.group_aware), _missed_capacity(counts, aim)
+
+
+def _own_weights(network: nn.Module, weights: Weights, named: Sequence[Mapping[str, Any]]) -> list[Weights]:
+    """Give each task those of its tensors that differ from the network's."""
+    own, shared = [Weights() for _ in named], tensors_of(network)
+    for name, stacked in weights.items():
+        stacked = stacked.detach().to(shared[name])
+        if not (finite := stacked.isfinite().reshape(len(own), -1).all(1)).all():
+            at = "".join(f" at {task!r}" for task in named[int(finite.int().argmin())].values())
+            raise DivergedError(f"Adapting gave weights that are not finite{at}. Look for extreme values in the rows.")
+        differs = (stacked != shared[name]).reshape(len(own), -1).any(1).tolist()
+        for task, tensor, kept in zip(own, stacked.unbind(), differs, strict=True):
+            if kept:
+                task[name] = tensor
+    return own
+
+
+def _about_reading(left_out: int, far: list[str]) -> Iterator[str]:
+    if left_out:
+        yield f"Left out: {counted(left_out, 'row')} whose group is missing, or was not seen in training."
+    if far:
+        yield f"The values of {quoted(far)} are far from those of training. Check their unit, and decimal=."
+
+
+def _missed_bounds(counts: np.ndarray, aim: Aim, group_aware: bool) -> dict[int, str]:
+    if aim.min_ratio is None:
+        limits, figure = gap_interval(counts, aim.criterion, _SURE)[0], "gap is still at least"
+        missed = limits > aim.max_gap + EXCESS_WORTH_A_WARNING
+    else:
+        limits, figure = ratio_interval(favoured_counts(counts, aim.adverse), _SURE)[1], "impact ratio is still at most"
+        missed = limits < aim.min_ratio
+    return {
+        int(task): f"On the rows that it adapted on, the {figure} {limits[task]:.2f}, against {aim.bound}. "
+        + advice(group_aware)
+        for task in np.flatnonzero(missed)
+    }
+
+
+def _missed_capacity(counts: np.ndarray, aim: Aim) -> dict[int, str]:
+    if aim.capacity is None:
+        return {}
+    decided = counts.sum((1, 2))
+    shares, noise = rates_of(decided), np.sqrt(aim.capacity * (1 - aim.capacity) / decided.sum(1).clip(1))
+    return {
+        int(task): f"The model selects {shares[task]:.1%} of the rows that it adapted on, against "
+        f"capacity={aim.capacity}. Rows with equal scores all get one decision, so give a finer score, or more "
+        "unlabelled rows."
+        for task in np.flatnonzero(abs(shares - aim.capacity) > _SHARE_WORTH_A_WARNING + 2 * noise)
+    }

@@ -1,8 +1,10 @@
 """A network together with what it takes to feed it a table's rows."""
 
 import copy
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from math import prod
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -10,16 +12,16 @@ import torch
 from torch import Tensor, nn
 
 from lightning_fairmeta.correction.rule import FairRule
-from lightning_fairmeta.deploy.rows import EncodedRows, encode_rows
+from lightning_fairmeta.deploy.rows import EncodedRows
 from lightning_fairmeta.errors import InputError, quoted, warn
-from lightning_fairmeta.functional.episodes import VALUES_AT_ONCE, Rows, append_groups
+from lightning_fairmeta.functional.episodes import VALUES_AT_ONCE, append_groups
 from lightning_fairmeta.functional.networks import build_mlp
-from lightning_fairmeta.tables.dialect import Dialect, Table
-from lightning_fairmeta.tables.reading import TableLike
 from lightning_fairmeta.tables.schema import Schema
 
 # Narrow rows still widen inside a network or its trees.
 _MOST_ROWS_AT_ONCE = 2**14
+Routes = Sequence[tuple[np.ndarray, nn.Module]]
+"""The places of some rows, each with the network that scores them."""
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,12 @@ class Architecture:
     @property
     def users_network(self) -> bool:
         return self.hidden is None
+
+    def require_correction(self, what: str, advice: str = "") -> None:
+        if not self.corrected:
+            raise InputError(
+                f"{what} needs a correction, which {self.method} has not. Use DecisionPDFM or TaskCorrection{advice}."
+            )
 
     def count_inputs(self, schema: Schema) -> int:
         return prod(schema.feature_shape or []) + self.group_aware * schema.num_constraints
@@ -82,10 +90,6 @@ class Classifier:
     architecture: Architecture
     schema: Schema
 
-    def read(self, rows: TableLike | Table | Rows | Tensor, dialect: Dialect) -> EncodedRows:
-        """Encode rows to be scored."""
-        return encode_rows(self.schema, rows, dialect, labels=False, groups=self.architecture.group_aware)
-
     def inputs(self, rows: EncodedRows) -> Tensor:
         count = self.schema.num_groups
         inputs = self.architecture.inputs(rows.features, rows.groups, count, self.network)
@@ -98,26 +102,57 @@ class Classifier:
             )
         return inputs
 
-    def logits(self, rows: EncodedRows) -> Tensor:
-        inputs = self.inputs(rows)
-        if not len(inputs):
-            return torch.zeros(0)
-        with torch.no_grad():
-            parts = inputs.split(min(max(1, VALUES_AT_ONCE // inputs[0].numel()), _MOST_ROWS_AT_ONCE))
-            logits = torch.cat([self.schema.label_type.read_output(self.network(part), len(part)) for part in parts])
-        if (broken := logits.isnan()).any():
-            raise InputError(f"The rows at index {quoted(rows.index[broken.numpy()])} hold values too large to score.")
-        return logits
+    def _outputs(self, rows: EncodedRows, routes: Routes, run: Callable[[Any, Tensor], Tensor]) -> Tensor:
+        """Run each row through the network that its route names, or else through this one's."""
+        inputs, others = self.inputs(rows), np.ones(len(rows.index), dtype=bool)
+        step = min(max(1, VALUES_AT_ONCE // max(1, inputs[:1].numel())), _MOST_ROWS_AT_ONCE)
 
-    def predict(self, rows: EncodedRows) -> pd.DataFrame:
-        """Give each row's ``prediction``, as the table spells it, and its ``score``."""
-        logits, label_type = self.logits(rows), self.schema.label_type
+        def in_parts(network: nn.Module, own: Tensor) -> Tensor:
+            return torch.cat([run(network, part) for part in own.split(step)])
+
+        with torch.no_grad():
+            if not routes:
+                outputs = in_parts(self.network, inputs)
+            else:
+                others[np.concatenate([places for places, _ in routes])] = False
+                routes = [*routes, *[(np.flatnonzero(others), self.network)] * bool(others.any())]
+                outputs = torch.cat([in_parts(network, inputs[places]) for places, network in routes])
+                outputs = outputs[np.concatenate([places for places, _ in routes]).argsort()]
+        if (broken := outputs.isnan().reshape(len(inputs), -1).any(1)).any():
+            raise InputError(f"The rows at index {quoted(rows.index[broken.numpy()])} hold values too large to score.")
+        return outputs
+
+    def logits(self, rows: EncodedRows, routes: Routes = ()) -> Tensor:
+        if not len(rows.index):
+            return torch.zeros(0)
+        return self._outputs(
+            rows, routes, lambda network, part: self.schema.label_type.read_output(network(part), len(part))
+        )
+
+    def _predictions(self, logits: Tensor, index: pd.Index) -> pd.DataFrame:
+        label_type = self.schema.label_type
         names = pd.Series(self.schema.labels.values if self.schema.labels else range(label_type.num_classes))
-        predictions = names.take(label_type.decide(logits).long().numpy()).set_axis(rows.index)
+        predictions = names.take(label_type.decide(logits).long().numpy()).set_axis(index)
         return predictions.to_frame("prediction").assign(score=label_type.scores(logits).numpy())
 
-    def count_cells(self, rows: EncodedRows) -> np.ndarray:
-        """Count labelled rows by (group, class, decision)."""
-        label_type, (_, targets, groups, mask) = self.schema.label_type, rows.as_rows()
+    def predict(self, rows: EncodedRows, routes: Routes = ()) -> pd.DataFrame:
+        """Give each row's ``prediction``, as the table spells it, and its ``score``."""
+        return self._predictions(self.logits(rows, routes), rows.index)
+
+    def explain(self, rows: EncodedRows, routes: Routes = ()) -> pd.DataFrame:
+        """Give `predict`, after the terms of a `FairRule` that lead to it."""
+        terms = self._outputs(rows, routes, FairRule.explain) if len(rows.index) else torch.zeros(0, 4)
+        (before, shift, correction, logits), label_type = terms.double().T.contiguous(), self.schema.label_type
+        columns = {"score_before": label_type.scores(before), "task_shift": shift, "correction": correction}
+        changed = label_type.decide(logits) != label_type.decide(logits - correction)
+        table = pd.DataFrame({name: column.numpy() for name, column in columns.items()}, rows.index)
+        predictions = self._predictions(logits, rows.index)
+        return table.assign(
+            **{name: predictions[name].array for name in ("score", "prediction")}, changed=changed.numpy()
+        )
+
+    def count_rows(self, rows: EncodedRows) -> np.ndarray:
+        """Count rows by (group, class, decision). The last class is that of rows without a label."""
+        label_type = self.schema.label_type
         decisions = label_type.decide(self.logits(rows))
-        return label_type.count_cells(decisions, targets, groups, mask, len(rows.group_names)).numpy()
+        return label_type.count_rows(decisions, *rows.as_rows()[1:], len(rows.group_names)).numpy()

@@ -19,7 +19,8 @@ from lightning_fairmeta.atomic import atomic_write, pending_writes
 from lightning_fairmeta.errors import InputError
 
 FORMAT, FORMAT_VERSION = "lightning-fairmeta model", 2
-"""Version 1 lacks ``adverse``, the encoder's ``tails``, the forecast, and a rule's trees and threshold."""
+"""Version 1 lacks ``adverse``, the encoder's ``tails`` and ``names``, the forecast, the profile, and a rule's trees,
+shift and threshold. It holds only one task."""
 _ATTEMPTS_TO_READ = 100
 DESCRIPTION = "model.json"
 _WEIGHTS = re.compile(r"weights-[0-9a-f]{16}\.safetensors")

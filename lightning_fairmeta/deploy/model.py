@@ -1,7 +1,9 @@
 """The model of one task."""
 
 import copy
+from collections.abc import Mapping
 from dataclasses import asdict
+from importlib.util import find_spec
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -9,25 +11,28 @@ from typing import Any
 import pandas as pd
 from torch import Tensor, nn
 
+from lightning_fairmeta.atomic import atomic_write
+from lightning_fairmeta.auditing.bounds import Bounds
 from lightning_fairmeta.auditing.evidence import Evidence, weigh_evidence
 from lightning_fairmeta.auditing.independence import are_copies, fingerprint, overlaps
-from lightning_fairmeta.auditing.task_identity import AdaptedTask, tasks_in
-from lightning_fairmeta.correction.forecast import CONFIDENCE, Forecast, Forecaster
-from lightning_fairmeta.deploy.classifier import Architecture, Classifier
+from lightning_fairmeta.auditing.task_identity import task_columns, tasks_in
+from lightning_fairmeta.correction.forecast import CONFIDENCE, Forecast
+from lightning_fairmeta.deploy.classifier import Architecture, Classifier, Routes
 from lightning_fairmeta.deploy.files import write_model
-from lightning_fairmeta.deploy.rows import EncodedRows, encode_rows, warn_unscored
-from lightning_fairmeta.errors import InputError, check_amounts, check_choice, check_flags, quoted, warn
+from lightning_fairmeta.deploy.predictor import Predictor
+from lightning_fairmeta.deploy.record import TaskRecord
+from lightning_fairmeta.deploy.rows import EncodedRows, encode_rows
+from lightning_fairmeta.errors import InputError, check_amounts, check_choice, quoted, warn
 from lightning_fairmeta.functional.episodes import Rows
 from lightning_fairmeta.functional.label_types import Criterion
 from lightning_fairmeta.tables.checks import warn_left_out
 from lightning_fairmeta.tables.dialect import Dialect
 from lightning_fairmeta.tables.reading import TableLike
 from lightning_fairmeta.tables.schema import Schema
+from lightning_fairmeta.tables.values import CodedColumn, digest
 
-_USED_ROWS = "fairmeta.used_rows"
 
-
-class AdaptedModel:
+class AdaptedModel(Predictor):
     """One task's classifier, from ``adapt`` or `load`. All that it gives includes the fairness correction.
 
     Rows are a DataFrame or a path. They need neither the label nor the task, nor the protected column unless the
@@ -45,35 +50,54 @@ class AdaptedModel:
         ((5,), 500)
     """
 
-    def __init__(
-        self, classifier: Classifier, used_rows: Tensor, task: AdaptedTask, forecaster: Forecaster | None = None
-    ) -> None:
-        self.classifier, self._used_rows, self.task, self.forecaster = classifier, used_rows, task, forecaster
+    def __init__(self, classifier: Classifier, record: TaskRecord) -> None:
+        self.classifier, self.record, self.task, self.forecaster = classifier, record, record.task, record.forecaster
 
     def __repr__(self) -> str:
-        return f"<AdaptedModel: {self.classifier.architecture.method} adapted on {len(self._used_rows):,} rows>"
+        return f"<AdaptedModel: {self.classifier.architecture.method} adapted on {len(self.record.used_rows):,} rows>"
 
-    def _read(self, rows: TableLike | Rows | Tensor, dialect: dict[str, Any]) -> EncodedRows:
-        encoded = self.classifier.read(rows, Dialect(**dialect))
-        warn_unscored(encoded.empty_rows)
-        warn(*self.task.mismatch(tasks_in(encoded.unread, self.task.columns)))
-        return encoded
+    def find_task_columns(self, table: pd.DataFrame) -> list[Any]:
+        return task_columns(self.classifier.schema.other_columns(table), self.task.columns)
 
-    def predict(self, rows: TableLike | Rows | Tensor, **dialect: Any) -> pd.Series:
-        """Give each row's decision as the table's own label, or as 0 and 1 where several values made up a class."""
-        return self.classifier.predict(self._read(rows, dialect))["prediction"]
+    def routes(self, tasks: CodedColumn) -> Routes:
+        return ()
 
-    def predict_proba(self, rows: TableLike | Rows | Tensor, **dialect: Any) -> pd.Series:
-        """Give each row's score from 0 to 1. The decision is positive exactly where it is above .5."""
-        return self.classifier.predict(self._read(rows, dialect))["score"]
+    def record_of(self, key: str) -> TaskRecord:
+        return self.record
+
+    def strangers(self, named: Mapping[str, Any]) -> list[Any]:
+        return [name for key, name in named.items() if self.remarks_on({key: name})]
+
+    def remarks_on(self, named: Mapping[str, Any]) -> list[str]:
+        return self.task.mismatch({digest(key): name for key, name in named.items()})
+
+    def _read(self, rows: TableLike | Rows | Tensor, dialect: dict[str, Any]) -> tuple[EncodedRows, Routes]:
+        if not isinstance(rows, Rows | Tensor):
+            return super()._read(rows, dialect)
+        aware = self.classifier.architecture.group_aware
+        return encode_rows(self.classifier.schema, rows, Dialect(**dialect), labels=False, groups=aware), ()
 
     def encode(self, rows: TableLike | Rows | Tensor, **dialect: Any) -> Tensor:
         """Give rows as the input of the module from `export`."""
-        return self.classifier.inputs(self._read(rows, dialect))
+        return self.classifier.inputs(self._read(rows, dialect)[0])
 
     def export(self) -> nn.Module:
         """Give a copy of the whole classifier as a plain module, from `encode`'s tensor to logits."""
         return copy.deepcopy(self.classifier.network)
+
+    def export_onnx(self, path: str | PathLike[str]) -> None:
+        """Write one ONNX file, from a table's raw columns to ``score`` and ``prediction``. It needs the extra ``onnx``.
+
+        It has an input of shape (rows,) for each column: float64 for numbers, with NaN where missing, and for dates, in
+        seconds since 1970; and strings for categories, empty where missing.
+        """
+        if find_spec("onnx") is None:
+            raise InputError("This needs onnx. Install lightning-fairmeta with its extra 'onnx'.")
+        from lightning_fairmeta.deploy.onnx.export import as_onnx
+
+        content = as_onnx(self.classifier)
+        with atomic_write(Path(path)) as file:
+            file.write(content)
 
     def forecast(self, confidence: float = CONFIDENCE) -> Forecast:
         """Predict this task's true gap from the rows that the model adapted on, before any held-out row exists.
@@ -87,11 +111,7 @@ class AdaptedModel:
         check_amounts(confidence=confidence)
         if not 0 < confidence < 1:
             raise InputError(f"confidence={confidence} must be a share below 1, such as 0.9.")
-        if not (architecture := self.classifier.architecture).corrected:
-            raise InputError(
-                f"A forecast needs a correction, which {architecture.method} has not. Use DecisionPDFM or "
-                "TaskCorrection, or evaluate this model on held-out rows."
-            )
+        self.classifier.architecture.require_correction("A forecast", ", or evaluate this model on held-out rows")
         if self.forecaster is None or not self.forecaster.learned:
             raise InputError(
                 "This model was fitted by release 0.1.0, which did not store what a forecast needs. Refit it, or "
@@ -110,7 +130,9 @@ class AdaptedModel:
         adverse: bool | None = None,
         **dialect: Any,
     ) -> Evidence:
-        """Judge whether the gap is within ``max_gap``, on labelled rows that the model did not adapt on.
+        """Judge whether the gap is within ``max_gap``, on rows that the model did not adapt on.
+
+        Parity and the impact ratio need no labels. Accuracy and the other gaps are of the rows that have one.
 
         The result has ``groups``, ``accuracy``, ``gap``, ``interval``, ``impact_ratio``, ``verdict`` and
         ``cautions``; print it for a summary. A model that was given a ``min_ratio`` is judged on that too.
@@ -122,53 +144,48 @@ class AdaptedModel:
         """
         schema, judged = self.classifier.schema, criterion or self.classifier.architecture.criterion
         check_choice("criterion", judged, schema.label_type.compared_classes)
-        check_amounts(max_gap=max_gap, confidence=confidence)
-        if max_gap >= 1 or not 0 < confidence < 1:
-            raise InputError(
-                f"max_gap={max_gap} and confidence={confidence} must be shares below 1, such as 0.1 and 0.95."
-            )
-        encoded = encode_rows(schema, rows, Dialect(**dialect), labels=True, groups=True)
+        adverse = self.classifier.architecture.adverse if adverse is None else adverse
+        check_amounts(max_gap=max_gap)
+        bounds = Bounds(max_gap, self.forecaster.aim.min_ratio if self.forecaster else None, confidence, adverse)
+        encoded = encode_rows(schema, rows, Dialect(**dialect), labels=None, groups=True)
         named = tasks_in(encoded.unread, self.task.columns)
         warn(*(cautions := self.task.mismatch(named)))
         cautions += self.task.seen_in_training(named)
-        label = [schema.labels.column] if schema.labels else []
-        for lacking, columns in ((encoded.targets.isnan(), label), (encoded.groups < 0, schema.sensitive)):
-            if lacking.any():
-                warn_left_out(encoded.index[lacking.numpy()], columns)
-                cautions.append(f"{int(lacking.sum()):,} rows have no value in {quoted(columns)}, and are left out.")
-        encoded = encoded.select(~encoded.targets.isnan() & (encoded.groups >= 0))
+        if (lacking := encoded.groups < 0).any():
+            warn_left_out(encoded.index[lacking.numpy()], schema.sensitive)
+            cautions.append(
+                f"{int(lacking.sum()):,} rows have no value in {quoted(schema.sensitive)}, and are left out."
+            )
+        encoded = encoded.select(~lacking)
         if not len(encoded.index):
-            raise InputError("No row has both a label and a group, so there is nothing to evaluate.")
+            raise InputError("No row has a group, so there is nothing to evaluate.")
         if unseen := encoded.group_names[schema.num_groups :]:
             warn(f"Training did not see the groups {quoted(unseen)}. They count in the gap like any other.")
-        in_sample = overlaps(self._used_rows, fingerprint(encoded.features, encoded.groups, encoded.index))
+        in_sample = overlaps(self.record.used_rows, fingerprint(encoded.features, encoded.groups, encoded.index))
         repeated = are_copies(encoded.features, encoded.groups, encoded.targets)
-        counts = self.classifier.count_cells(encoded)
-        doubts = {"in_sample": in_sample, "repeated": repeated}
-        adverse = self.classifier.architecture.adverse if adverse is None else adverse
-        check_flags(adverse=adverse)
-        min_ratio = self.forecaster.aim.min_ratio if self.forecaster else None
+        counts, doubts = self.classifier.count_rows(encoded), {"in_sample": in_sample, "repeated": repeated}
         return weigh_evidence(
-            counts, encoded.group_names, judged, max_gap, confidence, adverse, cautions, min_ratio, **doubts
+            counts, encoded.group_names, judged, max_gap, confidence, adverse, cautions, bounds.min_ratio, **doubts
         )
 
     def save(self, folder: str | PathLike[str]) -> None:
         """Write the model as JSON and safetensors. An earlier model there stays whole until this one is."""
-        network, architecture, schema = self.classifier.network, self.classifier.architecture, self.classifier.schema
-        description = {"blueprint": asdict(architecture), "schema": schema.to_plain(), "task": asdict(self.task)}
-        if self.forecaster:
-            description["forecast"] = self.forecaster.to_plain()
-        write_model(Path(folder), description, {**network.state_dict(), _USED_ROWS: self._used_rows})
+        write_model(Path(folder), *self.to_files())
+
+    def to_files(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
+        classifier, (description, tensors) = self.classifier, self.record.to_files()
+        shape = {"blueprint": asdict(classifier.architecture), "schema": classifier.schema.to_plain()}
+        return shape | description, classifier.network.state_dict() | tensors
 
     @classmethod
     def from_files(
         cls, description: dict[str, Any], tensors: dict[str, Tensor], network: nn.Module | None
     ) -> "AdaptedModel":
-        """Build what `save` wrote, around the user's own network if it had one."""
+        """Build what `to_files` gave, around the user's own network if it had one."""
         architecture, schema = Architecture(**description["blueprint"]), Schema.from_plain(description["schema"])
-        used_rows = tensors.pop(_USED_ROWS)
-        adapted = architecture.build_adapted(schema, network).eval()
+        record, adapted = (
+            TaskRecord.from_files(description, tensors),
+            architecture.build_adapted(schema, network).eval(),
+        )
         adapted.to(next(t.dtype for t in tensors.values() if t.is_floating_point())).load_state_dict(tensors)
-        forecaster = Forecaster.from_plain(description["forecast"]) if "forecast" in description else None
-        task = AdaptedTask(**description.get("task", {}))
-        return cls(Classifier(adapted, architecture, schema), used_rows, task, forecaster)
+        return cls(Classifier(adapted, architecture, schema), record)

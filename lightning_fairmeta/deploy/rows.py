@@ -1,8 +1,5 @@
 """Reading the rows of a new task by a model's schema."""
 
-from dataclasses import dataclass
-from os import PathLike
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,16 +7,16 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from lightning_fairmeta.auditing.independence import fingerprint
-from lightning_fairmeta.errors import InputError, quoted, warn
-from lightning_fairmeta.functional.episodes import Rows, check_rows, join_rows, map_rows
+from lightning_fairmeta.errors import InputError, warn
+from lightning_fairmeta.functional.episodes import Rows, check_rows, map_rows
 from lightning_fairmeta.tables import limits
-from lightning_fairmeta.tables.checks import warn_left_out
 from lightning_fairmeta.tables.dialect import Dialect, Table
 from lightning_fairmeta.tables.formats import with_index_as_columns
 from lightning_fairmeta.tables.reading import TableLike, read_table
 from lightning_fairmeta.tables.schema import Schema
 from lightning_fairmeta.tables.values import code_columns, find_columns, missing_beside, normalise
+
+_NO_TABLE = "This model was not fitted on a table. Give it Rows, or a tensor to predict, one task at a time."
 
 
 class EncodedRows(NamedTuple):
@@ -47,17 +44,33 @@ class EncodedRows(NamedTuple):
         return Rows(self.features, self.targets, self.groups, torch.ones(len(self.index), dtype=torch.bool))
 
 
+def read_for(schema: Schema, rows: Any, dialect: Dialect) -> Table:
+    """Read a table whose rows a model is to encode."""
+    if schema.encoder is None:
+        raise InputError(_NO_TABLE)
+    return read_table(rows, dialect, schema.expected_columns)
+
+
 def encode_rows(
-    schema: Schema, rows: TableLike | Table | Rows | Tensor, dialect: Dialect, *, labels: bool, groups: bool
+    schema: Schema,
+    rows: TableLike | Table | Rows | Tensor,
+    dialect: Dialect,
+    *,
+    labels: bool | None,
+    groups: bool | None,
 ) -> EncodedRows:
-    """Encode rows, with their labels and groups where asked."""
+    """Encode rows, with their labels and groups where asked. None asks for them if the rows have any."""
     if isinstance(rows, Rows | Tensor):
         return _from_tensors(schema, rows, labels, groups)
     if schema.encoder is None or schema.labels is None:
-        raise InputError("This model was not fitted on a table. Give it Rows, or a tensor to predict.")
-    expected = schema.expected_columns
-    frame, notation = rows if isinstance(rows, Table) else read_table(rows, dialect, expected)
-    unread = with_index_as_columns(frame.loc[:, [normalise(name) not in expected.names for name in frame.columns]])
+        raise InputError(_NO_TABLE)
+    frame, notation = rows if isinstance(rows, Table) else read_for(schema, rows, dialect)
+    unread, headers = (
+        with_index_as_columns(frame.loc[:, frame.columns.isin(schema.other_columns(frame))]),
+        set(map(normalise, frame.columns)),
+    )
+    labels = normalise(schema.labels.column) in headers if labels is None else labels
+    groups = headers.issuperset(map(normalise, schema.sensitive)) if groups is None else groups
     features = torch.from_numpy(schema.encoder.transform(frame, notation))
     targets, codes, names = np.full(len(frame), -1), np.full(len(frame), -1), list(schema.group_names)
     if labels:
@@ -81,7 +94,7 @@ def warn_unscored(empty: int) -> None:
         warn(f"{empty:,} empty rows got no prediction. Remove them before setting the predictions beside the file.")
 
 
-def _from_tensors(schema: Schema, rows: Rows | Tensor, labels: bool, groups: bool) -> EncodedRows:
+def _from_tensors(schema: Schema, rows: Rows | Tensor, labels: bool | None, groups: bool | None) -> EncodedRows:
     if isinstance(rows, Tensor):
         if labels or groups:
             raise InputError(f"This needs each row's {'label' if labels else 'group'}. Give Rows instead of a tensor.")
@@ -89,12 +102,14 @@ def _from_tensors(schema: Schema, rows: Rows | Tensor, labels: bool, groups: boo
         targets, codes = torch.full((len(rows),), torch.nan), torch.full((len(rows),), -1)
     else:
         task = map_rows(rows, lambda part: part.detach().cpu()[None] if rows.mask.ndim == 1 else part.detach().cpu())
-        checked = task if labels else task._replace(targets=torch.zeros_like(task.targets))
+        # Only where labels are optional does NaN stand for none.
+        known = task.targets.nan_to_num() if labels is None else task.targets
+        checked = task._replace(targets=torch.zeros_like(known) if labels is False else known)
         check_rows(checked, schema.num_groups, schema.label_type, "rows")
         if len(task.mask) != 1:
             raise InputError(f"These Rows hold {len(task.mask)} tasks. Give one.")
         features, targets, codes = (part[task.mask] for part in task[:3])
-        targets = targets.float() if labels else torch.full((len(codes),), torch.nan)
+        targets = torch.full((len(codes),), torch.nan) if labels is False else targets.float()
     if schema.feature_shape is not None and list(features.shape[1:]) != schema.feature_shape:
         raise InputError(
             f"A row has shape {tuple(features.shape[1:])}, but the model takes {tuple(schema.feature_shape)}."
@@ -102,83 +117,3 @@ def _from_tensors(schema: Schema, rows: Rows | Tensor, labels: bool, groups: boo
     if not features.isfinite().all():
         raise InputError("The features hold NaN or infinity. Fill in missing values first.")
     return EncodedRows(features, targets, codes.long(), pd.RangeIndex(len(features)), list(schema.group_names))
-
-
-def _of_known_groups(schema: Schema, encoded: EncodedRows) -> EncodedRows:
-    if (missing := encoded.groups < 0).any():
-        warn_left_out(encoded.index[missing.numpy()], schema.sensitive)
-    if (unseen := encoded.groups >= schema.num_groups).any():
-        warn(
-            f"{int(unseen.sum()):,} rows are of {quoted(encoded.group_names[schema.num_groups :])}, which training "
-            "did not see. They are left out of adapting, and no gap is closed for them."
-        )
-    return encoded.select(~missing & ~unseen)
-
-
-@dataclass(frozen=True)
-class NewTask:
-    """The rows that a model adapts on."""
-
-    labelled: EncodedRows
-    unlabelled: EncodedRows
-
-    @classmethod
-    def read(
-        cls, schema: Schema, rows: TableLike | Rows | None, unlabelled: TableLike | Rows | None, dialect: Dialect
-    ) -> "NewTask":
-        """Read both tables. A row of the first that lacks its label joins the second."""
-        paths = [Path(table).resolve() for table in (rows, unlabelled) if isinstance(table, str | PathLike)]
-        if len(set(paths)) < len(paths):
-            raise InputError(
-                f"{paths[0].name} is given twice, so its rows would count twice. Give it once, with an empty label "
-                "in the unlabelled rows, or save those as a file of their own."
-            )
-        parts = []
-        for table, labels in ((rows, True), (unlabelled, False)):
-            if table is None or (isinstance(table, pd.DataFrame) and table.empty):
-                continue
-            parts.append(_of_known_groups(schema, encode_rows(schema, table, dialect, labels=labels, groups=True)))
-            if labels and (blank := parts[0].targets.isnan()).any():
-                warn(
-                    f"{int(blank.sum()):,} rows have no label and count as unlabelled: those at index "
-                    f"{quoted(parts[0].index[blank.numpy()], 5)}."
-                )
-        if not parts:
-            if schema.feature_shape is None:
-                raise InputError(
-                    "A model with a network and a loader of your own does not know the shape of a row. "
-                    "Give adapt Rows; their mask may be all False."
-                )
-            nothing = torch.zeros(0, *schema.feature_shape)
-            parts.append(_from_tensors(schema, nothing, labels=False, groups=False))
-        features, targets, groups, _ = join_rows(part.as_rows() for part in parts)
-        index = parts[0].index.append([part.index for part in parts[1:]])
-        everyone = EncodedRows(
-            features, targets, groups, index, schema.group_names, sum((part.unread for part in parts), ())
-        )
-        return cls(everyone.select(~targets.isnan()), everyone.select(targets.isnan()))
-
-    def _used(self, with_unlabelled: bool) -> list[EncodedRows]:
-        return [self.labelled, self.unlabelled] if with_unlabelled else [self.labelled]
-
-    def shortcomings(self, with_unlabelled: bool) -> list[str]:
-        """Say where the rows are too few to adapt on, and what is done instead."""
-        remarks, classes = [], len(self.labelled.targets.unique())
-        if classes < 2:
-            problem = "The labelled rows hold only one class" if classes else "There are no labelled rows"
-            remarks.append(f"{problem}, so the scores stay as they were learned from earlier tasks.")
-        groups = torch.cat([encoded.groups for encoded in self._used(with_unlabelled)]).unique()
-        if len(groups) == 1:
-            remarks.append(
-                f"The rows hold only one group, {self.labelled.group_names[int(groups)]!r}, so no gap can be measured "
-                "and the model falls back on the multipliers of earlier tasks."
-            )
-        elif len(groups) and (absent := [n for code, n in enumerate(self.labelled.group_names) if code not in groups]):
-            remarks.append(f"No row is of {quoted(absent)}, so this task's gap is not closed for them.")
-        if len(self.unlabelled.index) and not with_unlabelled:
-            remarks.append("This method makes no use of unlabelled rows. DecisionPDFM does.")
-        return remarks
-
-    def fingerprints(self, with_unlabelled: bool) -> Tensor:
-        """Give `fingerprint` of the rows that were used."""
-        return torch.cat([fingerprint(part.features, part.groups, part.index) for part in self._used(with_unlabelled)])

@@ -1,23 +1,23 @@
 """The correction over the scores of any model."""
 
+from collections.abc import Sequence
 from dataclasses import asdict
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from lightning_fairmeta.auditing.task_identity import SeenTasks
 from lightning_fairmeta.correction.aim import Aim, MissCost
-from lightning_fairmeta.correction.calibration import calibrate, check_score, ranking
+from lightning_fairmeta.correction.calibration import calibrate, check_score, reversed_area
 from lightning_fairmeta.correction.scores import CorrectedScores
+from lightning_fairmeta.deploy.adapted_tasks import AdaptedTasks
 from lightning_fairmeta.deploy.adapting import Adapted, Learned
 from lightning_fairmeta.deploy.classifier import Architecture
 from lightning_fairmeta.deploy.files import write_model
 from lightning_fairmeta.deploy.model import AdaptedModel
-from lightning_fairmeta.deploy.rows import NewTask
 from lightning_fairmeta.errors import InputError, check_flags, warn
 from lightning_fairmeta.functional.episodes import Rows
 from lightning_fairmeta.functional.label_types import Criterion
@@ -106,7 +106,7 @@ class TaskCorrection:
         architecture = Architecture("TaskCorrection", [], self.group_aware, aim.criterion, True, aim.adverse)
         assert schema.feature_shape is not None
         scores = CorrectedScores(schema.feature_shape[0], schema.num_groups, schema.label_type, aim, self.group_aware)
-        return Learned(schema, architecture, seen_tasks, _SPLITS), scores
+        return Learned(schema, architecture, seen_tasks, _SPLITS, self._adapt_to), scores
 
     def _fit_schema(self, data: "EpisodicDataModule") -> Schema:
         """Encode the features, unless the group is known, and after them the calibrated score."""
@@ -156,17 +156,29 @@ class TaskCorrection:
             unlabelled: More such rows, without labels. The task's gap is measured on them.
             dialect: The options of `EpisodicDataModule` that settle an ambiguous file, such as ``decimal=","``.
         """
-        learned, _ = self.fitted
-        return learned.adapt(NewTask.read(learned.schema, rows, unlabelled, Dialect(**dialect)), self._adapt_to)
+        return self.fitted[0].adapt(rows, unlabelled, Dialect(**dialect))
 
-    def _adapt_to(self, task: NewTask) -> Adapted:
-        area, significant = ranking(task.labelled.features[:, -1].numpy(), task.labelled.targets.numpy())
-        rule, forecaster = self.fitted[1].rule_for(task.labelled.as_rows(), task.unlabelled.as_rows())
-        if significant and area < 0.5:
-            doubt = f"The score {self.score_column!r} looks reversed in the labelled rows (AUC {area:.2f}). Check both."
-            warn(doubt)
-            forecaster.cautions.append(doubt)
-        return rule.to(torch.float32), forecaster
+    def adapt_all(
+        self,
+        rows: TableLike | None = None,
+        unlabelled: TableLike | None = None,
+        *,
+        task: str | int | Sequence[str | int] | None = None,
+        verbose: bool = True,
+        **dialect: Any,
+    ) -> AdaptedTasks:
+        """Give each task of a table the model that `adapt` would. The arguments are those of `PDFM.adapt_all`."""
+        return self.fitted[0].adapt_all(rows, unlabelled, task, verbose, Dialect(**dialect))
+
+    def _adapt_to(self, support: Rows, unlabelled: Rows) -> Adapted:
+        rule, rules = self.fitted[1].rules_for(support, unlabelled)
+        tasks = zip(support.features[..., -1].numpy(), support.targets.numpy(), support.mask.numpy(), strict=True)
+        doubts = {
+            place: f"The score {self.score_column!r} looks reversed in the labelled rows (AUC {area:.2f}). Check both."
+            for place, (scores, targets, mask) in enumerate(tasks)
+            if (area := reversed_area(scores[mask], targets[mask])) is not None
+        }
+        return Adapted(rule, rules.weights, rules, doubts)
 
     def save(self, folder: str | PathLike[str]) -> None:
         """Write the correction as JSON and safetensors, for `load`."""

@@ -103,6 +103,14 @@ class BinaryLabel:
         counts = cells.new_zeros((*cells.shape[:-1], num_groups * 4)).scatter_add_(-1, cells, mask.long())
         return counts.unflatten(-1, (num_groups, 2, 2))
 
+    def count_rows(self, decisions: Tensor, targets: Tensor, groups: Tensor, mask: Tensor, num_groups: int) -> Tensor:
+        """Give `count_cells` with one more class, of the rows whose target is NaN."""
+        labelled, others = (
+            self.count_cells(decisions, targets.nan_to_num(), groups, mask & own, num_groups)
+            for own in (~targets.isnan(), targets.isnan())
+        )
+        return torch.cat([labelled, others.sum(-2, keepdim=True)], dim=-2)
+
 
 LabelType: TypeAlias = BinaryLabel
 BINARY = BinaryLabel()

@@ -58,3 +58,19 @@ def with_weights(network: nn.Module, weights: Weights) -> nn.Module:
             parameter.copy_(weights.get(name, parameter).reshape(parameter.shape))
             parameter.grad = None
     return network
+
+
+def tensors_of(network: nn.Module) -> Weights:
+    """Give all parameters and buffers by name."""
+    return dict(network.named_parameters()) | dict(network.named_buffers())
+
+
+def sharing_weights(network: nn.Module, own: Weights) -> nn.Module:
+    """Give a copy of a network that has some tensors of its own, and shares the others."""
+    copies = {}
+    with torch.inference_mode(False):
+        for name, shared in tensors_of(network).items():
+            tensor = own[name].reshape(shared.shape).clone() if name in own else shared
+            is_new_parameter = name in own and isinstance(shared, nn.Parameter)
+            copies[id(shared)] = nn.Parameter(tensor, shared.requires_grad) if is_new_parameter else tensor
+        return copy.deepcopy(network, copies)

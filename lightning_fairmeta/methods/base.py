@@ -14,10 +14,10 @@ from lightning_fairmeta import _lightning
 from lightning_fairmeta.auditing.task_identity import SeenTasks
 from lightning_fairmeta.data.loaders import TrainingLoader
 from lightning_fairmeta.data.module import EpisodicDataModule
+from lightning_fairmeta.deploy.adapted_tasks import AdaptedTasks
 from lightning_fairmeta.deploy.adapting import Adapted, Learned
 from lightning_fairmeta.deploy.classifier import Architecture
 from lightning_fairmeta.deploy.model import AdaptedModel
-from lightning_fairmeta.deploy.rows import NewTask
 from lightning_fairmeta.errors import DivergedError, InputError, WarnOnce, check_amounts, check_counts, quoted, warn
 from lightning_fairmeta.functional.episodes import Episodes, Rows, check_episodes, groups_are_labels, map_rows
 from lightning_fairmeta.functional.measures import is_nearly_constant
@@ -39,7 +39,7 @@ class MetaLearner(_lightning.QuickHooks, _lightning.LightningModule):
     """A method that learns on some tasks and is judged, after adapting, on others.
 
     A subclass gives `_meta_gradient` and `_update` for training, `query_logits` for evaluating, and
-    `_adapted_network` or the whole of `_adapt_to` for a new task.
+    `_adapt_to` for new tasks.
 
     Attributes:
         schema: How the data of the first fit was encoded. Like the default ``network``, it is None until then.
@@ -305,19 +305,41 @@ class MetaLearner(_lightning.QuickHooks, _lightning.LightningModule):
             unlabelled: More rows of the task, with their group. `DecisionPDFM` measures the task's gap on them.
             dialect: The options of `EpisodicDataModule` that settle an ambiguous file, such as ``decimal=","``.
         """
+        return self._learned().adapt(rows, unlabelled, Dialect(**dialect))
+
+    def adapt_all(
+        self,
+        rows: TableLike | None = None,
+        unlabelled: TableLike | None = None,
+        *,
+        task: str | int | Sequence[str | int] | None = None,
+        verbose: bool = True,
+        **dialect: Any,
+    ) -> AdaptedTasks:
+        """Give each task of a table the model that `adapt` would, in batches of tasks.
+
+        What `adapt` would warn of is in the result's ``summary``.
+
+        Args:
+            rows: A DataFrame or a path, with each row's task and group. An empty or absent label means unlabelled.
+            unlabelled: More such rows, whose labels are not read.
+            task: The column, or columns, that name a row's task. By default those of training.
+            verbose: Show a progress bar, and print the summary. Otherwise one warning names the tasks with cautions.
+            dialect: The options of `EpisodicDataModule` that settle an ambiguous file, such as ``decimal=","``.
+        """
+        return self._learned().adapt_all(rows, unlabelled, task, verbose, Dialect(**dialect))
+
+    def _learned(self) -> Learned:
         if not self.fitted:
             raise InputError(_NOT_FITTED)
-        task = NewTask.read(self.schema, rows, unlabelled, Dialect(**dialect))
-        return Learned(self.schema, self.architecture, self.seen_tasks, self.learns_from).adapt(task, self._adapt_to)
+        most = self.tasks_at_once or _WEIGHTS_AT_ONCE // sum(weight.numel() for weight in self.network.parameters())
+        return Learned(self.schema, self.architecture, self.seen_tasks, self.learns_from, self._adapt_to, most)
 
-    def _support_of(self, task: NewTask) -> Rows:
-        return self._network_rows(map_rows(task.labelled.as_rows(), lambda part: part[None].to(self.device)))
+    def _on_device(self, support: Rows) -> Rows:
+        return self._network_rows(map_rows(support, lambda part: part.to(self.device)))
 
-    def _adapt_to(self, task: NewTask) -> Adapted:
-        return self._adapted_network(self._support_of(task)), None
-
-    def _adapted_network(self, support: Rows) -> nn.Module:
-        """Adapt to one task, and give a whole classifier that shares no tensor with the model.
+    def _adapt_to(self, support: Rows, unlabelled: Rows) -> Adapted:
+        """Adapt to a batch of new tasks, whose rows are on the CPU.
 
         Threads may call this at once, so it works on a copy: running a network on other weights swaps its own out.
         """

@@ -15,12 +15,11 @@ from lightning_fairmeta.correction.aim import Aim, MissCost
 from lightning_fairmeta.correction.prior import Correction, correcting
 from lightning_fairmeta.correction.tasks import ScoredTasks
 from lightning_fairmeta.deploy.adapting import Adapted
-from lightning_fairmeta.deploy.rows import NewTask
 from lightning_fairmeta.errors import InputError, check_amounts, check_counts, warn
 from lightning_fairmeta.functional.constraints import BoundedCovariance
-from lightning_fairmeta.functional.episodes import Episodes, Rows, as_batch, join_rows, map_rows, unpadded_tasks
+from lightning_fairmeta.functional.episodes import Episodes, Rows, join_rows, map_rows, unpadded_tasks
 from lightning_fairmeta.functional.label_types import Criterion
-from lightning_fairmeta.functional.networks import Weights, with_weights
+from lightning_fairmeta.functional.networks import Weights
 from lightning_fairmeta.functional.primal_dual import InnerLoop, MetaGradient
 from lightning_fairmeta.methods.base import MetaLearner
 from lightning_fairmeta.methods.weight_average import WeightAverage
@@ -257,14 +256,12 @@ class DecisionPDFM(MetaLearner):
             scored = self._scored(scorer, weights, support, *others), self._scored(scorer, weights, query)
             return self.prior.query_logits(*scored).to(self._zeros)
 
-    def _adapt_to(self, task: NewTask) -> Adapted:
-        scorer, weights = self._adapted_scorer(support := self._support_of(task))
+    def _adapt_to(self, support: Rows, unlabelled: Rows) -> Adapted:
+        scorer, weights = self._adapted_scorer(support := self._on_device(support))
         with correcting():
-            others = self._network_rows(as_batch(task.unlabelled.as_rows()))
-            rule, forecaster = self.prior.rule_for(self._scored(scorer, weights, support, others))
-            rule = rule.to(self._zeros.dtype)
-        rule.network = with_weights(scorer, weights)
-        return rule, forecaster
+            rules = self.prior.rules_for(self._scored(scorer, weights, support, self._network_rows(unlabelled)))
+            rule = self.prior.rule_around(scorer, self._zeros.dtype)
+        return Adapted(rule, rules.weights | {f"network.{name}": own for name, own in weights.items()}, rules)
 
     def on_train_end(self) -> None:
         # This replaces the base class's check, whose figures are of the scorer without its correction.

@@ -11,9 +11,10 @@ from torch.nn.functional import one_hot
 
 from lightning_fairmeta.backends.batched import BatchedNetwork
 from lightning_fairmeta.correction.logistic import fit_logistic
+from lightning_fairmeta.deploy.adapting import Adapted
 from lightning_fairmeta.errors import InputError, check_amounts
 from lightning_fairmeta.functional.episodes import Episodes, Rows, append_groups, clear_padding, join_rows, membership
-from lightning_fairmeta.functional.networks import build_mlp, flatten, trainable
+from lightning_fairmeta.functional.networks import build_mlp, flatten, trainable, with_weights
 from lightning_fairmeta.functional.primal_dual import MetaGradient
 from lightning_fairmeta.methods.base import MetaLearner
 from lightning_fairmeta.tables.schema import Schema
@@ -127,10 +128,11 @@ class LAFTR(MetaLearner):
         return torch.stack([classifier(codes)[:, 0] for classifier, codes in tasks]).to(self.dtype)
 
     @torch.no_grad()
-    def _adapted_network(self, support: Rows) -> nn.Module:
-        network = copy.deepcopy(self._layers).eval()
-        (network[-1],) = self._classifiers(network, support)
-        return network
+    def _adapt_to(self, support: Rows, unlabelled: Rows) -> Adapted:
+        network: Any = with_weights(self.network, {})
+        last = next(name for name, layer in network.named_children() if layer is network[-1])
+        each = [dict(layer.named_parameters(last)) for layer in self._classifiers(network, self._on_device(support))]
+        return Adapted(network, {name: torch.stack([own[name] for own in each]) for name in each[0]})
 
 
 def _codes(layers: nn.Sequential, features: Tensor) -> Tensor:

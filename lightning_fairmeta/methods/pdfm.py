@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from lightning_fairmeta import _lightning
 from lightning_fairmeta.backends.adapter import Adapter, BackendName
 from lightning_fairmeta.backends.batched import BatchedNetwork
+from lightning_fairmeta.deploy.adapting import Adapted
 from lightning_fairmeta.errors import InputError, check_amounts, check_choice, check_counts
 from lightning_fairmeta.functional.constraints import BoundedCovariance, CellConstraint, Constraint, violations_on
 from lightning_fairmeta.functional.episodes import Episodes, Rows, clear_padding, count_constraints
@@ -142,9 +143,9 @@ class PDFM(MetaLearner):
         weights = self.adapter.adapt(self.network, self._inner_loop(), support, self.multipliers)
         return BatchedNetwork(self.network, self.schema.label_type).score(weights, query.features)
 
-    def _adapted_network(self, support: Rows) -> nn.Module:
-        network = with_weights(self.network, {})
-        return with_weights(network, self.adapter.adapt(network, self._inner_loop(), support, self.multipliers))
+    def _adapt_to(self, support: Rows, unlabelled: Rows) -> Adapted:
+        network, support = with_weights(self.network, {}), self._on_device(support)
+        return Adapted(network, self.adapter.adapt(network, self._inner_loop(), support, self.multipliers))
 
     def _structure(self) -> dict[str, Any]:
         constraint = "built in" if self._users_constraint is None else checkpoints.USERS_OWN

@@ -3,15 +3,19 @@
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from pytorch_lightning import LightningModule, Trainer
 
-from lightning_fairmeta._lightning import Callback
+from lightning_fairmeta._lightning import Callback, data_given_to
 from lightning_fairmeta.atomic import atomic_write
+from lightning_fairmeta.auditing.result import Audit
+from lightning_fairmeta.data.module import EpisodicDataModule
 from lightning_fairmeta.errors import InputError
 from lightning_fairmeta.methods.base import MetaLearner
 from lightning_fairmeta.methods.figures import WORKING_COLUMNS
 from lightning_fairmeta.reporting import plots, tracking
 from lightning_fairmeta.tables.spreadsheet import as_csv
+from lightning_fairmeta.tables.values import as_list, find_columns
 
 
 class FairnessReport(Callback):
@@ -22,14 +26,38 @@ class FairnessReport(Callback):
 
     Args:
         checkpoint: After a fit, also log the best checkpoint to W&B as an artifact.
+        audit: After a test, also audit the test tasks by these protected columns, or with True by those of training.
+            Its tables and page go to W&B under ``test/audit/``, and otherwise to the folder ``test-audit``.
     """
 
-    def __init__(self, checkpoint: bool = True) -> None:
-        self._checkpoint = checkpoint
+    def __init__(self, checkpoint: bool = True, *, audit: bool | str | list[str] = False) -> None:
+        self._checkpoint, self._audit = checkpoint, audit
+
+    @staticmethod
+    def log_audit(audit: Audit, logger: Any, prefix: str = "audit") -> None:
+        """Log the tables and the page of any audit to a WandbLogger, or to a run of ``wandb.init``."""
+        tracking.require_wandb()
+        run = logger.experiment if tracking.is_wandb(logger) else logger
+        if not hasattr(run, "log_artifact"):
+            raise InputError(f"log_audit takes a WandbLogger, not a {type(logger).__name__}. audit.save writes files.")
+        tracking.log_audit(run, prefix, audit)
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if not isinstance(pl_module, MetaLearner):
             raise InputError(f"FairnessReport reports on this package's methods, not on a {type(pl_module).__name__}.")
+        # Before a long fit, and not only after the test.
+        if self._audit and (stage == "test" or isinstance(data_given_to(trainer), EpisodicDataModule)):
+            self._protected_columns(data_given_to(trainer))
+
+    def _protected_columns(self, data: Any) -> list[Any]:
+        if not isinstance(data, EpisodicDataModule) or data.dataset is not None:
+            raise InputError(
+                "FairnessReport(audit=) reads a table's columns, so it needs an EpisodicDataModule of one."
+            )
+        table = data.task_table
+        return find_columns(
+            table.frame, table.roles.sensitive if self._audit is True else as_list(self._audit), "audit="
+        )
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.state.fn != "fit":
@@ -37,6 +65,13 @@ class FairnessReport(Callback):
 
     def on_test_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._report(trainer, pl_module, "test")
+        folder, data = Path(trainer.log_dir or trainer.default_root_dir), data_given_to(trainer)
+        if self._audit and trainer.is_global_zero:
+            audit = _audit_test_tasks(pl_module, data, self._protected_columns(data))
+            for logger in (loggers := list(filter(tracking.is_wandb, trainer.loggers))):
+                self.log_audit(audit, logger, "test/audit")
+            if not loggers:
+                audit.save(folder / "test-audit")
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._report(trainer, pl_module, "val")
@@ -65,3 +100,17 @@ class FairnessReport(Callback):
             for ending, content in contents.items():
                 with atomic_write(folder / f"{split}-{ending}") as file:
                     file.write(content)
+
+
+def _audit_test_tasks(model: Any, data: EpisodicDataModule, sensitive: list[Any]) -> Audit:
+    """Audit the first draw of each test task, in which no row is scored twice."""
+    table, loader = data.task_table, data.with_settings().encoded_by(model.schema).predict_dataloader()
+    draws = [draw for batch in loader.batches for draw in batch]
+    rows, places = table.rows_of(loader.tasks), np.flatnonzero(np.isin(table.tasks, loader.tasks))
+    support, scored, unlabelled = (
+        rows.iloc[places.searchsorted(np.concatenate(part))] for part in list(zip(*draws, strict=True))[1:]
+    )
+    sites = model.adapt_all(
+        support, unlabelled if model.architecture.corrected else None, task=table.roles.task, verbose=False
+    )
+    return sites.audit(scored, sensitive)

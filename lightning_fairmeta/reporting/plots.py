@@ -22,9 +22,9 @@ _LABELS = {
     "accuracy": "Accuracy",
     "balanced_accuracy": "Balanced accuracy",
     "true_gap": "True gap (lower is fairer)",
-    "disc": "Disc (lower is fairer)",
-    "cons": "Cons (higher is fairer)",
-    "dbc": "DBC (lower is fairer)",
+    "disc": "Measured gap (lower is fairer)",
+    "cons": "Consistency (higher is fairer)",
+    "dbc": "Covariance (lower is fairer)",
     "loss": "Validation loss",
 }
 _MOST_TASKS = 30
@@ -87,14 +87,14 @@ def accuracy_against_gap(results: pd.DataFrame, methods: Sequence[str]) -> Figur
 
 
 def against_shots(results: pd.DataFrame, methods: Sequence[str]) -> Figure:
-    """Plot Disc and Cons against the number of shots, as the paper's Figure 2 does."""
+    """Plot Disc and Cons against the labelled rows, as the paper's Figure 2 does."""
     figure, axes = _figure(2)
     for panel, measure in zip(axes, ("disc", "cons"), strict=True):
         for method, rows in results.sort_values("shots", kind="stable").groupby("method", sort=False):
             panel.errorbar(
-                rows["shots"], rows[measure], _bars(rows, measure), elinewidth=0.7, **_style(method, methods)
+                2 * rows["shots"], rows[measure], _bars(rows, measure), elinewidth=0.7, **_style(method, methods)
             )
-        panel.set(xlabel="Shots (half of the labelled rows)", ylabel=_LABELS[measure], xticks=results["shots"].unique())
+        panel.set(xlabel="Labelled rows", ylabel=_LABELS[measure], xticks=2 * results["shots"].unique())
     return _legend(figure)
 
 

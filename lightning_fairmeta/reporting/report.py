@@ -1,23 +1,27 @@
 """The report of a comparison: one HTML file that needs no network and runs no script."""
 
-from importlib.resources import files
+from collections.abc import Mapping
 from typing import Any
 
-import jinja2
 import pandas as pd
 
+from lightning_fairmeta import pages
 from lightning_fairmeta.data.module import EpisodicDataModule
 from lightning_fairmeta.reporting import plots
 
 
-def _figure(value: float) -> str:
-    return "n/a" if pd.isna(value) else f"{value:.3f}"
-
-
 def render_report(
-    results: pd.DataFrame, tasks: pd.DataFrame, sweep: pd.DataFrame, data: EpisodicDataModule, settings: dict[str, Any]
+    results: pd.DataFrame,
+    tasks: pd.DataFrame,
+    sweep: pd.DataFrame,
+    data: EpisodicDataModule,
+    settings: dict[str, Any],
+    summaries: Mapping[str, str],
 ) -> bytes:
-    """Give the page, from the results, each run's test tasks, and the validation tasks of the search for weights."""
+    """Give the page, from the results, each run's test tasks, and the validation tasks of the search for weights.
+
+    ``summaries`` say what each method does.
+    """
     table = data.task_table
     methods, main = list(results["method"].unique()), results[results["shots"] == settings["shots"]]
     figures = {}
@@ -31,10 +35,9 @@ def render_report(
             figures["shots"] = plots.against_shots(results, methods)
     if len(sweep):
         figures["sweep"] = plots.weight_sweep(sweep, methods)
-    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
-    environment.filters["figure"] = _figure
-    template = environment.from_string((files(__package__) / "report.html.jinja").read_text(encoding="utf-8"))
-    return template.render(
+    return pages.render(
+        "report",
+        methods={name: summaries[name] for name in methods},
         finding=results.attrs["finding"],
         results=results.sort_values("shots", kind="stable").to_dict("records"),
         images={name: plots.as_address(figure) for name, figure in figures.items()},
@@ -45,4 +48,4 @@ def render_report(
         tasks=data.describe().drop(columns=["split", "support", "note"]),
         tested=set(tasks["task"]),
         settings=settings,
-    ).encode()
+    )

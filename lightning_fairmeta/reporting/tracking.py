@@ -8,6 +8,7 @@ from typing import Any
 
 import pandas as pd
 
+from lightning_fairmeta.auditing.result import Audit
 from lightning_fairmeta.errors import InputError
 from lightning_fairmeta.reporting import plots
 
@@ -46,6 +47,18 @@ def log_tasks(run: Any, prefix: str, tasks: pd.DataFrame, pictures: dict[str, by
     table = wandb.Table(dataframe=tasks.reset_index().astype({"task": str}))
     images = {f"{prefix}/{name}": wandb.Image(Image.open(io.BytesIO(png))) for name, png in pictures.items()}
     run.log({f"{prefix}/tasks": table, **images})
+
+
+def log_audit(run: Any, prefix: str, audit: Audit) -> None:
+    """Log an audit's tables and its page."""
+    import wandb
+
+    # The groups of one column may be numbers, and those of another words.
+    tables = {
+        name: table.astype(dict.fromkeys({"task", "group"} & {*table}, str)) for name, table in audit.tables.items()
+    }
+    logged = {f"{prefix}/{name}": wandb.Table(dataframe=table) for name, table in tables.items()}
+    run.log(logged | {f"{prefix}/page": wandb.Html(io.StringIO(audit.page().decode()), inject=False)})
 
 
 def log_checkpoint(run: Any, path: Path) -> None:

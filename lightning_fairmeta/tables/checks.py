@@ -222,16 +222,19 @@ def warn_left_out(index: pd.Index, columns: Sequence[Any], cells: pd.DataFrame |
     )
 
 
+def measurement_as_groups(keys: Sequence[str], name: Any) -> list[str]:
+    """Say so where a protected column's values look like a measurement."""
+    if len(keys) <= 2 * _FEW_VALUES or not all(map(NUMERAL.fullmatch, keys)):
+        return []
+    return [
+        f"The protected column {name!r} holds {len(keys)} different numbers, and each counts as a group, which "
+        "leaves few rows to measure a gap on. Cut a continuous column such as age into a few bands."
+    ]
+
+
 def unfit_groups(table: pd.DataFrame, sensitive: Sequence[Any], counts: np.ndarray) -> list[str]:
     """Name protected columns that look like a measurement, or like the label, from counts of (label, group)."""
-    remarks = []
-    for name in sensitive:
-        keys = code_column(table[name]).keys
-        if len(keys) > 2 * _FEW_VALUES and all(map(NUMERAL.fullmatch, keys)):
-            remarks.append(
-                f"The protected column {name!r} holds {len(keys)} different numbers, and each counts as a group, which "
-                "leaves few rows to measure a gap on. Cut a continuous column such as age into a few bands."
-            )
+    remarks = [remark for name in sensitive for remark in measurement_as_groups(code_column(table[name]).keys, name)]
     if ((counts > 0).sum(0) == 1).all():
         remarks.append(f"Each group of {quoted(sensitive)} has only one label. Check that sensitive= is not the label.")
     return remarks

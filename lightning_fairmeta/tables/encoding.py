@@ -1,7 +1,7 @@
 """From a table's feature columns to the network's input."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import numpy as np
@@ -78,6 +78,27 @@ class NumberColumn:
         any_far = self._distances(np.array([low, high])).max() > _FAR / 2
         return bool(any_far and (self._distances(numbers) > _FAR / 2).mean() > 0.5)
 
+    def far_tasks(self, column: pd.Series, tasks: np.ndarray, notation: Notation) -> list[int]:
+        """Give the tasks whose own rows `write` would call far from training's. A whole table's would hide them."""
+        numbers = pd.Series(as_numbers(column, self.kind, notation)).dropna()
+        each = numbers.groupby(tasks[numbers.index])
+        ends = each.agg(["min", "max"])
+        small = ends.abs().max(axis=1) < np.hypot(self.mean, 1 / (self.scale or 1)) / 4
+        suspects = ends[small | (self._distances(ends.to_numpy()) > _FAR / 2).any(axis=1)]
+        return [
+            task for task, *own in suspects.itertuples() if self._is_far(numbers.to_numpy()[each.indices[task]], *own)
+        ]
+
+    def describe(self, place: int, mark: float) -> str:
+        """Say which rows have an encoded value above a mark, at a place within this column."""
+        if place:
+            return "are empty"
+        value = self.mean + float(mark) / (self.scale or 1)
+        value = self.tails.restore(value) if self.tails else value
+        if self.kind == "date":
+            return f"are after {np.datetime64(int(np.clip(value, -1e6, 1e6)), 'D')}"
+        return f"are above {np.format_float_positional(value, 4, fractional=False, trim='-')}"
+
     def _distances(self, numbers: np.ndarray) -> np.ndarray:
         return np.abs(numbers - self.mean) * self.scale
 
@@ -115,22 +136,32 @@ class NumberColumn:
 
 @dataclass(frozen=True)
 class CategoryColumn:
-    """One indicator for each of ``keys``. Missing is a category like the others."""
+    """One indicator for each of ``keys``. Missing is a category like the others.
+
+    Attributes:
+        names: Each key as training first spelled it. Format version 1 has none.
+    """
 
     name: str
     kind: Kind
     keys: list[str]
+    names: list[str] = field(default_factory=list, compare=False)
 
     @classmethod
     def fit(cls, column: pd.Series, kind: Kind, rows: np.ndarray) -> "CategoryColumn":
         coded = code_column(column)
         counts = np.bincount(coded.codes[rows] + 1, minlength=len(coded.keys) + 1)
-        keys = [key for key, count in zip([_MISSING_KEY, *coded.keys], counts, strict=True) if count >= _LEAST_ROWS]
-        return cls(str(column.name), kind, keys)
+        keys, names = ([_MISSING_KEY, *values] for values in (coded.keys, map(str, coded.names)))
+        kept = np.flatnonzero(counts >= _LEAST_ROWS)
+        return cls(str(column.name), kind, [keys[place] for place in kept], [names[place] for place in kept])
 
     @property
     def width(self) -> int:
         return len(self.keys)
+
+    def describe(self, place: int, mark: float) -> str:
+        name = (self.names or self.keys)[place]
+        return "are empty" if name == _MISSING_KEY else f"are {name!r}"
 
     def write(self, column: pd.Series, out: np.ndarray, notation: Notation) -> str | None:
         """Write the place of each row's indicator among this column's, or -1."""
@@ -226,6 +257,14 @@ class Encoder:
             warn(f"Column {'. Column '.join(said[:_MOST_REMARKS])}.{more}")
         places, starts = np.flatnonzero(numeric.repeat(widths)), widths.cumsum() - widths
         return CompactRows(numbers, places, categories, starts[~numeric], self.width)
+
+    def far_tasks(self, table: pd.DataFrame, tasks: np.ndarray, notation: Notation) -> dict[int, list[str]]:
+        """Map the codes of tasks to those of their columns that seem to have another unit than in training."""
+        found: dict[int, list[str]] = {}
+        for column, header in zip(self.columns, self.headers(table), strict=True):
+            for task in () if isinstance(column, CategoryColumn) else column.far_tasks(table[header], tasks, notation):
+                found.setdefault(task, []).append(column.name)
+        return found
 
     def transform(self, table: pd.DataFrame, notation: Notation = UNKNOWN) -> np.ndarray:
         """Encode rows as the network takes them."""

@@ -65,6 +65,11 @@ class Labels:
         names = _typed(names) if notation.header_row else names
         return cls(str(name), others, favourable, names if len(names) == 2 else [0, 1])
 
+    @property
+    def shown(self) -> str:
+        """The positive label, in words."""
+        return str(self.values[1]) if len(self.negative + self.positive) == 2 else " or ".join(self.positive)
+
     def transform(self, column: pd.Series) -> np.ndarray:
         """Give 1, 0, or -1 where the label is missing. Refuses a value that is in neither class."""
         known = self.negative + self.positive

@@ -14,7 +14,9 @@ ENCODED_COLUMNS = 20_000
 GROUPS = 100
 GROUPS_FOR_ODDS = 20
 """`DecisionPDFM` searches for these multipliers, in a time that grows with the square of the groups."""
-TASKS = 200_000
+TASKS, TOO_MANY_TASKS = 200_000, "Check that task= names no identifier."
+AUDITED_COLUMNS, INTERSECTIONS = 5, 1000
+"""An audit judges every combination of its protected columns, and every pair of groups in each."""
 VALUES_IN_A_CALL = 2**30
 """Encoded values of the rows in one call of ``adapt``, ``predict`` or ``evaluate``."""
 LINE = 2**24

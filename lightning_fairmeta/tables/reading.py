@@ -53,6 +53,14 @@ def read_table(table: TableLike, dialect: Dialect, wanted: ExpectedColumns) -> T
     return next(_checked(iter([Table(cells)]), dialect, wanted))
 
 
+def stream_table(table: TableLike, dialect: Dialect, wanted: ExpectedColumns, rows: int) -> Iterator[Table]:
+    """Give a file, or a table in memory, so many rows at a time."""
+    if isinstance(table, str | PathLike):
+        return read_in_parts(table, dialect, wanted, rows)
+    cells, notation = read_table(table, dialect, wanted)
+    return (Table(cells.iloc[first : first + rows], notation) for first in range(0, len(cells) or 1, rows))
+
+
 def read_in_parts(
     path: str | PathLike[str], dialect: Dialect, wanted: ExpectedColumns, rows: int | None
 ) -> Iterator[Table]:

@@ -3,6 +3,8 @@
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
+import pandas as pd
+
 from lightning_fairmeta.functional.episodes import count_constraints
 from lightning_fairmeta.functional.label_types import BINARY, LabelType
 from lightning_fairmeta.tables.dialect import ExpectedColumns
@@ -52,6 +54,11 @@ class Schema:
         roles = map(normalise, [*([self.labels.column] if self.labels else []), *self.sensitive])
         dates = [name for name, kind in kinds.items() if kind == "date"]
         return ExpectedColumns({*kinds, *roles}, lambda name: kinds.get(name) == "number", dates)
+
+    def other_columns(self, table: pd.DataFrame) -> list[Any]:
+        """Give the headers that are no feature, label or group, and so may name a row's task."""
+        names = self.expected_columns.names
+        return [header for header in table.columns if normalise(header) not in names]
 
     def to_plain(self) -> dict[str, Any]:
         """Give the schema in JSON's types."""

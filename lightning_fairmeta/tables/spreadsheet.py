@@ -1,19 +1,21 @@
 """Writing CSV that a spreadsheet shows as it is."""
 
-import csv
-import io
-from collections.abc import Iterable
-from typing import Any
-
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
+from lightning_fairmeta.tables.values import factorize
+
+# Text that a spreadsheet would run. A plain negative number is none.
+_FORMULA, _NEGATIVE = r"^ *[=+\-@\t\r\n]", r"^-\d+([.,]\d+)?([eE][-+]?\d+)?$"
 
 
-def _as_text(value: Any) -> Any:
-    return f"'{value}" if isinstance(value, str) and value.lstrip(" ").startswith(_FORMULA_STARTS) else value
+def _text_cells(texts: pa.Array) -> pa.Array:
+    is_formula = pc.and_not(pc.match_substring_regex(texts, _FORMULA), pc.match_substring_regex(texts, _NEGATIVE))
+    texts = pc.if_else(is_formula, pc.binary_join_element_wise("'", texts, ""), texts)
+    in_quotes = pc.binary_join_element_wise('"', pc.replace_substring(texts, '"', '""'), '"', "")
+    # A spreadsheet may split at semicolons or tabs, and run what follows one.
+    return pc.if_else(pc.match_substring_regex(texts, '[,;\t"\r\n]'), in_quotes, texts)
 
 
 def _cells(column: pd.Series) -> pa.Array:
@@ -22,16 +24,13 @@ def _cells(column: pd.Series) -> pa.Array:
         return pc.if_else(
             pc.ascii_is_decimal(pc.ascii_ltrim(texts, "-")), pc.binary_join_element_wise(texts, ".0", ""), texts
         )
-    codes, values = pd.factorize(column)
-    return pa.array([_line([value, ""])[:-2] for value in values], pa.string()).take(pa.array(codes, mask=codes < 0))
-
-
-def _line(values: Iterable[Any]) -> str:
-    csv.writer(buffer := io.StringIO(), lineterminator="\n").writerow(map(_as_text, values))
-    return buffer.getvalue()
+    codes, values = factorize(column)
+    texts = pa.array(list(map(str, values.tolist())), pa.string())
+    return _text_cells(texts).take(pa.array(codes, mask=codes < 0))
 
 
 def as_csv(table: pd.DataFrame, header: bool = True) -> bytes:
     """Give a table as UTF-8. Text that a spreadsheet would run as a formula gets a leading apostrophe."""
+    names = ",".join(_text_cells(pa.array(map(str, table.columns), pa.string())).to_pylist())
     lines = pc.binary_join_element_wise(*(_cells(table[name]) for name in table), ",", null_handling="replace")
-    return "\n".join([*[_line(table.columns)[:-1]] * header, *lines.to_pylist(), ""]).encode()
+    return "\n".join([*[names] * header, *lines.to_pylist(), ""]).encode()

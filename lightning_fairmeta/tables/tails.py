@@ -54,5 +54,11 @@ class Tails:
         capped = numbers.clip(self.centre - self.reach, self.centre + self.reach)
         return capped if self.unit is None else self.centre + self.unit * np.arcsinh((capped - self.centre) / self.unit)
 
+    def restore(self, tamed: float) -> float:
+        """Undo the compression of `tame`."""
+        return (
+            tamed if self.unit is None else self.centre + self.unit * float(np.sinh((tamed - self.centre) / self.unit))
+        )
+
     def are_wild(self, numbers: np.ndarray) -> np.ndarray:
         return np.abs(numbers - self.centre) > self.reach

@@ -97,6 +97,33 @@ class CodedColumn(NamedTuple):
         return CodedColumn(codes, [self.keys[code] for code in used], [self.names[code] for code in used])
 
 
+class Register:
+    """Gives a column's values codes that stay the same from one part of a table to the next."""
+
+    def __init__(self) -> None:
+        self.codes: dict[str, int] = {}
+        self.names: list[Any] = []
+
+    def add(self, coded: CodedColumn) -> np.ndarray:
+        """Give the rows' codes, and -1 where one is missing."""
+        for key, name in zip(coded.keys, coded.names, strict=True):
+            if self.codes.setdefault(key, len(self.names)) == len(self.names):
+                self.names.append(name)
+        return np.array([*map(self.codes.get, coded.keys), -1])[coded.codes]
+
+    def ranks(self) -> np.ndarray:
+        """Give each code's place in the order of the values."""
+        return pd.Index(self.codes).argsort().argsort()
+
+    def as_column(self) -> CodedColumn:
+        return CodedColumn(np.arange(len(self.names)), list(self.codes), self.names)
+
+
+def places_by_code(codes: np.ndarray, count: int) -> list[np.ndarray]:
+    """Give the places of the rows whose code is -1, and then those of each code from 0."""
+    return np.split(codes.argsort(kind="stable"), np.bincount(codes + 1, minlength=count + 1).cumsum()[:-1])
+
+
 @lru_cache(maxsize=4)
 def sampled(rows: int) -> np.ndarray:
     """Give the places, always the same, of the 5,000 rows by which a column is judged."""
@@ -148,6 +175,11 @@ def code_columns(table: pd.DataFrame, names: Sequence[Any], missing: Collection[
 def joint_key(name: Any) -> str:
     """Give the key of a name from `code_columns`, or of a sequence of its parts."""
     return _JOINT.join(normalise(part) for part in as_list(name))
+
+
+def key_parts(key: str) -> list[str]:
+    """Undo `joint_key`."""
+    return key.split(_JOINT)
 
 
 def digest(key: str) -> str:

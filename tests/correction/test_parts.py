@@ -94,7 +94,7 @@ def test_one_task_in_twenty_deviates_as_much_as_one_in_twenty_should():
     spread, rows = Spread(), doubles(40, 300, 90)
     spread.set_typical(torch.tensor(0.1))
     variances = variation.draw_variances(spread.chances, torch.rand(2000))
-    chances = [spread.chance_of_more(task, rows) for task in (variances + 1 / rows).sqrt() * normal(2000, 3)]
+    chances = spread.chance_of_more((variances + 1 / rows).sqrt() * normal(2000, 3), rows).tolist()
     assert np.mean(np.array(chances) < 0.05) == pytest.approx(0.05, abs=0.015)
 
 

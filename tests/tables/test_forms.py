@@ -18,7 +18,7 @@ import pytest
 
 from lightning_fairmeta import DecisionPDFM
 from lightning_fairmeta.cli import main
-from lightning_fairmeta.cli import predict as predict_command
+from lightning_fairmeta.deploy import predictor
 from lightning_fairmeta.tables import streams
 from tests.helpers import datamodule, trainer
 from tests.tables.writing import assert_reads_as, cells, clean, grouped, write
@@ -238,8 +238,8 @@ def test_adapt_predict_and_evaluate_read_as_training_does(model, monkeypatch, ca
     pd.testing.assert_series_equal(site.predict_proba("table.csv"), right.predict_proba(new))
     pd.testing.assert_frame_equal(site.evaluate("table.csv").groups, right.evaluate(new).groups)
 
-    monkeypatch.setattr(predict_command, "_CELLS_AT_ONCE", 1)
-    monkeypatch.setattr(predict_command, "_LEAST_ROWS_AT_ONCE", 179)
+    monkeypatch.setattr(predictor, "_CELLS_AT_ONCE", 1)
+    monkeypatch.setattr(predictor, "_LEAST_ROWS_AT_ONCE", 179)
     main(shlex.split("adapt model.ckpt table.csv --out site"))
     main(shlex.split("predict site table.csv --out out.csv --encoding cp1252"))
     np.testing.assert_allclose(pd.read_csv("out.csv")["score"], right.predict_proba(new), atol=1e-6)

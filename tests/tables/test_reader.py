@@ -17,7 +17,7 @@ import torch
 
 from lightning_fairmeta import PDFM
 from lightning_fairmeta.cli import main
-from lightning_fairmeta.cli import predict as predict_command
+from lightning_fairmeta.deploy import predictor
 from lightning_fairmeta.errors import InputError
 from lightning_fairmeta.tables import kinds, limits, streams, text
 from lightning_fairmeta.tables.dialect import Dialect, ExpectedColumns, Notation
@@ -173,8 +173,8 @@ def test_folders_named_for_a_value_keep_it_as_written(library):
 
 @pytest.mark.parametrize("form", ["Parquet parts", "Feather", "JSON Lines", "Stata", "xlsx", "gzip"])
 def test_the_shell_predicts_any_format_in_parts_and_in_order(form, site, monkeypatch):
-    monkeypatch.setattr(predict_command, "_CELLS_AT_ONCE", 1)
-    monkeypatch.setattr(predict_command, "_LEAST_ROWS_AT_ONCE", 50)
+    monkeypatch.setattr(predictor, "_CELLS_AT_ONCE", 1)
+    monkeypatch.setattr(predictor, "_LEAST_ROWS_AT_ONCE", 50)
     site.save("site")
     main(["predict", "site", SILENT[form](), "--out", "out.csv"])
     written = pd.read_csv("out.csv")

@@ -1,0 +1,148 @@
+"""From a tally to an audit's tables of groups and of tasks."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from lightning_fairmeta.auditing import intervals
+from lightning_fairmeta.auditing.bounds import UNDECIDED, Bounds
+from lightning_fairmeta.auditing.cautions import FOUR_FIFTHS, nearly_constant
+from lightning_fairmeta.auditing.intervals import ENDS
+from lightning_fairmeta.auditing.tally import Tally
+from lightning_fairmeta.errors import counted, quoted
+
+ROWS_TO_JUDGE = 30
+"""With fewer, the limits of a group's rate can lie 40 points apart."""
+_PAIRS_AT_ONCE = 2**20
+_OF_LABELS = {"opportunity_gap": "equal_opportunity", "odds_gap": "equalized_odds"}
+Columns = dict[str, Any]
+
+
+class Doubts(NamedTuple):
+    """What the counts cannot show about a task. Where its rows are ``unfit`` as evidence, it is never *met*."""
+
+    cautions: Sequence[str] = ()
+    unfit: bool = False
+
+
+def judge(tally: Tally, bounds: Bounds, doubts: Mapping[int, Doubts]) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """Give both tables. ``doubts`` are by the codes of the tally's tasks."""
+    attributes = [_Attribute(*parts, tally, bounds) for parts in tally.attributes()]
+    comparisons = sum(int((attribute.sizes > 1).sum()) for attribute in attributes)
+    groups, tasks = (
+        pd.concat(frames, ignore_index=True)
+        for frames in zip(*(attribute.tables(comparisons) for attribute in attributes), strict=True)
+    )
+    lacking, of_rows = tally.undecided(), [doubts.get(task, Doubts()) for task in tasks["task"]]
+    left_out = (f"Left out: {counted(rows, 'row')} without a decision." * bool(rows) for rows in lacking[tasks["task"]])
+    said = zip(tasks["cautions"], left_out, of_rows, strict=True)
+    tasks["cautions"] = [" ".join(filter(None, [own, rows, *more.cautions])) for own, rows, more in said]
+    tasks.loc[(tasks["verdict"] == "met") & np.array([more.unfit for more in of_rows]), "verdict"] = UNDECIDED
+    if not groups["labelled_rows"].any():
+        groups, tasks = groups.loc[:, :"too_small"], tasks.loc[:, :"cautions"]
+    ranks, names = tally.tasks.ranks(), pd.Index(tally.tasks.names)
+
+    def named(table: pd.DataFrame) -> pd.DataFrame:
+        table = table.iloc[ranks[table["task"]].argsort(kind="stable")].reset_index(drop=True)
+        return table.assign(task=names[table["task"]])
+
+    return named(groups), named(tasks)
+
+
+class _Attribute:
+    """A protected column or an intersection, at every task.
+
+    Attributes:
+        sizes: The number of groups that have rows at each task.
+        unknown: Each task's rows without a group, by decision.
+    """
+
+    def __init__(self, name: str, groups: list[Any], counts: pd.DataFrame, tally: Tally, bounds: Bounds) -> None:
+        self.name, self.names, self.bounds = name, np.array([*groups, None], dtype=object), bounds
+        self.classes, count = tally.label_type.num_classes, len(tally.tasks.names)
+        tasks, codes = (counts.index.get_level_values(level).to_numpy() for level in (0, 1))
+        cells = counts.to_numpy().reshape(len(counts), -1, self.classes)
+        self.unknown = np.zeros((count, self.classes), dtype=int)
+        self.unknown[tasks[codes < 0]] = cells[codes < 0].sum(1)
+        self.codes, self.cells = codes[codes >= 0], cells[codes >= 0]
+        self.sizes = np.bincount(tasks[codes >= 0], minlength=count)
+
+    def _batches(self) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+        """Give tasks that have equally many groups, with those groups' codes and counts. None counts as one empty."""
+        starts, codes = self.sizes.cumsum() - self.sizes, np.r_[self.codes, -1]
+        cells = np.concatenate([self.cells, np.zeros((1, *self.cells.shape[1:]), dtype=int)])
+        for size in np.unique(self.sizes):
+            tasks = np.flatnonzero(self.sizes == size)
+            for batch in np.array_split(tasks, min(len(tasks), 1 + len(tasks) * size**2 // _PAIRS_AT_ONCE)):
+                places = starts[batch, None] + np.arange(size) if size else np.full((len(batch), 1), -1)
+                yield batch, codes[places], cells[places]
+
+    def tables(self, comparisons: int) -> tuple[pd.DataFrame, pd.DataFrame]:
+        groups, tasks = [], []
+        for batch, codes, counts in self._batches():
+            of_groups, of_tasks = self._figures(counts, self.unknown[batch], comparisons)
+            flat = {name: column.ravel() for name, column in of_groups.items()}
+            keys = {"task": batch.repeat(codes.shape[1]), "attribute": self.name, "group": self.names[codes.ravel()]}
+            groups.append(pd.DataFrame(keys | flat)[codes.ravel() >= 0])
+            each = zip(self.names[codes], counts, self.unknown[batch], strict=True)
+            of_tasks["cautions"] = [" ".join(self._cautions(*task)) for task in each]
+            tasks.append(pd.DataFrame({"task": batch, "attribute": self.name} | of_tasks))
+        return pd.concat(groups), pd.concat(tasks)
+
+    def _figures(self, counts: np.ndarray, unknown: np.ndarray, comparisons: int) -> tuple[Columns, Columns]:
+        """Take counts of (tasks, groups, label, decision). The columns that need labels come last."""
+        bounds, decided, labelled = self.bounds, counts.sum(2), counts[:, :, : self.classes]
+        rows, right = decided.sum(2), np.trace(labelled, axis1=2, axis2=3)
+        rates = intervals.rate_columns(counts, bounds.confidence)
+        favoured = intervals.favoured_counts(counts, bounds.adverse)
+        ratios = intervals.group_ratios(favoured, bounds.confidence, comparisons)
+
+        def gaps(criterion: str) -> tuple[np.ndarray, ...]:
+            limits = intervals.gap_interval(counts, criterion, bounds.confidence, comparisons)
+            return intervals.measured_gap(counts, criterion), *limits
+
+        def accuracy(right: np.ndarray, known: np.ndarray) -> Columns:
+            return {"labelled_rows": known, "accuracy": intervals.rates_of(np.stack([known - right, right], -1))}
+
+        groups = {"rows": rows, "selected": decided[..., 1]} | {n: rates.pop(n) for n in list(rates)[: len(ENDS)]}
+        groups |= _with_limits("impact_ratio", ratios) | {"too_small": rows < ROWS_TO_JUDGE}
+        groups |= accuracy(right, labelled.sum((2, 3))) | rates
+        gap, ratio = gaps("demographic_parity"), [part.min(1) for part in ratios]
+        verdicts = bounds.verdict((gap[1], gap[2]), (ratio[1], ratio[2]))
+        verdicts[(verdicts == "met") & ~decided.sum(1).all(1)] = UNDECIDED
+        tasks = {"rows": rows.sum(1), "unknown_rows": unknown.sum(1)} | _with_limits("gap", gap)
+        tasks |= _with_limits("impact_ratio", ratio) | {"verdict": verdicts, "cautions": ""}
+        tasks |= accuracy(right.sum(1), labelled.sum((1, 2, 3)))
+        for name, criterion in _OF_LABELS.items():
+            tasks |= _with_limits(name, gaps(criterion))
+        return groups, tasks
+
+    def _cautions(self, names: np.ndarray, counts: np.ndarray, unknown: np.ndarray) -> Iterator[str]:
+        decided = counts.sum(1)
+        if unknown.any():
+            share = unknown[1] / unknown.sum()
+            yield f"Left out: {counted(unknown.sum(), 'row')} of unknown group, selected at a rate of {share:.1%}."
+        if len(names) < 2:
+            yield f"{f'Only {quoted(names)}' if counts.any() else 'No group'} has rows, so there is nothing to compare."
+            return
+        if not decided.sum(0).all():
+            yield "Every row got the same decision, so the gap shows nothing."
+        else:
+            yield from nearly_constant(counts)
+            favoured = intervals.rates_of(intervals.favoured_counts(counts, self.bounds.adverse))
+            if (nobody := favoured == 0).any():
+                yield f"Nobody in {quoted(names[nobody])} got the favourable decision."
+            if favoured.min() < FOUR_FIFTHS * favoured.max() - 1e-12:
+                lowest, highest = quoted([names[favoured.argmin()]]), quoted([names[favoured.argmax()]])
+                yield f"The impact ratio is under four fifths, for {lowest} against {highest}."
+        if (small := decided.sum(1) < ROWS_TO_JUDGE).any():
+            yield f"Too small to judge, with under {ROWS_TO_JUDGE} rows: {quoted(names[small])}."
+        if len(names) < len(self.names) - 1:
+            present = set(names)
+            yield f"No row is of {quoted([name for name in self.names[:-1] if name not in present], 4)}."
+
+
+def _with_limits(name: str, parts: Sequence[np.ndarray]) -> Columns:
+    return {name + end: part for end, part in zip(ENDS, parts, strict=True)}

@@ -1,0 +1,119 @@
+"""Counts of decisions, gathered from a table a part at a time. Memory grows with the groups, not with the rows."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from os import PathLike
+from pathlib import PurePath
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from lightning_fairmeta.errors import InputError, counted, quoted
+from lightning_fairmeta.functional.label_types import LabelType
+from lightning_fairmeta.tables import checks, limits
+from lightning_fairmeta.tables.values import (
+    MAYBE_MISSING,
+    CodedColumn,
+    Register,
+    as_list,
+    code_column,
+    find_columns,
+    normalise,
+)
+
+_TASK, _LABEL, _DECISION = "task", "label", "decision"
+
+
+def protected_columns(sensitive: Any) -> list[Any]:
+    """Read the argument that names them."""
+    if not (names := as_list(sensitive)):
+        raise InputError("Give sensitive=, the protected column or a list of them.")
+    if len(set(map(normalise, names))) < len(names):
+        raise InputError(f"sensitive= names a column twice: {quoted(names)}.")
+    advice = "Every combination of them is judged, so audit a few at a time."
+    limits.check_limit(len(names), limits.AUDITED_COLUMNS, "protected columns", advice)
+    return names
+
+
+def name_of(table: Any) -> str:
+    """Give a file's name without its folder, for the page."""
+    return PurePath(table).name if isinstance(table, str | PathLike) else ""
+
+
+class Tally:
+    """Counts rows by task, by the value of each protected column, by label and by decision.
+
+    Attributes:
+        sensitive: The protected columns, as the table spells them.
+    """
+
+    def __init__(self, sensitive: Sequence[Any], label_type: LabelType) -> None:
+        self.sensitive, self.label_type = list(sensitive), label_type
+        self.tasks, self.groups = Register(), [Register() for _ in sensitive]
+        self._places = [f"group {place}" for place in range(len(sensitive))]
+        self._cells: pd.Series | None = None
+
+    def add(self, part: pd.DataFrame, tasks: CodedColumn, labels: np.ndarray, decisions: np.ndarray) -> np.ndarray:
+        """Count some rows, whose labels and decisions are classes or -1. Give the codes of their tasks."""
+        self.sensitive = find_columns(part, self.sensitive, "sensitive=")
+        advice = "Join rare groups, or cut a number such as age into bands."
+        limits.check_distinct(part, self.sensitive, limits.GROUPS, "groups", advice)
+        columns: dict[str, np.ndarray] = {_TASK: self.tasks.add(tasks), _LABEL: labels, _DECISION: decisions}
+        limits.check_limit(len(self.tasks.names), limits.TASKS, "tasks", limits.TOO_MANY_TASKS)
+        for place, name, groups in zip(self._places, self.sensitive, self.groups, strict=True):
+            columns[place] = groups.add(code_column(part[name]))
+            limits.check_limit(len(groups.names), limits.GROUPS, f"groups in {name!r}", advice)
+        cells = pd.concat([self._cells, pd.DataFrame(columns).value_counts(sort=False)])
+        self._cells = cells.groupby(level=list(range(len(columns))), sort=False).sum()
+        combinations = len(self.cells[self._places].drop_duplicates())
+        limits.check_limit(combinations, limits.INTERSECTIONS, f"combinations of {quoted(self.sensitive)}", advice)
+        return columns[_TASK]
+
+    @property
+    def cells(self) -> pd.DataFrame:
+        assert self._cells is not None
+        return self._cells.reset_index(name="rows")
+
+    def undecided(self) -> np.ndarray:
+        """Count each task's rows that lack a decision."""
+        cells = self.cells.query(f"{_TASK} >= 0 and {_DECISION} < 0")
+        return np.bincount(cells[_TASK], cells["rows"], len(self.tasks.names)).astype(int)
+
+    def attributes(self) -> Iterator[tuple[str, list[Any], pd.DataFrame]]:
+        """Give each protected column and each intersection of them: its name, its groups, and its counts.
+
+        Those have a row for each task and group, which is -1 if unknown. Their columns are the flattened (label,
+        decision), where the place after the labels is that of rows without one.
+        """
+        cells, classes = self.cells.query(f"{_TASK} >= 0 and {_DECISION} >= 0"), self.label_type.num_classes
+        if cells.empty:
+            raise InputError("No row has both a task and a decision, so there is nothing to audit.")
+        cell = cells[_LABEL] % (classes + 1) * classes + cells[_DECISION]
+        for size in range(1, len(self._places) + 1):
+            for places in itertools.combinations(range(len(self._places)), size):
+                codes, names = self._joint(cells, places)
+                counts = cells["rows"].groupby([cells[_TASK], codes, cell]).sum().unstack(fill_value=0)
+                name = " x ".join(str(self.sensitive[place]) for place in places)
+                yield name, names, counts.reindex(columns=range((classes + 1) * classes), fill_value=0)
+
+    def _joint(self, cells: pd.DataFrame, places: Sequence[int]) -> tuple[np.ndarray, list[Any]]:
+        codes, groups = cells[self._places].to_numpy()[:, places], [self.groups[place] for place in places]
+        joint, known = np.full(len(cells), -1), (codes >= 0).all(1)
+        ranks = np.stack([own.ranks()[column] for own, column in zip(groups, codes[known].T, strict=True)])
+        _, firsts, joint[known] = np.unique(np.ravel_multi_index(ranks, [limits.GROUPS] * len(places)), True, True)
+        parts = ([own.names[code] for own, code in zip(groups, row, strict=True)] for row in codes[known][firsts])
+        return joint, [" / ".join(map(str, names)) if len(names) > 1 else names[0] for names in parts]
+
+    def remarks(self, task_columns: Sequence[Any]) -> Iterator[str]:
+        """Say which rows are in no task's figures, and which values may not mean what they seem to."""
+        cells = self.cells
+        for role in (_TASK, _DECISION):
+            if lacking := cells["rows"][cells[role] < 0].sum():
+                yield f"Left out of every figure: {counted(lacking, 'row')} without a {role}."
+        yield from checks.lookalikes(self.tasks.as_column(), task_columns)
+        for name, groups in zip(self.sensitive, self.groups, strict=True):
+            yield from checks.lookalikes(groups.as_column(), [name])
+            yield from checks.measurement_as_groups(list(groups.codes), name)
+            if vague := [groups.names[code] for key, code in groups.codes.items() if key in MAYBE_MISSING]:
+                yield f"{quoted(vague)} counts as a group of {name!r}. Empty it if it means missing."

@@ -1,0 +1,87 @@
+"""The audit of adapted models. Beyond their decisions it knows the rows, and so can see drift and reused rows."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+
+from lightning_fairmeta.auditing import drift
+from lightning_fairmeta.auditing.bounds import Bounds
+from lightning_fairmeta.auditing.cautions import IN_SAMPLE, REPEATED
+from lightning_fairmeta.auditing.independence import fingerprint, overlaps, repeat_evenly
+from lightning_fairmeta.auditing.judging import Doubts, judge
+from lightning_fairmeta.auditing.result import Audit, Subject
+from lightning_fairmeta.auditing.tally import Tally, name_of, protected_columns
+from lightning_fairmeta.deploy.record import TaskRecord
+from lightning_fairmeta.errors import InputError, counted, quoted, warn
+from lightning_fairmeta.tables.dialect import Dialect
+from lightning_fairmeta.tables.reading import TableLike
+from lightning_fairmeta.tables.values import digest, normalise, places_by_code
+
+if TYPE_CHECKING:
+    from lightning_fairmeta.deploy.predictor import Predictor
+
+
+def audit_models(predictor: "Predictor", table: TableLike, sensitive: Any, bounds: Bounds, dialect: Dialect) -> Audit:
+    """Predict a table a part at a time, and audit the decisions."""
+    classifier, schema = predictor.classifier, predictor.classifier.schema
+    if schema.labels is None:
+        raise InputError("This model was not fitted on a table. Put its decisions into one, and give that to audit.")
+    tally = Tally(protected_columns(schema.sensitive if sensitive is None else sensitive), schema.label_type)
+    if normalise(schema.labels.column) in map(normalise, tally.sensitive):
+        raise InputError(f"sensitive= names the label, {schema.labels.column!r}. Name the protected columns.")
+    codes, hashes, profiles, named = [], [], np.zeros((0, 1), dtype=int), dict[str, Any]()
+    for part in predictor.parts(table, dialect):
+        routed = predictor.route(part, judged=True)
+        rows, named = routed.rows, named | routed.named
+        decisions = schema.label_type.decide(classifier.logits(rows, routed.routes)).long().numpy()
+        codes.append(tally.add(routed.cells, routed.tasks, rows.targets.nan_to_num(-1).long().numpy(), decisions))
+        hashes.append(fingerprint(rows.features, rows.groups, rows.index))
+        earlier = profiles
+        profiles = drift.count_profiles(schema, rows.features, rows.groups.numpy(), codes[-1], len(tally.tasks.names))
+        profiles[: len(earlier)] += earlier
+
+    names, records = tally.tasks.names, list(map(predictor.record_of, tally.tasks.codes))
+    fingerprints, strangers, doubts = torch.cat(hashes), predictor.strangers(named), {}
+    for (key, task), places in zip(
+        tally.tasks.codes.items(), places_by_code(np.concatenate(codes), len(names))[1:], strict=True
+    ):
+        own = {key: names[task]} if named else {}
+        unfit = [IN_SAMPLE] * overlaps(records[task].used_rows, fingerprints[places])
+        unfit += [REPEATED] * repeat_evenly(fingerprints[places])
+        seen = records[task].task.seen_in_training({digest(key): name for key, name in own.items()})
+        doubts[task] = Doubts([*unfit, *predictor.remarks_on(own), *seen], bool(unfit))
+    groups, tasks = judge(tally, bounds, doubts)
+
+    checked = [task for task, record in enumerate(records) if len(record.profile)]
+    before = np.array([records[task].profile.numpy() for task in checked]).reshape(profiles[checked].shape)
+    moved = drift.find_drift(schema, [names[task] for task in checked], before, profiles[checked], bounds.confidence)
+    notes = [
+        *tally.remarks(routed.task_columns),
+        *_about_models(names, records, doubts, classifier.architecture.criterion),
+    ]
+    warn(*notes)
+    selected = f"the model predicts that {schema.labels.column} is {schema.labels.shown}"
+    subject, again = Subject(name_of(table), selected, routed.task_columns), dict.fromkeys([*moved["task"], *strangers])
+    return Audit(groups, tasks, bounds, subject, notes, moved, len(checked), list(again))
+
+
+def _about_models(
+    names: list[Any], records: list[TaskRecord], doubts: dict[int, Doubts], criterion: str
+) -> Iterator[str]:
+    if reused := [names[task] for task, own in doubts.items() if IN_SAMPLE in own.cautions]:
+        yield (
+            f"At {counted(len(reused), 'task')} ({quoted(reused, 5)}) the model adapted on these rows, which flatters "
+            "it, so no bound counts as met there. Audit later rows."
+        )
+    if unchecked := [name for name, record in zip(names, records, strict=True) if not len(record.profile)]:
+        yield (
+            f"Drift could not be checked at {counted(len(unchecked), 'task')} ({quoted(unchecked, 5)}). That takes a "
+            f"model which adapted on {drift.LEAST_ROWS} rows or more, and is not from release 0.1.0."
+        )
+    if criterion != "demographic_parity":
+        yield (
+            f"The model was made to close the gap of {criterion.replace('_', ' ')}, but the verdicts are about "
+            "selection rates, which it may leave apart."
+        )

@@ -1,0 +1,113 @@
+"""The network and its correction in ONNX. They compute in float64, from features that are rounded as the encoder's."""
+
+import copy
+from typing import Any
+
+import numpy as np
+import onnx
+import torch
+from torch import nn
+
+from lightning_fairmeta.correction.rule import FairRule
+from lightning_fairmeta.correction.trees import LEAVES, Trees
+from lightning_fairmeta.deploy.classifier import Classifier
+from lightning_fairmeta.deploy.onnx import columns
+from lightning_fairmeta.deploy.onnx.graph import OPSET, Graph
+from lightning_fairmeta.errors import InputError
+
+
+def as_onnx(classifier: Classifier) -> bytes:
+    """Give the whole classifier, from a table's columns to scores and decisions."""
+    schema, architecture, graph = classifier.schema, classifier.architecture, Graph()
+    if schema.encoder is None or schema.labels is None:
+        raise InputError(
+            "This model was not fitted on a table, so it has no columns. Give export() to torch.onnx.export."
+        )
+    blocks = columns.encoded(graph, schema.encoder) + (
+        [columns.membership(graph, schema)] if architecture.group_aware else []
+    )
+    features = graph.cast(graph.cast(graph("Concat", *blocks, axis=1), np.float32), float)
+
+    rule: Any = classifier.network
+    network = rule.network if architecture.corrected else rule
+    if architecture.users_network:
+        logits = _traced(graph, network, features, architecture.count_inputs(schema))
+    else:
+        logits = features
+        for layer in network:
+            logits = _linear(graph, layer, logits) if isinstance(layer, nn.Linear) else graph("Relu", logits)
+    logits = graph("Reshape", _corrected(graph, rule, features, logits) if architecture.corrected else logits, [-1])
+
+    values = schema.labels.values
+    labels = (
+        np.array(list(map(str, values)), object)
+        if any(isinstance(value, str) for value in values)
+        else np.array(values)
+    )
+    decisions = graph("Gather", labels, graph.cast(graph("Greater", logits, 0.0), np.int64))
+    for output in zip(columns.OUTPUTS, (_sigmoid(graph, logits), decisions), (float, labels.dtype), strict=True):
+        graph.output(*output)
+    return graph.to_bytes()
+
+
+def _sigmoid(graph: Graph, logits: str) -> str:
+    # Unlike Sigmoid, this keeps the NaN of a missing score on every runtime.
+    return graph("Where", graph("IsNaN", logits), logits, graph("Sigmoid", logits))
+
+
+def _linear(graph: Graph, layer: nn.Linear, features: str) -> str:
+    return graph("Add", graph("MatMul", features, layer.weight.T), layer.bias)
+
+
+def _traced(graph: Graph, network: nn.Module, features: str, width: int) -> str:
+    """Have torch translate a user's own network, and give its logits as (rows, 1)."""
+    shapes = ({0: torch.export.Dim("rows")},)
+    try:
+        program = torch.onnx.export(
+            copy.deepcopy(network).float(),
+            (torch.zeros(3, width),),
+            dynamic_shapes=shapes,
+            opset_version=OPSET,
+            verbose=False,
+        )
+    except torch.onnx.OnnxExporterError as error:
+        raise InputError(f"torch.onnx.export cannot translate your network: {error.__cause__ or error}") from error
+    assert program is not None
+    traced = onnx.compose.add_prefix_graph(program.model_proto.graph, "fairmeta/network/")
+    graph.nodes += [
+        onnx.helper.make_node("Identity", [graph.cast(features, np.float32)], [traced.input[0].name]),
+        *traced.node,
+    ]
+    graph.constants += traced.initializer
+    return graph.cast(graph("Reshape", traced.output[0].name, [-1, 1]), float)
+
+
+def _trees(graph: Graph, trees: Trees, features: str) -> str:
+    """Walk all trees at once, as `Trees` does."""
+    count = len(trees.leaves)
+    reached: Any = np.zeros(count, dtype=np.int32)
+    features = graph.cast(features, np.float32)
+    for columns_, thresholds, firsts, skips in zip(
+        trees.columns, trees.thresholds, trees.firsts, trees.skips, strict=True
+    ):
+        above = graph("Greater", graph("Gather", features, columns_[:, 0], axis=1), thresholds[:, 0].float().numpy())
+        moves = graph("And", above, graph("Equal", reached, firsts[:, 0].int().numpy()))
+        reached = graph("Add", reached, graph("Mul", graph.cast(moves, np.int32), skips[:, 0].int().numpy()))
+    places = graph("Add", reached, LEAVES * np.arange(count, dtype=np.int32))
+    return graph("ReduceSum", graph("Gather", trees.leaves.flatten(0, 1), places), [1], keepdims=0)
+
+
+def _corrected(graph: Graph, rule: FairRule, features: str, network_logits: str) -> str:
+    """Do what `FairRule` does, on logits of (rows, 1)."""
+    logits = graph("Add", graph("Mul", network_logits, rule.blend), _linear(graph, rule.linear, features))
+    logits, chances = graph("Add", logits, rule.shift), features
+    if not rule.group_aware:
+        chances = _linear(graph, rule.groups, features)
+        chances = graph("Add", chances, _trees(graph, rule.trees, features)) if len(rule.trees.leaves) else chances
+        chances = graph("Softmax", chances, axis=1)
+    chances = graph("Gather", chances, np.arange(-rule.columns, 0), axis=1)
+    multipliers, positive = rule.multipliers.view_as(rule.shares).double(), graph("Sigmoid", logits)
+    relevance = graph("MatMul", graph("Concat", graph("Sub", 1.0, positive), positive, axis=1), rule.compared)
+    surplus = graph("Sub", graph("MatMul", chances, multipliers.T), (rule.shares * multipliers).sum(1))
+    taken = graph("ReduceSum", graph("Mul", relevance, surplus), [1])
+    return graph("Sub", graph("Sub", logits, taken), rule.threshold)

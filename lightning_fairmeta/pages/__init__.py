@@ -1,0 +1,24 @@
+"""The HTML pages. Each is one file that needs no network and runs no script."""
+
+import math
+from typing import Any
+
+import jinja2
+
+
+def _shown(pattern: str) -> Any:
+    return lambda value: "n/a" if value is None or math.isnan(value) else pattern.format(value)
+
+
+def render(name: str, **values: Any) -> bytes:
+    """Fill in a template of this folder. All text is escaped."""
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader(__name__, ""),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    patterns = {"figure": "{:.3f}", "ratio": "{:.2f}", "percent": "{:.1%}", "number": "{:,}"}
+    environment.filters |= {filter_name: _shown(pattern) for filter_name, pattern in patterns.items()}
+    return environment.get_template(f"{name}.html.jinja").render(values).encode()

@@ -1,0 +1,251 @@
+"""The audit of a table of decisions: its figures, its errors of both kinds, its input and its files."""
+
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from fairlearn import metrics
+from scipy.stats import binomtest
+
+from lightning_fairmeta import audit
+from lightning_fairmeta.auditing import decisions
+from lightning_fairmeta.auditing.bounds import Bounds
+from lightning_fairmeta.auditing.intervals import gap_interval, group_ratios
+from tests.rollout.helpers import HOSTILE, Page
+
+BOTH = {"decision": "hired", "sensitive": ["sex", "race"], "task": "site"}
+UNDECIDED = "not enough evidence"
+
+
+def random_table(seed, rows=600, tasks=("a", "b", "c")):
+    rng = np.random.default_rng(seed)
+    site, sex, race = (rng.choice(count, rows, p=rng.dirichlet([2] * count)) for count in (len(tasks), 2, 3))
+    hired = rng.random(rows) < rng.uniform(0.1, 0.9, (len(tasks), 2, 3))[site, sex, race]
+    columns = {"site": np.array(tasks)[site], "sex": np.array(["f", "m"])[sex], "race": np.array(list("xyz"))[race]}
+    return pd.DataFrame(columns | {"hired": hired, "good": hired ^ (rng.random(rows) < 0.3)})
+
+
+def table_of(*cells):
+    """Take (site, sex, race, selected, rows)."""
+    rows = [(*keys, place < selected) for *keys, selected, size in cells for place in range(size)]
+    return pd.DataFrame(rows, columns=["site", "sex", "race", "hired"])
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_rates_gaps_and_ratios_equal_fairlearns(seed):
+    table, adverse = random_table(seed), bool(seed % 2)
+    result = audit(table, **BOTH, target="good", adverse=adverse)
+    assert list(result.tasks["attribute"]) == ["sex", "race", "sex x race"] * 3
+    for row in result.tasks.itertuples():
+        own, ours = (
+            table[table["site"] == row.task],
+            result.groups.query("task == @row.task and attribute == @row.attribute"),
+        )
+        given = {
+            "y_true": own["good"],
+            "y_pred": own["hired"],
+            "sensitive_features": own[row.attribute.split(" x ")].agg(" / ".join, axis=1),
+        }
+        rates = {
+            name: getattr(metrics, name) for name in ("selection_rate", "true_positive_rate", "false_positive_rate")
+        }
+        theirs = metrics.MetricFrame(metrics=rates | {"rows": metrics.count}, **given).by_group
+        # fairlearn gives 0 for a rate without rows.
+        np.testing.assert_allclose(ours.set_index("group")[list(theirs)].fillna(0), theirs, atol=1e-12)
+        assert list(ours["group"]) == list(theirs.index)
+        favoured = 1 - theirs["selection_rate"] if adverse else theirs["selection_rate"]
+        np.testing.assert_allclose(ours["impact_ratio"], favoured / favoured.max(), atol=1e-12)
+        assert row.gap == pytest.approx(metrics.demographic_parity_difference(**given))
+        assert row.impact_ratio == pytest.approx(
+            metrics.demographic_parity_ratio(**given | {"y_pred": own["hired"] ^ adverse})
+        )
+        assert row.accuracy == pytest.approx((own["good"] == own["hired"]).mean())
+        assert (
+            row.gap_low <= row.gap <= row.gap_high and row.impact_ratio_low <= row.impact_ratio <= row.impact_ratio_high
+        )
+        if ours[list(rates)].notna().all(axis=None):
+            assert row.odds_gap == pytest.approx(metrics.equalized_odds_difference(**given))
+    for group in result.groups[::7].itertuples():
+        exact = binomtest(group.selected, group.rows).proportion_ci()
+        assert (group.selection_rate_low, group.selection_rate_high) == pytest.approx(exact)
+
+
+def flagged(rates, sizes, seed=0):
+    """Give the verdicts of 1,000 audits of as many tasks as ``rates`` has, from their counts."""
+    yes = np.random.default_rng(seed).binomial(sizes, rates, (1000, *np.shape(rates)))
+    # Few counts are distinct, and each is judged once.
+    distinct, places = np.unique(yes.reshape(-1, yes.shape[-1]), axis=0, return_inverse=True)
+    decided = np.stack([sizes - distinct, distinct], axis=-1)
+    gaps = gap_interval(decided[..., None, :], "demographic_parity", 0.95, len(rates))
+    ratios = [limit.min(-1) for limit in group_ratios(decided, 0.95, len(rates))[1:]]
+    return Bounds(0.1, 0.8, 0.95, False).verdict(gaps, ratios)[places].reshape(yes.shape[:2]) == "not met"
+
+
+@pytest.mark.parametrize("rates", [(0.4, 0.5), (0.6, 0.7), (0.88, 0.98), (0.08, 0.1), (0.4, 0.5, 0.5)])
+@pytest.mark.parametrize("sizes", [(15, 15), (30, 170), (170, 30), (500, 500), (100, 900)])
+def test_chance_seldom_flags_any_of_100_tasks_at_the_bound(rates, sizes):
+    assert flagged([rates] * 100, np.resize(sizes, len(rates))).any(1).mean() <= 0.07
+
+
+@pytest.mark.parametrize("rates", [(0.375, 0.625), (0.25, 0.5), (0.6, 0.85)])
+def test_a_wide_gap_among_them_is_flagged(rates):
+    assert flagged([rates] + [(0.4, 0.5)] * 99, np.array([500, 500]))[:, 0].mean() >= 0.9
+
+
+def test_the_audit_allows_for_its_number_of_comparisons():
+    cells = [("a", "f", "x", 300, 1000), ("a", "m", "x", 460, 1000)]
+    others = [(f"b{site}", sex, "x", 5, 10) for site in range(99) for sex in "fm"]
+    alone, among = (
+        audit(table_of(*rows), "hired", True, "sex", "site", min_ratio=None).tasks.iloc[0]
+        for rows in (cells, cells + others)
+    )
+    assert (alone["verdict"], among["verdict"]) == ("not met", UNDECIDED) and alone["gap_high"] == among["gap_high"]
+    counts = np.array([[[700, 300]], [[540, 460]]])
+    assert among["gap_low"] == gap_interval(counts, "demographic_parity", 0.95, 100)[0]
+
+
+def test_a_task_that_is_met_by_sex_is_not_met_by_sex_and_race():
+    cells = [("f", "white", 580, 2000), ("f", "other", 290, 1000), ("m", "white", 825, 2500), ("m", "other", 60, 500)]
+    result = audit(table_of(*(("a", *cell) for cell in cells), ("a", "f", "rare", 0, 2)), **BOTH)
+    assert list(result.tasks["verdict"]) == ["met", UNDECIDED, "not met"]
+    assert "by sex x race: 12.0% of 'm / other' were selected, and 33.0% of 'm / white'" in str(result)
+
+
+@pytest.mark.parametrize(
+    ("selected", "bounds", "verdict"),
+    [
+        ((100, 200), {}, "not met"),
+        ((100, 200), {"min_ratio": None}, "met"),
+        ((3400, 4000), {}, "not met"),
+        ((3400, 4000), {"max_gap": None, "min_ratio": 0.7}, "met"),
+        ((4800, 4900), {}, "met"),
+        ((4800, 4900), {"adverse": True}, "not met"),
+        ((0, 0), {"min_ratio": None}, UNDECIDED),
+        ((5000, 5000), {}, UNDECIDED),
+        ((0, 1), {}, UNDECIDED),
+    ],
+)
+def test_every_bound_must_be_met_and_a_constant_meets_none(selected, bounds, verdict):
+    table = table_of(("a", "f", "x", selected[0], 5000), ("a", "m", "x", selected[1], 5000))
+    (row,) = audit(
+        table, "hired", sensitive="sex", **bounds | {"max_gap": bounds.get("max_gap", 0.09)}
+    ).tasks.itertuples()
+    assert (row.task, row.verdict) == ("all", verdict)
+    assert ("same decision" in row.cautions) == (selected[0] == selected[1])
+
+
+def test_nothing_is_left_out_in_silence():
+    table = table_of(
+        *(("a", "f", "x", 500, 1000), ("a", "m", "x", 500, 1000), ("a", "d", "x", 0, 4), ("a", None, "x", 3, 40)),
+        *(("b", "f", "x", 20, 40), ("c", "N/A", "x", 2, 4), (None, "f", "x", 3, 7), ("d", "f", "x", 0, 2)),
+    ).astype({"hired": object})
+    table.loc[table["site"] == "d", "hired"] = None
+    with pytest.warns(UserWarning, match="Left out of every figure"):
+        result = audit(table, "hired", sensitive="sex", task="site")
+    tasks = result.tasks.set_index("task")
+    assert tasks[["rows", "unknown_rows"]].to_numpy().tolist() == [[2004, 40], [40, 0], [0, 4], [0, 0]]
+    assert set(tasks["verdict"]) == {UNDECIDED} and tasks["gap"]["a"] == 0.5 and tasks["gap"][1:].isna().all()
+    for task, said in [
+        ("a", "40 rows of unknown group, selected at a rate of 7.5%"),
+        ("a", "Too small to judge, with under 30 rows: 'd'"),
+        ("a", "Nobody in 'd'"),
+        ("b", "Only 'f' has rows"),
+        ("d", "2 rows without a decision"),
+    ]:
+        assert said in tasks["cautions"][task]
+    assert list(result.groups["too_small"]) == [True, False, False, False] and "accuracy" not in result.groups
+    assert "7 rows without a task" in str(result) and "a measured figure is beyond a bound" in str(result)
+    result.save("out")
+    assert "nan" not in Page(Path("out/audit.html")).text.lower().split()
+
+
+def test_a_file_in_parts_gives_what_a_frame_does(monkeypatch):
+    table = random_table(1).sort_values(["race", "site"], ascending=False)
+    expected = audit(table, **BOTH, target="good")
+    messy = table.assign(hired=np.where(table["hired"], "Offer ", "NONE"), good=table["good"].astype(int))
+    messy.loc[messy.index[300:], "sex"] = messy["sex"].str.upper()
+    messy.rename(columns={"good": "Good"}).to_csv("rows.csv", sep=";", index=False, encoding="utf-16")
+    monkeypatch.setattr(decisions, "_ROWS_AT_ONCE", 70)
+    found = audit("rows.csv", **BOTH, positive="offer", target="good", positive_target=1)
+    pd.testing.assert_frame_equal(found.tasks, expected.tasks)
+    pd.testing.assert_frame_equal(found.groups, expected.groups)
+
+
+@pytest.mark.parametrize("dtype", ["float64", "float32", "comma"])
+def test_a_score_at_or_above_the_threshold_is_selected(dtype):
+    table = random_table(2).assign(score=np.arange(600) % 10 / 10)
+    expected = audit(table.assign(hired=table["score"] >= 0.7), **BOTH)
+    table.to_csv("rows.csv", sep=";", decimal=",", index=False)
+    given = "rows.csv" if dtype == "comma" else table.astype({"score": dtype})
+    with pytest.warns(UserWarning, match="exactly at the threshold counts as selected. That concerns 60 rows"):
+        found = audit(given, **BOTH | {"decision": None}, score_column="score", threshold=0.7)
+    pd.testing.assert_frame_equal(found.groups, expected.groups)
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"decision": None}, "Give either decision="),
+        ({"threshold": 0.5}, "Give either decision="),
+        ({"decision": None, "score_column": "score"}, "give threshold="),
+        ({"decision": "score"}, "score_column= with a threshold="),
+        ({"decision": "word"}, "holds 'offer', 'refusal'. Say which value"),
+        ({"decision": "word", "positive": "ofer"}, "but never 'ofer'"),
+        ({"decision": "word", "positive": "offer", "target": "good"}, "positive_target="),
+        ({"decision": "hird"}, "Did you mean 'hired'"),
+        ({"sensitive": None}, "Give sensitive="),
+        ({"sensitive": ["sex", "Sex"]}, "twice"),
+        ({"sensitive": "hired"}, "more than one role"),
+        ({"sensitive": "score"}, "600 groups in 'score', but the limit is 100"),
+        ({"sensitive": list("abcdef")}, "6 protected columns, but the limit is 5"),
+        ({"max_gap": 10}, "must be shares below 1"),
+        ({"min_ratio": 80}, "For four fifths give 0.8"),
+        ({"max_gap": None, "min_ratio": None}, "nothing to judge"),
+        ({"adverse": "no"}, "must be True or False"),
+        ({"task": "empty"}, "No row has both a task and a decision"),
+    ],
+)
+def test_a_mistake_is_refused_with_its_cause(options, cause):
+    table = random_table(0).assign(score=np.linspace(0, 1, 600), word=["offer", "refusal"] * 300, empty=None)
+    with pytest.raises(ValueError, match=cause):
+        audit(table, **BOTH | options)
+
+
+def test_a_third_value_or_a_second_spelling_is_named():
+    table = random_table(0).assign(hired=["yes", "no", "pending"] * 200, sex=["F", "M", "female", "male"] * 150)
+    with pytest.warns(UserWarning):
+        notes = " ".join(audit(table, **BOTH, positive="yes").notes)
+    assert "'no', 'pending' count as negative" in notes and "'F' and 'female'" in notes
+
+
+def test_the_page_is_offline_names_stay_text_and_the_worst_comes_first(tmp_path):
+    rates = dict(zip(HOSTILE, (500, 200, 440), strict=True))
+    cells = [(site, sex, "x", own, 1000) for site, rate in rates.items() for sex, own in (("<i>", rate), ("-f", 500))]
+    table = table_of(*cells).rename(columns={"site": "<u>"})
+    audit(table, "hired", sensitive="sex", task="<u>").save("in/out")
+    files = {str(path.relative_to(tmp_path)) for path in tmp_path.rglob("*") if path.is_file()}
+    assert files == {f"in/out/{name}" for name in ("audit.html", "groups.csv", "tasks.csv")}
+    page = Page(Path("in/out/audit.html"))
+    assert {tag for tag, _ in page.tags}.isdisjoint({"script", "link", "iframe", "img", "i", "u"})
+    assert all(own.get("href", "#")[0] == "#" and "src" not in own for _, own in page.tags)
+    headings = ["<u> =1+1: not met", f"<u> <b>: {UNDECIDED}", "<u> ../x: met"]
+    assert sorted(headings, key=page.text.index) == headings
+    assert (
+        page.text.count("does not show compliance with any law")
+        == 1 + sum(tag == "section" for tag, _ in page.tags)
+        == 4
+    )
+    assert set(pd.read_csv("in/out/tasks.csv")["task"]) == {"../x", "'=1+1", "<b>"}
+    assert set(pd.read_csv("in/out/groups.csv")["group"]) == {"<i>", "'-f"}
+
+
+def test_saving_replaces_an_earlier_audit_and_nothing_else():
+    result = audit(random_table(0), **BOTH, target="good")
+    audit(random_table(1), **BOTH).save("out")
+    result.save("out")
+    pd.testing.assert_frame_equal(pd.read_csv("out/groups.csv"), result.groups, check_dtype=False)
+    Path("tasks.csv").write_text("task,notes\n")
+    with pytest.raises(ValueError, match="tasks.csv exists and is not from an audit"):
+        result.save(".")
+    assert Path("tasks.csv").read_text() == "task,notes\n" and not Path("groups.csv").exists()
