@@ -64,6 +64,9 @@ nav:
       - docs/your-model.md
       - docs/training.md
       - docs/new-task.md
+      - docs/many-tasks.md
+      - docs/audit.md
+      - docs/serving.md
       - docs/comparing.md
       - docs/tuning.md
       - docs/several-gpus.md

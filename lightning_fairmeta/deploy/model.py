@@ -43,7 +43,7 @@ class AdaptedModel(Predictor):
         >>> from pytorch_lightning import Trainer
         >>> from lightning_fairmeta import PDFM, EpisodicDataModule
         >>> data, model = EpisodicDataModule("adult-occupation", test_tasks=["Sales"]), PDFM()
-        >>> Trainer(max_steps=2, barebones=True).fit(model, data)
+        >>> Trainer(max_steps=2, devices=1, barebones=True).fit(model, data)
         >>> rows = data.rows_of("Sales")
         >>> site = model.adapt(rows[:20])
         >>> site.predict(rows[20:25]).shape, site.evaluate(rows[20:520]).rows

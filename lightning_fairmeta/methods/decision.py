@@ -77,7 +77,7 @@ class DecisionPDFM(MetaLearner):
         >>> from pytorch_lightning import Trainer
         >>> from lightning_fairmeta import EpisodicDataModule
         >>> model = DecisionPDFM("equalized_odds")
-        >>> Trainer(max_steps=2, barebones=True).fit(model, EpisodicDataModule("adult-occupation"))
+        >>> Trainer(max_steps=2, devices=1, barebones=True).fit(model, EpisodicDataModule("adult-occupation"))
         >>> model.multipliers.shape
         torch.Size([2])
     """

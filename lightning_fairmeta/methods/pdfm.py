@@ -54,7 +54,7 @@ class PDFM(MetaLearner):
         >>> from pytorch_lightning import Trainer
         >>> from lightning_fairmeta import EpisodicDataModule
         >>> model = PDFM()
-        >>> Trainer(max_steps=2, barebones=True).fit(model, EpisodicDataModule("adult-occupation"))
+        >>> Trainer(max_steps=2, devices=1, barebones=True).fit(model, EpisodicDataModule("adult-occupation"))
         >>> model.multipliers.shape
         torch.Size([1])
     """
