@@ -4,6 +4,7 @@ import logging
 import warnings
 
 from pytorch_lightning import Trainer, seed_everything
+from pytorch_lightning.plugins.environments import LightningEnvironment
 
 from lightning_fairmeta import DecisionPDFM, EpisodicDataModule
 
@@ -17,7 +18,15 @@ print("Training. The first run also compiles the inner loop, which takes about a
 # At each held-out task, 20 rows have labels, half of the others may be used without, and the rest are scored.
 data = EpisodicDataModule("adult-occupation", test_tasks=["Sales", "Tech-support"], unlabelled=0.5)
 model = DecisionPDFM(max_gap=0.02)
-trainer = Trainer(max_steps=1000, enable_model_summary=False, logger=False, enable_checkpointing=False)
+# A network this small is quick on the CPU. The plugin keeps Lightning from joining a cluster's job.
+trainer = Trainer(
+    max_steps=1000,
+    accelerator="cpu",
+    plugins=[LightningEnvironment()],
+    enable_model_summary=False,
+    logger=False,
+    enable_checkpointing=False,
+)
 trainer.fit(model, data)
 trainer.test(model, data)
 

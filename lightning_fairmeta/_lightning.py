@@ -5,10 +5,12 @@ inherit from both where both are installed.
 """
 
 import copy
+import inspect
 import itertools
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial, wraps
 from importlib.util import find_spec
+from types import CodeType, FunctionType
 from typing import TYPE_CHECKING, Any
 
 import pytorch_lightning as standalone
@@ -17,6 +19,40 @@ from pytorch_lightning import Trainer
 
 from lightning_fairmeta.errors import InputError
 
+
+class _EitherCode:
+    """Lightning takes a hook for overridden if its code differs from its own base's. This equals both packages'."""
+
+    def __init__(self, *codes: CodeType) -> None:
+        self.__code__, self._codes = self, codes
+
+    def __eq__(self, other: object) -> bool:
+        return other in self._codes
+
+
+def _inherited(own: FunctionType, other: FunctionType) -> Any:
+    @wraps(own)
+    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return own(self, *args, **kwargs)
+
+    codes = (getattr(function, "__wrapped__", function).__code__ for function in (own, other))
+    vars(method).update(__signature__=inspect.signature(own), __wrapped__=_EitherCode(*codes))
+    return method
+
+
+def _overriding_nothing(cls: type) -> type:
+    """Have neither package take the hooks that a class inherits from the other for overrides."""
+    for name in dir(cls):
+        own, other = (inspect.getattr_static(base, name, None) for base in cls.__bases__)
+        plain = isinstance(own, FunctionType) and isinstance(other, FunctionType) and name not in vars(cls)
+        if plain and name not in _NO_HOOKS and not name.startswith("_") and own.__code__ != other.__code__:
+            setattr(cls, name, _inherited(own, other))
+    return cls
+
+
+# The first reads its caller's frame.
+_NO_HOOKS = ("save_hyperparameters", "log", "log_dict")
+
 if TYPE_CHECKING or find_spec("lightning") is None:
     Callback = standalone.Callback
     LightningDataModule = standalone.LightningDataModule
@@ -24,12 +60,15 @@ if TYPE_CHECKING or find_spec("lightning") is None:
 else:
     import lightning.pytorch as unified
 
+    @_overriding_nothing
     class Callback(standalone.Callback, unified.Callback):
         """A callback of both packages."""
 
+    @_overriding_nothing
     class LightningDataModule(standalone.LightningDataModule, unified.LightningDataModule):
         """A DataModule of both packages."""
 
+    @_overriding_nothing
     class LightningModule(standalone.LightningModule, unified.LightningModule):
         """A module of both packages."""
 
@@ -68,6 +107,93 @@ def _data_source(trainer: Any) -> Any:
 def data_given_to(trainer: Trainer) -> Any:
     """Give the DataModule or the loader that serves this call. ``trainer.datamodule`` may be of an earlier one."""
     return _data_source(trainer).instance
+
+
+def is_one_of(tool: object, *names: str) -> bool:
+    """Say whether an object is of a class of either package, or of a subclass, by the class's name."""
+    return any(cls.__name__ in names for cls in type(tool).__mro__)
+
+
+def is_fitting(module: Any) -> bool:
+    """Say whether a module is within a call of ``fit``, from its setup on."""
+    return module._trainer is not None and module._trainer.state.fn == "fit" and not module._trainer.state.stopped
+
+
+def evaluation_loaders(trainer: Any) -> list[Any]:
+    """Give the loaders of the running evaluation by ``dataloader_idx``, whatever collection they came in."""
+    return trainer._active_loop._combined_loader.flattened
+
+
+class _Listed:
+    """A list that Lightning does not look into."""
+
+    def __init__(self, batches: Sequence[Any]) -> None:
+        self.batches = batches
+
+    def __len__(self) -> int:
+        return len(self.batches)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.batches)
+
+
+def _with_lists_closed(source: Any, batch_type: type) -> Any:
+    def closed(given: Any) -> Any:
+        if type(given) is dict:
+            return {name: closed(loader) for name, loader in given.items()}
+        if type(given) in (list, tuple) and given:
+            return _Listed(given) if isinstance(given[0], batch_type) else type(given)(map(closed, given))
+        return given
+
+    return closed(type(source).dataloader(source))
+
+
+def accept_lists_of(batch_type: type, trainer: Any) -> None:
+    """Have a list of such batches count as one loader. Lightning would take each of their tensors for one."""
+    fit = trainer.fit_loop
+    for loop in (fit, fit.epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop, trainer.predict_loop):
+        vars(loop._data_source)["dataloader"] = partial(_with_lists_closed, loop._data_source, batch_type)
+
+
+def _update_schedulers(loop: Any, interval: str, update_plateau_schedulers: bool) -> None:
+    type(loop).update_lr_schedulers(loop, interval, update_plateau_schedulers)
+    # Of Lightning's two calls, the one for plateaus follows all hooks in which a module could step them itself.
+    if update_plateau_schedulers and (follow := getattr(loop.trainer.lightning_module, "follow_schedules", None)):
+        follow()
+
+
+def report_ends_of_steps_and_epochs(trainer: Any) -> None:
+    """Call the module's ``follow_schedules``. Lightning steps no scheduler of a module that optimises by hand."""
+    vars(trainer.fit_loop.epoch_loop)["update_lr_schedulers"] = partial(_update_schedulers, trainer.fit_loop.epoch_loop)
+
+
+def name_tuned_settings(trainer: Any, rate: str, batch_size: str) -> None:
+    """Tell the Tuner's callbacks what to set, where they would find nothing under their usual names."""
+    module = trainer.lightning_module
+    holders = [module, getattr(module, "hparams", None), trainer.datamodule]
+
+    def lacks(*names: str) -> bool:
+        return not any(hasattr(holder, name) for holder in holders for name in names)
+
+    for callback in trainer.callbacks:
+        if is_one_of(callback, "LearningRateFinder") and not callback._attr_name and lacks("lr", "learning_rate"):
+            callback._attr_name = rate
+        if is_one_of(callback, "BatchSizeFinder") and callback._batch_arg_name == "batch_size" and lacks("batch_size"):
+            callback._batch_arg_name = batch_size
+
+
+def overrides(owner: Any, hook: str) -> bool:
+    """Say whether a callback or a module has a hook from outside Lightning and this package."""
+    package = (getattr(getattr(owner, hook, None), "__module__", None) or "lightning").partition(".")[0]
+    return package not in ("lightning", "pytorch_lightning", "lightning_fairmeta")
+
+
+def syncs_batch_norm(strategy: Any) -> bool:
+    return getattr(strategy, "_layer_sync", None) is not None
+
+
+def has_communication_hook(strategy: Any) -> bool:
+    return getattr(strategy, "_ddp_comm_hook", None) is not None
 
 
 def first_batch(trainer: Trainer) -> Any:

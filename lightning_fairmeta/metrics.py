@@ -66,8 +66,12 @@ class _FairnessMetric(Metric):
         """Follow the module to a device, but not to a lower precision, in which sums stop growing."""
 
         def keeping_precision(tensor: Tensor) -> Tensor:
-            moved = fn(tensor)
-            return tensor.to(moved.device) if moved.element_size() < tensor.element_size() else moved
+            try:
+                moved = fn(tensor)
+                return tensor.to(moved.device) if moved.element_size() < tensor.element_size() else moved
+            except TypeError:
+                # The device has no float64.
+                return tensor.cpu()
 
         return super()._apply(keeping_precision, *args, **kwargs)
 
@@ -155,7 +159,7 @@ class _GroupMetric(_FairnessMetric):
             self._warn_once("groups equals target, or its opposite. Check that the labels were not passed as groups.")
 
     def _result(self, value: Tensor, sizes: Tensor) -> Tensor:
-        return torch.where((sizes > 0).all(), value, torch.nan).to(self.dtype)
+        return torch.where((sizes.cpu() > 0).all(), value.cpu(), torch.nan).to(self.dtype).to(self.device)
 
 
 class DecisionBoundaryCovariance(_GroupMetric):
@@ -177,8 +181,10 @@ class DecisionBoundaryCovariance(_GroupMetric):
 
     def update(self, preds: Tensor, *others: Tensor, groups: Tensor | None = None, target: Any = None) -> None:
         """Add rows as ``(preds, groups=...)`` or ``(preds, target, groups)``, each (rows,) or (rows, 1)."""
-        scores, codes = self._scores(preds).double(), self._groups_beside(preds, others, groups, target)
-        self.sums += measures.group_sums(scores, codes, torch.ones_like(codes, dtype=torch.bool), self.num_groups)
+        given = self._scores(preds), self._groups_beside(preds, others, groups, target)
+        scores, codes = (part.to(self.sums.device) for part in given)
+        added = measures.group_sums(scores.double(), codes, torch.ones_like(codes, dtype=torch.bool), self.num_groups)
+        self.sums = self.sums + added
 
     def compute(self) -> Tensor:
         """Give the DBC of all rows so far."""
@@ -199,7 +205,11 @@ class _DecisionGap(_GroupMetric):
         self._count(decisions, labels, codes)
 
     def _count(self, decisions: Tensor, labels: Tensor, codes: Tensor) -> None:
-        self.counts += BINARY.count_cells(decisions, labels, codes, torch.ones_like(decisions), self.num_groups)
+        decisions, labels, codes = (part.to(self.counts.device) for part in (decisions, labels, codes))
+        # Not in place: a state that was reset during trainer.validate is an inference tensor.
+        self.counts = self.counts + BINARY.count_cells(
+            decisions, labels, codes, torch.ones_like(decisions), self.num_groups
+        )
 
     def _result(self, value: Tensor, sizes: Tensor) -> Tensor:
         if self.counts.sum() >= _ROWS_BEYOND_CHANCE and measures.is_constant(self.counts):
@@ -231,7 +241,7 @@ class Discrimination(_DecisionGap):
 
     def compute(self) -> Tensor:
         """Give the gap of all rows so far."""
-        return self._result(measures.parity_gap(self.counts), self.counts.sum((1, 2)))
+        return self._result(measures.parity_gap(self.counts.cpu()), self.counts.sum((1, 2)))
 
 
 class EqualOpportunityGap(_DecisionGap):
@@ -245,7 +255,7 @@ class EqualOpportunityGap(_DecisionGap):
 
     def compute(self) -> Tensor:
         """Give the gap of all rows so far; NaN while a group has no positive row."""
-        return self._result(measures.opportunity_gap(self.counts), self.counts[:, 1].sum(-1))
+        return self._result(measures.opportunity_gap(self.counts.cpu()), self.counts[:, 1].sum(-1))
 
 
 class EqualizedOddsGap(_DecisionGap):
@@ -259,7 +269,7 @@ class EqualizedOddsGap(_DecisionGap):
 
     def compute(self) -> Tensor:
         """Give the gap of all rows so far; NaN while a group lacks either label."""
-        return self._result(measures.odds_gap(self.counts), self.counts.sum(-1))
+        return self._result(measures.odds_gap(self.counts.cpu()), self.counts.sum(-1))
 
 
 class Consistency(_FairnessMetric):
@@ -309,4 +319,4 @@ class Consistency(_FairnessMetric):
             return torch.tensor(torch.nan, dtype=self.dtype, device=self.device)
         decisions = dim_zero_cat(self.decisions)
         features = dim_zero_cat(self.features).reshape(len(decisions), -1)
-        return consistency(decisions, find_neighbours(features, self.k)).to(self.device, self.dtype)
+        return consistency(decisions, find_neighbours(features, self.k)).to(self.dtype).to(self.device)

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 import torch.distributed as distributed
+from torch import Tensor
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -39,9 +40,18 @@ class Processes:
         """Sum an array over the processes."""
         if self.count == 1:
             return values
-        total = torch.tensor(values, device="cuda" if distributed.get_backend() == "nccl" else "cpu")
+        return self._sum(torch.tensor(values)).numpy()
+
+    def mean(self, values: Tensor) -> Tensor:
+        """Average a tensor over the processes, in one all-reduce. Lightning's own reduction adds a barrier."""
+        return values if self.count == 1 else self._sum(values / self.count)
+
+    def _sum(self, values: Tensor) -> Tensor:
+        # Such as "cuda:nccl", also where the group was made without naming a backend.
+        served = [pair.partition(":")[0] for pair in distributed.get_backend_config().split(",")]
+        total = values if values.device.type in served else values.to(served[0])
         distributed.all_reduce(total)
-        return total.cpu().numpy()
+        return total.to(values.device)
 
     def gather(self, item: Any) -> list[Any]:
         """Give every process's item, by rank."""

@@ -7,14 +7,24 @@ import torch
 
 from tests.reference.oracle import import_learn2learn
 
+pytest.register_assert_rewrite("tests.tools.trials")
 os.environ.update(MPLBACKEND="Agg", WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", OMP_NUM_THREADS="1")
 # Tests run side by side, and some fork, which OpenMP's threads do not survive.
 torch.set_num_threads(1)
 
 
+def pytest_configure(config):
+    """With several GPUs, or inside a job, a Trainer would start pytest again or wait for the job's other tasks."""
+    for name in list(os.environ):
+        if name.startswith(("SLURM_", "TORCHELASTIC_")) or name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "NODE_RANK"):
+            del os.environ[name]
+    if config.option.markexpr != "gpu":
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("needs a CUDA device")
+        pytest.skip("needs a CUDA device, and pytest -m gpu")
 
 
 @pytest.fixture(autouse=True)

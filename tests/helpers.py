@@ -1,12 +1,13 @@
 """Small tables, episodes and Trainers."""
 
 import socket
+import sys
+from importlib import import_module
 
 import numpy as np
 import pandas as pd
 import torch
 from pytorch_lightning import Trainer
-from pytorch_lightning.plugins.environments import LightningEnvironment
 
 from lightning_fairmeta import Episodes, EpisodicDataModule, Rows
 
@@ -42,8 +43,18 @@ def trainer(cls=Trainer, **options):
     return cls(**quiet | {"accelerator": "cpu", "max_steps": 4, "num_sanity_val_steps": 0} | options)
 
 
-def two_processes(**options):
-    return trainer(**{"devices": 2, "strategy": "ddp_fork", "plugins": [LightningEnvironment()]} | options)
+def package_of(run):
+    """Give ``pytorch_lightning`` or ``lightning.pytorch``, whichever a Trainer or its class is from."""
+    return sys.modules[run.__module__.removesuffix(".trainer.trainer")]
+
+
+def alone(package):
+    """Give the plugin by which a Trainer ignores any cluster that it is in."""
+    return import_module(f"{package.__name__}.plugins.environments").LightningEnvironment()
+
+
+def two_processes(cls=Trainer, **options):
+    return trainer(cls, **{"devices": 2, "strategy": "ddp_fork", "plugins": [alone(package_of(cls))]} | options)
 
 
 def free_port():

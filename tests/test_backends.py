@@ -199,7 +199,7 @@ def record_without_a_gpu(step, device):
 
 def test_a_recorded_step_follows_new_batches_weights_and_shapes():
     network = build_mlp(3, (4,))
-    graph, results = GraphBackend(network, LOOP, record_without_a_gpu), []
+    graph, results = GraphBackend(network, LOOP, record=record_without_a_gpu), []
     with pytest.warns(UserWarning, match="came in 4 shapes"):
         for rows in (3, 3, 4, 5, 6, 7, 3):
             episodes, multipliers = random_episodes(rows=rows), torch.rand(1)
@@ -214,7 +214,7 @@ def test_a_step_that_cannot_be_recorded_runs_all_the_same():
 
     network, episodes = build_mlp(3, (4,)), random_episodes()
     with pytest.warns(UserWarning, match="cannot be captured"):
-        result = GraphBackend(network, LOOP, refuse).meta_gradient(episodes, ONE)
+        result = GraphBackend(network, LOOP, record=refuse).meta_gradient(episodes, ONE)
     torch.testing.assert_close(result, GeneralBackend(network, LOOP).meta_gradient(episodes, ONE))
 
 

@@ -11,7 +11,7 @@ import pytest
 import torch
 import yaml
 
-from lightning_fairmeta import PDFM, DecisionPDFM
+from lightning_fairmeta import PDFM, DecisionPDFM, load
 from lightning_fairmeta.cli import main
 from lightning_fairmeta.deploy import predictor
 from lightning_fairmeta.deploy.classifier import Classifier
@@ -190,7 +190,9 @@ def test_adapt_and_predict_do_what_python_does_a_part_at_a_time(checkpoint, rows
 
     sizes, score = [], Classifier.predict
     monkeypatch.setattr(predictor, "_CELLS_AT_ONCE", 2500)
-    monkeypatch.setattr(Classifier, "predict", lambda site, part: sizes.append(len(part.index)) or score(site, part))
+    monkeypatch.setattr(
+        Classifier, "predict", lambda site, part, routes: sizes.append(len(part.index)) or score(site, part, routes)
+    )
     fairmeta(f"adapt {checkpoint} labelled.csv --unlabelled others.csv --out site")
     fairmeta(f"predict site {rows} --out out.csv")
     pd.testing.assert_frame_equal(pd.read_csv("out.csv"), expected, atol=1e-6)
@@ -217,8 +219,19 @@ def test_evaluate_prints_the_gap_of_the_predictions(checkpoint, capsys):
     assert "in-sample" in capsys.readouterr().out
 
 
-def test_adapt_does_not_choose_among_a_folders_checkpoints(checkpoint, capsys):
-    shutil.copy(checkpoint, "lightning_logs/other.ckpt")
+def test_adapt_takes_the_newest_checkpoint_of_a_resumed_run_and_says_so(checkpoint, capsys):
+    fairmeta("fit --config lightning_logs/version_0/config.yaml --ckpt_path last --trainer.max_steps 5")
+    capsys.readouterr()
+    fairmeta("adapt lightning_logs sites.csv --out site")
+    assert re.search("Taking the newest, .*step=5.ckpt", capsys.readouterr().out)
+    (newest,) = Path("lightning_logs").rglob("*step=5.ckpt")
+    expected = DecisionPDFM.load_from_checkpoint(newest).adapt("sites.csv")
+    assert load("site").predict_proba(sites()).equals(expected.predict_proba(sites()))
+
+
+def test_adapt_does_not_choose_among_the_checkpoints_of_different_runs(checkpoint, capsys):
+    fairmeta("fit --config lightning_logs/version_0/config.yaml --model.max_gap 0.05")
+    shutil.move(next(Path("lightning_logs/version_1").rglob("*.ckpt")), "lightning_logs/other.ckpt")
     with pytest.raises(SystemExit, match="2"):
         fairmeta("adapt lightning_logs sites.csv --out site")
     assert re.search("several checkpoints.*other.ckpt.*step=3.ckpt", capsys.readouterr().err)

@@ -2,24 +2,32 @@
 
 import logging
 import warnings
+from functools import partial
 
 import lightning
 import numpy as np
 import pandas as pd
 import pytest
+import pytorch_lightning
 import torch
 from pytorch_lightning import seed_everything
-from pytorch_lightning.callbacks import ModelCheckpoint
+from torch.utils.data import DataLoader
 
 from lightning_fairmeta import load
 from lightning_fairmeta.methods.catalogue import METHODS, load_method
-from tests.helpers import assert_same_state, datamodule, sites, trainer, two_processes
+from tests import helpers
+from tests.helpers import assert_same_state, datamodule, package_of, random_episodes, sites, two_processes
 
 TABLE = sites((90, 40, 9, 120, 60, 70, 33, 50))
 pytestmark = [
     pytest.mark.parametrize("name", METHODS),
     pytest.mark.filterwarnings("ignore:Too thin", "ignore:This method makes no use"),
 ]
+
+
+@pytest.fixture(params=[pytorch_lightning.Trainer, lightning.Trainer], ids=["pytorch_lightning", "lightning"])
+def trainer(request):
+    return partial(helpers.trainer, request.param)
 
 
 def fitted(name, run, ckpt_path=None, tasks_per_batch=4):
@@ -29,15 +37,15 @@ def fitted(name, run, ckpt_path=None, tasks_per_batch=4):
     return model
 
 
-def test_it_learns_under_the_other_trainer_too(name):
-    run = trainer(lightning.Trainer, max_steps=160)
+def test_it_learns(name, trainer):
+    run = trainer(max_steps=160)
     (results,) = run.test(fitted(name, run), datamodule(TABLE), verbose=False)
     assert results["test/accuracy"] > 0.7
     assert all(np.isfinite(results[f"test/{key}"]) for key in ("loss", "dbc", "disc", "true_gap", "cons"))
 
 
-def test_a_checkpoint_adapts_saves_and_predicts_as_the_module_evaluates(name):
-    keep = ModelCheckpoint(".", filename="model")
+def test_a_checkpoint_adapts_saves_and_predicts_as_the_module_evaluates(name, trainer):
+    keep = package_of(trainer()).callbacks.ModelCheckpoint(".", filename="model")
     model = fitted(name, trainer(max_steps=7, enable_checkpointing=True, callbacks=[keep]))
     data = datamodule(TABLE, unlabelled=0.5)
     expected = pd.concat(trainer().predict(model, data)).set_index("index")["score"]
@@ -50,7 +58,7 @@ def test_a_checkpoint_adapts_saves_and_predicts_as_the_module_evaluates(name):
         np.testing.assert_allclose(scores, expected[scores.index], atol=1e-5)
 
 
-def test_a_resumed_run_ends_like_an_unbroken_one(name):
+def test_a_resumed_run_ends_like_an_unbroken_one(name, trainer):
     unbroken = fitted(name, trainer(max_steps=105))
     run = trainer(max_steps=57)
     fitted(name, run)
@@ -59,13 +67,25 @@ def test_a_resumed_run_ends_like_an_unbroken_one(name):
     assert_same_state(fitted(name, trainer(max_steps=105), "stopped.ckpt"), unbroken)
 
 
-def test_two_processes_give_the_model_of_one(name):
-    assert_same_state(
-        fitted(name, two_processes(max_steps=6), tasks_per_batch=2), fitted(name, trainer(max_steps=6)), 1e-4
-    )
+def test_two_processes_give_the_model_of_one(name, trainer):
+    one = trainer(max_steps=6)
+    two = two_processes(cls=type(one), max_steps=6)
+    assert_same_state(fitted(name, two, tasks_per_batch=2), fitted(name, one), 1e-4)
 
 
-def test_without_two_classes_it_says_so_and_keeps_the_meta_learned_weights(name):
+@pytest.mark.parametrize("wrap", [list, tuple, iter, lambda batches: DataLoader(batches, batch_size=None)])
+def test_it_trains_on_a_loader_of_ones_own_without_validation(name, trainer, wrap):
+    if name == "DecisionPDFM":
+        with pytest.raises(ValueError, match="needs an EpisodicDataModule"):
+            trainer().fit(METHODS[name](), wrap([random_episodes()]))
+        return
+    batches, model, run = [random_episodes() for _ in range(3)], METHODS[name](num_groups=2), trainer(max_steps=3)
+    run.fit(model, wrap(batches))
+    assert run.global_step == 3
+    assert np.isfinite(run.test(model, wrap(batches), verbose=False)[0]["test/loss"])
+
+
+def test_without_two_classes_it_says_so_and_keeps_the_meta_learned_weights(name, trainer):
     model, rows = fitted(name, trainer(max_steps=2)), sites((60,), seed=1).assign(site="new")
     learned = model.average.chosen(model.network) if name == "DecisionPDFM" else model.network
 
@@ -79,7 +99,7 @@ def test_without_two_classes_it_says_so_and_keeps_the_meta_learned_weights(name)
         assert_same_state(network_of(model.adapt(rows)), learned)
 
 
-def test_attaching_and_fitting_leave_the_process_as_it_was(name):
+def test_attaching_and_fitting_leave_the_process_as_it_was(name, trainer):
     def settings():
         loggers = {name: logging.getLogger(name).level for name in ("", "pytorch_lightning", "lightning.pytorch")}
         flags = torch.backends.mha.get_fastpath_enabled(), torch.backends.cudnn.enabled, torch.get_num_threads()

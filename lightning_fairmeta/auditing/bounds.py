@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from lightning_fairmeta.errors import InputError, check_amounts, check_flags
+from lightning_fairmeta.errors import InputError, check_amounts, check_flags, warn
 
 Verdict = Literal["met", "not met", "not enough evidence"]
 UNDECIDED: Verdict = "not enough evidence"
@@ -32,6 +32,8 @@ class Bounds:
             raise InputError(f"min_ratio={self.min_ratio} must be above 0 and at most 1. For four fifths give 0.8.")
         if self.max_gap is None and self.min_ratio is None:
             raise InputError("With neither max_gap nor min_ratio there is nothing to judge. Give one of them.")
+        if self.confidence < 0.5:
+            warn(f"With confidence={self.confidence}, a verdict says little. Did you mean {1 - self.confidence:g}?")
 
     def excess(self, gap: Any, ratio: Any) -> Any:
         """Give how far some figures lie beyond the bound that they miss most. It is at most 0 within all."""

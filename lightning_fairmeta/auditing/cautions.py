@@ -25,12 +25,11 @@ def _labelled(counts: np.ndarray) -> np.ndarray:
     return counts[:, : BINARY.num_classes]
 
 
-def nearly_constant(counts: np.ndarray) -> Iterator[str]:
+def nearly_constant(counts: np.ndarray, subject: str = "model") -> Iterator[str]:
     """Say where one decision is far rarer than its label or, without labels, very rare."""
     decided, labels = counts.sum((0, 1)), _labelled(counts).sum((0, 2))
-    said = (
-        f"The model is nearly constant, which makes any gap small: it selected {decided[1]:,} of {decided.sum():,} rows"
-    )
+    selected = f"{decided[1]:,} of {decided.sum():,} rows"
+    said = f"The {subject} is nearly constant, which makes any gap small: it selected {selected}"
     if not labels.any():
         yield from [f"{said}."] * bool(decided.min() < _RARE * decided.sum())
     elif is_nearly_constant(decided[1] / decided.sum(), labels[1] / labels.sum()):

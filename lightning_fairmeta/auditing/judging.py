@@ -57,37 +57,42 @@ class _Attribute:
     Attributes:
         sizes: The number of groups that have rows at each task.
         unknown: Each task's rows without a group, by decision.
+        blank: The rows without a decision, of each group in ``codes``.
     """
 
     def __init__(self, name: str, groups: list[Any], counts: pd.DataFrame, tally: Tally, bounds: Bounds) -> None:
         self.name, self.names, self.bounds = name, np.array([*groups, None], dtype=object), bounds
         self.classes, count = tally.label_type.num_classes, len(tally.tasks.names)
         tasks, codes = (counts.index.get_level_values(level).to_numpy() for level in (0, 1))
-        cells = counts.to_numpy().reshape(len(counts), -1, self.classes)
+        cells = counts.to_numpy()[:, :-1].reshape(len(counts), -1, self.classes)
         self.unknown = np.zeros((count, self.classes), dtype=int)
         self.unknown[tasks[codes < 0]] = cells[codes < 0].sum(1)
-        self.codes, self.cells = codes[codes >= 0], cells[codes >= 0]
+        self.codes, self.cells, self.blank = codes[codes >= 0], cells[codes >= 0], counts.to_numpy()[codes >= 0, -1]
         self.sizes = np.bincount(tasks[codes >= 0], minlength=count)
 
-    def _batches(self) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+    def _batches(self) -> Iterator[tuple[np.ndarray, ...]]:
         """Give tasks that have equally many groups, with those groups' codes and counts. None counts as one empty."""
-        starts, codes = self.sizes.cumsum() - self.sizes, np.r_[self.codes, -1]
+        starts, codes, blank = self.sizes.cumsum() - self.sizes, np.r_[self.codes, -1], np.r_[self.blank, 0]
         cells = np.concatenate([self.cells, np.zeros((1, *self.cells.shape[1:]), dtype=int)])
         for size in np.unique(self.sizes):
             tasks = np.flatnonzero(self.sizes == size)
             for batch in np.array_split(tasks, min(len(tasks), 1 + len(tasks) * size**2 // _PAIRS_AT_ONCE)):
                 places = starts[batch, None] + np.arange(size) if size else np.full((len(batch), 1), -1)
-                yield batch, codes[places], cells[places]
+                yield batch, codes[places], cells[places], blank[places]
 
     def tables(self, comparisons: int) -> tuple[pd.DataFrame, pd.DataFrame]:
         groups, tasks = [], []
-        for batch, codes, counts in self._batches():
+        for batch, codes, counts, blank in self._batches():
             of_groups, of_tasks = self._figures(counts, self.unknown[batch], comparisons)
             flat = {name: column.ravel() for name, column in of_groups.items()}
             keys = {"task": batch.repeat(codes.shape[1]), "attribute": self.name, "group": self.names[codes.ravel()]}
             groups.append(pd.DataFrame(keys | flat)[codes.ravel() >= 0])
             each = zip(self.names[codes], counts, self.unknown[batch], strict=True)
             of_tasks["cautions"] = [" ".join(self._cautions(*task)) for task in each]
+            for place in np.flatnonzero(self._blanks_could_hide(counts, blank) & (of_tasks["verdict"] != "not met")):
+                of_tasks["verdict"][place] = UNDECIDED
+                said = _about_blanks(self.names[codes[place]], counts[place].sum((1, 2)), blank[place])
+                of_tasks["cautions"][place] = f"{said} {of_tasks['cautions'][place]}".strip()
             tasks.append(pd.DataFrame({"task": batch, "attribute": self.name} | of_tasks))
         return pd.concat(groups), pd.concat(tasks)
 
@@ -119,6 +124,13 @@ class _Attribute:
             tasks |= _with_limits(name, gaps(criterion))
         return groups, tasks
 
+    def _blanks_could_hide(self, counts: np.ndarray, blank: np.ndarray) -> np.ndarray:
+        """Say at which tasks some way to fill in the missing decisions would put a figure beyond its bound."""
+        favoured = intervals.favoured_counts(counts, self.bounds.adverse)
+        rows = (favoured.sum(-1) + blank).clip(1)
+        least, most = (favoured[..., 1] / rows).min(1), ((favoured[..., 1] + blank) / rows).max(1)
+        return blank.any(1) & (self.bounds.excess(most - least, least / most.clip(1e-12)) > 0)
+
     def _cautions(self, names: np.ndarray, counts: np.ndarray, unknown: np.ndarray) -> Iterator[str]:
         decided = counts.sum(1)
         if unknown.any():
@@ -130,18 +142,32 @@ class _Attribute:
         if not decided.sum(0).all():
             yield "Every row got the same decision, so the gap shows nothing."
         else:
-            yield from nearly_constant(counts)
+            yield from nearly_constant(counts, "decision")
             favoured = intervals.rates_of(intervals.favoured_counts(counts, self.bounds.adverse))
             if (nobody := favoured == 0).any():
                 yield f"Nobody in {quoted(names[nobody])} got the favourable decision."
-            if favoured.min() < FOUR_FIFTHS * favoured.max() - 1e-12:
-                lowest, highest = quoted([names[favoured.argmin()]]), quoted([names[favoured.argmax()]])
+            least, most = np.nanmin(favoured), np.nanmax(favoured)
+            lowest, highest = quoted([names[np.nanargmin(favoured)]]), quoted([names[np.nanargmax(favoured)]])
+            if least < FOUR_FIFTHS * most - 1e-12:
                 yield f"The impact ratio is under four fifths, for {lowest} against {highest}."
+            elif self.bounds.adverse and 1 - least > 2 * (1 - most):
+                yield (
+                    f"The adverse decision is more than twice as common for {lowest} ({1 - least:.1%}) as for "
+                    f"{highest} ({1 - most:.1%}), which the ratio of favourable decisions does not show."
+                )
         if (small := decided.sum(1) < ROWS_TO_JUDGE).any():
             yield f"Too small to judge, with under {ROWS_TO_JUDGE} rows: {quoted(names[small])}."
         if len(names) < len(self.names) - 1:
             present = set(names)
             yield f"No row is of {quoted([name for name in self.names[:-1] if name not in present], 4)}."
+
+
+def _about_blanks(names: np.ndarray, decided: np.ndarray, blank: np.ndarray) -> str:
+    shares = blank / (decided + blank)
+    return (
+        f"The missing decisions could put a figure beyond its bound: {shares.max():.1%} of "
+        f"{quoted([names[shares.argmax()]])} have none."
+    )
 
 
 def _with_limits(name: str, parts: Sequence[np.ndarray]) -> Columns:

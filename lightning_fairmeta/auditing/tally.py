@@ -84,18 +84,19 @@ class Tally:
         """Give each protected column and each intersection of them: its name, its groups, and its counts.
 
         Those have a row for each task and group, which is -1 if unknown. Their columns are the flattened (label,
-        decision), where the place after the labels is that of rows without one.
+        decision), where the place after the labels is that of rows without one, and last the rows without a decision.
         """
-        cells, classes = self.cells.query(f"{_TASK} >= 0 and {_DECISION} >= 0"), self.label_type.num_classes
-        if cells.empty:
+        cells, classes = self.cells.query(f"{_TASK} >= 0"), self.label_type.num_classes
+        if (cells[_DECISION] < 0).all():
             raise InputError("No row has both a task and a decision, so there is nothing to audit.")
-        cell = cells[_LABEL] % (classes + 1) * classes + cells[_DECISION]
+        last = (classes + 1) * classes
+        cell = (cells[_LABEL] % (classes + 1) * classes + cells[_DECISION]).where(cells[_DECISION] >= 0, last)
         for size in range(1, len(self._places) + 1):
             for places in itertools.combinations(range(len(self._places)), size):
                 codes, names = self._joint(cells, places)
                 counts = cells["rows"].groupby([cells[_TASK], codes, cell]).sum().unstack(fill_value=0)
                 name = " x ".join(str(self.sensitive[place]) for place in places)
-                yield name, names, counts.reindex(columns=range((classes + 1) * classes), fill_value=0)
+                yield name, names, counts.reindex(columns=range(last + 1), fill_value=0)
 
     def _joint(self, cells: pd.DataFrame, places: Sequence[int]) -> tuple[np.ndarray, list[Any]]:
         codes, groups = cells[self._places].to_numpy()[:, places], [self.groups[place] for place in places]

@@ -1,6 +1,6 @@
 """The part of a method that adapts a network to tasks by gradient steps, on the backend that suits it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, Protocol, get_args
 
 import torch
@@ -39,16 +39,30 @@ def _fused_obstacle(network: nn.Module, loop: InnerLoop) -> str | None:
     return layout.obstacle(network)
 
 
+def _advice(device: torch.device) -> str:
+    faster = ["backend='cuda_graph'"] * (device.type == "cuda") + ["accelerator='cpu'"] * (device.type != "cpu")
+    tried = f"For a small network, try {' or '.join(faster)}. " * bool(faster)
+    return f"{tried}To hide this notice, choose backend='general'."
+
+
 def choose_backend(
-    name: BackendName, network: nn.Module, loop: InnerLoop, tell: Callable[[str], None] | None = None
+    name: BackendName,
+    network: nn.Module,
+    loop: InnerLoop,
+    tell: Callable[[str], None] | None = None,
+    others: Sequence[Tensor] = (),
 ) -> Backend:
-    """Give the backend of that name. Where ``auto`` cannot take the fused one, it tells ``tell`` why."""
+    """Give the backend of that name. Where ``auto`` cannot take the fused one, it tells ``tell`` why.
+
+    The meta-gradient also covers ``others``, except in the fused kernel, where nothing can depend on them.
+    """
     device = next(network.parameters()).device
-    if name == "general":
-        return GeneralBackend(network, loop)
+    # Only autograd can name the operation behind a NaN, which is what detect_anomaly asks for.
+    if name == "general" or (name == "auto" and torch.is_anomaly_enabled()):
+        return GeneralBackend(network, loop, others)
     if name == "cuda_graph":
         # A model that trained on a GPU still adapts anywhere.
-        return GraphBackend(network, loop) if device.type == "cuda" else choose_backend("auto", network, loop)
+        return GraphBackend(network, loop, others) if device.type == "cuda" else choose_backend("auto", network, loop)
     obstacle = _fused_obstacle(network, loop)
     if obstacle is None:
         # Importing Numba takes a second, which other backends need not pay.
@@ -58,10 +72,8 @@ def choose_backend(
     if name == "fused":
         raise InputError(f"backend='fused' does not apply, because {obstacle}. Use backend='auto' or 'general'.")
     if tell:
-        advice = "To hide this notice," if device.type == "cpu" else "For a small MLP try accelerator='cpu'; or"
-        advice += " try backend='cuda_graph'; or" * (device.type == "cuda")
-        tell(f"The slower general backend runs, because {obstacle}. {advice} choose backend='general'.")
-    return GeneralBackend(network, loop)
+        tell(f"The slower general backend runs, because {obstacle}. {_advice(device)}")
+    return GeneralBackend(network, loop, others)
 
 
 class Adapter:
@@ -71,11 +83,15 @@ class Adapter:
         check_choice("backend", name, get_args(BackendName))
         self._name: BackendName = name
 
-    def start_training(self, network: nn.Module, loop: InnerLoop, tell: Callable[[str], None]) -> bool:
-        """Choose the backend that trains, and say whether it is a fast one."""
+    def start_training(
+        self, network: nn.Module, loop: InnerLoop, others: Sequence[Tensor], tell: Callable[[str], None], mixed: bool
+    ) -> bool:
+        """Choose the backend that trains, under ``mixed`` precision or not, and say whether it is a fast one."""
         if self._name == "cuda_graph" and (device := next(network.parameters()).device).type != "cuda":
             raise InputError(f"backend='cuda_graph' needs a CUDA device, but the model is on {device}. Use 'auto'.")
-        self.backend = choose_backend(self._name, network, loop, tell)
+        self.backend = choose_backend(self._name, network, loop, tell, others)
+        if mixed and not isinstance(self.backend, GeneralBackend):
+            tell("The fused kernel ignores mixed precision, which would not make it faster, and trains in float32.")
         return type(self.backend) is not GeneralBackend
 
     def begin(self, episodes: Episodes, multipliers: Tensor) -> None:
@@ -87,10 +103,17 @@ class Adapter:
         """Give each task's weights. A task whose support can teach nothing keeps the network's."""
         backend = choose_backend(self._name, network, loop)
         usable, shared = loop.label_type.can_learn_from(support.targets, support.mask), trainable(network)
+        if not usable.is_cpu:
+            # Picking the usable tasks would wait for the device.
+            adapted = backend.adapt(support, multipliers).weights
+            return {
+                name: adapted[name].where(usable.view(-1, *[1] * weight.ndim), weight.detach())
+                for name, weight in shared.items()
+            }
         weights = {name: weight.detach().repeat(len(usable), *[1] * weight.ndim) for name, weight in shared.items()}
         if usable.any():
-            adapted = backend.adapt(map_rows(support, lambda part: part[usable]), multipliers)
-            for name, weight in adapted.weights.items():
+            adapted = backend.adapt(map_rows(support, lambda part: part[usable]), multipliers).weights
+            for name, weight in adapted.items():
                 weights[name][usable] = weight
         return weights
 

@@ -8,11 +8,12 @@ from torch import Tensor, nn
 from torch.func import functional_call, vmap
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
+from torch.nn.utils.prune import BasePruningMethod
 
 from lightning_fairmeta.errors import InputError, warn
 from lightning_fairmeta.functional.episodes import VALUES_AT_ONCE
 from lightning_fairmeta.functional.label_types import LabelType
-from lightning_fairmeta.functional.networks import Weights
+from lightning_fairmeta.functional.networks import Weights, derived_tensors
 from lightning_fairmeta.processes import GLOBAL_SETTINGS
 
 
@@ -48,6 +49,7 @@ class BatchedNetwork:
         Statistics of the batch would tie a row's score to its neighbours, and carry one task into the next.
         """
         with GLOBAL_SETTINGS, sdpa_kernel(SDPBackend.MATH):
+            derived = derived_tensors(self.network)
             learning = [module for module in self._norms if module.training]
             fastpath, cudnn = torch.backends.mha.get_fastpath_enabled(), torch.backends.cudnn.enabled
             try:
@@ -61,6 +63,7 @@ class BatchedNetwork:
                 torch.backends.mha.set_fastpath_enabled(fastpath)
                 for module in learning:
                     module.training = True
+                _restore(derived)
 
     def __call__(self, weights: Weights, features: Tensor) -> Tensor:
         if self._one_by_one:
@@ -93,3 +96,13 @@ class BatchedNetwork:
     def _loop(self, weights: Weights, features: Tensor) -> Tensor:
         tasks = zip(features, *weights.values(), strict=True)
         return torch.stack([self._one_task(dict(zip(weights, task, strict=True)), rows) for rows, *task in tasks])
+
+
+def _restore(derived: list[tuple[nn.Module, str, Tensor]]) -> None:
+    """Take back what hooks computed from a task's weights. Pruning ranks by its own, so that is computed anew."""
+    for layer, name, tensor in derived:
+        vars(layer)[name] = tensor
+        for hook in vars(layer)["_forward_pre_hooks"].values():
+            if isinstance(hook, BasePruningMethod):
+                with torch.no_grad():
+                    hook(layer, None)

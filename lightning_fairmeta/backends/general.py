@@ -1,5 +1,7 @@
 """Algorithms 1 and 2 through autograd, for any network and any constraint."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor, nn
 
@@ -13,8 +15,8 @@ from lightning_fairmeta.functional.primal_dual import Adapted, InnerLoop, MetaGr
 class GeneralBackend:
     """Adapts all tasks at once, with ``torch.func.vmap`` over the network."""
 
-    def __init__(self, network: nn.Module, loop: InnerLoop) -> None:
-        self.forward, self.loop = BatchedNetwork(network, loop.label_type), loop
+    def __init__(self, network: nn.Module, loop: InnerLoop, others: Sequence[Tensor] = ()) -> None:
+        self.forward, self.loop, self.others = BatchedNetwork(network, loop.label_type), loop, others
 
     def _shared(self) -> Weights:
         # Detached, so that DDP's hooks on the parameters stay out of the inner loop.
@@ -29,4 +31,6 @@ class GeneralBackend:
 
     def meta_gradient(self, episodes: Episodes, multipliers: Tensor) -> MetaGradient:
         with torch.enable_grad(), self.forward.differentiable():
-            return primal_dual.meta_gradient(self.loop, self.forward, self._shared(), multipliers, episodes)
+            return primal_dual.meta_gradient(
+                self.loop, self.forward, self._shared(), multipliers, episodes, self.others
+            )

@@ -1,6 +1,8 @@
 """The meta-step as a CUDA graph. On a GPU the step is bound by launching its many small kernels."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -10,31 +12,55 @@ from lightning_fairmeta.errors import warn
 from lightning_fairmeta.functional.episodes import Episodes, Rows
 from lightning_fairmeta.functional.primal_dual import InnerLoop, MetaGradient
 
+Result = TypeVar("Result")
 Step = Callable[[], MetaGradient]
 _WARM_UP_STEPS = 3
 # Each shape of batch needs a graph, which holds on to its memory.
 _MOST_GRAPHS = 4
 
 
+def _recorded(graph: "torch.cuda.CUDAGraph", step: Callable[[], Result]) -> Result:
+    # thread_local lets NCCL's watchdog thread go on polling meanwhile.
+    graph.capture_begin(capture_error_mode="thread_local")
+    try:
+        outputs = step()
+    except BaseException:
+        # Ending a spoilt capture fails too, with an error that says nothing of the cause.
+        with suppress(RuntimeError):
+            graph.capture_end()
+        raise
+    graph.capture_end()
+    return outputs
+
+
 def capture(step: Step, device: torch.device) -> Step:
-    """Record a step, and give a function that replays it into the same output tensors."""
+    """Record a step, and give a function that replays it into the same output tensors.
+
+    Unlike ``torch.cuda.graph``, a failure leaves the caller on its own stream, and raises the step's own error.
+    """
     with torch.cuda.device(device):
-        stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
-        stream.wait_stream(torch.cuda.current_stream())
+        own, stream, graph = torch.cuda.current_stream(), torch.cuda.Stream(), torch.cuda.CUDAGraph()
         watching = torch.cuda.get_sync_debug_mode()
-        with torch.cuda.stream(stream):
-            for _ in range(_WARM_UP_STEPS):
+        stream.wait_stream(own)
+        try:
+            with torch.cuda.stream(stream):
+                for _ in range(_WARM_UP_STEPS):
+                    step()
+                # A step that waits for the host cannot be captured. Find that out here, where failing is harmless.
+                torch.cuda.set_sync_debug_mode("error")
                 step()
-            # A step that waits for the host cannot be captured. Find that out here, where failing is harmless.
-            torch.cuda.set_sync_debug_mode("error")
-            try:
-                step()
-            finally:
                 torch.cuda.set_sync_debug_mode(watching)
-        torch.cuda.current_stream().wait_stream(stream)
-        # thread_local lets NCCL's watchdog thread go on polling meanwhile.
-        with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
-            outputs = step()
+                torch.cuda.synchronize()
+                try:
+                    outputs = _recorded(graph, step)
+                except RuntimeError:
+                    # The generator of random numbers counts as being captured until some capture ends well.
+                    with suppress(RuntimeError):
+                        _recorded(torch.cuda.CUDAGraph(), lambda: torch.zeros(1, device=device))
+                    raise
+        finally:
+            torch.cuda.set_sync_debug_mode(watching)
+            own.wait_stream(stream)
 
     def replay() -> MetaGradient:
         graph.replay()
@@ -50,9 +76,13 @@ class GraphBackend(GeneralBackend):
     """
 
     def __init__(
-        self, network: nn.Module, loop: InnerLoop, record: Callable[[Step, torch.device], Step] = capture
+        self,
+        network: nn.Module,
+        loop: InnerLoop,
+        others: Sequence[Tensor] = (),
+        record: Callable[[Step, torch.device], Step] = capture,
     ) -> None:
-        super().__init__(network, loop)
+        super().__init__(network, loop, others)
         self._record = record
         self._graphs: dict[object, tuple[list[Tensor], Step]] = {}
         self._capturable = True
@@ -84,13 +114,16 @@ class GraphBackend(GeneralBackend):
             with torch.autocast(device.type, enabled=torch.is_autocast_enabled(device.type), cache_enabled=False):
                 return GeneralBackend.meta_gradient(self, episodes, inputs[8])
 
+        # A fault of the network itself comes up here, as it would on any backend.
+        step()
         try:
             self._graphs[key] = inputs, self._record(step, device)
         except RuntimeError as error:
             self._capturable = False
+            advice = " Remove .item(), boolean indexing and branches on values from the network and the constraint."
             warn(
-                "The step cannot be captured in a CUDA graph, so it runs without one, which is slower. Remove "
-                f".item(), boolean indexing and branches on values from the network and the constraint: {error}"
+                "The step cannot be captured in a CUDA graph, so it runs without one, which is slower. The cause: "
+                f"{str(error).splitlines()[0].rstrip('.')}.{advice * ('synchroniz' in str(error))}"
             )
         else:
             if len(self._graphs) == _MOST_GRAPHS:

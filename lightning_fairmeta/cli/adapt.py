@@ -58,11 +58,10 @@ def _merge(sites: AdaptedTasks, folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     with FileLock(folder / ".lock"):
         earlier = load(folder) if saved_kind(folder) else None
-        if earlier and (difference := earlier.difference(sites)):
-            raise InputError(f"{folder} is left as it is, since {difference}. Adapt all tasks into a new folder.")
         (merged := earlier.updated_by(sites) if earlier else sites).save(folder)
-    replaced = [name for name in sites if earlier and name in earlier]
+    saved = {key: member.name for key, member in sites.members.items() if merged.members[key] is member}
+    replaced = [name for key, name in saved.items() if earlier and key in earlier.members]
     changes = f" Replaced {quoted(replaced)}." * bool(replaced)
-    changes += f" Kept {counted(len(merged) - len(sites), 'other')}." * (len(merged) > len(sites))
-    print(f"\nSaved {counted(len(sites), 'model')}.{changes} Audit them on other rows, and predict, with:")
+    changes += f" Kept {counted(len(merged) - len(saved), 'other')}." * (len(merged) > len(saved))
+    print(f"\nSaved {counted(len(saved), 'model')}.{changes} Audit them on other rows, and predict, with:")
     print(f"  fairmeta audit {as_argument(folder)} ROWS --out audit")

@@ -4,9 +4,12 @@ from inspect import signature
 from typing import get_args
 
 from lightning_fairmeta.cli.parser import PlainParser, as_truth, parse_with_dialect
-from lightning_fairmeta.deploy.loading import load_one
+from lightning_fairmeta.deploy.adapted_tasks import AdaptedTasks
+from lightning_fairmeta.deploy.loading import choose_one, load_adapted
 from lightning_fairmeta.deploy.model import AdaptedModel
+from lightning_fairmeta.deploy.rows import read_for
 from lightning_fairmeta.functional.label_types import Criterion
+from lightning_fairmeta.tables.dialect import Dialect
 from lightning_fairmeta.tables.terminal import as_table
 
 
@@ -15,7 +18,7 @@ def run(arguments: list[str]) -> None:
     parser = PlainParser(prog="fairmeta evaluate", description="Judge whether a model's gap is within a bound.")
     parser.add_argument("model", metavar="DIR", help="a folder that fairmeta adapt wrote")
     parser.add_argument("rows", metavar="ROWS", help="rows that the model did not adapt on; parity needs no labels")
-    parser.add_argument("--task", metavar="NAME", help="whose model, if the folder holds those of many tasks")
+    parser.add_argument("--task", metavar="NAME", help="whose model and rows, if the folder holds those of many tasks")
     usual = {name: parameter.default for name, parameter in signature(AdaptedModel.evaluate).parameters.items()}
     parser.add_argument("--max_gap", type=float, default=usual["max_gap"], help="the bound (%(default)s)")
     parser.add_argument("--confidence", type=float, default=usual["confidence"], help="of the interval (%(default)s)")
@@ -23,8 +26,13 @@ def run(arguments: list[str]) -> None:
     parser.add_argument("--adverse", type=as_truth, nargs="?", const=True, help="the positive label is the bad outcome")
     options, dialect = parse_with_dialect(parser, arguments[1:])
 
-    found = load_one(options.model, options.task).evaluate(
-        options.rows, options.max_gap, options.confidence, options.criterion, adverse=options.adverse, **dialect
+    site, rows = choose_one(loaded := load_adapted(options.model), options.model, options.task), options.rows
+    if isinstance(loaded, AdaptedTasks):
+        rows = loaded.rows_of(
+            options.task or next(iter(loaded)), read_for(site.classifier.schema, rows, Dialect(**dialect))
+        )
+    found = site.evaluate(
+        rows, options.max_gap, options.confidence, options.criterion, adverse=options.adverse, **dialect
     )
     groups = found.groups[["rows", "selection_rate", "true_positive_rate", "false_positive_rate"]]
     tables = (groups, found.gaps.rename_axis("criterion")) if found.labelled_rows else (groups.iloc[:, :2],)

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from lightning_fairmeta.cli.parser import PlainParser
-from lightning_fairmeta.deploy.loading import load_one
+from lightning_fairmeta.deploy.loading import choose_one, load_adapted
 from lightning_fairmeta.errors import InputError
 
 
@@ -18,5 +18,5 @@ def run(arguments: list[str]) -> None:
     options = parser.parse_args(arguments[1:])
     if options.out.is_dir() or (options.out.exists() and options.out.suffix.lower() != ".onnx"):
         raise InputError(f"--out {options.out} exists and is no ONNX file. Choose a name that ends in .onnx.")
-    load_one(options.model, options.task).export_onnx(options.out)
+    choose_one(load_adapted(options.model), options.model, options.task).export_onnx(options.out)
     print(f"Wrote {options.out}.")

@@ -20,6 +20,7 @@ _ADDED = [
     ("init_args.min_ratio", None),
     ("init_args.capacity", None),
     ("init_args.miss_cost", 1.0),
+    ("episode_seed", None),
 ]
 
 
@@ -50,14 +51,27 @@ class CommandStamp(Callback):
 
 
 def only_checkpoint(path: str) -> Path:
-    """Give a file as it is, and for a folder the one checkpoint under it."""
+    """Give a file as it is, and for a folder the checkpoint of its one run, which may have been resumed."""
     if not Path(path).is_dir():
         return Path(path)
     found = _newest_first([path])
+    if len(found) > 1 and (chosen := _end_of_run(found)):
+        print(f"The folder holds {len(found)} checkpoints of one run. Taking the {chosen[0]}, {chosen[1]}.")
+        return chosen[1]
     if len(found) != 1:
         several = f"several checkpoints, the newest first: {quoted(map(str, found), 4)}. Name one"
         raise InputError(f"The folder {path!r} holds {several if found else 'no checkpoint'}.")
     return found[0]
+
+
+def _end_of_run(found: list[Path]) -> tuple[str, Path] | None:
+    """Give the newest of some checkpoints, or the best where a metric chose one, if all are of one command."""
+    newest = checkpoints.read_file(found[0])
+    if _KEY not in newest or any(checkpoints.read_file(path).get(_KEY) != newest[_KEY] for path in found[1:]):
+        return None
+    states = [state for state in newest.get("callbacks", {}).values() if state.get("monitor")]
+    best = {Path(state.get("best_model_path", "")).resolve() for state in states}
+    return next((("best", path) for path in found if path.resolve() in best), ("newest", found[0]))
 
 
 def _newest_first(folders: list[str]) -> list[Path]:

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from pytorch_lightning import Trainer
+from pytorch_lightning.plugins.environments import LightningEnvironment
 
 from lightning_fairmeta.comparison.rivals import Scorer
 from lightning_fairmeta.data.loaders import EvaluationLoader
@@ -33,7 +34,9 @@ def folds(data: EpisodicDataModule, count: int, seed: int, **changes: Any) -> It
 def fit(model: MetaLearner, data: EpisodicDataModule, steps: int, **options: Any) -> Trainer:
     """Train on the CPU without output, and give the Trainer."""
     quiet: Any = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
-    trainer = Trainer(accelerator="cpu", devices=1, max_steps=steps, limit_val_batches=0, **quiet | options)
+    # Inside a cluster's job, Lightning would otherwise take this run for one of the job's processes.
+    alone = {"accelerator": "cpu", "devices": 1, "plugins": [LightningEnvironment()]}
+    trainer = Trainer(max_steps=steps, limit_val_batches=0, **quiet | alone | options)
     trainer.fit(model, data)
     return trainer
 

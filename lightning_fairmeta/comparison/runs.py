@@ -79,7 +79,7 @@ def fingerprint(data: EpisodicDataModule, *settings: Any) -> str:
     if table.dataset is not None:
         sample = data.task_set.store().gather(np.linspace(0, len(table.cells) - 1, 64, dtype=int))
         digest.update(sample.features.numpy().tobytes())
-    names = ("tasks_per_batch", "val_tasks", "balance_classes", "min_rows", "draws", "max_scored_rows")
+    names = ("tasks_per_batch", "val_tasks", "balance_classes", "min_rows", "draws", "max_scored_rows", "episode_seed")
     options = [getattr(data, name) for name in names]
     digest.update(repr([__version__, list(used), table.roles, table.dialect, settings, options]).encode())
     return digest.hexdigest()

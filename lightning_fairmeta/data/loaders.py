@@ -27,6 +27,9 @@ class TrainingLoader:
     """Yields an epoch of batches, and new ones each time. Processes divide each step's episodes among them.
 
     FairBatch knows it by `steer`, `probe`, `cell_shares` and `group_names`.
+
+    Args:
+        repeating: Every epoch has the batches of the first, as ``overfit_batches`` asks.
     """
 
     def __init__(
@@ -37,8 +40,9 @@ class TrainingLoader:
         steps: int,
         processes: Processes,
         steps_done: int,
+        repeating: bool = False,
     ) -> None:
-        self.store, self.sampler, self.steps = store, sampler, steps
+        self.store, self.sampler, self.steps, self._repeating = store, sampler, steps, repeating
         self._offsets = processes.rank * tasks_per_batch + np.arange(tasks_per_batch)
         self._stride = processes.count * tasks_per_batch
         self._drawn = steps_done * self._stride
@@ -49,6 +53,8 @@ class TrainingLoader:
         return self.steps
 
     def __iter__(self) -> Iterator[Episodes]:
+        if self._repeating:
+            self.load_state_dict({"episodes": 0})
         for left in range(self.steps, 0, -1):
             if not self._ready:
                 self._gather_ahead(left)

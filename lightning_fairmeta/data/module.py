@@ -55,7 +55,8 @@ class EpisodicDataModule(LightningDataModule):
         steps_per_epoch: Batches between two validations.
         val_tasks: A share below 1, a count, or a name or list of names.
         test_tasks: The same, for the test.
-        seed: Fixes the splits and every episode.
+        seed: Fixes the splits and every episode. ``seed_everything`` changes neither.
+        episode_seed: Gives other training episodes, with the same splits and the same draws of held-out tasks.
         balance_classes: Draw as many rows of each class, instead of rows as they come.
         min_rows: Tasks with fewer rows are left out.
         unlabelled: The share of a held-out task's other rows that a method may use without labels. They are not scored.
@@ -92,6 +93,7 @@ class EpisodicDataModule(LightningDataModule):
         val_tasks: float | str | list[Name] = 0.15,
         test_tasks: float | str | list[Name] = 0.15,
         seed: int = 0,
+        episode_seed: int | None = None,
         balance_classes: bool = False,
         min_rows: int = 4,
         unlabelled: float = 0.0,
@@ -108,7 +110,7 @@ class EpisodicDataModule(LightningDataModule):
         check_counts(1, shots=shots, tasks_per_batch=tasks_per_batch, steps_per_epoch=steps_per_epoch)
         check_counts(1, max_scored_rows=max_scored_rows, draws=1 if draws is None else draws)
         check_counts(2, min_rows=min_rows)
-        check_counts(0, seed=seed)
+        check_counts(0, seed=seed, episode_seed=0 if episode_seed is None else episode_seed)
         check_amounts(unlabelled=unlabelled)
         if unlabelled >= 1:
             raise InputError(f"unlabelled={unlabelled} would leave no row to score. Give a share below 1.")
@@ -119,7 +121,7 @@ class EpisodicDataModule(LightningDataModule):
         self._roles = Roles(as_list(task), target, positive, as_list(sensitive), as_list(drop), kinds or {})
         self.shots, self.tasks_per_batch, self.steps_per_epoch = int(shots), int(tasks_per_batch), int(steps_per_epoch)
         self.val_tasks, self.test_tasks, self.seed = val_tasks, test_tasks, int(seed)
-        self.balance_classes, self.min_rows = balance_classes, min_rows
+        self.episode_seed, self.balance_classes, self.min_rows = episode_seed, balance_classes, min_rows
         self.unlabelled, self.draws, self.max_scored_rows = unlabelled, draws, max_scored_rows
         self._announced = False
 
@@ -205,10 +207,12 @@ class EpisodicDataModule(LightningDataModule):
         table, tasks, trainer = self.task_table, self.task_set, self.trainer
         check_training_tasks(table, tasks.splits)
         size_cap = getattr(trainer.lightning_module, "task_size_cap", None) if trainer else None
-        sampler = TrainingSampler(table, tasks.of("train"), self.shots, self.balance_classes, self.seed, size_cap)
+        seed = self.seed if self.episode_seed is None else int(self.episode_seed)
+        sampler = TrainingSampler(table, tasks.of("train"), self.shots, self.balance_classes, seed, size_cap)
         store = self._store().resident_on(trainer.strategy.root_device) if trainer else self._store()
         done = trainer.global_step if trainer and trainer.state.fn == "fit" else 0
-        return TrainingLoader(store, sampler, self.tasks_per_batch, self.steps_per_epoch, Processes.of(trainer), done)
+        processes, repeating = Processes.of(trainer), bool(getattr(trainer, "overfit_batches", 0))
+        return TrainingLoader(store, sampler, self.tasks_per_batch, self.steps_per_epoch, processes, done, repeating)
 
     def val_dataloader(self) -> EvaluationLoader | list[Any]:
         fitting = self.trainer is None or self.trainer.state.fn == "fit"

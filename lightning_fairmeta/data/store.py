@@ -74,10 +74,9 @@ class RowStore:
         return self.features.shape[1] if isinstance(self.features, Tensor) else self.features.width
 
     def resident_on(self, device: torch.device) -> "RowStore":
-        """Move a spread-out table to a CUDA device that has room for it, so that a step copies no rows."""
-        if device.type != "cuda" or not isinstance(self.features, Tensor):
-            return self
-        if self.features.nbytes >= torch.cuda.mem_get_info(device)[0] / 2:
+        """Move a spread-out table to a device that reports room for it, so that a step copies no rows."""
+        memory = getattr(getattr(torch, device.type, None), "mem_get_info", None)
+        if memory is None or not isinstance(self.features, Tensor) or self.features.nbytes >= memory(device)[0] / 2:
             return self
         return replace(self, **{name: getattr(self, name).to(device) for name in ("features", "targets", "groups")})
 
@@ -94,5 +93,5 @@ class RowStore:
             return Rows(*map(torch.as_tensor, (features, targets, groups, positions != PADDING)))
         assert isinstance(self.features, Tensor)
         places = torch.from_numpy(np.ascontiguousarray(positions))
-        places = places.pin_memory().to(self.targets.device, non_blocking=True)
+        places = (places.pin_memory() if self.targets.is_cuda else places).to(self.targets.device, non_blocking=True)
         return Rows(self.features[places], self.targets[places], self.groups[places], places != PADDING)

@@ -10,13 +10,16 @@ import pandas as pd
 import torch
 from torch import Tensor, nn
 
+from lightning_fairmeta.auditing.task_identity import code_tasks
 from lightning_fairmeta.deploy.classifier import Classifier, Routes
 from lightning_fairmeta.deploy.files import write_model
 from lightning_fairmeta.deploy.model import AdaptedModel
 from lightning_fairmeta.deploy.predictor import Predictor
 from lightning_fairmeta.deploy.record import TaskRecord
-from lightning_fairmeta.errors import counted, quoted, warn
+from lightning_fairmeta.errors import InputError, counted, quoted, warn
 from lightning_fairmeta.functional.networks import Weights, sharing_weights
+from lightning_fairmeta.tables.dialect import Table
+from lightning_fairmeta.tables.formats import with_index_as_columns
 from lightning_fairmeta.tables.terminal import as_table, printable
 from lightning_fairmeta.tables.values import CodedColumn, find_columns, joint_key, normalise, places_by_code
 
@@ -128,18 +131,35 @@ class AdaptedTasks(Predictor, Mapping[Any, AdaptedModel]):
             "a wider gap." + " A leading zero counts: 041 is not 41." * any(str(name).isdigit() for name in strangers)
         ]
 
-    def difference(self, other: "AdaptedTasks") -> str | None:
-        """Say why these models and some others cannot be joined, if so."""
-        (settings, tensors), (other_settings, others) = map(AdaptedTasks._origin, (self, other))
-        if settings != other_settings or not all(tensor.equal(others[name]) for name, tensor in tensors.items()):
-            return "its models are of another checkpoint"
-        if joint_key(self.task_columns) != joint_key(other.task_columns):
-            return f"its tasks are of {quoted(self.task_columns)}, not of {quoted(other.task_columns)}"
-        return None
-
     def updated_by(self, newer: "AdaptedTasks") -> "AdaptedTasks":
-        """Give these models, with those of ``newer`` added or in their place. There must be no `difference`."""
-        return AdaptedTasks(self.shared, self.task_columns, self.members | newer.members)
+        """Give these models, with those of ``newer`` added or in their place. Both must be of one checkpoint.
+
+        A task keeps its model, with a warning, if ``newer`` had no row of it that could be used.
+        """
+        (settings, tensors), (other_settings, others) = map(AdaptedTasks._origin, (self, newer))
+        way_out = "Adapt all tasks together, into a new folder."
+        if settings != other_settings or not all(tensor.equal(others[name]) for name, tensor in tensors.items()):
+            raise InputError(f"The earlier models are of another checkpoint. {way_out}")
+        if joint_key(self.task_columns) != joint_key(newer.task_columns):
+            raise InputError(
+                f"The earlier tasks are of {quoted(self.task_columns)}, not of {quoted(newer.task_columns)}. {way_out}"
+            )
+        idle = (key for key, member in newer.members.items() if not len(member.record.used_rows))
+        if kept := {key: self.members[key] for key in idle if key in self.members}:
+            warn(
+                f"No new row of {quoted(own.name for own in kept.values())} could be used, so the earlier model stays."
+            )
+        return AdaptedTasks(self.shared, self.task_columns, self.members | newer.members | kept)
+
+    def rows_of(self, name: Any, table: Table) -> Table:
+        """Give one task's rows. A table without the task column is taken to be all of that task."""
+        cells = with_index_as_columns(table.cells)
+        if not set(map(normalise, cells.columns)).issuperset(map(normalise, self.task_columns)):
+            return table
+        tasks, key = code_tasks(cells, self.task_columns), self._keys[joint_key(name)]
+        if key not in tasks.keys:
+            raise InputError(f"No row is of {name!r}. The rows are of {quoted(tasks.names)}.")
+        return table._replace(cells=table.cells[tasks.codes == tasks.keys.index(key)])
 
     def _origin(self) -> tuple[Any, dict[str, Tensor]]:
         classifier, forecaster = self.classifier, next(iter(self.members.values())).record.forecaster

@@ -1,6 +1,5 @@
 """A network together with what it takes to feed it a table's rows."""
 
-import copy
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from math import prod
@@ -15,7 +14,7 @@ from lightning_fairmeta.correction.rule import FairRule
 from lightning_fairmeta.deploy.rows import EncodedRows
 from lightning_fairmeta.errors import InputError, quoted, warn
 from lightning_fairmeta.functional.episodes import VALUES_AT_ONCE, append_groups
-from lightning_fairmeta.functional.networks import build_mlp
+from lightning_fairmeta.functional.networks import build_mlp, copied
 from lightning_fairmeta.tables.schema import Schema
 
 # Narrow rows still widen inside a network or its trees.
@@ -75,7 +74,7 @@ class Architecture:
 
     def build_adapted(self, schema: Schema, network: nn.Module | None) -> nn.Module:
         """Build what ``adapt`` gave, without its weights, around a copy of the user's network if it had one."""
-        network = self.build_network(schema, initialise=False) if network is None else copy.deepcopy(network).cpu()
+        network = self.build_network(schema, initialise=False) if network is None else copied(network).cpu()
         if self.corrected:
             inputs = self.count_inputs(schema)
             return FairRule(network, inputs, schema.num_groups, schema.label_type, self.criterion, self.group_aware)

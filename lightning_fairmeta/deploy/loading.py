@@ -59,9 +59,9 @@ def load_adapted(folder: str | PathLike[str]) -> AdaptedModel | AdaptedTasks:
     return model
 
 
-def load_one(folder: str | PathLike[str], task: str | None) -> AdaptedModel:
-    """Open the model of one task. A command names that task where the folder holds several."""
-    if isinstance(loaded := load_adapted(folder), AdaptedModel):
+def choose_one(loaded: AdaptedModel | AdaptedTasks, folder: str | PathLike[str], task: str | None) -> AdaptedModel:
+    """Give the model of one task. A command names that task where the folder holds several."""
+    if isinstance(loaded, AdaptedModel):
         if task is not None:
             raise InputError(f"{folder} holds the model of one task. Leave out --task.")
         return loaded

@@ -1,6 +1,5 @@
 """The model of one task."""
 
-import copy
 from collections.abc import Mapping
 from dataclasses import asdict
 from importlib.util import find_spec
@@ -25,6 +24,7 @@ from lightning_fairmeta.deploy.rows import EncodedRows, encode_rows
 from lightning_fairmeta.errors import InputError, check_amounts, check_choice, quoted, warn
 from lightning_fairmeta.functional.episodes import Rows
 from lightning_fairmeta.functional.label_types import Criterion
+from lightning_fairmeta.functional.networks import copied
 from lightning_fairmeta.tables.checks import warn_left_out
 from lightning_fairmeta.tables.dialect import Dialect
 from lightning_fairmeta.tables.reading import TableLike
@@ -83,7 +83,7 @@ class AdaptedModel(Predictor):
 
     def export(self) -> nn.Module:
         """Give a copy of the whole classifier as a plain module, from `encode`'s tensor to logits."""
-        return copy.deepcopy(self.classifier.network)
+        return copied(self.classifier.network)
 
     def export_onnx(self, path: str | PathLike[str]) -> None:
         """Write one ONNX file, from a table's raw columns to ``score`` and ``prediction``. It needs the extra ``onnx``.

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import pandas as pd
 import torch
 
 from lightning_fairmeta.auditing import drift
@@ -21,6 +22,11 @@ from lightning_fairmeta.tables.values import digest, normalise, places_by_code
 
 if TYPE_CHECKING:
     from lightning_fairmeta.deploy.predictor import Predictor
+
+_UNCHECKED = (
+    "The rows lack the protected column of training, so it is not known whether the model adapted on them, which "
+    "would flatter it."
+)
 
 
 def audit_models(predictor: "Predictor", table: TableLike, sensitive: Any, bounds: Bounds, dialect: Dialect) -> Audit:
@@ -50,7 +56,13 @@ def audit_models(predictor: "Predictor", table: TableLike, sensitive: Any, bound
         own = {key: names[task]} if named else {}
         unfit = [IN_SAMPLE] * overlaps(records[task].used_rows, fingerprints[places])
         unfit += [REPEATED] * repeat_evenly(fingerprints[places])
-        seen = records[task].task.seen_in_training({digest(key): name for key, name in own.items()})
+        of_groups = profiles[task, 1 : schema.num_groups + 1]
+        if of_groups.any() and not of_groups.all():
+            absent = quoted(name for name, count in zip(schema.group_names, of_groups, strict=True) if not count)
+            unfit.append(f"The model also decides for {absent}, of whom there is no row to judge it by.")
+        seen = [_UNCHECKED] * (not of_groups.any()) + records[task].task.seen_in_training(
+            {digest(key): name for key, name in own.items()}
+        )
         doubts[task] = Doubts([*unfit, *predictor.remarks_on(own), *seen], bool(unfit))
     groups, tasks = judge(tally, bounds, doubts)
 
@@ -59,7 +71,7 @@ def audit_models(predictor: "Predictor", table: TableLike, sensitive: Any, bound
     moved = drift.find_drift(schema, [names[task] for task in checked], before, profiles[checked], bounds.confidence)
     notes = [
         *tally.remarks(routed.task_columns),
-        *_about_models(names, records, doubts, classifier.architecture.criterion),
+        *_about_models(names, records, doubts, strangers, classifier.architecture.criterion),
     ]
     warn(*notes)
     selected = f"the model predicts that {schema.labels.column} is {schema.labels.shown}"
@@ -68,14 +80,20 @@ def audit_models(predictor: "Predictor", table: TableLike, sensitive: Any, bound
 
 
 def _about_models(
-    names: list[Any], records: list[TaskRecord], doubts: dict[int, Doubts], criterion: str
+    names: list[Any], records: list[TaskRecord], doubts: dict[int, Doubts], strangers: list[Any], criterion: str
 ) -> Iterator[str]:
-    if reused := [names[task] for task, own in doubts.items() if IN_SAMPLE in own.cautions]:
-        yield (
-            f"At {counted(len(reused), 'task')} ({quoted(reused, 5)}) the model adapted on these rows, which flatters "
-            "it, so no bound counts as met there. Audit later rows."
-        )
-    if unchecked := [name for name, record in zip(names, records, strict=True) if not len(record.profile)]:
+    notes = {
+        IN_SAMPLE: "the model adapted on these rows, which flatters it, so no bound counts as met there. Audit later "
+        "rows.",
+        REPEATED: "many rows look like copies of others, which can distort any verdict. Give each person once.",
+        _UNCHECKED: "it could not be checked whether the model adapted on these rows. Add the protected column of "
+        "training.",
+    }
+    for caution, note in notes.items():
+        if concerned := [names[task] for task, own in doubts.items() if caution in own.cautions]:
+            yield f"At {counted(len(concerned), 'task')} ({quoted(concerned, 5)}) {note}"
+    without = (name for name, record in zip(names, records, strict=True) if not len(record.profile))
+    if unchecked := list(pd.Index(without).difference(strangers, sort=False)):
         yield (
             f"Drift could not be checked at {counted(len(unchecked), 'task')} ({quoted(unchecked, 5)}). That takes a "
             f"model which adapted on {drift.LEAST_ROWS} rows or more, and is not from release 0.1.0."

@@ -91,6 +91,10 @@ class FairBatch(_lightning.Callback):
             return
         if trainer.overfit_batches:  # type: ignore[attr-defined]
             raise InputError("overfit_batches repeats fixed batches, which FairBatch cannot steer. Leave one out.")
+        if _lightning.is_one_of(trainer.strategy, "FSDPStrategy", "XLAFSDPStrategy"):
+            raise InputError(
+                "FairBatch scores the module between steps, when FSDP has sharded its weights. Use strategy='ddp'."
+            )
         self._let_go()
         if trainer.global_step == 0:
             self._steering = None

@@ -75,8 +75,8 @@ class EpisodeSteering:
 
     def _measure(self, model: Model, number: int) -> np.ndarray:
         episodes = self._loader.probe(number, _EPISODES)
-        query = episodes.query
-        mask, cells = query.mask.numpy(), (query.targets.long() * len(self.layout.groups) + query.groups).numpy()
+        targets, groups, mask = (part.numpy(force=True) for part in episodes.query[1:])
+        cells = targets.astype(int) * len(self.layout.groups) + groups
         logits = model.logits(episodes)
         if logits.shape != mask.shape:
             raise InputError(f"forward= gave shape {logits.shape}, but must give the query's logits, {mask.shape}.")

@@ -44,8 +44,10 @@ class Episodes(NamedTuple):
 
     def to(self, device: torch.device | str, non_blocking: bool = False) -> "Episodes":
         """Move every tensor to a device."""
-        if self.support.features.device == device:
+        if all(part.device == device for rows in self for part in rows):
             return self
+        # A copy to a CUDA device is safe without waiting for the work that is queued there.
+        non_blocking = non_blocking or torch.device(device).type == "cuda"
         return Episodes(*(map_rows(rows, lambda part: part.to(device, non_blocking=non_blocking)) for rows in self))
 
 
@@ -120,6 +122,11 @@ def groups_are_labels(rows: Rows) -> bool:
 
 def check_rows(rows: Rows, num_groups: int, label_type: LabelType, name: str) -> None:
     """Refuse rows that the formulas would misread."""
+    _check_shapes(rows, name)
+    check_values(rows, num_groups, label_type, name)
+
+
+def _check_shapes(rows: Rows, name: str) -> None:
     shape = rows.features.shape[:2]
     for field in ("targets", "groups", "mask"):
         found = getattr(rows, field).shape
@@ -130,6 +137,10 @@ def check_rows(rows: Rows, num_groups: int, label_type: LabelType, name: str) ->
             )
     if rows.mask.dtype != torch.bool:
         raise InputError(f"{name}.mask is {rows.mask.dtype}. Give a boolean tensor, False for padding.")
+
+
+def check_values(rows: Rows, num_groups: int, label_type: LabelType, name: str) -> None:
+    """Refuse targets and groups that are none. On an accelerator this waits for the device."""
     label_type.check_targets(rows.targets[rows.mask], f"{name}.targets")
     groups = rows.groups[rows.mask]
     if len(wrong := groups[(groups < 0) | (groups >= num_groups) | (groups != groups.long())]):
@@ -141,13 +152,20 @@ def check_rows(rows: Rows, num_groups: int, label_type: LabelType, name: str) ->
 
 def check_episodes(batch: Any, num_groups: int, label_type: LabelType) -> None:
     """Refuse a batch from a user's own loader that is not well-formed `Episodes`."""
+    check_form(batch)
+    for name, rows in zip(Episodes._fields, batch, strict=True):
+        check_values(rows, num_groups, label_type, name)
+
+
+def check_form(batch: Any) -> None:
+    """Refuse a batch by its types and shapes alone."""
     if not isinstance(batch, Episodes) or not all(isinstance(rows, Rows) for rows in batch):
         raise InputError(
             f"The loader gave a {type(batch).__name__}. Yield Episodes(support=Rows(...), query=Rows(...)), "
             "or use an EpisodicDataModule."
         )
-    check_rows(batch.support, num_groups, label_type, "support")
-    check_rows(batch.query, num_groups, label_type, "query")
+    _check_shapes(batch.support, "support")
+    _check_shapes(batch.query, "query")
     support, query = batch.support.features.shape, batch.query.features.shape
     if support[0] != query[0] or support[2:] != query[2:]:
         raise InputError(

@@ -4,10 +4,12 @@ import copy
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import pairwise
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
+Network = TypeVar("Network", bound=nn.Module)
 Weights = dict[str, Tensor]
 """A network's trainable parameters by name. Those of several tasks have a leading axis of tasks."""
 
@@ -39,6 +41,50 @@ def trainable(network: nn.Module) -> dict[str, nn.Parameter]:
     return {name: parameter for name, parameter in network.named_parameters() if parameter.requires_grad}
 
 
+def named_weights(network: nn.Module) -> dict[str, nn.Parameter]:
+    """Give all parameters, under names that pruning does not change."""
+    return {name.removesuffix("_orig"): parameter for name, parameter in network.named_parameters()}
+
+
+def frozen_names(network: nn.Module) -> list[str]:
+    """Name those of `named_weights` that do not learn."""
+    return [name for name, weight in named_weights(network).items() if not weight.requires_grad]
+
+
+def freeze_only(network: nn.Module, frozen: Collection[str]) -> nn.Module:
+    """Make `frozen_names` these."""
+    for name, weight in named_weights(network).items():
+        weight.requires_grad_(name not in frozen)
+    return network
+
+
+def build_of(layers: Iterable[Any]) -> list[Any]:
+    """Give a value that changes when one of some layers is frozen, replaced, hooked or parametrised. It is quick."""
+    return [
+        (
+            [(id(weight), weight.requires_grad) for weight in own["_parameters"].values() if weight is not None],
+            [*own["_modules"].values(), *own["_forward_hooks"], *own["_forward_pre_hooks"], *own["_backward_hooks"]],
+        )
+        for own in map(vars, layers)
+    ]
+
+
+def derived_tensors(network: nn.Module) -> list[tuple[nn.Module, str, Tensor]]:
+    """Give the tensors that are neither parameter nor buffer. Pruning's hook leaves its weight there, graph and all."""
+    return [
+        (layer, name, value)
+        for layer in network.modules()
+        for name, value in vars(layer).items()
+        if isinstance(value, Tensor)
+    ]
+
+
+def copied(network: Network, copies: dict[int, Any] | None = None) -> Network:
+    """Copy a network, even one with `derived_tensors`. ``copies`` holds ready copies, by the original's id."""
+    derived = {id(tensor): tensor.detach().clone() for *_, tensor in derived_tensors(network) if not tensor.is_leaf}
+    return copy.deepcopy(network, derived | (copies or {}))
+
+
 def flatten(tensors: Iterable[Tensor]) -> Tensor:
     """Join tensors into one vector, without their graph."""
     return torch.cat([tensor.detach().reshape(-1) for tensor in tensors])
@@ -51,10 +97,10 @@ def unflatten(vector: Tensor, like: Collection[Tensor]) -> list[Tensor]:
 
 
 def with_weights(network: nn.Module, weights: Weights) -> nn.Module:
-    """Give a copy of a network, in evaluation mode, with some of its trainable weights replaced."""
+    """Give a copy of a network, in evaluation mode, with some of its `named_weights` replaced."""
     with torch.inference_mode(False), torch.no_grad():
-        network = copy.deepcopy(network).eval()
-        for name, parameter in trainable(network).items():
+        network = copied(network).eval()
+        for name, parameter in named_weights(network).items():
             parameter.copy_(weights.get(name, parameter).reshape(parameter.shape))
             parameter.grad = None
     return network
@@ -73,4 +119,4 @@ def sharing_weights(network: nn.Module, own: Weights) -> nn.Module:
             tensor = own[name].reshape(shared.shape).clone() if name in own else shared
             is_new_parameter = name in own and isinstance(shared, nn.Parameter)
             copies[id(shared)] = nn.Parameter(tensor, shared.requires_grad) if is_new_parameter else tensor
-        return copy.deepcopy(network, copies)
+        return copied(network, copies)

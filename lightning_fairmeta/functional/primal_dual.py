@@ -9,7 +9,7 @@ Algorithm 1, `adapt`, takes them on one task's support rows, starting from the s
 Algorithm 2, `meta_gradient` and then `meta_update`, takes them on that shared pair, with f and g of the query rows.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -93,16 +93,24 @@ def adapt(
 
 
 def meta_gradient(
-    loop: InnerLoop, forward: Forward, shared: Weights, multipliers: Tensor, episodes: Episodes
+    loop: InnerLoop,
+    forward: Forward,
+    shared: Weights,
+    multipliers: Tensor,
+    episodes: Episodes,
+    others: Sequence[Tensor] = (),
 ) -> MetaGradient:
-    """Algorithm 2, first half: adapt, then differentiate the query rows' Lagrangian back to the shared weights."""
+    """Algorithm 2, first half: adapt, then differentiate the query rows' Lagrangian back to the shared weights.
+
+    ``others`` are further tensors that it may depend on, and that do not adapt. Their gradient comes last.
+    """
     query = clear_padding(episodes.query)
     adapted = adapt(loop, forward, shared, multipliers, episodes.support, second_order=not loop.first_order)
     logits = forward(adapted.weights, query.features)
     loss = loop.label_type.loss(logits, query.targets, query.mask).mean()
     violations = violations_on(loop.constraint, query)(logits).mean(0)
     lagrangian = loss + (multipliers * violations).sum()
-    gradients = torch.autograd.grad(lagrangian, list(shared.values()), materialize_grads=True)
+    gradients = torch.autograd.grad(lagrangian, [*shared.values(), *others], materialize_grads=True)
     return MetaGradient(flatten(gradients), violations.detach(), loss.detach(), logits.detach())
 
 

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from lightning_fairmeta import _lightning
 from lightning_fairmeta.auditing.task_identity import SeenTasks
+from lightning_fairmeta.backends.adapter import Adapter
 from lightning_fairmeta.data.loaders import TrainingLoader
 from lightning_fairmeta.data.module import EpisodicDataModule
 from lightning_fairmeta.deploy.adapted_tasks import AdaptedTasks
@@ -19,14 +20,25 @@ from lightning_fairmeta.deploy.adapting import Adapted, Learned
 from lightning_fairmeta.deploy.classifier import Architecture
 from lightning_fairmeta.deploy.model import AdaptedModel
 from lightning_fairmeta.errors import DivergedError, InputError, WarnOnce, check_amounts, check_counts, quoted, warn
-from lightning_fairmeta.functional.episodes import Episodes, Rows, check_episodes, groups_are_labels, map_rows
+from lightning_fairmeta.functional.episodes import Episodes, Rows, check_episodes, check_form, map_rows
 from lightning_fairmeta.functional.measures import is_nearly_constant
-from lightning_fairmeta.functional.networks import flatten, trainable, unflatten
-from lightning_fairmeta.functional.primal_dual import MetaGradient
+from lightning_fairmeta.functional.networks import (
+    build_of,
+    flatten,
+    freeze_only,
+    frozen_names,
+    named_weights,
+    trainable,
+    unflatten,
+)
+from lightning_fairmeta.functional.primal_dual import InnerLoop, MetaGradient
 from lightning_fairmeta.methods import checkpoints, trainer_setup
+from lightning_fairmeta.methods.batch_checks import BatchChecks
 from lightning_fairmeta.methods.evaluation import Evaluator
 from lightning_fairmeta.methods.figures import TrainingFigures
 from lightning_fairmeta.methods.optimizer import Descent, FlatAdam
+from lightning_fairmeta.methods.schedules import Schedules
+from lightning_fairmeta.processes import Processes
 from lightning_fairmeta.tables.dialect import Dialect
 from lightning_fairmeta.tables.reading import TableLike
 from lightning_fairmeta.tables.schema import Schema
@@ -83,7 +95,9 @@ class MetaLearner(_lightning.QuickHooks, _lightning.LightningModule):
         self.seen_tasks, self.evaluator, self.warn_once, self.fitted = SeenTasks(), Evaluator(), WarnOnce(), False
         self._num_groups, self._step_seed, self._figures = num_groups, 0, TrainingFigures()
         self._rates: tuple[Tensor, ...] = ()
-        self._meta_lr, self._weight_decay, self._max_grad_norm = float(meta_lr), float(weight_decay), max_grad_norm
+        self._frozen, self._optimized = frozen_names(network) if network is not None else [], list[list[str]]()
+        self._checks, self._begun, self._added_at_start = BatchChecks(), False, list[tuple[Any, Tensor]]()
+        self.meta_lr, self._weight_decay, self._max_grad_norm = float(meta_lr), float(weight_decay), max_grad_norm
 
     def _keep_plain_hparams(self) -> None:
         """Reduce the saved hyper-parameters to what the constructor takes and ``weights_only=True`` loads."""
@@ -101,7 +115,7 @@ class MetaLearner(_lightning.QuickHooks, _lightning.LightningModule):
         # No hook runs early enough to set a default number of steps.
         _lightning.LightningModule.trainer.fset(self, trainer)  # type: ignore[attr-defined]
         if hasattr(trainer, "fit_loop"):
-            trainer_setup.prepare(trainer)  # type: ignore[arg-type]
+            trainer_setup.prepare(trainer)
 
     @property
     def tasks_at_once(self) -> int:
@@ -114,9 +128,17 @@ class MetaLearner(_lightning.QuickHooks, _lightning.LightningModule):
         return data if isinstance(data, EpisodicDataModule) else None
 
     def setup(self, stage: str) -> None:
-        """Size the model from the data, unless an earlier fit or a checkpoint has."""
-        self._figures, data = TrainingFigures(), self._episodic_data()
+        self._figures, self._checks, self._begun, self._optimized = TrainingFigures(), BatchChecks(), False, []
         self.evaluator.forget_rows()
+        self.size_from_data(stage)
+        if stage == "fit" and not trainable(self.network):
+            raise InputError("The network has no parameter that requires a gradient, so there is nothing to learn.")
+
+    def size_from_data(self, stage: str) -> None:
+        """Build what depends on the data, unless an earlier fit or a checkpoint has."""
+        data = self._episodic_data()
+        if self.network is not None and any(map(nn.parameter.is_lazy, self.network.parameters())):
+            raise InputError("The network has a lazy layer, such as LazyLinear. Call it once on some rows first.")
         # Without training tasks only a ckpt_path can size it, and Lightning loads that after this hook.
         if not self.fitted and (data is None or stage == "fit" or len(data.task_set.of("train"))):
             if data is not None and self._num_groups not in (None, data.num_groups):
@@ -124,8 +146,6 @@ class MetaLearner(_lightning.QuickHooks, _lightning.LightningModule):
                 raise InputError(f"num_groups={self._num_groups}, but the data holds {groups}. Leave num_groups out.")
             self._step_seed = torch.initial_seed() % 2**31
             self._build(data.task_set.schema if data else self._schema_of_loader())
-        if self.schema and not self._learned_parameters():
-            raise InputError("The network has no parameter that requires a gradient, so there is nothing to learn.")
 
     def _schema_of_loader(self, with_shape: bool = False) -> Schema:
         if self._num_groups is None:
@@ -137,7 +157,8 @@ class MetaLearner(_lightning.QuickHooks, _lightning.LightningModule):
 
     def _first_batch(self, schema: Schema) -> Episodes:
         batch = _lightning.first_batch(self.trainer)
-        check_episodes(batch, schema.num_groups, schema.label_type)
+        check_form(batch)
+        check_episodes(batch := batch.to("cpu"), schema.num_groups, schema.label_type)
         return batch
 
     def _build(self, schema: Schema) -> None:
@@ -157,11 +178,28 @@ class MetaLearner(_lightning.QuickHooks, _lightning.LightningModule):
     def _learned_parameters(self) -> list[nn.Parameter]:
         return list(trainable(self.network).values())
 
-    def configure_optimizers(self) -> torch.optim.Optimizer:
-        return FlatAdam(self._learned_parameters(), self._meta_lr, self._weight_decay)
+    def _added_parameters(self) -> list[nn.Parameter]:
+        """Give the parameters that a subclass or a constraint has brought. They learn, and do not adapt."""
+        learned = set(self._learned_parameters())
+        return [weight for weight in trainable(self).values() if weight not in learned]
+
+    def _names_of(self, parameters: list[Any]) -> list[str]:
+        names = {weight: name for name, weight in named_weights(self).items()}
+        return [names[weight] for weight in parameters if weight in names]
+
+    def configure_optimizers(self) -> Any:
+        weights = named_weights(self)
+        resumed = [[weights[name] for name in names] for names in self._optimized]
+        learned, added, *_ = [*resumed, []] if resumed else (self._learned_parameters(), self._added_parameters())
+        groups = [{"params": learned}, *[{"params": added, "weight_decay": 0.0, "own": True}] * bool(added)]
+        return FlatAdam(groups, self.meta_lr, self._weight_decay)
 
     def on_fit_start(self) -> None:
-        self.fitted = True
+        self._begin_fit()
+
+    def _begin_fit(self) -> None:
+        self.fitted = self._begun = True
+        self._frozen = frozen_names(self.network)
         if data := self._episodic_data():
             self.seen_tasks.add_columns(data.task_table.task_columns_hash)
             for split in self.learns_from:
@@ -170,35 +208,67 @@ class MetaLearner(_lightning.QuickHooks, _lightning.LightningModule):
                 warn(f"The model trained on the validation tasks {quoted(seen)}, so their figures flatter it.")
 
     def on_train_start(self) -> None:
-        self._descend = Descent(self._learned_parameters(), self.optimizers(), self._max_grad_norm)
+        if not self._begun:
+            self._begin_fit()
+        self._connect()
+        self._added_at_start = [(weight, weight.detach().cpu().clone()) for weight in self._added_parameters()]
+        self._schedules = Schedules()
+        self.follow_schedules()
+        warn(*trainer_setup.idle_tools(self.trainer, self))
         if loader := self._loader:
             self.seen_tasks.add("train", loader.sampler.table.hashes(loader.sampler.tasks))
+
+    def _connect(self) -> None:
+        """Tie the step to the layers as they are now. A callback may freeze, prune or hook one at any time."""
+        if not trainable(self.network):
+            raise InputError(f"The whole network was frozen at step {self.global_step}, so there is nothing to learn.")
+        self._layers_in_use, self._frozen = list(self.modules()), frozen_names(self.network)
+        self._build_in_use = build_of(self._layers_in_use)
+        parameters = self._learned_parameters(), self._added_parameters()
+        self._descend = Descent(*parameters, self.optimizers(), self._max_grad_norm)
+
+    def _start_backend(self, adapter: Adapter, loop: InnerLoop) -> None:
+        mixed = self.trainer.precision == "bf16-mixed"
+        if adapter.start_training(self.network, loop, self._added_parameters(), self.warn_once, mixed):
+            _lightning.slow_tqdm_bar(self.trainer)
+
+    def follow_schedules(self) -> None:
+        """Step the schedulers that are due."""
+        self._schedules.follow(self)
 
     @property
     def _loader(self) -> TrainingLoader | None:
         """The loader that trains, unless it is the user's own."""
         return loader if isinstance(loader := self.trainer.train_dataloader, TrainingLoader) else None
 
-    def training_step(self, batch: Episodes, batch_idx: int) -> None:
+    def training_step(self, batch: Episodes, batch_idx: int) -> Tensor:
+        trainer: Any = self.trainer
         if (loader := self._loader) is None:
-            check_episodes(batch, self.schema.num_groups, self.schema.label_type)
-            if self.global_step == 0 and groups_are_labels(batch.query):
-                warn("The first batch's groups equal its targets. Rows takes features, targets, groups and mask.")
-        episodes, trainer = self._training_episodes(batch), self.trainer
+            batch = self._checks.admit(batch, self.schema)
+        if build_of(self._layers_in_use) != self._build_in_use:
+            self._connect()
+        if batch_idx == 0:
+            # After resuming, Lightning does not report the first end of an epoch.
+            self.follow_schedules()
+        episodes = self._training_episodes(batch)
         with self._seeded_dropout() if self.architecture.users_network else nullcontext():
             meta = self._meta_gradient(episodes)
+        self._figures.add_decisions(meta.logits, episodes.query)
+        step, every = trainer.global_step + 1, trainer.log_every_n_steps
+        logged = (every > 0 and step % every == 0) or trainer.is_last_batch or step == trainer.max_steps
+        sums = [self._figures.measure(self.schema)] if logged else []
         if trainer.world_size > 1:
             # Nothing here passes through DDP's hooks, so the processes agree in one exchange of their own.
-            means = meta.gradient, meta.violations, meta.loss
-            gradient, violations, loss = unflatten(self._average(flatten(means)), means)
+            parts = [meta.gradient, meta.violations, meta.loss, *(own.to(meta.loss) for own in sums)]
+            gradient, violations, loss, *sums = unflatten(Processes.of(trainer).mean(flatten(parts)), parts)
             meta = MetaGradient(gradient, violations, loss, meta.logits)
         self._update(meta)
         if loader and self.device.type == "cpu" and (upcoming := loader.upcoming()):
             self._expect(self._training_episodes(upcoming))
-        self._figures.add(meta, episodes.query)
-        step, every = trainer.global_step, trainer.log_every_n_steps  # type: ignore[attr-defined]
-        if (every > 0 and step % every == 0) or trainer.is_last_batch or step == trainer.max_steps:
-            self._log_figures()
+        self._figures.add_means(meta)
+        if logged:
+            self._log_figures(*sums)
+        return meta.loss
 
     def _training_episodes(self, batch: Episodes) -> Episodes:
         return Episodes(self._network_rows(batch.support), self._network_rows(batch.query))
@@ -226,17 +296,21 @@ class MetaLearner(_lightning.QuickHooks, _lightning.LightningModule):
             torch.default_generator.manual_seed(int(key.generate_state(1)[0]))
             yield
 
-    def _average(self, values: Tensor) -> Tensor:
-        return self.trainer.strategy.reduce(values, reduce_op="mean")
-
-    def _log_figures(self) -> None:
+    def _log_figures(self, sums: Tensor) -> None:
         self._check_finite()
-        figures = self._figures.report(self.schema, self._average)
+        figures = self._figures.report(sums)
         self._rates, self._figures = self._figures.rates, TrainingFigures()
         figures |= self._constraint_figures(figures.pop("violations"))
         for name, value in figures.items():
             self.log(f"train/{name}", value, prog_bar=name == "loss", batch_size=1)
         _lightning.keep_logged_in_place(self, "train/")
+
+    def on_fit_end(self) -> None:
+        if idle := [weight for weight, first in self._added_at_start if weight.detach().cpu().equal(first)]:
+            warn(
+                f"The parameters {quoted(self._names_of(idle))} did not learn, since no loss depends on them. Use "
+                "them in the network or the constraint, or freeze them."
+            )
 
     def on_train_end(self) -> None:
         if self._rates and is_nearly_constant(*self._rates):
@@ -248,6 +322,7 @@ class MetaLearner(_lightning.QuickHooks, _lightning.LightningModule):
             )
 
     def _check_finite(self) -> None:
+        self._checks.finish(self.schema)
         learned = [*self.parameters(), *self.buffers(recurse=False)]
         if not self._figures.is_finite() or not all(tensor.isfinite().all() for tensor in learned):
             raise DivergedError(
@@ -263,6 +338,9 @@ class MetaLearner(_lightning.QuickHooks, _lightning.LightningModule):
         raise NotImplementedError
 
     def on_validation_start(self) -> None:
+        # The Tuner runs Lightning's loops before on_fit_start.
+        if self.trainer.state.fn == "fit" and not self._begun:
+            self._begin_fit()
         self.evaluator.start(self, "val")
 
     def validation_step(self, batch: Episodes, batch_idx: int, dataloader_idx: int = 0) -> None:
@@ -288,7 +366,7 @@ class MetaLearner(_lightning.QuickHooks, _lightning.LightningModule):
 
         With a loader of your own, ``task`` and ``index`` are the row's place in the batch.
         """
-        return self.evaluator.predict(self, batch, batch_idx)
+        return self.evaluator.predict(self, batch, batch_idx, dataloader_idx)
 
     # A new task
 
@@ -363,16 +441,28 @@ class MetaLearner(_lightning.QuickHooks, _lightning.LightningModule):
             "schema": self.schema.to_plain(),
             "seen_tasks": self.seen_tasks.to_plain(),
             "step_seed": self._step_seed,
+            "fitted": self.fitted,
+            "frozen": self._frozen,
         }
 
     def _restore(self, entry: dict[str, Any], state: dict[str, Tensor]) -> None:
         """Take over an entry, and make room for the tensors of ``state``."""
-        self.fitted, self.seen_tasks, self._step_seed = True, SeenTasks(entry["seen_tasks"]), entry["step_seed"]
+        self.fitted, self.seen_tasks = entry.get("fitted", True), SeenTasks(entry["seen_tasks"])
+        self._step_seed = entry["step_seed"]
         self._build(Schema.from_plain(entry["schema"]))
+        self._frozen, self._optimized = entry.get("frozen", frozen_names(self.network)), []
+        if resuming := _lightning.is_fitting(self):
+            self._optimized = entry.get("optimized", [self._names_of(self._learned_parameters())])
+        # A network that the user hands back, or a model frozen for inference, is as the user wants it.
+        if (resuming or not self.architecture.users_network) and trainable(self.network):
+            freeze_only(self.network, self._frozen)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self._check_finite()
-        checkpoint[checkpoints.KEY] = self._checkpoint_entry()
+        groups = [group for optimizer in self.trainer.optimizers for group in optimizer.param_groups]
+        # The groups that a callback has added are that callback's to restore.
+        optimized = [self._names_of(group["params"]) for group in groups if group.get("own", group is groups[0])]
+        checkpoint[checkpoints.KEY] = self._checkpoint_entry() | {"optimized": optimized}
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         entry = checkpoints.read_entry(checkpoint)
@@ -393,4 +483,4 @@ class MetaLearner(_lightning.QuickHooks, _lightning.LightningModule):
 
     def __getstate__(self) -> dict[str, Any]:
         # It holds this network's own tensors, and a copy makes another when it trains.
-        return super().__getstate__() | {"_descend": None}
+        return super().__getstate__() | dict.fromkeys(("_descend", "_layers_in_use", "_build_in_use", "_schedules"))

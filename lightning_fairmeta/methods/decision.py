@@ -19,8 +19,9 @@ from lightning_fairmeta.errors import InputError, check_amounts, check_counts, w
 from lightning_fairmeta.functional.constraints import BoundedCovariance
 from lightning_fairmeta.functional.episodes import Episodes, Rows, join_rows, map_rows, unpadded_tasks
 from lightning_fairmeta.functional.label_types import Criterion
-from lightning_fairmeta.functional.networks import Weights
+from lightning_fairmeta.functional.networks import Weights, freeze_only
 from lightning_fairmeta.functional.primal_dual import InnerLoop, MetaGradient
+from lightning_fairmeta.methods import trainer_setup
 from lightning_fairmeta.methods.base import MetaLearner
 from lightning_fairmeta.methods.weight_average import WeightAverage
 from lightning_fairmeta.tables import limits
@@ -119,7 +120,8 @@ class DecisionPDFM(MetaLearner):
             int(inner_steps), primal_steps=1, lr=float(inner_lr), dual_lr=0.0, first_order=first_order
         )
         self._tasks: _WholeTasks = None  # type: ignore[assignment]
-        self._outdated, self._remarks = False, list[str]()
+        self._corrected_for: Tensor | None = None
+        self._loaded_outdated, self._remarks = False, list[str]()
 
     @property
     def multipliers(self) -> Tensor:
@@ -160,8 +162,12 @@ class DecisionPDFM(MetaLearner):
     def _score(self, scorer: nn.Module, weights: Weights, features: Tensor) -> Tensor:
         return BatchedNetwork(scorer, self.schema.label_type).score(weights, features)
 
-    def on_fit_start(self) -> None:
-        super().on_fit_start()
+    def _scorer(self, best: bool = True) -> nn.Module:
+        """Give a copy that adapts the layers which training did, since the correction was fitted for that."""
+        return freeze_only((self.average.chosen if best else self.average.current)(self.network), self._frozen)
+
+    def _begin_fit(self) -> None:
+        super()._begin_fit()
         if (data := self._episodic_data()) is None:
             raise InputError(_NEEDS_TASKS)
         batches = [
@@ -175,13 +181,22 @@ class DecisionPDFM(MetaLearner):
         self._tasks = _WholeTasks(batches[0], batches[1], linear, group_logits, data.balance_classes)
         # The validation tasks may be others than those on which the best weights were chosen, or there may be none.
         if self.average.has_best:
-            self.average.rescore(self._validation_loss(self.average.chosen(self.network)) if validation else None)
-        self._outdated = True
+            self.average.rescore(self._validation_loss(self._scorer()) if validation else None)
+        self._corrected_for = None
 
     def on_train_start(self) -> None:
         super().on_train_start()
-        if self.adapter.start_training(self.network, self._loop, self.warn_once):
-            _lightning.slow_tqdm_bar(self.trainer)
+        for callback in self.trainer.callbacks:  # type: ignore[attr-defined]
+            if _lightning.is_one_of(callback, *trainer_setup.CHANGE_WEIGHTS):
+                warn(
+                    f"{type(callback).__name__} does not do its job on DecisionPDFM, which scores with the best of its "
+                    "own running averages of the weights. Leave it out."
+                )
+
+    def _connect(self) -> None:
+        super()._connect()
+        self.average.cover(self.network)
+        self._start_backend(self.adapter, self._loop)
 
     def _meta_gradient(self, episodes: Episodes) -> MetaGradient:
         return self.adapter.backend.meta_gradient(episodes, self._zeros)
@@ -194,16 +209,14 @@ class DecisionPDFM(MetaLearner):
         self.average.update(self.network)
         # By the step and not by the epoch, so that where a run was stopped and resumed has no effect.
         if self._tasks.validation and self.global_step % _STEPS_BETWEEN_CHECKS == 0:
-            self._outdated |= self.average.offer(self._validation_loss(self.average.current(self.network)))
-        # Until the first check, the running average stands in for the best.
-        self._outdated |= not self._tasks.validation or self.global_step < _STEPS_BETWEEN_CHECKS
+            self.average.offer(self._validation_loss(self._scorer(best=False)))
 
-    def _validation_loss(self, scorer: nn.Module) -> float:
-        total = 0.0
+    def _validation_loss(self, scorer: nn.Module) -> Tensor:
+        total = self._zeros.new_zeros(())
         for support, query in (batch.to(self.device) for batch in self._tasks.validation):
             logits = self._score(scorer, self._adapt_scorer(scorer, support), query.features)
             losses = self.schema.label_type.loss(logits, query.targets, query.mask)
-            total += float((losses * query.mask.sum(1).clamp(max=100)).sum())
+            total += (losses * query.mask.sum(1).clamp(max=100)).sum()
         return total
 
     def _constraint_figures(self, violations: Tensor) -> dict[str, Tensor]:
@@ -218,6 +231,13 @@ class DecisionPDFM(MetaLearner):
             logits = self._score(scorer, weights, rows.features.to(self.device))
         return ScoredTasks(rows, logits.cpu().double(), parts[0].mask.shape[1])
 
+    @property
+    def _outdated(self) -> bool:
+        """Whether the scorer has changed since the correction was fitted, by a step or by a callback."""
+        if self._tasks is None:
+            return False
+        return self._corrected_for is None or not self._corrected_for.equal(self.average.chosen_vector.cpu())
+
     def fit_correction(self) -> None:
         """Bring the correction up to date with the scorer. It depends on that and on the whole tasks alone.
 
@@ -226,7 +246,7 @@ class DecisionPDFM(MetaLearner):
         if not self._outdated:
             return
         self._check_finite()
-        scorer, tasks = self.average.chosen(self.network), self._tasks
+        scorer, tasks = self._scorer(), self._tasks
 
         def score(batches: list[Episodes]) -> Iterator[ScoredTasks]:
             for batch in batches:
@@ -242,11 +262,11 @@ class DecisionPDFM(MetaLearner):
             pairs = zip(training + validation, tasks.group_logits, strict=True)
             scored = [task._replace(group_logits=logits) for task, logits in pairs]
             self._remarks = self.prior.fit(scored, tasks.balanced_support)
-        self._outdated = False
+        self._corrected_for = self.average.chosen_vector.cpu()
 
     def _adapted_scorer(self, support: Rows) -> tuple[nn.Module, Weights]:
         self.fit_correction()
-        scorer = self.average.chosen(self.network)
+        scorer = self._scorer()
         return scorer, self._adapt_scorer(scorer, support)
 
     def query_logits(self, batch: Episodes, unlabelled: Rows | None = None) -> Tensor:
@@ -270,12 +290,13 @@ class DecisionPDFM(MetaLearner):
 
     def on_fit_end(self) -> None:
         # A run that had no step left to take never reaches on_train_end.
+        super().on_fit_end()
         self.fit_correction()
         self._tasks = None  # type: ignore[assignment]
 
     def teardown(self, stage: str) -> None:
         # Not earlier: in a notebook, printing while rich's bar is open recurses without end.
-        if stage == "fit" and self.trainer.progress_bar_callback and self.trainer.is_global_zero:
+        if stage == "fit" and self.fitted and self.trainer.progress_bar_callback and self.trainer.is_global_zero:
             self.print_outlook()
 
     def print_outlook(self) -> None:
@@ -310,18 +331,30 @@ class DecisionPDFM(MetaLearner):
                 missing += self.prior.state_dict(prefix=prefix + _PRIOR)
         super()._load_from_state_dict(state, prefix, metadata, strict, missing, *errors)
 
+    def load_state_dict(self, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
+        keys = super().load_state_dict(state_dict, *args, **kwargs)
+        if self.schema and not self._loaded_outdated:
+            self._corrected_for = self.average.chosen_vector.cpu()
+        return keys
+
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        if self._outdated:
-            self.fit_correction()
-            checkpoint["state_dict"] = self.state_dict()
+        self.fit_correction()
+        # A callback may have put its own version there, but the correction belongs to this model's average.
+        state, given = self.state_dict(), checkpoint["state_dict"]
+        for key in [key for key in state if key.startswith("network.")]:
+            del state[key]
+        state.update({key: tensor for key, tensor in given.items() if key.startswith("network.")})
+        checkpoint["state_dict"] = state
         super().on_save_checkpoint(checkpoint)
 
     def _checkpoint_entry(self) -> dict[str, Any]:
-        return super()._checkpoint_entry() | ({"outdated": True} if self._outdated else {})
+        return super()._checkpoint_entry() | {"averaged": self.average.names, "outdated": self._outdated}
 
     def _restore(self, entry: dict[str, Any], state: dict[str, Tensor]) -> None:
         super()._restore(entry, state)
-        if entry.get("outdated"):
+        self.average = WeightAverage(self.network, entry.get("averaged", ()))
+        self._corrected_for, self._loaded_outdated = None, bool(entry.get("outdated"))
+        if self._loaded_outdated:
             warn(
                 "This state_dict was taken during a fit, and its fairness correction belongs to earlier weights, so "
                 "its gaps may be open. Fit again, or use Trainer.save_checkpoint, which updates the correction first."

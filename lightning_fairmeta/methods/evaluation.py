@@ -43,8 +43,8 @@ class Evaluator:
     def __init__(self) -> None:
         self.task_figures: dict[str, pd.DataFrame] = {}
         self.criterion = "demographic_parity"
-        self._records: list[pd.DataFrame] = []
-        self._neighbours: dict[int, Neighbours] = {}
+        self._records: list[tuple[int, pd.DataFrame]] = []
+        self._neighbours: dict[tuple[int, int], Neighbours] = {}
 
     def forget_rows(self) -> None:
         """Prepare for another call of the Trainer, whose draws may be others."""
@@ -56,22 +56,27 @@ class Evaluator:
             _check_held_out(model, split, ["train"] if split == "val" else model.learns_from)
 
     def add(self, model: "MetaLearner", batch: Episodes, batch_idx: int, dataloader_idx: int) -> None:
-        logits, query, loader = _logits(model, batch, batch_idx), map_rows(batch.query, Tensor.cpu), _loader(model)
+        loaders, key = _lightning.evaluation_loaders(model.trainer), (dataloader_idx, batch_idx)
+        logits = _logits(model, loader := loaders[dataloader_idx], batch, batch_idx)
+        query = map_rows(batch.query, Tensor.cpu)
         if isinstance(loader, EvaluationLoader):
             tasks: list[Any] = [loader.table.task_names[draw.task] for draw in loader.batches[batch_idx]]
+            tasks = [f"{dataloader_idx}.{task}" for task in tasks] if len(loaders) > 1 else tasks
             # The draws are fixed, so their neighbours are found once.
-            if batch_idx not in self._neighbours:
-                self._neighbours[batch_idx] = neighbours_of(query)
-            neighbours, has_group = self._neighbours[batch_idx], loader.has_group(batch_idx)
+            if key not in self._neighbours:
+                self._neighbours[key] = neighbours_of(query)
+            neighbours, has_group = self._neighbours[key], loader.has_group(batch_idx)
         else:
             tasks = [f"{model.global_rank}.{dataloader_idx}.{batch_idx}.{place}" for place in range(len(logits))]
             _, _, groups, mask = map_rows(join_rows(batch, dim=1), Tensor.cpu)
             neighbours = neighbours_of(query)
             has_group = ((groups[..., None] == torch.arange(model.schema.num_groups)) & mask[..., None]).any(1)
-        self._records.append(record_episodes(logits, query, model.schema, neighbours, tasks, has_group, self.criterion))
+        records = record_episodes(logits, query, model.schema, neighbours, tasks, has_group, self.criterion)
+        self._records.append((dataloader_idx, records))
 
-    def predict(self, model: "MetaLearner", batch: Episodes, batch_idx: int) -> pd.DataFrame:
-        logits, mask, loader = _logits(model, batch, batch_idx), batch.query.mask.cpu(), _loader(model)
+    def predict(self, model: "MetaLearner", batch: Episodes, batch_idx: int, dataloader_idx: int) -> pd.DataFrame:
+        loader = _lightning.evaluation_loaders(model.trainer)[dataloader_idx]
+        logits, mask = _logits(model, loader, batch, batch_idx), batch.query.mask.cpu()
         if isinstance(loader, EvaluationLoader):
             rows = loader.identify(batch_idx)
         else:
@@ -80,12 +85,15 @@ class Evaluator:
 
     def finish(self, model: "MetaLearner", split: str) -> None:
         trainer: Any = model.trainer
-        records = [frame for frames in Processes.of(trainer).gather(self._records) for frame in frames if len(frame)]
-        self._records = []
+        placed = [pair for pairs in Processes.of(trainer).gather(self._records) for pair in pairs if len(pair[1])]
+        records, self._records = [frame for _, frame in placed], []
         if not records:
             return
         tasks, unknown = by_task(records), never_compared(records, model.schema)
         figures = summarise(tasks) | {"groups_never_compared": float(len(unknown))}
+        for place in sorted({place for place, _ in placed}) if len(_lightning.evaluation_loaders(trainer)) > 1 else ():
+            own = summarise(by_task([frame for loader, frame in placed if loader == place]))
+            figures |= {f"{name}/dataloader_idx_{place}": value for name, value in own.items()}
         # A sanity check covers only some tasks, before any training.
         if not trainer.sanity_checking:
             self.task_figures[split] = tasks
@@ -97,7 +105,11 @@ class Evaluator:
                 )
         for name, value in figures.items():
             key = f"{split}/{name}"
-            model.log(key, torch.tensor(value, device=model.device), prog_bar=key in _ON_PROGRESS_BAR, sync_dist=True)
+            figure, shown = (
+                torch.tensor(value, dtype=torch.get_default_dtype(), device=model.device),
+                key in _ON_PROGRESS_BAR,
+            )
+            model.log(key, figure, prog_bar=shown, sync_dist=True, add_dataloader_idx=False)
         _lightning.keep_logged_in_place(model, f"{split}/")
 
 
@@ -119,15 +131,8 @@ def _warn_of_flattery(model: "MetaLearner", split: str, tasks: pd.DataFrame) -> 
         )
 
 
-def _loader(model: "MetaLearner") -> Any:
-    """Give the loader, or loaders, of the evaluation that is running."""
-    if model.trainer.predicting:
-        return model.trainer.predict_dataloaders
-    return model.trainer.test_dataloaders if model.trainer.testing else model.trainer.val_dataloaders
-
-
-def _logits(model: "MetaLearner", batch: Episodes, batch_idx: int) -> Tensor:
-    loader, unlabelled = _loader(model), None
+def _logits(model: "MetaLearner", loader: Any, batch: Episodes, batch_idx: int) -> Tensor:
+    unlabelled = None
     if not isinstance(loader, EvaluationLoader):
         check_episodes(batch, model.schema.num_groups, model.schema.label_type)
         batch = Episodes(*map(clear_padding, batch))
@@ -144,8 +149,7 @@ def _check_held_out(model: "MetaLearner", split: str, learned_from: Sequence[str
     """Refuse an evaluation whose figures would mislead."""
     if not model.fitted:
         warn("The model has not been fitted, so these figures are of its initial weights.")
-    loaders = _loader(model)
-    for loader in loaders if isinstance(loaders, list | tuple) else [loaders]:
+    for loader in _lightning.evaluation_loaders(model.trainer):
         if not isinstance(loader, EvaluationLoader):
             continue
         if model.schema.encoder and loader.store.schema != model.schema:

@@ -1,7 +1,7 @@
 """From scored episodes to the figures that are logged."""
 
 from collections import defaultdict, deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import compress
 from typing import Any
 
@@ -158,7 +158,7 @@ class TrainingFigures:
     The losses and violations of all steps count, and the decisions of the last 50.
 
     Attributes:
-        rates: After `report`, those episodes' rates of positive decisions and of positive labels.
+        rates: After `measure`, those episodes' rates of positive decisions and of positive labels.
     """
 
     def __init__(self) -> None:
@@ -167,26 +167,32 @@ class TrainingFigures:
         self._totals: dict[str, Tensor] = {}
         self._scored: deque[Rows] = deque(maxlen=_MOST_TRAINING_BATCHES)
 
-    def add(self, meta: MetaGradient, query: Rows) -> None:
-        """Record a step, whose loss and violations are already the means over the processes."""
+    def add_decisions(self, logits: Tensor, query: Rows) -> None:
+        """Record a step's scores on this process."""
+        self._scored.append(query._replace(features=logits))
+
+    def add_means(self, meta: MetaGradient) -> None:
+        """Record a step's loss and violations, as means over the processes."""
         self._steps += 1
         for name, value in (("loss", meta.loss), ("violations", meta.violations)):
             self._totals[name] = self._totals[name].add_(value) if name in self._totals else value.clone()
-        self._scored.append(query._replace(features=meta.logits))
 
     def is_finite(self) -> bool:
         return all(total.isfinite().all() for total in self._totals.values())
 
-    def report(self, schema: Schema, average: Callable[[Tensor], Tensor]) -> dict[str, Tensor]:
-        """Give the figures so far, with the ``violations`` of each constraint. ``average`` is over the processes."""
+    def measure(self, schema: Schema) -> Tensor:
+        """Give the sums for `report`, which can be averaged over the processes."""
         width = max(rows.mask.shape[1] for rows in self._scored)
         padded = (map_rows(rows, lambda part: _widened(part, width)) for rows in self._scored)
         scored = map_rows(join_rows(padded), Tensor.cpu)
         figures = measure_episodes(scored.features, scored, schema)
         values = torch.stack([figures[key] for key in _TRAINING_KEYS])
         self.rates = figures["selection_rate"], figures["positive_rate"]
-        sums = torch.stack([values.nansum(1), (~values.isnan()).sum(1), values.isnan().sum(1)]).float()
-        totals, counts, undefined = average(sums.to(self._totals["loss"].device)).cpu()
+        return torch.stack([values.nansum(1), (~values.isnan()).sum(1), values.isnan().sum(1)]).float()
+
+    def report(self, sums: Tensor) -> dict[str, Tensor]:
+        """Give the figures so far, with the ``violations`` of each constraint."""
+        totals, counts, undefined = sums.cpu().float()
         means = {name: (total / self._steps).cpu() for name, total in self._totals.items()}
         left_out = dict(zip(_TRAINING_KEYS, undefined / (counts + undefined), strict=True))
         means |= {

@@ -1,20 +1,18 @@
 """Learning adversarially fair and transferable representations."""
 
-import copy
 from collections.abc import Sequence
 from math import prod
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import one_hot
 
 from lightning_fairmeta.backends.batched import BatchedNetwork
 from lightning_fairmeta.correction.logistic import fit_logistic
 from lightning_fairmeta.deploy.adapting import Adapted
 from lightning_fairmeta.errors import InputError, check_amounts
 from lightning_fairmeta.functional.episodes import Episodes, Rows, append_groups, clear_padding, join_rows, membership
-from lightning_fairmeta.functional.networks import build_mlp, flatten, trainable, with_weights
+from lightning_fairmeta.functional.networks import build_mlp, copied, flatten, trainable, with_weights
 from lightning_fairmeta.functional.primal_dual import MetaGradient
 from lightning_fairmeta.methods.base import MetaLearner
 from lightning_fairmeta.tables.schema import Schema
@@ -78,13 +76,13 @@ class LAFTR(MetaLearner):
             self.adversary = build_mlp(width, [width], columns).to(last.weight)
 
     def _learned_parameters(self) -> list[nn.Parameter]:
-        return list(trainable(self).values())
+        return [weight for part in (self.network, self.decoder, self.adversary) for weight in trainable(part).values()]
 
     def adversary_error(self, codes: Tensor, rows: Rows) -> Tensor:
         """Give the absolute error of the adversary's guess of the group, averaged within each group first."""
         count = self.schema.num_groups
         errors = (self.adversary(codes).sigmoid() - membership(rows.groups, count).to(codes.dtype)).abs().mean(-1)
-        inside = one_hot(rows.groups.long(), count) * rows.mask.unsqueeze(-1)
+        inside = (rows.groups.unsqueeze(-1) == torch.arange(count, device=codes.device)) & rows.mask.unsqueeze(-1)
         sizes = inside.sum(1)
         by_group = (inside * errors.unsqueeze(-1)).sum(1) / sizes.clamp(min=1)
         return (by_group.sum(1) / (sizes > 0).sum(1).clamp(min=1)).mean()
@@ -106,16 +104,20 @@ class LAFTR(MetaLearner):
         # The adversary sees the codes as they are, while the encoder gets its gradient reversed and weighted.
         opposed = codes.detach() - self._adversary_weight * (codes - codes.detach())
         total = loss + self._reconstruction_weight * reconstruction + self.adversary_error(opposed, rows)
-        gradients = torch.autograd.grad(total, self._learned_parameters(), materialize_grads=True)
+        gradients = torch.autograd.grad(
+            total, self._learned_parameters() + self._added_parameters(), materialize_grads=True
+        )
         return MetaGradient(flatten(gradients), loss.new_zeros(0), loss.detach(), logits.detach())
 
     def _classifiers(self, layers: Any, support: Rows) -> list[nn.Linear]:
-        support, classifiers = clear_padding(support), []
+        support, classifiers = clear_padding(support), list[Any]()
         masks = support.mask & self.schema.label_type.can_learn_from(support.targets, support.mask).unsqueeze(1)
         for codes, targets, mask in zip(_codes(layers, support.features), support.targets, masks, strict=True):
-            classifiers.append(classifier := copy.deepcopy(layers[-1]))
+            classifiers.append(classifier := copied(layers[-1]))
             if mask.any():
                 weights = fit_logistic(codes[mask].cpu(), targets[mask].cpu(), 2).diff(dim=0)
+                if not _is_plain(classifier):
+                    classifiers[-1] = classifier = build_mlp(codes.shape[1], (), initialise=False)[0].to(codes)
                 classifier.weight = nn.Parameter(weights[:, :-1].to(classifier.weight))
                 if classifier.bias is not None:
                     classifier.bias = nn.Parameter(weights[:, -1].to(classifier.weight))
@@ -130,9 +132,17 @@ class LAFTR(MetaLearner):
     @torch.no_grad()
     def _adapt_to(self, support: Rows, unlabelled: Rows) -> Adapted:
         network: Any = with_weights(self.network, {})
+        if not _is_plain(network[-1]):
+            raise InputError(
+                "LAFTR fits its last layer anew at each task, so that one cannot be pruned or parametrised."
+            )
         last = next(name for name, layer in network.named_children() if layer is network[-1])
         each = [dict(layer.named_parameters(last)) for layer in self._classifiers(network, self._on_device(support))]
         return Adapted(network, {name: torch.stack([own[name] for own in each]) for name in each[0]})
+
+
+def _is_plain(layer: nn.Module) -> bool:
+    return set(dict(layer.named_parameters())) <= {"weight", "bias"}
 
 
 def _codes(layers: nn.Sequential, features: Tensor) -> Tensor:

@@ -6,42 +6,55 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import pad
 
+from lightning_fairmeta.errors import InputError
 from lightning_fairmeta.functional.networks import flatten, unflatten
 
 
 class FlatAdam(torch.optim.Optimizer):
-    """AdamW with its state in one vector.
+    """AdamW with the state of each parameter group in one vector. A parameter without a gradient stays as it is.
 
     For a small network, ``torch.optim.Adam`` spends as long on its bookkeeping as the fused kernel does on a step.
-    Every parameter must have a gradient.
     """
 
-    def __init__(self, parameters: Iterable[nn.Parameter], lr: float, weight_decay: float = 0.0) -> None:
+    def __init__(self, parameters: Iterable[Any], lr: float, weight_decay: float = 0.0) -> None:
         super().__init__(parameters, {"lr": lr, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": weight_decay})
-        self._change, self._changes = _flat_buffer(self.param_groups[0]["params"])
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         result = closure() if closure else None
-        (group,) = self.param_groups
-        parameters, (beta1, beta2) = group["params"], group["betas"]
-        state = self.state[parameters[0]]
         with torch.no_grad():
-            torch._foreach_copy_(self._changes, [parameter.grad for parameter in parameters])
-            if not state:
-                state.update(step=0, mean=torch.zeros_like(self._change), square=torch.zeros_like(self._change))
-            state["step"] += 1
-            root = math.sqrt(1 - beta2 ** state["step"])
-            vectors: list[Any] = [self._change, state["mean"], state["square"]]
-            # torch's square root wakes its thread pool, which then spins on the cores that the kernel needs.
-            change, mean, square = [vector.numpy() for vector in vectors] if self._change.is_cpu else vectors
-            mean += (1 - beta1) * (change - mean)
-            square += (1 - beta2) * (change * change - square)
-            change[:] = mean / (square**0.5 + group["eps"] * root)
-            if group["weight_decay"]:
-                torch._foreach_mul_(parameters, 1 - group["lr"] * group["weight_decay"])
-            torch._foreach_add_(parameters, self._changes, alpha=-group["lr"] * root / (1 - beta1 ** state["step"]))
+            for place, group in enumerate(self.param_groups):
+                if any(parameter.grad is not None for parameter in group["params"]):
+                    self._step(group, *self._buffer(place))
         return result
+
+    def _buffer(self, place: int) -> tuple[Tensor, list[Tensor]]:
+        buffers, parameters = vars(self).setdefault("_buffers", {}), self.param_groups[place]["params"]
+        if place not in buffers or len(buffers[place][1]) != len(parameters):
+            buffers[place] = _flat_buffer(parameters)
+        return buffers[place]
+
+    def _step(self, group: dict[str, Any], flat: Tensor, views: list[Tensor]) -> None:
+        state, (beta1, beta2) = self.state[group["params"][0]], group["betas"]
+        parameters = [parameter for parameter in group["params"] if parameter.grad is not None]
+        if len(parameters) < len(views):
+            flat.zero_()
+            views = [view for parameter, view in zip(group["params"], views, strict=True) if parameter.grad is not None]
+        torch._foreach_copy_(views, [parameter.grad for parameter in parameters])
+        if added := len(flat) - len(state.get("mean", ())):
+            state.update({name: pad(state.get(name, flat[:0]), (0, added)) for name in ("mean", "square")})
+        state["step"] = state.get("step", 0) + 1
+        root = math.sqrt(1 - beta2 ** state["step"])
+        vectors: list[Any] = [flat, state["mean"], state["square"]]
+        # torch's square root wakes its thread pool, which then spins on the cores that the kernel needs.
+        change, mean, square = [vector.numpy() for vector in vectors] if flat.is_cpu else vectors
+        mean += (1 - beta1) * (change - mean)
+        square += (1 - beta2) * (change * change - square)
+        change[:] = mean / (square**0.5 + group["eps"] * root)
+        if group["weight_decay"]:
+            torch._foreach_mul_(parameters, 1 - group["lr"] * group["weight_decay"])
+        torch._foreach_add_(parameters, views, alpha=-group["lr"] * root / (1 - beta1 ** state["step"]))
 
 
 def _flat_buffer(parameters: list[nn.Parameter]) -> tuple[Tensor, list[Tensor]]:
@@ -51,17 +64,42 @@ def _flat_buffer(parameters: list[nn.Parameter]) -> tuple[Tensor, list[Tensor]]:
 
 
 class Descent:
-    """Clips a flat gradient and hands it to the optimiser. Each parameter's ``.grad`` is a view of one buffer."""
+    """Clips a flat gradient and hands it to the optimiser. Each parameter's ``.grad`` is a view of one buffer.
 
-    def __init__(self, parameters: Iterable[nn.Parameter], optimizer: Any, max_grad_norm: float | None) -> None:
-        self._parameters, self._optimizer, self._max_grad_norm = list(parameters), optimizer, max_grad_norm
+    Args:
+        added: A subclass's own parameters. The gradient may end before theirs, and a backward pass may add to it.
+    """
+
+    def __init__(
+        self, learned: list[nn.Parameter], added: list[nn.Parameter], optimizer: Any, max_grad_norm: float | None
+    ) -> None:
+        self._parameters, self._added = learned + added, added
+        self._optimizer, self._max_grad_norm = optimizer, max_grad_norm
         self._gradient, self._views = _flat_buffer(self._parameters)
+        groups = getattr(optimizer, "param_groups", [])
+        held = {id(parameter): parameter for group in groups for parameter in group["params"]}
+        for parameter in held.values():
+            if not parameter.requires_grad:
+                parameter.grad = None
+        if isinstance(optimizer, FlatAdam):
+            # A new group would be unknown to a scheduler.
+            groups[0]["params"] += [parameter for parameter in self._parameters if id(parameter) not in held]
 
     def __call__(self, gradient: Tensor) -> None:
-        self._gradient.copy_(gradient)
+        if isinstance(self._optimizer, list | torch.optim.LBFGS):
+            raise InputError(
+                "configure_optimizers must give one optimiser, and not LBFGS, since a step has one meta-gradient. "
+                "Use parameter groups for several rates."
+            )
+        self._gradient.copy_(pad(gradient, (0, len(self._gradient) - len(gradient))) if self._added else gradient)
+        for parameter, view in zip(reversed(self._added), reversed(self._views), strict=False):
+            if parameter.grad is not None:
+                view += parameter.grad
         if self._max_grad_norm is not None:
             self._gradient *= (self._max_grad_norm / (self._gradient.norm() + 1e-6)).clamp(max=1)
         for parameter, view in zip(self._parameters, self._views, strict=True):
             if parameter.grad is not view:
                 parameter.grad = view
         self._optimizer.step()
+        for parameter in self._added:
+            parameter.grad = None

@@ -7,14 +7,13 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from lightning_fairmeta import _lightning
 from lightning_fairmeta.backends.adapter import Adapter, BackendName
 from lightning_fairmeta.backends.batched import BatchedNetwork
 from lightning_fairmeta.deploy.adapting import Adapted
 from lightning_fairmeta.errors import InputError, check_amounts, check_choice, check_counts
 from lightning_fairmeta.functional.constraints import BoundedCovariance, CellConstraint, Constraint, violations_on
 from lightning_fairmeta.functional.episodes import Episodes, Rows, clear_padding, count_constraints
-from lightning_fairmeta.functional.networks import with_weights
+from lightning_fairmeta.functional.networks import freeze_only, trainable, with_weights
 from lightning_fairmeta.functional.primal_dual import InnerLoop, MetaGradient, meta_update
 from lightning_fairmeta.methods import checkpoints
 from lightning_fairmeta.methods.base import MetaLearner
@@ -106,25 +105,26 @@ class PDFM(MetaLearner):
     def _inner_loop(self, training: bool = False) -> InnerLoop:
         return replace(self._loop, constraint=self._constraint(), label_type=self.schema.label_type)
 
-    def setup(self, stage: str) -> None:
-        super().setup(stage)
+    def size_from_data(self, stage: str) -> None:
+        super().size_from_data(stage)
         if self.schema and not self.fitted:
             self._resize_multipliers(self._count_constraints())
 
     def _count_constraints(self) -> int:
         if isinstance(constraint := self._constraint(), CellConstraint):
             return constraint.cells().shape[2]
-        rows = clear_padding(self._network_rows(self._first_batch(self.schema).support))
+        # The constraint may hold tensors on the device, or use the model's.
+        self.to(self.trainer.strategy.root_device)
+        rows = clear_padding(self._on_device(self._first_batch(self.schema).support))
         return violations_on(constraint, rows)(torch.zeros_like(rows.mask, dtype=self.multipliers.dtype)).shape[1]
 
     def _resize_multipliers(self, count: int) -> None:
         if len(self.multipliers) != count:
             self.multipliers = self.multipliers.new_full((count,), self._initial_multiplier)
 
-    def on_train_start(self) -> None:
-        super().on_train_start()
-        if self.adapter.start_training(self.network, self._inner_loop(training=True), self.warn_once):
-            _lightning.slow_tqdm_bar(self.trainer)
+    def _connect(self) -> None:
+        super()._connect()
+        self._start_backend(self.adapter, self._inner_loop(training=True))
 
     def _meta_gradient(self, episodes: Episodes) -> MetaGradient:
         return self.adapter.backend.meta_gradient(episodes, self.multipliers)
@@ -140,11 +140,17 @@ class PDFM(MetaLearner):
 
     def query_logits(self, batch: Episodes, unlabelled: Rows | None = None) -> Tensor:
         support, query = map(self._network_rows, batch)
-        weights = self.adapter.adapt(self.network, self._inner_loop(), support, self.multipliers)
-        return BatchedNetwork(self.network, self.schema.label_type).score(weights, query.features)
+        network = self.network if trainable(self.network) else self._copy_to_adapt()
+        weights = self.adapter.adapt(network, self._inner_loop(), support, self.multipliers)
+        return BatchedNetwork(network, self.schema.label_type).score(weights, query.features)
+
+    def _copy_to_adapt(self) -> nn.Module:
+        """Where the whole model has been frozen for inference, the layers that learned in training still adapt."""
+        network = with_weights(self.network, {})
+        return network if trainable(network) else freeze_only(network, self._frozen)
 
     def _adapt_to(self, support: Rows, unlabelled: Rows) -> Adapted:
-        network, support = with_weights(self.network, {}), self._on_device(support)
+        network, support = self._copy_to_adapt(), self._on_device(support)
         return Adapted(network, self.adapter.adapt(network, self._inner_loop(), support, self.multipliers))
 
     def _structure(self) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from lightning_fairmeta.functional.constraints import LowGroupScore
 from lightning_fairmeta.functional.episodes import Rows
 from lightning_fairmeta.functional.primal_dual import InnerLoop
 from lightning_fairmeta.methods.pdfm import PDFM
+from lightning_fairmeta.processes import Processes
 
 _NO_DUAL_STEPS: dict[str, Any] = {"inner_dual_lr": 0.0, "meta_dual_lr": 0.0}
 
@@ -123,7 +124,7 @@ class FMAML(PDFM):
         criterion: For equal opportunity, only that group's positive rows count.
         initial_multiplier: The weight.
         group: The code of the disadvantaged group. By default the one with the lowest rate of positive labels in
-            the training tasks, or, with a loader of your own, in its first batch.
+            the training tasks, or, with a loader of your own, in the first batches of all processes.
     """
 
     weight_argument = "initial_multiplier"
@@ -165,7 +166,7 @@ class FMAML(PDFM):
         else:
             _, targets, groups, mask = self._first_batch(self.schema).query
             counts = self.schema.label_type.count_cells(mask, targets, groups, mask, self.schema.num_groups)
-            negative, positive = counts.sum((0, 3)).T.numpy()
+            negative, positive = Processes.of(self.trainer).add(counts.sum((0, 3)).T.contiguous().numpy())
         return int(np.where(negative + positive > 0, positive / np.maximum(negative + positive, 1), np.inf).argmin())
 
     def _structure(self) -> dict[str, Any]:

@@ -1,23 +1,47 @@
-"""The Trainer's settings that a method checks or completes."""
+"""The Trainer's settings and tools that a method completes, refuses or warns of."""
+
+from collections.abc import Iterator
+from typing import Any
 
 from pytorch_lightning import Trainer
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from lightning_fairmeta import _lightning
+from lightning_fairmeta._lightning import is_one_of
 from lightning_fairmeta.errors import InputError
+from lightning_fairmeta.functional.episodes import Episodes
 from lightning_fairmeta.methods.checkpoints import AtomicCheckpointIO
 
 DEFAULT_STEPS = 4000
 """The paper's number, for a fit without any limit."""
+CHANGE_WEIGHTS = ("WeightAveraging", "StochasticWeightAveraging", "ModelPruning")
 _PRECISIONS = ("32-true", "64-true", "bf16-mixed")
+_HOOKS_OF_BACKWARD = ("backward", "on_before_backward", "on_after_backward", "on_before_zero_grad")
+_HOOKS_OF_A_STEP = ("optimizer_step", "optimizer_zero_grad", "configure_gradient_clipping")
 
 
-def prepare(trainer: Trainer) -> None:
+class SizesTheModel(_lightning.Callback):
+    """Builds the default network before other callbacks look for it. Their ``setup`` precedes the module's."""
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        needed = any(is_one_of(callback, "BaseFinetuning", *CHANGE_WEIGHTS) for callback in trainer.callbacks)
+        # A subclass's own setup may prepare what sizing reads.
+        if is_one_of(pl_module, "MetaLearner") and (needed or not _lightning.overrides(pl_module, "setup")):
+            pl_module.size_from_data(stage)
+
+
+def prepare(trainer: Any) -> None:
     """Check a Trainer and complete its settings, before Lightning applies its own checks and defaults."""
     _check_settings(trainer)
-    timed = any(hasattr(callback, "time_remaining") for callback in trainer.callbacks)  # type: ignore[attr-defined]
+    timed = any(hasattr(callback, "time_remaining") for callback in trainer.callbacks)
     if trainer.state.fn == "fit" and trainer.max_epochs is None and trainer.max_steps == -1 and not timed:
         trainer.fit_loop.epoch_loop.max_steps = DEFAULT_STEPS
+    if trainer.state.fn == "fit" and not any(isinstance(callback, SizesTheModel) for callback in trainer.callbacks):
+        trainer.callbacks.insert(0, SizesTheModel())
     _lightning.slow_rich_bar(trainer)
+    _lightning.accept_lists_of(Episodes, trainer)
+    _lightning.report_ends_of_steps_and_epochs(trainer)
+    _lightning.name_tuned_settings(trainer, rate="meta_lr", batch_size="tasks_per_batch")
     if type(trainer.strategy.checkpoint_io).__name__ == "TorchCheckpointIO":
         trainer.strategy.checkpoint_io = AtomicCheckpointIO()
 
@@ -30,9 +54,35 @@ def _check_settings(trainer: Trainer) -> None:
             f"Use one of {', '.join(_PRECISIONS)}."
         )
     if trainer.gradient_clip_val:
-        raise InputError("The Trainer cannot clip a meta-gradient. Give the model max_grad_norm= instead.")
+        raise InputError("gradient_clip_val cannot clip a meta-gradient. Give the model max_grad_norm= instead.")
     if trainer.accumulate_grad_batches != 1:
-        raise InputError("The Trainer cannot accumulate meta-gradients. Raise the data's tasks_per_batch instead.")
-    strategy = type(trainer.strategy).__name__
-    if any(sharded in strategy for sharded in ("FSDP", "DeepSpeed", "ModelParallel")):
-        raise InputError(f"{strategy} shards the weights, but each task needs all of them. Use strategy='ddp'.")
+        raise InputError(
+            "accumulate_grad_batches cannot accumulate meta-gradients. Raise the data's tasks_per_batch instead."
+        )
+    if is_one_of(trainer.strategy, "FSDPStrategy", "XLAFSDPStrategy", "DeepSpeedStrategy", "ModelParallelStrategy"):
+        name = type(trainer.strategy).__name__
+        raise InputError(f"{name} shards the weights, but each task needs all of them. Use strategy='ddp'.")
+
+
+def idle_tools(trainer: Any, model: Any) -> Iterator[str]:
+    """Name the tools of a fit that run, and cannot do their job."""
+    # A subclass's own step may well call backward.
+    for owner in [] if _lightning.overrides(model, "training_step") else [model, *trainer.callbacks]:
+        for hook in (*_HOOKS_OF_BACKWARD, *_HOOKS_OF_A_STEP):
+            if _lightning.overrides(owner, hook):
+                yield (
+                    f"{type(owner).__name__}.{hook} is never called, since a method takes its own gradient and step. "
+                    "The gradients are in place in on_before_optimizer_step."
+                )
+    if trainer.gradient_clip_algorithm:
+        yield "gradient_clip_algorithm has no effect. The model's max_grad_norm= clips the meta-gradient by its norm."
+    if any(weight._backward_hooks for weight in model.parameters()):  # noqa: SLF001 (torch)
+        yield "A parameter's register_hook is never called. Change its .grad in on_before_optimizer_step."
+    if _lightning.has_communication_hook(trainer.strategy):
+        yield "ddp_comm_hook has no effect, since a method averages its gradient in an all-reduce of its own."
+    if any(isinstance(layer, _BatchNorm) for layer in model.modules()):
+        fixed = "a method keeps BatchNorm's statistics as they are, so that no task's rows affect another's"
+        if _lightning.syncs_batch_norm(trainer.strategy):
+            yield f"sync_batchnorm has no effect, since {fixed}."
+        if any(is_one_of(callback, "StochasticWeightAveraging") for callback in trainer.callbacks):
+            yield f"StochasticWeightAveraging loses BatchNorm's statistics, since {fixed}. Use WeightAveraging."

@@ -8,6 +8,7 @@ from typing import Any
 
 import pandas as pd
 
+from lightning_fairmeta._lightning import is_one_of
 from lightning_fairmeta.auditing.result import Audit
 from lightning_fairmeta.errors import InputError
 from lightning_fairmeta.reporting import plots
@@ -36,7 +37,7 @@ def require_wandb(module: str = "wandb") -> None:
 
 def is_wandb(logger: object) -> bool:
     """Say whether a logger is the WandbLogger of either Lightning package."""
-    return any(cls.__name__ == "WandbLogger" for cls in type(logger).__mro__)
+    return is_one_of(logger, "WandbLogger")
 
 
 def log_tasks(run: Any, prefix: str, tasks: pd.DataFrame, pictures: dict[str, bytes]) -> None:
@@ -116,5 +117,6 @@ def save_workspace(entity: str, project: str) -> str:
         raise InputError("W&B is offline, and a workspace lives on its server. Unset WANDB_MODE.")
     try:
         return str(workspace.save().url)
-    except wandb.Error as error:
+    except Exception as error:
+        # Not all of W&B's errors descend from wandb.Error, and which ones a server causes differs by version.
         raise InputError(f"W&B did not save the workspace: {error}") from error

@@ -154,7 +154,7 @@ def test_nothing_is_left_out_in_silence():
         ("d", "2 rows without a decision"),
     ]:
         assert said in tasks["cautions"][task]
-    assert list(result.groups["too_small"]) == [True, False, False, False] and "accuracy" not in result.groups
+    assert list(result.groups["too_small"]) == [True, False, False, False, True] and "accuracy" not in result.groups
     assert "7 rows without a task" in str(result) and "a measured figure is beyond a bound" in str(result)
     result.save("out")
     assert "nan" not in Page(Path("out/audit.html")).text.lower().split()
@@ -249,3 +249,37 @@ def test_saving_replaces_an_earlier_audit_and_nothing_else():
     with pytest.raises(ValueError, match="tasks.csv exists and is not from an audit"):
         result.save(".")
     assert Path("tasks.csv").read_text() == "task,notes\n" and not Path("groups.csv").exists()
+
+
+def with_blanks(**groups):
+    """Each group has so many rows with yes, with no, and without a decision."""
+    rows = [(name, value) for name, counts in groups.items() for value in np.repeat(["yes", "no", None], counts)]
+    return pd.DataFrame(rows, columns=["sex", "hired"])
+
+
+@pytest.mark.filterwarnings("ignore:Left out of every figure")
+@pytest.mark.parametrize(
+    ("women", "verdict", "said"),
+    [
+        ((0, 0, 500), "not enough evidence", "100.0% of 'f' have none"),
+        ((1000, 1000, 2000), "not enough evidence", "50.0% of 'f' have none"),
+        ((1000, 1000, 20), "met", "20 rows without a decision"),
+        ((100, 1900, 2000), "not met", "2,000 rows without a decision"),
+    ],
+)
+def test_missing_decisions_cannot_hide_a_gap(women, verdict, said):
+    found = audit(with_blanks(f=women, m=(1000, 1000, 0), x=(1000, 1000, 0)), "hired", sensitive="sex")
+    (row,) = found.tasks.itertuples()
+    assert row.verdict == verdict and said in row.cautions and list(found.groups["group"]) == ["f", "m", "x"]
+    found.save("audit")
+    assert "nan" not in Page(Path("audit/audit.html")).text.split()
+
+
+def test_a_rare_adverse_decision_that_falls_on_one_group_is_named():
+    found = audit(with_blanks(f=(800, 9200, 0), m=(100, 9900, 0)), "hired", sensitive="sex", adverse=True)
+    assert "more than twice as common for 'f' (8.0%) as for 'm' (1.0%)" in found.tasks["cautions"][0]
+
+
+def test_a_confidence_that_looks_like_a_level_of_error_is_questioned():
+    with pytest.warns(UserWarning, match="Did you mean 0.95"):
+        audit(with_blanks(f=(50, 50, 0), m=(50, 50, 0)), "hired", sensitive="sex", confidence=0.05)

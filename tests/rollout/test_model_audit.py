@@ -79,8 +79,8 @@ def test_a_task_is_never_met_on_reused_rows_or_copies(together):
 
 def test_a_task_without_a_model_is_named_and_is_to_be_adapted(together):
     rows = new_sites((200,) * 4, seed=4)
-    with pytest.warns(UserWarning, match=r"Drift could not be checked at 1 task \('new-3'\)"):
-        result = together.audit(rows)
+    result = together.audit(rows)
+    assert result.drift_checked == 3 and not result.notes
     assert result.adapt_again == ["new-3"] and "no model of 'new-3'" in result.tasks["cautions"][3]
     other = together["new-0"].audit(rows)
     assert other.adapt_again == ["new-1", "new-2", "new-3"] and "another task" in other.tasks["cautions"][1]
@@ -164,3 +164,17 @@ def test_a_model_of_few_rows_or_of_the_first_release_has_no_profile_and_says_so(
     for site, rows in [(few, working((50,), 2)), (load(stored / "site"), stored / "rows.csv")]:
         with pytest.warns(UserWarning, match="Drift could not be checked"):
             assert site.audit(rows).drift_checked == len(site.record.profile) == 0
+
+
+def test_an_audit_says_when_it_cannot_check_for_reused_rows(together):
+    with pytest.warns(UserWarning, match="could not be checked whether the model adapted"):
+        found = together.audit(with_race(new_sites((500,) * 3)).drop(columns="sex"), "race", **LOOSE)
+    assert found.tasks["cautions"].str.contains("not known whether the model adapted").all()
+
+
+def test_a_model_is_not_met_where_a_group_of_training_has_no_row():
+    rows = sites((400,) * 8)
+    rows.loc[::3, "sex"] = "other"
+    site, later = fit(PDFM(), datamodule(rows)).adapt(rows[:30]), new_sites((3000,), seed=4).drop(columns="site")
+    (row,) = site.audit(later, max_gap=0.9, min_ratio=None).tasks.itertuples()
+    assert row.verdict == site.evaluate(later, 0.9).verdict == "not enough evidence" and "'other'" in row.cautions

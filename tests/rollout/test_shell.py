@@ -47,6 +47,15 @@ def test_an_update_replaces_only_the_tasks_in_its_rows(capsys):
     assert after.predict_proba(LATER)[updated].equals(expected) and not expected.equals(before[updated])
 
 
+def test_an_update_without_a_usable_row_keeps_the_earlier_model(capsys):
+    before = load("sites").predict_proba(LATER)
+    LATER.query("site == 'new-1'").assign(sex=None).to_csv("update.csv", index=False)
+    fairmeta("adapt fair update.csv --each_task --out sites")
+    printed = capsys.readouterr()
+    assert "the earlier model stays" in printed.err and "Saved 0 models. Kept 3 others." in printed.out
+    assert load("sites").predict_proba(LATER).equals(before)
+
+
 def test_updates_at_the_same_time_lose_no_task():
     context, names = multiprocessing.get_context("fork"), [f"other-{number}" for number in range(6)]
     for name in names:
@@ -65,7 +74,7 @@ def test_updates_at_the_same_time_lose_no_task():
     ("command", "cause"),
     [
         ("adapt other new.csv --each_task --out sites", "of another checkpoint"),
-        ("adapt fair new.csv --each_task --task colour --out sites", "its tasks are of 'site', not of 'colour'"),
+        ("adapt fair new.csv --each_task --task colour --out sites", "tasks are of 'site', not of 'colour'"),
         ("adapt fair new.csv --out sites", "many tasks, which would be lost"),
         ("adapt fair new.csv --each_task --out fair", "holds a correction"),
         ("adapt fair new.csv --each_task --out new.csv", "new.csv"),
@@ -73,6 +82,7 @@ def test_updates_at_the_same_time_lose_no_task():
         ("predict sites later.csv --keep id --out p.csv", "no column 'id' for --keep"),
         ("predict sites later.csv --keep Score --out p.csv", "its own column of that name"),
         ("evaluate sites later.csv", "Name one of them with --task"),
+        ("evaluate sites others.csv --task new-0", "No row is of 'new-0'"),
         ("export sites --task new-9 --out a.onnx", "'new-0', 'new-1', 'new-2'"),
         ("export sites --task new-0 --out sites/model.json", "is no ONNX file"),
         ("audit sites", "Give the rows"),
@@ -83,6 +93,7 @@ def test_updates_at_the_same_time_lose_no_task():
 )
 def test_a_mistake_is_refused_and_loses_nothing(command, cause, capsys):
     fit(TaskCorrection("skill", max_gap=0.03), datamodule(sites((200,) * 8))).save("other")
+    LATER.query("site != 'new-0'").to_csv("others.csv", index=False)
     before = contents("sites"), contents("fair")
     with pytest.raises(SystemExit, match="2"):
         fairmeta(command)
@@ -123,8 +134,11 @@ def test_the_audit_of_models_and_that_of_their_predictions_agree(capsys):
 def test_one_task_of_many_is_evaluated_without_labels_and_exported(capsys):
     own = LATER[LATER["site"] == "new-1"].drop(columns="outcome")
     own.to_csv("own.csv", index=False)
-    fairmeta("evaluate sites own.csv --task new-1")
-    assert str(load("sites")["new-1"].evaluate(own)) in capsys.readouterr().out
+    own.drop(columns="site").to_csv("nameless.csv", index=False)
+    LATER.drop(columns="outcome").to_csv("all.csv", index=False)
+    for rows in ("own.csv", "nameless.csv", "all.csv"):
+        fairmeta(f"evaluate sites {rows} --task new-1")
+        assert str(load("sites")["new-1"].evaluate(own)) in capsys.readouterr().out
     fairmeta("export sites --task new-1 --out site.onnx")
     feeds = {name: own[name].to_numpy() for name in ("skill", "proxy", "colour")}
     (scores,) = onnxruntime.InferenceSession("site.onnx").run(["score"], feeds)

@@ -50,6 +50,8 @@ def obstacle(network: nn.Module) -> str | None:
     if sum(1 + (layer.bias is not None) for layer in linears) != len(trainable(network)):
         return "the network has frozen or shared weights"
     hooks = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+    if any(getattr(nn.modules.module, f"_global{name}") for name in hooks):
+        return "there are hooks on all modules"
     if any("forward" in vars(module) or any(getattr(module, name) for name in hooks) for module in network.modules()):
         return "the network has hooks"
     return None

@@ -1,6 +1,5 @@
 """The network and its correction in ONNX. They compute in float64, from features that are rounded as the encoder's."""
 
-import copy
 from typing import Any
 
 import numpy as np
@@ -14,6 +13,7 @@ from lightning_fairmeta.deploy.classifier import Classifier
 from lightning_fairmeta.deploy.onnx import columns
 from lightning_fairmeta.deploy.onnx.graph import OPSET, Graph
 from lightning_fairmeta.errors import InputError
+from lightning_fairmeta.functional.networks import copied
 
 
 def as_onnx(classifier: Classifier) -> bytes:
@@ -64,7 +64,7 @@ def _traced(graph: Graph, network: nn.Module, features: str, width: int) -> str:
     shapes = ({0: torch.export.Dim("rows")},)
     try:
         program = torch.onnx.export(
-            copy.deepcopy(network).float(),
+            copied(network).float(),
             (torch.zeros(3, width),),
             dynamic_shapes=shapes,
             opset_version=OPSET,

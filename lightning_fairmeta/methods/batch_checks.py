@@ -1,0 +1,44 @@
+"""Checking the training batches of a user's own loader, without making an accelerator's step wait."""
+
+from typing import Any
+
+from lightning_fairmeta.errors import warn
+from lightning_fairmeta.functional.episodes import Episodes, check_episodes, check_form, groups_are_labels
+from lightning_fairmeta.tables.schema import Schema
+
+_MOST_WAITING = 1000
+
+
+class BatchChecks:
+    """Checks a batch on the CPU at once. Elsewhere its values wait for `finish`, unless it is the first."""
+
+    def __init__(self) -> None:
+        self._waiting: list[Episodes] = []
+        self._first = True
+
+    def admit(self, batch: Any, schema: Schema) -> Episodes:
+        check_form(batch)
+        if self._first or batch.query.mask.is_cpu:
+            check_episodes(batch, schema.num_groups, schema.label_type)
+            if self._first and groups_are_labels(batch.query):
+                warn("The first batch's groups equal its targets. Rows takes features, targets, groups and mask.")
+            self._first = False
+            return batch
+        if len(self._waiting) >= _MOST_WAITING:
+            self.finish(schema)
+        # Copies, since a loader may reuse its tensors. The features are not needed.
+        kept = (type(rows)(rows.mask[..., None], *(part.clone() for part in rows[1:])) for rows in batch)
+        self._waiting.append(Episodes(*kept))
+        # An index out of range would end the process before the check could name it.
+        limits = {"targets": schema.label_type.num_classes - 1, "groups": schema.num_groups - 1}
+        return Episodes(
+            *(
+                rows._replace(**{name: getattr(rows, name).clamp(0, most) for name, most in limits.items()})
+                for rows in batch
+            )
+        )
+
+    def finish(self, schema: Schema) -> None:
+        while self._waiting:
+            check_episodes(self._waiting[0], schema.num_groups, schema.label_type)
+            del self._waiting[0]
