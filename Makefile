@@ -4,7 +4,7 @@ PIP := $(BIN)/pip install --quiet --no-compile --constraint constraints.txt
 # Without cached bytecode, every process that a test starts would compile torch anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test test-slow docs lint check
+.PHONY: install demo test test-slow gpu-check docs lint check
 
 install: .venv/.installed
 
@@ -27,6 +27,12 @@ test: install .venv/.learn2learn
 test-slow: install
 	$(BIN)/pytest --numprocesses 2 --dist worksteal -m slow
 
+# It uses the active environment, where torch has CUDA, and needs pytest there.
+gpu-check:
+	$(PYTHON) -c "import torch; print(torch.cuda.get_device_name(), 'with torch', torch.__version__)"
+	$(PYTHON) -m pytest -m gpu --quiet --disable-warnings tests/test_gpu.py tests/devices; tested=$$?; \
+		$(PYTHON) -m benchmarks.speed --device cuda step && exit $$tested
+
 # Without --strict, or with --quiet, a broken link would not fail the build.
 docs: install
 	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --strict
@@ -39,3 +45,4 @@ lint: install
 
 check: lint docs test test-slow
 	.ci/installed --all
+	.ci/lowest

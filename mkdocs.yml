@@ -69,6 +69,7 @@ nav:
       - docs/serving.md
       - docs/comparing.md
       - docs/tuning.md
+      - docs/lightning.md
       - docs/several-gpus.md
       - docs/wandb.md
   - FairBatch:

@@ -6,6 +6,7 @@ import sys
 import threading
 import warnings
 from unittest import mock
+from unittest.mock import MagicMock
 
 import numba
 import numpy as np
@@ -20,7 +21,7 @@ from lightning_fairmeta.backends.adapter import choose_backend
 from lightning_fairmeta.backends.fused.backend import FusedBackend
 from lightning_fairmeta.backends.fused.intrinsics import gemm
 from lightning_fairmeta.backends.general import GeneralBackend
-from lightning_fairmeta.backends.graph import GraphBackend
+from lightning_fairmeta.backends.graph import GraphBackend, capture
 from lightning_fairmeta.functional.networks import build_mlp
 from lightning_fairmeta.functional.primal_dual import InnerLoop
 from lightning_fairmeta.methods.optimizer import FlatAdam
@@ -216,6 +217,35 @@ def test_a_step_that_cannot_be_recorded_runs_all_the_same():
     with pytest.warns(UserWarning, match="cannot be captured"):
         result = GraphBackend(network, LOOP, record=refuse).meta_gradient(episodes, ONE)
     torch.testing.assert_close(result, GeneralBackend(network, LOOP).meta_gradient(episodes, ONE))
+
+
+@pytest.mark.parametrize("fails_while", ["watched", "captured"])
+def test_a_failed_capture_names_its_own_cause_and_gives_the_stream_back(fails_while, monkeypatch):
+    cuda, state = MagicMock(), {"watched": "default", "captured": False}
+
+    def end_capture():
+        state["captured"] = False
+        raise RuntimeError("operation failed due to a previous error during capture")
+
+    def step():
+        if state[fails_while] in (True, "error"):
+            raise RuntimeError("the real cause")
+
+    cuda.get_sync_debug_mode.return_value = "default"
+    cuda.set_sync_debug_mode.side_effect = lambda mode: state.update(watched=mode)
+    cuda.CUDAGraph().capture_begin.side_effect = lambda **_: state.update(captured=True)
+    cuda.CUDAGraph().capture_end.side_effect = end_capture
+    with monkeypatch.context() as patched, pytest.raises(RuntimeError, match="^the real cause$"):
+        patched.setattr(torch, "cuda", cuda)
+        capture(step, torch.device("cpu"))
+    assert state == {"watched": "default", "captured": False}
+    cuda.stream().__exit__.assert_called_once()
+    cuda.current_stream().wait_stream.assert_called_once_with(cuda.Stream())
+
+
+def test_the_fused_kernel_says_that_it_ignores_mixed_precision():
+    with pytest.warns(UserWarning, match="trains in float32"):
+        trainer(precision="bf16-mixed").fit(PDFM(), datamodule())
 
 
 def test_a_cuda_graph_is_refused_on_the_cpu():

@@ -187,3 +187,15 @@ def test_intervals_resample_tasks_so_that_more_seeds_do_not_narrow_them():
 def test_a_mistake_is_named_before_any_run(table, options, message):
     with pytest.raises(ValueError, match=message):
         compare(data(table), **QUICK | options)
+
+
+def test_a_comparison_runs_inside_a_slurm_job(monkeypatch):
+    def compared():
+        return compare(data(), ["PDFM", "PDFM+FairBatch"], **QUICK | {"steps": 3}).filter(regex="method|accuracy|gap")
+
+    expected = compared()
+    job = {"NTASKS": 8, "NTASKS_PER_NODE": 8, "NNODES": 1, "JOB_NAME": "fair", "PROCID": 0, "LOCALID": 0, "NODEID": 0}
+    for name, value in job.items():
+        monkeypatch.setenv(f"SLURM_{name}", str(value))
+    pd.testing.assert_frame_equal(compared(), expected)
+    assert expected["accuracy"].notna().all()

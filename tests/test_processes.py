@@ -1,17 +1,20 @@
 """Two real processes against one."""
 
+import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import lightning
 import pytest
 import torch
 from pytorch_lightning import seed_everything
-from pytorch_lightning.callbacks import ModelCheckpoint
+from pytorch_lightning.callbacks import LambdaCallback, ModelCheckpoint
 
-from lightning_fairmeta import PDFM
-from tests.helpers import assert_same_state, datamodule, free_port, sites, trainer, two_processes
+from lightning_fairmeta import FMAML, PDFM
+from lightning_fairmeta.processes import Processes
+from tests.helpers import assert_same_state, datamodule, free_port, random_episodes, sites, trainer, two_processes
 from tests.test_networks import Mixed
 
 UNEVEN = sites((90, 40, 9, 120, 60, 70, 33, 50))
@@ -85,3 +88,44 @@ def test_two_nodes_from_the_command_line_give_the_model_of_one_process():
         for node in nodes:
             node.kill()
     assert_same_state(PDFM.load_from_checkpoint("checkpoints/epoch=0-step=4.ckpt"), fitted(trainer(), 8), 1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("launcher", ["Lightning", "torchrun", "without-a-backend"])
+def test_a_step_makes_one_all_reduce_and_no_barrier_whether_it_is_logged_or_not(launcher):
+    meeting = ["--master-addr", "127.0.0.1", "--master-port", str(free_port())]
+    torchrun = [] if launcher == "Lightning" else ["-m", "torch.distributed.run", "--nproc-per-node", "2", *meeting]
+    root = Path(__file__).parents[1]
+    command = [sys.executable, *torchrun, "-m", "tests.collectives", launcher]
+    subprocess.run(command, env=os.environ | {"PYTHONPATH": str(root)}, check=True, timeout=300)
+    first, second = (json.loads(Path(f"rank-{rank}.json").read_text()) for rank in "01")
+    # The broadcast is Lightning's, by which the processes agree whether one of them was told to stop.
+    assert first == second and [found["steps"] for found in first.values()] == [[["allreduce_", "broadcast_"]] * 4] * 3
+
+
+@pytest.mark.parametrize(
+    ("config", "device"), [("cuda:nccl", "cuda"), ("cpu:gloo,cuda:nccl", "cpu"), ("cpu:gloo,cuda:gloo", "cpu")]
+)
+def test_a_sum_travels_on_a_device_that_the_group_serves(config, device, monkeypatch):
+    sent, move = [], torch.Tensor.to
+    monkeypatch.setattr(torch.distributed, "get_backend_config", lambda: config)
+    monkeypatch.setattr(torch.distributed, "all_reduce", lambda values: values.mul_(2))
+    monkeypatch.setattr(torch.Tensor, "to", lambda values, target: sent.append(str(target)) or move(values, "cpu"))
+    assert Processes(0, 2).mean(torch.ones(1)).item() == 1 and sent[0] == device
+
+
+def test_fmaml_on_a_loader_of_ones_own_penalises_one_group_on_all_processes():
+    class ByRank:
+        """Group 0 is a little behind on the first process, and group 1 far behind on the second."""
+
+        def __iter__(self):
+            batch, rank = random_episodes(rows=50), torch.distributed.get_rank()
+            batch.query.targets[:, : (20, 90)[rank]] *= batch.query.groups[:, : (20, 90)[rank]] != rank
+            return iter([batch] * 2)
+
+    def note(run, model):
+        Path(f"rank-{run.global_rank}").write_text(str(model.adapter.backend.loop.constraint.group))
+
+    run = two_processes(max_steps=2, callbacks=[LambdaCallback(on_train_end=note)])
+    run.fit(FMAML(num_groups=2, backend="general"), ByRank())
+    assert [Path(f"rank-{rank}").read_text() for rank in "01"] == ["1", "1"]

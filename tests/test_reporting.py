@@ -133,6 +133,22 @@ def test_the_dashboard_says_what_it_lacks(monkeypatch, capsys):
         monkeypatch.setattr(tracking, "find_spec", lambda _: None)
 
 
+def test_a_servers_refusal_of_the_dashboard_is_one_message(monkeypatch, capsys):
+    from wandb_workspaces.workspaces import Workspace
+
+    class WandbApiFailedError(Exception):
+        """Like W&B's own, it is no wandb.Error."""
+
+    def refuse(workspace):
+        raise WandbApiFailedError("permission denied")
+
+    monkeypatch.setattr(Workspace, "save", refuse)
+    monkeypatch.setattr(tracking, "_is_offline", lambda: False)
+    with pytest.raises(SystemExit, match="2"):
+        main(["dashboard", "--entity", "team"])
+    assert capsys.readouterr().err == "fairmeta: error: W&B did not save the workspace: permission denied\n"
+
+
 def test_a_plot_holds_names_of_any_script_as_text():
     names = ["北京", "とうきょう", "<b>$x$ & co", "bell\x07"]
     address = plots.as_address(plots.task_gaps(pd.DataFrame({"PDFM": [0.1, 0.2, 0.3, 0.4]}, names), ["PDFM"]))

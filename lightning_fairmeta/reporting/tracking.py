@@ -108,12 +108,16 @@ def build_workspace(entity: str, project: str) -> Any:
     return workspaces.Workspace(entity=entity, project=project, name="Fairness", sections=panels)
 
 
+def _is_offline() -> bool:
+    import wandb
+
+    return wandb.Settings().mode != "online" or wandb.env.is_offline()
+
+
 def save_workspace(entity: str, project: str) -> str:
     """Create the workspace on the user's W&B server, and give its address."""
     workspace = build_workspace(entity, project)
-    import wandb
-
-    if wandb.Settings().mode != "online" or wandb.env.is_offline():
+    if _is_offline():
         raise InputError("W&B is offline, and a workspace lives on its server. Unset WANDB_MODE.")
     try:
         return str(workspace.save().url)

@@ -40,7 +40,9 @@ class Setting:
     def model(self, *mixins, **options):
         torch.manual_seed(0)
         cls = type(self.name, (*mixins, METHODS[self.name]), {}) if mixins else METHODS[self.name]
-        return cls(**({} if self.name == "LAFTR" else {"inner_steps": 1, "group_aware": False}) | {"hidden": (6, 6)} | options)
+        return cls(
+            **({} if self.name == "LAFTR" else {"inner_steps": 1, "group_aware": False}) | {"hidden": (6, 6)} | options
+        )
 
     def trainer(self, *callbacks, **options):
         return helpers.trainer(self.package.Trainer, callbacks=list(callbacks), **{"limit_val_batches": 0} | options)
