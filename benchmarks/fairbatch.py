@@ -1,7 +1,7 @@
 """Measure FairBatch with real Trainers: ``python benchmarks/fairbatch.py [PART ...]``.
 
-Every figure is a mean over seeds, on rows that took no part in training. The parts ``published``, ``noisy`` and
-``tables`` need the folder that ``FAIRMETA_DATA`` names. With ``--keep FILE``, finished runs are not repeated.
+Every figure is a mean over seeds, on rows that took no part in training. A seed also sets the split of a table. Tables
+other than Adult come from the folder that ``FAIRMETA_DATA`` names. ``--keep FILE`` reuses finished runs.
 """
 
 import argparse
@@ -11,57 +11,76 @@ import os
 import sys
 import time
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import fairbatch_data as data
 import fairbatch_runs as runs
 import pandas as pd
+import scipy
 import torch
 
 CRITERIA = ("demographic_parity", "equal_opportunity", "equalized_odds")
+GAP_OF = dict(zip(CRITERIA, ("parity", "opportunity", "odds"), strict=True))
 MODELS = {"logistic": (), "mlp": (40, 40)}
 GAPS = ["accuracy", "parity", "opportunity", "odds"]
 
-Row = tuple[str, int, Callable[[int], dict[str, float]]]
-"""A line of a table: its name, its number of seeds, and the run of one seed."""
+
+class Line(NamedTuple):
+    """A line of a table, with the run of one seed. Its ``gap`` and accuracy are paired with those of ``against``."""
+
+    name: str
+    seeds: int
+    run: Callable[[int], dict[str, float]]
+    against: str | None = None
+    gap: str = "parity"
 
 
-def _networks(title: str, load: Callable[[], Any], seeds: int, **options: Any) -> Iterator[Row]:
-    for name, hidden in MODELS.items():
-        for criterion in (None, *CRITERIA):
-            fair = criterion and {"criterion": criterion}
-            run = partial(runs.network, load, hidden=hidden, fair=fair, **options)
-            yield f"{title}{name}, {criterion or 'no callback'}", seeds, run
+def _mlp(table: str, criterion: str | None, **options: Any) -> Callable[[int], dict[str, float]]:
+    fair = criterion and {"criterion": criterion}
+    return partial(runs.network, partial(data.split, table), hidden=MODELS["mlp"], fair=fair, **options)
 
 
-def adult() -> Iterator[Row]:
-    yield from _networks("", data.adult, 5)
-    for criterion in CRITERIA:
-        yield f"ExponentiatedGradient, {criterion}", 1, partial(runs.reduction, data.adult, criterion)
+def _steered(title: str, table: str, seeds: int, criteria: Sequence[str] = CRITERIA, **options: Any) -> Iterator[Line]:
+    yield Line(plain := f"{title}: no callback", seeds, _mlp(table, None, **options))
+    for criterion in criteria:
+        yield Line(f"{title}: {criterion}", seeds, _mlp(table, criterion, **options), plain, GAP_OF[criterion])
 
 
-def harder() -> Iterator[Row]:
-    yield from _networks("batch 512: ", data.adult, 2, batch_size=512)
-    yield from _networks("3 epochs: ", data.adult, 2, epochs=3)
-    yield from _networks("five races: ", partial(data.adult, "race"), 2)
-    yield from _networks("sex is no feature: ", partial(data.adult, blind=True), 2)
+def rivals() -> Iterator[Line]:
+    for table, seeds in (("adult", 10), ("acs-income", 10), ("acs-income-race", 3)):
+        yield Line(f"{table}: no callback", seeds, _mlp(table, None))
+        for criterion in CRITERIA:
+            reduction = partial(runs.reduction, partial(data.split, table), criterion)
+            yield Line(rival := f"{table}: fairlearn, {criterion}", seeds, reduction)
+            yield Line(f"{table}: FairBatch, {criterion}", seeds, _mlp(table, criterion), rival, GAP_OF[criterion])
 
 
-def tables() -> Iterator[Row]:
-    for name in ("communities", "bank"):
-        yield from _networks(f"{name}: ", partial(data.built_in, name), 5 if name == "communities" else 2)
+def short() -> Iterator[Line]:
+    for table in ("adult", "acs-income"):
+        yield from _steered(table, table, 5, CRITERIA[:1], batch_size=32, steps=150)
 
 
-def published() -> Iterator[Row]:
+def harder() -> Iterator[Line]:
+    yield from _steered("a tenth of the groups", "adult", 5, CRITERIA[:1], known=0.1)
+    yield from _steered("balanced labels", "adult", 5, CRITERIA[1:2], balanced=True)
+    yield from _steered("sex is no feature", "adult-blind", 5, CRITERIA[:1])
+
+
+def tables() -> Iterator[Line]:
+    for table, seeds in (("bank", 10), ("communities", 10), ("nypd-stops", 3), ("stroke-hospitals", 10)):
+        yield from _steered(table, table, seeds)
+
+
+def published() -> Iterator[Line]:
     for criterion, epochs in ((None, 300), (CRITERIA[1], 300), (CRITERIA[2], 400), (CRITERIA[0], 450)):
         fair = criterion and {"criterion": criterion, "rule": "published"}
-        yield criterion or "no callback", 10, partial(runs.synthetic, epochs=epochs, lr=0.0005, fair=fair)
+        yield Line(criterion or "no callback", 10, partial(runs.synthetic, epochs=epochs, lr=0.0005, fair=fair))
 
 
-def noisy() -> Iterator[Row]:
+def noisy() -> Iterator[Line]:
     for rule in ("adaptive", "published"):
         fair: dict[str, Any] = {"criterion": "equalized_odds", "rule": rule}
         fair |= {"alpha": 0.02} if rule == "published" else {}
@@ -70,37 +89,40 @@ def noisy() -> Iterator[Row]:
                 title = f"{rule}, z={group}, 10% of {'all labels' if of_all_rows else 'its labels'}"
                 run = partial(runs.synthetic, epochs=100, lr=0.002, flips=(group, of_all_rows))
                 selection = {"clean_share": 0.9 if of_all_rows else 0.95, "warmup_epochs": 25}
-                yield f"{title}: plain", 10, partial(run, fair=fair)
-                yield f"{title}: selection", 10, partial(run, fair=fair | selection)
+                yield Line(f"{title}: plain", 10, partial(run, fair=fair))
+                yield Line(f"{title}: selection", 10, partial(run, fair=fair | selection))
 
 
-def losses() -> Iterator[Row]:
+def losses() -> Iterator[Line]:
     for name, hidden in MODELS.items():
         for fair in (None, {"criterion": "loss_parity"}):
-            run = partial(runs.network, partial(data.rare_and_harder, 0), hidden=hidden, fair=fair, lr=0.01)
-            yield f"{name}, {'loss_parity' if fair else 'no callback'}", 5, run
+            run = partial(runs.network, data.rare_and_harder, hidden=hidden, fair=fair, lr=0.01)
+            yield Line(f"{name}, {'loss_parity' if fair else 'no callback'}", 5, run)
 
 
-def trees() -> Iterator[Row]:
+def trees() -> Iterator[Line]:
     for name in runs.ESTIMATORS:
         for criterion in (None, "demographic_parity"):
-            yield f"{name}, {criterion or 'unweighted'}", 3, partial(runs.black_box, name, criterion)
+            yield Line(f"{name}, {criterion or 'unweighted'}", 3, partial(runs.black_box, name, criterion))
 
 
-def federated() -> Iterator[Row]:
+def federated() -> Iterator[Line]:
     criterion = "demographic_parity"
-    yield "pooled", 3, partial(runs.network, data.adult, hidden=(), fair={"criterion": criterion})
-    yield "two private shards", 3, partial(runs.private_shards, criterion)
+    yield Line(
+        "pooled", 3, partial(runs.network, partial(data.split, "adult"), hidden=(), fair={"criterion": criterion})
+    )
+    yield Line("two private shards", 3, partial(runs.private_shards, criterion))
 
 
-def overhead() -> Iterator[Row]:
+def overhead() -> Iterator[Line]:
     for name in ("mlp", "convolutional"):
-        yield name, 5, partial(runs.overhead, name)
+        yield Line(name, 5, partial(runs.overhead, name))
 
 
 PARTS = {
-    adult: GAPS,
-    harder: GAPS,
+    rivals: GAPS,
+    short: GAPS,
+    harder: [*GAPS, "balanced_accuracy"],
     tables: GAPS,
     published: ["accuracy", "parity_distance", "opportunity_distance", "odds_distance"],
     noisy: ["accuracy", "odds"],
@@ -109,6 +131,12 @@ PARTS = {
     federated: GAPS,
     overhead: ["plain_seconds", "steered_seconds", "added"],
 }
+
+
+def _interval(differences: pd.Series) -> str:
+    """Give the mean of paired differences, with its 95% interval."""
+    mean, reach = differences.mean(), scipy.stats.t.ppf(0.975, len(differences) - 1) * differences.sem()
+    return f"{mean:+.3f} ({mean - reach:+.3f} to {mean + reach:+.3f})"
 
 
 def main() -> None:
@@ -131,11 +159,11 @@ def main() -> None:
     done, began = dict(map(json.loads, kept)), time.monotonic()
 
     for part in [by_name[name] for name in arguments.parts] or PARTS:
-        if part in (published, noisy, tables) and not os.environ.get("FAIRMETA_DATA"):
+        if part in (rivals, short, published, noisy, tables) and not os.environ.get("FAIRMETA_DATA"):
             print(f"\n{part.__name__}: skipped, since FAIRMETA_DATA names no folder")
             continue
-        table = {}
-        for name, seeds, run in (row for row in part() if arguments.only in row[0]):
+        table, each = {}, {}
+        for name, seeds, run, against, gap in (line for line in part() if arguments.only in line.name):
             keys = [f"{part.__name__}: {name}: {seed}" for seed in range(arguments.seeds or seeds)]
             for seed, key in enumerate(keys):
                 if key in done:
@@ -146,8 +174,12 @@ def main() -> None:
                 if arguments.keep:
                     with arguments.keep.open("a") as file:
                         print(json.dumps([key, done[key]]), file=file)
-            table[name] = {**pd.DataFrame([done[key] for key in keys])[PARTS[part]].mean(), "seeds": len(keys)}
-        print(f"\n{part.__name__}\n{pd.DataFrame.from_dict(table, orient='index').round(3).to_string()}", flush=True)
+            each[name] = pd.DataFrame([done[key] for key in keys])
+            table[name] = {**each[name][PARTS[part]].agg("median" if part is overhead else "mean"), "seeds": len(keys)}
+            for title, column in (("gap", gap), ("accuracy", "accuracy")) if against in each else ():
+                table[name][f"paired {title}"] = _interval(each[name][column] - each[against][column])
+        shown = pd.DataFrame.from_dict(table, orient="index").loc[list(table)].round(3)
+        print(f"\n{part.__name__}\n{shown.to_string(na_rep='')}", flush=True)
 
 
 if __name__ == "__main__":

@@ -2,8 +2,9 @@
 
 import os
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -42,17 +43,24 @@ def _encode(tables: list[pd.DataFrame], target: str, positive: str, group: str, 
 
 
 @cache
-def adult(group: str = "sex", blind: bool = False) -> tuple[Part, Part]:
-    """The official split. The protected column is a feature unless ``blind``."""
-    return _encode([read_adult("data"), read_adult("test")], "income", ">50K", group, [group] * blind)
+def table(name: str) -> tuple[pd.DataFrame, str, Any, str]:
+    """Give a table, its label, the favourable value and the protected column, which is a feature too."""
+    if name.startswith("adult"):
+        rows = pd.concat([read_adult("data"), read_adult("test")], ignore_index=True)
+        return rows, "income", ">50K", "sex"
+    if name in BUILT_IN:
+        source = BUILT_IN[name]
+        return source.load(), source.target, source.positive, source.sensitive
+    rows = pd.read_csv(Path(os.environ["FAIRMETA_DATA"]) / "tables" / f"{name.removesuffix('-race')}.csv.xz")
+    return rows.drop(columns="task"), "label", 1, "race" if name.endswith("-race") else "group"
 
 
-@cache
-def built_in(name: str) -> tuple[Part, Part]:
-    """``bank`` or ``communities``, with a fixed 30% of the rows for testing."""
-    source = BUILT_IN[name]
-    tables = train_test_split(source.load(), test_size=0.3, random_state=0)
-    return _encode(tables, source.target, source.positive, source.sensitive, [])
+@lru_cache(maxsize=2)
+def split(name: str, seed: int) -> tuple[Part, Part]:
+    """A random 30% of a table's rows are for testing. Under ``adult-blind``, sex is no feature."""
+    rows, target, positive, group = table(name)
+    parts = train_test_split(rows, test_size=0.3, random_state=seed)
+    return _encode(parts, target, positive, group, [group] * name.endswith("-blind"))
 
 
 @cache
@@ -74,9 +82,9 @@ def flipped(part: Part, group: int, of_all_rows: bool, seed: int) -> Part:
     return replace(part, targets=targets)
 
 
-def rare_and_harder(seed: int) -> tuple[Part, Part]:
+def rare_and_harder(_: int) -> tuple[Part, Part]:
     """One row in twenty is of a group whose label follows other features, and less sharply."""
-    generator, parts = np.random.default_rng(seed), []
+    generator, parts = np.random.default_rng(0), []
     for rows in (8000, 40000):
         features, rare = generator.normal(size=(rows, 6)), generator.random(rows) < 0.05
         signal = np.where(rare, 2 * features[:, 1] + features[:, 0], 3 * features[:, 0])
@@ -88,7 +96,8 @@ def rare_and_harder(seed: int) -> tuple[Part, Part]:
 def judge(logits: np.ndarray, part: Part) -> dict[str, float]:
     """Give accuracy and the gaps. A ``*_distance`` is the paper's: a group's rate from the overall rate."""
     rows = pd.DataFrame({"decision": logits > 0, "loss": np.logaddexp(0, logits * (1 - 2 * part.targets))})
-    figures = {"accuracy": float((rows["decision"] == part.targets).mean())}
+    right = rows["decision"] == part.targets
+    figures = {"accuracy": float(right.mean()), "balanced_accuracy": float(right.groupby(part.targets).mean().mean())}
     for name, inside in (
         ("parity", part.targets >= 0),
         ("opportunity", part.targets == 1),

@@ -15,11 +15,11 @@ from sklearn.ensemble import HistGradientBoostingClassifier
 from sklearn.linear_model import LogisticRegression
 from sklearn.tree import DecisionTreeClassifier
 from torch import Tensor, nn
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, TensorDataset, WeightedRandomSampler
 
 from lightning_fairmeta import FairBatch, FairBatchClassifier, FairBatchSampler
 
-Load = Callable[[], tuple[data.Part, data.Part]]
+Load = Callable[[int], tuple[data.Part, data.Part]]
 Figures = dict[str, float]
 
 ESTIMATORS = {
@@ -66,8 +66,10 @@ def _tensors(part: data.Part) -> tuple[Tensor, Tensor]:
     return torch.tensor(part.features), torch.tensor(part.targets).float()
 
 
-def _loader(part: data.Part, batch_size: int) -> DataLoader:
-    return DataLoader(_Whole(*_tensors(part)), batch_size, shuffle=True, collate_fn=tuple)
+def _loader(part: data.Part, batch_size: int, balanced: bool = False) -> DataLoader:
+    weights = 1 / np.bincount(part.targets)[part.targets]
+    sampler = WeightedRandomSampler(weights.tolist(), len(weights)) if balanced else None
+    return DataLoader(_Whole(*_tensors(part)), batch_size, not balanced, sampler, collate_fn=tuple)
 
 
 def _judge(module: Callable[[Tensor], Tensor], test: data.Part) -> Figures:
@@ -83,18 +85,23 @@ def network(
     batch_size: int = 128,
     epochs: int = 10,
     lr: float = 0.001,
+    steps: int = -1,
+    known: float = 1.0,
+    balanced: bool = False,
 ) -> Figures:
-    train, test = load()
+    """``known`` is the share of the training rows whose group the callback is told."""
+    train, test = load(seed)
+    groups = np.where(np.random.default_rng(seed).random(len(train.groups)) < known, train.groups.astype(object), None)
     seed_everything(seed, verbose=False)
     module = Plain(_mlp(train.features.shape[1], hidden), lr)
-    callbacks = [FairBatch(train.targets, train.groups, **fair)] if fair else []
-    _trainer(epochs, callbacks).fit(module, _loader(train, batch_size))
+    callbacks = [FairBatch(train.targets, groups, **fair)] if fair else []
+    _trainer(epochs, callbacks, max_steps=steps).fit(module, _loader(train, batch_size, balanced))
     return _judge(module, test)
 
 
 def reduction(load: Load, criterion: str, seed: int) -> Figures:
     """fairlearn over logistic regression, with its default bound of .01. Its decisions are random."""
-    train, test = load()
+    train, test = load(seed)
     constraint = {
         "demographic_parity": reductions.DemographicParity,
         "equal_opportunity": reductions.TruePositiveRateParity,
@@ -135,7 +142,7 @@ def synthetic(seed: int, epochs: int, lr: float, fair: Any, flips: tuple[int, bo
 
 
 def black_box(name: str, criterion: str | None, seed: int) -> Figures:
-    train, test = data.adult()
+    train, test = data.split("adult", seed)
     estimator = ESTIMATORS[name].set_params(random_state=seed)
     if criterion:
         estimator = FairBatchClassifier(estimator, criterion, random_state=seed)
@@ -147,7 +154,7 @@ class _Client(Plain):
     """The first process holds 90% of the women and 10% of the men, and the second the rest."""
 
     def train_dataloader(self) -> DataLoader:
-        train, _ = data.adult()
+        train, _ = data.split("adult", torch.initial_seed())
         first = np.random.default_rng(0).random(len(train.groups)) < np.where(train.groups == "Female", 0.9, 0.1)
         shard = train.take(first if self.global_rank == 0 else ~first)
         loader: Any = _loader(shard, 64)
@@ -156,7 +163,7 @@ class _Client(Plain):
 
 
 def private_shards(criterion: str, seed: int) -> Figures:
-    train, test = data.adult()
+    train, test = data.split("adult", seed)
     seed_everything(seed, verbose=False)
     module = _Client(_mlp(train.features.shape[1], ()))
     fair = FairBatch(lambda rows: rows.part.targets, lambda rows: rows.part.groups, criterion, federated=True)
@@ -166,16 +173,16 @@ def private_shards(criterion: str, seed: int) -> Figures:
 
 def overhead(name: str, seed: int) -> Figures:
     """Time whole calls of ``fit``, in the order plain, steered, steered, plain, which cancels a drift."""
-    train, _ = data.adult()
+    train, _ = data.split("adult", 0)
     if name == "convolutional":
-        train = train.take(np.arange(4096))
-        images = np.random.default_rng(seed).normal(size=(4096, 1, 16, 16)).astype(np.float32)
+        train = train.take(np.arange(8192))
+        images = np.random.default_rng(seed).normal(size=(8192, 1, 16, 16)).astype(np.float32)
         train = data.Part(images, train.targets, train.groups)
     seconds = {False: 0.0, True: 0.0}
     for steered in (False, True, True, False):
         layers = [nn.Conv2d(1, 8, 3), nn.ReLU(), nn.Conv2d(8, 16, 3, 2), nn.ReLU(), nn.Flatten(), nn.Linear(576, 1)]
         module = Plain(_mlp(train.features.shape[1], (40, 40)) if name == "mlp" else nn.Sequential(*layers))
-        trainer = _trainer(3, [FairBatch(train.targets, train.groups)] if steered else [])
+        trainer = _trainer(10, [FairBatch(train.targets, train.groups)] if steered else [])
         loader, began = DataLoader(TensorDataset(*_tensors(train)), 128, shuffle=True), time.perf_counter()
         trainer.fit(module, loader)
         seconds[steered] += (time.perf_counter() - began) / 2

@@ -33,9 +33,10 @@ if TYPE_CHECKING:
     from lightning_fairmeta.metrics import Discrimination as Discrimination
     from lightning_fairmeta.metrics import EqualizedOddsGap as EqualizedOddsGap
     from lightning_fairmeta.metrics import EqualOpportunityGap as EqualOpportunityGap
+    from lightning_fairmeta.metrics import ImpactRatio as ImpactRatio
     from lightning_fairmeta.reporting.callback import FairnessReport as FairnessReport
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 _MODULES = {
     "auditing.decisions": ["audit"],
@@ -59,6 +60,7 @@ _MODULES = {
         "Discrimination",
         "EqualOpportunityGap",
         "EqualizedOddsGap",
+        "ImpactRatio",
     ],
     "reporting.callback": ["FairnessReport"],
 }

@@ -188,6 +188,10 @@ def overrides(owner: Any, hook: str) -> bool:
     return package not in ("lightning", "pytorch_lightning", "lightning_fairmeta")
 
 
+def is_compiled(module: Any) -> bool:
+    return module._compiler_ctx is not None
+
+
 def syncs_batch_norm(strategy: Any) -> bool:
     return getattr(strategy, "_layer_sync", None) is not None
 

@@ -218,7 +218,7 @@ def test_plot_shows_the_result(name):
         ({"groups": tensor([0])}, {}, "groups has 1 rows, but preds has 2"),
         ({"target": tensor([-1, 1])}, {}, "target holds -1"),
         ({"preds": tensor([torch.nan, 1])}, {}, "preds holds nan"),
-        ({"preds": torch.zeros(2, 2)}, {}, r"shape \(2, 2\)"),
+        ({"preds": torch.zeros(2, 2, 2)}, {}, r"shape \(2, 2, 2\)"),
         ({"preds": tensor([-2.0, 1])}, {"preds_are": "probabilities"}, "cannot be probabilities"),
         ({"preds": tensor([0.25, 1])}, {"preds_are": "decisions"}, "cannot be decisions"),
         ({"features": tensor([torch.nan, 1])}, {}, "features holds NaN"),

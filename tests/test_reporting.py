@@ -12,6 +12,7 @@ from xml.etree import ElementTree
 import pandas as pd
 import pytest
 import wandb
+from packaging.version import Version
 from pytorch_lightning.loggers import CSVLogger, TensorBoardLogger, WandbLogger
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -47,6 +48,8 @@ def run_with(logger, **options):
 
 
 def summary_of(folder):
+    if Version(wandb.__version__) < Version("0.32"):
+        pytest.skip("The run was written, but this wandb has no command that reads it back")
     return json.loads(subprocess.check_output([sys.executable, "-m", "wandb", "leet", "summary", str(folder)]))[
         "summary"
     ]

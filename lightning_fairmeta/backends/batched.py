@@ -30,6 +30,8 @@ class BatchedNetwork:
                     f"The layer {name!r} has track_running_stats=False, so a row's score would depend on the other "
                     "rows and on padding. Use track_running_stats=True, LayerNorm or GroupNorm."
                 )
+            if getattr(module, "sparse", False) is True:
+                raise InputError(f"The layer {name!r} has sparse=True, but a meta-gradient is dense. Leave that out.")
         self.network, self.label_type = network, label_type
         self._norms = [module for module in network.modules() if isinstance(module, _NormBase)]
         # Shared weights are tied here: torch's own tying fails to restore a layer that is used twice.

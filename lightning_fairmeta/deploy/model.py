@@ -9,6 +9,7 @@ from typing import Any
 
 import pandas as pd
 from torch import Tensor, nn
+from torch.nn.utils import prune
 
 from lightning_fairmeta.atomic import atomic_write
 from lightning_fairmeta.auditing.bounds import Bounds
@@ -187,5 +188,7 @@ class AdaptedModel(Predictor):
             TaskRecord.from_files(description, tensors),
             architecture.build_adapted(schema, network).eval(),
         )
+        for place in [name.removesuffix("_orig") for name in tensors if name.endswith("_orig") and network is None]:
+            prune.identity(adapted.get_submodule(place.rpartition(".")[0]), place.rpartition(".")[2])
         adapted.to(next(t.dtype for t in tensors.values() if t.is_floating_point())).load_state_dict(tensors)
         return cls(Classifier(adapted, architecture, schema), record)

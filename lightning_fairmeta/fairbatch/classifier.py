@@ -1,30 +1,30 @@
 """FairBatch around an estimator that has no batches and no gradients."""
 
-from dataclasses import dataclass
+import copy
+from dataclasses import replace
 from typing import Any, NamedTuple, Self
 
 import numpy as np
-from sklearn import config_context
-from sklearn.base import BaseEstimator, ClassifierMixin, MetaEstimatorMixin, clone
-from sklearn.pipeline import Pipeline
-from sklearn.utils import _safe_indexing, check_random_state, get_tags, indexable
+from sklearn.base import BaseEstimator, ClassifierMixin, MetaEstimatorMixin
+from sklearn.utils import check_random_state, get_tags, indexable
 from sklearn.utils.metaestimators import available_if
-from sklearn.utils.validation import check_is_fitted, has_fit_parameter
+from sklearn.utils.validation import check_is_fitted, column_or_1d
 
 from lightning_fairmeta.errors import InputError, check_counts, warn
-from lightning_fairmeta.fairbatch.cells import CellLayout, Columns
-from lightning_fairmeta.fairbatch.drawing import Deck, split_by_cell
+from lightning_fairmeta.fairbatch.cells import code_cells
+from lightning_fairmeta.fairbatch.columns import Columns
 from lightning_fairmeta.fairbatch.measuring import (
     GAP_OF,
     RIGHT,
     gaps,
-    is_constant,
     is_nearly_constant,
     overall_mean,
-    sum_cells,
 )
-from lightning_fairmeta.fairbatch.rules import BisectionRule
+from lightning_fairmeta.fairbatch.mixing import Pools
+from lightning_fairmeta.fairbatch.refitting import Refits, Search
+from lightning_fairmeta.fairbatch.rules import BisectionRule, SecantRule
 from lightning_fairmeta.fairbatch.settings import Settings
+from lightning_fairmeta.processes import Processes
 
 
 class _Trial(NamedTuple):
@@ -34,6 +34,16 @@ class _Trial(NamedTuple):
     gap: float
     error: float
     nearly_constant: bool
+
+
+def _labels(y: Any) -> Any:
+    """Refuse labels as scikit-learn does, and give a pandas column as it is, since its index is checked."""
+    if y is None:
+        raise InputError("FairBatchClassifier requires y to be passed, but the target y is None.")
+    column = column_or_1d(y, warn=True)
+    if column.dtype.kind == "f" and not (np.isnan(column) | (column % 1 == 0)).all() and len(np.unique(column)) != 2:
+        raise InputError("Unknown label type: continuous. y holds numbers that are no classes.")
+    return y if hasattr(y, "iloc") else column
 
 
 def _inner_has(method: str) -> Any:
@@ -48,12 +58,12 @@ class FairBatchClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
     Predicting needs no groups.
 
     Args:
-        estimator: Any classifier or pipeline. It is cloned.
+        estimator: Any classifier or pipeline, or any object with ``fit`` and ``predict``. It is cloned, or copied.
         criterion: As for `FairBatch`. ``"loss_parity"`` needs ``predict_proba``.
-        positive: The favourable label: 1 or True by default, and required for other labels.
+        positive: The favourable label: 1 or True by default. Parity and opportunity need it for other labels.
         tolerance: The search ends at a gap within this.
-        max_rounds: The most sets of weights to try. Each costs ``folds + 1`` fits.
-        folds: Of the cross-validation.
+        max_rounds: The most sets of weights to try. Each costs ``folds + 1`` fits, or with ``folds=1`` one.
+        folds: Of the cross-validation. 1 is for costly fits: a quarter of the rows are held out from every fit.
         random_state: Of the folds and of resampling. The estimator has its own.
 
     Attributes:
@@ -85,22 +95,27 @@ class FairBatchClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
     def fit(self, X: Any, y: Any, groups: Any = None) -> Self:
         """Fit on rows with their labels and their groups. Several protected columns give their intersections."""
         self._check_arguments(groups)
-        (X,) = indexable(X)
+        X, y = indexable(X)[0], _labels(y)
         rows = X.shape[0] if hasattr(X, "shape") else len(X)
-        layout, cells = Columns.read(y, groups, rows, X=X).code(self.positive)
+        columns, positive = replace(Columns.read(y, groups, rows, X=X), order=None), self.positive
+        if positive is None and self.criterion in ("equalized_odds", "loss_parity"):
+            # These treat all labels alike.
+            positive = max(columns.targets, key=str) if len(set(columns.targets)) == 2 else None
+        layout, cells = code_cells(columns, positive)
         layout.check(self.criterion)
-        if (fewest := layout.sizes.sum(1).min()) < self.folds:
+        pools = Pools(layout, cells, None, Processes(), sparing=False)
+        if (fewest := np.bincount(pools.labels).min()) < max(2, self.folds):
             raise InputError(f"A label has {fewest} rows, too few for folds={self.folds}. Add rows, or lower folds.")
-        seed = int(check_random_state(self.random_state).randint(2**31))
-        search = _Search(
-            self.estimator, X, np.asarray(y).reshape(-1), cells, layout, seed, self.criterion == "loss_parity"
-        )
+        seed, y = int(check_random_state(self.random_state).randint(2**31)), np.asarray(y).reshape(-1)
+        search = Search(self.estimator, X, y) if Search.ends(self.estimator) else None
+        chosen, layout = search.chosen if search else self.estimator, pools.layout
+        refits = Refits(chosen, X, y, cells, pools, seed, self.criterion == "loss_parity")
 
-        rule = BisectionRule(layout, self.criterion)
+        rule = (SecantRule if self.folds == 1 else BisectionRule)(layout, self.criterion)
         trials: list[_Trial] = []
         state = rule.start()
         for _ in range(self.max_rounds):
-            fitted, sums, constant = search.fit_and_judge(state["shares"], self.folds)
+            fitted, sums, constant = refits.fit_and_judge(state["shares"], self.folds)
             # Where labels are rare even the unweighted fit may be nearly constant, and then that is no fault of a step.
             nearly = is_nearly_constant(sums, layout)
             constant |= nearly and bool(trials) and not trials[0].nearly_constant
@@ -113,20 +128,25 @@ class FairBatchClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
             state = rule.retreat(state) if constant and len(trials) > 1 else rule.update(state, sums)
             if (gap <= self.tolerance and not constant) or np.array_equal(state["shares"], before["shares"]):
                 break
-        self.classes_ = np.unique(search.y)
+        self.estimator_ = search.around(self.estimator_, self.estimator) if search else self.estimator_
+        self.classes_ = np.unique(y)
         self._warn(min(trials), trials[0])
         return self
 
     def _check_arguments(self, groups: Any) -> None:
         Settings(self.criterion, tolerance=self.tolerance)
-        check_counts(1, max_rounds=self.max_rounds)
-        check_counts(2, folds=self.folds)
+        check_counts(1, max_rounds=self.max_rounds, folds=self.folds)
         if groups is None:
             raise InputError("FairBatchClassifier needs each row's group: call fit(X, y, groups=...).")
-        regressor = isinstance(self.estimator, BaseEstimator) and get_tags(self.estimator).estimator_type == "regressor"
-        if regressor or not (hasattr(self.estimator, "fit") and hasattr(self.estimator, "predict")):
+        # Some estimators have predict only once they are fitted.
+        kind = get_tags(self.estimator).estimator_type if isinstance(self.estimator, BaseEstimator) else None
+        if kind == "regressor" or not (hasattr(self.estimator, "fit") and hasattr(type(self.estimator), "predict")):
             raise InputError(f"estimator must be a classifier, but is a {type(self.estimator).__name__}.")
-        if self.criterion == "loss_parity" and not hasattr(self.estimator, "predict_proba"):
+        if (
+            self.criterion == "loss_parity"
+            and not hasattr(self.estimator, "predict_proba")
+            and not hasattr(self.estimator, "final_estimator")
+        ):
             raise InputError(
                 f"criterion='loss_parity' needs probabilities, but {type(self.estimator).__name__} has no "
                 "predict_proba. Choose another criterion, or wrap it in CalibratedClassifierCV."
@@ -160,6 +180,14 @@ class FairBatchClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
         check_is_fitted(self)
         return self.estimator_.decision_function(X)
 
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        if isinstance(self.estimator, BaseEstimator):
+            inner = get_tags(self.estimator)
+            tags.input_tags, tags.non_deterministic = copy.copy(inner.input_tags), inner.non_deterministic
+            tags.classifier_tags.multi_class = getattr(inner.classifier_tags, "multi_class", True)
+        return tags
+
     @property
     def n_features_in_(self) -> int:
         return self.estimator_.n_features_in_
@@ -167,64 +195,3 @@ class FairBatchClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
     @property
     def feature_names_in_(self) -> np.ndarray:
         return self.estimator_.feature_names_in_
-
-
-@dataclass(frozen=True)
-class _Search:
-    """Fits an estimator to given shares of the cells."""
-
-    estimator: Any
-    X: Any
-    y: np.ndarray
-    cells: np.ndarray
-    layout: CellLayout
-    seed: int
-    with_losses: bool
-
-    def fit(self, shares: np.ndarray, rows: np.ndarray) -> Any:
-        cells, options = self.cells[rows], {}
-        weights = shares.ravel()[cells] / self.layout.natural.ravel()[cells]
-        if name := _weight_argument(self.estimator):
-            options[name] = weights
-        else:
-            count = shares.size
-            deck = Deck(split_by_cell(cells, count), len(rows), [self.seed])
-            rows = np.sort(rows[deck.deal(np.bincount(cells, weights, count))])
-        fitted = clone(self.estimator)
-        # With routing on, a pipeline would want every step to declare whether it takes the weights.
-        with config_context(enable_metadata_routing=False):
-            fitted.fit(_safe_indexing(self.X, rows), self.y[rows], **options)
-        return fitted
-
-    def fit_and_judge(self, shares: np.ndarray, folds: int) -> tuple[Any, np.ndarray, bool]:
-        """Fit all rows; give the fit, the sums that it would show on new rows, and whether it is constant.
-
-        A tree's gap can jump from one fit to the next, so the fits of the folds do not stand for it. They tell only
-        how held-out rows differ from fitted ones, which is added to the sums of the fit itself.
-        """
-        # The folds divide each cell evenly, however small.
-        order = np.lexsort((np.random.default_rng(self.seed).random(len(self.cells)), self.cells))
-        rows = np.arange(len(order))
-        in_sample = self._sums(whole := self.fit(shares, rows), rows)
-        held_out, fitted_on = np.zeros_like(in_sample), np.zeros_like(in_sample)
-        for fold in range(folds):
-            fitted = self.fit(shares, rest := np.setdiff1d(rows, order[fold::folds]))
-            held_out += self._sums(fitted, order[fold::folds])
-            fitted_on += self._sums(fitted, rest)
-        constant = is_constant(in_sample, self.layout) or is_constant(held_out, self.layout)
-        return whole, in_sample + held_out - fitted_on / (folds - 1), constant
-
-    def _sums(self, fitted: Any, rows: np.ndarray) -> np.ndarray:
-        features, logits = _safe_indexing(self.X, rows), np.zeros((len(rows), len(self.layout.labels)))
-        if self.with_losses:
-            logits = np.log(np.clip(fitted.predict_proba(features), 1e-6, None))
-        decisions = np.searchsorted(np.unique(self.y), fitted.predict(features))
-        return sum_cells(logits, self.cells[rows], self.layout, decisions)
-
-
-def _weight_argument(estimator: Any) -> str | None:
-    """Give the argument of ``fit`` that weighs the rows, if there is one."""
-    if isinstance(estimator, Pipeline):
-        step, last = estimator.steps[-1]
-        return (inner := _weight_argument(last)) and f"{step}__{inner}"
-    return "sample_weight" if has_fit_parameter(estimator, "sample_weight") else None

@@ -12,22 +12,19 @@ from lightning_fairmeta.fairbatch.cells import CellLayout
 from lightning_fairmeta.fairbatch.measuring import FAVOURED, GAP_OF, LIKE_PROBABILITY, LOSS, RIGHT, ROWS
 from lightning_fairmeta.fairbatch.settings import Settings
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""Version 1 holds the state of an adaptive rule that began at the data's shares. This one goes on from its offsets."""
 _MOST_RECENT = 32
 # An untrained network's few logits may all lie in [0, 1] by chance.
 _ROWS_TO_SUSPECT = 2000
 
 
 class Controller:
-    """Turns measurements into shares. Every process holds an equal one.
+    """Turns measurements into shares. Every process holds an equal one. ``options`` are for `Settings.rule_for`."""
 
-    Args:
-        constrained: The model has a fairness constraint of its own.
-    """
-
-    def __init__(self, settings: Settings, layout: CellLayout, constrained: bool = False) -> None:
+    def __init__(self, settings: Settings, layout: CellLayout, **options: bool) -> None:
         self.settings, self.layout = settings, layout
-        self._rule = settings.rule_for(layout, constrained)
+        self._rule = settings.rule_for(layout, **options)
         self._state = self._rule.start()
         self._recent: list[np.ndarray] = []
         self._recent_epoch = 0
@@ -37,6 +34,15 @@ class Controller:
     def shares(self) -> np.ndarray:
         """The share of a batch that each cell should have."""
         return self._state["shares"]
+
+    @property
+    def recent(self) -> np.ndarray | None:
+        """The sums of the latest epoch's last measurements."""
+        return np.sum(self._recent, axis=0) if self._recent else None
+
+    @property
+    def at_bound(self) -> bool:
+        return bool(self._rule.at_bound(self._state).any())
 
     def update(self, sums: np.ndarray, epoch: int, steering: np.ndarray | None = None) -> None:
         """Record a measurement, and move the shares by it, or by ``steering`` where that is given."""
@@ -49,31 +55,25 @@ class Controller:
         self._recent, self._recent_epoch = [*earlier, sums], epoch
         self._state = self._rule.update(self._state, sums if steering is None else steering)
 
-    def figures(self) -> dict[str, float]:
-        """Give the shares, and what the latest epoch's last measurements show."""
-        figures = self._by_cell("share", self.shares)
-        if self._recent:
-            sums = np.sum(self._recent, axis=0)
-            figures |= self._by_cell("loss", measuring.cell_means(sums, LOSS)) | measuring.gaps(sums, self.layout)
+    def figures(self, shares: dict[tuple[Any, Any], float]) -> dict[str, float]:
+        """Give the shares that are drawn, and what the latest epoch's last measurements show."""
+        figures = _by_cell("share", shares)
+        if (sums := self.recent) is not None:
+            figures |= _by_cell("loss", self.layout.named(measuring.cell_means(sums, LOSS))) | measuring.gaps(
+                sums, self.layout
+            )
             figures["accuracy"] = measuring.overall_mean(sums, RIGHT, self.layout)
             if self.layout.positive is not None:
                 figures["positive_rate"] = measuring.overall_mean(sums, FAVOURED, self.layout)
         return figures
 
-    def _by_cell(self, name: str, values: np.ndarray) -> dict[str, float]:
-        named = self.layout.named(values)
-        keys = [f"{name}/{_key(label)}/{_key(group)}" for label, group in named]
-        if len(set(keys)) < len(keys):
-            keys = [f"{key}.{place}" for place, key in enumerate(keys)]
-        return dict(zip(keys, named.values(), strict=True))
-
-    def warn(self, finished: bool) -> None:
-        """Say, once each, what keeps the gap from closing or makes it look closed."""
-        if not self._recent:
-            if finished:
-                self._warn_once("The run ended before FairBatch's first update, so nothing was steered.")
+    def warn(self, last: np.ndarray | None = None, finished: bool = False) -> None:
+        """Say, once each, what keeps the gap from closing or makes it look closed. ``last`` are the final sums."""
+        if finished and not self._recent:
+            self._warn_once("The run ended before FairBatch's first update, so nothing was steered by a measurement.")
+        if (sums := self.recent if last is None else last) is None:
             return
-        sums, name = np.sum(self._recent, axis=0), GAP_OF[self.settings.criterion]
+        name = GAP_OF[self.settings.criterion]
         gap, bound = measuring.gaps(sums, self.layout)[name], self._rule.at_bound(self._state)
         one_sided = len(self.layout.labels) == 2 and measuring.is_constant(sums, self.layout)
         if one_sided and sums[LIKE_PROBABILITY].sum() == sums[ROWS].sum() >= (1 if finished else _ROWS_TO_SUSPECT):
@@ -120,10 +120,10 @@ class Controller:
         }
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
-        if saved.get("format_version") != FORMAT_VERSION:
+        if saved.get("format_version") not in range(1, FORMAT_VERSION + 1):
             raise InputError(
                 f"FairBatch's saved state has format version {saved.get('format_version')!r}, but this release reads "
-                f"version {FORMAT_VERSION}. Upgrade lightning-fairmeta."
+                f"up to {FORMAT_VERSION}. Upgrade lightning-fairmeta."
             )
         for name, here in self._identity().items():
             if saved[name] != here:
@@ -133,6 +133,13 @@ class Controller:
                 )
         self._state = self._rule.start() | {name: values.cpu().numpy() for name, values in saved["state"].items()}
         self._recent, self._recent_epoch = list(saved["recent"].cpu().numpy()), saved["recent_epoch"]
+
+
+def _by_cell(name: str, named: dict[tuple[Any, Any], float]) -> dict[str, float]:
+    keys = [f"{name}/{_key(label)}/{_key(group)}" for label, group in named]
+    if len(set(keys)) < len(keys):
+        keys = [f"{key}.{place}" for place, key in enumerate(keys)]
+    return dict(zip(keys, named.values(), strict=True))
 
 
 def _key(name: Any) -> str:

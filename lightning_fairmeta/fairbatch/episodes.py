@@ -5,10 +5,10 @@ from typing import Any, Protocol, runtime_checkable
 import numpy as np
 
 from lightning_fairmeta.errors import InputError, warn
+from lightning_fairmeta.fairbatch.calling import Model
 from lightning_fairmeta.fairbatch.cells import CellLayout
 from lightning_fairmeta.fairbatch.control import Controller
 from lightning_fairmeta.fairbatch.measuring import sum_cells
-from lightning_fairmeta.fairbatch.scoring import Model
 from lightning_fairmeta.fairbatch.settings import Settings
 from lightning_fairmeta.functional.episodes import Episodes
 from lightning_fairmeta.processes import Processes
@@ -18,6 +18,7 @@ _STEPS_PER_MEASUREMENT = 16
 _EPISODES = 8
 _BATCHES_OF_PUBLISHED_RULE = 8
 _LEAST_WEIGHT = 1e-9
+_ENDLESS = 2**20
 
 
 @runtime_checkable
@@ -37,21 +38,24 @@ class EpisodeSteering:
     """Measures the adapted model on unsteered episodes, pooled over their tasks, and weighs the loader's cells."""
 
     def __init__(self, settings: Settings, loader: EpisodeLoader, module: Any, processes: Processes) -> None:
-        for name in ("positive", "clean_share", "federated", "seed"):
+        for name in ("positive", "clean_share", "federated", "seed", "classes"):
             if getattr(settings, name) is not getattr(Settings, name):
                 raise InputError(
                     f"FairBatch's {name}= is for a DataLoader. An EpisodicDataModule draws the rows and knows their "
                     "labels, so leave it out."
                 )
         self.settings, self._loader, self._processes = settings, loader, processes
-        self.layout = CellLayout([0, 1], list(loader.group_names), loader.cell_shares, positive=1)
+        self.layout = CellLayout([0, 1], list(loader.group_names), _ENDLESS * loader.cell_shares, positive=1)
         constrained = _has_constraint(module)
         if constrained and settings.published:
             warn(
                 "The model's own constraint sees the steered episodes and can turn the published rule's steps against "
                 "the gap. The default rule notices that; with this one, watch the validation gap."
             )
-        self.controller = Controller(settings, self.layout, constrained)
+        # The labels of all tasks together say little of the gap within each, and an episode keeps its labels.
+        self.controller = Controller(
+            settings, self.layout, constrained=constrained, starts_ahead=False, moves_labels=False
+        )
         self.steps, self._consumed = len(loader), 0
         self._apply()
 
@@ -82,8 +86,12 @@ class EpisodeSteering:
             raise InputError(f"forward= gave shape {logits.shape}, but must give the query's logits, {mask.shape}.")
         return sum_cells(logits[mask][:, None], cells[mask], self.layout)
 
+    @property
+    def shares(self) -> dict[tuple[Any, Any], float]:
+        return self.layout.named(self.controller.shares)
+
     def figures(self) -> dict[str, float]:
-        return self.controller.figures()
+        return self.controller.figures(self.shares)
 
     def state_dict(self) -> dict[str, Any]:
         return self.controller.state_dict() | {"source": "episodes", "consumed": self._consumed}

@@ -4,6 +4,7 @@ import copy
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils import data
 from torch.utils.data import DataLoader
@@ -11,8 +12,8 @@ from torch.utils.data import DataLoader
 from lightning_fairmeta.errors import InputError
 
 
-def check_steerable(loader: Any, processes: int, unwrap: Callable[[Any], Any]) -> int:
-    """Give a loader's batch size, or refuse it where its rows cannot be chosen without losing something.
+def check_steerable(loader: Any, processes: int, unwrap: Callable[[Any], Any]) -> tuple[int, np.ndarray | None]:
+    """Give a loader's batch size and its rows' weights, or refuse it where choosing its rows would lose something.
 
     ``unwrap`` finds the user's sampler inside one that a framework has put round it.
     """
@@ -35,13 +36,33 @@ def check_steerable(loader: Any, processes: int, unwrap: Callable[[Any], Any]) -
     if batches is None:
         raise InputError("With batch_size=None the data set makes the batches. Give the DataLoader a batch_size.")
     sampler = batches.sampler if type(batches) is data.BatchSampler else batches
+    if type(batches) is data.BatchSampler and type(weighted := unwrap(sampler)) is data.WeightedRandomSampler:
+        return batches.batch_size, _chances(weighted, len(loader.dataset))
     if not _is_plain(sampler, loader.dataset, processes):
         name = type(unwrap(sampler)).__name__
         raise InputError(
             f"FairBatch chooses the rows itself and would discard your {name}. Build the DataLoader with only "
-            "batch_size and shuffle. To train on some rows, use a Subset; to weigh labels, weigh the loss."
+            "batch_size and shuffle. To train on some rows, use a Subset; to weigh them, a WeightedRandomSampler."
         )
-    return batches.batch_size
+    return batches.batch_size, None
+
+
+def _chances(sampler: data.WeightedRandomSampler, rows: int) -> np.ndarray:
+    """Give how often a sampler draws each row, up to a factor."""
+    weights = sampler.weights.numpy(force=True)
+    if len(weights) != rows or not (np.isfinite(weights).all() and weights.min() >= 0 < weights.max()):
+        raise InputError(
+            f"The WeightedRandomSampler has {len(weights)} weights, from {weights.min():g} to {weights.max():g}, but "
+            f"needs one of at least 0 for each of the {rows} rows. To weigh labels, give it weights[labels]."
+        )
+    if sampler.replacement:
+        return weights
+    # Without replacement, each row is drawn once its own exponential clock has rung.
+    time = 1 / weights.max()
+    for _ in range(100):
+        chances = -np.expm1(-weights * time)
+        time += (min(len(sampler), np.count_nonzero(weights) - 0.5) - chances.sum()) / (weights @ (1 - chances))
+    return chances
 
 
 def _is_plain(sampler: Any, dataset: Any, processes: int) -> bool:

@@ -4,6 +4,8 @@
 by their sizes in the data.
 """
 
+from typing import Any
+
 import numpy as np
 
 from lightning_fairmeta.fairbatch.cells import CellLayout
@@ -23,7 +25,7 @@ GAP_OF = {
 
 
 def class_losses(logits: np.ndarray) -> np.ndarray:
-    """Give -log p of every class, as (rows, labels). One column of logits scores the larger of two labels."""
+    """Give -log p of every class, as (rows, labels). One column of logits scores the second of two labels."""
     if logits.shape[1] == 1:
         return np.logaddexp(0, logits * [1, -1])
     return np.logaddexp.reduce(logits, axis=1, keepdims=True) - logits
@@ -32,7 +34,12 @@ def class_losses(logits: np.ndarray) -> np.ndarray:
 def sum_cells(
     logits: np.ndarray, cells: np.ndarray, layout: CellLayout, decisions: np.ndarray | None = None
 ) -> np.ndarray:
-    """Sum over rows with (rows, 1) or (rows, labels) logits. A row's decision is its likeliest label by default."""
+    """Sum over rows with (rows, 1) or (rows, labels) logits. A row's decision is its likeliest label by default.
+
+    Rows beyond the cells have no group, and do not count.
+    """
+    if not (known := cells < layout.sizes.size).all():
+        return sum_cells(logits[known], cells[known], layout, None if decisions is None else decisions[known])
     labels, positive = cells // len(layout.groups), layout.positive or 0
     with np.errstate(invalid="ignore"):
         losses = class_losses(logits)
@@ -76,7 +83,9 @@ def is_nearly_constant(sums: np.ndarray, layout: CellLayout) -> bool:
     """Say whether the model is constant, or hardly ever gives, or withholds, the favourable decision."""
     if is_constant(sums, layout) or layout.positive is None:
         return is_constant(sums, layout)
-    return measures.is_nearly_constant(overall_mean(sums, FAVOURED, layout), layout.natural[layout.positive].sum())
+    return measures.is_nearly_constant(
+        overall_mean(sums, FAVOURED, layout), layout.sizes[layout.positive].sum() / layout.sizes.sum()
+    )
 
 
 def gaps(sums: np.ndarray, layout: CellLayout) -> dict[str, float]:
@@ -99,3 +108,24 @@ def gaps(sums: np.ndarray, layout: CellLayout) -> dict[str, float]:
         found["opportunity_gap"] = float(recalls[layout.positive])
         found["parity_gap"] = spread(group_means(sums, FAVOURED, layout), sizes)
     return found
+
+
+def gap_noise(criterion: str, sums: np.ndarray, layout: CellLayout) -> float:
+    """Give the standard error of a gap, which is that of the difference between the two groups that make it."""
+    rows = np.maximum(sums[ROWS], 1)
+    if criterion in ("equal_opportunity", "equalized_odds"):
+        labels: Any = [layout.positive] if criterion == "equal_opportunity" else slice(None)
+        means, variances = cell_means(sums, RIGHT)[labels], _variances(sums[RIGHT], rows)[labels]
+    else:
+        field, within = FAVOURED if criterion == "demographic_parity" else LOSS, layout.sizes / layout.sizes.sum(0)
+        # A loss spreads about as widely as its mean is.
+        each = _variances(sums[field], rows) if field == FAVOURED else (sums[field] / rows) ** 2 / rows
+        means, variances = group_means(sums, field, layout)[None], (within**2 * each).sum(0)[None]
+    lowest, highest = np.nan_to_num(means, nan=np.inf), np.nan_to_num(means, nan=-np.inf)
+    label = (highest.max(1) - lowest.min(1)).argmax()
+    return float(np.sqrt(variances[label, lowest[label].argmin()] + variances[label, highest[label].argmax()]))
+
+
+def _variances(counts: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    rates = (counts + 0.5) / (rows + 1)
+    return rates * (1 - rates) / rows

@@ -1,7 +1,7 @@
 """The update rules: from sums over the cells to each cell's share of a batch.
 
-They are pure: state in, state out. A state is a dict of arrays, and its ``"shares"`` add up to 1. Every criterion
-keeps the data's mix of labels, except loss parity, which keeps the mix of labels within each group.
+They are pure: state in, state out. A state is a dict of arrays, and its ``"shares"`` add up to 1. They move rows
+between the groups within each label, or under loss parity between whole groups.
 """
 
 from dataclasses import dataclass
@@ -9,9 +9,22 @@ from dataclasses import dataclass
 import numpy as np
 
 from lightning_fairmeta.fairbatch.cells import CellLayout
-from lightning_fairmeta.fairbatch.measuring import FAVOURED, FIELDS, LOSS, POSITIVE_LOSS, RIGHT, cell_means, group_means
+from lightning_fairmeta.fairbatch.measuring import (
+    FAVOURED,
+    LOSS,
+    POSITIVE_LOSS,
+    RIGHT,
+    ROWS,
+    cell_means,
+    group_means,
+)
 
 State = dict[str, np.ndarray]
+_HEAD_STARTS = {"demographic_parity": 1.7, "equal_opportunity": 0.5, "equalized_odds": 0.5, "loss_parity": 0.0}
+_USUAL_SLOPE, _LONGEST_STEP = 0.15, 1.5
+"""How far a shortfall usually falls for each unit of offset, and the most that one guess moves an offset."""
+_PRIOR_ROWS = 10
+"""Added to each cell, so that a small one gets little of a head start."""
 
 
 @dataclass(frozen=True)
@@ -66,26 +79,46 @@ def _signs(layout: CellLayout) -> np.ndarray:
     return np.where(np.arange(len(layout.labels)) == layout.positive, 1, -1)[:, None]
 
 
-def shortfalls(criterion: str, sums: np.ndarray, layout: CellLayout, tolerance: float) -> np.ndarray:
-    """Give how far each cell's group is behind the mean of the groups; more rows of a cell lower its shortfall.
-
-    Only the part of a gap that exceeds the tolerance counts. A cell that was not measured has none.
-    """
+def _lags(criterion: str, sums: np.ndarray, layout: CellLayout) -> np.ndarray:
+    """Give, for each cell, the figure that more of its rows lower. It is NaN where the criterion has none."""
     if criterion == "demographic_parity":
-        behind = -_signs(layout) * group_means(sums, FAVOURED, layout)
-    elif criterion == "loss_parity":
-        behind = np.broadcast_to(group_means(sums, LOSS, layout), layout.sizes.shape)
-    else:
-        behind = -cell_means(sums, RIGHT)
-        if criterion == "equal_opportunity":
-            behind = np.where(_signs(layout) > 0, behind, np.nan)
-    known = ~np.isnan(behind)
-    mean = np.nansum(behind, axis=1, keepdims=True) / np.maximum(known.sum(1, keepdims=True), 1)
-    centred = np.where(known, behind - mean, 0)
-    gap = np.ptp(centred, axis=1, keepdims=True)
-    excess = centred * np.maximum(gap - tolerance, 0) / np.maximum(gap, 1e-12)
-    # A loss has no scale of its own, unlike a rate.
-    return excess / np.maximum(mean, 0.05) if criterion == "loss_parity" else excess
+        return -_signs(layout) * group_means(sums, FAVOURED, layout)
+    if criterion == "loss_parity":
+        return np.broadcast_to(group_means(sums, LOSS, layout), layout.sizes.shape)
+    lags = -cell_means(sums, RIGHT)
+    return np.where(_signs(layout) > 0, lags, np.nan) if criterion == "equal_opportunity" else lags
+
+
+def centred(values: np.ndarray, weights: np.ndarray | float = 1.0) -> np.ndarray:
+    """Take each label's weighted mean from its cells. Those that are NaN count for nothing, and get 0."""
+    weights = ~np.isnan(values) * weights
+    mean = np.nansum(values * weights, axis=1, keepdims=True) / np.maximum(weights.sum(1, keepdims=True), 1e-12)
+    return np.nan_to_num(values - mean)
+
+
+def shortfalls(criterion: str, sums: np.ndarray, layout: CellLayout, weights: np.ndarray | float = 1.0) -> np.ndarray:
+    """Give how far each cell's group is behind the mean of the groups. A cell that was not measured is not."""
+    return centred(_lags(criterion, sums, layout), weights) / scale_of(criterion, sums)
+
+
+def scale_of(criterion: str, sums: np.ndarray) -> float:
+    """Give the unit of the shortfalls. A loss has no scale of its own, unlike a rate."""
+    return max(sums[LOSS].sum() / max(sums[ROWS].sum(), 1), 0.05) if criterion == "loss_parity" else 1.0
+
+
+def head_start(criterion: str, layout: CellLayout) -> np.ndarray:
+    """Give the offsets that close a gap in typical data, before any model has been measured.
+
+    Weighing each cell by P(label) P(group) / P(label, group) makes label and group independent (Kamiran and Calders,
+    2012). Features that predict the label bring some of the parity gap back, so parity takes more than that, and
+    equal error rates take less.
+    """
+    natural, prior = layout.natural, _PRIOR_ROWS / layout.sizes.sum()
+    offsets = np.log((natural.sum(1, keepdims=True) * natural.sum(0) + prior) / (natural + prior))
+    if criterion == "equal_opportunity":
+        favoured = _signs(layout) > 0
+        offsets = favoured * (offsets - offsets.mean(0, where=~favoured))
+    return _HEAD_STARTS[criterion] * offsets
 
 
 def tilt(criterion: str, layout: CellLayout, offsets: np.ndarray, floor: float) -> np.ndarray:
@@ -94,91 +127,6 @@ def tilt(criterion: str, layout: CellLayout, offsets: np.ndarray, floor: float) 
     tilted = natural * np.exp(offsets)
     tilted *= natural.sum(axis, keepdims=True) / np.maximum(tilted.sum(axis, keepdims=True), 1e-300)
     return (1 - floor) * tilted + floor * natural
-
-
-@dataclass(frozen=True)
-class AdaptiveRule:
-    """A proportional-integral controller of the gap in decisions, for an update every few batches.
-
-    With e the `shortfalls` of a moving sum of the measurements::
-
-        integral += step / (1 + flips / patience) * e
-        shares = tilt(clip(integral + gain * e))
-
-    where ``flips`` counts how often a cell's shortfall changed its sign. The length of the run does not enter, so
-    a run that is extended takes the path of one that was planned so long.
-    """
-
-    layout: CellLayout
-    criterion: str
-    tolerance: float = 0.005
-    step: float = 0.7
-    patience: float = 10.0
-    gain: float = 2.5
-    memory: float = 0.45
-    limit: float = 2.5
-    floor: float = 0.1
-    leak: float = 0.02
-
-    def start(self) -> State:
-        zeros = np.zeros(self.layout.sizes.shape)
-        state = dict.fromkeys(("integral", "flips", "signs"), zeros)
-        sums = np.zeros((FIELDS, *zeros.shape))
-        return state | {"shares": self.layout.natural, "sums": sums, "direction": np.ones(())}
-
-    def update(self, state: State, sums: np.ndarray) -> State:
-        sums = self.memory * state["sums"] + sums
-        behind = state["direction"] * shortfalls(self.criterion, sums, self.layout, self.tolerance)
-        if not behind.any():
-            return state | {"sums": sums}
-        flips = state["flips"] + (behind * state["signs"] < 0)
-        step = self.step / (1 + flips / self.patience)
-        integral = state["integral"] + step * behind
-        if self.criterion == "equalized_odds":
-            # More rows of a group under every label hardly move its decisions. Where the labels' gaps pull
-            # against each other, that direction would wind up to the bound and gain nothing.
-            integral -= self.leak * step * integral.mean(0)
-        integral = integral.clip(-self.limit, self.limit)
-        offsets = (integral + self.gain * behind).clip(-self.limit, self.limit)
-        return state | {
-            "shares": tilt(self.criterion, self.layout, offsets, self.floor),
-            "integral": integral,
-            "flips": flips,
-            "signs": np.where(behind == 0, state["signs"], np.sign(behind)),
-            "sums": sums,
-        }
-
-    def at_bound(self, state: State) -> np.ndarray:
-        """Say which cells have been pushed as far as the rule goes."""
-        return (np.abs(state["integral"]) >= 0.98 * self.limit) & (self.layout.sizes > 0)
-
-
-@dataclass(frozen=True)
-class TurningRule(AdaptiveRule):
-    """The adaptive rule, for a model that has a fairness constraint of its own.
-
-    Such a constraint holds on the steered rows. More favourable rows of a group hide its disadvantage from the
-    constraint, which then helps that group less, and the gap on unsteered rows can widen without end. So where the
-    gap is wider after a far push than it was during the first part of that push, the rule starts again in the other
-    direction; and if that fails too, it rests at the data's shares.
-    """
-
-    near: float = 0.5
-    far: float = 1.0
-
-    def start(self) -> State:
-        return super().start() | {"gaps": np.zeros(2)}
-
-    def update(self, state: State, sums: np.ndarray) -> State:
-        state = super().update(state, sums)
-        push = np.abs(state["integral"]).max()
-        gap = np.ptp(shortfalls(self.criterion, state["sums"], self.layout, self.tolerance), axis=1).max()
-        # Moving means: the latest gap, and what that was when the push was last near.
-        latest = (state["gaps"][0] + gap) / 2
-        earlier = latest if push <= self.near else state["gaps"][1]
-        if push >= self.far and latest > earlier:
-            return self.start() | {"direction": np.array(-1.0 if state["direction"] > 0 else 0.0)}
-        return state | {"gaps": np.array([latest, earlier])}
 
 
 @dataclass(frozen=True)
@@ -200,7 +148,7 @@ class BisectionRule:
         return {"shares": self.layout.natural, "offsets": zeros, "signs": zeros, "steps": zeros + self.step}
 
     def update(self, state: State, sums: np.ndarray) -> State:
-        signs = np.sign(shortfalls(self.criterion, sums, self.layout, tolerance=0))
+        signs = np.sign(shortfalls(self.criterion, sums, self.layout))
         flipped, bracketed = signs * state["signs"] < 0, state["steps"] < self.step
         single = len(self.layout.groups) == 2 and self.criterion != "equalized_odds"
         steps = np.where(flipped | (bracketed & single), state["steps"] / 2, state["steps"])
@@ -214,3 +162,26 @@ class BisectionRule:
         offsets = (offsets + signs * steps).clip(-self.limit, self.limit)
         shares = tilt(self.criterion, self.layout, offsets, self.floor)
         return {"shares": shares, "offsets": offsets, "signs": signs, "steps": steps}
+
+
+@dataclass(frozen=True)
+class SecantRule(BisectionRule):
+    """For a model that can be fitted only a few times. Each step is as long as the last shows that the rest takes."""
+
+    def start(self) -> State:
+        return super().start() | {"slope": np.array(_USUAL_SLOPE), "behind": np.zeros(self.layout.sizes.shape)}
+
+    def update(self, state: State, sums: np.ndarray) -> State:
+        behind, moved, slope = (
+            shortfalls(self.criterion, sums, self.layout),
+            state["signs"] * state["steps"],
+            state["slope"],
+        )
+        if moved.any():
+            slope = (((state["behind"] - behind) * moved).sum() / (moved**2).sum()).clip(slope / 3, slope * 3)
+        step = behind / slope
+        step *= min(1, _LONGEST_STEP / max(abs(step).max(), 1e-12))
+        return self._moved(state["offsets"], np.sign(step), abs(step)) | {"slope": slope, "behind": behind}
+
+    def retreat(self, state: State) -> State:
+        return state | super().retreat(state)

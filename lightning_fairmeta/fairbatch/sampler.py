@@ -1,7 +1,7 @@
 """FairBatch for a training loop of your own."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import fields
 from typing import Any
 
@@ -10,9 +10,10 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, Sampler
 
 from lightning_fairmeta.errors import InputError, check_counts, warn
-from lightning_fairmeta.fairbatch.cells import Columns
+from lightning_fairmeta.fairbatch.calling import Forward, Model, check_forward
+from lightning_fairmeta.fairbatch.columns import Columns
 from lightning_fairmeta.fairbatch.loaders import prefetch_depth
-from lightning_fairmeta.fairbatch.scoring import Forward, LoaderScorer, Model, check_forward
+from lightning_fairmeta.fairbatch.scoring import LoaderScorer
 from lightning_fairmeta.fairbatch.settings import Settings
 from lightning_fairmeta.fairbatch.steering import RowSteering
 from lightning_fairmeta.processes import Processes
@@ -56,10 +57,13 @@ class FairBatchSampler(Sampler[list[int]]):
         clean_share: float | None = None,
         warmup_epochs: int = 5,
         seed: int | None = None,
+        classes: Sequence[Any] | None = None,
     ) -> None:
         check_counts(1, batch_size=batch_size)
         check_forward(forward)
-        self._settings = Settings(criterion, positive, rule, tolerance, alpha, clean_share, warmup_epochs, seed=seed)
+        self._settings = Settings(
+            criterion, positive, rule, tolerance, alpha, clean_share, warmup_epochs, seed=seed, classes=classes
+        )
         self._columns, self._batch_size, self.forward = Columns.read(targets, groups), int(batch_size), forward
         self._start_steering(Processes.current())
         self._scorer: tuple[nn.Module, DataLoader, LoaderScorer] | None = None
@@ -80,7 +84,7 @@ class FairBatchSampler(Sampler[list[int]]):
         """Let a callback with these settings and rows do the steering, and refuse one that disagrees."""
         for field in fields(Settings):
             theirs, ours = getattr(settings, field.name), getattr(self._settings, field.name)
-            if theirs != ours and not (theirs is None and field.default is None):
+            if theirs != ours and not (theirs is None and field.default is None) and field.name != "max_gap":
                 raise InputError(
                     f"FairBatch has {field.name}={theirs!r}, but the loader's FairBatchSampler has {ours!r}. Give "
                     "both the same, or use a DataLoader without the sampler."
@@ -121,12 +125,12 @@ class FairBatchSampler(Sampler[list[int]]):
         if self._begun != steering.epoch or self._dealt == 0:
             raise InputError("step was called with no batch to count. Call it once after every batch of the loader.")
         if steering.advance(self._scorer[2], prefetch_depth(loader)):
-            steering.controller.warn(finished=False)
+            steering.controller.warn()
 
     @property
     def shares(self) -> dict[tuple[Any, Any], float]:
         """The share of a batch that each (label, group) should have now."""
-        return self._steering.layout.named(self._steering.controller.shares)
+        return self._steering.shares
 
     @property
     def figures(self) -> dict[str, float]:

@@ -1,12 +1,17 @@
 """The arguments that the callback and the sampler share."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from lightning_fairmeta.errors import InputError, check_amounts, check_choice, check_counts
+from lightning_fairmeta.fairbatch.adaptive import AdaptiveRule, TurningRule
 from lightning_fairmeta.fairbatch.cells import CellLayout
+from lightning_fairmeta.fairbatch.columns import plain_values
 from lightning_fairmeta.fairbatch.measuring import GAP_OF
-from lightning_fairmeta.fairbatch.rules import AdaptiveRule, PublishedRule, TurningRule
+from lightning_fairmeta.fairbatch.rules import PublishedRule
+
+_USUAL_BOUND = 0.05
 
 
 @dataclass(frozen=True)
@@ -22,11 +27,20 @@ class Settings:
     warmup_epochs: int = 5
     federated: bool = False
     seed: int | None = None
+    classes: Sequence[Any] | None = None
+    max_gap: float | None = None
 
     def __post_init__(self) -> None:
         check_choice("criterion", self.criterion, GAP_OF)
         check_choice("rule", self.rule, ("adaptive", "published"))
         check_amounts(tolerance=self.tolerance, alpha=self.alpha)
+        check_amounts(max_gap=self.max_gap or 0)
+        if self.classes is not None:
+            object.__setattr__(self, "classes", classes := plain_values("classes", self.classes))
+            if len(set(classes)) < max(2, len(classes)):
+                raise InputError(f"classes={classes!r} must name each label once, in the order of the model's outputs.")
+        if (self.max_gap or 0) >= 1 and self.criterion != "loss_parity":
+            raise InputError(f"max_gap={self.max_gap!r} would allow every gap. Give a difference of rates below 1.")
         check_counts(1, warmup_epochs=self.warmup_epochs)
         if self.seed is not None:
             check_counts(0, seed=self.seed)
@@ -51,11 +65,16 @@ class Settings:
     def published(self) -> bool:
         return self.rule == "published"
 
-    def rule_for(self, layout: CellLayout, constrained: bool) -> AdaptiveRule | PublishedRule:
-        """Give the update rule, or refuse cells that it cannot serve."""
+    @property
+    def bound(self) -> float:
+        """The largest gap that counts as closed."""
+        return max(_USUAL_BOUND, self.tolerance) if self.max_gap is None else self.max_gap
+
+    def rule_for(self, layout: CellLayout, constrained: bool = False, **options: bool) -> AdaptiveRule | PublishedRule:
+        """Give the update rule, or refuse cells that it cannot serve. ``options`` are for `AdaptiveRule`."""
         layout.check(self.criterion)
         if not self.published:
-            return (TurningRule if constrained else AdaptiveRule)(layout, self.criterion, self.tolerance)
+            return (TurningRule if constrained else AdaptiveRule)(layout, self.criterion, self.tolerance, **options)
         if self.criterion == "demographic_parity" and len(layout.labels) > 2:
             raise InputError(
                 f"The published rule for demographic parity needs two classes, but targets holds {len(layout.labels)}. "

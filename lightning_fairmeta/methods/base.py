@@ -32,7 +32,7 @@ from lightning_fairmeta.functional.networks import (
     unflatten,
 )
 from lightning_fairmeta.functional.primal_dual import InnerLoop, MetaGradient
-from lightning_fairmeta.methods import checkpoints, trainer_setup
+from lightning_fairmeta.methods import checkpoints, subclassing, trainer_setup
 from lightning_fairmeta.methods.batch_checks import BatchChecks
 from lightning_fairmeta.methods.evaluation import Evaluator
 from lightning_fairmeta.methods.figures import TrainingFigures
@@ -66,6 +66,10 @@ class MetaLearner(_lightning.QuickHooks, _lightning.LightningModule):
     _fixed: ClassVar[dict[str, Any]] = {}
     """The arguments that a preset holds fixed."""
 
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        subclassing.complete_hooks(cls)
+
     def __init__(
         self,
         network: nn.Module | None,
@@ -95,6 +99,7 @@ class MetaLearner(_lightning.QuickHooks, _lightning.LightningModule):
         self.seen_tasks, self.evaluator, self.warn_once, self.fitted = SeenTasks(), Evaluator(), WarnOnce(), False
         self._num_groups, self._step_seed, self._figures = num_groups, 0, TrainingFigures()
         self._rates: tuple[Tensor, ...] = ()
+        self.backward_passes = 0
         self._frozen, self._optimized = frozen_names(network) if network is not None else [], list[list[str]]()
         self._checks, self._begun, self._added_at_start = BatchChecks(), False, list[tuple[Any, Tensor]]()
         self.meta_lr, self._weight_decay, self._max_grad_norm = float(meta_lr), float(weight_decay), max_grad_norm
@@ -129,7 +134,6 @@ class MetaLearner(_lightning.QuickHooks, _lightning.LightningModule):
 
     def setup(self, stage: str) -> None:
         self._figures, self._checks, self._begun, self._optimized = TrainingFigures(), BatchChecks(), False, []
-        self.evaluator.forget_rows()
         self.size_from_data(stage)
         if stage == "fit" and not trainable(self.network):
             raise InputError("The network has no parameter that requires a gradient, so there is nothing to learn.")
@@ -270,6 +274,12 @@ class MetaLearner(_lightning.QuickHooks, _lightning.LightningModule):
             self._log_figures(*sums)
         return meta.loss
 
+    def manual_backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
+        """Add the gradient of a further term to the next meta-gradient."""
+        self._descend.let_go()
+        self.backward_passes += 1
+        super().manual_backward(loss, *args, **kwargs)
+
     def _training_episodes(self, batch: Episodes) -> Episodes:
         return Episodes(self._network_rows(batch.support), self._network_rows(batch.query))
 
@@ -370,6 +380,12 @@ class MetaLearner(_lightning.QuickHooks, _lightning.LightningModule):
 
     # A new task
 
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        raise InputError(
+            "A method holds starting weights, and is no classifier yet. Give a task its model with adapt(rows), which "
+            "has predict, export and export_onnx."
+        )
+
     def adapt(
         self, rows: TableLike | Rows | None = None, unlabelled: TableLike | Rows | None = None, **dialect: Any
     ) -> AdaptedModel:
@@ -456,6 +472,8 @@ class MetaLearner(_lightning.QuickHooks, _lightning.LightningModule):
         # A network that the user hands back, or a model frozen for inference, is as the user wants it.
         if (resuming or not self.architecture.users_network) and trainable(self.network):
             freeze_only(self.network, self._frozen)
+        elif thawed := sorted(set(self._frozen) - set(frozen_names(self.network))) * (not self.architecture.corrected):
+            warn(f"{quoted(thawed)} were frozen in training, but are not in the given network, so they will adapt too.")
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self._check_finite()

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
+from weakref import WeakKeyDictionary
 
 import pandas as pd
 import torch
@@ -44,11 +45,13 @@ class Evaluator:
         self.task_figures: dict[str, pd.DataFrame] = {}
         self.criterion = "demographic_parity"
         self._records: list[tuple[int, pd.DataFrame]] = []
-        self._neighbours: dict[tuple[int, int], Neighbours] = {}
+        self._neighbours = WeakKeyDictionary[EvaluationLoader, dict[int, Neighbours]]()
 
-    def forget_rows(self) -> None:
-        """Prepare for another call of the Trainer, whose draws may be others."""
-        self._neighbours = {}
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_neighbours"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _neighbours=WeakKeyDictionary())
 
     def start(self, model: "MetaLearner", split: str) -> None:
         self._records = []
@@ -56,16 +59,16 @@ class Evaluator:
             _check_held_out(model, split, ["train"] if split == "val" else model.learns_from)
 
     def add(self, model: "MetaLearner", batch: Episodes, batch_idx: int, dataloader_idx: int) -> None:
-        loaders, key = _lightning.evaluation_loaders(model.trainer), (dataloader_idx, batch_idx)
+        loaders = _lightning.evaluation_loaders(model.trainer)
         logits = _logits(model, loader := loaders[dataloader_idx], batch, batch_idx)
         query = map_rows(batch.query, Tensor.cpu)
         if isinstance(loader, EvaluationLoader):
             tasks: list[Any] = [loader.table.task_names[draw.task] for draw in loader.batches[batch_idx]]
             tasks = [f"{dataloader_idx}.{task}" for task in tasks] if len(loaders) > 1 else tasks
             # The draws are fixed, so their neighbours are found once.
-            if key not in self._neighbours:
-                self._neighbours[key] = neighbours_of(query)
-            neighbours, has_group = self._neighbours[key], loader.has_group(batch_idx)
+            if batch_idx not in (found := self._neighbours.setdefault(loader, {})):
+                found[batch_idx] = neighbours_of(query)
+            neighbours, has_group = found[batch_idx], loader.has_group(batch_idx)
         else:
             tasks = [f"{model.global_rank}.{dataloader_idx}.{batch_idx}.{place}" for place in range(len(logits))]
             _, _, groups, mask = map_rows(join_rows(batch, dim=1), Tensor.cpu)

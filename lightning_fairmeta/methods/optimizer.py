@@ -67,13 +67,13 @@ class Descent:
     """Clips a flat gradient and hands it to the optimiser. Each parameter's ``.grad`` is a view of one buffer.
 
     Args:
-        added: A subclass's own parameters. The gradient may end before theirs, and a backward pass may add to it.
+        added: A subclass's own parameters. The gradient may end before theirs.
     """
 
     def __init__(
         self, learned: list[nn.Parameter], added: list[nn.Parameter], optimizer: Any, max_grad_norm: float | None
     ) -> None:
-        self._parameters, self._added = learned + added, added
+        self._parameters, self._added, self._adding = learned + added, added, False
         self._optimizer, self._max_grad_norm = optimizer, max_grad_norm
         self._gradient, self._views = _flat_buffer(self._parameters)
         groups = getattr(optimizer, "param_groups", [])
@@ -85,6 +85,12 @@ class Descent:
             # A new group would be unknown to a scheduler.
             groups[0]["params"] += [parameter for parameter in self._parameters if id(parameter) not in held]
 
+    def let_go(self) -> None:
+        """Clear the last step's gradients, so that those of a backward pass can be added to the next."""
+        for parameter in self._parameters if not self._adding else ():
+            parameter.grad = None
+        self._adding = True
+
     def __call__(self, gradient: Tensor) -> None:
         if isinstance(self._optimizer, list | torch.optim.LBFGS):
             raise InputError(
@@ -92,14 +98,13 @@ class Descent:
                 "Use parameter groups for several rates."
             )
         self._gradient.copy_(pad(gradient, (0, len(self._gradient) - len(gradient))) if self._added else gradient)
-        for parameter, view in zip(reversed(self._added), reversed(self._views), strict=False):
+        for parameter, view in zip(self._parameters, self._views, strict=True) if self._adding else ():
             if parameter.grad is not None:
                 view += parameter.grad
+        self._adding = False
         if self._max_grad_norm is not None:
             self._gradient *= (self._max_grad_norm / (self._gradient.norm() + 1e-6)).clamp(max=1)
         for parameter, view in zip(self._parameters, self._views, strict=True):
             if parameter.grad is not view:
                 parameter.grad = view
         self._optimizer.step()
-        for parameter in self._added:
-            parameter.grad = None

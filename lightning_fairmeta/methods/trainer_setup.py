@@ -53,6 +53,8 @@ def _check_settings(trainer: Trainer) -> None:
             f"precision={trainer.precision!r} would corrupt the multipliers and the second-order gradients. "
             f"Use one of {', '.join(_PRECISIONS)}."
         )
+    if trainer.lightning_module is not None and trainer.lightning_module.automatic_optimization:
+        raise InputError("A method takes its own gradient and step, so leave automatic_optimization at False.")
     if trainer.gradient_clip_val:
         raise InputError("gradient_clip_val cannot clip a meta-gradient. Give the model max_grad_norm= instead.")
     if trainer.accumulate_grad_batches != 1:
@@ -76,8 +78,18 @@ def idle_tools(trainer: Any, model: Any) -> Iterator[str]:
                 )
     if trainer.gradient_clip_algorithm:
         yield "gradient_clip_algorithm has no effect. The model's max_grad_norm= clips the meta-gradient by its norm."
-    if any(weight._backward_hooks for weight in model.parameters()):  # noqa: SLF001 (torch)
-        yield "A parameter's register_hook is never called. Change its .grad in on_before_optimizer_step."
+    if _lightning.overrides(model, "forward"):
+        yield f"{type(model).__name__}.forward is never called by the method. Change the forward of its network."
+    if _lightning.is_compiled(model):
+        yield "torch.compile(model) fails where Lightning logs a figure. Compile only the network."
+    for owners, registered, hooks in [
+        (model.parameters(), "register_hook", "_backward_hooks"),
+        (model.parameters(), "register_post_accumulate_grad_hook", "_post_accumulate_grad_hooks"),
+        (model.modules(), "register_full_backward_hook", "_backward_hooks"),
+        (model.modules(), "register_full_backward_pre_hook", "_backward_pre_hooks"),
+    ]:
+        if any(getattr(owner, hooks) for owner in owners):
+            yield f"A hook from {registered} does not see the meta-gradient. Use .grad in on_before_optimizer_step."
     if _lightning.has_communication_hook(trainer.strategy):
         yield "ddp_comm_hook has no effect, since a method averages its gradient in an all-reduce of its own."
     if any(isinstance(layer, _BatchNorm) for layer in model.modules()):

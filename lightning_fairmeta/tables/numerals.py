@@ -52,7 +52,7 @@ def _digits(texts: pd.Series) -> tuple[pd.Series, np.ndarray]:
     digits, units = texts.str.strip(), np.full(len(texts), "")
     if (dressed := ~digits.str.fullmatch("-?[0-9.,]+").to_numpy(dtype=bool)).any():
         bare, units[dressed] = zip(*map(_undressed, digits[dressed].tolist()), strict=True)
-        digits[dressed] = list(bare)
+        digits[dressed] = np.array(bare, dtype=object)
     return digits, units
 
 

@@ -28,7 +28,14 @@ from tests.rollout.helpers import adapt_all, new_sites
 
 EMULATED = os.environ.get("FAIRMETA_EMULATED")
 pytestmark = [] if EMULATED else [pytest.mark.gpu]
-METRICS = ["DecisionBoundaryCovariance", "Discrimination", "EqualOpportunityGap", "EqualizedOddsGap", "Consistency"]
+METRICS = [
+    "DecisionBoundaryCovariance",
+    "Discrimination",
+    "EqualOpportunityGap",
+    "EqualizedOddsGap",
+    "ImpactRatio",
+    "Consistency",
+]
 
 
 @pytest.fixture(scope="module", params=["float64", "without_float64"] if EMULATED else ["cuda"])
@@ -211,11 +218,12 @@ def test_fairbatch_steers_episodes(name, accelerator, resident):
 def test_fairbatch_steers_and_resumes_with_rows_and_columns_on_the_device(options, accelerator):
     def fitted(make, device, epochs, ckpt_path=None):
         data = TensorDataset(*(part.to(device) for part in plain.biased(256).tensors))
-        fair, module = FairBatch(**plain.columns(data), seed=0, **options), plain.Logistic()
+        fair, module = FairBatch(**plain.columns(data), val_groups=2, seed=0, **options), plain.Logistic()
+        module.validation_step = lambda batch, batch_idx: None
         run = plain.trainer(fair, epochs=epochs, make=make)
-        run.fit(module, plain.loader(data), ckpt_path=ckpt_path)
+        run.fit(module, plain.loader(data), plain.loader(data), ckpt_path=ckpt_path)
         run.save_checkpoint("last.ckpt")
-        return module.state_dict(), fair.shares
+        return module.state_dict(), fair.shares, run.callback_metrics["fairbatch/val/odds_gap"]
 
     fitted(accelerator.trainer, accelerator.device, 1)
     found, expected = fitted(accelerator.trainer, accelerator.device, 3, "last.ckpt"), fitted(trainer, "cpu", 3)
@@ -240,8 +248,9 @@ def test_the_sampler_steers_a_loop_of_ones_own(accelerator):
 
 @pytest.mark.parametrize("name", METRICS)
 @pytest.mark.parametrize("moved", [True, False])
-def test_a_metric_gives_the_value_of_the_cpu(name, moved, accelerator):
-    given = {"preds": torch.randn(60), "target": torch.randint(2, (60,))}
+@pytest.mark.parametrize("classes", [1, 3])
+def test_a_metric_gives_the_value_of_the_cpu(name, moved, classes, accelerator):
+    given = {"preds": torch.randn(60, classes), "target": torch.randint(2, (60,))}
     given |= {"features": torch.randn(60, 3)} if name == "Consistency" else {"groups": torch.randint(2, (60,))}
     expected, metric = getattr(fairmeta, name)()(**given), getattr(fairmeta, name)()
     metric = metric.to(accelerator.device) if moved else metric

@@ -120,7 +120,7 @@ def test_with_three_classes_the_cell_that_is_misjudged_gains_rows(options):
     targets, groups = 2 - torch.arange(192) % 3, torch.arange(192) % 2
     logits = 3 * torch.eye(3)[torch.where((targets == 2) & (groups == 1), 0, targets)]
     fair = FairBatch(np.array(list("abc"))[targets], groups, **options)
-    _, run = fit(fair, ThreeClasses(), loader(TensorDataset(logits, targets)))
+    _, run = fit(fair, ThreeClasses(), loader(TensorDataset(logits, targets)), epochs=4)
     assert fair.shares["c", 1] > 0.25
     assert run.callback_metrics["fairbatch/odds_gap"] == 1
 
@@ -242,9 +242,9 @@ def test_a_checkpoint_of_other_arguments_or_a_later_format_is_refused():
     with pytest.raises(InputError, match="criterion='equal_opportunity', but this run has 'loss_parity'"):
         trainer(other).fit(Logistic(), loader(DATA), ckpt_path="one.ckpt")
     saved = torch.load("one.ckpt", weights_only=True)
-    saved["callbacks"]["FairBatch"]["format_version"] = 2
+    saved["callbacks"]["FairBatch"]["format_version"] = 3
     torch.save(saved, "later.ckpt")
-    with pytest.raises(InputError, match="format version 2"):
+    with pytest.raises(InputError, match="format version 3"):
         trainer(FairBatch(**columns(DATA))).fit(Logistic(), loader(DATA), ckpt_path="later.ckpt")
 
 
@@ -376,14 +376,14 @@ class OwnOrder(DataLoader):
         ([loader(DATA), loader(DATA)], "one training loader"),
         ({"a": loader(DATA), "b": loader(biased(64))}, "dict of 2.*ConcatDataset"),
         (iter(loader(DATA)), "cannot choose the rows of a"),
-        (DataLoader(DATA, 8, sampler=WeightedRandomSampler([1] * 512, 512)), "discard your WeightedRandomSampler"),
+        (DataLoader(DATA, 8, sampler=WeightedRandomSampler([1, 3], 512)), "has 2 weights.*each of the 512 rows"),
         (DataLoader(DATA, 8, sampler=SubsetRandomSampler(range(9))), "discard your SubsetRandomSampler.*Subset"),
         (DataLoader(DATA, 8, sampler=RandomSampler(DATA, num_samples=9)), "discard your RandomSampler"),
         (DataLoader(DATA, batch_sampler=OwnBatches(RandomSampler(DATA), 8, False)), "discard your OwnBatches"),
         (DataLoader(DATA, batch_size=None), "Give the DataLoader a batch_size"),
         (OwnOrder(DATA, 8), "OwnOrder does not take its rows from its batch_sampler"),
         (loader(biased(100)), "targets has 512 values, but the training data has 100 rows"),
-        (loader([{"x": row[0]} for row in DATA]), "a batch is a dict. Give forward="),
+        (loader([{"x": row[0][:1]} for row in DATA]), "could not get logits for a dict.*Give forward="),
     ],
 )
 def test_what_cannot_be_steered_is_refused_before_the_first_step(batches, message):

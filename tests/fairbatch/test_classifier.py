@@ -10,14 +10,19 @@ from sklearn.base import clone
 from sklearn.compose import make_column_transformer
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from sklearn.dummy import DummyClassifier
+from sklearn.ensemble import HistGradientBoostingClassifier, StackingClassifier
 from sklearn.exceptions import NotFittedError
+from sklearn.feature_extraction.text import CountVectorizer
 from sklearn.linear_model import LinearRegression, LogisticRegression
 from sklearn.metrics import log_loss
-from sklearn.model_selection import GridSearchCV
+from sklearn.model_selection import GridSearchCV, KFold
+from sklearn.neighbors import KNeighborsClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.svm import LinearSVC
 from sklearn.tree import DecisionTreeClassifier
+from sklearn.utils import get_tags
+from sklearn.utils.estimator_checks import parametrize_with_checks
 
 from lightning_fairmeta import FairBatchClassifier
 from lightning_fairmeta.errors import FairMetaWarning, InputError
@@ -101,7 +106,7 @@ def test_an_estimator_that_memorises_or_is_constant_gets_a_warning(estimator, me
         (FairBatchClassifier(LogisticRegression()), GROUPS[:9], "groups has 9 values.*4000 rows"),
         (FairBatchClassifier(LinearRegression()), GROUPS, "must be a classifier"),
         (FairBatchClassifier(LinearSVC(), "loss_parity"), GROUPS, "needs probabilities"),
-        (FairBatchClassifier(LogisticRegression(), folds=1), GROUPS, "folds must be"),
+        (FairBatchClassifier(LogisticRegression(), folds=0), GROUPS, "folds must be"),
     ],
 )
 def test_bad_input_is_refused(fair, groups, message):
@@ -109,3 +114,101 @@ def test_bad_input_is_refused(fair, groups, message):
         fair.fit(X, Y, groups=groups)
     with pytest.raises(NotFittedError):
         fair.predict(X)
+
+
+def test_a_default_stack_is_fitted_with_weights():
+    stack = StackingClassifier([("linear", LogisticRegression()), ("tree", DecisionTreeClassifier(max_depth=3))])
+    fair = FairBatchClassifier(stack, "demographic_parity", max_rounds=5, folds=1).fit(X, Y, groups=GROUPS)
+    assert JUDGES["demographic_parity"](NEW_Y, fair.predict(NEW_X), sensitive_features=NEW_GROUPS) < 0.08
+    assert fair.predict_proba(X).shape == (4000, 2)
+
+
+@pytest.mark.parametrize("wrap", [lambda search: search, lambda search: make_pipeline(StandardScaler(), search)])
+def test_a_search_chooses_as_it_would_alone(wrap):
+    search = GridSearchCV(KNeighborsClassifier(), {"n_neighbors": [1, 60]}, cv=KFold(3, shuffle=True, random_state=0))
+    fair = FairBatchClassifier(wrap(search), "demographic_parity", max_rounds=5).fit(X, Y, groups=GROUPS)
+    found = fair.estimator_[-1] if hasattr(fair.estimator_, "steps") else fair.estimator_
+    assert not hasattr(search, "best_params_")
+    assert found.best_params_ == search.fit(X, Y).best_params_ == {"n_neighbors": 60}
+    assert JUDGES["demographic_parity"](NEW_Y, fair.predict(NEW_X), sensitive_features=NEW_GROUPS) < 0.06
+
+
+def test_an_estimator_with_folds_of_its_own_never_gets_a_row_twice():
+    class Folding(LinearDiscriminantAnalysis):
+        def __init__(self, cv=5):
+            super().__init__()
+            self.cv = cv
+
+        def fit(self, X, y):
+            assert len(np.unique(X, axis=0)) == len(X) > 500
+            return super().fit(X, y)
+
+    fair = FairBatchClassifier(Folding(), "demographic_parity").fit(X, Y, groups=GROUPS)
+    assert JUDGES["demographic_parity"](NEW_Y, fair.predict(NEW_X), sensitive_features=NEW_GROUPS) < 0.06
+
+
+def as_texts(features):
+    return [f"skill{round(3 * skill)} {'he' if proxy > 0 else 'she'}".replace("-", "_") for skill, proxy in features]
+
+
+@pytest.mark.parametrize("criterion", JUDGES)
+@pytest.mark.parametrize("known", [1, 3])
+def test_a_service_that_takes_texts_is_fitted_five_times_at_most_and_never_on_the_rows_that_judge_it(criterion, known):
+    fits, asked = [], set()
+
+    class Service:
+        def fit(self, texts, answers):
+            assert isinstance(texts, list) and isinstance(texts[0], str)
+            fits.append(set(texts))
+            self.model = make_pipeline(CountVectorizer(), LogisticRegression()).fit(texts, answers)
+
+        def predict(self, texts):
+            asked.update(texts)
+            return self.model.predict(texts).tolist()
+
+    texts, answers = (
+        [f"{text} {'!' * row}" for row, text in enumerate(as_texts(X))],
+        np.where(Y == 1, "yes", "no").tolist(),
+    )
+    groups = [group if row % known == 0 else None for row, group in enumerate(GROUPS)]
+    fair = FairBatchClassifier(Service(), criterion, positive="yes", folds=1, max_rounds=5).fit(
+        texts, answers, groups=groups
+    )
+    assert 1 < len(fits) <= 5 and len(asked) == 1000 and asked.isdisjoint(set().union(*fits))
+    before, after = (
+        JUDGES[criterion](NEW_Y, np.array(model.predict(as_texts(NEW_X))) == "yes", sensitive_features=NEW_GROUPS)
+        for model in (make_pipeline(CountVectorizer(), LogisticRegression()).fit(texts, answers), fair)
+    )
+    assert after < 0.6 * before
+
+
+def test_an_answer_that_is_no_label_is_refused():
+    class Chatty:
+        def fit(self, texts, answers): ...
+
+        def predict(self, texts):
+            return ["Certainly!"] * len(texts)
+
+    with pytest.raises(InputError, match="predict gave 'Certainly!', but the labels are 0, 1"):
+        FairBatchClassifier(Chatty(), folds=1).fit(as_texts(X), Y, groups=GROUPS)
+
+
+class WithGroups(FairBatchClassifier):
+    """scikit-learn's checks know no groups, and use labels of any name and number."""
+
+    def fit(self, X, y):
+        groups = np.arange(X.shape[0] if hasattr(X, "shape") else len(np.asarray(X))) % 2
+        return super().fit(X, y, groups=groups)
+
+
+@pytest.mark.filterwarnings("ignore")
+@parametrize_with_checks([WithGroups(LogisticRegression(), "equalized_odds", max_rounds=2, folds=2)])
+def test_scikit_learns_own_checks(estimator, check):
+    check(estimator)
+
+
+def test_its_tags_are_those_of_the_estimator():
+    trees, linear = (
+        get_tags(FairBatchClassifier(own)).input_tags for own in (HistGradientBoostingClassifier(), LinearSVC())
+    )
+    assert (trees.allow_nan, trees.sparse, linear.allow_nan, linear.sparse) == (True, False, False, True)

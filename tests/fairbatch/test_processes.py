@@ -7,7 +7,7 @@ import pytest
 import pytorch_lightning as pl
 import torch
 from torch.nn.functional import binary_cross_entropy_with_logits
-from torch.utils.data import DataLoader, TensorDataset, WeightedRandomSampler
+from torch.utils.data import DataLoader, SubsetRandomSampler, TensorDataset, WeightedRandomSampler
 
 from lightning_fairmeta import FairBatch, FairBatchSampler
 from lightning_fairmeta.processes import Processes
@@ -165,6 +165,22 @@ def test_federated_clients_resume_exactly_and_send_only_names_and_cell_sums(monk
 def test_private_shards_without_the_argument_and_a_wrapped_sampler_are_refused():
     with pytest.raises(Exception, match="different targets.*federated=True"):
         trainer(FairBatch(**OWN_COLUMNS), make=two_processes).fit(Client())
-    batches = DataLoader(DATA, 8, sampler=WeightedRandomSampler([1] * 1024, 1024))
-    with pytest.raises(Exception, match="discard your WeightedRandomSampler"):
+    batches = DataLoader(DATA, 8, sampler=SubsetRandomSampler(range(99)))
+    with pytest.raises(Exception, match="discard your SubsetRandomSampler"):
         trainer(FairBatch(**columns(DATA)), make=two_processes).fit(Logistic(), batches)
+
+
+def test_two_processes_keep_a_samplers_weights_and_count_each_validation_row_once():
+    held_out, weights = biased(101, seed=3), torch.where(DATA.tensors[1] == 1, 4.0, 1.0)
+    fair, module = FairBatch(1, 2, val_groups=2), Logistic()
+    module.validation_step = lambda batch, batch_idx: None
+    run = trainer(fair, make=two_processes)
+    run.fit(module, DataLoader(DATA, 16, sampler=WeightedRandomSampler(weights, 512)), loader(held_out, batch_size=8))
+    logged = {key.removeprefix("fairbatch/"): float(value) for key, value in run.callback_metrics.items()}
+    assert logged["share/1/0"] + logged["share/1/1"] == pytest.approx(weights[weights > 1].sum() / weights.sum())
+    features, targets, groups, _ = held_out.tensors
+    decided = (module(features) > 0).float()
+    assert logged["val/accuracy"] == pytest.approx(float((decided == targets).float().mean()))
+    assert logged["val/parity_gap"] == pytest.approx(
+        abs(float(decided[groups == 0].mean() - decided[groups == 1].mean()))
+    )

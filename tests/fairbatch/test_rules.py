@@ -6,7 +6,9 @@ import torch
 from sklearn.metrics import log_loss
 
 from lightning_fairmeta.errors import FairMetaWarning, InputError
-from lightning_fairmeta.fairbatch.cells import CellLayout, Columns
+from lightning_fairmeta.fairbatch.adaptive import AdaptiveRule, TurningRule
+from lightning_fairmeta.fairbatch.cells import CellLayout, code_cells
+from lightning_fairmeta.fairbatch.columns import Columns
 from lightning_fairmeta.fairbatch.drawing import Deck, quotas, select_clean
 from lightning_fairmeta.fairbatch.measuring import (
     FAVOURED,
@@ -19,7 +21,7 @@ from lightning_fairmeta.fairbatch.measuring import (
     gaps,
     sum_cells,
 )
-from lightning_fairmeta.fairbatch.rules import AdaptiveRule, BisectionRule, PublishedRule, TurningRule
+from lightning_fairmeta.fairbatch.rules import BisectionRule, PublishedRule, SecantRule
 
 
 def layout_of(sizes, positive=1):
@@ -41,6 +43,7 @@ def recalls(layout, values):
 
 
 TWO = layout_of([[40, 20], [10, 30]])
+MANY = layout_of(TWO.sizes * 10**6)
 
 
 @pytest.mark.parametrize(
@@ -79,30 +82,73 @@ def test_the_published_rule_moves_the_worst_pair_of_the_worst_class_and_stops_at
 
 
 def test_an_adaptive_step_matches_arithmetic():
-    rule = AdaptiveRule(TWO, "equal_opportunity", tolerance=0.1, step=0.5, gain=2, floor=0.1)
-    shares = rule.update(rule.start(), recalls(TWO, [[0.9, 0.2], [0.5, 0.8]]))["shares"]
+    rule = AdaptiveRule(MANY, "equal_opportunity", 0.1, starts_ahead=False, step=0.5, gain=2, floor=0.1)
+    shares = rule.update(rule.start(), recalls(MANY, [[0.9, 0.2], [0.5, 0.8]]))["shares"]
     odds = 10 / 30 * np.exp((0.5 + 2) * (0.3 - 0.1))
     first = 0.9 * 0.4 * odds / (1 + odds) + 0.1 * 0.1
-    np.testing.assert_allclose(shares, [[0.4, 0.2], [first, 0.4 - first]])
+    np.testing.assert_allclose(shares, [[0.4, 0.2], [first, 0.4 - first]], atol=1e-5)
 
 
-@pytest.mark.parametrize("criterion", GAP_OF)
-def test_the_adaptive_rule_rests_inside_its_tolerance(criterion):
-    layout = layout_of([[30, 30], [20, 20]])
-    rule = AdaptiveRule(layout, criterion, tolerance=0.05, memory=0)
-    moved = state = rule.update(rule.start(), recalls(layout, [[0.8, 0.8], [0.4, 0.8]]))
-    for _ in range(5):
-        state = rule.update(state, recalls(layout, [[0.8, 0.8], [0.76, 0.8]]))
-    assert moved["shares"][1, 0] > 0.2
-    np.testing.assert_array_equal(state["shares"], moved["shares"])
+@pytest.mark.parametrize(
+    ("criterion", "power"), [("demographic_parity", 1.7), ("equal_opportunity", 0.5), ("equalized_odds", 0.5)]
+)
+def test_the_head_start_is_a_power_of_the_odds_ratio_that_makes_label_and_group_independent(criterion, power):
+    def odds_ratio(shares):
+        return shares[1, 1] * shares[0, 0] / (shares[1, 0] * shares[0, 1])
+
+    shares = AdaptiveRule(MANY, criterion, tolerance=0, floor=0).start()["shares"]
+    assert odds_ratio(shares) == pytest.approx(6 ** (1 - power), rel=1e-4)
+    np.testing.assert_allclose(shares.sum(1), [0.6, 0.4])
+    np.testing.assert_allclose(AdaptiveRule(MANY, criterion, tolerance=0.5).start()["shares"], MANY.natural)
+
+
+def settled(rule, gap_at, updates=600):
+    """Give the gap at which a rule comes to rest, where it is a function of the log odds of the positive rows."""
+    state = rule.start()
+    for _ in range(updates):
+        moved = state["shares"][1] / rule.layout.natural[1]
+        gap = gap_at(np.log(moved[0] / moved[1]))
+        state = rule.update(state, recalls(rule.layout, [[1, 1], [0.7 - gap, 0.7]]))
+    return gap
+
+
+@pytest.mark.parametrize("tolerance", [0, 0.05, 0.3])
+def test_the_adaptive_rule_closes_a_gap_only_as_far_as_the_tolerance_even_from_a_start_beyond_it(tolerance):
+    gap = settled(AdaptiveRule(MANY, "equal_opportunity", tolerance), lambda moved: 0.1 - 0.15 * moved)
+    # Within the tolerance, offsets stay up to 0.1 apart.
+    assert gap == pytest.approx(min(tolerance, 0.1), abs=0.002 if tolerance < 0.1 else 0.1 * 0.15)
+
+
+@pytest.mark.parametrize("rows", [5, 50, 5000])
+def test_the_fewer_rows_a_group_has_the_less_of_its_gap_is_closed(rows):
+    rule = AdaptiveRule(layout_of([[rows, 10**7], [rows, 10**7]]), "equal_opportunity", 0, floor=0)
+    variance = 0.2 / rows
+    expected = 0.1 * variance / (variance + 0.15 / rule.doubt)
+    assert settled(rule, lambda moved: 0.1 - 0.15 * moved) == pytest.approx(expected, abs=0.004)
+
+
+@pytest.mark.parametrize(
+    ("layout", "second", "options", "moved"),
+    [(MANY, 0.7, {}, True), (MANY, 0.7, {"moves_labels": False}, False), (MANY, 0.9, {}, False), (TWO, 0.7, {}, False)],
+    ids=["conflict", "the user's own mix", "a threshold would do", "too few rows to tell"],
+)
+def test_under_equalized_odds_the_rarer_label_loses_rows_only_where_the_two_gaps_surely_conflict(
+    layout, second, options, moved
+):
+    rule = AdaptiveRule(layout, "equalized_odds", **options)
+    state = rule.start()
+    for _ in range(100):
+        state = rule.update(state, recalls(layout, [[0.7, 0.8], [second, 0.8]]))
+    negative, positive = state["shares"].sum(1)
+    assert positive / negative == pytest.approx(0.4 / 0.6 * np.exp(-0.7 * moved))
 
 
 @pytest.mark.parametrize("criterion", GAP_OF)
 def test_a_gap_that_never_closes_starves_no_cell(criterion):
-    rule = AdaptiveRule(TWO, criterion)
+    rule = AdaptiveRule(MANY, criterion, moves_labels=False)
     state = rule.start()
     for _ in range(500):
-        state = rule.update(state, recalls(TWO, [[0.7, 0.9], [0, 1]]))
+        state = rule.update(state, recalls(MANY, [[0.7, 0.9], [0, 1]]))
     assert (state["shares"] >= 0.1 * TWO.natural).all()
     assert rule.at_bound(state).any()
     assert state["shares"].sum() == pytest.approx(1)
@@ -111,7 +157,7 @@ def test_a_gap_that_never_closes_starves_no_cell(criterion):
 
 
 def test_the_adaptive_step_shrinks_when_the_sign_flips():
-    rule = AdaptiveRule(TWO, "equal_opportunity", memory=0)
+    rule = AdaptiveRule(MANY, "equal_opportunity", memory=0, tolerance=0)
     state, moves = rule.start(), []
     for turn in range(6):
         after = rule.update(state, recalls(TWO, [[1, 1], [0.4, 0.6][:: (-1) ** turn]]))
@@ -120,9 +166,9 @@ def test_the_adaptive_step_shrinks_when_the_sign_flips():
     assert (np.diff(moves) < 0).all()
 
 
-@pytest.mark.parametrize(("rule_class", "updates"), [(AdaptiveRule, 600), (BisectionRule, 30)])
+@pytest.mark.parametrize(("rule_class", "updates"), [(AdaptiveRule, 600), (BisectionRule, 30), (SecantRule, 8)])
 def test_a_rule_finds_the_known_shares_at_which_three_groups_are_level(rule_class, updates):
-    layout, level = layout_of([[50, 50, 50], [80, 15, 5]]), np.array([0.2, 0.3, 0.5])
+    layout, level = layout_of(10**4 * np.array([[50, 50, 50], [80, 15, 5]])), np.array([0.2, 0.3, 0.5])
     rule = rule_class(layout, "equal_opportunity")
     state = rule.start()
     for _ in range(updates):
@@ -137,10 +183,10 @@ def test_a_rule_finds_the_known_shares_at_which_three_groups_are_level(rule_clas
     ids=["rows help", "rows harm", "every move harms"],
 )
 def test_the_turning_rule_goes_the_way_that_closes_the_gap_or_rests(gap, direction, share):
-    rule = TurningRule(TWO, "equal_opportunity")
+    rule = TurningRule(MANY, "equal_opportunity", starts_ahead=False)
     state = rule.start()
     for _ in range(800):
-        state = rule.update(state, recalls(TWO, [[1, 1], [0.9 - gap(state["shares"][1, 0]), 0.9]]))
+        state = rule.update(state, recalls(MANY, [[1, 1], [0.9 - gap(state["shares"][1, 0]), 0.9]]))
     assert state["direction"] == direction
     assert state["shares"][1, 0] == pytest.approx(share, abs=0.01)
 
@@ -151,7 +197,7 @@ def test_the_gaps_are_those_of_fairlearn_even_on_a_sample_that_favours_a_cell(co
     rng = np.random.default_rng(0)
     targets, groups = rng.integers(2, size=300), rng.integers(3, size=300)
     scores = rng.normal(size=300) + targets - groups / 2
-    layout, cells = Columns.read(targets, groups).code(positive)
+    layout, cells = code_cells(Columns.read(targets, groups), positive)
     logits = scores[:, None] if columns == 1 else np.stack([groups, groups + scores], 1)
     sample = np.concatenate([np.arange(300), np.flatnonzero(cells == 4)])
     found = gaps(sum_cells(logits[sample], cells[sample], layout), layout)
@@ -187,7 +233,7 @@ SEX, AGE = ["f", "f", "m", "m", "f"], [1, 2, 1, 2, 1]
     ],
 )
 def test_several_attributes_give_their_intersections(groups):
-    layout, cells = Columns.read(torch.tensor([[0.0], [1], [0], [1], [1]]), groups).code(None)
+    layout, cells = code_cells(Columns.read(torch.tensor([[0.0], [1], [0], [1], [1]]), groups), None)
     assert layout.groups == [("f", 1), ("f", 2), ("m", 1), ("m", 2)]
     assert cells.tolist() == [0, 5, 2, 7, 4]
 
@@ -199,9 +245,9 @@ def test_several_attributes_give_their_intersections(groups):
         (["n", "y"], [0, 1], {}, "'n', 'y'. Say which is the favourable"),
         (["n", "y"], [0, 1], {"positive": "Y"}, "positive='Y' never occurs"),
         ([0, 1, 1], [0, 1], {}, "targets has 3 values and groups has 2"),
-        ([0, 1, 1], [0, np.nan, np.nan], {}, "groups has 2 missing values, in rows 1, 2"),
+        ([0, 1, 1], [0, np.nan, np.nan], {}, "groups holds only 0"),
         (pd.Series([0, None, 1], dtype="Int64"), [0, 1, 1], {}, "targets has 1 missing"),
-        ([0, 1], pd.Series(["a", None], dtype="string"), {}, "groups has 1 missing"),
+        ([0, 1], pd.Series(["a", None], dtype="string"), {}, "groups holds only 'a'"),
         ([1, 1], [0, 1], {}, "needs two classes"),
         ([0, 1], ["a", "a"], {}, "at least two groups"),
         ([0.1, 0.2, 0.3], [0, 1, 1], {}, "classifiers only"),
@@ -212,7 +258,7 @@ def test_several_attributes_give_their_intersections(groups):
 )
 def test_columns_without_a_meaning_are_refused(targets, groups, options, message):
     with pytest.raises(InputError, match=message):
-        Columns.read(targets, groups).code(options.get("positive"))[0].check("equal_opportunity")
+        code_cells(Columns.read(targets, groups), options.get("positive"))[0].check("equal_opportunity")
 
 
 def test_an_empty_cell_is_named_and_never_gets_a_share():

@@ -123,9 +123,16 @@ def test_a_converted_correction_closes_the_gap_of_a_task_unlike_its_own():
     assert many < 0.04 < 0.12 < few
 
 
-def test_a_released_fairbatch_checkpoint_from_inside_an_epoch_ends_like_the_unbroken_run():
+def test_a_released_fairbatch_checkpoint_goes_on_with_its_own_rows_and_shares_and_ends_near_the_released_run():
+    stored = torch.load(RELEASE / "FairBatch.ckpt", weights_only=True)["callbacks"]["FairBatch"]
+    found, run = runs.fit_with_fairbatch(runs.FAIRBATCH_STEPS + 1, RELEASE / "FairBatch.ckpt")
+    assert found["shares"] == stored["state"]["shares"].flatten().tolist()
+    state = run.callbacks[0].state_dict()
+    assert (state["format_version"], state["seed"], state["position"]) == (2, stored["seed"], stored["position"] + 1)
+    assert all(state["state"][name].equal(values) for name, values in stored["state"].items())
+    # The rule that goes on from there is another.
     found, _ = runs.fit_with_fairbatch(runs.FAIRBATCH_RESUMED_STEPS, RELEASE / "FairBatch.ckpt")
-    runs.assert_figures(found, EXPECTED["FairBatch"], 1e-5)
+    runs.assert_figures(found, {name: EXPECTED["FairBatch"][name] for name in ("weights", "shares")}, 0.03)
 
 
 def test_a_released_pickle_of_the_classifier_predicts_as_it_did():

@@ -9,7 +9,8 @@ import pytorch_lightning
 import torch
 
 import lightning_fairmeta
-from lightning_fairmeta import FairBatch, _lightning
+from lightning_fairmeta import PDFM, FairBatch, _lightning
+from lightning_fairmeta.functional.networks import build_mlp
 from tests.fairbatch import helpers as plain
 from tests.helpers import datamodule, trainer
 
@@ -67,3 +68,19 @@ def test_an_episode_seed_varies_the_episodes_and_keeps_the_split_and_the_held_ou
     for data in modules[1:]:
         assert data.describe().equals(modules[0].describe())
         torch.testing.assert_close(list(data.test_dataloader()), list(modules[0].test_dataloader()))
+
+
+def test_a_network_that_is_handed_back_unfrozen_is_warned_of():
+    network, run = build_mlp(5, (4,)), trainer()
+    network[0].requires_grad_(False)
+    run.fit(PDFM(network), datamodule())
+    run.save_checkpoint("model.ckpt")
+    with pytest.warns(UserWarning, match="'0.bias', '0.weight' were frozen in training"):
+        PDFM.load_from_checkpoint("model.ckpt", network=build_mlp(5, (4,)))
+
+
+def test_what_a_method_cannot_do_is_refused_by_name():
+    with pytest.raises(ValueError, match="no classifier yet"):
+        PDFM()(torch.zeros(1, 5))
+    with pytest.raises(ValueError, match="sparse=True"):
+        trainer().fit(PDFM(torch.nn.Sequential(torch.nn.Embedding(3, 1, sparse=True))), datamodule())

@@ -3,6 +3,7 @@
 import copy
 import json
 import math
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
@@ -204,16 +205,73 @@ def a_callback_can_change_the_gradient(use):
     assert not model.network[2].weight.equal(before[2].weight)
 
 
-@trial("on_before_backward", "on_after_backward", "on_before_zero_grad", "optimizer_step", "register_hook")
-def hooks_of_backward(use):
+@trial("on_before_backward", "on_after_backward", "on_before_zero_grad", "optimizer_step", "forward")
+def hooks_that_are_never_called(use):
     class Hooked:
+        def forward(self, rows): ...
         def on_after_backward(self): ...
         def on_before_zero_grad(self, optimizer): ...
         def optimizer_step(self, *given): ...
 
-    model = use.model(Hooked, network=network())
+    use.fit(use.watch("on_before_backward", print)[0], model=use.model(Hooked))
+
+
+@trial("register_hook", "register_post_accumulate_grad_hook", "register_full_backward_hook")
+def hooks_of_gradients(use):
+    model = use.model(network=network())
     model.network[0].weight.register_hook(lambda gradient: gradient)
-    use.fit(use.watch("on_before_backward", print)[0], model=model)
+    model.network[0].weight.register_post_accumulate_grad_hook(lambda weight: None)
+    model.network[2].register_full_backward_hook(lambda *given: None)
+    use.fit(model=model)
+
+
+trial("automatic_optimization")(lambda use: use.fit(model=use.model(Automatic)))
+
+
+class Automatic:
+    automatic_optimization = property(lambda self: True, lambda self, value: None)
+
+
+@trial("setup", "on_train_start", "on_validation_epoch_end", "on_save_checkpoint")
+def a_hook_that_is_overridden_without_super_loses_nothing(use):
+    called = set()
+    hooks = [
+        name for name in dir(METHODS[use.name]) if re.fullmatch("setup|teardown|on_.*(start|end|checkpoint)", name)
+    ]
+    mixin = type("Hooks", (), {name: lambda self, *_, name=name, **__: called.add(name) for name in hooks})
+    (run, model), (plain, expected) = (use.fit(model=use.model(*own), limit_val_batches=1) for own in ([mixin], []))
+    assert run.callback_metrics == plain.callback_metrics and {"setup", "on_validation_epoch_end"} < called
+    assert run.test(model, datamodule(), verbose=False) == plain.test(expected, datamodule(), verbose=False)
+    run.save_checkpoint("model.ckpt")
+    assert scores(type(model).load_from_checkpoint("model.ckpt")).equals(scores(expected))
+
+
+@trial("manual_backward")
+def a_further_term_is_added_to_the_meta_gradient(use):
+    class Penalised:
+        def training_step(self, batch, batch_idx):
+            self.manual_backward(3 * self.network[0].bias.sum())
+            return super().training_step(batch, batch_idx)
+
+    watch, seen = use.watch("on_before_optimizer_step", lambda _, model, __: model.network[0].bias.grad.clone())
+    for mixins in ([Penalised], []):
+        use.fit(watch, model=use.model(*mixins, meta_lr=0), max_steps=3)
+    torch.testing.assert_close(torch.stack(seen[:3]), torch.stack(seen[3:]) + 3)
+
+
+@trial("training_step")
+def a_returned_loss_is_not_trained_on(use):
+    class Adding:
+        def training_step(self, batch, batch_idx):
+            return super().training_step(batch, batch_idx) + self.network[0].bias.sum()
+
+    class Replacing:
+        def training_step(self, batch, batch_idx):
+            return self.network[0].bias.sum()
+
+    use.fit(model=use.model(Adding))
+    with pytest.raises(ValueError, match="would never end"):
+        use.fit(model=use.model(Replacing))
 
 
 def thawing(use, tool, *mixins):
@@ -293,6 +351,10 @@ def weights_are_pruned(use):
     assert scores(model).notna().all()
     zeros = flatten(own.weight for own in model.modules() if isinstance(own, nn.Linear)) == 0
     assert not use.works or zeros.float().mean() == pytest.approx(1 - 0.7**2, abs=0.02)
+    if use.name != "LAFTR":
+        _, model = use.fit(use.callbacks.ModelPruning("l1_unstructured", make_pruning_permanent=False))
+        model.adapt(ROWS).save("site")
+        assert load("site").predict_proba(ROWS).equals(scores(model))
 
 
 @trial("Tuner.lr_find", "LearningRateFinder")
@@ -320,6 +382,8 @@ def a_batch_size_is_found_and_used(use):
     finder = use.callbacks.BatchSizeFinder(init_val=5, max_trials=2)
     use.fit(watch, finder)
     assert sizes[-4:] == [finder.optimal_batch_size] * 4 and sizes[-1] > 5
+    data, tuner = datamodule(draws=4), use.package.tuner.Tuner(use.trainer())
+    assert tuner.scale_batch_size(model, datamodule=data, method="test", init_val=1, max_trials=2) > 1
 
 
 def optimizing(configure):

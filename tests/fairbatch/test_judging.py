@@ -1,0 +1,241 @@
+"""The held-out gaps, and the warnings that keep a run from passing for fair."""
+
+import json
+import warnings
+from pathlib import Path
+
+import fairlearn.metrics as fairlearn
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+import wandb
+from pytorch_lightning.callbacks import EarlyStopping, ModelCheckpoint
+from pytorch_lightning.loggers import WandbLogger
+from torch import nn
+from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy
+from torch.utils.data import DataLoader, SubsetRandomSampler, TensorDataset
+
+from lightning_fairmeta import FairBatch
+from lightning_fairmeta.errors import FairMetaWarning, InputError
+from tests.fairbatch.helpers import Logistic, biased, loader, trainer
+
+DATA, HELD_OUT = biased(1024), biased(700, seed=5)
+X, Y, GROUPS, NUMBERS = DATA.tensors
+
+
+class Validated(Logistic):
+    def validation_step(self, batch, batch_idx, dataloader_idx=0):
+        pass
+
+
+def said_by(module, fair, *loaders, **options):
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        trainer(fair, **options).fit(module, *loaders or [loader(DATA)])
+    return " ".join(str(own.message) for own in caught if own.category is FairMetaWarning)
+
+
+def by_fairlearn(module, rows=slice(None)):
+    features, targets, groups, _ = HELD_OUT[rows]
+    pair, by = (targets, module(features) > 0), {"sensitive_features": groups}
+    return {
+        "parity_gap": fairlearn.demographic_parity_difference(*pair, **by),
+        "opportunity_gap": fairlearn.equal_opportunity_difference(*pair, **by),
+        "odds_gap": fairlearn.equalized_odds_difference(*pair, **by),
+        "impact_ratio": fairlearn.demographic_parity_ratio(*pair, **by),
+        "accuracy": float((pair[0] == pair[1]).float().mean()),
+    }
+
+
+def logged(run, like):
+    return {name: float(run.callback_metrics[f"fairbatch/val/{name}"]) for name in like}
+
+
+@pytest.mark.parametrize(
+    ("given", "loading", "rows"),
+    [
+        ({"targets": 1, "groups": 2, "val_groups": 2}, {}, slice(None)),
+        ({"val_groups": HELD_OUT.tensors[2]}, {"shuffle": True, "num_workers": 1}, slice(None)),
+        (
+            {"targets": np.array(["n", "y"])[Y], "positive": "y", "val_groups": lambda data: data.tensors[2]},
+            {},
+            slice(None),
+        ),
+        ({"val_groups": 2}, {"sampler": SubsetRandomSampler(range(300))}, slice(300)),
+    ],
+    ids=["places", "shuffled", "words", "a subset"],
+)
+def test_the_validation_gaps_are_fairlearns_and_change_no_training(given, loading, rows):
+    module, plain = Validated(), Validated()
+    run = trainer(FairBatch(**{"targets": Y, "groups": GROUPS} | given), num_sanity_val_steps=2)
+    run.fit(module, loader(DATA), DataLoader(HELD_OUT, 64, **loading))
+    expected = by_fairlearn(module, rows)
+    assert logged(run, expected) == pytest.approx(expected, abs=1e-6)
+    run.validate(module, DataLoader(HELD_OUT, 64, **loading), verbose=False)
+    assert logged(run, expected) == pytest.approx(expected, abs=1e-6)
+    trainer(FairBatch(Y, GROUPS)).fit(plain, loader(DATA))
+    assert plain.seen == module.seen
+
+
+def test_a_model_is_validated_without_a_fit_on_as_many_batches_as_the_trainer_takes():
+    module, run = Validated(), trainer(FairBatch(1, 2, val_groups=2), limit_val_batches=3)
+    nn.init.ones_(module.network.weight)
+    run.validate(module, DataLoader(HELD_OUT, 100), verbose=False)
+    assert logged(run, expected := by_fairlearn(module, slice(300))) == pytest.approx(expected, abs=1e-6)
+
+
+def test_the_most_accurate_checkpoint_within_the_bound_is_kept_and_a_run_stops_on_the_gap():
+    fair = FairBatch(1, 2, "demographic_parity", val_groups=2, max_gap=0.03)
+    keep = ModelCheckpoint("best", monitor="fairbatch/val/fair_accuracy", mode="max")
+    every = ModelCheckpoint("all", save_top_k=-1)
+    trainer(fair, keep, every, epochs=10, enable_checkpointing=True).fit(Validated(), loader(DATA), loader(HELD_OUT))
+    each = pd.DataFrame(by_fairlearn(Validated.load_from_checkpoint(path)) for path in Path("all").iterdir())
+    within = each.query("parity_gap <= 0.03")
+    assert 0 < len(within) < 10
+    assert by_fairlearn(Validated.load_from_checkpoint(keep.best_model_path))["accuracy"] == within["accuracy"].max()
+    stop = EarlyStopping("fairbatch/val/parity_gap", stopping_threshold=0.03, patience=99)
+    (run := trainer(fair, stop, epochs=10)).fit(module := Validated(), loader(DATA), loader(HELD_OUT))
+    assert run.current_epoch < 10 and by_fairlearn(module)["parity_gap"] < 0.03
+
+
+def test_a_constant_model_has_the_worst_fair_accuracy():
+    run = trainer(FairBatch(1, 2, val_groups=2))
+    (figures,) = run.validate(Validated(), loader(HELD_OUT), verbose=False)
+    assert (figures["fairbatch/val/parity_gap"], figures["fairbatch/val/fair_accuracy"]) == (0, -1)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"val_groups": GROUPS}, "val_groups has 1024 values, but the validation data has 700"),
+        ({"val_groups": [None] * 700}, "gives no validation row a group"),
+        ({"val_groups": 2, "val_targets": [5] * 700}, "have the labels 5, but training has 0, 1"),
+        ({"val_targets": 1}, "needs val_groups"),
+        ({"max_gap": 5}, "would allow every gap"),
+        ({"classes": [0, 0]}, "each label once"),
+        ({"classes": [1, 2]}, "targets holds 0, but classes= names only"),
+    ],
+)
+def test_bad_arguments_are_refused(options, message):
+    with pytest.raises(InputError, match=message):
+        trainer(FairBatch(Y, GROUPS, **options)).fit(Validated(), loader(DATA), loader(HELD_OUT))
+
+
+def test_what_the_validation_gap_leaves_out_is_said():
+    three = torch.where(NUMBERS % 4 == 0, 2, GROUPS)
+    said = said_by(Validated(), FairBatch(Y, three, val_groups=2), loader(DATA), [loader(HELD_OUT)] * 2)
+    assert "says nothing of 2" in said and "skips the other 1" in said
+    assert "never validated" in said_by(Logistic(), FairBatch(1, 2, val_groups=2))
+
+
+def test_a_gap_that_is_open_only_on_validation_rows_is_named():
+    features, targets, groups, numbers = HELD_OUT.tensors
+    shifted = TensorDataset(features + groups[:, None] * torch.tensor([1.0, 0]), targets, groups, numbers)
+    said = said_by(
+        Validated(), FairBatch(1, 2, "demographic_parity", val_groups=2), loader(DATA), loader(shifted), epochs=6
+    )
+    assert "on validation rows, against max_gap=0.05. It looks closed on the training rows" in said
+
+
+def test_a_short_run_that_leaves_five_groups_apart_says_what_to_change():
+    groups, module = torch.randint(5, (4352,)), Logistic(lr=1e-4)
+    nn.init.ones_(module.network.weight)
+    features = torch.stack([torch.randn(4352), groups / 4 - 0.5], 1)
+    data = TensorDataset(features, (features.sum(1) + torch.randn(4352) > 0).long(), groups, torch.arange(4352))
+    said = said_by(module, FairBatch(1, 2, "demographic_parity"), loader(data), epochs=1)
+    assert "The parity gap is still open: 0." in said and "136 steps are few: train for longer" in said
+
+
+def test_a_model_that_has_memorised_its_rows_gets_a_warning():
+    fair = FairBatch(Y, GROUPS, forward=lambda module, batch: 8.0 * batch[1] - 4)
+    assert "right on 100.0% of its training rows" in said_by(Logistic(), fair)
+
+
+def stepping(loss, network=None):
+    class Module(Logistic):
+        def training_step(self, batch, batch_idx):
+            return loss(self, batch[0], batch[1].float())
+
+    module = Module()
+    module.network = network or module.network
+    return module
+
+
+def focal(logits, targets):
+    losses = binary_cross_entropy_with_logits(logits, targets, reduction="none")
+    return (0.25 * (1 - torch.exp(-losses)) ** 2 * losses).mean()
+
+
+bce = binary_cross_entropy_with_logits
+
+
+@pytest.mark.parametrize("accumulate", [1, 2])
+@pytest.mark.parametrize(
+    ("loss", "cause"),
+    [
+        (lambda module, x, y: bce(module((x - 3) / 2), y), "other inputs"),
+        (lambda module, x, y: bce(module(x - 0.8), y), "other inputs"),
+        (lambda module, x, y: bce(module(x - 3), y, reduction="sum"), "other inputs"),
+        (lambda module, x, y: bce(module(x), 1 - y), "Check targets"),
+        (lambda module, x, y: bce(module(x + 0.3 * torch.randn_like(x)), y), None),
+        (lambda module, x, y: bce(module(x), 0.8 * y + 0.1, pos_weight=torch.tensor(3.0)), None),
+        (lambda module, x, y: focal(module(x), y), None),
+        (lambda module, x, y: bce(module(x), y, reduction="sum"), None),
+    ],
+    ids=["normalised", "centred", "summed and normalised", "flipped", "augmented", "smoothed", "focal", "summed"],
+)
+def test_a_training_step_that_sees_another_model_is_told_from_one_with_another_loss(loss, cause, accumulate):
+    network = nn.Sequential(nn.Linear(2, 16), nn.BatchNorm1d(16), nn.ReLU(), nn.Dropout(0.2), nn.Linear(16, 1))
+    module = stepping(loss, network)
+    said = said_by(module, FairBatch(Y, GROUPS), epochs=5, accumulate_grad_batches=accumulate)
+    assert ("disagrees with the training loss" in said) == bool(cause) and (cause or "") in said
+    assert not any(vars(layer)["_forward_pre_hooks"] for layer in module.modules())
+
+
+ORDER = ["none", "mild", "serious", "critical", "fatal"]
+
+
+class FiveClasses(Logistic):
+    def forward(self, features):
+        return features + 0 * self.network.bias
+
+    def training_step(self, batch, batch_idx):
+        return cross_entropy(self(batch[0]), batch[1])
+
+
+@pytest.mark.parametrize("told", ["categorical", "classes", "not"])
+def test_the_order_of_the_classes_is_respected_or_questioned(told):
+    targets, groups = torch.arange(1000) % 5, torch.arange(1000) % 2
+    logits = 3 * torch.eye(5)[torch.where((targets == 2) & (groups == 1), 0, targets)]
+    names = np.array(ORDER)[targets]
+    fair = FairBatch(
+        pd.Categorical(names, [*ORDER, "unused"]) if told == "categorical" else names,
+        groups,
+        positive="serious",
+        classes=ORDER if told == "classes" else None,
+    )
+    said = said_by(module := FiveClasses(), fair, loader(TensorDataset(logits, targets)))
+    assert ("'none', 'mild', 'serious', 'critical', 'fatal', but FairBatch takes" in said) == (told == "not")
+    assert told == "not" or module.trainer.callback_metrics["fairbatch/opportunity_gap"] == 1
+
+
+def test_wandb_gets_the_settings_a_table_of_groups_and_a_plot(monkeypatch, tmp_path):
+    for variable in ("WANDB_DIR", "WANDB_DATA_DIR", "WANDB_CACHE_DIR"):
+        monkeypatch.setenv(variable, str(tmp_path))
+    module, logger = Validated(), WandbLogger()
+    try:
+        trainer(FairBatch(1, 2, "equalized_odds", val_groups=2), logger=logger).fit(
+            module, loader(DATA), loader(HELD_OUT)
+        )
+        assert "equalized_odds" in str(logger.experiment.config) and "max_gap" in str(logger.experiment.config)
+    finally:
+        wandb.finish()
+        wandb.teardown()
+    (table,), (picture,) = (
+        tmp_path.glob("wandb/offline*/**/groups*.json"),
+        tmp_path.glob("wandb/offline*/**/trade_off*.png"),
+    )
+    content = json.loads(table.read_text())
+    groups = pd.DataFrame(content["data"], columns=content["columns"]).query("split == 'validation'")
+    assert groups["rows"].sum() == 700 and picture.stat().st_size > 5000
+    assert np.ptp(groups["selection_rate"]) == pytest.approx(by_fairlearn(module)["parity_gap"])
