@@ -68,6 +68,7 @@ nav:
       - docs/audit.md
       - docs/serving.md
       - docs/comparing.md
+      - docs/your-method.md
       - docs/tuning.md
       - docs/lightning.md
       - docs/several-gpus.md

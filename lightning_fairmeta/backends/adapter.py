@@ -36,6 +36,10 @@ def _fused_obstacle(network: nn.Module, loop: InnerLoop) -> str | None:
         return f"the network is in {weight.dtype}"
     if not isinstance(loop.constraint, CellConstraint):
         return "the constraint is not a built-in one"
+    if loop.loss is not None or loop.outer_term is not None:
+        return "the loss is not the built-in one"
+    if loop.adapted is not None:
+        return "only some layers adapt"
     return layout.obstacle(network)
 
 

@@ -16,6 +16,7 @@ _KEY = "fairmeta_command"
 _DEPTH = 5
 # Settings that 0.1.0 lacked. At their defaults they stay out of the hash, so that its checkpoints are still found.
 _ADDED = [
+    *((f"init_args.{name}", None) for name in ("adapt_only", "loss", "outer_term", "optimizer", "scheduler")),
     ("init_args.adverse", False),
     ("init_args.min_ratio", None),
     ("init_args.capacity", None),

@@ -1,9 +1,10 @@
 """What can take part in a comparison, by the name that it has in the results."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from pytorch_lightning import Callback
 
 from lightning_fairmeta.comparison import rivals, tree_rivals
@@ -11,20 +12,26 @@ from lightning_fairmeta.errors import InputError, quoted
 from lightning_fairmeta.fairbatch.callback import FairBatch
 from lightning_fairmeta.methods.base import MetaLearner
 from lightning_fairmeta.methods.catalogue import METHODS
+from lightning_fairmeta.tables.values import as_list
 
 
 @dataclass(frozen=True)
 class Candidate:
     """A method with the settings that it enters with."""
 
-    method: type[MetaLearner]
+    method: Callable[..., MetaLearner]
     options: dict[str, Any] = field(default_factory=dict)
     callbacks: Callable[[str], list[Callback]] = lambda criterion: []
     """Of the comparison's criterion."""
     takes_criterion: bool = False
 
+    @property
+    def weight_argument(self) -> str | None:
+        """The argument that is a fixed weight on fairness, which the comparison chooses."""
+        return getattr(self.method, "weight_argument", None)
+
     def build(self, weight: float | None, criterion: str) -> MetaLearner:
-        tuned: dict[Any, Any] = {} if weight is None else {self.method.weight_argument: weight}
+        tuned: dict[Any, Any] = {} if weight is None else {self.weight_argument: weight}
         if self.takes_criterion:
             tuned["criterion"] = criterion
         return self.method(**self.options, **tuned)
@@ -67,19 +74,50 @@ SIMPLE_RIVALS = RIVALS.keys() - {"trees_corrected"}
 """Those that use nothing of this package."""
 MOST_DRAWS = {"site_fairlearn": 6}
 """This rival takes up to seconds for one draw, where the others take a millisecond. So a run scores only a few."""
-NEED_THE_GROUP = ("MAML", "trees_fairlearn")
-"""These read the protected column of each row that they decide on."""
+NEED_THE_GROUP = ("trees_fairlearn",)
+"""These rivals read the protected column of each row that they decide on."""
+OWN_SUMMARY = "A method of your own."
 DEFAULT = ("DecisionPDFM", "PDFM", "MaskedMAML")
 
 
-def resolve(names: list[str]) -> list[str]:
-    """Give the methods that ``names`` asks for, and after them the rivals, which always take part."""
-    known = {name.casefold(): [name] for name in [*CANDIDATES, *RIVALS]} | {"all": list(CANDIDATES)}
-    if unknown := [name for name in names if str(name).casefold() not in known]:
-        raise InputError(f"There is no method {quoted(unknown)}. Choose from {quoted([*CANDIDATES, 'all'], 20)}.")
-    return list(dict.fromkeys([*(found for name in names for found in known[name.casefold()]), *RIVALS]))
+def resolve(methods: Any) -> dict[str, Candidate]:
+    """Give the candidates that some names ask for, or a mapping from names to functions that build a model."""
+    if isinstance(methods, Mapping):
+        return {str(name): _named(str(name), method) for name, method in methods.items()}
+    known = {name.casefold(): [name] for name in CANDIDATES} | {"all": list(CANDIDATES)}
+    known |= {name: [] for name in RIVALS}
+    if unknown := [name for name in as_list(methods) if str(name).casefold() not in known]:
+        raise InputError(
+            f"There is no method {quoted(unknown)}. Choose from {quoted([*CANDIDATES, 'all'], 20)}, or give your own "
+            "as {name: function that builds it}."
+        )
+    return {found: CANDIDATES[found] for name in as_list(methods) for found in known[name.casefold()]}
 
 
-def has_weight(name: str) -> bool:
-    """Say whether a method has a fixed weight on fairness to choose."""
-    return name in CANDIDATES and CANDIDATES[name].method.weight_argument is not None
+def _named(name: str, method: Any) -> Candidate:
+    if name in RIVALS:
+        raise InputError(f"{name!r} is the name of a rival, which always takes part. Give your method another.")
+    if isinstance(method, str) and len(found := resolve(method)) == 1:
+        return found.popitem()[1]
+    if method in METHODS.values():
+        return CANDIDATES[method.__name__]
+    if isinstance(method, MetaLearner) or not callable(method) or not isinstance(model := method(), MetaLearner):
+        raise InputError(
+            f"methods[{name!r}] must be a function that builds a new model, such as lambda: PDFM(hidden=[8])."
+        )
+    again = method()
+    if model.fitted or model is again or (model.network is not None and model.network is again.network):
+        raise InputError(f"methods[{name!r}] gives a fitted model, or one network each time. Build both anew in it.")
+    return Candidate(method)
+
+
+def needing_the_group(entered: Mapping[str, Candidate]) -> list[str]:
+    """Name all that read the protected column to decide."""
+    with torch.random.fork_rng(devices=[]):
+        built = {name: candidate.build(None, "demographic_parity") for name, candidate in entered.items()}
+    return [*NEED_THE_GROUP, *(name for name, model in built.items() if model.architecture.group_aware)]
+
+
+def is_built_in(name: str, entered: Mapping[str, Candidate]) -> bool:
+    """Say whether a name stands for our own code. A user's may change between two calls, so its runs are not kept."""
+    return name in RIVALS or entered[name] is CANDIDATES.get(name)

@@ -1,13 +1,12 @@
 """From the runs' records to the table of results."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from scipy.stats import bootstrap
 
-from lightning_fairmeta.comparison.candidates import NEED_THE_GROUP
 from lightning_fairmeta.comparison.runs import Outcome, Run
 from lightning_fairmeta.methods.figures import noise_limit, root, summarise
 
@@ -85,7 +84,7 @@ def _figures(records: pd.DataFrame) -> dict[str, Any]:
     }
 
 
-def tabulate(outcomes: Mapping[Run, Outcome]) -> pd.DataFrame:
+def tabulate(outcomes: Mapping[Run, Outcome], needing_group: Collection[str] = ()) -> pd.DataFrame:
     """Give one row for each method and number of shots, with intervals that resample the tasks."""
     records, rows = records_of(outcomes, "test"), []
     for method, shots in dict.fromkeys((run.method, run.shots) for run in outcomes):
@@ -95,5 +94,5 @@ def tabulate(outcomes: Mapping[Run, Outcome]) -> pd.DataFrame:
         weights = " ".join(f"{run.weight:g}" for run in runs if run.weight is not None)
         row = {"method": method, "shots": shots} | (_figures(tested) if len(tested) else {})
         row |= {"weights": weights, "tasks": tested["task"].nunique(), "runs": len(runs), "failed": len(errors)}
-        rows.append(row | {"error": (errors or [""])[0], "needs_group": method in NEED_THE_GROUP})
+        rows.append(row | {"error": (errors or [""])[0], "needs_group": method in needing_group})
     return pd.DataFrame(rows, columns=_COLUMNS)

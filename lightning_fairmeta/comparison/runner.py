@@ -2,11 +2,11 @@
 
 import itertools
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import get_args
+from typing import Any, get_args
 
 import joblib
 import pandas as pd
@@ -35,7 +35,7 @@ Parts = dict[tuple[int, int, int], EpisodicDataModule]
 
 def compare(
     data: EpisodicDataModule,
-    methods: str | Sequence[str] = candidates.DEFAULT,
+    methods: str | Sequence[str] | Mapping[str, Any] = candidates.DEFAULT,
     *,
     criterion: Criterion = "demographic_parity",
     shots: int | Sequence[int] | None = None,
@@ -55,7 +55,8 @@ def compare(
 
     Args:
         data: The table and its roles. Its test_tasks and unlabelled are not used.
-        methods: Class names, FMAML-opportunity, PDFM+FairBatch, or all. The rivals always take part.
+        methods: Class names, FMAML-opportunity, PDFM+FairBatch, or all. Or a dict from names to functions that build
+            a model, for methods of your own. The rivals always take part.
         criterion: The gap by which all are judged. DecisionPDFM, FairBatch and the fair rivals aim to close it.
         shots: One number of shots or several. By default the data's.
         folds: How many parts the tasks are divided into.
@@ -70,7 +71,8 @@ def compare(
     if not isinstance(data, EpisodicDataModule):
         raise InputError(f"compare takes an EpisodicDataModule, but got a {type(data).__name__}.")
     check_choice("criterion", criterion, get_args(Criterion))
-    names = candidates.resolve(as_list(methods))
+    entered = candidates.resolve(methods)
+    names, tuned = [*entered, *candidates.RIVALS], [name for name in entered if entered[name].weight_argument]
     sizes, seeds = (
         list(dict.fromkeys(as_list(given) or [usual])) for given, usual in ((shots, data.shots), (seeds, data.seed))
     )
@@ -94,28 +96,35 @@ def compare(
     for part in parts.values():
         part.setup("fit")
     first = next(iter(parts.values()))
-    if any(map(candidates.has_weight, names)) and not len(first.task_set.of("val")):
+    if tuned and not len(first.task_set.of("val")):
         raise InputError("Fixed weights are chosen on validation tasks, but val_tasks holds none. Give it some.")
 
-    cache = RunCache(None if out is None else Path(out) / "runs", fingerprint(first, folds, steps, criterion))
+    ours = [name for name in names if candidates.is_built_in(name, entered)]
+    cache = RunCache(None if out is None else Path(out) / "runs", fingerprint(first, folds, steps, criterion), ours)
     tuned_at = min(sizes, key=lambda size: abs(size - 10))
     planned = [Run(name, *part) for name in names for part in parts]
     searches = {
         run: [replace(run, shots=tuned_at, weight=float(weight)) for weight in grid]
         for run in planned
-        if candidates.has_weight(run.method)
+        if run.method in tuned
     }
     outcomes, sweep = _run_all(
         planned,
         searches,
-        partial(_execute_missing, parts, partial(execute, steps=steps, criterion=criterion), cache, workers or -1),
+        partial(
+            _execute_missing,
+            parts,
+            partial(execute, steps=steps, criterion=criterion, entered=entered),
+            cache,
+            workers or -1,
+        ),
     )
     for run, outcome in (sweep | outcomes).items():
         if "error" in outcome:
             warn(f"The run {run} failed: {outcome['error']}")
 
     results, untested = (
-        tabulate(outcomes).assign(criterion=criterion),
+        tabulate(outcomes, candidates.needing_the_group(entered)).assign(criterion=criterion),
         int((~can_be_judged(data.task_table.counts)).sum()),
     )
     results.attrs["finding"] = finding(
@@ -125,7 +134,8 @@ def compare(
         tasks = records_of(outcomes, "test")
         settings = {"shots": tuned_at, "folds": folds, "folds_run": folds_run, "seeds": seeds, "steps": steps}
         settings |= {"criterion": criterion}
-        page = render_report(results, tasks, records_of(sweep, "val"), first, settings, candidates.SUMMARIES)
+        summaries = {name: candidates.SUMMARIES[name] if name in ours else candidates.OWN_SUMMARY for name in names}
+        page = render_report(results, tasks, records_of(sweep, "val"), first, settings, summaries)
         for name, content in {"results.csv": as_csv(results), "tasks.csv": as_csv(tasks), "report.html": page}.items():
             with atomic_write(Path(out) / name) as file:
                 file.write(content)

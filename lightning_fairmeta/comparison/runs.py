@@ -4,7 +4,7 @@ import hashlib
 import json
 import logging
 import warnings
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,7 +17,7 @@ import torch
 from lightning_fairmeta import __version__
 from lightning_fairmeta.atomic import atomic_write
 from lightning_fairmeta.comparison import protocol
-from lightning_fairmeta.comparison.candidates import CANDIDATES, MOST_DRAWS, RIVALS
+from lightning_fairmeta.comparison.candidates import MOST_DRAWS, RIVALS, Candidate
 from lightning_fairmeta.data.module import EpisodicDataModule
 
 Outcome = dict[str, Any]
@@ -52,7 +52,9 @@ def _quietly(seed: int) -> Iterator[None]:
         logging.disable(disabled)
 
 
-def execute(run: Run, data: EpisodicDataModule, steps: int, criterion: str) -> tuple[Run, Outcome]:
+def execute(
+    run: Run, data: EpisodicDataModule, steps: int, criterion: str, entered: Mapping[str, Candidate]
+) -> tuple[Run, Outcome]:
     """Train and score. A failure becomes the outcome, so that it ends no other run."""
     try:
         with _quietly(run.seed):
@@ -60,7 +62,7 @@ def execute(run: Run, data: EpisodicDataModule, steps: int, criterion: str) -> t
                 scorer = RIVALS[run.method](data, criterion)
                 figures = {"test": protocol.score_rival(scorer, data, criterion, MOST_DRAWS.get(run.method))}
             else:
-                candidate = CANDIDATES[run.method]
+                candidate = entered[run.method]
                 model = candidate.build(run.weight, criterion)
                 trainer = protocol.fit(model, data, steps, callbacks=candidate.callbacks(criterion))
                 splits = ["test"] if run.weight is None else ["val", "test"]
@@ -91,6 +93,8 @@ class RunCache:
 
     folder: Path | None
     key: str
+    methods: Collection[str]
+    """Those whose runs it keeps."""
 
     def _path(self, run: Run) -> Path:
         assert self.folder is not None
@@ -98,12 +102,12 @@ class RunCache:
 
     def get(self, run: Run) -> Outcome | None:
         try:
-            return json.loads(self._path(run).read_bytes()) if self.folder else None
+            return json.loads(self._path(run).read_bytes()) if self.folder and run.method in self.methods else None
         except (FileNotFoundError, ValueError):
             return None
 
     def put(self, run: Run, outcome: Outcome) -> None:
         """Keep an outcome. A failure is not kept, so the next call tries again."""
-        if self.folder and "error" not in outcome:
+        if self.folder and run.method in self.methods and "error" not in outcome:
             with atomic_write(self._path(run)) as file:
                 file.write(json.dumps(outcome | {"run": str(run)}).encode())

@@ -93,7 +93,7 @@ class FairBatch(_lightning.Callback):
             federated,
             seed,
             classes,
-            max_gap,  # type: ignore[arg-type]
+            max_gap,
         )
         self._targets, self._groups, self._forward = targets, groups, forward
         self._watch = Watch(self._settings, val_groups, val_targets, targets)

@@ -90,8 +90,14 @@ class LowGroupScore(CellConstraint):
         return cells
 
 
-def violations_on(constraint: CellConstraint | Constraint, rows: Rows) -> Callable[[Tensor], Tensor]:
-    """Give a constraint's violations, 0 where it is inactive, as a function of the logits of some rows."""
+Constraints = CellConstraint | Constraint | tuple[CellConstraint | Constraint, ...]
+
+
+def violations_on(constraint: Constraints, rows: Rows) -> Callable[[Tensor], Tensor]:
+    """Give the violations, 0 where inactive, as a function of the logits of some rows. Several stand side by side."""
+    if isinstance(constraint, tuple):
+        parts = [violations_on(part, rows) for part in constraint]
+        return lambda logits: torch.cat([part(logits) for part in parts], dim=1)
     return constraint.on(rows) if isinstance(constraint, CellConstraint) else partial(_checked, constraint, rows)
 
 

@@ -13,20 +13,28 @@ VALUES_AT_ONCE = 2**21
 """More feature values than this are gathered or scored a part at a time."""
 
 
-class Rows(NamedTuple):
+class _Fields(NamedTuple):
+    features: Tensor
+    targets: Tensor
+    groups: Tensor
+    mask: Tensor
+
+
+class Rows(_Fields):
     """Some rows of each of several tasks, padded to one length.
 
     Attributes:
         features: (tasks, rows, ...), the network's input.
         targets: (tasks, rows), floats: 1 for the favourable label, else 0.
         groups: (tasks, rows), integer codes from 0.
-        mask: (tasks, rows), False for padding. What padding holds has no effect.
+        mask: (tasks, rows), False for padding. What padding holds has no effect. Without it, every row counts.
     """
 
-    features: Tensor
-    targets: Tensor
-    groups: Tensor
-    mask: Tensor
+    __slots__ = ()
+
+    def __new__(cls, features: Tensor, targets: Tensor, groups: Tensor, mask: Tensor | None = None) -> "Rows":
+        mask = torch.ones_like(targets, dtype=torch.bool) if mask is None else mask
+        return tuple.__new__(cls, (features, targets, groups, mask))
 
 
 class Episodes(NamedTuple):

@@ -9,6 +9,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from lightning_fairmeta.errors import InputError, quoted
+
 Network = TypeVar("Network", bound=nn.Module)
 Weights = dict[str, Tensor]
 """A network's trainable parameters by name. Those of several tasks have a leading axis of tasks."""
@@ -120,3 +122,20 @@ def sharing_weights(network: nn.Module, own: Weights) -> nn.Module:
             is_new_parameter = name in own and isinstance(shared, nn.Parameter)
             copies[id(shared)] = nn.Parameter(tensor, shared.requires_grad) if is_new_parameter else tensor
         return copied(network, copies)
+
+
+def weights_of_layers(network: nn.Module, layers: Collection[str]) -> tuple[str, ...]:
+    """Name the trainable parameters of some layers. If none is called "head", that is the last one with weights."""
+    named = {name: layer for name, layer in network.named_modules() if next(layer.parameters(), None) is not None}
+    last = [layer for layer in named.values() if next(layer.parameters(recurse=False), None) is not None][-1]
+    known = {"head": last} | named
+    if unknown := [name for name in layers if name not in known]:
+        raise InputError(
+            f"The network has no layer {quoted(unknown)} with weights. It has {quoted(filter(None, known), 20)}."
+        )
+    chosen = {weight for name in layers for weight in known[name].parameters()}
+    if not (names := tuple(name for name, weight in trainable(network).items() if weight in chosen)):
+        raise InputError(
+            f"The layers {quoted(layers)} are frozen, so nothing would adapt. Unfreeze one, or name others."
+        )
+    return names

@@ -16,27 +16,53 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_fairmeta.functional.constraints import BoundedCovariance, CellConstraint, Constraint, violations_on
+from lightning_fairmeta.errors import InputError
+from lightning_fairmeta.functional.constraints import BoundedCovariance, Constraints, violations_on
 from lightning_fairmeta.functional.episodes import Episodes, Rows, clear_padding
 from lightning_fairmeta.functional.label_types import BINARY, LabelType
 from lightning_fairmeta.functional.networks import Weights, flatten
 
 Forward = Callable[[Weights, Tensor], Tensor]
 """From each task's weights and features to its logits."""
+Loss = Callable[[Tensor, Rows], Tensor]
+"""From logits and their rows to each task's loss."""
+OuterTerm = Callable[[Tensor, Rows, Weights, Weights], Tensor]
+"""From the query's logits and rows, the tasks' weights and the shared ones, to a term of the outer loss."""
 _PAPERS_CONSTRAINT = BoundedCovariance(tolerance=0.05, score="logit", num_groups=2)
 
 
 @dataclass(frozen=True)
 class InnerLoop:
-    """The settings of Algorithm 1: each of ``steps`` dual steps follows ``primal_steps`` primal ones."""
+    """The settings of Algorithm 1: each of ``steps`` dual steps follows ``primal_steps`` primal ones.
+
+    Attributes:
+        loss: Replaces that of the type of label.
+        adapted: The weights that a task changes. By default all.
+    """
 
     steps: int
     primal_steps: int
     lr: float
     dual_lr: float
     first_order: bool = False
-    constraint: CellConstraint | Constraint = _PAPERS_CONSTRAINT
+    constraint: Constraints = _PAPERS_CONSTRAINT
     label_type: LabelType = BINARY
+    loss: Loss | None = None
+    outer_term: OuterTerm | None = None
+    adapted: tuple[str, ...] | None = None
+
+    def losses(self, logits: Tensor, rows: Rows) -> Tensor:
+        """Give each task's loss."""
+        if self.loss is None:
+            return self.label_type.loss(logits, rows.targets, rows.mask)
+        return _checked("loss", self.loss(logits, rows), (len(logits),))
+
+
+def _checked(name: str, value: Tensor, *shapes: tuple[int, ...]) -> Tensor:
+    if not isinstance(value, Tensor) or value.shape not in shapes:
+        found = f"shape {tuple(value.shape)}" if isinstance(value, Tensor) else f"a {type(value).__name__}"
+        raise InputError(f"{name}= gave {found}, but must give one value for each task, of shape {shapes[0]}.")
+    return value
 
 
 class Adapted(NamedTuple):
@@ -70,18 +96,20 @@ def adapt(
     weights = {name: weight.expand(tasks, *weight.shape) for name, weight in shared.items()}
     multipliers, violations = multipliers.expand(tasks, -1), violations_on(loop.constraint, support)
     totals = {name: torch.zeros_like(weight) for name, weight in weights.items()} if loop.dual_lr else {}
+    adapted = [name for name in weights if loop.adapted is None or name in loop.adapted]
     for step in range(1, loop.steps + 1):
         for _ in range(loop.primal_steps):
             logits = forward(weights, support.features)
             penalty = multipliers * violations(logits)
             # Tasks share no weights, so the gradient of the sum is each task's own gradient.
-            lagrangian = loop.label_type.loss(logits, support.targets, support.mask).sum() + penalty.sum()
+            lagrangian = loop.losses(logits, support).sum() + penalty.sum()
             gradients = torch.autograd.grad(
-                lagrangian, list(weights.values()), create_graph=second_order, allow_unused=True
+                lagrangian, [weights[name] for name in adapted], create_graph=second_order, allow_unused=True
             )
-            weights = {
-                name: weight if gradient is None else weight.sub(gradient, alpha=loop.lr)
-                for (name, weight), gradient in zip(weights.items(), gradients, strict=True)
+            weights = weights | {
+                name: weights[name].sub(gradient, alpha=loop.lr)
+                for name, gradient in zip(adapted, gradients, strict=True)
+                if gradient is not None
             }
         if loop.dual_lr:
             # The dual step reads the violations of the mean of the weights so far.
@@ -107,9 +135,12 @@ def meta_gradient(
     query = clear_padding(episodes.query)
     adapted = adapt(loop, forward, shared, multipliers, episodes.support, second_order=not loop.first_order)
     logits = forward(adapted.weights, query.features)
-    loss = loop.label_type.loss(logits, query.targets, query.mask).mean()
+    loss = loop.losses(logits, query).mean()
     violations = violations_on(loop.constraint, query)(logits).mean(0)
     lagrangian = loss + (multipliers * violations).sum()
+    if loop.outer_term is not None:
+        term = loop.outer_term(logits, query, adapted.weights, shared)
+        lagrangian = lagrangian + _checked("outer_term", term, (len(logits),), ()).mean()
     gradients = torch.autograd.grad(lagrangian, [*shared.values(), *others], materialize_grads=True)
     return MetaGradient(flatten(gradients), violations.detach(), loss.detach(), logits.detach())
 

@@ -1,22 +1,33 @@
 """Primal-dual fair meta-learning."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 from lightning_fairmeta.backends.adapter import Adapter, BackendName
 from lightning_fairmeta.backends.batched import BatchedNetwork
 from lightning_fairmeta.deploy.adapting import Adapted
 from lightning_fairmeta.errors import InputError, check_amounts, check_choice, check_counts
-from lightning_fairmeta.functional.constraints import BoundedCovariance, CellConstraint, Constraint, violations_on
+from lightning_fairmeta.functional.constraints import (
+    BoundedCovariance,
+    CellConstraint,
+    Constraint,
+    Constraints,
+    violations_on,
+)
 from lightning_fairmeta.functional.episodes import Episodes, Rows, clear_padding, count_constraints
-from lightning_fairmeta.functional.networks import freeze_only, trainable, with_weights
-from lightning_fairmeta.functional.primal_dual import InnerLoop, MetaGradient, meta_update
+from lightning_fairmeta.functional.networks import freeze_only, trainable, weights_of_layers, with_weights
+from lightning_fairmeta.functional.primal_dual import InnerLoop, Loss, MetaGradient, OuterTerm, meta_update
 from lightning_fairmeta.methods import checkpoints
 from lightning_fairmeta.methods.base import MetaLearner
+from lightning_fairmeta.tables.values import as_list
+
+_BUILT_IN = "covariance"
 
 
 class PDFM(MetaLearner):
@@ -45,9 +56,16 @@ class PDFM(MetaLearner):
         score: Whether the covariance is taken of the logit or of the probability.
         group_aware: Append the group to the network's input: one column for two groups, else one for each.
         constraint: From (logits, Rows) to the violations and whether each is active, both (tasks, constraints).
-            It replaces the covariance, and with it tolerance and score.
+            It replaces the covariance, and with it tolerance and score. A list gives several, in which "covariance"
+            stands for the built-in one.
         max_grad_norm: Clip the meta-gradient to this norm.
         backend: How the inner loop runs, with the same results. auto takes the fused CPU kernel where it applies.
+        adapt_only: The layer or layers that adapt to a task, by name, or "head". All are still meta-learned (ANIL).
+        loss: From (logits, Rows) to each task's loss, of (tasks,). It replaces the cross-entropy in both loops.
+        outer_term: From the query's logits and Rows, the tasks' weights and the shared weights, to a further term of
+            the outer loss: one number, or one for each task.
+        optimizer: From the parameters to an optimiser, in place of Adam at meta_lr.
+        scheduler: From the optimiser to a scheduler of its rate, which is stepped after every step.
 
     Examples:
         >>> from pytorch_lightning import Trainer
@@ -76,9 +94,15 @@ class PDFM(MetaLearner):
         first_order: bool = False,
         score: Literal["logit", "probability"] = "logit",
         group_aware: bool = False,
-        constraint: Callable[[Tensor, Rows], tuple[Tensor, Tensor]] | None = None,
+        constraint: Constraint | Sequence[Constraint | Literal["covariance"]] | None = None,
         max_grad_norm: float | None = None,
         backend: BackendName = "auto",
+        *,
+        adapt_only: str | Sequence[str] | None = None,
+        loss: Loss | None = None,
+        outer_term: OuterTerm | None = None,
+        optimizer: Callable[[Iterable[Any]], Optimizer] | None = None,
+        scheduler: Callable[[Optimizer], LRScheduler] | None = None,
     ) -> None:
         super().__init__(network, num_groups, hidden, group_aware, meta_lr, max_grad_norm)
         check_counts(0, inner_steps=inner_steps)
@@ -86,24 +110,53 @@ class PDFM(MetaLearner):
         check_amounts(tolerance=tolerance, initial_multiplier=initial_multiplier)
         check_amounts(inner_lr=inner_lr, inner_dual_lr=inner_dual_lr, meta_dual_lr=meta_dual_lr)
         check_choice("score", score, ("logit", "probability"))
-        if constraint is not None and not callable(constraint):
-            raise InputError(f"constraint must be a function of (logits, rows), but is {constraint!r}.")
-        self.save_hyperparameters(ignore=["network", "constraint"])
+        several = list(constraint) if isinstance(constraint, list | tuple) else []
+        if not (
+            constraint is None
+            or callable(constraint)
+            or (several and all(callable(own) or own == _BUILT_IN for own in several))
+        ):
+            raise InputError(
+                f"constraint must be a function of (logits, rows), or a list of them, but is {constraint!r}."
+            )
+        functions = {"loss": loss, "outer_term": outer_term, "optimizer": optimizer, "scheduler": scheduler}
+        for name, function in functions.items():
+            if not (function is None or callable(function)):
+                raise InputError(f"{name} must be a function, but is a {type(function).__name__}.")
+        self.save_hyperparameters(ignore=["network", "constraint", *functions])
         self._keep_plain_hparams()
         self.adapter = Adapter(backend)
         self._tolerance, self._score, self._users_constraint = float(tolerance), score, constraint
+        self._adapt_only = None if adapt_only is None else list(map(str, as_list(adapt_only)))
+        self._users_loss, self._outer_term, self._optimizer, self._scheduler = loss, outer_term, optimizer, scheduler
+        if modules := [own for own in several if isinstance(own, nn.Module)]:
+            self._constraint_modules = nn.ModuleList(modules)
         self._initial_multiplier, self._meta_dual_lr = float(initial_multiplier), float(meta_dual_lr)
         self._loop = InnerLoop(int(inner_steps), int(primal_steps), float(inner_lr), float(inner_dual_lr), first_order)
         # A buffer, since DDP refuses a parameter that gets no gradient.
         self.register_buffer("multipliers", torch.full((count_constraints(num_groups or 2),), self._initial_multiplier))
 
-    def _constraint(self) -> CellConstraint | Constraint:
-        if self._users_constraint is not None:
-            return self._users_constraint
-        return BoundedCovariance(self._tolerance, self._score, self.schema.num_groups)
+    def _constraint(self) -> Constraints:
+        given, covariance = (
+            self._users_constraint,
+            BoundedCovariance(self._tolerance, self._score, self.schema.num_groups),
+        )
+        if given is None or callable(given):
+            return covariance if given is None else given
+        return tuple(own if callable(own) else covariance for own in given)
 
-    def _inner_loop(self, training: bool = False) -> InnerLoop:
-        return replace(self._loop, constraint=self._constraint(), label_type=self.schema.label_type)
+    def _inner_loop(self, network: nn.Module, training: bool = False) -> InnerLoop:
+        adapted = None if self._adapt_only is None else weights_of_layers(network, self._adapt_only)
+        own: Any = {"loss": self._users_loss, "outer_term": self._outer_term if training else None, "adapted": adapted}
+        return replace(self._loop, constraint=self._constraint(), label_type=self.schema.label_type, **own)
+
+    def configure_optimizers(self) -> Any:
+        optimizer = super().configure_optimizers()
+        if self._optimizer is not None:
+            optimizer = self._optimizer([weight for group in optimizer.param_groups for weight in group["params"]])
+        if self._scheduler is None:
+            return optimizer
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": self._scheduler(optimizer), "interval": "step"}}
 
     def size_from_data(self, stage: str) -> None:
         super().size_from_data(stage)
@@ -124,7 +177,7 @@ class PDFM(MetaLearner):
 
     def _connect(self) -> None:
         super()._connect()
-        self._start_backend(self.adapter, self._inner_loop(training=True))
+        self._start_backend(self.adapter, self._inner_loop(self.network, training=True))
 
     def _meta_gradient(self, episodes: Episodes) -> MetaGradient:
         return self.adapter.backend.meta_gradient(episodes, self.multipliers)
@@ -141,7 +194,7 @@ class PDFM(MetaLearner):
     def query_logits(self, batch: Episodes, unlabelled: Rows | None = None) -> Tensor:
         support, query = map(self._network_rows, batch)
         network = self.network if trainable(self.network) else self._copy_to_adapt()
-        weights = self.adapter.adapt(network, self._inner_loop(), support, self.multipliers)
+        weights = self.adapter.adapt(network, self._inner_loop(network), support, self.multipliers)
         return BatchedNetwork(network, self.schema.label_type).score(weights, query.features)
 
     def _copy_to_adapt(self) -> nn.Module:
@@ -151,11 +204,12 @@ class PDFM(MetaLearner):
 
     def _adapt_to(self, support: Rows, unlabelled: Rows) -> Adapted:
         network, support = self._copy_to_adapt(), self._on_device(support)
-        return Adapted(network, self.adapter.adapt(network, self._inner_loop(), support, self.multipliers))
+        return Adapted(network, self.adapter.adapt(network, self._inner_loop(network), support, self.multipliers))
 
     def _structure(self) -> dict[str, Any]:
         constraint = "built in" if self._users_constraint is None else checkpoints.USERS_OWN
-        return super()._structure() | {"constraint": constraint}
+        loss = None if self._users_loss is None else checkpoints.USERS_OWN
+        return super()._structure() | {"constraint": constraint, "loss": loss, "adapt_only": self._adapt_only}
 
     def _restore(self, entry: dict[str, Any], state: dict[str, Tensor]) -> None:
         super()._restore(entry, state)

@@ -54,6 +54,7 @@ class FairMAML(PDFM):
         constraint: Callable[[Tensor, Rows], tuple[Tensor, Tensor]] | None = None,
         max_grad_norm: float | None = None,
         backend: BackendName = "auto",
+        adapt_only: str | Sequence[str] | None = None,
     ) -> None:
         super().__init__(**_given(locals()), **self._fixed)
 
@@ -61,8 +62,9 @@ class FairMAML(PDFM):
 class Pretrain(FairMAML):
     """One network for all tasks, with a fixed penalty on the covariance. The inner steps run only at a new task."""
 
-    def _inner_loop(self, training: bool = False) -> InnerLoop:
-        return replace(super()._inner_loop(), steps=0) if training else super()._inner_loop()
+    def _inner_loop(self, network: nn.Module, training: bool = False) -> InnerLoop:
+        loop = super()._inner_loop(network, training)
+        return replace(loop, steps=0) if training else loop
 
 
 class MaskedMAML(PDFM):
@@ -87,6 +89,7 @@ class MaskedMAML(PDFM):
         constraint: Callable[[Tensor, Rows], tuple[Tensor, Tensor]] | None = None,
         max_grad_norm: float | None = None,
         backend: BackendName = "auto",
+        adapt_only: str | Sequence[str] | None = None,
     ) -> None:
         super().__init__(**_given(locals()), **self._fixed)
 
@@ -113,6 +116,7 @@ class MAML(PDFM):
         constraint: Callable[[Tensor, Rows], tuple[Tensor, Tensor]] | None = None,
         max_grad_norm: float | None = None,
         backend: BackendName = "auto",
+        adapt_only: str | Sequence[str] | None = None,
     ) -> None:
         super().__init__(**_given(locals()), **self._fixed)
 
@@ -147,6 +151,7 @@ class FMAML(PDFM):
         group_aware: bool = False,
         max_grad_norm: float | None = None,
         backend: BackendName = "auto",
+        adapt_only: str | Sequence[str] | None = None,
     ) -> None:
         super().__init__(**_given(locals(), "criterion", "group"), **self._fixed)
         check_choice("criterion", criterion, ("demographic_parity", "equal_opportunity"))
