@@ -100,3 +100,8 @@ def test_the_impact_ratio_of_an_adverse_decision_is_of_those_who_escape_it_and_n
 def test_what_has_no_meaning_is_refused(options, preds, groups, message):
     with pytest.raises(ValueError, match=message):
         Discrimination(**options)(preds, groups=groups)
+
+
+def test_classes_that_are_given_as_logits_are_questioned():
+    with pytest.warns(UserWarning, match="If they are classes"):
+        Discrimination()(torch.tensor([0, 1, 1, 2, 2, 0]), groups=torch.tensor([0, 0, 0, 1, 1, 1]))

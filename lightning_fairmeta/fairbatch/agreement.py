@@ -7,13 +7,14 @@ import numpy as np
 import torch
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _NormBase
 
 from lightning_fairmeta.errors import warn
 from lightning_fairmeta.fairbatch.calling import Model
 from lightning_fairmeta.fairbatch.measuring import class_losses
 from lightning_fairmeta.fairbatch.scoring import by_class
 
-_FIRST_STEP, _CHECKS_IN_A_ROW = 4, 2
+_FIRST_STEP, _CHECKS_IN_A_ROW, _ROWS_TO_ORDER = 4, 2, 8
 
 
 class _FirstInput:
@@ -21,7 +22,7 @@ class _FirstInput:
 
     def __init__(self, module: nn.Module) -> None:
         self.value: Tensor | None = None
-        layers = [own for own in module.modules() if next(own.parameters(recurse=False), None) is not None]
+        layers = [own for own in module.modules() if [*own.parameters(recurse=False)] or isinstance(own, _NormBase)]
         hookable = (layer for layer in layers if not isinstance(layer, torch.jit.ScriptModule))
         self._handles = [layer.register_forward_pre_hook(self._note) for layer in hookable]
 
@@ -36,16 +37,24 @@ class _FirstInput:
         return self.value
 
 
+def _is_rescaled(first: Any, second: Any) -> bool:
+    """Say whether each feature has other values in the same order of rows. Random augmentation changes that order."""
+    if first.shape != second.shape or first.ndim < 2 or len(first) < _ROWS_TO_ORDER or not first.is_floating_point():
+        return False
+    first, second = (own.flatten(1).float().cpu() for own in (first, second))
+    return not first.allclose(second, 0.01, 0.01) and bool((second.gather(0, first.argsort(0)).diff(dim=0) >= 0).all())
+
+
 class Agreement:
     """At steps 4, 8, 16 and so on, compares FairBatch's loss on the training batch with the module's own.
 
     Losses differ for good reasons too, such as class weights, smoothing or dropout. So a higher loss counts only if the
-    network was given other inputs, or if it is worse than a guess's.
+    network was given other inputs, or if it is worse than a guess's. Inputs that were rescaled count at any loss.
     """
 
     def __init__(self, model: Model, classes: int) -> None:
         self._model, self._classes, self._failed = model, classes, 0
-        self._pending: tuple[float, Tensor | None, _FirstInput] | None = None
+        self._pending: tuple[float, float, Tensor | None, _FirstInput] | None = None
 
     def is_due(self, step: int) -> bool:
         return step >= _FIRST_STEP and not step & (step - 1) and self._failed < _CHECKS_IN_A_ROW
@@ -60,9 +69,13 @@ class Agreement:
                 logits = self._model.logits(apply_to_collection(batch, Tensor, Tensor.clone), prepared=True)
         finally:
             inputs = watch.close()
+        logits = by_class(logits, len(labels), self._classes)
+        # Class weights shift all logits, which must not count as a model that knows nothing.
         with np.errstate(invalid="ignore"):
-            losses = class_losses(by_class(logits, len(labels), self._classes))[np.arange(len(labels)), labels]
-        self._pending = float(losses.mean()), inputs, _FirstInput(self._model.module)
+            loss, centred = (
+                class_losses(own)[np.arange(len(labels)), labels].mean() for own in (logits, logits - logits.mean(0))
+            )
+        self._pending = float(loss), float(centred), inputs, _FirstInput(self._model.module)
 
     @property
     def waiting(self) -> bool:
@@ -71,13 +84,13 @@ class Agreement:
     def after_step(self, trained: float) -> None:
         """Take the loss that the module trains on."""
         assert self._pending is not None
-        measured, inputs, watch = self._pending
+        measured, centred, inputs, watch = self._pending
         self.close()
-        other_inputs = inputs is not None and watch.value is not None and not inputs.equal(watch.value.to(inputs))
-        hopeless = measured > math.log(self._classes) + 0.1
-        disagrees = (
-            (hopeless or measured > 1.15 * trained + 0.02) if other_inputs else hopeless and measured > 1.5 * trained
-        )
+        guess = math.log(self._classes) + 0.1
+        if other_inputs := inputs is not None and watch.value is not None and not inputs.equal(watch.value.to(inputs)):
+            disagrees = measured > min(guess, 1.15 * trained + 0.02) or _is_rescaled(inputs, watch.value)
+        else:
+            disagrees = min(measured, centred) > guess and measured > 1.5 * trained
         self._failed = self._failed + 1 if disagrees else 0
         if self._failed == _CHECKS_IN_A_ROW:
             cause = (
@@ -87,12 +100,12 @@ class Agreement:
                 else "Check targets, the order of classes=, and that forward= gives the logits that are trained."
             )
             warn(
-                f"What FairBatch measures disagrees with the training loss: {measured:.3f} against {trained:.3f} on "
-                f"one batch. So it steers by another model than the one that trains, and its gaps mean nothing. {cause}"
+                f"What FairBatch measures disagrees with the training loss ({measured:.3f} against {trained:.3f} on "
+                f"one batch). It steers by another model than the one that trains, and its gaps mean nothing. {cause}"
             )
 
     def close(self) -> None:
         """Leave no hook on the module."""
         if self._pending is not None:
-            self._pending[2].close()
+            self._pending[-1].close()
         self._pending = None

@@ -137,7 +137,10 @@ class FairBatchClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
         Settings(self.criterion, tolerance=self.tolerance)
         check_counts(1, max_rounds=self.max_rounds, folds=self.folds)
         if groups is None:
-            raise InputError("FairBatchClassifier needs each row's group: call fit(X, y, groups=...).")
+            raise InputError(
+                "FairBatchClassifier needs each row's group: call fit(X, y, groups=...). Inside a search, "
+                "turn on scikit-learn's enable_metadata_routing, and call set_fit_request(groups=True)."
+            )
         # Some estimators have predict only once they are fitted.
         kind = get_tags(self.estimator).estimator_type if isinstance(self.estimator, BaseEstimator) else None
         if kind == "regressor" or not (hasattr(self.estimator, "fit") and hasattr(type(self.estimator), "predict")):
@@ -155,7 +158,7 @@ class FairBatchClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
     def _warn(self, best: _Trial, unweighted: _Trial) -> None:
         if best.constant or best.nearly_constant:
             warn("The estimator gave every held-out row, or nearly, the same decision, so a small gap means nothing.")
-        if not best.constant and best.gap > self.tolerance:
+        if not best.constant and not best.gap <= self.tolerance:
             warn(
                 f"The {GAP_OF[self.criterion].replace('_', ' ')} on held-out rows stays at {best.gap:.3f} (unweighted: "
                 f"{unweighted.gap:.3f}), above tolerance={self.tolerance}. Raise max_rounds, or merge very small "

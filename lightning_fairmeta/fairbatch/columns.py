@@ -23,6 +23,12 @@ def from_dataset(argument: str, given: Any, dataset: Any) -> Any:
         named = [_column(dataset, name) if isinstance(name, str) else None for name in given]
         return given if any(column is None for column in named) else dict(zip(given, named, strict=True))
     if not isinstance(given, str | int) or isinstance(given, bool):
+        frames = (own for own in getattr(dataset, "__dict__", {}).values() if hasattr(own, "iloc"))
+        # Only an index with the same rows in another order says anything.
+        for frame in frames if hasattr(given, "iloc") else ():
+            if len(frame) == len(given) and given.index.isin(frame.index).all():
+                check_aligned(dataset=frame, **{argument: given})
+                break
         return given
     if (column := _column(dataset, given)) is not None:
         return column.reset_index(drop=True) if hasattr(column, "iloc") else column
@@ -33,7 +39,8 @@ def from_dataset(argument: str, given: Any, dataset: Any) -> Any:
         has = f"the keys {quoted(item)}" if isinstance(item, Mapping) else "no keys"
         raise InputError(
             f"{argument}={given!r} is no column or key of the data set, whose items have {has}, and no function that "
-            "can be imported. Give such a name, a place in an item's tuple, or a value for every row."
+            "can be imported. Give such a name, a place in an item's tuple, or a value for every row. A column counts "
+            f"only if it has the data set's {len(dataset):,} rows."
         ) from error
     return function(dataset) if callable(function) else function
 

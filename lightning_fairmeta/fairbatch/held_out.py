@@ -8,14 +8,22 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
-from lightning_fairmeta.errors import DivergedError, InputError, quoted
+from lightning_fairmeta.errors import DivergedError, InputError, check_aligned, quoted
 from lightning_fairmeta.fairbatch import measuring
-from lightning_fairmeta.fairbatch.calling import Model
+from lightning_fairmeta.fairbatch.calling import LABEL_KEYS, Model
 from lightning_fairmeta.fairbatch.cells import CellLayout, codes, find_positive, ordered_labels
 from lightning_fairmeta.fairbatch.columns import check_length, from_dataset, read_groups, read_labels
 from lightning_fairmeta.fairbatch.loaders import SideLoader
 from lightning_fairmeta.fairbatch.measuring import FAVOURED, GAP_OF, RIGHT
-from lightning_fairmeta.fairbatch.scoring import BatchLabels, by_class, label_columns
+from lightning_fairmeta.fairbatch.scoring import (
+    REORDERED,
+    BatchLabels,
+    by_class,
+    contradict,
+    joined,
+    label_columns,
+    reorders,
+)
 from lightning_fairmeta.fairbatch.settings import Settings
 from lightning_fairmeta.processes import Processes
 
@@ -28,7 +36,7 @@ class Validation:
     layout: CellLayout
     accuracy: float
 
-    def figures(self, settings: Settings) -> dict[str, float]:
+    def figures(self, settings: Settings, all_judged: bool) -> dict[str, float]:
         figures = measuring.gaps(self.sums, self.layout) | {"accuracy": self.accuracy}
         if self.layout.positive is not None:
             rates = measuring.group_means(self.sums, FAVOURED, self.layout)
@@ -37,7 +45,7 @@ class Validation:
         gap = figures[GAP_OF[settings.criterion]]
         if np.isnan(gap) or measuring.is_nearly_constant(self.sums, self.layout):
             return figures | {"fair_accuracy": -1.0}
-        return figures | {"fair_accuracy": self.accuracy if gap <= settings.bound else -min(gap, 1)}
+        return figures | {"fair_accuracy": self.accuracy if gap <= settings.bound and all_judged else -min(gap, 1)}
 
     def unjudged(self, criterion: str, groups: list[Any]) -> list[Any]:
         """Name those of some groups that lack the rows which the criterion compares."""
@@ -60,13 +68,17 @@ class HeldOut:
             )
         data: Any = loader.dataset
         self.loader, self._side = loader, SideLoader(loader, loader.num_workers)
-        self._groups = read_groups("val_groups", from_dataset("val_groups", groups, data), len(data))
-        check_length("val_groups", self._groups, len(data), "validation")
-        self._targets = (
-            None if targets is None else read_labels("val_targets", from_dataset("val_targets", targets, data))
-        )
-        if self._targets is not None:
-            check_length("val_targets", self._targets, len(data), "validation")
+        groups, targets = (from_dataset(*pair, data) for pair in (("val_groups", groups), ("val_targets", targets)))
+        check_aligned(val_targets=targets, val_groups=groups)
+        self._groups = read_groups("val_groups", groups, len(data))
+        self._targets = None if targets is None else read_labels("val_targets", targets)
+        for name, values in (("val_groups", self._groups), ("val_targets", self._targets or self._groups)):
+            check_length(name, values, len(data), "validation")
+        with torch.random.fork_rng(devices=[]):
+            rows = next(iter(loader.batch_sampler))
+            batch, backward = self._side.load(iter([rows, rows[::-1]]))
+        if reorders(batch, backward, len(rows)):
+            raise InputError(f"The validation loader's {REORDERED}")
 
     def measure(
         self,
@@ -80,38 +92,29 @@ class HeldOut:
         """Score the rows of the loader's first batches. Without ``labels`` from a fit, they are those that occur."""
         with torch.random.fork_rng(devices=[]):
             batches = list(itertools.islice(self.loader.batch_sampler or (), None if most == np.inf else int(most)))
-            scored = [
-                (rows, self._labels_of(rows, batch, labels, found), model.logits(batch))
-                for rows, batch in zip(batches, self._side.load(iter(batches)), strict=True)
-            ]
-        own = {label for _, targets, _ in scored for label in targets}
+            loaded = zip(batches, self._side.load(iter(batches)), strict=True)
+            scored = [(label_columns(batch, len(rows)), model.logits(batch)) for rows, batch in loaded]
+        rows, columns = np.concatenate(batches).astype(int), joined([columns for columns, _ in scored])
+        named = [self._targets[row] for row in rows] if self._targets else _in_batches(columns, labels, found, settings)
+        own = set(named)
         labels = labels or ordered_labels(set().union(*processes.gather(own)), settings.classes)
         if unseen := own - set(labels):
             raise InputError(
                 f"The validation rows have the labels {quoted(unseen)}, but training has {quoted(labels)}."
             )
-        rows = np.concatenate([rows for rows, _, _ in scored]).astype(int)
-        targets = codes([label for _, targets, _ in scored for label in targets], labels)
-        logits = np.concatenate([by_class(logits, len(rows), len(labels)) for rows, _, logits in scored])
+        if contradict(columns, (targets := codes(named, labels)).tolist(), labels):
+            raise InputError(
+                "The validation labels that FairBatch has read do not agree with those in the loader's batches, so "
+                "val_groups is probably not in the data set's order either. Give both as the data set returns its rows."
+            )
+        pairs = zip(batches, scored, strict=True)
+        logits = np.concatenate([by_class(logits, len(own), len(labels)) for own, (_, logits) in pairs])
         # Lightning pads the processes' shares with repeats, which count once.
         together = [rows] if settings.federated else processes.gather(rows)
         before = sum(map(len, together[: 0 if settings.federated else processes.rank]))
         firsts = np.unique(np.concatenate(together), return_index=True)[1] - before
         kept = firsts[(firsts >= 0) & (firsts < len(rows))]
         return self._validation(rows[kept], targets[kept], logits[kept], labels, settings, processes)
-
-    def _labels_of(self, rows: list[int], batch: Any, labels: list[Any] | None, found: BatchLabels | None) -> list[Any]:
-        if self._targets is not None:
-            return [self._targets[row] for row in rows]
-        columns = label_columns(batch, len(rows))
-        if found is None or labels is None or found.place not in columns:
-            raise InputError(
-                "FairBatch does not know where the validation batches hold their labels. Give val_targets=."
-            )
-        # A value that training's first batches lacked is the label itself, or its place.
-        known = dict(enumerate(labels)) | {label: label for label in labels}
-        known |= {value: labels[code] for value, code in found.classes.items()}
-        return [known.get(value, value) for value in columns[found.place]]
 
     def _validation(
         self,
@@ -135,3 +138,17 @@ class HeldOut:
         sizes = sums[measuring.ROWS]
         known = CellLayout(labels, names, sizes[:, :-1].astype(int), layout.positive)
         return Validation(sums[..., :-1], known, float(sums[RIGHT].sum() / sizes.sum()))
+
+
+def _in_batches(
+    columns: dict[Any, list[Any]], labels: list[Any] | None, found: BatchLabels | None, settings: Settings
+) -> list[Any]:
+    """Give the labels from where training found them, or else from their usual place."""
+    places = [found.place] if found else [*LABEL_KEYS, 1]
+    if (place := next((place for place in places if place in columns), None)) is None:
+        raise InputError("FairBatch does not know where the validation batches hold their labels. Give val_targets=.")
+    # A value is the label itself, or its place.
+    names = labels or settings.classes or []
+    known = dict(enumerate(names)) | {label: label for label in names}
+    known |= {value: names[code] for value, code in found.classes.items()} if found else {}
+    return [known.get(value, value) for value in columns[place]]

@@ -18,7 +18,7 @@ from lightning_fairmeta.fairbatch.drawing import Deck, split_by_cell
 from lightning_fairmeta.fairbatch.measuring import is_constant, sum_cells
 from lightning_fairmeta.fairbatch.mixing import Pools
 
-_HELD_OUT_SHARE = 0.25
+_ONE_HELD_OUT_IN = 4
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,12 @@ class Refits:
             deck = Deck(split_by_cell(pools, len(unsteered)), size, [self.seed])
             drawn = deck.deal(np.bincount(pools, weights, len(unsteered)))
             rows = rows[np.unique(drawn) if size < len(rows) else np.sort(drawn)]
-        fitted = clone(self.estimator, safe=False)
+        try:
+            fitted = clone(self.estimator, safe=False)
+        except TypeError as error:
+            raise InputError(
+                f"Each fit needs a deep copy of the estimator, which failed: {error}. Open any client inside fit."
+            ) from error
         # With routing on, a pipeline would want every step to declare whether it takes the weights.
         with config_context(enable_metadata_routing=False):
             fitted.fit(_safe_indexing(self.X, rows), self.y[rows], **options)
@@ -65,7 +70,8 @@ class Refits:
         order = np.lexsort((np.random.default_rng(self.seed).random(len(self.cells)), self.cells))
         rows = np.arange(len(order))
         if folds == 1:
-            judged = order[1 :: round(1 / _HELD_OUT_SHARE)]
+            ranks = rows - self.cells[order].searchsorted(self.cells[order])
+            judged = order[ranks % _ONE_HELD_OUT_IN == 0]
             sums = self._sums(fitted := self.fit(shares, np.setdiff1d(rows, judged)), judged)
             return fitted, sums, is_constant(sums, self.layout)
         in_sample = self._sums(whole := self.fit(shares, rows), rows)

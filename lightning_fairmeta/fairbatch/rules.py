@@ -172,15 +172,14 @@ class SecantRule(BisectionRule):
         return super().start() | {"slope": np.array(_USUAL_SLOPE), "behind": np.zeros(self.layout.sizes.shape)}
 
     def update(self, state: State, sums: np.ndarray) -> State:
-        behind, moved, slope = (
-            shortfalls(self.criterion, sums, self.layout),
-            state["signs"] * state["steps"],
-            state["slope"],
-        )
-        if moved.any():
-            slope = (((state["behind"] - behind) * moved).sum() / (moved**2).sum()).clip(slope / 3, slope * 3)
-        step = behind / slope
-        step *= min(1, _LONGEST_STEP / max(abs(step).max(), 1e-12))
+        # A cell's few rows must neither set the slope nor be chased.
+        rows = sums[ROWS] if self.criterion in ("equal_opportunity", "equalized_odds") else sums[ROWS].sum(0)
+        trust = rows / (rows + _PRIOR_ROWS)
+        behind, slope = trust * shortfalls(self.criterion, sums, self.layout, trust), state["slope"]
+        if (moved := state["signs"] * state["steps"]).any():
+            found = (trust * (state["behind"] - behind) * moved).sum() / (trust * moved**2).sum()
+            slope = found.clip(slope / 3, slope * 3)
+        step = (behind / slope).clip(-_LONGEST_STEP, _LONGEST_STEP)
         return self._moved(state["offsets"], np.sign(step), abs(step)) | {"slope": slope, "behind": behind}
 
     def retreat(self, state: State) -> State:

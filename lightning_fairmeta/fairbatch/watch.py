@@ -8,7 +8,8 @@ from lightning_fairmeta import _lightning
 from lightning_fairmeta.errors import InputError, WarnOnce, quoted, warn
 from lightning_fairmeta.fairbatch import tracking, verdict
 from lightning_fairmeta.fairbatch.calling import Model
-from lightning_fairmeta.fairbatch.cells import CellLayout
+from lightning_fairmeta.fairbatch.cells import CellLayout, ordered_labels
+from lightning_fairmeta.fairbatch.columns import Columns
 from lightning_fairmeta.fairbatch.control import Controller
 from lightning_fairmeta.fairbatch.held_out import HeldOut, Validation
 from lightning_fairmeta.fairbatch.measuring import GAP_OF
@@ -35,6 +36,7 @@ class Watch:
             named if val_targets is None else val_targets,
         )
         self.validates, self.path, self._warn_once = val_groups is not None, list[list[float]](), WarnOnce()
+        self._training_targets = targets
         self._layout: CellLayout | None = None
         self._found: BatchLabels | None = None
         self._rows: HeldOut | None = None
@@ -57,13 +59,14 @@ class Watch:
             self._rows = HeldOut(loader, self._groups, self._targets)
         if trainer.sanity_checking:
             return
-        most, labels = trainer.num_val_batches[0], self._layout.labels if self._layout else None
+        most, labels = trainer.num_val_batches[0], self._labels()
         found = self._rows.measure(model, most, self._settings, labels, self._found, Processes.of(trainer))
         if unjudged := found.unjudged(self._settings.criterion, self._layout.groups if self._layout else []):
             self._warn_once(
-                f"The validation gap says nothing of {quoted(unjudged)}, who lack the rows that it compares."
+                f"The validation gap says nothing of {quoted(unjudged)}, who lack the rows that it compares. "
+                "So fair_accuracy is never positive."
             )
-        figures = found.figures(self._settings)
+        figures = found.figures(self._settings, not unjudged)
         for name, value in figures.items():
             model.module.log(f"fairbatch/val/{name}", value, sync_dist=trainer.world_size > 1, batch_size=1)  # type: ignore[operator]
         if trainer.state.fn == "fit":
@@ -71,6 +74,19 @@ class Watch:
             self._note(trainer.global_step, figures)
         else:
             self.release()
+
+    def _labels(self) -> list[Any] | None:
+        """Give the labels of training, as far as they are known."""
+        if self._layout is not None:
+            return self._layout.labels
+        if (
+            self._training_targets is None
+            or isinstance(self._training_targets, str | int)
+            or callable(self._training_targets)
+        ):
+            return None
+        columns = Columns.read(self._training_targets, [None] * len(self._training_targets))
+        return ordered_labels(set(columns.targets), self._settings.classes or columns.order)
 
     def note_training(self, step: int, figures: dict[str, float]) -> None:
         if not self.validates and "accuracy" in figures:

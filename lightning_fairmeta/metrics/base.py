@@ -107,6 +107,11 @@ class FairnessMetric(Metric):
                 "Check the model's output, or set preds_are to what it gives. "
                 "Decisions among more than two classes need num_classes=."
             )
+        if self.preds_are == "logits" and not scores.is_floating_point() and not wide and (scores > 1).any():
+            self._warn_once(
+                "The logits are whole numbers. If they are classes, give preds_are='decisions' and num_classes=, or "
+                "all but class 0 count as one."
+            )
         if wide and classes == 2:
             return scores[:, 1] - scores[:, 0] if self.preds_are == "logits" else scores[:, 1]
         if self.preds_are == "logits" and not wide and "outside" not in self._ranges_seen:

@@ -42,7 +42,15 @@ def _rounded(table: pd.DataFrame) -> list[Any]:
 
 def from_arrow(table: Any) -> pd.DataFrame:
     """Convert a table of pyarrow, polars or any other library that gives Arrow's stream of columns."""
-    frame = with_index_as_columns((columns := pa.table(table)).to_pandas())
+    columns = pa.table(table)
+    # The categories of polars have unsigned codes, which older pyarrow cannot convert.
+    signed = [
+        field.with_type(pa.dictionary(pa.int32(), field.type.value_type))
+        if pa.types.is_dictionary(field.type) and pa.types.is_unsigned_integer(field.type.index_type)
+        else field
+        for field in columns.schema
+    ]
+    frame = with_index_as_columns(columns.cast(pa.schema(signed, columns.schema.metadata)).to_pandas())
     for name in _rounded(frame):
         if name in columns.column_names and pa.types.is_integer(columns[name].type):
             frame[name] = columns[name].cast(pa.string()).to_pandas().array

@@ -120,7 +120,7 @@ def test_with_three_classes_the_cell_that_is_misjudged_gains_rows(options):
     targets, groups = 2 - torch.arange(192) % 3, torch.arange(192) % 2
     logits = 3 * torch.eye(3)[torch.where((targets == 2) & (groups == 1), 0, targets)]
     fair = FairBatch(np.array(list("abc"))[targets], groups, **options)
-    _, run = fit(fair, ThreeClasses(), loader(TensorDataset(logits, targets)), epochs=4)
+    _, run = fit(fair, ThreeClasses(), loader(TensorDataset(logits, targets)), epochs=6)
     assert fair.shares["c", 1] > 0.25
     assert run.callback_metrics["fairbatch/odds_gap"] == 1
 

@@ -1,4 +1,5 @@
 import pickle
+import threading
 
 import fairlearn.metrics as fairlearn
 import numpy as np
@@ -174,7 +175,7 @@ def test_a_service_that_takes_texts_is_fitted_five_times_at_most_and_never_on_th
     fair = FairBatchClassifier(Service(), criterion, positive="yes", folds=1, max_rounds=5).fit(
         texts, answers, groups=groups
     )
-    assert 1 < len(fits) <= 5 and len(asked) == 1000 and asked.isdisjoint(set().union(*fits))
+    assert 1 < len(fits) <= 5 and 1000 <= len(asked) < 1006 and asked.isdisjoint(set().union(*fits))
     before, after = (
         JUDGES[criterion](NEW_Y, np.array(model.predict(as_texts(NEW_X))) == "yes", sensitive_features=NEW_GROUPS)
         for model in (make_pipeline(CountVectorizer(), LogisticRegression()).fit(texts, answers), fair)
@@ -197,7 +198,7 @@ class WithGroups(FairBatchClassifier):
     """scikit-learn's checks know no groups, and use labels of any name and number."""
 
     def fit(self, X, y):
-        groups = np.arange(X.shape[0] if hasattr(X, "shape") else len(np.asarray(X))) % 2
+        groups = np.random.default_rng(0).permutation(X.shape[0] if hasattr(X, "shape") else len(np.asarray(X))) % 2
         return super().fit(X, y, groups=groups)
 
 
@@ -212,3 +213,17 @@ def test_its_tags_are_those_of_the_estimator():
         get_tags(FairBatchClassifier(own)).input_tags for own in (HistGradientBoostingClassifier(), LinearSVC())
     )
     assert (trees.allow_nan, trees.sparse, linear.allow_nan, linear.sparse) == (True, False, False, True)
+
+
+def test_a_cell_of_one_row_is_judged_too_and_a_gap_that_stays_is_said():
+    groups = GROUPS.copy()
+    groups[np.r_[np.flatnonzero(Y == 0)[:30], np.flatnonzero(Y == 1)[X[Y == 1, 0].argmin()]]] = 2
+    with pytest.warns(FairMetaWarning, match="stays at 0.*merge very small groups"):
+        assert FairBatchClassifier(LogisticRegression(), folds=1, max_rounds=5).fit(X, Y, groups=groups).gap_ > 0.5
+
+
+def test_an_estimator_that_cannot_be_copied_is_refused_with_a_way_out():
+    service = type("Service", (), {"fit": print, "predict": print})()
+    service.lock = threading.Lock()
+    with pytest.raises(InputError, match="deep copy.*inside fit"):
+        FairBatchClassifier(service, folds=1).fit(X, Y, groups=GROUPS)

@@ -14,7 +14,7 @@ from pytorch_lightning.callbacks import EarlyStopping, ModelCheckpoint
 from pytorch_lightning.loggers import WandbLogger
 from torch import nn
 from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy
-from torch.utils.data import DataLoader, SubsetRandomSampler, TensorDataset
+from torch.utils.data import DataLoader, SubsetRandomSampler, TensorDataset, default_collate
 
 from lightning_fairmeta import FairBatch
 from lightning_fairmeta.errors import FairMetaWarning, InputError
@@ -77,8 +77,11 @@ def test_the_validation_gaps_are_fairlearns_and_change_no_training(given, loadin
     assert plain.seen == module.seen
 
 
-def test_a_model_is_validated_without_a_fit_on_as_many_batches_as_the_trainer_takes():
-    module, run = Validated(), trainer(FairBatch(1, 2, val_groups=2), limit_val_batches=3)
+@pytest.mark.parametrize(
+    "targets", [{"targets": 1}, {"targets": Y}, {"targets": np.array(["n", "y"])[Y], "positive": "y"}]
+)
+def test_a_model_is_validated_without_a_fit_on_as_many_batches_as_the_trainer_takes(targets):
+    module, run = Validated(), trainer(FairBatch(**targets, groups=2, val_groups=2), limit_val_batches=3)
     nn.init.ones_(module.network.weight)
     run.validate(module, DataLoader(HELD_OUT, 100), verbose=False)
     assert logged(run, expected := by_fairlearn(module, slice(300))) == pytest.approx(expected, abs=1e-6)
@@ -110,6 +113,7 @@ def test_a_constant_model_has_the_worst_fair_accuracy():
         ({"val_groups": GROUPS}, "val_groups has 1024 values, but the validation data has 700"),
         ({"val_groups": [None] * 700}, "gives no validation row a group"),
         ({"val_groups": 2, "val_targets": [5] * 700}, "have the labels 5, but training has 0, 1"),
+        ({"val_groups": 2, "val_targets": HELD_OUT.tensors[1].flip(0)}, "do not agree with those in the loader's"),
         ({"val_targets": 1}, "needs val_groups"),
         ({"max_gap": 5}, "would allow every gap"),
         ({"classes": [0, 0]}, "each label once"),
@@ -121,9 +125,43 @@ def test_bad_arguments_are_refused(options, message):
         trainer(FairBatch(Y, GROUPS, **options)).fit(Validated(), loader(DATA), loader(HELD_OUT))
 
 
+def sorting(items):
+    return default_collate(sorted(items, key=lambda item: float(item[0][0])))
+
+
+def mixing(items):
+    features, targets, *others = default_collate(items)
+    share, partners = float(torch.rand(())), torch.randperm(len(items))
+    return [share * own + (1 - share) * own[partners] for own in (features, targets.float())] + others
+
+
+def test_a_collate_function_that_sorts_is_named_and_one_that_mixes_is_not():
+    assert "collate_fn changes the order" in said_by(Logistic(), FairBatch(1, 2), loader(DATA, collate_fn=sorting))
+    with pytest.raises(InputError, match="validation loader's collate_fn changes the order"):
+        trainer(FairBatch(1, 2, val_groups=2)).fit(Validated(), loader(DATA), loader(HELD_OUT, collate_fn=sorting))
+    fair = FairBatch(Y, GROUPS, val_groups=2)
+    said = said_by(module := Validated(), fair, loader(DATA, collate_fn=mixing), loader(HELD_OUT))
+    assert "mean nothing" not in said
+    assert logged(module.trainer, expected := by_fairlearn(module)) == pytest.approx(expected, abs=1e-6)
+
+
+def test_validation_columns_whose_index_is_shuffled_are_warned_of():
+    frame, data = pd.DataFrame({"y": HELD_OUT.tensors[1], "sex": HELD_OUT.tensors[2]}), TensorDataset(*HELD_OUT.tensors)
+    shuffled = frame["sex"].sample(frac=1, random_state=0)
+    fair = FairBatch(Y, GROUPS, val_groups=shuffled, val_targets=frame["y"])
+    assert "index of val_groups disagrees" in said_by(Validated(), fair, loader(DATA), loader(data))
+    data.frame = frame
+    assert "index of val_groups disagrees" in said_by(
+        Validated(), FairBatch(Y, GROUPS, val_groups=shuffled), loader(DATA), loader(data)
+    )
+
+
 def test_what_the_validation_gap_leaves_out_is_said():
     three = torch.where(NUMBERS % 4 == 0, 2, GROUPS)
-    said = said_by(Validated(), FairBatch(Y, three, val_groups=2), loader(DATA), [loader(HELD_OUT)] * 2)
+    said = said_by(
+        module := Validated(), FairBatch(Y, three, val_groups=2, max_gap=0.9), loader(DATA), [loader(HELD_OUT)] * 2
+    )
+    assert module.trainer.callback_metrics["fairbatch/val/fair_accuracy"] <= 0
     assert "says nothing of 2" in said and "skips the other 1" in said
     assert "never validated" in said_by(Logistic(), FairBatch(1, 2, val_groups=2))
 
@@ -176,13 +214,26 @@ bce = binary_cross_entropy_with_logits
         (lambda module, x, y: bce(module((x - 3) / 2), y), "other inputs"),
         (lambda module, x, y: bce(module(x - 0.8), y), "other inputs"),
         (lambda module, x, y: bce(module(x - 3), y, reduction="sum"), "other inputs"),
+        (lambda module, x, y: bce(module(1.05 * x - 0.05), y), "other inputs"),
+        (lambda module, x, y: bce(module(x), y, 1 + 19 * y, reduction="sum") / (1 + 19 * y).sum(), None),
         (lambda module, x, y: bce(module(x), 1 - y), "Check targets"),
         (lambda module, x, y: bce(module(x + 0.3 * torch.randn_like(x)), y), None),
         (lambda module, x, y: bce(module(x), 0.8 * y + 0.1, pos_weight=torch.tensor(3.0)), None),
         (lambda module, x, y: focal(module(x), y), None),
         (lambda module, x, y: bce(module(x), y, reduction="sum"), None),
     ],
-    ids=["normalised", "centred", "summed and normalised", "flipped", "augmented", "smoothed", "focal", "summed"],
+    ids=[
+        "normalised",
+        "centred",
+        "summed and normalised",
+        "slightly rescaled",
+        "weighted",
+        "flipped",
+        "augmented",
+        "smoothed",
+        "focal",
+        "summed",
+    ],
 )
 def test_a_training_step_that_sees_another_model_is_told_from_one_with_another_loss(loss, cause, accumulate):
     network = nn.Sequential(nn.Linear(2, 16), nn.BatchNorm1d(16), nn.ReLU(), nn.Dropout(0.2), nn.Linear(16, 1))

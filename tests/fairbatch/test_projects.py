@@ -192,7 +192,7 @@ def test_rows_without_a_group_are_trained_on_and_not_measured_and_the_true_gap_c
         return module(batch[0])
 
     fair, module = FairBatch(data.tensors[1], groups, "demographic_parity", forward=forward), Logistic(0.02)
-    (run := trainer(fair, epochs=4)).fit(module, loader(data, batch_size=64))
+    (run := trainer(fair, epochs=8)).fit(module, loader(data, batch_size=64))
     drawn = torch.tensor(module.seen).flatten()
     assert len(measured) > 200 and hidden[drawn].float().mean() > 0.2 * (1 - known)
     assert data.tensors[1][drawn].float().mean() == pytest.approx(float(data.tensors[1].float().mean()), abs=0.005)
