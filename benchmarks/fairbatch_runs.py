@@ -69,7 +69,7 @@ def _tensors(part: data.Part) -> tuple[Tensor, Tensor]:
 def _loader(part: data.Part, batch_size: int, balanced: bool = False) -> DataLoader:
     weights = 1 / np.bincount(part.targets)[part.targets]
     sampler = WeightedRandomSampler(weights.tolist(), len(weights)) if balanced else None
-    return DataLoader(_Whole(*_tensors(part)), batch_size, not balanced, sampler, collate_fn=tuple)
+    return DataLoader(_Whole(*_tensors(part)), batch_size, shuffle=not balanced, sampler=sampler, collate_fn=tuple)
 
 
 def _judge(module: Callable[[Tensor], Tensor], test: data.Part) -> Figures:

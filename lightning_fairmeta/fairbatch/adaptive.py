@@ -9,6 +9,9 @@ from lightning_fairmeta.fairbatch.cells import CellLayout
 from lightning_fairmeta.fairbatch.measuring import FIELDS
 from lightning_fairmeta.fairbatch.rules import State, centred, head_start, scale_of, shortfalls, tilt
 
+_RARE = 0.3
+"""With a more common label, false alarms are far from 0, and moving the mix costs accuracy and closes nothing."""
+
 
 @dataclass(frozen=True)
 class AdaptiveRule:
@@ -26,7 +29,7 @@ class AdaptiveRule:
         doubt: The change of a rate for each unit of offset, about 0.15, over the square of a usual gap, about 0.09.
         leak: Under equalized odds, more rows of a group under every label hardly move its decisions. Where the labels'
             gaps pull against each other, that direction would otherwise wind up to the limit.
-        moves_labels: Where they do, the rarer of two labels may get fewer rows, down to ``exp(-label_limit)`` of its
+        moves_labels: Where they do, a rare one of two labels may get fewer rows, down to ``exp(-label_limit)`` of its
             odds. No threshold for each group can close both gaps then, but both shrink as that decision gets rarer.
     """
 
@@ -96,13 +99,14 @@ class AdaptiveRule:
 
     def _with_labels_moved(self, shares: np.ndarray, conflict: np.ndarray) -> np.ndarray:
         """``conflict`` is the running mean of how far a group lags under all labels at once."""
-        if not (self.moves_labels and self.criterion == "equalized_odds" and len(shares) == 2):
+        labels = self.layout.natural.sum(1)
+        if not (self.moves_labels and self.criterion == "equalized_odds" and len(labels) == 2 and labels.min() < _RARE):
             return shares
         errors = np.sqrt(self._noise.sum(0)) / 2
         sure = (conflict - errors).max() - (conflict + errors).min() - self.tolerance
         if sure <= 0:
             return shares
-        rarer = np.arange(2) == self.layout.natural.sum(1).argmin()
+        rarer = np.arange(2) == labels.argmin()
         shares = shares * np.exp(-min(self.label_gain * sure, self.label_limit) * rarer)[:, None]
         return shares / shares.sum()
 

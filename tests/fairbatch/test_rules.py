@@ -128,19 +128,25 @@ def test_the_fewer_rows_a_group_has_the_less_of_its_gap_is_closed(rows):
 
 
 @pytest.mark.parametrize(
-    ("layout", "second", "options", "moved"),
-    [(MANY, 0.7, {}, True), (MANY, 0.7, {"moves_labels": False}, False), (MANY, 0.9, {}, False), (TWO, 0.7, {}, False)],
-    ids=["conflict", "the user's own mix", "a threshold would do", "too few rows to tell"],
+    ("sizes", "second", "options", "moved"),
+    [
+        ([[60e6, 20e6], [5e6, 15e6]], 0.7, {}, True),
+        ([[60e6, 20e6], [5e6, 15e6]], 0.7, {"moves_labels": False}, False),
+        ([[60e6, 20e6], [5e6, 15e6]], 0.9, {}, False),
+        ([[60, 20], [5, 15]], 0.7, {}, False),
+        (MANY.sizes, 0.7, {}, False),
+    ],
+    ids=["conflict", "the user's own mix", "a threshold would do", "too few rows to tell", "no label is rare"],
 )
-def test_under_equalized_odds_the_rarer_label_loses_rows_only_where_the_two_gaps_surely_conflict(
-    layout, second, options, moved
+def test_under_equalized_odds_a_rare_label_loses_rows_only_where_the_two_gaps_surely_conflict(
+    sizes, second, options, moved
 ):
-    rule = AdaptiveRule(layout, "equalized_odds", **options)
+    rule = AdaptiveRule(layout := layout_of(sizes), "equalized_odds", **options)
     state = rule.start()
     for _ in range(100):
         state = rule.update(state, recalls(layout, [[0.7, 0.8], [second, 0.8]]))
-    negative, positive = state["shares"].sum(1)
-    assert positive / negative == pytest.approx(0.4 / 0.6 * np.exp(-0.7 * moved))
+    (negative, positive), natural = state["shares"].sum(1), layout.natural.sum(1)
+    assert positive / negative == pytest.approx(natural[1] / natural[0] * np.exp(-0.7 * moved))
 
 
 @pytest.mark.parametrize("criterion", GAP_OF)
