@@ -23,12 +23,7 @@ def from_dataset(argument: str, given: Any, dataset: Any) -> Any:
         named = [_column(dataset, name) if isinstance(name, str) else None for name in given]
         return given if any(column is None for column in named) else dict(zip(given, named, strict=True))
     if not isinstance(given, str | int) or isinstance(given, bool):
-        frames = (own for own in getattr(dataset, "__dict__", {}).values() if hasattr(own, "iloc"))
-        # Only an index with the same rows in another order says anything.
-        for frame in frames if hasattr(given, "iloc") else ():
-            if len(frame) == len(given) and given.index.isin(frame.index).all():
-                check_aligned(dataset=frame, **{argument: given})
-                break
+        _check_order(argument, given, dataset)
         return given
     if (column := _column(dataset, given)) is not None:
         return column.reset_index(drop=True) if hasattr(column, "iloc") else column
@@ -43,6 +38,14 @@ def from_dataset(argument: str, given: Any, dataset: Any) -> Any:
             f"only if it has the data set's {len(dataset):,} rows."
         ) from error
     return function(dataset) if callable(function) else function
+
+
+def _check_order(argument: str, given: Any, dataset: Any) -> None:
+    """Warn where a pandas column has the rows of the data set's own frame in another order."""
+    for frame in getattr(dataset, "__dict__", {}).values() if hasattr(given, "iloc") else ():
+        if hasattr(frame, "iloc") and len(frame) == len(given) and given.index.isin(frame.index).all():
+            check_aligned(dataset=frame, **{argument: given})
+            return
 
 
 def _column(dataset: Any, name: str | int, rows: list[int] | None = None) -> Any:
