@@ -169,7 +169,8 @@ class SecantRule(BisectionRule):
     """For a model that can be fitted only a few times. Each step is as long as the last shows that the rest takes."""
 
     def start(self) -> State:
-        return super().start() | {"slope": np.array(_USUAL_SLOPE), "behind": np.zeros(self.layout.sizes.shape)}
+        zeros = np.zeros(self.layout.sizes.shape)
+        return super().start() | {"slope": np.array(_USUAL_SLOPE), "behind": zeros, "across": np.stack([zeros] * 2)}
 
     def update(self, state: State, sums: np.ndarray) -> State:
         # A cell's few rows must neither set the slope nor be chased.
@@ -180,7 +181,14 @@ class SecantRule(BisectionRule):
             found = (trust * (state["behind"] - behind) * moved).sum() / (trust * moved**2).sum()
             slope = found.clip(slope / 3, slope * 3)
         step = (behind / slope).clip(-_LONGEST_STEP, _LONGEST_STEP)
-        return self._moved(state["offsets"], np.sign(step), abs(step)) | {"slope": slope, "behind": behind}
+        # Once a fit has overshot, stay between the two sides, since a gap may jump where a slope says nothing.
+        crossed = (behind * state["behind"]).sum() < 0
+        offsets, other = across = np.stack([state["offsets"] - moved, state["behind"]]) if crossed else state["across"]
+        if (behind * other).sum() < 0:
+            near, far = np.linalg.norm(behind), np.linalg.norm(other)
+            step = (offsets - state["offsets"]) * np.clip(near / (near + far), 0.25, 0.75)
+        remembered = {"slope": slope, "behind": behind, "across": across}
+        return self._moved(state["offsets"], np.sign(step), abs(step)) | remembered
 
     def retreat(self, state: State) -> State:
         return state | super().retreat(state)

@@ -59,6 +59,8 @@ def test_every_released_call_keeps_its_meaning():
             "preds": current[name]["preds"],
             second: ["POSITIONAL_OR_KEYWORD", None],
         }
+    # It has gained a default, which a call that gives it does not see.
+    current["Rows"]["mask"][1] = PINNED["signatures"]["Rows"]["mask"][1]
     assert {name: found for name, old in PINNED["signatures"].items() if (found := breaks(old, current[name]))} == {}
 
 
