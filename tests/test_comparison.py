@@ -90,6 +90,7 @@ def test_the_corrected_trees_are_task_correction_over_their_scores():
     )
 
 
+@pytest.mark.slow
 def test_a_criterion_is_what_the_fair_methods_close_and_all_are_judged_by():
     table, options = sites((1500,) * 5), QUICK | {"folds_run": 1, "out": "out"}
     parity = compare(data(table), [], **options).set_index("method")
@@ -123,6 +124,7 @@ def test_the_report_needs_no_other_file_and_names_stay_text(compared):
     assert "'=1+1" in set(pd.read_csv(folder / "tasks.csv")["task"])
 
 
+@pytest.mark.slow
 def test_an_interrupted_comparison_goes_on_from_its_finished_runs(monkeypatch):
     expected, execute, started = compare(data(), "MaskedMAML", **QUICK), runner.execute, []
 
@@ -189,6 +191,7 @@ def test_a_mistake_is_named_before_any_run(table, options, message):
         compare(data(table), **QUICK | options)
 
 
+@pytest.mark.slow
 def test_a_comparison_runs_inside_a_slurm_job(monkeypatch):
     def compared():
         return compare(data(), ["PDFM", "PDFM+FairBatch"], **QUICK | {"steps": 3}).filter(regex="method|accuracy|gap")

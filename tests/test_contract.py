@@ -25,7 +25,10 @@ pytestmark = [
 ]
 
 
-@pytest.fixture(params=[pytorch_lightning.Trainer, lightning.Trainer], ids=["pytorch_lightning", "lightning"])
+@pytest.fixture(
+    params=[pytest.param(pytorch_lightning.Trainer, marks=pytest.mark.slow), lightning.Trainer],
+    ids=["pytorch_lightning", "lightning"],
+)
 def trainer(request):
     return partial(helpers.trainer, request.param)
 

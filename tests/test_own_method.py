@@ -157,6 +157,7 @@ def test_rows_need_no_mask():
 QUICK = {"folds": 2, "folds_run": 1, "steps": 4, "workers": 1, "out": "out"}
 
 
+@pytest.mark.slow
 def test_a_comparison_scores_a_method_of_ones_own_as_it_does_ours_and_never_reuses_its_runs():
     def compared(mine):
         methods = {"PDFM": PDFM, "mine": mine, "<b>aware": lambda: PDFM(group_aware=True)}

@@ -50,9 +50,9 @@ def run_with(logger, **options):
 def summary_of(folder):
     if Version(wandb.__version__) < Version("0.32"):
         pytest.skip("The run was written, but this wandb has no command that reads it back")
-    return json.loads(subprocess.check_output([sys.executable, "-m", "wandb", "leet", "summary", str(folder)]))[
-        "summary"
-    ]
+    # Without --keys it gives only the first hundred.
+    command = [sys.executable, "-m", "wandb", "leet", "summary", "--keys", "*", str(folder)]
+    return json.loads(subprocess.check_output(command))["summary"]
 
 
 def keys_of_panels():

@@ -122,6 +122,7 @@ def test_a_small_gap_that_says_little_is_never_forecast_in_silence():
     assert lacking.interval[1] > three.adapt(unlabelled=rows).forecast().interval[1]
 
 
+@pytest.mark.slow
 def test_the_outlook_is_what_adapting_then_gives(fair):
     lines = fair.fitted[1].correction.forecaster().outlook().splitlines()[2:]
     rng, free = np.random.default_rng(4), corrected(tasks(30), max_gap=1).adapt()
