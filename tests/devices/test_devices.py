@@ -66,7 +66,8 @@ def learned(model):
 
 @pytest.mark.parametrize("name", METHODS)
 def test_a_method_fits_resumes_tests_adapts_and_saves_as_on_the_cpu(name, accelerator, resident):
-    trainer(max_steps=6).fit(expected := built(name), datamodule())
+    # On the same backend: the CPU's fused kernel rounds differently, which Adam can magnify.
+    trainer(max_steps=6).fit(expected := built(name, **{"backend": "general"} if name != "LAFTR" else {}), datamodule())
     (run := accelerator.trainer(max_steps=3)).fit(built(name), datamodule())
     assert run.train_dataloader.store.targets.is_cpu != resident
     run.save_checkpoint("first.ckpt")
