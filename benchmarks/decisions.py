@@ -32,12 +32,13 @@ class Results:
     seeds: Sequence[int]
     keep: Path
     released: Path | None = None
+    execute: Callable[[Sequence[Run], Path], None] = execute
 
     def need(self, tables: Iterable[str], methods: Iterable[str], aims: Iterable[str] = ("parity",)) -> None:
         """Do the runs that are not done yet."""
         runs = (Run(*run) for run in product(tables, self.seeds, range(FOLDS), methods, aims))
         folds = groupby((run for run in runs if not run.path(self.keep).exists()), lambda run: (run.table, run.seed))
-        Parallel(-1)(delayed(execute)(list(same), self.keep) for _, same in folds)
+        Parallel(-1)(delayed(self.execute)(list(same), self.keep) for _, same in folds)
 
     def records(self, table: str, method: str, aim: str = "parity") -> pd.DataFrame:
         """Give one row for each task and seed."""
@@ -72,7 +73,7 @@ def interval(figure: np.ndarray, form: str = ".3f") -> str:
     return f"{figure[0]:{form}} ({low:{form}} to {high:{form}})"
 
 
-def _each_and_all(tables: Sequence[str]) -> list[tuple[str, Sequence[str]]]:
+def each_and_all(tables: Sequence[str]) -> list[tuple[str, Sequence[str]]]:
     return [*((f"`{table}`", [table]) for table in tables), ("Mean", tables)]
 
 
@@ -100,13 +101,13 @@ def _differences(results: Results, groups: list[tuple[str, Sequence[str]]], pair
 
 def parity(results: Results) -> None:
     results.need(TABLES, RIVALS + OURS)
-    _levels(results, groups := _each_and_all(TABLES), RIVALS + OURS)
+    _levels(results, groups := each_and_all(TABLES), RIVALS + OURS)
     _differences(results, groups, product(OURS, ("pooled_fairlearn", "OxonFair")))
 
 
 def small_tasks(results: Results) -> None:
     results.need(SMALL_TASKS, ("pooled_fairlearn", "DecisionPDFM"))
-    rivals, groups = ("pooled_fairlearn", *["released"] * bool(results.released)), _each_and_all(SMALL_TASKS)[:-1]
+    rivals, groups = ("pooled_fairlearn", *["released"] * bool(results.released)), each_and_all(SMALL_TASKS)[:-1]
     _levels(results, groups, (*rivals, "DecisionPDFM"))
     _differences(results, groups, product(["DecisionPDFM"], rivals))
 
@@ -145,7 +146,7 @@ def operating_points(results: Results) -> None:
 def forecast(results: Results) -> None:
     results.need(TABLES, OURS)
     header("Table", "Method", *(f"{rows} unlabelled rows" for rows in UNLABELLED))
-    for (name, tables), method in product(_each_and_all(TABLES), OURS):
+    for (name, tables), method in product(each_and_all(TABLES), OURS):
         covered = (results.figure(tables, method, f"covered_{rows}") for rows in UNLABELLED)
         row(name, f"`{method}`", *(interval(figure, ".0%") for figure in covered))
 
@@ -153,7 +154,7 @@ def forecast(results: Results) -> None:
 def plot(results: Results, path: Path) -> None:
     """Draw each method's accuracy against its true gap, with a panel for each table and one for their mean."""
     figure = Figure(figsize=(10, 6.2), layout="constrained")
-    for axes, (name, tables) in zip(figure.subplots(2, 3).flat, _each_and_all(TABLES), strict=True):
+    for axes, (name, tables) in zip(figure.subplots(2, 3).flat, each_and_all(TABLES), strict=True):
         for method, marker in zip(RIVALS + OURS, "xs^voD", strict=True):
             gap, accuracy = (results.figure(tables, method, key) for key in ("squared_gap", "accuracy"))
             (point,) = axes.plot(gap[0], accuracy[0], marker, label=method)

@@ -21,7 +21,7 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 import pandas as pd
@@ -32,9 +32,11 @@ from pytorch_lightning.callbacks import LambdaCallback, TQDMProgressBar
 from benchmarks import baselines
 from benchmarks.tables import header, row
 from lightning_fairmeta import PDFM, EpisodicDataModule
+from lightning_fairmeta.functional.label_types import TargetType
 from lightning_fairmeta.functional.networks import build_mlp
 
 SUPPORT, QUERY, HIDDEN = 20, 40, 40
+PARTS = ["step", "labels", "growth", "memory"]
 
 
 @dataclass(frozen=True)
@@ -45,15 +47,19 @@ class Case:
     features: int = 12
     tasks: int = 8
     rows: int = 50_000
+    target_type: TargetType = "binary"
     threads: int = torch.get_num_threads()
 
     def data(self) -> EpisodicDataModule:
         rng = np.random.default_rng(0)
         table = pd.DataFrame(rng.standard_normal((self.rows, self.features), dtype=np.float32)).add_prefix("x")
         group = rng.integers(2, size=self.rows)
-        label = table["x0"] + group / 2 + rng.normal(size=self.rows) > 0
+        level = table["x0"] + group / 2 + rng.normal(size=self.rows)
+        label = {"binary": level > 0, "multiclass": pd.qcut(level, 5, False), "continuous": level}[self.target_type]
         table = table.assign(task=rng.integers(25, size=self.rows), group=group, label=label)
-        return EpisodicDataModule(table, "task", "label", True, "group", tasks_per_batch=self.tasks)
+        return EpisodicDataModule(
+            table, "task", "label", sensitive="group", tasks_per_batch=self.tasks, target_type=self.target_type
+        )
 
     def operations(self) -> float:
         """Count the floating-point operations in the matrix products of one step of the fused kernel."""
@@ -102,10 +108,12 @@ def time_fit(case: Case, backend: str, steps: int, tqdm: bool = False) -> dict[s
     return {"ms": 1000 * seconds / steps, "share": sum(inside) / seconds, "early": peaks[len(peaks) // 10]}
 
 
-def time_baseline(case: Case, build: Callable[[torch.nn.Module], baselines.Step]) -> dict[str, float]:
+def time_baseline(case: Case, build: Callable[..., baselines.Step]) -> dict[str, float]:
     """Time the bare step on ready batches, without a Trainer, logging or validation."""
-    step, times = build(build_mlp(case.features, (HIDDEN, HIDDEN)).to(case.device)), []
-    for batch in itertools.islice(case.data().train_dataloader(), 2 + max(1, 100 // case.tasks)):
+    data, times = case.data(), []
+    network = build_mlp(case.features, (HIDDEN, HIDDEN), data.num_outputs).to(case.device)
+    step = build(network, baselines.LOSSES[case.target_type])
+    for batch in itertools.islice(data.train_dataloader(), 2 + max(1, 100 // case.tasks)):
         on_device, start = batch.to(case.device), _clock(case)
         step(on_device)
         times.append(_clock(case) - start)
@@ -148,7 +156,7 @@ def best_baseline(case: Case, build: Callable[..., baselines.Step]) -> dict[str,
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=["step", "growth", "memory"], help="step, growth, memory")
+    parser.add_argument("parts", nargs="*", default=PARTS, help=", ".join(PARTS))
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     options = parser.parse_args()
     paper, fast = Case(options.device), "fused" if options.device == "cpu" else "cuda_graph"
@@ -164,6 +172,13 @@ def main() -> None:
         runs[f"`{fast}`, tqdm's bar"] = measure(time_fit, paper, fast, 2000, True)
         for name, run in runs.items():
             row(name, f"{run['ms']:.1f}", f"{runs[loop_name]['ms'] / run['ms']:.1f}", f"{run['peak']:.0f}")
+
+    if "labels" in options.parts:
+        header("Label", f"{loop_name}, ms a step", f"`{fast}`", "Times as fast")
+        for target_type in get_args(TargetType):
+            case = replace(paper, target_type=target_type)
+            theirs, ours = best_baseline(case, loop)["ms"], measure(time_fit, case, fast, 4000)["ms"]
+            row(f"`{target_type}`", f"{theirs:.1f}", f"{ours:.1f}", f"{theirs / ours:.1f}")
 
     if "growth" in options.parts:
         rate = measure(time_product, paper)["rate"]

@@ -99,3 +99,14 @@ def check_aligned(**columns: Any) -> None:
             "so if one was sorted or shuffled, each row gets another's values and the gap looks closed. Align them, as "
             f"with .loc[{first}.index], or pass .to_numpy() if their order is right."
         )
+
+
+def as_amount(value: float) -> str:
+    """Write a number in a user's own unit, which may be of any size.
+
+    >>> as_amount(52431.7), as_amount(0.61649), as_amount(float("nan"))
+    ('52,432', '0.616', 'n/a')
+    """
+    if not math.isfinite(value):
+        return "n/a"
+    return f"{value:,.{0 if abs(value) >= 1000 else 3}f}" if abs(value) >= 0.01 or not value else f"{value:.3g}"

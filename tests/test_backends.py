@@ -179,7 +179,7 @@ def test_flat_adam_is_adamw(weight_decay):
 def test_the_benchmarks_baselines_do_the_same_work(build, learn2learn):
     model, batches = PDFM(build_mlp(3, (6, 5)), num_groups=2), [random_episodes() for _ in range(4)]
     network = copy.deepcopy(model.network)
-    step = build(network)
+    step = build(network, baselines.LOSSES["binary"])
     for batch in batches:
         step(batch)
     trainer().fit(model, iter(batches))

@@ -60,6 +60,7 @@ def test_a_presets_signature_is_that_of_pdfm_less_what_it_holds_fixed(method, fi
         return {name: parameter.default for name, parameter in inspect.signature(function).parameters.items()}
 
     absent = fixed | set(FIXED) | {"loss", "outer_term", "optimizer", "scheduler"}
+    absent |= {"target_type", "num_classes"} if method is FMAML else set()
     expected = {name: value for name, value in defaults(PDFM).items() if name not in absent} | changed
     assert defaults(method) == expected
     assert set(method().hparams) == set(expected) - {"network", "constraint"}

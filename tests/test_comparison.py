@@ -120,7 +120,7 @@ def test_the_report_needs_no_other_file_and_names_stay_text(compared):
     assert not any("shots" in word.lower() for word in words)
     explained = [word.strip() for word in words if word.strip()]
     assert all(explained[explained.index(SUMMARIES[name]) - 1] == name for name in results["method"])
-    assert set(SUMMARIES) == {*CANDIDATES, *RIVALS}
+    assert set(SUMMARIES) == {*CANDIDATES, *RIVALS, "pooled_linear", "pooled_decorrelated"}
     assert "'=1+1" in set(pd.read_csv(folder / "tasks.csv")["task"])
 
 

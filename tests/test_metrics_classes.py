@@ -68,8 +68,8 @@ def test_two_columns_are_their_difference_and_a_row_without_a_group_is_left_out(
 
 def test_the_covariance_and_the_consistency_of_several_classes_match_arithmetic():
     logits, target, groups = rows(4)
-    odds, inside = torch.logit(logits.double().softmax(1)), torch.eye(3).double()[groups]
-    expected = ((inside - inside.mean(0)).T @ odds / 600).abs().max()
+    centred, inside = logits.double() - logits.double().mean(1, keepdim=True), torch.eye(3).double()[groups]
+    expected = ((inside - inside.mean(0)).T @ centred / 600).abs().max()
     assert in_batches(DecisionBoundaryCovariance(3), logits, target, groups) == pytest.approx(float(expected), abs=1e-6)
     features, decided = torch.randn(600, 2), logits.argmax(1)
     alike = decided[NearestNeighbors().fit(features).kneighbors(return_distance=False)] == decided[:, None]

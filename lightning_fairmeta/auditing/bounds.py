@@ -10,6 +10,8 @@ from lightning_fairmeta.errors import InputError, check_amounts, check_flags, wa
 Verdict = Literal["met", "not met", "not enough evidence"]
 UNDECIDED: Verdict = "not enough evidence"
 WORST_FIRST = ("not met", UNDECIDED, "met")
+ROWS_TO_JUDGE = 30
+"""With fewer, the limits of a group's rate can lie 40 points apart."""
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,7 @@ class Bounds:
     min_ratio: float | None
     confidence: float
     adverse: bool
+    gap_unit: str = ""
 
     def __post_init__(self) -> None:
         check_amounts(max_gap=self.max_gap or 0, min_ratio=self.min_ratio or 0, confidence=self.confidence)
@@ -46,7 +49,7 @@ class Bounds:
         return np.select([most <= 0, least > 0], ["met", "not met"], UNDECIDED)
 
     def __str__(self) -> str:
-        gap = [] if self.max_gap is None else [f"a gap of at most {self.max_gap:g}"]
+        gap = [] if self.max_gap is None else [f"a gap of at most {self.max_gap:g}{self.gap_unit}"]
         of = " of negative decisions" * self.adverse
         return " and ".join(
             gap + ([] if self.min_ratio is None else [f"an impact ratio{of} of at least {self.min_ratio:g}"])

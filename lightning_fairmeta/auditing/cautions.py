@@ -1,10 +1,11 @@
 """Why a verdict may say less than it seems to. ``counts`` are those of `weigh_evidence`."""
 
-from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from lightning_fairmeta.auditing.bounds import ROWS_TO_JUDGE, UNDECIDED
 from lightning_fairmeta.auditing.intervals import compared_counts
 from lightning_fairmeta.errors import quoted
 from lightning_fairmeta.functional.label_types import BINARY
@@ -14,7 +15,8 @@ if TYPE_CHECKING:
     from lightning_fairmeta.auditing.evidence import Evidence
 
 FOUR_FIFTHS = 0.8
-_RARE = 0.02
+RARE = 0.02
+CONSTANT = "Every row got the same decision, so the gap shows nothing."
 IN_SAMPLE = "This is in-sample: the model adapted on these rows. Evaluate it on others."
 REPEATED = "Many rows look like copies of others, so the interval is too narrow. Give each person once."
 REALISTIC_ROWS = 100_000
@@ -31,7 +33,7 @@ def nearly_constant(counts: np.ndarray, subject: str = "model") -> Iterator[str]
     selected = f"{decided[1]:,} of {decided.sum():,} rows"
     said = f"The {subject} is nearly constant, which makes any gap small: it selected {selected}"
     if not labels.any():
-        yield from [f"{said}."] * bool(decided.min() < _RARE * decided.sum())
+        yield from [f"{said}."] * bool(decided.min() < RARE * decided.sum())
     elif is_nearly_constant(decided[1] / decided.sum(), labels[1] / labels.sum()):
         among = f" of {labels.sum():,} labelled ones" * bool(labels.sum() < decided.sum())
         yield f"{said}, while {labels[1]:,}{among} have the positive label."
@@ -85,13 +87,35 @@ def about_rows(evidence: "Evidence", counts: np.ndarray) -> Iterator[str]:
         )
     if (lacking := (compared_counts(counts, evidence.criterion).sum(2) == 0).any(0)).any():
         yield f"There are no rows to compare for {quoted(evidence.groups.index[lacking])}."
-    elif (
-        evidence.verdict == "not enough evidence"
-        and not evidence.constant
-        and (evidence.rows_needed or np.inf) > REALISTIC_ROWS
-    ):
+    else:
+        yield from out_of_reach(evidence)
+
+
+def out_of_reach(evidence: "Evidence") -> Iterator[str]:
+    if evidence.verdict == UNDECIDED and not evidence.constant and (evidence.rows_needed or np.inf) > REALISTIC_ROWS:
         needed = f"about {evidence.rows_needed:,}" if evidence.rows_needed else "endless"
         yield (
             f"At these rates it would take {needed} rows to settle the verdict, which is beyond any realistic task. "
             "The gap is too close to the bound, or a group is too rare."
         )
+
+
+def nothing_to_compare(names: np.ndarray) -> str:
+    return f"{f'Only {quoted(names)}' if len(names) else 'No group'} has rows, so there is nothing to compare."
+
+
+def about_sizes(names: np.ndarray, sizes: np.ndarray, everywhere: Sequence[Any] | np.ndarray) -> Iterator[str]:
+    """Name a task's small groups, and those of other tasks that it lacks."""
+    if (small := sizes < ROWS_TO_JUDGE).any():
+        yield f"Too small to judge, with under {ROWS_TO_JUDGE} rows: {quoted(names[small])}."
+    if len(names) < len(everywhere):
+        present = set(names)
+        yield f"No row is of {quoted([name for name in everywhere if name not in present], 4)}."
+
+
+def about_blanks(names: np.ndarray, decided: np.ndarray, blank: np.ndarray) -> str:
+    shares = blank / (decided + blank)
+    return (
+        f"The missing decisions could put a figure beyond its bound: {shares.max():.1%} of "
+        f"{quoted([names[shares.argmax()]])} have none."
+    )

@@ -30,11 +30,13 @@ def _verdict(counts: np.ndarray, criterion: str, bounds: Bounds) -> Any:
     return bounds.verdict(gap_interval(counts, criterion, bounds.confidence), ratios).item()
 
 
-def _rows_to_settle(counts: np.ndarray, verdict_of: Callable[[np.ndarray], Verdict]) -> int | None:
-    def settles(rows: int) -> bool:
-        return verdict_of(counts * rows / counts.sum()) != UNDECIDED
+def rows_to_settle(rows: int, verdict_of: Callable[[float], Verdict]) -> int | None:
+    """Find the fewest rows that settle a verdict, from what it would be with so many times the present ones."""
 
-    few, enough = int(counts.sum()) - 1, _MOST_ROWS
+    def settles(more: int) -> bool:
+        return verdict_of(more / rows) != UNDECIDED
+
+    few, enough = rows - 1, _MOST_ROWS
     if not settles(enough):
         return None
     while enough - few > 1:
@@ -103,6 +105,9 @@ class Evidence:
         ]
         if self.labelled_rows or self.criterion != "demographic_parity":
             lines.append(f"Other gaps, not judged: {', '.join(others).replace('_', ' ')}.")
+        return self._joined(lines)
+
+    def _joined(self, lines: list[str]) -> str:
         if self.rows_needed and self.rows_needed <= REALISTIC_ROWS:
             lines.append(f"At these rates, about {self.rows_needed:,} fresh rows in all would settle it.")
         return "\n".join(lines)
@@ -153,7 +158,9 @@ def weigh_evidence(
         gap=gap,
         interval=(low, high),
         verdict=verdict,
-        rows_needed=_rows_to_settle(counts, verdict_of) if open_to_rows else None,
+        rows_needed=rows_to_settle(int(counts.sum()), lambda times: verdict_of(counts * times))
+        if open_to_rows
+        else None,
         constant=constant,
         in_sample=in_sample,
         repeated=repeated,

@@ -59,7 +59,8 @@ def _alike_beyond_chance(in_small: np.ndarray, totals: np.ndarray) -> bool:
 def are_copies(features: Tensor, groups: Tensor, targets: Tensor) -> bool:
     """Say whether rows repeat more than different people with equal features explain."""
     kinds = np.unique([hash(row.tobytes()) for row in features.flatten(1).float().numpy()], return_inverse=True)[1]
-    cells = (3 * groups + targets.nan_to_num(2).long()).numpy()
+    values, labels = np.unique(targets.numpy(), return_inverse=True)
+    cells = len(values) * groups.numpy() + labels
     width = cells.max() + 1
     distinct, copies = np.unique(kinds * width + cells, return_counts=True)
     return _are_multiplied(copies) or _never_differ(np.bincount(kinds), distinct // width, distinct % width)

@@ -5,6 +5,8 @@ for all pairs of groups at once, and for as many ``comparisons`` as are made sid
 """
 
 import math
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,6 +18,12 @@ from lightning_fairmeta.functional.label_types import BINARY
 _TAIL = 0.35
 ENDS = ("", "_low", "_high")
 """Of the names of a figure and its limits."""
+Limits = tuple[np.ndarray, np.ndarray, np.ndarray]
+"""Some figures, with their lower and upper limits."""
+
+
+def with_limits(name: str, parts: Sequence[Any]) -> dict[str, Any]:
+    return {name + end: part for end, part in zip(ENDS, parts, strict=True)}
 
 
 def rates_of(decided: np.ndarray) -> np.ndarray:
@@ -24,7 +32,7 @@ def rates_of(decided: np.ndarray) -> np.ndarray:
         return decided[..., 1] / decided.sum(-1)
 
 
-def rate_limits(decided: np.ndarray, tail: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def rate_limits(decided: np.ndarray, tail: float) -> Limits:
     """Give rates and Clopper and Pearson's exact limits, from counts of (..., decision)."""
     no, yes = decided[..., 0], decided[..., 1]
     return (
@@ -62,10 +70,9 @@ def favoured_counts(counts: np.ndarray, adverse: bool) -> np.ndarray:
     return counts.sum(-2)[..., :: -1 if adverse else 1]
 
 
-def _tails(confidence: float, groups: int, comparisons: int) -> tuple[float, float]:
-    """Give the error of the limit that holds alone, and of the other. Many comparisons share both ends' error."""
-    tail = _TAIL * (1 - confidence)
-    return tail, tail / max(1, math.comb(groups, 2)) / max(1, comparisons / 2)
+def _shared(tail: float, groups: int, comparisons: int) -> float:
+    """Give the error of a limit that holds for all pairs at once. Many comparisons share both ends' error."""
+    return tail / max(1, math.comb(groups, 2)) / max(1, comparisons / 2)
 
 
 def measured_gap(counts: np.ndarray, criterion: str) -> Any:
@@ -75,21 +82,28 @@ def measured_gap(counts: np.ndarray, criterion: str) -> Any:
 
 
 def gap_interval(counts: np.ndarray, criterion: str, confidence: float, comparisons: int = 1) -> tuple[Any, Any]:
-    """Give limits for that gap, from counts of (..., group, label, decision).
+    """Give limits for that gap, from counts of (..., group, label, decision)."""
+    return difference_interval(partial(rate_limits, compared_counts(counts, criterion)), confidence, comparisons)
 
-    A difference combines the exact limits of its two rates, in squares (Newcombe, 1998). The largest difference
+
+def difference_interval(
+    limits: Callable[[float], Limits], confidence: float, comparisons: int = 1, widest: float = 1.0
+) -> tuple[Any, Any]:
+    """Give limits for the largest difference between two groups, from those of (..., sets, groups) at a given tail.
+
+    A difference combines the limits of its two means, in squares (Newcombe, 1998). The largest difference
     is below its own upper limit, so that side needs no allowance for the number of pairs; the lower side does.
     """
-    decided, groups = compared_counts(counts, criterion), counts.shape[-3]
-    alone, together = _tails(confidence, groups, comparisons)
-    rates, low, high = rate_limits(decided, alone)
-    differences = rates[..., None] - rates[..., None, :]
-    upper = differences + np.hypot((high - rates)[..., None], (rates - low)[..., None, :])
-    _, low, high = rate_limits(decided, together / decided.shape[-3])
-    lower = differences - np.hypot((rates - low)[..., None], (high - rates)[..., None, :])
-    # A group without rows could have any rate.
-    upper = np.where(np.eye(groups), groups < 2, np.nan_to_num(upper, nan=1))
-    return np.nan_to_num(lower).max((-3, -2, -1)).clip(0), upper.max((-3, -2, -1)).clip(0, 1)
+    alone = _TAIL * (1 - confidence)
+    means, low, high = limits(alone)
+    sets, groups = means.shape[-2:]
+    differences = means[..., None] - means[..., None, :]
+    upper = differences + np.hypot((high - means)[..., None], (means - low)[..., None, :])
+    _, low, high = limits(_shared(alone, groups, comparisons) / sets)
+    lower = differences - np.hypot((means - low)[..., None], (high - means)[..., None, :])
+    # A group without rows could have any mean.
+    upper = np.where(np.isnan(upper) | (groups < 2), widest, np.where(np.eye(groups), 0, upper))
+    return np.nan_to_num(lower).max((-3, -2, -1)).clip(0), upper.max((-3, -2, -1)).clip(0, widest)
 
 
 def group_ratios(decided: np.ndarray, confidence: float, comparisons: int = 1) -> tuple[np.ndarray, ...]:
@@ -98,7 +112,7 @@ def group_ratios(decided: np.ndarray, confidence: float, comparisons: int = 1) -
     The lower limit of p / q is the r at which that of the difference p - r q is 0 (Donner and Zou, 2012). The
     smallest ratio is above its own lower limit, so only the upper side needs an allowance for the number of pairs.
     """
-    rates, groups = rates_of(decided), decided.shape[-2]
+    rates, groups, tail = rates_of(decided), decided.shape[-2], _TAIL * (1 - confidence)
 
     def lower_limits(tail: float) -> np.ndarray:
         _, low, high = rate_limits(decided, tail)
@@ -109,7 +123,7 @@ def group_ratios(decided: np.ndarray, confidence: float, comparisons: int = 1) -
         return np.where(np.eye(groups), groups > 1, limits)
 
     with np.errstate(invalid="ignore"):
-        alone, together = map(lower_limits, _tails(confidence, groups, comparisons))
+        alone, together = lower_limits(tail), lower_limits(_shared(tail, groups, comparisons))
         ratios = rates / rates.max(-1, keepdims=True) * (1 if groups > 1 else np.nan)
     return ratios, alone.min(-1), 1 / together.max(-2).clip(1)
 
@@ -120,7 +134,7 @@ def ratio_interval(decided: np.ndarray, confidence: float) -> tuple[Any, Any]:
     return low.min(-1), high.min(-1)
 
 
-def true_gap_limit(squares: np.ndarray, variances: np.ndarray) -> float:
+def true_gap_limit(squares: np.ndarray, variances: np.ndarray, widest: float = 1.0) -> float:
     """Give the 97.5% upper limit of some tasks' true gap, from each one's denoised square and sampling variance.
 
     The sum of the measured squares is near a noncentral chi-squared times a scale. The scale is the tasks' variance,
@@ -129,4 +143,4 @@ def true_gap_limit(squares: np.ndarray, variances: np.ndarray) -> float:
     scale = np.average(variances, weights=squares.clip(0) + variances)
     freedom = (variances**2).sum() / scale**2
     noncentrality = scipy.special.chndtrinc(freedom + max(squares.sum(), 0) / scale, freedom, 0.025)
-    return min(math.sqrt(scale * noncentrality / len(squares)), 1.0)
+    return min(math.sqrt(scale * noncentrality / len(squares)), widest)

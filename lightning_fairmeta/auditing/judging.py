@@ -1,23 +1,23 @@
 """From a tally to an audit's tables of groups and of tasks."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import pandas as pd
 
-from lightning_fairmeta.auditing import intervals
-from lightning_fairmeta.auditing.bounds import UNDECIDED, Bounds
-from lightning_fairmeta.auditing.cautions import FOUR_FIFTHS, nearly_constant
-from lightning_fairmeta.auditing.intervals import ENDS
+from lightning_fairmeta.auditing.bounds import UNDECIDED
 from lightning_fairmeta.auditing.tally import Tally
-from lightning_fairmeta.errors import counted, quoted
+from lightning_fairmeta.errors import counted
 
-ROWS_TO_JUDGE = 30
-"""With fewer, the limits of a group's rate can lie 40 points apart."""
-_PAIRS_AT_ONCE = 2**20
-_OF_LABELS = {"opportunity_gap": "equal_opportunity", "odds_gap": "equalized_odds"}
-Columns = dict[str, Any]
+
+class Attribute(Protocol):
+    """A protected column or an intersection, with its number of groups at each task."""
+
+    sizes: np.ndarray
+
+    def tables(self, comparisons: int) -> tuple[pd.DataFrame, pd.DataFrame]:
+        """Give its rows of both tables, in an audit that makes this many comparisons."""
 
 
 class Doubts(NamedTuple):
@@ -27,9 +27,10 @@ class Doubts(NamedTuple):
     unfit: bool = False
 
 
-def judge(tally: Tally, bounds: Bounds, doubts: Mapping[int, Doubts]) -> tuple[pd.DataFrame, pd.DataFrame]:
+def join_tables(
+    tally: Tally, attributes: Sequence[Attribute], doubts: Mapping[int, Doubts]
+) -> tuple[pd.DataFrame, pd.DataFrame]:
     """Give both tables. ``doubts`` are by the codes of the tally's tasks."""
-    attributes = [_Attribute(*parts, tally, bounds) for parts in tally.attributes()]
     comparisons = sum(int((attribute.sizes > 1).sum()) for attribute in attributes)
     groups, tasks = (
         pd.concat(frames, ignore_index=True)
@@ -49,126 +50,3 @@ def judge(tally: Tally, bounds: Bounds, doubts: Mapping[int, Doubts]) -> tuple[p
         return table.assign(task=names[table["task"]])
 
     return named(groups), named(tasks)
-
-
-class _Attribute:
-    """A protected column or an intersection, at every task.
-
-    Attributes:
-        sizes: The number of groups that have rows at each task.
-        unknown: Each task's rows without a group, by decision.
-        blank: The rows without a decision, of each group in ``codes``.
-    """
-
-    def __init__(self, name: str, groups: list[Any], counts: pd.DataFrame, tally: Tally, bounds: Bounds) -> None:
-        self.name, self.names, self.bounds = name, np.array([*groups, None], dtype=object), bounds
-        self.classes, count = tally.label_type.num_classes, len(tally.tasks.names)
-        tasks, codes = (counts.index.get_level_values(level).to_numpy() for level in (0, 1))
-        cells = counts.to_numpy()[:, :-1].reshape(len(counts), -1, self.classes)
-        self.unknown = np.zeros((count, self.classes), dtype=int)
-        self.unknown[tasks[codes < 0]] = cells[codes < 0].sum(1)
-        self.codes, self.cells, self.blank = codes[codes >= 0], cells[codes >= 0], counts.to_numpy()[codes >= 0, -1]
-        self.sizes = np.bincount(tasks[codes >= 0], minlength=count)
-
-    def _batches(self) -> Iterator[tuple[np.ndarray, ...]]:
-        """Give tasks that have equally many groups, with those groups' codes and counts. None counts as one empty."""
-        starts, codes, blank = self.sizes.cumsum() - self.sizes, np.r_[self.codes, -1], np.r_[self.blank, 0]
-        cells = np.concatenate([self.cells, np.zeros((1, *self.cells.shape[1:]), dtype=int)])
-        for size in np.unique(self.sizes):
-            tasks = np.flatnonzero(self.sizes == size)
-            for batch in np.array_split(tasks, min(len(tasks), 1 + len(tasks) * size**2 // _PAIRS_AT_ONCE)):
-                places = starts[batch, None] + np.arange(size) if size else np.full((len(batch), 1), -1)
-                yield batch, codes[places], cells[places], blank[places]
-
-    def tables(self, comparisons: int) -> tuple[pd.DataFrame, pd.DataFrame]:
-        groups, tasks = [], []
-        for batch, codes, counts, blank in self._batches():
-            of_groups, of_tasks = self._figures(counts, self.unknown[batch], comparisons)
-            flat = {name: column.ravel() for name, column in of_groups.items()}
-            keys = {"task": batch.repeat(codes.shape[1]), "attribute": self.name, "group": self.names[codes.ravel()]}
-            groups.append(pd.DataFrame(keys | flat)[codes.ravel() >= 0])
-            each = zip(self.names[codes], counts, self.unknown[batch], strict=True)
-            of_tasks["cautions"] = [" ".join(self._cautions(*task)) for task in each]
-            for place in np.flatnonzero(self._blanks_could_hide(counts, blank) & (of_tasks["verdict"] != "not met")):
-                of_tasks["verdict"][place] = UNDECIDED
-                said = _about_blanks(self.names[codes[place]], counts[place].sum((1, 2)), blank[place])
-                of_tasks["cautions"][place] = f"{said} {of_tasks['cautions'][place]}".strip()
-            tasks.append(pd.DataFrame({"task": batch, "attribute": self.name} | of_tasks))
-        return pd.concat(groups), pd.concat(tasks)
-
-    def _figures(self, counts: np.ndarray, unknown: np.ndarray, comparisons: int) -> tuple[Columns, Columns]:
-        """Take counts of (tasks, groups, label, decision). The columns that need labels come last."""
-        bounds, decided, labelled = self.bounds, counts.sum(2), counts[:, :, : self.classes]
-        rows, right = decided.sum(2), np.trace(labelled, axis1=2, axis2=3)
-        rates = intervals.rate_columns(counts, bounds.confidence)
-        favoured = intervals.favoured_counts(counts, bounds.adverse)
-        ratios = intervals.group_ratios(favoured, bounds.confidence, comparisons)
-
-        def gaps(criterion: str) -> tuple[np.ndarray, ...]:
-            limits = intervals.gap_interval(counts, criterion, bounds.confidence, comparisons)
-            return intervals.measured_gap(counts, criterion), *limits
-
-        def accuracy(right: np.ndarray, known: np.ndarray) -> Columns:
-            return {"labelled_rows": known, "accuracy": intervals.rates_of(np.stack([known - right, right], -1))}
-
-        groups = {"rows": rows, "selected": decided[..., 1]} | {n: rates.pop(n) for n in list(rates)[: len(ENDS)]}
-        groups |= _with_limits("impact_ratio", ratios) | {"too_small": rows < ROWS_TO_JUDGE}
-        groups |= accuracy(right, labelled.sum((2, 3))) | rates
-        gap, ratio = gaps("demographic_parity"), [part.min(1) for part in ratios]
-        verdicts = bounds.verdict((gap[1], gap[2]), (ratio[1], ratio[2]))
-        verdicts[(verdicts == "met") & ~decided.sum(1).all(1)] = UNDECIDED
-        tasks = {"rows": rows.sum(1), "unknown_rows": unknown.sum(1)} | _with_limits("gap", gap)
-        tasks |= _with_limits("impact_ratio", ratio) | {"verdict": verdicts, "cautions": ""}
-        tasks |= accuracy(right.sum(1), labelled.sum((1, 2, 3)))
-        for name, criterion in _OF_LABELS.items():
-            tasks |= _with_limits(name, gaps(criterion))
-        return groups, tasks
-
-    def _blanks_could_hide(self, counts: np.ndarray, blank: np.ndarray) -> np.ndarray:
-        """Say at which tasks some way to fill in the missing decisions would put a figure beyond its bound."""
-        favoured = intervals.favoured_counts(counts, self.bounds.adverse)
-        rows = (favoured.sum(-1) + blank).clip(1)
-        least, most = (favoured[..., 1] / rows).min(1), ((favoured[..., 1] + blank) / rows).max(1)
-        return blank.any(1) & (self.bounds.excess(most - least, least / most.clip(1e-12)) > 0)
-
-    def _cautions(self, names: np.ndarray, counts: np.ndarray, unknown: np.ndarray) -> Iterator[str]:
-        decided = counts.sum(1)
-        if unknown.any():
-            share = unknown[1] / unknown.sum()
-            yield f"Left out: {counted(unknown.sum(), 'row')} of unknown group, selected at a rate of {share:.1%}."
-        if len(names) < 2:
-            yield f"{f'Only {quoted(names)}' if counts.any() else 'No group'} has rows, so there is nothing to compare."
-            return
-        if not decided.sum(0).all():
-            yield "Every row got the same decision, so the gap shows nothing."
-        else:
-            yield from nearly_constant(counts, "decision")
-            favoured = intervals.rates_of(intervals.favoured_counts(counts, self.bounds.adverse))
-            if (nobody := favoured == 0).any():
-                yield f"Nobody in {quoted(names[nobody])} got the favourable decision."
-            least, most = np.nanmin(favoured), np.nanmax(favoured)
-            lowest, highest = quoted([names[np.nanargmin(favoured)]]), quoted([names[np.nanargmax(favoured)]])
-            if least < FOUR_FIFTHS * most - 1e-12:
-                yield f"The impact ratio is under four fifths, for {lowest} against {highest}."
-            elif self.bounds.adverse and 1 - least > 2 * (1 - most):
-                yield (
-                    f"The adverse decision is more than twice as common for {lowest} ({1 - least:.1%}) as for "
-                    f"{highest} ({1 - most:.1%}), which the ratio of favourable decisions does not show."
-                )
-        if (small := decided.sum(1) < ROWS_TO_JUDGE).any():
-            yield f"Too small to judge, with under {ROWS_TO_JUDGE} rows: {quoted(names[small])}."
-        if len(names) < len(self.names) - 1:
-            present = set(names)
-            yield f"No row is of {quoted([name for name in self.names[:-1] if name not in present], 4)}."
-
-
-def _about_blanks(names: np.ndarray, decided: np.ndarray, blank: np.ndarray) -> str:
-    shares = blank / (decided + blank)
-    return (
-        f"The missing decisions could put a figure beyond its bound: {shares.max():.1%} of "
-        f"{quoted([names[shares.argmax()]])} have none."
-    )
-
-
-def _with_limits(name: str, parts: Sequence[np.ndarray]) -> Columns:
-    return {name + end: part for end, part in zip(ENDS, parts, strict=True)}

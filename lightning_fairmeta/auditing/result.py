@@ -5,25 +5,25 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from os import PathLike
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import pandas as pd
 
 from lightning_fairmeta import pages
 from lightning_fairmeta.atomic import atomic_write
 from lightning_fairmeta.auditing import drift
-from lightning_fairmeta.auditing.bounds import UNDECIDED, WORST_FIRST, Bounds
-from lightning_fairmeta.auditing.judging import ROWS_TO_JUDGE
+from lightning_fairmeta.auditing.bounds import ROWS_TO_JUDGE, UNDECIDED, WORST_FIRST, Bounds
 from lightning_fairmeta.errors import InputError, counted, quoted
 from lightning_fairmeta.tables.spreadsheet import as_csv
 
 
 class Subject(NamedTuple):
-    """What was audited: the file's name if it has one, when a row counts as selected, and the columns of its task."""
+    """What was audited: the file's name if it has one, what the decision is, the task's columns, and the gap's unit."""
 
     source: str
     selected: str
     task_columns: Sequence[Any]
+    unit: float = 1.0
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -47,6 +47,7 @@ class Audit:
     drift: pd.DataFrame = field(default_factory=lambda: pd.DataFrame(columns=drift.COLUMNS))
     drift_checked: int | None = None
     adapt_again: list[Any] = field(default_factory=list)
+    wording: ClassVar[str] = "selections"
 
     @cached_property
     def worst(self) -> pd.DataFrame:
@@ -54,8 +55,8 @@ class Audit:
         tasks, excess = self.tasks, self.bounds.excess
         keys = {
             "verdict": tasks["verdict"].map(WORST_FIRST.index),
-            "certain": -excess(tasks["gap_low"], tasks["impact_ratio_high"]),
-            "measured": -excess(tasks["gap"], tasks["impact_ratio"]),
+            "certain": -excess(tasks["gap_low"], tasks.get("impact_ratio_high")),
+            "measured": -excess(tasks["gap"], tasks.get("impact_ratio")),
         }
         return tasks.loc[pd.DataFrame(keys).sort_values(list(keys), kind="stable").index].drop_duplicates("task")
 
@@ -64,7 +65,7 @@ class Audit:
         """The finding, as sentences."""
         worst, excess = self.worst, self.bounds.excess
         failed, undecided, met = (worst[worst["verdict"] == verdict] for verdict in WORST_FIRST)
-        beyond = self.tasks["task"][excess(self.tasks["gap"], self.tasks["impact_ratio"]) > 0]
+        beyond = self.tasks["task"][excess(self.tasks["gap"], self.tasks.get("impact_ratio")) > 0]
 
         def where(tasks: pd.DataFrame) -> str:
             if not self.subject.task_columns:
@@ -92,17 +93,21 @@ class Audit:
         return sentences + [f"Adapt again: {quoted(self.adapt_again)}."] * bool(self.adapt_again)
 
     def _clearest(self, row: pd.Series) -> str:
-        """Name the two groups whose rates are most surely apart. The extremes may be those of tiny groups."""
         groups = self.groups[(self.groups["task"] == row["task"]) & (self.groups["attribute"] == row["attribute"])]
-        low, high = (
-            groups.loc[place]
-            for place in (groups["selection_rate_high"].idxmin(), groups["selection_rate_low"].idxmax())
-        )
         at = f" at {quoted([row['task']])}," * bool(self.subject.task_columns)
+        return f"The clearest case is{at} by {row['attribute']}: {self._apart(groups)}."
+
+    def _apart(self, groups: pd.DataFrame) -> str:
+        low, high = self._surest(groups, "selection_rate")
         return (
-            f"The clearest case is{at} by {row['attribute']}: {low['selection_rate']:.1%} of {quoted([low['group']])} "
-            f"were selected, and {high['selection_rate']:.1%} of {quoted([high['group']])}."
+            f"{low['selection_rate']:.1%} of {quoted([low['group']])} were selected, and {high['selection_rate']:.1%} "
+            f"of {quoted([high['group']])}"
         )
+
+    @staticmethod
+    def _surest(groups: pd.DataFrame, figure: str) -> tuple[Any, Any]:
+        """Give the two groups that are most surely apart. The extremes may be those of tiny groups."""
+        return groups.loc[groups[f"{figure}_high"].idxmin()], groups.loc[groups[f"{figure}_low"].idxmax()]
 
     def __repr__(self) -> str:
         return "\n".join([f"Bounds: {self.bounds}.", *self.finding, *(f"Note: {note}" for note in self.notes)])
@@ -143,7 +148,7 @@ class Audit:
             worst=self.worst.to_dict("records"),
             rows=int((self.worst["rows"] + self.worst["unknown_rows"]).sum()),
             attributes=list(self.tasks["attribute"].unique()),
-            labelled="accuracy" in self.groups,
+            labelled="labelled_rows" in self.groups,
             rows_to_judge=ROWS_TO_JUDGE,
             **{name: by_task(getattr(self, name)) for name in ("groups", "tasks", "drift")},
         )

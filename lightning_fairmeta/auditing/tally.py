@@ -1,7 +1,7 @@
-"""Counts of decisions, gathered from a table a part at a time. Memory grows with the groups, not with the rows."""
+"""Counts of decisions, gathered from a table a part at a time. Memory grows with the rows only where those differ."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from os import PathLike
 from pathlib import PurePath
 from typing import Any
@@ -10,7 +10,6 @@ import numpy as np
 import pandas as pd
 
 from lightning_fairmeta.errors import InputError, counted, quoted
-from lightning_fairmeta.functional.label_types import LabelType
 from lightning_fairmeta.tables import checks, limits
 from lightning_fairmeta.tables.values import (
     MAYBE_MISSING,
@@ -41,6 +40,10 @@ def name_of(table: Any) -> str:
     return PurePath(table).name if isinstance(table, str | PathLike) else ""
 
 
+def _counted(cells: pd.DataFrame) -> pd.DataFrame:
+    return cells.groupby(list(cells.columns.drop("rows")), sort=False, dropna=False, as_index=False).sum()
+
+
 class Tally:
     """Counts rows by task, by the value of each protected column, by label and by decision.
 
@@ -48,14 +51,15 @@ class Tally:
         sensitive: The protected columns, as the table spells them.
     """
 
-    def __init__(self, sensitive: Sequence[Any], label_type: LabelType) -> None:
-        self.sensitive, self.label_type = list(sensitive), label_type
+    def __init__(self, sensitive: Sequence[Any]) -> None:
+        self.sensitive = list(sensitive)
         self.tasks, self.groups = Register(), [Register() for _ in sensitive]
         self._places = [f"group {place}" for place in range(len(sensitive))]
-        self._cells: pd.Series | None = None
+        self._parts: list[pd.DataFrame] = []
+        self._combinations: pd.DataFrame | None = None
 
     def add(self, part: pd.DataFrame, tasks: CodedColumn, labels: np.ndarray, decisions: np.ndarray) -> np.ndarray:
-        """Count some rows, whose labels and decisions are classes or -1. Give the codes of their tasks."""
+        """Count some rows, whose labels and decisions are NaN where missing. Give the codes of their tasks."""
         self.sensitive = find_columns(part, self.sensitive, "sensitive=")
         advice = "Join rare groups, or cut a number such as age into bands."
         limits.check_distinct(part, self.sensitive, limits.GROUPS, "groups", advice)
@@ -64,39 +68,43 @@ class Tally:
         for place, name, groups in zip(self._places, self.sensitive, self.groups, strict=True):
             columns[place] = groups.add(code_column(part[name]))
             limits.check_limit(len(groups.names), limits.GROUPS, f"groups in {name!r}", advice)
-        cells = pd.concat([self._cells, pd.DataFrame(columns).value_counts(sort=False)])
-        self._cells = cells.groupby(level=list(range(len(columns))), sort=False).sum()
-        combinations = len(self.cells[self._places].drop_duplicates())
-        limits.check_limit(combinations, limits.INTERSECTIONS, f"combinations of {quoted(self.sensitive)}", advice)
+        self._parts.append(_counted(pd.DataFrame(columns).assign(rows=1)))
+        self._combinations = pd.concat([self._combinations, self._parts[-1][self._places]]).drop_duplicates()
+        what = f"combinations of {quoted(self.sensitive)}"
+        limits.check_limit(len(self._combinations), limits.INTERSECTIONS, what, advice)
+        # Only once they have doubled, so that numbers, which hardly ever repeat, are not counted over and over.
+        if sum(map(len, self._parts)) > 2 * len(self._parts[0]):
+            self._parts = [_counted(self.cells)]
         return columns[_TASK]
 
     @property
     def cells(self) -> pd.DataFrame:
-        assert self._cells is not None
-        return self._cells.reset_index(name="rows")
+        """Each combination with a number of its ``rows``. One may stand more than once."""
+        return pd.concat(self._parts, ignore_index=True)
+
+    def recode(self, recoded: Callable[[np.ndarray], np.ndarray]) -> None:
+        """Put other values in the place of all labels and decisions."""
+        for part in self._parts:
+            part[[_LABEL, _DECISION]] = recoded(part[[_LABEL, _DECISION]].to_numpy())
 
     def undecided(self) -> np.ndarray:
         """Count each task's rows that lack a decision."""
-        cells = self.cells.query(f"{_TASK} >= 0 and {_DECISION} < 0")
+        cells = self.cells.query(f"{_TASK} >= 0 and {_DECISION}.isna()")
         return np.bincount(cells[_TASK], cells["rows"], len(self.tasks.names)).astype(int)
 
     def attributes(self) -> Iterator[tuple[str, list[Any], pd.DataFrame]]:
-        """Give each protected column and each intersection of them: its name, its groups, and its counts.
+        """Give each protected column and each intersection of them: its name, its groups, and its cells.
 
-        Those have a row for each task and group, which is -1 if unknown. Their columns are the flattened (label,
-        decision), where the place after the labels is that of rows without one, and last the rows without a decision.
+        Those have the columns ``task``, ``group``, which is -1 if unknown, ``label``, ``decision`` and ``rows``.
         """
-        cells, classes = self.cells.query(f"{_TASK} >= 0"), self.label_type.num_classes
-        if (cells[_DECISION] < 0).all():
+        cells = self.cells.query(f"{_TASK} >= 0")
+        if cells[_DECISION].isna().all():
             raise InputError("No row has both a task and a decision, so there is nothing to audit.")
-        last = (classes + 1) * classes
-        cell = (cells[_LABEL] % (classes + 1) * classes + cells[_DECISION]).where(cells[_DECISION] >= 0, last)
         for size in range(1, len(self._places) + 1):
             for places in itertools.combinations(range(len(self._places)), size):
                 codes, names = self._joint(cells, places)
-                counts = cells["rows"].groupby([cells[_TASK], codes, cell]).sum().unstack(fill_value=0)
                 name = " x ".join(str(self.sensitive[place]) for place in places)
-                yield name, names, counts.reindex(columns=range(last + 1), fill_value=0)
+                yield name, names, cells.drop(columns=self._places).assign(group=codes)
 
     def _joint(self, cells: pd.DataFrame, places: Sequence[int]) -> tuple[np.ndarray, list[Any]]:
         codes, groups = cells[self._places].to_numpy()[:, places], [self.groups[place] for place in places]
@@ -109,8 +117,8 @@ class Tally:
     def remarks(self, task_columns: Sequence[Any]) -> Iterator[str]:
         """Say which rows are in no task's figures, and which values may not mean what they seem to."""
         cells = self.cells
-        for role in (_TASK, _DECISION):
-            if lacking := cells["rows"][cells[role] < 0].sum():
+        for role, without in ((_TASK, cells[_TASK] < 0), (_DECISION, cells[_DECISION].isna())):
+            if lacking := cells["rows"][without].sum():
                 yield f"Left out of every figure: {counted(lacking, 'row')} without a {role}."
         yield from checks.lookalikes(self.tasks.as_column(), task_columns)
         for name, groups in zip(self.sensitive, self.groups, strict=True):

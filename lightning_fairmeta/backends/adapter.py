@@ -40,7 +40,7 @@ def _fused_obstacle(network: nn.Module, loop: InnerLoop) -> str | None:
         return "the loss is not the built-in one"
     if loop.adapted is not None:
         return "only some layers adapt"
-    return layout.obstacle(network)
+    return layout.obstacle(network, loop.label_type.num_outputs)
 
 
 def _advice(device: torch.device) -> str:

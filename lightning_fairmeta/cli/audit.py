@@ -2,14 +2,16 @@
 
 from inspect import signature
 from pathlib import Path
+from typing import get_args
 
 from lightning_fairmeta.auditing.decisions import audit
 from lightning_fairmeta.cli.parser import PlainParser, add_names, as_truth, parse_with_dialect
 from lightning_fairmeta.cli.printing import as_argument
 from lightning_fairmeta.deploy.loading import load_adapted, saved_kind
 from lightning_fairmeta.errors import InputError
+from lightning_fairmeta.functional.label_types import TargetType
 
-_OF_A_TABLE = ("decision", "positive", "task", "target", "positive_target", "score_column", "threshold")
+_OF_A_TABLE = ("decision", "positive", "task", "target", "positive_target", "score_column", "threshold", "target_type")
 
 
 def bound(text: str) -> float | None:
@@ -42,6 +44,7 @@ def run(arguments: list[str]) -> None:
     add_names(group, "--positive_target", "the positive label, if it is spelled unlike --positive")
     group.add_argument("--score_column", help="a column of scores, in place of --decision")
     group.add_argument("--threshold", type=float, help="the least score that is selected")
+    group.add_argument("--target_type", choices=get_args(TargetType), help="what the decisions are (binary)")
     options, dialect = parse_with_dialect(parser, arguments[1:])
 
     of_table = {name: value for name in _OF_A_TABLE if (value := getattr(options, name)) is not None}

@@ -5,18 +5,7 @@ from lightning_fairmeta.comparison.runner import compare
 from lightning_fairmeta.data.module import EpisodicDataModule
 from lightning_fairmeta.errors import InputError, quoted, warn
 
-_SHOWN = [
-    "method",
-    "shots",
-    "accuracy",
-    "balanced_accuracy",
-    "true_gap",
-    "true_gap_high",
-    "guarded_gap",
-    "constant",
-    "failed",
-    "needs_group",
-]
+_SHOWN = ["true_gap", "true_gap_high", "guarded_gap", "constant", "failed", "needs_group"]
 
 
 def run(arguments: list[str]) -> None:
@@ -31,6 +20,10 @@ def run(arguments: list[str]) -> None:
             f"compare does not use the settings {quoted(unused)}: each method runs with its defaults. "
             "Choose with --methods, --steps and --seeds."
         )
-    results = compare(EpisodicDataModule(**options.pop("data")), **options)
-    print(results[_SHOWN].to_string(index=False, float_format="%.3f"))
+    results = compare(data := EpisodicDataModule(**options.pop("data")), **options)
+    print(
+        results[["method", "shots", *data.task_table.labels.label_type.measures, *_SHOWN]].to_string(
+            index=False, float_format="%.3f"
+        )
+    )
     print(f"\n{results.attrs['finding']}\nThe report is {options['out']}/report.html.")

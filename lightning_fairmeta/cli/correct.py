@@ -38,11 +38,12 @@ def run(arguments: list[str]) -> None:
 def _on_test_tasks(fair: TaskCorrection, data: EpisodicDataModule) -> str:
     learned, scores = fair.fitted
     data = data.with_settings(unlabelled=data.unlabelled or UNLABELLED).encoded_by(learned.schema)
+    label_type = learned.schema.label_type
 
     records: list[dict[str, Any]] = []
     for name, scorer in {"without the correction": scores.without_bound(), "with it": scores}.items():
-        figures = summarise(score_rival(scorer.query_logits, data))
-        shown = ("selection_rate", "accuracy", "balanced_accuracy")
+        figures = summarise(score_rival(scorer.query_logits, data), label_type=label_type)
+        shown = (label_type.variety[0], *label_type.measures)
         gap = MEASURED_GAPS[fair.aim.criterion]
         records.append({"decisions": name} | {key: figures[key] for key in shown} | {"measured_gap": figures[gap]})
     lacking = figures["tasks_without_gap" if gap == "disc" else f"tasks_without_{gap}"]

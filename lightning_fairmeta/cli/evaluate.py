@@ -12,9 +12,12 @@ from lightning_fairmeta.functional.label_types import Criterion
 from lightning_fairmeta.tables.dialect import Dialect
 from lightning_fairmeta.tables.terminal import as_table
 
+_OF_ALL_ROWS = ["rows", "selection_rate", "rate", "mean"]
+_OF_LABELLED = ["true_positive_rate", "false_positive_rate", "accuracy", "rmse"]
+
 
 def run(arguments: list[str]) -> None:
-    """Print the evidence, the groups' rates and all three gaps."""
+    """Print the evidence, the groups' rates or means, and the gaps."""
     parser = PlainParser(prog="fairmeta evaluate", description="Judge whether a model's gap is within a bound.")
     parser.add_argument("model", metavar="DIR", help="a folder that fairmeta adapt wrote")
     parser.add_argument("rows", metavar="ROWS", help="rows that the model did not adapt on; parity needs no labels")
@@ -34,6 +37,9 @@ def run(arguments: list[str]) -> None:
     found = site.evaluate(
         rows, options.max_gap, options.confidence, options.criterion, adverse=options.adverse, **dialect
     )
-    groups = found.groups[["rows", "selection_rate", "true_positive_rate", "false_positive_rate"]]
-    tables = (groups, found.gaps.rename_axis("criterion")) if found.labelled_rows else (groups.iloc[:, :2],)
+    shown = found.groups.columns.intersection(_OF_ALL_ROWS + _OF_LABELLED * bool(found.labelled_rows), sort=False)
+    tables = [
+        found.groups[shown],
+        *[found.gaps.rename_axis("criterion")] * (found.labelled_rows > 0 and len(found.gaps) > 1),
+    ]
     print(found, *(as_table(table.reset_index().to_dict("records")) for table in tables), sep="\n\n")

@@ -7,14 +7,13 @@ from lightning_fairmeta.cli.config_parser import data_parser, parse_options
 from lightning_fairmeta.cli.printing import with_flags
 from lightning_fairmeta.data.inspection import inspect_table
 from lightning_fairmeta.data.module import EpisodicDataModule
-from lightning_fairmeta.errors import quoted
 from lightning_fairmeta.tables.terminal import as_table
 
 _MOST_TASKS, _MOST_GROUPS_SHOWN = 60, 6
 
 
 def _as_text(found: dict[str, Any]) -> str:
-    rows, labels, tasks = found["rows"], found["labels"], found["tasks"]
+    rows, tasks = found["rows"], found["tasks"]
     facts = ", ".join(f"{name}={fact!r}" for name, fact in found["file"].items())
     if len(found["groups"]) > _MOST_GROUPS_SHOWN:
         tasks = [
@@ -25,8 +24,7 @@ def _as_text(found: dict[str, Any]) -> str:
         [
             f"{rows['used']:,} of {rows['read']:,} rows are used." + (f" Read with {facts}." if facts else ""),
             as_table(found["columns"]),
-            f"The favourable label is {quoted(labels['positive'])}, against {quoted(labels['negative'])}. "
-            f"The gap in the labels is {found['label_gap']:.3f}.",
+            f"{found['labels']['reading']} The gap in the labels is {found['label_gap']:.3f}.",
             as_table(found["groups"]),
             as_table(tasks[:_MOST_TASKS]) + f"\n--json has all {len(tasks):,} tasks with all their counts." * shortened,
             "\n".join(f"Warning: {with_flags(remark)}" for remark in found["warnings"]) or "No warnings.",

@@ -4,6 +4,7 @@ import warnings
 from pathlib import Path
 
 import pandas as pd
+import torch
 
 from lightning_fairmeta.atomic import atomic_write
 from lightning_fairmeta.cli.parser import PlainParser, add_names, parse_with_dialect
@@ -30,11 +31,12 @@ def run(arguments: list[str]) -> None:
     if options.out.is_dir() or options.out.suffix.lower() in (".xlsx", ".parquet", ".tsv", ".gz", ".zip", ".json"):
         raise InputError(f"--out names the CSV file to write, which {options.out} cannot be. End it in .csv.")
 
-    keep = list({normalise(name): name for name in options.keep or ()}.values())
-    if taken := [name for name in keep if normalise(name) in ("prediction", "score")]:
+    model, written, remarks, tasks = load_adapted(options.model), 0, [], dict[str, object]()
+    keep, schema = list({normalise(name): name for name in options.keep or ()}.values()), model.classifier.schema
+    own = set(map(normalise, schema.target.table(torch.zeros(0, *schema.label_type.shape))))
+    if taken := [name for name in keep if normalise(name) in own]:
         raise InputError(f"--keep cannot copy {quoted(taken)}, since the output has its own column of that name.")
 
-    model, written, remarks, tasks = load_adapted(options.model), 0, [], dict[str, object]()
     with atomic_write(options.out) as file:
         for part in model.parts(options.rows, Dialect(**dialect)):
             with warnings.catch_warnings(record=True) as caught:

@@ -5,13 +5,23 @@ import re
 import shlex
 import subprocess
 from collections.abc import Iterable
-from dataclasses import fields
 from pathlib import Path
 
 from lightning_fairmeta.cli.parser import DIALECT
-from lightning_fairmeta.tables.roles import Roles
 
-_OF_DATA = [*(field.name for field in fields(Roles)), "val_tasks", "test_tasks", "min_rows", "seed"]
+_OF_DATA = [
+    "task",
+    "target",
+    "target_type",
+    "positive",
+    "sensitive",
+    "drop",
+    "kinds",
+    "val_tasks",
+    "test_tasks",
+    "min_rows",
+    "seed",
+]
 _PREFIXES = dict.fromkeys(_OF_DATA, "--data.") | {"score_column": "--"}
 _OF_MODEL = ["group_aware", "max_grad_norm", "miss_cost"]
 

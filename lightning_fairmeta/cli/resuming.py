@@ -21,7 +21,10 @@ _ADDED = [
     ("init_args.min_ratio", None),
     ("init_args.capacity", None),
     ("init_args.miss_cost", 1.0),
+    ("init_args.target_type", None),
+    ("init_args.num_classes", None),
     ("episode_seed", None),
+    ("target_type", "binary"),
 ]
 
 

@@ -10,6 +10,7 @@ from pytorch_lightning import Callback
 from lightning_fairmeta.comparison import rivals, tree_rivals
 from lightning_fairmeta.errors import InputError, quoted
 from lightning_fairmeta.fairbatch.callback import FairBatch
+from lightning_fairmeta.functional.label_types import LabelType
 from lightning_fairmeta.methods.base import MetaLearner
 from lightning_fairmeta.methods.catalogue import METHODS
 from lightning_fairmeta.tables.values import as_list
@@ -24,6 +25,7 @@ class Candidate:
     callbacks: Callable[[str], list[Callback]] = lambda criterion: []
     """Of the comparison's criterion."""
     takes_criterion: bool = False
+    needs_favourable: bool = False
 
     @property
     def weight_argument(self) -> str | None:
@@ -39,16 +41,21 @@ class Candidate:
 
 CANDIDATES = {name: Candidate(method) for name, method in METHODS.items()} | {
     "DecisionPDFM": Candidate(METHODS["DecisionPDFM"], takes_criterion=True),
-    "FMAML-opportunity": Candidate(METHODS["FMAML"], {"criterion": "equal_opportunity"}),
-    "PDFM+FairBatch": Candidate(METHODS["PDFM"], callbacks=lambda criterion: [FairBatch(criterion=criterion)]),
+    "FMAML": Candidate(METHODS["FMAML"], needs_favourable=True),
+    "FMAML-opportunity": Candidate(METHODS["FMAML"], {"criterion": "equal_opportunity"}, needs_favourable=True),
+    "PDFM+FairBatch": Candidate(
+        METHODS["PDFM"], callbacks=lambda criterion: [FairBatch(criterion=criterion)], needs_favourable=True
+    ),
 }
-RIVALS = {
-    rival.__name__: rival
-    for rival in (
-        *(rivals.constant, rivals.pooled_logistic, rivals.pooled_fairlearn, rivals.site_fairlearn),
-        *(tree_rivals.pooled_trees, tree_rivals.trees_fairlearn, tree_rivals.trees_corrected),
-    )
-}
+_OF_BINARY = (
+    *(rivals.constant, rivals.pooled_logistic, rivals.pooled_fairlearn, rivals.site_fairlearn),
+    *(tree_rivals.pooled_trees, tree_rivals.trees_fairlearn, tree_rivals.trees_corrected),
+)
+_OF_OTHERS = (
+    *(rivals.constant, rivals.pooled_linear, rivals.pooled_decorrelated),
+    *(tree_rivals.pooled_trees, tree_rivals.trees_corrected),
+)
+RIVALS = {rival.__name__: rival for rival in (*_OF_BINARY, *_OF_OTHERS)}
 SUMMARIES = {
     "DecisionPDFM": "Learns a model from earlier tasks, and corrects its decisions at each new task to close the gap.",
     "PDFM": "Primal-dual fair meta-learning: learns starting weights from which a few steps give a new task a model "
@@ -61,10 +68,13 @@ SUMMARIES = {
     "FMAML-opportunity": "FMAML, with a reward only for that group's rows with the positive label.",
     "Pretrain": "Trains one network on all earlier tasks with a fixed penalty, and fine-tunes it at a new task.",
     "LAFTR": "Learns a description of each row that hides its group, and fits a regression to that at a new task.",
-    "constant": "Gives everybody the more common label. It shows what no gap at all would cost.",
+    "constant": "Gives everybody the most common label, or the mean. It shows what no gap at all would cost.",
     "pooled_logistic": "One logistic regression for all tasks, with no regard for fairness.",
     "pooled_fairlearn": "That regression, made fair over all earlier tasks together by the library fairlearn.",
     "site_fairlearn": "A regression made fair by fairlearn, from the new task's labelled rows alone.",
+    "pooled_linear": "One linear model for all tasks, with no regard for fairness.",
+    "pooled_decorrelated": "That model, on columns from which fairlearn took what goes with the group. It needs each "
+    "row's group.",
     "pooled_trees": "One model of boosted trees for all tasks, with no regard for fairness.",
     "trees_fairlearn": "Those trees, with a threshold for each group from fairlearn. It needs each row's group.",
     "trees_corrected": "Those trees, with their decisions corrected at each new task by TaskCorrection.",
@@ -74,7 +84,7 @@ SIMPLE_RIVALS = RIVALS.keys() - {"trees_corrected"}
 """Those that use nothing of this package."""
 MOST_DRAWS = {"site_fairlearn": 6}
 """This rival takes up to seconds for one draw, where the others take a millisecond. So a run scores only a few."""
-NEED_THE_GROUP = ("trees_fairlearn",)
+NEED_THE_GROUP = ("trees_fairlearn", "pooled_decorrelated")
 """These rivals read the protected column of each row that they decide on."""
 OWN_SUMMARY = "A method of your own."
 DEFAULT = ("DecisionPDFM", "PDFM", "MaskedMAML")
@@ -92,6 +102,20 @@ def resolve(methods: Any) -> dict[str, Candidate]:
             "as {name: function that builds it}."
         )
     return {found: CANDIDATES[found] for name in as_list(methods) for found in known[name.casefold()]}
+
+
+def for_label(entered: Mapping[str, Candidate], methods: Any, label_type: LabelType) -> dict[str, Candidate]:
+    """Leave out of "all" what has no meaning for a label, and refuse it where it was asked for by name."""
+    named = {str(name).casefold() for name in (methods if isinstance(methods, Mapping) else as_list(methods))}
+    for name, candidate in entered.items():
+        if candidate.needs_favourable and name.casefold() in named:
+            label_type.require_favourable(name)
+    return {name: own for name, own in entered.items() if label_type.has_favourable or not own.needs_favourable}
+
+
+def rivals_for(label_type: LabelType) -> list[str]:
+    """fairlearn's reductions and thresholds are for a favourable label."""
+    return [rival.__name__ for rival in (_OF_BINARY if label_type.has_favourable else _OF_OTHERS)]
 
 
 def _named(name: str, method: Any) -> Candidate:

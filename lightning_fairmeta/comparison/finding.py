@@ -1,14 +1,16 @@
 """What a table of results shows, in words, and what it cannot show."""
 
 from collections.abc import Sequence
+from math import inf
 
 import pandas as pd
 
 from lightning_fairmeta.auditing.cautions import FOUR_FIFTHS
 from lightning_fairmeta.comparison.candidates import SIMPLE_RIVALS
 from lightning_fairmeta.data.splits import ROWS_TO_JUDGE
-from lightning_fairmeta.errors import counted, quoted
-from lightning_fairmeta.functional.measures import LEAST_ROWS
+from lightning_fairmeta.errors import as_amount, counted, quoted
+from lightning_fairmeta.functional.label_types import BINARY, LabelType
+from lightning_fairmeta.functional.measures import LEAST_ROWS, in_words
 
 # Among gaps this close to the smallest, accuracy decides.
 _AS_FAIR = 0.02
@@ -19,6 +21,7 @@ def finding(
     untested: int = 0,
     untested_groups: Sequence[object] = (),
     criterion: str = "demographic_parity",
+    label_type: LabelType = BINARY,
 ) -> str:
     """Say which method to use, if the results at one number of shots can tell, and what they leave out.
 
@@ -43,10 +46,10 @@ def finding(
     else:
         # Reading the group makes fairness cheaper, and is often not allowed, so such methods do not compete.
         aware = complete[complete["needs_group"] & ~complete["needs_group"].all()]
-        sentences.append(_choice(complete.drop(index=aware.index), criterion))
+        sentences.append(_choice(complete.drop(index=aware.index), criterion, label_type))
         sentences += [
             f"{name}, which needs each row's group to predict, has a true gap of {row['true_gap']:.3f} "
-            f"({row['true_gap_low']:.3f} to {row['true_gap_high']:.3f}) at accuracy {row['accuracy']:.3f}."
+            f"({row['true_gap_low']:.3f} to {row['true_gap_high']:.3f}) at {_level(row, label_type)}."
             for name, row in aware[aware["guarded_gap"] < 1].iterrows()
         ]
         if missed + partly:
@@ -68,25 +71,34 @@ def finding(
     return " ".join(sentences)
 
 
-def _choice(results: pd.DataFrame, criterion: str) -> str:
+def _level(row: pd.Series, label_type: LabelType) -> str:
+    return f"{in_words(label_type.measures[0])} {as_amount(row[label_type.measures[0]])}"
+
+
+def _change(best: pd.Series, other: pd.Series, measure: str) -> str:
+    return f"{best[measure] - other[measure]:+,.{0 if other[measure] >= 1000 else 3}f}"
+
+
+def _choice(results: pd.DataFrame, criterion: str, label_type: LabelType) -> str:
     """Of the methods that predict something, choose the most accurate among those whose gap is near the smallest."""
-    edge = results["balanced_accuracy"] - 0.5
+    first, second = label_type.measures
+    edge = results[second] - label_type.chance
     # A model that has given up on predicting has no gap either.
     useful = results[(results["guarded_gap"] < 1) & (edge >= edge.max() / 2)]
     if useful.empty:
         return "No method predicted much better than a constant, so their gaps show nothing."
-    merit = useful["accuracy"] + useful["balanced_accuracy"]
+    merit = label_type.merit(useful)
     name, sharpest = merit[useful["guarded_gap"] <= useful["guarded_gap"].min() + _AS_FAIR].idxmax(), merit.idxmax()
     best, others, sharp = useful.loc[name], useful.drop(index=name), useful.loc[sharpest]
     figures = (
         f"a true gap of {best['true_gap']:.3f} ({best['true_gap_low']:.3f} to {best['true_gap_high']:.3f}) "
-        f"at accuracy {best['accuracy']:.3f}"
+        f"at {_level(best, label_type)}"
     )
-    if criterion == "demographic_parity" and best["true_gap"] > (1 - FOUR_FIFTHS) * best["selection_rate"]:
+    if criterion == "demographic_parity" and best["true_gap"] > (1 - FOUR_FIFTHS) * best.get("selection_rate", inf):
         figures += f" (it selects {best['selection_rate']:.1%} of the rows, so check its impact ratio as well)"
     # Written so that a limit which one task cannot give, being NaN, tells nothing apart.
     as_fair = ~(others["guarded_gap_low"] > best["guarded_gap_high"])
-    as_accurate = ~(others["accuracy_high"] < best["accuracy_low"])
+    as_accurate = label_type.could_match(others, best)
     if tied := list(others.index[as_fair & as_accurate]):
         return (
             f"These data cannot tell them apart: {', '.join([name, *tied])}. The intervals of their gaps overlap, so "
@@ -94,11 +106,11 @@ def _choice(results: pd.DataFrame, criterion: str) -> str:
         )
     verdict = f"{'A simple rival wins: ' if name in SIMPLE_RIVALS else 'Use '}{name}, with {figures}"
     if as_fair.any():
-        verdict += f"; {', '.join(others.index[as_fair])} may be as fair, but at a lower accuracy"
+        verdict += f"; {', '.join(others.index[as_fair])} may be as fair, but at a {label_type.worse}"
     if name == sharpest:
         return f"{verdict}. No method predicted better, so its fairness costs nothing here."
     return (
-        f"{verdict}. Against {sharpest}, which predicts best and has a gap of {sharp['true_gap']:.3f}, accuracy "
-        f"changes by {best['accuracy'] - sharp['accuracy']:+.3f} and balanced accuracy by "
-        f"{best['balanced_accuracy'] - sharp['balanced_accuracy']:+.3f}."
+        f"{verdict}. Against {sharpest}, which predicts best and has a gap of {sharp['true_gap']:.3f}, "
+        f"{in_words(first)} changes by {_change(best, sharp, first)} and {in_words(second)} by "
+        f"{_change(best, sharp, second)}."
     )

@@ -63,6 +63,13 @@ def score_rival(
     scorer: Scorer, data: EpisodicDataModule, criterion: str = "demographic_parity", most_draws: int | None = None
 ) -> pd.DataFrame:
     """Give, for each test task, the figures of a rival."""
+    return by_task(record_rival(scorer, data, criterion, most_draws))
+
+
+def record_rival(
+    scorer: Scorer, data: EpisodicDataModule, criterion: str = "demographic_parity", most_draws: int | None = None
+) -> list[pd.DataFrame]:
+    """Give those of each draw."""
     loader, schema, records = rivals_loader(data, most_draws), data.task_set.schema, []
     for number, batch in enumerate(loader):
         tasks, neighbours = (
@@ -73,4 +80,4 @@ def score_rival(
         records.append(
             record_episodes(logits, batch.query, schema, neighbours, tasks, loader.has_group(number), criterion)
         )
-    return by_task(records)
+    return records

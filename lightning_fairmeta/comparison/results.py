@@ -7,19 +7,25 @@ import numpy as np
 import pandas as pd
 from scipy.stats import bootstrap
 
+from lightning_fairmeta.auditing.intervals import ENDS
 from lightning_fairmeta.comparison.runs import Outcome, Run
+from lightning_fairmeta.functional.label_types import BINARY, LabelType
 from lightning_fairmeta.methods.figures import noise_limit, root, summarise
 
-MEASURES = ("accuracy", "balanced_accuracy", "true_gap", "disc", "dbc", "cons", "guarded_gap")
+_OF_FAIRNESS = ("true_gap", "disc", "dbc", "cons")
 _SQUARES = {"true_gap": "squared_gap", "guarded_gap": "guarded_square"}
 _CONFIDENCE = 0.95
-_COLUMNS = [
-    *("method", "shots", *(measure + end for measure in MEASURES[:-1] for end in ("", "_low", "_high"))),
-    *("constant", "worst_task", "worst_disc", "weights", "tasks", "runs", "failed", "error"),
-    *("guarded_gap", "guarded_gap_low", "guarded_gap_high", "selection_rate", "tasks_without_gap"),
-    *("tasks_without_true_gap", "tasks_partly_measured", "groups_without_true_gap"),
-    *("tasks_without_balanced_accuracy", "tasks_without_cons", "needs_group"),
-]
+
+
+def _columns(label_type: LabelType) -> list[str]:
+    measures = (*label_type.measures, *_OF_FAIRNESS, *label_type.other_gaps)
+    return [
+        *("method", "shots", *(measure + end for measure in measures for end in ENDS)),
+        *("constant", "worst_task", "worst_disc", "weights", "tasks", "runs", "failed", "error"),
+        *("guarded_gap", "guarded_gap_low", "guarded_gap_high", label_type.variety[0], "tasks_without_gap"),
+        *("tasks_without_true_gap", "tasks_partly_measured", "groups_without_true_gap"),
+        *(f"tasks_without_{label_type.measures[1]}", "tasks_without_cons", "needs_group"),
+    ]
 
 
 def records_of(outcomes: Mapping[Run, Outcome], split: str) -> pd.DataFrame:
@@ -50,25 +56,26 @@ def estimate(records: pd.DataFrame, measure: str, rival: pd.DataFrame | None = N
     return float(statistic(*samples)), float(low), float(high)
 
 
-def choose_weight(candidates: Mapping[Run, Outcome]) -> float | None:
-    """Give the weight with the best balanced accuracy minus guarded gap on the validation tasks, if any ran."""
+def choose_weight(candidates: Mapping[Run, Outcome], label_type: LabelType = BINARY) -> float | None:
+    """Give the weight with the best second measure minus guarded gap on the validation tasks, if any ran."""
     merits = {}
     for run, outcome in candidates.items():
         if "val" in outcome:
-            figures = summarise(pd.DataFrame(outcome["val"]).set_index("task"))
-            merits[run.weight] = np.nan_to_num(figures["balanced_accuracy"]) - figures["guarded_gap"]
+            figures = summarise(pd.DataFrame(outcome["val"]).set_index("task"), label_type)
+            merits[run.weight] = np.nan_to_num(figures[label_type.measures[1]]) - figures["guarded_gap"]
     return max(merits, key=merits.__getitem__, default=None)
 
 
-def _figures(records: pd.DataFrame) -> dict[str, Any]:
+def _figures(records: pd.DataFrame, label_type: LabelType) -> dict[str, Any]:
     """Give one method's figures with their limits, and what they leave out."""
     by_task = records.drop(columns="small_groups").groupby("task")
     tasks = by_task.mean(numeric_only=True)
-    summary, limits = summarise(tasks), {measure: list(estimate(records, measure)) for measure in MEASURES}
+    measures = (*label_type.measures, *_OF_FAIRNESS, *label_type.other_gaps, "guarded_gap")
+    summary, limits = summarise(tasks, label_type), {measure: list(estimate(records, measure)) for measure in measures}
     # Resampling a few tasks whose gaps lie within their noise gives 0 every time.
-    limits["true_gap"][2] = np.fmax(limits["true_gap"][2], noise_limit(tasks))
+    limits["true_gap"][2] = np.fmax(limits["true_gap"][2], noise_limit(tasks, label_type))
     guarded = np.maximum(limits["guarded_gap"], np.nan_to_num(limits["true_gap"]))
-    limits["guarded_gap"] = [1.0] * 3 if summary["guarded_gap"] == 1 else list(guarded)
+    limits["guarded_gap"] = [summary["guarded_gap"]] * 3 if summary["guarded_gap"] >= 1 else list(guarded)
     row: dict[str, Any] = {}
     for measure, figures in limits.items():
         row |= zip((measure, f"{measure}_low", f"{measure}_high"), figures, strict=True)
@@ -77,14 +84,16 @@ def _figures(records: pd.DataFrame) -> dict[str, Any]:
         "constant": summary["constant"],
         "worst_task": gaps.idxmax() if len(gaps) else None,
         "worst_disc": gaps.max(),
-        "selection_rate": summary["selection_rate"],
+        label_type.variety[0]: summary[label_type.variety[0]],
         **{name: int(count) for name, count in summary.items() if name.startswith("tasks_without")},
         "groups_without_true_gap": int(small.sum()),
         "tasks_partly_measured": int(((small > 0) & tasks["squared_gap"].notna()).sum()),
     }
 
 
-def tabulate(outcomes: Mapping[Run, Outcome], needing_group: Collection[str] = ()) -> pd.DataFrame:
+def tabulate(
+    outcomes: Mapping[Run, Outcome], needing_group: Collection[str] = (), label_type: LabelType = BINARY
+) -> pd.DataFrame:
     """Give one row for each method and number of shots, with intervals that resample the tasks."""
     records, rows = records_of(outcomes, "test"), []
     for method, shots in dict.fromkeys((run.method, run.shots) for run in outcomes):
@@ -92,7 +101,7 @@ def tabulate(outcomes: Mapping[Run, Outcome], needing_group: Collection[str] = (
         tested = records[(records["method"] == method) & (records["shots"] == shots)]
         errors = [outcomes[run]["error"] for run in runs if "error" in outcomes[run]]
         weights = " ".join(f"{run.weight:g}" for run in runs if run.weight is not None)
-        row = {"method": method, "shots": shots} | (_figures(tested) if len(tested) else {})
+        row = {"method": method, "shots": shots} | (_figures(tested, label_type) if len(tested) else {})
         row |= {"weights": weights, "tasks": tested["task"].nunique(), "runs": len(runs), "failed": len(errors)}
         rows.append(row | {"error": (errors or [""])[0], "needs_group": method in needing_group})
-    return pd.DataFrame(rows, columns=_COLUMNS)
+    return pd.DataFrame(rows, columns=_columns(label_type))

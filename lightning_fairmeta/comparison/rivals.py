@@ -2,13 +2,17 @@
 
 import warnings
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
+from fairlearn.preprocessing import CorrelationRemover
 from fairlearn.reductions import DemographicParity, EqualizedOdds, ExponentiatedGradient, TruePositiveRateParity
 from sklearn.linear_model import LogisticRegression
 from torch import Tensor
 
+from lightning_fairmeta.correction.logistic import linear_logits
+from lightning_fairmeta.correction.regression import regression_for
 from lightning_fairmeta.data.module import EpisodicDataModule
 from lightning_fairmeta.functional.episodes import Episodes, Rows
 
@@ -19,12 +23,12 @@ _MOMENTS = {
     "equal_opportunity": TruePositiveRateParity,
     "equalized_odds": EqualizedOdds,
 }
-_ROWS_OF_A_TASK, _BOUND = 1000, 0.01
+_ROWS_OF_A_TASK, _BOUND, _STRENGTH = 1000, 0.01, 0.1
 _MOST_ROWS, _MOST_VALUES = 50_000, 2**26
 
 
 def _logistic() -> LogisticRegression:
-    return LogisticRegression(C=0.1, max_iter=1000)
+    return LogisticRegression(C=_STRENGTH, max_iter=1000)
 
 
 def _pooled(data: EpisodicDataModule) -> list[np.ndarray]:
@@ -39,7 +43,7 @@ def _pooled(data: EpisodicDataModule) -> list[np.ndarray]:
     chosen, most = np.concatenate(places), min(_MOST_ROWS, _MOST_VALUES // store.row_size)
     chosen = chosen if len(chosen) <= most else generator.choice(chosen, most, replace=False)
     features, targets, groups, _ = store.gather(table.order[chosen])
-    return [features.flatten(1).double().numpy(), targets.long().numpy(), groups.numpy()]
+    return [features.flatten(1).double().numpy(), targets.double().numpy(), groups.numpy()]
 
 
 def on_query(decide: Callable[[np.ndarray], np.ndarray]) -> Scorer:
@@ -47,7 +51,7 @@ def on_query(decide: Callable[[np.ndarray], np.ndarray]) -> Scorer:
 
     def scorer(batch: Episodes, unlabelled: Rows) -> Tensor:
         rows = batch.query.features.flatten(0, 1).flatten(1).double().numpy()
-        return torch.as_tensor(decide(rows), dtype=torch.float64).view(batch.query.mask.shape)
+        return torch.as_tensor(decide(rows), dtype=torch.float64).unflatten(0, batch.query.mask.shape)
 
     return scorer
 
@@ -60,20 +64,48 @@ def _fairlearn(rows: list[np.ndarray], criterion: str, seed: int) -> Callable[[n
     model = ExponentiatedGradient(_logistic(), _MOMENTS[criterion](difference_bound=_BOUND))
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        model.fit(features, targets, sensitive_features=groups)
+        model.fit(features, targets.astype(int), sensitive_features=groups)
     generator = np.random.RandomState(seed)
     return lambda new: 2.0 * np.asarray(model.predict(new, random_state=generator)) - 1
 
 
 def constant(data: EpisodicDataModule, criterion: str) -> Scorer:
-    """The training tasks' commoner label, for every row."""
-    rate = _pooled(data)[1].mean()
-    return on_query(lambda rows: np.full(len(rows), np.log(rate / (1 - rate))))
+    """The training tasks' commonest label, or their mean, for every row."""
+    logits = regression_for(data.task_set.schema.label_type).constant(_pooled(data)[1])
+    return on_query(lambda rows: np.full((len(rows), *np.shape(logits)), logits))
 
 
 def pooled_logistic(data: EpisodicDataModule, criterion: str) -> Scorer:
     """Logistic regression on the pooled training tasks."""
     return on_query(_logistic().fit(*_pooled(data)[:2]).decision_function)
+
+
+def _linear(data: EpisodicDataModule, features: np.ndarray, targets: np.ndarray) -> Callable[[np.ndarray], Any]:
+    regression = regression_for(data.task_set.schema.label_type)
+    weights = regression.fit(torch.from_numpy(features), torch.from_numpy(targets), _STRENGTH)
+    return lambda rows: linear_logits(weights, torch.from_numpy(rows))
+
+
+def pooled_linear(data: EpisodicDataModule, criterion: str) -> Scorer:
+    """Multinomial or ridge regression on the pooled training tasks."""
+    return on_query(_linear(data, *_pooled(data)[:2]))
+
+
+def pooled_decorrelated(data: EpisodicDataModule, criterion: str) -> Scorer:
+    """That regression, on features from which fairlearn's CorrelationRemover took what goes with the group."""
+    (features, targets, groups), count = _pooled(data), data.num_groups
+
+    def with_groups(features: np.ndarray, groups: np.ndarray) -> np.ndarray:
+        return np.c_[np.eye(count)[groups, 1:], features]
+
+    remover = CorrelationRemover(sensitive_feature_ids=list(range(count - 1)))
+    predict = _linear(data, remover.fit_transform(with_groups(features, groups)), targets)
+
+    def scorer(batch: Episodes, unlabelled: Rows) -> Tensor:
+        own = batch.query.groups.flatten().numpy()
+        return on_query(lambda rows: predict(remover.transform(with_groups(rows, own))))(batch, unlabelled)
+
+    return scorer
 
 
 def pooled_fairlearn(data: EpisodicDataModule, criterion: str) -> Scorer:

@@ -20,7 +20,7 @@ from lightning_fairmeta.comparison.runs import Outcome, Run, RunCache, execute, 
 from lightning_fairmeta.data.module import EpisodicDataModule
 from lightning_fairmeta.data.splits import can_be_judged
 from lightning_fairmeta.errors import InputError, check_amounts, check_choice, check_counts, warn
-from lightning_fairmeta.functional.label_types import Criterion
+from lightning_fairmeta.functional.label_types import Criterion, LabelType
 from lightning_fairmeta.methods.figures import summarise
 from lightning_fairmeta.reporting import tracking
 from lightning_fairmeta.reporting.report import render_report
@@ -48,7 +48,7 @@ def compare(
     workers: int | None = None,
     wandb_project: str | None = None,
 ) -> pd.DataFrame:
-    """Compare methods and seven rivals on tasks that none of them saw, by cross-validation over tasks.
+    """Compare methods and simple rivals on tasks that none of them saw, by cross-validation over tasks.
 
     All get the same draws: a labelled support, half of the task's other rows without labels, and the rest to be
     scored. The result has a row for each method and number of shots, and ``attrs["finding"]`` says what it shows.
@@ -72,7 +72,6 @@ def compare(
         raise InputError(f"compare takes an EpisodicDataModule, but got a {type(data).__name__}.")
     check_choice("criterion", criterion, get_args(Criterion))
     entered = candidates.resolve(methods)
-    names, tuned = [*entered, *candidates.RIVALS], [name for name in entered if entered[name].weight_argument]
     sizes, seeds = (
         list(dict.fromkeys(as_list(given) or [usual])) for given, usual in ((shots, data.shots), (seeds, data.seed))
     )
@@ -88,6 +87,14 @@ def compare(
     if wandb_project is not None:
         tracking.require_wandb()
     data.prepare_data()
+    if data.task_table.splits_are_fixed:
+        raise InputError("compare divides tasks anew, but N-way episodes share items. Use Trainer.test on each model.")
+    (label_type := data.task_table.labels.label_type).check_criterion(criterion)
+    entered = candidates.for_label(entered, methods, label_type)
+    names, tuned = (
+        [*entered, *candidates.rivals_for(label_type)],
+        [name for name in entered if entered[name].weight_argument],
+    )
     parts = {
         (size, seed, number): fold
         for size, seed in itertools.product(sizes, seeds)
@@ -111,6 +118,7 @@ def compare(
     outcomes, sweep = _run_all(
         planned,
         searches,
+        label_type,
         partial(
             _execute_missing,
             parts,
@@ -124,11 +132,11 @@ def compare(
             warn(f"The run {run} failed: {outcome['error']}")
 
     results, untested = (
-        tabulate(outcomes, candidates.needing_the_group(entered)).assign(criterion=criterion),
+        tabulate(outcomes, candidates.needing_the_group(entered), label_type).assign(criterion=criterion),
         int((~can_be_judged(data.task_table.counts)).sum()),
     )
     results.attrs["finding"] = finding(
-        results[results["shots"] == tuned_at], untested, _untested_groups(parts), criterion
+        results[results["shots"] == tuned_at], untested, _untested_groups(parts), criterion, label_type
     )
     if out is not None:
         tasks = records_of(outcomes, "test")
@@ -141,8 +149,8 @@ def compare(
                 file.write(content)
     if wandb_project is not None:
         tested = {run: pd.DataFrame(got["test"]).set_index("task") for run, got in outcomes.items() if "test" in got}
-        runs = [(str(run), vars(run), summarise(tasks), tasks) for run, tasks in tested.items()]
-        tracking.log_comparison(wandb_project, f"compare-{cache.key[:8]}", runs, out)
+        runs = [(str(run), vars(run), summarise(tasks, label_type), tasks) for run, tasks in tested.items()]
+        tracking.log_comparison(wandb_project, f"compare-{cache.key[:8]}", runs, out, label_type.measures[0])
     return results
 
 
@@ -171,13 +179,17 @@ def _execute_missing(
     return done
 
 
-def _run_all(planned: list[Run], searches: dict[Run, list[Run]], finish: Callable[..., Outcomes]) -> list[Outcomes]:
+def _run_all(
+    planned: list[Run], searches: dict[Run, list[Run]], label_type: LabelType, finish: Callable[..., Outcomes]
+) -> list[Outcomes]:
     """Give the outcomes of the planned runs, with their chosen weights, and those of the search for the weights."""
     trials = list(dict.fromkeys(itertools.chain(*searches.values())))
     total = len(trials) + sum(run not in searches or run.shots != searches[run][0].shots for run in planned)
     with tqdm(total=total, desc="Runs", unit="run", smoothing=0) as bar:
         done = finish([run for run in planned if run not in searches] + trials, bar)
-        weights = {run: choose_weight({trial: done[trial] for trial in tried}) for run, tried in searches.items()}
+        weights = {
+            run: choose_weight({trial: done[trial] for trial in tried}, label_type) for run, tried in searches.items()
+        }
         done |= {run: done[searches[run][0]] for run, weight in weights.items() if weight is None}
         final = [replace(run, weight=weights.get(run)) for run in planned]
         done |= finish([run for run in final if run not in done], bar)

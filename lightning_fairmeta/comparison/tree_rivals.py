@@ -6,11 +6,10 @@ from fairlearn.postprocessing import ThresholdOptimizer
 from sklearn.base import BaseEstimator, ClassifierMixin
 from torch import Tensor
 
+from lightning_fairmeta.comparison.pooled_trees import fit_trees
 from lightning_fairmeta.comparison.rivals import Scorer, on_query
 from lightning_fairmeta.correction.aim import Aim
-from lightning_fairmeta.correction.calibration import calibrate
-from lightning_fairmeta.correction.groups import boosted_trees, folds_of
-from lightning_fairmeta.correction.logistic import one_thread
+from lightning_fairmeta.correction.groups import folds_of
 from lightning_fairmeta.correction.scores import CorrectedScores
 from lightning_fairmeta.data.module import EpisodicDataModule
 from lightning_fairmeta.functional.episodes import Episodes, Rows, as_batch, join_rows, unpadded_tasks
@@ -22,31 +21,13 @@ _CONSTRAINTS = {
 }
 
 
-class PooledTrees:
-    """Boosted trees of the label. Where a class has too few rows for them, every row gets the pooled rate."""
-
-    def __init__(self, features: np.ndarray, targets: np.ndarray) -> None:
-        self.model, rate = boosted_trees(features, targets), (targets.sum() + 0.5) / (len(targets) + 1)
-        self.usual = np.log(rate / (1 - rate))
-
-    def logits(self, features: np.ndarray) -> np.ndarray:
-        if self.model is None or not len(features):
-            return np.full(len(features), self.usual)
-        with one_thread():
-            return self.model.decision_function(features)
-
-    def of_rows(self, rows: Rows) -> np.ndarray:
-        flat = rows.features.flatten(0, rows.mask.ndim - 1).flatten(1)
-        return self.logits(flat.double().numpy()).reshape(rows.mask.shape)
-
-
 def _tasks(data: EpisodicDataModule, aim: Aim) -> list[Episodes]:
     """Give the rows that `DecisionPDFM` and `TaskCorrection` fit their correction on."""
     return unpadded_tasks(batch for split in ("train", "val") for batch in data.whole_tasks(split, aim.rows_of_a_task))
 
 
 def _arrays(rows: Rows) -> tuple[np.ndarray, np.ndarray]:
-    return rows.features.flatten(1).double().numpy(), rows.targets.long().numpy()
+    return rows.features.flatten(1).double().numpy(), rows.targets.double().numpy()
 
 
 class CrossFitted:
@@ -57,15 +38,18 @@ class CrossFitted:
         self.rows = join_rows(part for task in self.tasks for part in task)
         features, targets = _arrays(self.rows)
         folds = folds_of([len(task.support.mask) + len(task.query.mask) for task in self.tasks]).numpy()
-        self.trees, self.logits = PooledTrees(features, targets), np.zeros(len(folds))
+        label_type = data.task_set.schema.label_type
+        self.trees, self.logits = fit_trees(features, targets, label_type), np.zeros((len(folds), *label_type.shape))
         for held_out in (folds == fold for fold in np.unique(folds)):
-            self.logits[held_out] = PooledTrees(features[~held_out], targets[~held_out]).logits(features[held_out])
+            self.logits[held_out] = fit_trees(features[~held_out], targets[~held_out], label_type).logits(
+                features[held_out]
+            )
 
 
 def pooled_trees(data: EpisodicDataModule, criterion: str) -> Scorer:
     """Boosted trees on the pooled training and validation tasks."""
     rows = join_rows(part for task in _tasks(data, Aim(criterion)) for part in task)
-    return on_query(PooledTrees(*_arrays(rows)).logits)
+    return on_query(fit_trees(*_arrays(rows), data.task_set.schema.label_type).logits)
 
 
 class _GivenLogits(ClassifierMixin, BaseEstimator):
@@ -106,8 +90,10 @@ class CorrectedTrees:
 
     def __init__(self, data: EpisodicDataModule, fitted: CrossFitted, aim: Aim) -> None:
         schema, self.trees = data.task_set.schema, fitted.trees
-        self.calibration = calibrate(fitted.logits, fitted.rows.targets.numpy())
-        self.scores = CorrectedScores(data.num_features + 1, schema.num_groups, schema.label_type, aim, False)
+        self._calibrated = self.trees.calibration(fitted.logits, fitted.rows.targets.numpy())
+        self.scores = CorrectedScores(
+            data.num_features + data.num_outputs, schema.num_groups, aim.for_label(schema.label_type), False
+        )
         parts = [part for task in fitted.tasks for part in task]
         parts = list(
             map(self.with_score, parts, np.split(fitted.logits, np.cumsum([len(part.mask) for part in parts])))
@@ -116,10 +102,18 @@ class CorrectedTrees:
         self.scores.fit(list(map(Episodes, parts[::2], parts[1::2])), data.balance_classes)
 
     def with_score(self, rows: Rows, logits: np.ndarray | None = None) -> Rows:
-        """Append the calibrated logit to the features."""
-        logits = np.interp(self.trees.of_rows(rows) if logits is None else logits, *self.calibration)
+        """Append the calibrated logits to the features."""
+        logits = self._calibrated(self.trees.of_rows(rows) if logits is None else logits)
         features = rows.features.flatten(rows.mask.ndim).float()
-        return rows._replace(features=torch.cat([features, torch.from_numpy(logits).float().unsqueeze(-1)], dim=-1))
+        return rows._replace(
+            features=torch.cat(
+                [
+                    features,
+                    torch.from_numpy(logits).float().reshape(*rows.mask.shape, self.trees.label_type.num_outputs),
+                ],
+                dim=-1,
+            )
+        )
 
     def __call__(self, batch: Episodes, unlabelled: Rows) -> Tensor:
         return self.scores.query_logits(Episodes(*map(self.with_score, batch)), self.with_score(unlabelled))

@@ -1,14 +1,14 @@
 """What the user asks of a correction."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import reduce
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 import torch
 from torch import Tensor
 
 from lightning_fairmeta.errors import InputError, check_amounts, check_choice, check_flags, warn
-from lightning_fairmeta.functional.label_types import Criterion
+from lightning_fairmeta.functional.label_types import BINARY, Criterion, LabelType
 
 MissCost = float | Literal["balanced"]
 PRICE_OF_ACCURACY = 0.25
@@ -27,6 +27,7 @@ class Aim:
     adverse: bool = False
     capacity: float | None = None
     miss_cost: MissCost = 1.0
+    label_type: LabelType = BINARY
 
     @classmethod
     def checked(
@@ -43,7 +44,10 @@ class Aim:
         check_flags(adverse=adverse)
         check_amounts(max_gap=max_gap, min_ratio=min_ratio or 0, capacity=capacity or 0)
         if max_gap > 1:
-            raise InputError(f"max_gap={max_gap} is a difference of rates, from 0 to 1. For 5 points give 0.05.")
+            raise InputError(
+                f"max_gap={max_gap} is a difference of rates, from 0 to 1, or of standard deviations, up to 1. "
+                "For 5 points give 0.05."
+            )
         if min_ratio is not None and not 0 < min_ratio <= 1:
             raise InputError(f"min_ratio={min_ratio} must be above 0 and at most 1. For four fifths give 0.8.")
         if min_ratio is not None and criterion != "demographic_parity":
@@ -65,6 +69,18 @@ class Aim:
         ratio, share = (None if value is None else float(value) for value in (min_ratio, capacity))
         return cls(str(criterion), float(max_gap), ratio, bool(adverse), share, miss_cost)
 
+    def for_label(self, label_type: LabelType) -> "Aim":
+        """Give this aim for a type of label, and refuse what has no meaning for that."""
+        label_type.check_criterion(self.criterion)
+        for name in ("min_ratio", "adverse", "capacity", "miss_cost"):
+            if getattr(self, name) != getattr(Aim, name):
+                label_type.require_favourable(f"{name}=")
+        return replace(self, label_type=label_type)
+
+    def to_plain(self) -> dict[str, Any]:
+        """Give the user's settings. The type of label is stored with the schema."""
+        return {name: value for name, value in asdict(self).items() if name != "label_type"}
+
     @property
     def needs_labels(self) -> bool:
         return self.criterion != "demographic_parity"
@@ -81,7 +97,7 @@ class Aim:
 
     def __str__(self) -> str:
         if self.min_ratio is None:
-            return f"the gap is at most {self.max_gap:g}"
+            return f"the gap is at most {self.max_gap:g}{self.label_type.gap_unit}"
         return f"the impact ratio is at least {self.min_ratio:g}"
 
     # ``rates`` are of positive decisions, as (..., sets of labels, groups).
@@ -89,7 +105,7 @@ class Aim:
     def gap(self, rates: Tensor) -> Tensor:
         # The search spends most of its time here, and usually on two groups and one set of labels.
         gaps = (rates[..., 0] - rates[..., 1]).abs_() if rates.shape[-1] == 2 else rates.amax(-1) - rates.amin(-1)
-        return reduce(torch.maximum, gaps.unbind(-1)).clamp_(max=1)
+        return reduce(torch.maximum, gaps.unbind(-1)).clamp_(max=self.label_type.widest_gap)
 
     def _favoured(self, rates: Tensor) -> Tensor:
         return 1 - rates[..., 0, :] if self.adverse else rates[..., 0, :]

@@ -1,12 +1,12 @@
-"""Steadies a meta-learned scorer with a logistic regression on the pooled tasks, and calibrates the two."""
+"""Steadies a meta-learned scorer with a regression on the pooled tasks, and calibrates the two."""
 
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch.nn.functional import cross_entropy
 
-from lightning_fairmeta.correction.logistic import STRENGTHS, fit_logistic, linear_logits
+from lightning_fairmeta.correction.logistic import STRENGTHS, linear_logits
+from lightning_fairmeta.correction.regression import regression_for
 from lightning_fairmeta.correction.rule import FairRule
 from lightning_fairmeta.correction.tasks import ScoredTasks
 from lightning_fairmeta.functional.episodes import Rows, join_rows
@@ -21,11 +21,11 @@ def fit_linear(training: Sequence[Rows], validation: Sequence[Rows], label_type:
     """Give the weights and, last, the bias of the regression whose strength suits the validation tasks, if any."""
     features, targets, _, _ = join_rows(training)
     strengths = STRENGTHS if validation else STRENGTHS[:1]
-    fits = [fit_logistic(features.flatten(1), targets, label_type.num_classes, strength) for strength in strengths]
+    fits = [regression_for(label_type).fit(features.flatten(1), targets, strength) for strength in strengths]
     if validation:
-        features, targets, _, _ = join_rows(validation)
-        fits.sort(key=lambda fit: float(cross_entropy(linear_logits(fit, features.flatten(1)), targets.long())))
-    return label_type.from_class_logits(fits[0])
+        features, targets, _, mask = join_rows(validation)
+        fits.sort(key=lambda fit: float(label_type.loss(linear_logits(fit, features.flatten(1)), targets, mask)))
+    return fits[0]
 
 
 def _blended(tasks: ScoredTasks, linear: Tensor, blend: float) -> Tensor:
@@ -47,8 +47,7 @@ def set_blend(rule: FairRule, batches: Sequence[ScoredTasks], linear: Tensor, bl
     """Make the rule's uncorrected logits that blend, scaled and shifted to be calibrated on some tasks."""
     logits = torch.cat([_blended(tasks, linear, blend)[tasks.rows.mask] for tasks in batches])
     targets, label_type = torch.cat([tasks.rows.targets[tasks.rows.mask] for tasks in batches]), rule.label_type
-    calibration = fit_logistic(logits[:, None], targets, label_type.num_classes)
-    slope, bias = label_type.from_class_logits(calibration)
+    slope, bias = regression_for(label_type).rescale(logits, targets)
     rule.blend.fill_(slope * blend)
-    rule.linear.weight.copy_(slope * (1 - blend) * linear[:-1])
-    rule.linear.bias.copy_(slope * (1 - blend) * linear[-1] + bias)
+    rule.linear.weight.copy_(slope * (1 - blend) * linear[..., :-1])
+    rule.linear.bias.copy_(slope * (1 - blend) * linear[..., -1] + bias)

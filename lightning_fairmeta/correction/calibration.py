@@ -34,15 +34,14 @@ def reversed_area(scores: np.ndarray, targets: np.ndarray) -> float | None:
     return area if significant and area < 0.5 else None
 
 
-def check_score(scores: np.ndarray, targets: np.ndarray, name: str) -> None:
+def check_score(scores: np.ndarray, targets: np.ndarray, name: str, rising: str, setting: str) -> None:
     """Refuse a score that cannot rank rows, and warn of one that ranks them too poorly or too well."""
     if scores.min() == scores.max():
         raise InputError(f"The score {name!r} is constant: it is {scores[0]:g} in every row. Check score_column=.")
     area, significant = ranking(scores, targets)
     if significant and area < 0.5:
         raise InputError(
-            f"The score {name!r} is reversed: it falls as the positive label gets likelier (AUC {area:.2f}). "
-            "Negate it, or check positive=."
+            f"The score {name!r} is reversed: it falls as {rising} (AUC {area:.2f}). Negate it, or check {setting}."
         )
     if not significant:
         warn(f"The score {name!r} ranks rows no better than chance (AUC {area:.2f}). Check that it is in their order.")

@@ -1,7 +1,7 @@
 """What to expect of a task's gap before any held-out row exists."""
 
 import math
-from dataclasses import asdict, dataclass, fields
+from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import Any
 
@@ -11,6 +11,7 @@ from torch import Tensor
 from lightning_fairmeta.correction.aim import PRICE_OF_ACCURACY, Aim
 from lightning_fairmeta.correction.belief import DRAWS, Belief
 from lightning_fairmeta.correction.solver import Response
+from lightning_fairmeta.functional.label_types import BINARY, LabelType
 
 CONFIDENCE, OUTLOOK_ROWS = 0.9, (20, 200, 2000)
 _ROWS_TO_TRY = [4**power for power in range(2, 11)]
@@ -30,7 +31,7 @@ class Forecast:
         chance_met: That the gap is within ``max_gap`` or, where ``min_ratio`` was given, the ratio is at least that.
         unlabelled_needed: How many more unlabelled rows are expected to raise that chance to ``confidence``. It is 0
             where it is that high already, and None where no number would do.
-        impact_ratio: The likely impact ratio. It and its interval are NaN unless the criterion is parity.
+        impact_ratio: The likely impact ratio. It and its interval are NaN except for parity and a binary label.
         rows: The number of rows that the model adapted on.
         cautions: Where those rows contradict the forecast's assumption, or a small gap would say little.
     """
@@ -49,7 +50,8 @@ class Forecast:
     def __repr__(self) -> str:
         level, (low, high) = f"{self.confidence * 100:g}%", self.impact_ratio_interval
         lines = [
-            f"From {self.rows:,} rows, the likely {self.aim.criterion.replace('_', ' ')} gap is {self.gap:.3f} "
+            f"From {self.rows:,} rows, the likely {self.aim.criterion.replace('_', ' ')} gap is {self.gap:.3f}"
+            f"{self.aim.label_type.gap_unit} "
             f"({level} interval {self.interval[0]:.3f} to {self.interval[1]:.3f})."
         ]
         if not math.isnan(self.impact_ratio):
@@ -156,7 +158,7 @@ class Forecaster:
     def forecast(self, confidence: float) -> Forecast:
         rates = self.draw_rates()
         gap, ratio = _limits(self.aim.gap(rates), confidence), (math.nan, (math.nan, math.nan))
-        if self.aim.criterion == "demographic_parity":
+        if self.aim.label_type.has_favourable and not self.aim.needs_labels:
             ratio = _limits(self.aim.impact_ratio(rates), confidence)
         needed = 0 if (chance := self._chance_met(rates)) >= confidence else self._rows_for(confidence, chance)
         return Forecast(*gap, chance, needed, *ratio, confidence, self.rows, list(self.cautions), self.aim)
@@ -166,8 +168,9 @@ class Forecaster:
         by_ratio = self.aim.min_ratio is not None
         name, measure = ("ratio", self.aim.impact_ratio) if by_ratio else ("gap", self.aim.gap)
         lines = [
-            f"At a new task like the earlier ones, under {self.aim.criterion} and {self.aim.bound}:",
-            f" rows  likely {name:5}    90% interval  chance within bound  accuracy lost",
+            f"At a new task like the earlier ones, under {self.aim.criterion} and {self.aim.bound}"
+            f"{self.aim.label_type.gap_unit}:",
+            f" rows  likely {name:5}    90% interval  chance within bound  {self.aim.label_type.cost_heading:>13}",
         ]
         for rows in OUTLOOK_ROWS:
             rates, cost = self._with_more(rows)
@@ -181,16 +184,16 @@ class Forecaster:
         tensors = {"belief": self.belief._asdict(), "response": self.response._asdict()}
         plain = {name: {key: part.tolist() for key, part in parts.items()} for name, parts in tensors.items()}
         own = {field.name: getattr(self, field.name) for field in fields(self)}
-        return own | plain | {"aim": asdict(self.aim), "worth": self.worth.tolist()}
+        return own | plain | {"aim": self.aim.to_plain(), "worth": self.worth.tolist()}
 
     @classmethod
-    def from_plain(cls, plain: dict[str, Any]) -> "Forecaster":
+    def from_plain(cls, plain: dict[str, Any], label_type: LabelType = BINARY) -> "Forecaster":
         belief, response = (
             {key: torch.tensor(part, dtype=torch.float64) for key, part in plain[name].items()}
             for name in ("belief", "response")
         )
         parts = (
-            Aim(**plain["aim"]),
+            Aim(**plain["aim"], label_type=label_type),
             Belief(**belief),
             Response(**response),
             torch.tensor(plain["worth"], dtype=torch.float64),

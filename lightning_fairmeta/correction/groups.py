@@ -18,6 +18,8 @@ _SHARES_OF_TREES = (0.0, 0.25, 0.5, 0.75, 1.0)
 # Trees cost time in proportion to both, and learn little from single pixels or very rare groups.
 _MOST_COLUMNS, _MOST_GROUPS = 1000, 10
 _LEAST_ROWS = 20
+# Without the penalty, a leaf of a few alike rows gets an extreme logit.
+TREE_SETTINGS = {"max_leaf_nodes": LEAVES, "l2_regularization": 10, "early_stopping": True, "random_state": 0}
 
 
 def boosted_trees(features: np.ndarray, classes: np.ndarray) -> HistGradientBoostingClassifier | None:
@@ -25,10 +27,7 @@ def boosted_trees(features: np.ndarray, classes: np.ndarray) -> HistGradientBoos
     kept = np.bincount(classes)[classes] >= _LEAST_ROWS
     if len(np.unique(classes[kept])) < 2:
         return None
-    # Without the penalty, a leaf of a few alike rows gets an extreme logit.
-    model = HistGradientBoostingClassifier(
-        max_leaf_nodes=LEAVES, l2_regularization=10, early_stopping=True, random_state=0
-    )
+    model = HistGradientBoostingClassifier(**TREE_SETTINGS)
     with one_thread():
         return model.fit(features[kept], classes[kept])
 

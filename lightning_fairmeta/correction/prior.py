@@ -1,10 +1,10 @@
 """What the correction learns about tasks in general, and how that becomes one task's rule."""
 
 import copy
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -16,13 +16,11 @@ from lightning_fairmeta.correction.decisions import Decisions
 from lightning_fairmeta.correction.forecast import Forecaster
 from lightning_fairmeta.correction.gaps import GapPrior, Solved
 from lightning_fairmeta.correction.groups import fit_group_model
-from lightning_fairmeta.correction.logistic import fit_logistic, linear_logits
 from lightning_fairmeta.correction.rule import FairRule
-from lightning_fairmeta.correction.shifts import Counted, Rates, Shares, Shift
+from lightning_fairmeta.correction.shifts import Counted, Shares, Shift
 from lightning_fairmeta.correction.tasks import Adjustments, ScoredTasks, Tasks
 from lightning_fairmeta.correction.variation import SPREADS
 from lightning_fairmeta.functional.episodes import Rows, unpadded
-from lightning_fairmeta.functional.label_types import LabelType
 from lightning_fairmeta.functional.networks import Weights
 
 _VALUES_AT_ONCE = 2**18
@@ -35,7 +33,7 @@ def correcting() -> Iterator[None]:
         yield
 
 
-class _Shifted(NamedTuple):
+class Shifted(NamedTuple):
     """Tasks under their own shifts, with their rows' logits and chances of each group."""
 
     tasks: Tasks
@@ -47,7 +45,7 @@ class _Shifted(NamedTuple):
 
 class _Adapted(NamedTuple):
     adjustments: Adjustments
-    shifted: _Shifted
+    shifted: Shifted
     decisions: Decisions
     solved: Solved
 
@@ -60,69 +58,100 @@ class TaskRules(NamedTuple):
     decisions: Tensor
 
 
-class Correction(nn.Module):
+class Correction(nn.Module, ABC):
     """Makes a scorer's decisions fair at each task. It works on the CPU in float64, inside `correcting`.
 
     Call `fit_groups` once, and `fit` whenever the scorer has changed. `rules_for` then gives tasks their rules. Tasks
-    differ in all of the following as `variation` states it.
+    differ in all of the following as `variation` states it. Each type of label has a subclass.
 
     Attributes:
         rule: The rule of a task about which nothing is known, without its network.
         label_shift: Of the scorer's logits.
         group_shift: Of the group model's.
-        stand_in_shift: For each group, of the logits that stand in for a missing label.
-        score_gaps: Each group's share of high scores, without any multiplier.
         mixes: The groups' shares in each set of labels.
-        selection: The share of the rows that ``rule`` selects.
         gaps: The groups' rates of positive decisions.
-        costs: Of a mistake on a row of each class, with a mean of 1 over the rows.
         worth: How many rows of each set of labels an unlabelled row is worth.
         unexplained: The share of the variance of a row's group that its features leave.
-        label_model: The weights, for `_clues`, of the chances that stand in for a missing label.
         extra_cost: See `Forecaster`.
         learned: False for a converted checkpoint, which lacks what a forecast needs.
     """
 
-    costs: Tensor
     worth: Tensor
     unexplained: Tensor
-    label_model: Tensor
+    label_shift: Any
     extra_cost: Tensor
     learned: Tensor
 
-    def __init__(self, inputs: int, num_groups: int, label_type: LabelType, aim: Aim, group_aware: bool) -> None:
+    def __init__(self, inputs: int, num_groups: int, aim: Aim, group_aware: bool) -> None:
         super().__init__()
-        self.num_groups, self.label_type, self.aim = num_groups, label_type, aim
-        self.rule = FairRule(nn.Identity(), inputs, num_groups, label_type, aim.criterion, group_aware)
+        self.num_groups, self.label_type, self.aim = num_groups, aim.label_type, aim
+        self.rule = FairRule(nn.Identity(), inputs, num_groups, aim.label_type, aim.criterion, group_aware)
         sets = len(self.rule.shares)
-        self.label_shift, self.group_shift, self.selection = Shift(), Shift(), Shares(2)
-        self.mixes, self.stand_in_shift = Shares(sets, num_groups), Shift(num_groups)
-        self.score_gaps = Rates(num_groups)
+        self.group_shift, self.mixes = Shift(), Shares(sets, num_groups)
         self.gaps = GapPrior(aim, sets, num_groups, len(self.rule.multipliers))
-        self.register_buffer("costs", torch.ones(label_type.num_classes))
         self.register_buffer("worth", torch.zeros(sets))
         self.register_buffer("unexplained", torch.zeros(()))
-        self.register_buffer("label_model", torch.zeros(label_type.num_classes, 2 * self.rule.columns + 2))
         self.register_buffer("extra_cost", torch.zeros(()))
         self.register_buffer("learned", torch.tensor(False))
+        self._add_parts()
         self.double()
+
+    # What depends on the type of label
+
+    @abstractmethod
+    def _add_parts(self) -> None:
+        """Add ``label_shift``, and whatever else is learned."""
+
+    @abstractmethod
+    def _labels(self, tasks: Tasks, known: Tensor) -> Any:
+        """Give the logits and the ``known`` labels as ``label_shift`` takes them."""
+
+    def _fit_labels(self, tasks: Tasks, balanced_support: bool) -> None:
+        self.label_shift.learn(self._labels(tasks, tasks.mask))
+        if balanced_support:
+            self.label_shift.set_typical(SPREADS[0])
+
+    def _shift_of_labels(self, tasks: Tasks) -> Tensor:
+        return self.label_shift.at(self._labels(tasks, tasks.support))
+
+    @abstractmethod
+    def _to_decide(self, shifted: Shifted, pressures: Tensor, known: Tensor) -> Decisions:
+        """Give the rows to decide on, of which only some labels are ``known``."""
+
+    @abstractmethod
+    def _with_labels(self, pool: Any, tasks: Tasks) -> Decisions:
+        """Give the same rows with their true labels in place of what is expected."""
+
+    @abstractmethod
+    def _expected_variety(self, shifted: Shifted) -> Tensor:
+        """Give the `LabelType.variety_of` each task's labels that its scores lead one to expect."""
+
+    def _before_gaps(self, shifted: Shifted, balanced_support: bool) -> None:
+        """Learn what `_to_decide` needs."""
+
+    def _after_gaps(self, pool: Any) -> None:
+        """Learn what depends on the multipliers."""
+
+    def _at_new_tasks(self, decisions: Any) -> Decisions:
+        return decisions
+
+    def _surprises(self, shifted: Shifted, decisions: Any) -> tuple[dict[str, Tensor], Tensor]:
+        """Give the chances for `remarks.about_task` that concern the labels, and those for `about_stand_ins`."""
+        chances = self.label_shift.chance_of(self._labels(shifted.tasks, shifted.tasks.support))
+        return {"labels": chances}, torch.ones_like(chances)
 
     # Tasks, whether they are learned from or new
 
-    def _labels(self, tasks: Tasks, known: Tensor) -> Counted:
-        labels = self.label_type.indicators(tasks.targets).nan_to_num() * known.unsqueeze(-1)
-        return Counted(self.label_type.class_logits(tasks.logits), labels)
-
-    def _shifted(self, tasks: Tasks) -> _Shifted:
-        shifts = self.label_type.from_class_logits(self.label_shift.at(self._labels(tasks, tasks.support)).T)
-        label_shift = shifts * self.label_type.can_learn_from(tasks.targets, tasks.support)
+    def _shifted(self, tasks: Tasks) -> Shifted:
+        shifts, usable = self._shift_of_labels(tasks), self.label_type.can_learn_from(tasks.targets, tasks.support)
+        label_shift = shifts * usable.view(-1, *[1] * (shifts.ndim - 1))
         group_shift = torch.zeros_like(tasks.members[:, 0])
         if not self.rule.group_aware:
             group_shift = self.group_shift.at(Counted(tasks.group_logits, tasks.members)) * tasks.is_mixed[:, None]
         chances = (tasks.group_logits + group_shift[:, None]).softmax(-1)
-        return _Shifted(tasks, label_shift, group_shift, tasks.logits + label_shift[:, None], chances)
+        return Shifted(tasks, label_shift, group_shift, tasks.logits + label_shift[:, None], chances)
 
-    def _group_totals(self, shifted: _Shifted) -> Tensor:
+    def _group_totals(self, shifted: Shifted) -> Tensor:
         """Give the expected rows of (tasks, sets of labels, groups), as many as they are worth.
 
         Chances vary less than groups do, so their mean is surer. A share that missed it would let a multiplier move
@@ -132,43 +161,17 @@ class Correction(nn.Module):
         totals = (self.rule.relevance(shifted.logits) * counted).mT @ shifted.chances
         return totals / (1 - self.unexplained).clamp(min=1e-4)
 
-    def _clues(self, shifted: _Shifted) -> Tensor:
-        """Give what tells of a row's label: its logit, its group, and its chance of that."""
-        of_groups = (part[..., -self.rule.columns :] for part in (shifted.tasks.members, shifted.chances))
-        return torch.cat([shifted.logits.unsqueeze(-1), *of_groups], dim=-1)
-
-    def _stand_ins(self, shifted: _Shifted, known: Tensor) -> Counted:
-        """Give, for each task and group, the logits of `label_model` and the known labels of that group's rows."""
-        labels = shifted.tasks.members.mT.unsqueeze(-1) * self._labels(shifted.tasks, known).counts.unsqueeze(1)
-        return Counted(linear_logits(self.label_model, self._clues(shifted)).unsqueeze(1), labels)
-
-    def _decisions(self, shifted: _Shifted, known: Tensor) -> tuple[Decisions, Tensor, Tensor]:
+    def _decisions(self, shifted: Shifted, known: Tensor) -> tuple[Decisions, Tensor, Tensor]:
         """Give the rows with the ``known`` labels, the groups' shares, and the units of each task's multipliers.
 
         In these units a multiplier moves the groups' mean thresholds equally far apart at every task. The less the
         features say of the group, the more a rare group needs for that.
         """
-        tasks, _, _, logits, chances = shifted
         shares = self.mixes.given_counts(self._group_totals(shifted))
         own, usual = shares[..., -self.rule.columns :], self.mixes.usual[:, -self.rule.columns :]
         units = (usual * (1 - usual) / (own * (1 - own))).flatten(1) ** self.unexplained
-        counted = torch.ones_like(logits).unsqueeze(-1)
-        if self.aim.needs_labels:
-            stand_ins = self._stand_ins(shifted, tasks.support)
-            likely = (stand_ins.logits[:, 0] + tasks.members @ self.stand_in_shift.at(stand_ins)).softmax(-1)
-            counted = (
-                torch.where(known[..., None], self.label_type.indicators(tasks.targets), likely) @ self.rule.compared
-            )
-        pressures = self.rule.pressures(logits, chances, own[:, None]) * units[:, None]
-        gains, threshold = (
-            self.label_type.gains(self.label_type.chances(logits), self.costs),
-            float(self.rule.threshold),
-        )
-        return Decisions(logits, pressures, gains, counted, tasks.members, threshold, self.aim.capacity), shares, units
-
-    def _selected(self, tasks: Decisions, multipliers: Tensor) -> Tensor:
-        """Count the rows of (tasks, groups, decision) under the usual threshold."""
-        return replace(tasks, capacity=None, threshold=float(self.rule.threshold)).selected(multipliers[None])
+        pressures = self.rule.pressures(shifted.logits, shifted.chances, own[:, None]) * units[:, None]
+        return self._to_decide(shifted, pressures, known), shares, units
 
     # Learning from earlier tasks
 
@@ -193,36 +196,24 @@ class Correction(nn.Module):
             balanced_support: Supports hold as many rows of each class, and so say nothing of a task's rate.
         """
         tasks = Tasks.joined([Tasks.of(batch, self.rule) for batch in batches])
-        self.label_shift.learn(labels := self._labels(tasks, mask := tasks.mask))
-        if balanced_support:
-            self.label_shift.set_typical(SPREADS[0])
+        self._fit_labels(tasks, balanced_support)
         if not self.rule.group_aware:
             self.group_shift.learn(Counted(tasks.group_logits, tasks.members))
-        self.costs = self.label_type.mistake_costs(labels.counts[mask].mean(0), self.aim.miss_cost)
-        self.rule.threshold = -self.label_type.from_class_logits(self.costs.log())
-
         self._fit_mixes(shifted := self._shifted(tasks))
-        if self.aim.needs_labels:
-            self.label_model = fit_logistic(
-                self._clues(shifted)[mask], tasks.targets[mask], self.label_type.num_classes
-            )
-            self.stand_in_shift.learn(self._stand_ins(shifted, mask))
-            if balanced_support:
-                self.stand_in_shift.set_typical(SPREADS[0].expand(self.num_groups))
-        pool, _, _ = self._decisions(shifted, torch.zeros_like(mask))
-        gains = self.label_type.gains(labels.counts, self.costs)
-        labelled = replace(pool, counted=labels.counts @ self.rule.compared, gains=gains)
+        self._before_gaps(shifted, balanced_support)
+        pool, _, _ = self._decisions(shifted, torch.zeros_like(mask := tasks.mask))
+        labelled = self._with_labels(pool, tasks)
         self.gaps.fit(pool, labelled if self.aim.needs_labels else None, self.mixes.usual)
         self.rule.multipliers = (usual := self.gaps.multipliers).clone()
         measured, implied = (rows.outcomes(usual[None, None])[1][0] for rows in (labelled, pool))
         self.extra_cost, self.learned = pool.pooled(measured - implied), torch.tensor(True)
         self.worth = pool.rows.sum((0, 2)) / mask.sum()
-        self.rule.threshold = pool.as_one().thresholds(usual[None, None])[0, 0]
-        self.selection.learn_counts(selected := self._selected(pool, usual).sum(1))
-        self.score_gaps.learn_counts(self._selected(pool, 0 * usual))
-        return list(remarks.about_fit(self.forecaster(), selected, labels.counts.sum(1), self.rule.group_aware))
+        self._after_gaps(pool)
+        decided = self.label_type.decide(pool.final(usual[None]))
+        ours, theirs = (self.label_type.variety_of(values, mask) for values in (decided, tasks.targets))
+        return list(remarks.about_fit(self.forecaster(), ours, theirs, self.rule.group_aware))
 
-    def _fit_mixes(self, shifted: _Shifted) -> None:
+    def _fit_mixes(self, shifted: Shifted) -> None:
         sizes, chances = shifted.tasks.mask.sum(1, keepdim=True), shifted.chances * shifted.tasks.mask.unsqueeze(-1)
         shares = chances.sum(1) / sizes
         self.unexplained = ((chances * (1 - chances)).sum() / (sizes * shares * (1 - shares)).sum()).nan_to_num()
@@ -239,9 +230,7 @@ class Correction(nn.Module):
 
     def _adapt(self, tasks: Tasks) -> _Adapted:
         decisions, shares, units = self._decisions(shifted := self._shifted(tasks), tasks.support)
-        if self.aim.capacity is not None:
-            selected = self._selected(decisions, self.rule.multipliers).sum(1)
-            decisions = replace(decisions, trust=self.selection.trust(selected))
+        decisions = self._at_new_tasks(decisions)
         solved = self.gaps.solve_for(decisions, shares, 1 - tasks.support.sum(1) / decisions.sizes.clamp(min=1))
         multipliers = solved.response.multipliers
         chosen = shares[..., -self.rule.columns :], multipliers * units, decisions.thresholds(multipliers[None])[:, 0]
@@ -249,7 +238,9 @@ class Correction(nn.Module):
 
     def _in_parts(self, scored: ScoredTasks) -> list[Tasks]:
         size = self.gaps.slopes.numel() + scored.rows.mask.shape[1] + DRAWS
-        return Tasks.of(scored, self.rule).split(max(1, _VALUES_AT_ONCE // (size * self.num_groups)))
+        return Tasks.of(scored, self.rule).split(
+            max(1, _VALUES_AT_ONCE // (size * self.num_groups * self.label_type.num_outputs))
+        )
 
     def query_logits(self, scored: ScoredTasks, query: ScoredTasks) -> Tensor:
         """Adapt to each task on some of its rows, and give the final logits of others."""
@@ -261,8 +252,8 @@ class Correction(nn.Module):
         parts, forecasters, decisions = [], list[Forecaster](), []
         for tasks in self._in_parts(scored):
             parts.append((adapted := self._adapt(tasks)).adjustments)
-            forecasters += self._forecasters(adapted)
-            decisions.append(adapted.decisions.margins(adapted.solved.response.multipliers[None])[:, 0] > 0)
+            decisions.append(self.label_type.decide(adapted.decisions.final(adapted.solved.response.multipliers)))
+            forecasters += self._forecasters(adapted, decisions[-1])
         weights = Adjustments(*map(torch.cat, zip(*parts, strict=True))).weights(self.rule)
         return TaskRules(weights, forecasters, torch.cat(decisions))
 
@@ -272,28 +263,17 @@ class Correction(nn.Module):
         rule.network = network
         return rule
 
-    def _forecasters(self, adapted: _Adapted) -> Iterator[Forecaster]:
+    def _forecasters(self, adapted: _Adapted, decided: Tensor) -> Iterator[Forecaster]:
         _, shifted, decisions, solved = adapted
-        tasks, usual = shifted.tasks, self.rule.multipliers
-        high = self.selection.counted(self._selected(decisions, usual).sum(1))
-        chances = {
-            "rate of positive labels": self.label_shift.chance_of(self._labels(tasks, tasks.support)),
-            "share of high scores": self.selection.chance_of(high),
-            "mix of groups": self.mixes.chance_of(self.mixes.counted(self._group_totals(shifted))),
-            "gap": self.gaps.spread.chance_of_more(solved.belief.measured, solved.belief.rows),
-        }
-        of_stand_ins = torch.ones_like(decisions.sizes)
-        if self.aim.needs_labels:
-            of_labels = self.stand_in_shift.chance_of(self._stand_ins(shifted, tasks.support))
-            of_stand_ins = of_labels.minimum(self.score_gaps.chance_of(self._selected(decisions, 0 * usual)))
-        positive = (self.label_type.chances(shifted.logits)[..., -1] * tasks.mask).sum(1) / decisions.sizes
-        columns = torch.stack(list(chances.values()), 1), positive, of_stand_ins
-        selected = decisions.selected(solved.response.multipliers).numpy()
-        each = zip(solved.of_each_task(), selected, *(column.tolist() for column in columns), strict=True)
-        for own, counts, own_chances, expected, chance in each:
-            cautions = remarks.about_task(
-                dict(zip(chances, own_chances, strict=True)), counts, self.aim.capacity or expected
-            )
-            forecaster = self.forecaster(own, int(counts.sum()), [*cautions, *remarks.about_stand_ins(chance)])
+        chances, of_stand_ins = self._surprises(shifted, decisions)
+        chances["mix of groups"] = self.mixes.chance_of(self.mixes.counted(self._group_totals(shifted)))
+        chances["gap"] = self.gaps.spread.chance_of_more(solved.belief.measured, solved.belief.rows)
+        varieties = self.label_type.variety_of(decided, decisions.mask), self._expected_variety(shifted)
+        columns = (column.tolist() for column in (torch.stack(list(chances.values()), 1), *varieties, of_stand_ins))
+        each = zip(solved.of_each_task(), decisions.members.sum(1).numpy(), *columns, strict=True)
+        for own, sizes, own_chances, variety, expected, chance in each:
+            named = dict(zip(chances, own_chances, strict=True))
+            cautions = remarks.about_task(named, sizes, variety, self.aim.capacity or expected, self.label_type)
+            forecaster = self.forecaster(own, int(sizes.sum()), [*cautions, *remarks.about_stand_ins(chance)])
             forecaster.cautions.extend(remarks.about_cost(forecaster, self.rule.group_aware))
             yield forecaster

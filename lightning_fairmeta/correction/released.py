@@ -5,14 +5,14 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from lightning_fairmeta.correction.prior import Correction
+from lightning_fairmeta.correction.binary import BinaryCorrection
 from lightning_fairmeta.correction.variation import SPREADS
 
 MARK = "prior_rows"
 """Only version 1 has this tensor."""
 
 
-def convert(stored: Mapping[str, Tensor], correction: Correction) -> None:
+def convert(stored: Mapping[str, Tensor], correction: BinaryCorrection) -> None:
     """Fill a new correction. It keeps the stored rule with its linear group model, and the spreads of that version.
 
     What was not stored keeps its default, such as a rate of positive decisions of one half, at which a contrast is

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from lightning_fairmeta.correction.belief import standard_deviations
 from lightning_fairmeta.correction.forecast import Forecaster
-from lightning_fairmeta.functional.measures import is_nearly_constant
+from lightning_fairmeta.functional.label_types import LabelType
 
 EXCESS_WORTH_A_WARNING, _COST_WORTH_A_WARNING = 0.02, 0.1
 # Each of four checks has this chance of a false alarm, so about one ordinary task in a hundred gets one.
@@ -15,15 +15,15 @@ _SURPRISING = 0.0025
 _ROWS_TO_SHOW_A_RATE = 100
 
 
-def about_fit(usual: Forecaster, selected: Tensor, labels: Tensor, group_aware: bool) -> Iterator[str]:
-    """Judge a correction on the tasks that it learned from, given their counts of (tasks, decision or class)."""
-    aim, (response, belief) = usual.aim, (usual.response, usual.belief)
-    rates = [counts[:, -1] / counts.sum(1) for counts in (selected, labels)]
-    if aim.capacity is None and is_nearly_constant(*rates):
+def about_fit(usual: Forecaster, decisions: Tensor, labels: Tensor, group_aware: bool) -> Iterator[str]:
+    """Judge a correction on the tasks that it learned from, given their figures of `LabelType.variety`."""
+    aim, response, belief, label_type = usual.aim, usual.response, usual.belief, usual.aim.label_type
+    if aim.capacity is None and label_type.is_nearly_constant(decisions, labels):
+        variety = label_type.describe_variety(float(decisions.mean()), float(labels.mean()))
+        rare = "Where a label is rare, give miss_cost='balanced' or a capacity. Otherwise improve"
         yield (
-            f"The model is nearly constant: on its training tasks it selects {rates[0].mean():.1%} of the rows, of "
-            f"which {rates[1].mean():.1%} are positive. That makes every gap small without being fair. Where a label "
-            "is rare, give miss_cost='balanced' or a capacity. Otherwise improve the scores, or loosen the bound."
+            f"The model is nearly constant: on its training tasks {variety}. That makes every gap small without being "
+            f"fair. {rare if label_type.has_favourable else 'Improve'} the scores, or loosen the bound."
         )
     means = belief.rates(response.contrasts)
     # Two standard errors of a difference between two groups.
@@ -41,7 +41,7 @@ def about_cost(forecaster: Forecaster, group_aware: bool) -> Iterator[str]:
     if (cost := forecaster.cost) > _COST_WORTH_A_WARNING:
         other_way = ", or train with group_aware=True, since the features may say little of the group"
         yield (
-            f"Closing the gap costs about {cost:.2f} in accuracy. "
+            f"Closing the gap costs about {cost:.2f} in {forecaster.aim.label_type.cost}. "
             f"Loosen {forecaster.aim.bound}{other_way * (not group_aware)}."
         )
 
@@ -52,23 +52,25 @@ def advice(group_aware: bool) -> str:
     return f"Give adapt more rows, or {other_way}, and use evaluate before relying on a model."
 
 
-def about_task(chances: Mapping[str, float], selected: np.ndarray, expected: float) -> Iterator[str]:
+def about_task(
+    chances: Mapping[str, float], sizes: np.ndarray, variety: float, expected: float, label_type: LabelType
+) -> Iterator[str]:
     """Give the cautions of a task's forecast.
 
     Args:
         chances: For each thing in which tasks differ, that a task like the earlier ones differs as much as this one.
-        selected: The task's rows by (group, decision).
-        expected: The share of them that should be selected.
+        sizes: The rows of each of the task's groups.
+        variety: That of its decisions, where the scores lead one to expect ``expected`` of its labels.
     """
     if unlike := [name for name, chance in chances.items() if chance < _SURPRISING]:
         yield (
             f"This task is unlike the earlier ones in its {' and its '.join(unlike)}, so the forecast may be wrong. "
             "Check that its columns mean what they did in training."
         )
-    if (rows := selected.sum()) and (absent := int((selected.sum(1) == 0).sum())):
-        yield f"{absent} of the {len(selected)} groups have no row here, so their rates are those of earlier tasks."
-    if rows >= _ROWS_TO_SHOW_A_RATE and is_nearly_constant(share := selected[:, 1].sum() / rows, expected):
-        yield f"The model is nearly constant, which makes any gap small: it selects {share:.1%} of these rows."
+    if (rows := sizes.sum()) and (absent := int((sizes == 0).sum())):
+        yield f"{absent} of the {len(sizes)} groups have no row here, so their rates are those of earlier tasks."
+    if rows >= _ROWS_TO_SHOW_A_RATE and label_type.is_nearly_constant(variety, expected):
+        yield f"The model is nearly constant, which makes any gap small: {label_type.describe_variety(variety)}."
 
 
 def about_stand_ins(chance: float) -> Iterator[str]:

@@ -3,6 +3,9 @@
 A row is decided 1 where ``logit(x) > threshold + multipliers . pressure(x)``. Its pressure is how much that decision
 is expected to widen a gap. Menon and Williamson (2018) set such a threshold on the probability. We set it on the
 logit, since near 0 and 1 a small change in the former overturns a whole group's decisions.
+
+With several classes, each has its own multipliers, and their term is taken from its logit. With a number, it is taken
+from the prediction.
 """
 
 from typing import Any
@@ -16,7 +19,7 @@ from lightning_fairmeta.functional.label_types import LabelType
 
 
 class FairRule(nn.Module):
-    """A whole classifier, from (rows, ...) to logits of (rows,), with the fairness correction inside.
+    """A whole classifier, from (rows, ...) to logits, with the fairness correction inside.
 
     Its uncorrected logit is ``blend * network(x) + linear(x) + shift``. The logits of a row's group are ``groups(x)
     + trees(x)``; a group-aware rule reads the group from the last columns of its input instead.
@@ -44,7 +47,7 @@ class FairRule(nn.Module):
             parameter.requires_grad_(False).zero_()
         self.register_buffer("compared", label_type.compared_matrix(criterion), persistent=False)
         self.register_buffer("blend", torch.ones(()))
-        self.register_buffer("shift", torch.zeros(()))
+        self.register_buffer("shift", torch.zeros(label_type.shape))
         self.register_buffer("threshold", torch.zeros(()))
         self.register_buffer("shares", torch.zeros(self.compared.shape[1], self.columns))
         self.register_buffer("multipliers", torch.zeros(self.shares.numel()))
@@ -54,7 +57,7 @@ class FairRule(nn.Module):
 
     def uncorrected(self, features: Tensor, network_logits: Tensor) -> Tensor:
         """Give the logits before the task's shift and the correction."""
-        return self.blend * network_logits + self.linear(self._flat(features))[:, 0]
+        return self.blend * network_logits + self.linear(self._flat(features)).reshape(-1, *self.label_type.shape)
 
     def group_logits(self, features: Tensor) -> Tensor:
         """Give (rows, groups), for a rule that is not group-aware."""
@@ -64,7 +67,7 @@ class FairRule(nn.Module):
 
     def relevance(self, logits: Tensor) -> Tensor:
         """Give the chance that each row has a label of each compared set, (rows, sets)."""
-        return self.label_type.chances(logits) @ self.compared
+        return self.label_type.relevance(logits, self.compared)
 
     def pressures(self, logits: Tensor, group_chances: Tensor, shares: Tensor) -> Tensor:
         """Give (..., rows, constraints): for each set of labels, then each group."""
@@ -73,16 +76,16 @@ class FairRule(nn.Module):
 
     def _terms(self, features: Tensor) -> tuple[Tensor, Tensor]:
         """Give the shifted logits, and what the correction takes from them."""
-        logits = self.uncorrected(features, self.network(features).reshape(-1)) + self.shift
+        logits = self.uncorrected(features, self.network(features).reshape(-1, *self.label_type.shape)) + self.shift
         chances = self._flat(features) if self.group_aware else self.group_logits(features).softmax(1)
-        return logits, self.pressures(logits, chances, self.shares) @ self.multipliers
+        return logits, self.label_type.pushes(self.pressures(logits, chances, self.shares), self.multipliers)
 
     def forward(self, features: Tensor) -> Tensor:
         logits, taken = self._terms(features)
         return logits - taken - self.threshold
 
     def explain(self, features: Tensor) -> Tensor:
-        """Give (rows, 4): the logit before the task, what the task adds, what the correction adds, and their sum."""
+        """Give (rows, 4, ...): the logit before the task, what the task and the correction each add, and their sum."""
         logits, taken = self._terms(features)
         shift = (self.shift - self.threshold).expand_as(logits)
         return torch.stack([logits - self.shift, shift, -taken, logits - taken - self.threshold], dim=1)

@@ -45,7 +45,10 @@ class Tasks(NamedTuple):
     def of(cls, scored: ScoredTasks, rule: FairRule) -> "Tasks":
         (features, targets, groups, mask), count = scored.rows, rule.groups.out_features
         members = one_hot(groups.long() * mask, count).double()
-        logits, group_logits = members.new_zeros(mask.shape), members.log() if rule.group_aware else scored.group_logits
+        logits, group_logits = (
+            members.new_zeros(scored.network_logits.shape),
+            members.log() if rule.group_aware else scored.group_logits,
+        )
         kept = features[mask]
         logits[mask] = rule.uncorrected(kept, scored.network_logits[mask])
         if group_logits is None:
@@ -84,7 +87,11 @@ class Adjustments(NamedTuple):
         """Give the final logits of other rows of the same tasks."""
         logits, chances = tasks.logits + self.label_shift[:, None], tasks.group_logits + self.group_shift[:, None]
         pressures = rule.pressures(logits, chances.softmax(-1), self.shares[:, None])
-        return logits - (pressures @ self.multipliers[..., None])[..., 0] - self.threshold[:, None]
+        return (
+            logits
+            - rule.label_type.pushes(pressures, self.multipliers)
+            - self.threshold.view(-1, *[1] * (logits.ndim - 1))
+        )
 
     def weights(self, rule: FairRule) -> Weights:
         """Give the tensors that turn that rule into each task's own, by their names in it."""

@@ -68,7 +68,7 @@ class TrainingLoader:
     def _gather_ahead(self, most: int) -> None:
         """Gather several steps at once, which spreads the cost of each call over them."""
         size = len(self._offsets)
-        steps = min(most, max(1, VALUES_AT_ONCE // 8 // (size * 6 * self.sampler.shots * self.store.row_size)))
+        steps = min(most, max(1, VALUES_AT_ONCE // 8 // (size * 3 * self.sampler.support_size * self.store.row_size)))
         if self._weights is not None:
             steps = min(steps, _STEERED_STEPS_AT_ONCE)
         numbers = (self._drawn + self._stride * np.arange(steps)[:, None] + self._offsets).ravel()
@@ -79,7 +79,7 @@ class TrainingLoader:
         self._ready.extend(Episodes(Rows(*one), Rows(*other)) for one, other in zip(support, query, strict=True))
 
     def _gather(self, positions: np.ndarray) -> Episodes:
-        return Episodes(*(self.store.gather(half) for half in np.split(positions, [2 * self.sampler.shots], axis=1)))
+        return Episodes(*(self.store.gather(half) for half in np.split(positions, [self.sampler.support_size], axis=1)))
 
     @property
     def group_names(self) -> list[Any]:
@@ -89,6 +89,9 @@ class TrainingLoader:
     @property
     def cell_shares(self) -> np.ndarray:
         """The share of each (label, group) among the rows of unsteered episodes."""
+        self.store.schema.label_type.require_favourable(
+            "FairBatch on episodes", "Use PDFM's or DecisionPDFM's own bound."
+        )
         shares = np.zeros((self.store.schema.label_type.num_classes, len(self.group_names)))
         shares[:, self.store.group_codes] = self.sampler.cell_shares()
         return shares

@@ -18,11 +18,14 @@ from lightning_fairmeta.data.splits import check_held_out, check_training_tasks,
 from lightning_fairmeta.data.store import RowStore
 from lightning_fairmeta.data.table import TaskTable, built_in_named
 from lightning_fairmeta.data.tasks import TaskSet, warn_thin_tasks
+from lightning_fairmeta.data.ways import WaysTable, draw_tasks, ways_options
 from lightning_fairmeta.errors import InputError, check_aligned, check_amounts, check_counts
 from lightning_fairmeta.functional.episodes import Episodes
+from lightning_fairmeta.functional.label_types import TargetType
 from lightning_fairmeta.processes import Processes
 from lightning_fairmeta.tables.dialect import Dialect
 from lightning_fairmeta.tables.kinds import Kind
+from lightning_fairmeta.tables.labels import labels_class
 from lightning_fairmeta.tables.reading import ArrowTable
 from lightning_fairmeta.tables.roles import Roles
 from lightning_fairmeta.tables.schema import Schema
@@ -49,6 +52,7 @@ class EpisodicDataModule(LightningDataModule):
         positive: The favourable label; by default 1, True or yes. A list makes one class of several values.
         sensitive: The protected column. Several form their intersections.
         drop: Columns that are no features.
+        target_type: binary; multiclass, where each value of the label is a class; or continuous, for a number.
         kinds: Overrides what a column is taken for: number, category or date.
         shots: Half the number of support rows.
         tasks_per_batch: Episodes in a training batch, on each process. Evaluation may use larger batches.
@@ -57,7 +61,7 @@ class EpisodicDataModule(LightningDataModule):
         test_tasks: The same, for the test.
         seed: Fixes the splits and every episode. ``seed_everything`` changes neither.
         episode_seed: Gives other training episodes, with the same splits and the same draws of held-out tasks.
-        balance_classes: Draw as many rows of each class, instead of rows as they come.
+        balance_classes: Draw shots support rows of each class, instead of rows as they come.
         min_rows: Tasks with fewer rows are left out.
         unlabelled: The share of a held-out task's other rows that a method may use without labels. They are not scored.
         draws: Supports drawn for each held-out task. By default 5, and fewer where there are many tasks.
@@ -86,6 +90,7 @@ class EpisodicDataModule(LightningDataModule):
         sensitive: Name | list[Name] | None = None,
         drop: Name | list[Name] | None = None,
         *,
+        target_type: TargetType = "binary",
         kinds: Mapping[str, Kind] | None = None,
         shots: int = 10,
         tasks_per_batch: int = 8,
@@ -117,8 +122,10 @@ class EpisodicDataModule(LightningDataModule):
         check_held_out("val_tasks", val_tasks)
         check_held_out("test_tasks", test_tasks)
         self._source, self.dataset = table, None
+        self._table_class: type[TaskTable] = TaskTable
         self._dialect = Dialect(encoding, separator, header_row, sheet, decimal, day_first)
-        self._roles = Roles(as_list(task), target, positive, as_list(sensitive), as_list(drop), kinds or {})
+        (labels := labels_class(target_type)).check_settings(positive, balance_classes)
+        self._roles = Roles(as_list(task), target, positive, as_list(sensitive), as_list(drop), kinds or {}, labels)
         self.shots, self.tasks_per_batch, self.steps_per_epoch = int(shots), int(tasks_per_batch), int(steps_per_epoch)
         self.val_tasks, self.test_tasks, self.seed = val_tasks, test_tasks, int(seed)
         self.episode_seed, self.balance_classes, self.min_rows = episode_seed, balance_classes, min_rows
@@ -127,30 +134,50 @@ class EpisodicDataModule(LightningDataModule):
 
     @classmethod
     def from_dataset(
-        cls, dataset: Any, tasks: Sequence[Any], targets: Sequence[Any], groups: Sequence[Any], **options: Any
+        cls,
+        dataset: Any,
+        tasks: Sequence[Any] | None = None,
+        targets: Sequence[Any] | None = None,
+        groups: Sequence[Any] | None = None,
+        *,
+        ways: int | None = None,
+        **options: Any,
     ) -> "EpisodicDataModule":
         """Serve a map-style data set, such as images, loading each item when an episode needs it.
 
         An item is its features, or a tuple or dict that begins with them. ``tasks``, ``targets`` and ``groups``
         hold one value for each item, in the data set's order. ``options`` are those of the constructor.
+
+        Without ``tasks``, it serves N-way episodes: each is of ``ways`` classes, by default 5, with ``shots`` support
+        rows of each. ``val_tasks`` and ``test_tasks`` then hold out classes.
         """
         if not hasattr(dataset, "__len__") or isinstance(dataset, torch.utils.data.IterableDataset):
             raise InputError(f"A {type(dataset).__name__} is no map-style data set: it needs __len__ and __getitem__.")
-        check_aligned(dataset=dataset, tasks=tasks, targets=targets, groups=groups)
+        if targets is None or groups is None:
+            raise InputError("Give targets= and groups=, each with one value for each item of the data set.")
+        if tasks is not None and ways is not None:
+            raise InputError("ways= makes tasks out of the classes, but tasks= is given too. Leave out one of the two.")
+        given = ({} if tasks is None else {"tasks": tasks}) | {"targets": targets, "groups": groups}
+        check_aligned(dataset=dataset, **given)
         columns = {}
-        for name, values in {"tasks": tasks, "targets": targets, "groups": groups}.items():
+        for name, values in given.items():
             if len(values) != len(dataset):
                 raise InputError(f"{name} has {len(values)} values, but the data set has {len(dataset)} items.")
             items = values.tolist() if hasattr(values, "tolist") else values
             columns[name] = [item.tolist() if isinstance(item, torch.Tensor) else item for item in items]
-        module = cls(pd.DataFrame(columns), task="tasks", target="targets", sensitive="groups", **options)
+        options |= {} if tasks is not None else ways_options(options)
+        module = cls(frame := pd.DataFrame(columns), task="tasks", target="targets", sensitive="groups", **options)
         module.dataset = dataset
+        if tasks is None:
+            held_out = module.val_tasks, module.test_tasks
+            module._source, names = draw_tasks(frame, 5 if ways is None else ways, module.shots, *held_out, module.seed)
+            module._table_class, module.val_tasks, module.test_tasks = WaysTable, names["val"], names["test"]
         return module
 
     @cached_property
     def task_table(self) -> TaskTable:
         """The table, which is read at first use."""
-        return TaskTable(self._source, self._roles, self._dialect, self.dataset)
+        return self._table_class(self._source, self._roles, self._dialect, self.dataset)
 
     @cached_property
     def task_set(self) -> TaskSet:
@@ -176,6 +203,11 @@ class EpisodicDataModule(LightningDataModule):
         return int(np.prod(self.task_set.schema.feature_shape or 0))
 
     @property
+    def num_outputs(self) -> int:
+        """The number of values that a network must give for a row: one for each of several classes, or else one."""
+        return self.task_table.labels.label_type.num_outputs
+
+    @property
     def num_groups(self) -> int:
         """The number of protected groups."""
         return len(self.task_table.groups.keys)
@@ -197,7 +229,9 @@ class EpisodicDataModule(LightningDataModule):
     def setup(self, stage: str | None = None) -> None:
         """Read and check the table, split its tasks, and fit the encoder."""
         if not self._announced and not self.task_table.quiet:
-            warn_thin_tasks(self.describe(), self.shots, self.min_rows)
+            warn_thin_tasks(
+                self.describe(), self.task_set.full_support(self.shots, self.balance_classes), self.min_rows
+            )
         self._announced = True
         # A fitted model brings its own encoder, so a table for testing needs no training tasks.
         if stage in (None, "fit"):

@@ -14,9 +14,14 @@ _BLOCK = 512
 _MOST_UNLABELLED = 10_000
 
 
+def full_support(shots: int, strata: int) -> int:
+    """Give the support rows of a stratum that has enough: ``shots`` of each class, or twice as many as they come."""
+    return shots if strata > 1 else 2 * shots
+
+
 def episode_sizes(sizes: np.ndarray, shots: int) -> tuple[np.ndarray, np.ndarray]:
     """Give the numbers of support and query rows from strata of these sizes. The support takes at most half."""
-    full = 2 * shots // sizes.shape[-1]
+    full = full_support(shots, sizes.shape[-1])
     support = np.minimum(full, sizes // 2)
     return support, np.minimum(2 * full, sizes - support)
 
@@ -35,7 +40,7 @@ def distinct_ranks(uniforms: np.ndarray, sizes: np.ndarray) -> np.ndarray:
 
 
 class TrainingSampler:
-    """Draws training episodes: ``2 * shots`` support and ``4 * shots`` query rows of one task, disjoint.
+    """Draws training episodes: ``support_size`` rows of one task, and twice as many others as the query.
 
     Tasks are equally likely, or, with ``size_cap``, in proportion to their rows up to that many.
     """
@@ -45,6 +50,7 @@ class TrainingSampler:
     ) -> None:
         self.table, self.tasks, self.shots, self.seed = table, tasks, shots, seed
         self.starts, self.sizes = table.strata(balance_classes)
+        self.support_size = full_support(shots, self.sizes.shape[1]) * self.sizes.shape[1]
         rows = self.sizes[tasks].sum(1)
         self.chances = None if size_cap is None else np.minimum(rows, size_cap) / np.minimum(rows, size_cap).sum()
         self._last: tuple[int, np.ndarray] | None = None
@@ -69,7 +75,7 @@ class TrainingSampler:
         """
         (episodes, width), table, present = positions.shape, self.table, positions != PADDING
         tasks = table.cells[positions.max(1)] // weights.size
-        labels, sizes = table.targets[positions], table.counts[tasks]
+        labels, sizes = table.classes[positions], table.counts[tasks]
         numbers = [np.random.default_rng([self.seed, *key]).random((2, width, *weights.shape)) for key in keys]
         clocks, uniforms = np.stack(numbers, axis=2)
         candidates = table.starts[tasks] + distinct_ranks(uniforms, sizes)
@@ -99,7 +105,7 @@ class TrainingSampler:
 
     def _rows(self, tasks: np.ndarray, generator: np.random.Generator) -> np.ndarray:
         starts, sizes = self.starts[tasks], self.sizes[tasks]
-        full = 2 * self.shots // sizes.shape[1]
+        full = full_support(self.shots, sizes.shape[1])
         ranks = distinct_ranks(generator.random((3 * full, *sizes.shape)), sizes)
         support, query = episode_sizes(sizes, self.shots)
         parts = []

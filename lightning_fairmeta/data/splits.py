@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from lightning_fairmeta.data.table import TaskTable
-from lightning_fairmeta.errors import InputError, quoted
+from lightning_fairmeta.errors import InputError, quoted, warn
 from lightning_fairmeta.tables.values import as_list, joint_key, normalise
 
 SPLITS = ("train", "val", "test")
@@ -93,7 +93,10 @@ def check_training_tasks(table: TaskTable, splits: np.ndarray) -> None:
             f"Every training task holds only one group of {quoted(table.roles.sensitive)}, so no gap can be "
             "measured within a task. Check sensitive= and task=, or hold out other tasks."
         )
-    if not table.counts[training].sum((0, 2)).all():
+    present = table.counts[training].any((0, 2))
+    if present.sum() < min(2, len(present)):
         raise InputError(
             f"The training tasks hold only one class of {table.roles.target!r}. Hold out other tasks, or change seed=."
         )
+    if absent := [name for name, there in zip(table.labels.class_names, present, strict=True) if not there]:
+        warn(f"No training task has the class {quoted(absent)}, so the model cannot learn it. Check its spelling.")

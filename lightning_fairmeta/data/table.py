@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property, partial
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -38,8 +39,12 @@ class TaskTable:
 
     Attributes:
         task_keys: Of every task that the table names, whether or not any of its rows is usable.
+        targets: Each row's label as a number, and ``classes`` the class by which it is counted and drawn.
         incomplete: For each task, how many of its rows lack a label or a group.
+        splits_are_fixed: Whether tasks share rows, so that no other split of them would be honest.
     """
+
+    splits_are_fixed = False
 
     def __init__(self, table: TableLike, roles: Roles, dialect: Dialect, dataset: Any = None) -> None:
         built_in = built_in_named(table)
@@ -57,10 +62,10 @@ class TaskTable:
         tasks = _code(frame, roles.task, NO_TASK, limits.TASKS, "tasks", limits.TOO_MANY_TASKS)
         advice = "Join rare groups, or cut a number such as age into bands."
         groups = _code(frame, roles.sensitive, MISSING, limits.GROUPS, "groups", advice)
-        limits.check_distinct(frame, [roles.target], limits.CATEGORIES, "labels", "A label is binary; check target=.")
-        self.labels = Labels.fit(frame[roles.target], roles.positive, self.notation)
-        targets = self.labels.transform(frame[roles.target])
-        columns = [(roles.task, tasks.codes), ([roles.target], targets), (roles.sensitive, groups.codes)]
+        self.labels = roles.labels.fit(frame[roles.target], roles.positive, self.notation)
+        targets = self.labels.transform(frame[roles.target], self.notation)
+        classes = self.labels.label_type.classes_of(targets)
+        columns = [(roles.task, tasks.codes), ([roles.target], classes), (roles.sensitive, groups.codes)]
         usable = np.logical_and.reduce([codes >= 0 for _, codes in columns])
         for names, codes in columns:
             if (codes < 0).any() and not self.quiet:
@@ -70,7 +75,7 @@ class TaskTable:
         self.frame = frame if usable.all() else frame.iloc[self.positions]
         self.task_keys, self.task_names, self.tasks = tasks.keys, tasks.names, tasks.codes[usable]
         self.incomplete = np.bincount(tasks.codes[~usable & (tasks.codes >= 0)], minlength=len(tasks.keys))
-        self.targets, self.groups = targets[usable], groups.select(self.positions)
+        self.targets, self.classes, self.groups = targets[usable], classes[usable], groups.select(self.positions)
         if len(self.groups.keys) < 2:
             raise InputError(
                 f"The protected column {quoted(roles.sensitive)} holds only one group: "
@@ -78,6 +83,7 @@ class TaskTable:
             )
         warn(*checks.placeholders(self.frame, tasks, self.groups, self.labels, roles))
         self._shape = len(tasks.keys), self.labels.label_type.num_classes, len(self.groups.keys)
+        limits.check_limit(prod(self._shape), limits.CELLS, "combinations of task, class and group", "Join rare ones.")
         warn(*checks.unfit_groups(self.frame, roles.sensitive, self.counts.sum(0)))
         self._typed: dict[tuple[Any, Kind], pd.Series] = {}
 
@@ -89,7 +95,7 @@ class TaskTable:
     @cached_property
     def cells(self) -> np.ndarray:
         """Each row's place in the flattened `counts`."""
-        return np.ravel_multi_index((self.tasks, self.targets, self.groups.codes), self._shape)
+        return np.ravel_multi_index((self.tasks, self.classes, self.groups.codes), self._shape)
 
     @cached_property
     def order(self) -> np.ndarray:
@@ -159,9 +165,13 @@ class TaskTable:
         return digest(joint_key(self.roles.task))
 
     def fit_schema(
-        self, rows: np.ndarray, kinds: Mapping[Any, Kind] | None = None, scores: Sequence[ScoreColumn] = ()
+        self,
+        rows: np.ndarray,
+        kinds: Mapping[Any, Kind] | None = None,
+        scores: Sequence[ScoreColumn] = (),
+        labels: Labels | None = None,
     ) -> Schema:
-        """Describe the table, learning the encoder from the given rows alone.
+        """Describe the table, learning the encoder, and the labels unless they are given, from the given rows alone.
 
         It encodes the columns of ``kinds``, by default all features, and after them ``scores``.
         """
@@ -183,16 +193,26 @@ class TaskTable:
             warn(*checks.missing_codes(features, {} if self.quiet else guessed))
         shape = [encoder.width] if encoder else list(DatasetFeatures(self.dataset, self.positions).shape)
         sensitive = [str(name) for name in self.roles.sensitive]
-        return Schema(shape, self.groups.keys, self.groups.names, sensitive, self.labels, encoder)
+        return Schema(
+            shape,
+            self.groups.keys,
+            self.groups.names,
+            sensitive,
+            labels or self.labels.learned_on(self.targets[rows]),
+            encoder,
+        )
 
     def encode(self, schema: Schema) -> RowStore:
         """Encode every row as a model with that schema expects it."""
         self._check_fits(schema)
+        # Binary labels of ready tensors have no names to check.
+        unnamed = schema.labels is None and self.labels.label_type == schema.label_type
+        own = self.targets if unnamed else schema.target.recode(self.targets, self.labels)
         features: Tensor | CompactRows | DatasetFeatures
         features = self.compact(schema.encoder) if schema.encoder else DatasetFeatures(self.dataset, self.positions)
         if isinstance(features, CompactRows) and len(self.targets) * features.width <= _MOST_SPREAD_VALUES:
             features = torch.from_numpy(features.spread_all(padding=1))
-        targets, groups = torch.from_numpy(np.c_[[self.targets, self.groups.recode(schema.group_keys)], [0, 0]])
+        targets, groups = torch.from_numpy(np.c_[[own, self.groups.recode(schema.group_keys)], [0, 0]])
         codes = list(map(schema.group_keys.index, self.groups.keys))
         return RowStore(features, targets.float(), groups.long(), schema, codes)
 
@@ -208,11 +228,6 @@ class TaskTable:
             raise InputError(
                 f"The model was fitted to be fair by {quoted(schema.sensitive)}, but this data protects "
                 f"{quoted(self.roles.sensitive)}. Give the same sensitive= as in training."
-            )
-        if schema.labels and self.labels.transform(pd.Series(schema.labels.positive)).min() < 1:
-            raise InputError(
-                f"The model's favourable label is {quoted(schema.labels.positive)}, but this data's is "
-                f"{quoted(self.labels.positive)}. Give the same positive= as in training."
             )
         if unknown := self.groups.outside(schema.group_keys):
             raise InputError(

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from lightning_fairmeta.data.sampling import episode_sizes
+from lightning_fairmeta.data.sampling import episode_sizes, full_support
 from lightning_fairmeta.data.splits import LEFT_OUT, HeldOut, check_training_tasks, is_mixed, split_tasks
 from lightning_fairmeta.data.store import RowStore
 from lightning_fairmeta.data.table import TaskTable
@@ -52,19 +52,24 @@ class TaskSet:
             self._store = self.table.encode(schema)
         return self._store
 
+    def full_support(self, shots: int, balance_classes: bool) -> int:
+        """Give the support rows of a task that is not thin."""
+        strata = self.table.strata(balance_classes)[1].shape[1]
+        return full_support(shots, strata) * strata
+
     def describe(self, shots: int, balance_classes: bool) -> pd.DataFrame:
         """Give one row for each task, with the size of its support under these settings."""
         table, splits = self.table, self.splits
         rows = table.counts.sum((1, 2))
         support, query = (part.sum(1) for part in episode_sizes(table.strata(balance_classes)[1], shots))
-        one_group = ~is_mixed(table.counts)
+        full, one_group = self.full_support(shots, balance_classes), ~is_mixed(table.counts)
         notes = []
         for task, split in enumerate(splits):
             remarks = []
             if split == LEFT_OUT:
                 remarks.append(f"left out: {rows[task]} rows, fewer than min_rows={self.min_rows}")
             else:
-                if support[task] < 2 * shots or (split == "train" and query[task] < 4 * shots):
+                if support[task] < full or (split == "train" and query[task] < 2 * full):
                     others = f"{query[task]} query rows" if split == "train" else "the others scored"
                     remarks.append(f"thin: used with {support[task]} support rows and {others}")
                 if one_group[task]:
@@ -74,7 +79,7 @@ class TaskSet:
             notes.append("; ".join(remarks))
         cells = {
             f"{label}, {name}": table.counts[:, code, group]
-            for code, label in enumerate(table.labels.label_type.class_names)
+            for code, label in enumerate(table.labels.class_names)
             for group, name in enumerate(table.groups.names)
         }
         support = np.where(splits == LEFT_OUT, 0, support)
@@ -82,7 +87,7 @@ class TaskSet:
         return pd.DataFrame(head | cells | {"note": notes})
 
 
-def warn_thin_tasks(tasks: pd.DataFrame, shots: int, min_rows: int) -> None:
+def warn_thin_tasks(tasks: pd.DataFrame, full: int, min_rows: int) -> None:
     """Name the tasks that cannot fill a support, and say what is done with them."""
 
     def named(some: pd.DataFrame) -> str:
@@ -90,12 +95,10 @@ def warn_thin_tasks(tasks: pd.DataFrame, shots: int, min_rows: int) -> None:
         return ", ".join(shown) + (f" and {len(some) - 5:,} more" if len(some) > 5 else "")
 
     left_out = tasks["split"] == LEFT_OUT
-    thin = ~left_out & (tasks["support"] < 2 * shots)
+    thin = ~left_out & (tasks["support"] < full)
     remarks = []
     if thin.any():
-        remarks.append(
-            f"Too thin for {2 * shots} support rows, and so used with smaller episodes: {named(tasks[thin])}."
-        )
+        remarks.append(f"Too thin for {full} support rows, and so used with smaller episodes: {named(tasks[thin])}.")
     if left_out.any():
         remarks.append(f"Left out, with fewer than min_rows={min_rows} rows: {named(tasks[left_out])}.")
     if remarks:

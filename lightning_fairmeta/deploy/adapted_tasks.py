@@ -183,11 +183,12 @@ class AdaptedTasks(Predictor, Mapping[Any, AdaptedModel]):
         cls, description: dict[str, Any], tensors: dict[str, Tensor], network: nn.Module | None
     ) -> "AdaptedTasks":
         """Build what `save` wrote, around the user's own network if it had one."""
-        members = {}
-        for (key, plain), own in zip(description["tasks"].items(), _unpacked(tensors), strict=True):
-            record = TaskRecord.from_files(plain, own)
+        members, unpacked = {}, _unpacked(tensors)
+        shared = AdaptedModel.from_files(description, tensors, network)
+        for (key, plain), own in zip(description["tasks"].items(), unpacked, strict=True):
+            record = TaskRecord.from_files(plain, own, shared.classifier.schema.label_type)
             members[key] = Member(**{name: plain[name] for name in _PLAIN}, weights=own, record=record)
-        return cls(AdaptedModel.from_files(description, tensors, network), description["task_columns"], members)
+        return cls(shared, description["task_columns"], members)
 
 
 def _packed(tasks: list[Weights]) -> dict[str, Tensor]:

@@ -6,11 +6,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-from torch import nn
+from torch import Tensor, nn
 from tqdm.auto import tqdm
 
 from lightning_fairmeta.auditing.independence import repeat_evenly
-from lightning_fairmeta.auditing.intervals import favoured_counts, gap_interval, rates_of, ratio_interval
+from lightning_fairmeta.auditing.intervals import favoured_counts, ratio_interval
+from lightning_fairmeta.auditing.judges import judge_of
 from lightning_fairmeta.auditing.task_identity import SeenTasks, several_tasks, task_columns, tasks_in
 from lightning_fairmeta.correction.aim import Aim
 from lightning_fairmeta.correction.prior import TaskRules
@@ -22,6 +23,7 @@ from lightning_fairmeta.deploy.new_tasks import Given, NewTasks, read_task, read
 from lightning_fairmeta.deploy.record import TaskRecord
 from lightning_fairmeta.errors import DivergedError, InputError, counted, quoted, warn
 from lightning_fairmeta.functional.episodes import Rows, join_rows
+from lightning_fairmeta.functional.label_types import BINARY
 from lightning_fairmeta.functional.networks import Weights, sharing_weights, tensors_of
 from lightning_fairmeta.tables.dialect import Dialect
 from lightning_fairmeta.tables.schema import Schema
@@ -143,9 +145,11 @@ class Learned:
 
     def _missed_aims(self, rules: TaskRules, rows: Rows) -> tuple[dict[int, str], ...]:
         """Say where tasks' own rows show that the correction missed its bound or its capacity."""
-        counts = self.schema.label_type.count_rows(rules.decisions, *rows[1:], self.schema.num_groups).numpy()
         aim = rules.forecasters[0].aim
-        return _missed_bounds(counts, aim, self.architecture.group_aware), _missed_capacity(counts, aim)
+        return (
+            _missed_bounds(rules.decisions, rows, self.schema, aim, self.architecture.group_aware),
+            _missed_capacity(rules.decisions, rows.mask, aim),
+        )
 
 
 def _own_weights(network: nn.Module, weights: Weights, named: Sequence[Mapping[str, Any]]) -> list[Weights]:
@@ -170,11 +174,12 @@ def _about_reading(left_out: int, far: list[str]) -> Iterator[str]:
         yield f"The values of {quoted(far)} are far from those of training. Check their unit, and decimal=."
 
 
-def _missed_bounds(counts: np.ndarray, aim: Aim, group_aware: bool) -> dict[int, str]:
+def _missed_bounds(decisions: Tensor, rows: Rows, schema: Schema, aim: Aim, group_aware: bool) -> dict[int, str]:
     if aim.min_ratio is None:
-        limits, figure = gap_interval(counts, aim.criterion, _SURE)[0], "gap is still at least"
-        missed = limits > aim.max_gap + EXCESS_WORTH_A_WARNING
+        limits = judge_of(schema.target).least_gaps(decisions, rows, schema.num_groups, aim.criterion, _SURE)
+        figure, missed = "gap is still at least", limits > aim.max_gap + EXCESS_WORTH_A_WARNING
     else:
+        counts = BINARY.count_rows(decisions, *rows[1:], schema.num_groups).numpy()
         limits, figure = ratio_interval(favoured_counts(counts, aim.adverse), _SURE)[1], "impact ratio is still at most"
         missed = limits < aim.min_ratio
     return {
@@ -184,11 +189,11 @@ def _missed_bounds(counts: np.ndarray, aim: Aim, group_aware: bool) -> dict[int,
     }
 
 
-def _missed_capacity(counts: np.ndarray, aim: Aim) -> dict[int, str]:
+def _missed_capacity(decisions: Tensor, mask: Tensor, aim: Aim) -> dict[int, str]:
     if aim.capacity is None:
         return {}
-    decided = counts.sum((1, 2))
-    shares, noise = rates_of(decided), np.sqrt(aim.capacity * (1 - aim.capacity) / decided.sum(1).clip(1))
+    shares = BINARY.variety_of(decisions, mask).numpy()
+    noise = np.sqrt(aim.capacity * (1 - aim.capacity) / mask.sum(1).numpy().clip(1))
     return {
         int(task): f"The model selects {shares[task]:.1%} of the rows that it adapted on, against "
         f"capacity={aim.capacity}. Rows with equal scores all get one decision, so give a finer score, or more "

@@ -15,6 +15,7 @@ from lightning_fairmeta.deploy.rows import EncodedRows
 from lightning_fairmeta.errors import InputError, quoted, warn
 from lightning_fairmeta.functional.episodes import VALUES_AT_ONCE, append_groups
 from lightning_fairmeta.functional.networks import build_mlp, copied
+from lightning_fairmeta.tables.labels.base import Terms
 from lightning_fairmeta.tables.schema import Schema
 
 # Narrow rows still widen inside a network or its trees.
@@ -123,35 +124,23 @@ class Classifier:
 
     def logits(self, rows: EncodedRows, routes: Routes = ()) -> Tensor:
         if not len(rows.index):
-            return torch.zeros(0)
+            return torch.zeros(0, *self.schema.label_type.shape)
         return self._outputs(
             rows, routes, lambda network, part: self.schema.label_type.read_output(network(part), len(part))
         )
 
-    def _predictions(self, logits: Tensor, index: pd.Index) -> pd.DataFrame:
-        label_type = self.schema.label_type
-        names = pd.Series(self.schema.labels.values if self.schema.labels else range(label_type.num_classes))
-        predictions = names.take(label_type.decide(logits).long().numpy()).set_axis(index)
-        return predictions.to_frame("prediction").assign(score=label_type.scores(logits).numpy())
-
     def predict(self, rows: EncodedRows, routes: Routes = ()) -> pd.DataFrame:
-        """Give each row's ``prediction``, as the table spells it, and its ``score``."""
-        return self._predictions(self.logits(rows, routes), rows.index)
+        """Give each row's ``prediction``, as the table spells it, and its scores."""
+        return pd.DataFrame(self.schema.target.table(self.logits(rows, routes)), rows.index)
+
+    def probabilities(self, rows: EncodedRows, routes: Routes = ()) -> Any:
+        return self.schema.target.probabilities(self.logits(rows, routes), rows.index)
 
     def explain(self, rows: EncodedRows, routes: Routes = ()) -> pd.DataFrame:
         """Give `predict`, after the terms of a `FairRule` that lead to it."""
-        terms = self._outputs(rows, routes, FairRule.explain) if len(rows.index) else torch.zeros(0, 4)
-        (before, shift, correction, logits), label_type = terms.double().T.contiguous(), self.schema.label_type
-        columns = {"score_before": label_type.scores(before), "task_shift": shift, "correction": correction}
-        changed = label_type.decide(logits) != label_type.decide(logits - correction)
-        table = pd.DataFrame({name: column.numpy() for name, column in columns.items()}, rows.index)
-        predictions = self._predictions(logits, rows.index)
-        return table.assign(
-            **{name: predictions[name].array for name in ("score", "prediction")}, changed=changed.numpy()
-        )
+        none = torch.zeros(0, 4, *self.schema.label_type.shape)
+        terms = self._outputs(rows, routes, FairRule.explain) if len(rows.index) else none
+        return pd.DataFrame(self.schema.target.explain(Terms(*terms.double().transpose(0, 1).contiguous())), rows.index)
 
-    def count_rows(self, rows: EncodedRows) -> np.ndarray:
-        """Count rows by (group, class, decision). The last class is that of rows without a label."""
-        label_type = self.schema.label_type
-        decisions = label_type.decide(self.logits(rows))
-        return label_type.count_rows(decisions, *rows.as_rows()[1:], len(rows.group_names)).numpy()
+    def decide(self, rows: EncodedRows, routes: Routes = ()) -> Tensor:
+        return self.schema.label_type.decide(self.logits(rows, routes))

@@ -5,16 +5,16 @@ from dataclasses import asdict
 from importlib.util import find_spec
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import pandas as pd
 from torch import Tensor, nn
 from torch.nn.utils import prune
 
 from lightning_fairmeta.atomic import atomic_write
-from lightning_fairmeta.auditing.bounds import Bounds
-from lightning_fairmeta.auditing.evidence import Evidence, weigh_evidence
+from lightning_fairmeta.auditing.evidence import Evidence
 from lightning_fairmeta.auditing.independence import are_copies, fingerprint, overlaps
+from lightning_fairmeta.auditing.judges import bounds_for, judge_of
 from lightning_fairmeta.auditing.task_identity import task_columns, tasks_in
 from lightning_fairmeta.correction.forecast import CONFIDENCE, Forecast
 from lightning_fairmeta.deploy.classifier import Architecture, Classifier, Routes
@@ -83,14 +83,15 @@ class AdaptedModel(Predictor):
         return self.classifier.inputs(self._read(rows, dialect)[0])
 
     def export(self) -> nn.Module:
-        """Give a copy of the whole classifier as a plain module, from `encode`'s tensor to logits."""
-        return copied(self.classifier.network)
+        """Give a copy of the whole classifier as a plain module, from `encode`'s tensor to logits or numbers."""
+        return self.classifier.schema.target.exported(copied(self.classifier.network))
 
     def export_onnx(self, path: str | PathLike[str]) -> None:
         """Write one ONNX file, from a table's raw columns to ``score`` and ``prediction``. It needs the extra ``onnx``.
 
         It has an input of shape (rows,) for each column: float64 for numbers, with NaN where missing, and for dates, in
-        seconds since 1970; and strings for categories, empty where missing.
+        seconds since 1970; and strings for categories, empty where missing. For classes, ``score`` has a column for
+        each. For a number, both outputs are the prediction.
         """
         if find_spec("onnx") is None:
             raise InputError("This needs onnx. Install lightning-fairmeta with its extra 'onnx'.")
@@ -137,6 +138,7 @@ class AdaptedModel(Predictor):
 
         The result has ``groups``, ``accuracy``, ``gap``, ``interval``, ``impact_ratio``, ``verdict`` and
         ``cautions``; print it for a summary. A model that was given a ``min_ratio`` is judged on that too.
+        For a number it has ``rmse`` and ``distribution_gap``, and ``max_gap`` is in standard deviations.
 
         Args:
             criterion: Which gap to judge. By default the one that the model was made to close.
@@ -144,10 +146,12 @@ class AdaptedModel(Predictor):
                 model was told.
         """
         schema, judged = self.classifier.schema, criterion or self.classifier.architecture.criterion
-        check_choice("criterion", judged, schema.label_type.compared_classes)
+        check_choice("criterion", judged, get_args(Criterion))
+        schema.label_type.check_criterion(judged)
         adverse = self.classifier.architecture.adverse if adverse is None else adverse
         check_amounts(max_gap=max_gap)
-        bounds = Bounds(max_gap, self.forecaster.aim.min_ratio if self.forecaster else None, confidence, adverse)
+        min_ratio = self.forecaster.aim.min_ratio if self.forecaster else None
+        bounds = bounds_for(schema.label_type, max_gap, min_ratio, confidence, adverse)
         encoded = encode_rows(schema, rows, Dialect(**dialect), labels=None, groups=True)
         named = tasks_in(encoded.unread, self.task.columns)
         warn(*(cautions := self.task.mismatch(named)))
@@ -164,9 +168,16 @@ class AdaptedModel(Predictor):
             warn(f"Training did not see the groups {quoted(unseen)}. They count in the gap like any other.")
         in_sample = overlaps(self.record.used_rows, fingerprint(encoded.features, encoded.groups, encoded.index))
         repeated = are_copies(encoded.features, encoded.groups, encoded.targets)
-        counts, doubts = self.classifier.count_rows(encoded), {"in_sample": in_sample, "repeated": repeated}
-        return weigh_evidence(
-            counts, encoded.group_names, judged, max_gap, confidence, adverse, cautions, bounds.min_ratio, **doubts
+        held_out = Rows(encoded.features, encoded.targets, encoded.groups)
+        return judge_of(schema.target).weigh(
+            self.classifier.decide(encoded),
+            held_out,
+            encoded.group_names,
+            judged,
+            bounds,
+            cautions,
+            in_sample=in_sample,
+            repeated=repeated,
         )
 
     def save(self, folder: str | PathLike[str]) -> None:
@@ -185,7 +196,7 @@ class AdaptedModel(Predictor):
         """Build what `to_files` gave, around the user's own network if it had one."""
         architecture, schema = Architecture(**description["blueprint"]), Schema.from_plain(description["schema"])
         record, adapted = (
-            TaskRecord.from_files(description, tensors),
+            TaskRecord.from_files(description, tensors, schema.label_type),
             architecture.build_adapted(schema, network).eval(),
         )
         for place in [name.removesuffix("_orig") for name in tensors if name.endswith("_orig") and network is None]:

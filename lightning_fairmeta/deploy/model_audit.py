@@ -11,7 +11,8 @@ from lightning_fairmeta.auditing import drift
 from lightning_fairmeta.auditing.bounds import Bounds
 from lightning_fairmeta.auditing.cautions import IN_SAMPLE, REPEATED
 from lightning_fairmeta.auditing.independence import fingerprint, overlaps, repeat_evenly
-from lightning_fairmeta.auditing.judging import Doubts, judge
+from lightning_fairmeta.auditing.judges import judge_of
+from lightning_fairmeta.auditing.judging import Doubts
 from lightning_fairmeta.auditing.result import Audit, Subject
 from lightning_fairmeta.auditing.tally import Tally, name_of, protected_columns
 from lightning_fairmeta.deploy.record import TaskRecord
@@ -32,17 +33,18 @@ _UNCHECKED = (
 def audit_models(predictor: "Predictor", table: TableLike, sensitive: Any, bounds: Bounds, dialect: Dialect) -> Audit:
     """Predict a table a part at a time, and audit the decisions."""
     classifier, schema = predictor.classifier, predictor.classifier.schema
-    if schema.labels is None:
+    if schema.encoder is None:
         raise InputError("This model was not fitted on a table. Put its decisions into one, and give that to audit.")
-    tally = Tally(protected_columns(schema.sensitive if sensitive is None else sensitive), schema.label_type)
-    if normalise(schema.labels.column) in map(normalise, tally.sensitive):
-        raise InputError(f"sensitive= names the label, {schema.labels.column!r}. Name the protected columns.")
+    tally = Tally(protected_columns(schema.sensitive if sensitive is None else sensitive))
+    labels, judge = schema.target, judge_of(schema.target)
+    if normalise(labels.column) in map(normalise, tally.sensitive):
+        raise InputError(f"sensitive= names the label, {labels.column!r}. Name the protected columns.")
     codes, hashes, profiles, named = [], [], np.zeros((0, 1), dtype=int), dict[str, Any]()
     for part in predictor.parts(table, dialect):
         routed = predictor.route(part, judged=True)
         rows, named = routed.rows, named | routed.named
-        decisions = schema.label_type.decide(classifier.logits(rows, routed.routes)).long().numpy()
-        codes.append(tally.add(routed.cells, routed.tasks, rows.targets.nan_to_num(-1).long().numpy(), decisions))
+        decisions = classifier.decide(rows, routed.routes).double().numpy()
+        codes.append(tally.add(routed.cells, routed.tasks, rows.targets.double().numpy(), decisions))
         hashes.append(fingerprint(rows.features, rows.groups, rows.index))
         earlier = profiles
         profiles = drift.count_profiles(schema, rows.features, rows.groups.numpy(), codes[-1], len(tally.tasks.names))
@@ -64,7 +66,7 @@ def audit_models(predictor: "Predictor", table: TableLike, sensitive: Any, bound
             {digest(key): name for key, name in own.items()}
         )
         doubts[task] = Doubts([*unfit, *predictor.remarks_on(own), *seen], bool(unfit))
-    groups, tasks = judge(tally, bounds, doubts)
+    groups, tasks = judge.tables(tally, bounds, doubts)
 
     checked = [task for task, record in enumerate(records) if len(record.profile)]
     before = np.array([records[task].profile.numpy() for task in checked]).reshape(profiles[checked].shape)
@@ -74,9 +76,11 @@ def audit_models(predictor: "Predictor", table: TableLike, sensitive: Any, bound
         *_about_models(names, records, doubts, strangers, classifier.architecture.criterion),
     ]
     warn(*notes)
-    selected = f"the model predicts that {schema.labels.column} is {schema.labels.shown}"
-    subject, again = Subject(name_of(table), selected, routed.task_columns), dict.fromkeys([*moved["task"], *strangers])
-    return Audit(groups, tasks, bounds, subject, notes, moved, len(checked), list(again))
+    subject = Subject(
+        name_of(table), f"the model predicts {labels.predicted}", routed.task_columns, labels.label_type.unit
+    )
+    again = dict.fromkeys([*moved["task"], *strangers])
+    return judge.result(groups, tasks, bounds, subject, notes, moved, len(checked), list(again))
 
 
 def _about_models(

@@ -120,7 +120,7 @@ class NewTasks:
     def __init__(self, schema: Schema, rows: EncodedRows, tasks: np.ndarray, count: int, with_unlabelled: bool) -> None:
         self._schema, self._rows, self._with_unlabelled = schema, rows.as_rows(), with_unlabelled
         groups, classes = rows.groups.numpy(), schema.label_type.num_classes
-        labels = rows.targets.nan_to_num(classes).long().numpy()
+        labels = schema.label_type.classes_of(rows.targets.numpy()) % (classes + 1)
         kept = np.flatnonzero((tasks >= 0) & (groups >= 0) & (groups < schema.num_groups))
         shape = count, schema.num_groups, classes + 1
         cells = np.ravel_multi_index((tasks[kept], groups[kept], labels[kept]), shape)
@@ -159,7 +159,7 @@ class NewTasks:
     def shortcomings(self, task: int) -> Iterator[str]:
         """Say where a task's rows are too few to adapt on, and what is done instead."""
         counts, names = self.counts[task], self._schema.group_names
-        if (classes := np.count_nonzero(counts[:, :-1].sum(0))) < 2:
+        if (classes := np.count_nonzero(counts[:, :-1].sum(0))) < min(2, counts.shape[1] - 1):
             problem = "The labelled rows hold only one class" if classes else "There are no labelled rows"
             yield f"{problem}, so the scores stay as they were learned from earlier tasks."
         present = (counts if self._with_unlabelled else counts[:, :-1]).any(1)

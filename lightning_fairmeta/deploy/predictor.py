@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import pandas as pd
 from torch import Tensor
 
-from lightning_fairmeta.auditing.bounds import Bounds
+from lightning_fairmeta.auditing.judges import bounds_for
 from lightning_fairmeta.auditing.result import Audit
 from lightning_fairmeta.auditing.task_identity import code_tasks
 from lightning_fairmeta.deploy.classifier import Classifier, Routes
@@ -93,9 +93,12 @@ class Predictor:
         """Give each row's decision as the table's own label, or as 0 and 1 where several values made up a class."""
         return self.classifier.predict(*self._read(rows, dialect))["prediction"]
 
-    def predict_proba(self, rows: TableLike | Rows | Tensor, **dialect: Any) -> pd.Series:
-        """Give each row's score from 0 to 1. The decision is positive exactly where it is above .5."""
-        return self.classifier.predict(*self._read(rows, dialect))["score"]
+    def predict_proba(self, rows: TableLike | Rows | Tensor, **dialect: Any) -> Any:
+        """Give each row's score from 0 to 1. The decision is positive exactly where it is above .5.
+
+        Classes give a DataFrame with a column for each. A number has no probability, and is refused.
+        """
+        return self.classifier.probabilities(*self._read(rows, dialect))
 
     def explain(self, rows: TableLike | Rows | Tensor, **dialect: Any) -> pd.DataFrame:
         """Show what the fairness correction does to each row, where
@@ -104,6 +107,9 @@ class Predictor:
 
         ``task_shift`` is the same for all rows of a task: it follows the task's rate of positive labels, and the
         capacity or the costs. ``changed`` says whether the ``prediction`` would be another without ``correction``.
+
+        Classes have these columns once for each class. For a number, ``prediction`` is the sum of
+        ``prediction_before``, ``task_shift`` and ``correction``, in the label's unit.
         """
         self.classifier.architecture.require_correction("An explanation")
         return self.classifier.explain(*self._read(rows, dialect))
@@ -128,4 +134,5 @@ class Predictor:
             adverse: The positive label is the bad outcome. By default as the model was told.
         """
         adverse = self.classifier.architecture.adverse if adverse is None else adverse
-        return audit_models(self, rows, sensitive, Bounds(max_gap, min_ratio, confidence, adverse), Dialect(**dialect))
+        bounds = bounds_for(self.classifier.schema.label_type, max_gap, min_ratio, confidence, adverse)
+        return audit_models(self, rows, sensitive, bounds, Dialect(**dialect))

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from lightning_fairmeta.auditing.task_identity import AdaptedTask
 from lightning_fairmeta.correction.forecast import Forecaster
+from lightning_fairmeta.functional.label_types import LabelType
 
 _USED_ROWS, _PROFILE = "fairmeta.used_rows", "fairmeta.profile"
 
@@ -35,8 +36,8 @@ class TaskRecord:
         return {"task": asdict(self.task)} | forecast, {_USED_ROWS: self.used_rows, _PROFILE: self.profile}
 
     @classmethod
-    def from_files(cls, description: dict[str, Any], tensors: dict[str, Tensor]) -> "TaskRecord":
+    def from_files(cls, description: dict[str, Any], tensors: dict[str, Tensor], label_type: LabelType) -> "TaskRecord":
         """Build what `to_files` gave, and take its tensors out of ``tensors``."""
-        forecaster = Forecaster.from_plain(description["forecast"]) if "forecast" in description else None
+        forecaster = Forecaster.from_plain(description["forecast"], label_type) if "forecast" in description else None
         used_rows, profile = (tensors.pop(name, _none()) for name in (_USED_ROWS, _PROFILE))
         return cls(AdaptedTask(**description.get("task", {})), forecaster, used_rows.view(-1, 2), profile)

@@ -72,17 +72,17 @@ def encode_rows(
     labels = normalise(schema.labels.column) in headers if labels is None else labels
     groups = headers.issuperset(map(normalise, schema.sensitive)) if groups is None else groups
     features = torch.from_numpy(schema.encoder.transform(frame, notation))
-    targets, codes, names = np.full(len(frame), -1), np.full(len(frame), -1), list(schema.group_names)
+    targets, codes, names = np.full(len(frame), np.nan), np.full(len(frame), -1), list(schema.group_names)
     if labels:
         (column,) = find_columns(frame, [schema.labels.column], "the label")
-        targets = schema.labels.transform(frame[column])
+        targets = schema.labels.transform(frame[column], notation)
     if groups:
         protected = find_columns(frame, schema.sensitive, "the protected group")
         limits.check_distinct(frame, protected, 2 * limits.GROUPS, "groups", "Write the groups as in training.")
         coded = code_columns(frame, protected, missing_beside(schema.group_keys)).spelled_as(schema.group_keys)
         codes = coded.recode([*schema.group_keys, *(key for key in coded.keys if key not in schema.group_keys)])
         names += coded.outside(schema.group_keys)
-    known = torch.from_numpy(np.where(targets < 0, np.nan, targets)).float()
+    known = torch.tensor(targets).float()
     return EncodedRows(
         features, known, torch.from_numpy(codes).long(), frame.index, names, (unread,), notation.empty_rows or 0
     )
@@ -109,7 +109,11 @@ def _from_tensors(schema: Schema, rows: Rows | Tensor, labels: bool | None, grou
         if len(task.mask) != 1:
             raise InputError(f"These Rows hold {len(task.mask)} tasks. Give one.")
         features, targets, codes = (part[task.mask] for part in task[:3])
-        targets = torch.full((len(codes),), torch.nan) if labels is False else targets.float()
+        targets = (
+            torch.full((len(codes),), torch.nan)
+            if labels is False
+            else schema.target.from_users(targets.double()).float()
+        )
     if schema.feature_shape is not None and list(features.shape[1:]) != schema.feature_shape:
         raise InputError(
             f"A row has shape {tuple(features.shape[1:])}, but the model takes {tuple(schema.feature_shape)}."

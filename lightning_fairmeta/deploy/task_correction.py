@@ -1,7 +1,6 @@
 """The correction over the scores of any model."""
 
-from collections.abc import Sequence
-from dataclasses import asdict
+from collections.abc import Mapping, Sequence
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -11,7 +10,8 @@ from torch import Tensor
 
 from lightning_fairmeta.auditing.task_identity import SeenTasks
 from lightning_fairmeta.correction.aim import Aim, MissCost
-from lightning_fairmeta.correction.calibration import calibrate, check_score, reversed_area
+from lightning_fairmeta.correction.calibration import reversed_area
+from lightning_fairmeta.correction.score_columns import fit_score_columns, score_names
 from lightning_fairmeta.correction.scores import CorrectedScores
 from lightning_fairmeta.deploy.adapted_tasks import AdaptedTasks
 from lightning_fairmeta.deploy.adapting import Adapted, Learned
@@ -22,9 +22,10 @@ from lightning_fairmeta.errors import InputError, check_flags, warn
 from lightning_fairmeta.functional.episodes import Rows
 from lightning_fairmeta.functional.label_types import Criterion
 from lightning_fairmeta.tables.dialect import Dialect
+from lightning_fairmeta.tables.labels.base import upper_half
 from lightning_fairmeta.tables.reading import TableLike
 from lightning_fairmeta.tables.schema import Schema
-from lightning_fairmeta.tables.scores import ScoreColumn, read_scores
+from lightning_fairmeta.tables.scores import read_scores
 from lightning_fairmeta.tables.values import find_columns
 
 if TYPE_CHECKING:
@@ -45,7 +46,8 @@ class TaskCorrection:
 
     Args:
         score_column: Holds numbers that rise with the chance of the positive label, such as probabilities, logits or
-            points. They must come from a model that did not train on these rows.
+            points. They must come from a model that did not train on these rows. For a number it holds predictions.
+            For classes, give a column for each: a mapping from class to column, or a list in the classes' order.
         criterion: Which rates of positive decisions must agree between the groups.
         max_gap: The largest difference between two groups' rates that is acceptable at a task.
         group_aware: Use the protected column to predict, in place of the features. The gap then costs less accuracy,
@@ -67,7 +69,7 @@ class TaskCorrection:
 
     def __init__(
         self,
-        score_column: str | int,
+        score_column: str | int | Sequence[str | int] | Mapping[Any, str | int],
         criterion: Criterion = "demographic_parity",
         max_gap: float = 0.02,
         group_aware: bool = False,
@@ -77,7 +79,9 @@ class TaskCorrection:
         miss_cost: MissCost = 1.0,
         adverse: bool = False,
     ) -> None:
-        if isinstance(score_column, bool) or not isinstance(score_column, str | int):
+        several = list(score_column.values()) if isinstance(score_column, Mapping) else score_column
+        names = several if isinstance(several, list | tuple) else [several]
+        if not names or any(isinstance(name, bool) or not isinstance(name, str | int) for name in names):
             raise InputError(
                 f"score_column must be the name of a column, but is a {type(score_column).__name__}. "
                 "Add the scores to the table as a column."
@@ -102,10 +106,10 @@ class TaskCorrection:
         return self.fitted[1].correction.rule.multipliers.float()
 
     def _parts(self, schema: Schema, seen_tasks: SeenTasks) -> tuple[Learned, CorrectedScores]:
-        aim = self.aim
+        aim = self.aim.for_label(schema.label_type)
         architecture = Architecture("TaskCorrection", [], self.group_aware, aim.criterion, True, aim.adverse)
         assert schema.feature_shape is not None
-        scores = CorrectedScores(schema.feature_shape[0], schema.num_groups, schema.label_type, aim, self.group_aware)
+        scores = CorrectedScores(schema.feature_shape[0], schema.num_groups, aim, self.group_aware)
         return Learned(schema, architecture, seen_tasks, _SPLITS, self._adapt_to), scores
 
     def _fit_schema(self, data: "EpisodicDataModule") -> Schema:
@@ -113,15 +117,16 @@ class TaskCorrection:
         table, roles = data.task_table, data.task_table.roles
         if table.dataset is not None:
             raise InputError("TaskCorrection reads its score from a table's column, and a data set has none.")
-        (name,) = find_columns(table.frame, [self.score_column], "score_column=")
-        if name in (*roles.task, roles.target, *roles.sensitive):
-            raise InputError(f"score_column={name!r} is also the task, the label or the protected column.")
+        self.aim.for_label(table.labels.label_type)
+        names = find_columns(table.frame, score_names(self.score_column, table.labels), "score_column=")
+        if taken := [name for name in names if name in (*roles.task, roles.target, *roles.sensitive)]:
+            raise InputError(f"score_column={taken[0]!r} is also the task, the label or the protected column.")
         rows = data.task_set.rows_to_learn_from(_SPLITS)
-        scores, targets = read_scores(table.frame[name], table.notation)[rows], table.targets[rows]
-        check_score(scores, targets, str(name))
-        score = ScoreColumn(str(name), "number", *map(np.ndarray.tolist, calibrate(scores, targets)))
-        kinds = {} if self.group_aware else {other: kind for other, kind in table.kinds.items() if other != name}
-        return table.fit_schema(rows, kinds, [score])
+        labels = table.labels.learned_on(table.targets[data.task_set.rows_to_learn_from(["train"])])
+        scores = np.stack([read_scores(table.frame[name], table.notation)[rows] for name in names], axis=1)
+        columns = fit_score_columns(scores, labels.from_users(table.targets[rows]), list(map(str, names)), labels)
+        kinds = {} if self.group_aware else {other: kind for other, kind in table.kinds.items() if other not in names}
+        return table.fit_schema(rows, kinds, columns, labels)
 
     def fit(self, data: "EpisodicDataModule", *, verbose: bool = True) -> "TaskCorrection":
         """Learn from the training and validation tasks, and return the correction itself.
@@ -172,18 +177,26 @@ class TaskCorrection:
 
     def _adapt_to(self, support: Rows, unlabelled: Rows) -> Adapted:
         rule, rules = self.fitted[1].rules_for(support, unlabelled)
-        tasks = zip(support.features[..., -1].numpy(), support.targets.numpy(), support.mask.numpy(), strict=True)
+        label_type = rule.label_type
+        logits, outcomes = (
+            label_type.constrained(self.fitted[1].logits(support), "logit"),
+            label_type.outcomes(support.targets),
+        )
+        tasks = zip(logits.numpy(), outcomes.numpy(), support.mask.numpy(), strict=True)
         doubts = {
             place: f"The score {self.score_column!r} looks reversed in the labelled rows (AUC {area:.2f}). Check both."
             for place, (scores, targets, mask) in enumerate(tasks)
-            if (area := reversed_area(scores[mask], targets[mask])) is not None
+            if mask.any()
+            and (area := reversed_area(scores[mask].ravel(), upper_half(targets[mask].ravel()))) is not None
         }
         return Adapted(rule, rules.weights, rules, doubts)
 
     def save(self, folder: str | PathLike[str]) -> None:
         """Write the correction as JSON and safetensors, for `load`."""
         learned, scores = self.fitted
-        settings = {"score_column": self.score_column, "group_aware": self.group_aware} | asdict(self.aim)
+        given: Any = self.score_column
+        names = given if isinstance(given, str | int) else score_names(given, learned.schema.target)
+        settings = {"score_column": names, "group_aware": self.group_aware} | self.aim.to_plain()
         known = {"schema": learned.schema.to_plain(), "seen_tasks": learned.seen_tasks.to_plain()}
         write_model(Path(folder), {"correction": settings} | known, scores.correction.state_dict())
 

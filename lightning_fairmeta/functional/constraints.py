@@ -11,10 +11,10 @@ from torch import Tensor
 
 from lightning_fairmeta.errors import InputError
 from lightning_fairmeta.functional.episodes import Rows, membership
-from lightning_fairmeta.functional.label_types import BINARY
+from lightning_fairmeta.functional.label_types import BINARY, LabelType
 
 Constraint = Callable[[Tensor, Rows], tuple[Tensor, Tensor]]
-"""From logits (tasks, rows) and their rows to violations and whether each is active, both (tasks, constraints)."""
+"""From logits (tasks, rows, ...) and their rows to violations and whether each is active, both (tasks, constraints)."""
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class CellConstraint(ABC):
         violation = 1 - mean(score where s = 1) - tolerance        otherwise
 
     One is inactive in a task that has no such row or, where ``centred``, no other row. A subclass says only
-    which cells count, and every backend can then run it.
+    which cells count, and every backend can then run it. Several outputs each get all the constraints, in turn.
     """
 
     tolerance: float
@@ -39,7 +39,7 @@ class CellConstraint(ABC):
     def cells(self) -> Tensor:
         """Say which cells each constraint is about, as booleans of (class, group, constraints); one class for all."""
 
-    def on(self, rows: Rows) -> Callable[[Tensor], Tensor]:
+    def on(self, rows: Rows, label_type: LabelType = BINARY) -> Callable[[Tensor], Tensor]:
         """Give the violations of these rows, whose padding is cleared, as a function of their logits."""
         if (device := rows.mask.device) not in self._tables:
             self._tables[device] = self.cells().to(device)
@@ -50,12 +50,12 @@ class CellConstraint(ABC):
             active, above, below = (count > 0) & (count < size), inside * size - present * count, size * size
         else:
             active, above, below = count > 0, inside * -1, count
-        active, below = active.squeeze(1), below.clamp(min=1)
+        above, below = above.unsqueeze(2), below.clamp(min=1).unsqueeze(2)
 
         def violation(logits: Tensor) -> Tensor:
-            scores = logits.sigmoid() if self.score == "probability" else logits
+            scores = label_type.constrained(logits, self.score)
             total = (above.to(scores.dtype) / below * scores.unsqueeze(-1)).sum(1)
-            return ((total.abs() if self.centred else 1 + total) - self.tolerance) * active
+            return (((total.abs() if self.centred else 1 + total) - self.tolerance) * active).flatten(1)
 
         return violation
 
@@ -93,12 +93,14 @@ class LowGroupScore(CellConstraint):
 Constraints = CellConstraint | Constraint | tuple[CellConstraint | Constraint, ...]
 
 
-def violations_on(constraint: Constraints, rows: Rows) -> Callable[[Tensor], Tensor]:
+def violations_on(constraint: Constraints, rows: Rows, label_type: LabelType = BINARY) -> Callable[[Tensor], Tensor]:
     """Give the violations, 0 where inactive, as a function of the logits of some rows. Several stand side by side."""
     if isinstance(constraint, tuple):
-        parts = [violations_on(part, rows) for part in constraint]
+        parts = [violations_on(part, rows, label_type) for part in constraint]
         return lambda logits: torch.cat([part(logits) for part in parts], dim=1)
-    return constraint.on(rows) if isinstance(constraint, CellConstraint) else partial(_checked, constraint, rows)
+    if isinstance(constraint, CellConstraint):
+        return constraint.on(rows, label_type)
+    return partial(_checked, constraint, rows)
 
 
 def _checked(constraint: Constraint, rows: Rows, logits: Tensor) -> Tensor:

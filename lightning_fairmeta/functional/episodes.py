@@ -1,12 +1,13 @@
 """The batch that every method trains on."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
-from lightning_fairmeta.errors import InputError, quoted
+from lightning_fairmeta.errors import InputError, check_counts, quoted
 from lightning_fairmeta.functional.label_types import LabelType
 
 VALUES_AT_ONCE = 2**21
@@ -25,7 +26,7 @@ class Rows(_Fields):
 
     Attributes:
         features: (tasks, rows, ...), the network's input.
-        targets: (tasks, rows), floats: 1 for the favourable label, else 0.
+        targets: (tasks, rows), floats: 1 for the favourable label, else 0; or a class from 0; or a number.
         groups: (tasks, rows), integer codes from 0.
         mask: (tasks, rows), False for padding. What padding holds has no effect. Without it, every row counts.
     """
@@ -50,6 +51,20 @@ class Episodes(NamedTuple):
     support: Rows
     query: Rows
 
+    @classmethod
+    def collate(cls, tasks: Sequence[Sequence[Tensor]], shots: int) -> "Episodes":
+        """Make a batch of tasks that are each (features, classes, groups), as those of learn2learn's task sets.
+
+        The first ``shots`` rows of each class are a task's support, and the others its query.
+
+        >>> task = torch.randn(6, 3), torch.tensor([0, 0, 0, 1, 1, 1]), torch.tensor([0, 1, 0, 1, 0, 1])
+        >>> Episodes.collate([task], shots=1).query.targets
+        tensor([[0., 0., 1., 1.]])
+        """
+        check_counts(1, shots=shots)
+        halves = zip(*(_divided(task, shots) for task in tasks), strict=True)
+        return cls(*(Rows(*(pad_sequence(list(part), True) for part in zip(*half, strict=True))) for half in halves))
+
     def to(self, device: torch.device | str, non_blocking: bool = False) -> "Episodes":
         """Move every tensor to a device."""
         if all(part.device == device for rows in self for part in rows):
@@ -57,6 +72,19 @@ class Episodes(NamedTuple):
         # A copy to a CUDA device is safe without waiting for the work that is queued there.
         non_blocking = non_blocking or torch.device(device).type == "cuda"
         return Episodes(*(map_rows(rows, lambda part: part.to(device, non_blocking=non_blocking)) for rows in self))
+
+
+def _divided(task: Sequence[Tensor], shots: int) -> tuple[Rows, Rows]:
+    if len(task) != 3 or not all(isinstance(part, Tensor) for part in task):
+        raise InputError(
+            "A task must be three tensors: its features, classes and groups. Have the data set give each item as "
+            "(features, class, group), with the group as a code from 0."
+        )
+    rows = Rows(task[0], task[1].float(), task[2])
+    first = (rows.targets[:, None] == rows.targets).tril().sum(1) <= shots
+    if first.all():
+        raise InputError(f"No class has more than shots={shots} rows in a task, so none is left for the query.")
+    return map_rows(rows, lambda part: part[first]), map_rows(rows, lambda part: part[~first])
 
 
 def map_rows(rows: Rows, function: Callable[[Tensor], Tensor]) -> Rows:

@@ -79,7 +79,7 @@ class MetaGradient(NamedTuple):
         gradient: Of the shared weights, as one vector. This and the next two are means over the tasks.
         violations: (constraints,)
         loss: ()
-        logits: (tasks, rows)
+        logits: (tasks, rows, ...)
     """
 
     gradient: Tensor
@@ -94,7 +94,7 @@ def adapt(
     """Algorithm 1. No gradient flows through the multipliers."""
     support, tasks = clear_padding(support), len(support.mask)
     weights = {name: weight.expand(tasks, *weight.shape) for name, weight in shared.items()}
-    multipliers, violations = multipliers.expand(tasks, -1), violations_on(loop.constraint, support)
+    multipliers, violations = multipliers.expand(tasks, -1), violations_on(loop.constraint, support, loop.label_type)
     totals = {name: torch.zeros_like(weight) for name, weight in weights.items()} if loop.dual_lr else {}
     adapted = [name for name in weights if loop.adapted is None or name in loop.adapted]
     for step in range(1, loop.steps + 1):
@@ -136,7 +136,7 @@ def meta_gradient(
     adapted = adapt(loop, forward, shared, multipliers, episodes.support, second_order=not loop.first_order)
     logits = forward(adapted.weights, query.features)
     loss = loop.losses(logits, query).mean()
-    violations = violations_on(loop.constraint, query)(logits).mean(0)
+    violations = violations_on(loop.constraint, query, loop.label_type)(logits).mean(0)
     lagrangian = loss + (multipliers * violations).sum()
     if loop.outer_term is not None:
         term = loop.outer_term(logits, query, adapted.weights, shared)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from typing import Any, ClassVar
 
 import numpy as np
@@ -21,7 +22,7 @@ from lightning_fairmeta.deploy.classifier import Architecture
 from lightning_fairmeta.deploy.model import AdaptedModel
 from lightning_fairmeta.errors import DivergedError, InputError, WarnOnce, check_amounts, check_counts, quoted, warn
 from lightning_fairmeta.functional.episodes import Episodes, Rows, check_episodes, check_form, map_rows
-from lightning_fairmeta.functional.measures import is_nearly_constant
+from lightning_fairmeta.functional.label_types import TargetType
 from lightning_fairmeta.functional.networks import (
     build_of,
     flatten,
@@ -40,6 +41,7 @@ from lightning_fairmeta.methods.optimizer import Descent, FlatAdam
 from lightning_fairmeta.methods.schedules import Schedules
 from lightning_fairmeta.processes import Processes
 from lightning_fairmeta.tables.dialect import Dialect
+from lightning_fairmeta.tables.labels import labels_class, labels_of_loader
 from lightning_fairmeta.tables.reading import TableLike
 from lightning_fairmeta.tables.schema import Schema
 
@@ -79,6 +81,8 @@ class MetaLearner(_lightning.QuickHooks, _lightning.LightningModule):
         meta_lr: float,
         max_grad_norm: float | None,
         weight_decay: float = 0.0,
+        target_type: TargetType | None = None,
+        num_classes: int | None = None,
     ) -> None:
         super().__init__()
         if network is not None and not isinstance(network, nn.Module):
@@ -91,6 +95,11 @@ class MetaLearner(_lightning.QuickHooks, _lightning.LightningModule):
         check_amounts(meta_lr=meta_lr, weight_decay=weight_decay, max_grad_norm=max_grad_norm or 0)
         if max_grad_norm == 0:
             raise InputError("max_grad_norm=0 would stop all learning. Give None for no clipping.")
+        self._target_type, self._num_classes = target_type, num_classes
+        if num_classes is not None:
+            labels_of_loader(target_type, num_classes)
+        elif target_type is not None:
+            labels_class(target_type)
         self.automatic_optimization = False
         self.network: nn.Module = network  # type: ignore[assignment]
         self.schema: Schema = None  # type: ignore[assignment]
@@ -145,19 +154,34 @@ class MetaLearner(_lightning.QuickHooks, _lightning.LightningModule):
             raise InputError("The network has a lazy layer, such as LazyLinear. Call it once on some rows first.")
         # Without training tasks only a ckpt_path can size it, and Lightning loads that after this hook.
         if not self.fitted and (data is None or stage == "fit" or len(data.task_set.of("train"))):
-            if data is not None and self._num_groups not in (None, data.num_groups):
-                groups = quoted(data.task_table.groups.names)
-                raise InputError(f"num_groups={self._num_groups}, but the data holds {groups}. Leave num_groups out.")
+            if data is not None:
+                self._check_arguments(data)
             self._step_seed = torch.initial_seed() % 2**31
             self._build(data.task_set.schema if data else self._schema_of_loader())
+
+    def _check_arguments(self, data: EpisodicDataModule) -> None:
+        """Refuse those that are meant for a loader of the user's own, where the data says otherwise."""
+        labels = data.task_table.labels
+        for name, given, found, holds in (
+            ("num_groups", self._num_groups, data.num_groups, quoted(data.task_table.groups.names)),
+            ("target_type", self._target_type, labels.target_type, f"{labels.target_type} labels"),
+            (
+                "num_classes",
+                self._num_classes,
+                data.num_outputs,
+                f"{labels.target_type} labels, {quoted(labels.class_names)}",
+            ),
+        ):
+            if given not in (None, found):
+                raise InputError(f"{name}={given!r}, but the data holds {holds}. Leave {name} out.")
 
     def _schema_of_loader(self, with_shape: bool = False) -> Schema:
         if self._num_groups is None:
             raise InputError("With a loader of your own, give the model num_groups=. Or pass an EpisodicDataModule.")
-        schema = Schema.of_codes(None, self._num_groups)
+        schema = Schema.of_codes(None, self._num_groups, labels_of_loader(self._target_type, self._num_classes))
         if self.architecture.users_network and not with_shape:
             return schema
-        return Schema.of_codes(list(self._first_batch(schema).support.features.shape[2:]), self._num_groups)
+        return replace(schema, feature_shape=list(self._first_batch(schema).support.features.shape[2:]))
 
     def _first_batch(self, schema: Schema) -> Episodes:
         batch = _lightning.first_batch(self.trainer)
@@ -168,7 +192,7 @@ class MetaLearner(_lightning.QuickHooks, _lightning.LightningModule):
     def _build(self, schema: Schema) -> None:
         """Take over a schema, and build what depends on it."""
         before, self.schema = self.schema, schema
-        sized = before and (before.feature_shape, before.num_groups) == (schema.feature_shape, schema.num_groups)
+        sized = before and before.sizes == schema.sizes
         if not sized and not self.architecture.users_network:
             self.network = self.architecture.build_network(schema).to(self.device, self.dtype)  # type: ignore[arg-type]
 
@@ -323,12 +347,12 @@ class MetaLearner(_lightning.QuickHooks, _lightning.LightningModule):
             )
 
     def on_train_end(self) -> None:
-        if self._rates and is_nearly_constant(*self._rates):
-            selected, positive = (float(rates.nanmean()) for rates in self._rates)
+        if self._rates and (label_type := self.schema.label_type).is_nearly_constant(*self._rates):
+            variety = label_type.describe_variety(*(float(rates.nanmean()) for rates in self._rates))
+            rare = " Where a label is rare, rank rows by predict_proba. A network must give logits."
             warn(
-                f"The model is nearly constant: on its training tasks it selects {selected:.1%} of the rows, of which "
-                f"{positive:.1%} are positive. That makes every gap small without being fair. Train for longer, loosen "
-                "the bound, or rank rows by predict_proba where a label is rare. A network must give logits."
+                f"The model is nearly constant: on its training tasks {variety}. That makes every gap small without "
+                f"being fair. Train for longer, or loosen the bound.{rare * label_type.has_favourable}"
             )
 
     def _check_finite(self) -> None:
@@ -374,6 +398,7 @@ class MetaLearner(_lightning.QuickHooks, _lightning.LightningModule):
     def predict_step(self, batch: Episodes, batch_idx: int, dataloader_idx: int = 0) -> pd.DataFrame:
         """Give each scored row's ``index``, ``task`` and ``score``; a score above .5 is a positive decision.
 
+        Classes give the ``prediction`` and a score for each, and numbers the ``prediction``.
         With a loader of your own, ``task`` and ``index`` are the row's place in the batch.
         """
         return self.evaluator.predict(self, batch, batch_idx, dataloader_idx)

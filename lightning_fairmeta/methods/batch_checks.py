@@ -30,12 +30,9 @@ class BatchChecks:
         kept = (type(rows)(rows.mask[..., None], *(part.clone() for part in rows[1:])) for rows in batch)
         self._waiting.append(Episodes(*kept))
         # An index out of range would end the process before the check could name it.
-        limits = {"targets": schema.label_type.num_classes - 1, "groups": schema.num_groups - 1}
+        clamped, most = schema.label_type.clamped, schema.num_groups - 1
         return Episodes(
-            *(
-                rows._replace(**{name: getattr(rows, name).clamp(0, most) for name, most in limits.items()})
-                for rows in batch
-            )
+            *(rows._replace(targets=clamped(rows.targets), groups=rows.groups.clamp(0, most)) for rows in batch)
         )
 
     def finish(self, schema: Schema) -> None:

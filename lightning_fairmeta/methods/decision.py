@@ -1,7 +1,7 @@
 """The recommended method: a meta-learned scorer, and a correction that makes its decisions fair."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from lightning_fairmeta.backends.adapter import Adapter, BackendName
 from lightning_fairmeta.backends.batched import BatchedNetwork
 from lightning_fairmeta.correction import blend, released
 from lightning_fairmeta.correction.aim import Aim, MissCost
+from lightning_fairmeta.correction.catalogue import new_correction
 from lightning_fairmeta.correction.prior import Correction, correcting
 from lightning_fairmeta.correction.tasks import ScoredTasks
 from lightning_fairmeta.deploy.adapting import Adapted
@@ -55,11 +56,14 @@ class DecisionPDFM(MetaLearner):
     enough of them. The validation tasks choose when training was best, and how much of a pooled logistic model
     to blend in.
 
+    With several classes it takes the term on the right from each class's logit, and with a number from the prediction.
+
     Args:
         criterion: Which rates of positive decisions must agree between the groups.
-        max_gap: The largest difference between two groups' rates that is acceptable at a task.
+        max_gap: The largest difference between two groups' rates that is acceptable at a task. For a number,
+            it is that between their mean predictions, in standard deviations of the training labels.
         group_aware: Use the protected column to predict. The gap then costs less accuracy, where the law allows it.
-        network: Maps (rows, ...) to logits of shape (rows,) or (rows, 1). By default an MLP sized from the data.
+        network: Maps (rows, ...) to one output a row, or to a logit for each class. By default an MLP.
         hidden: The widths of the default network's hidden layers.
         inner_steps: Gradient steps on a task's support rows.
         inner_lr: Their step size.
@@ -138,21 +142,22 @@ class DecisionPDFM(MetaLearner):
         if self.aim.criterion == "equalized_odds":
             advice = "Join rare groups, or choose another criterion."
             limits.check_limit(schema.num_groups, limits.GROUPS_FOR_ODDS, "groups for equalized odds", advice)
+        self.aim = self.aim.for_label(schema.label_type)
         super()._build(schema)
         self._reset_correction()
         self.average = WeightAverage(self.network)
         constraint = BoundedCovariance(0.0, "logit", schema.num_groups)
         self._loop = replace(self._loop, constraint=constraint, label_type=schema.label_type)
         weight = next(self.network.parameters())
-        self.register_buffer("_zeros", weight.new_zeros(schema.num_constraints), persistent=False)
+        self.register_buffer(
+            "_zeros", weight.new_zeros(schema.num_constraints * schema.label_type.num_outputs), persistent=False
+        )
 
     def _reset_correction(self) -> None:
         schema, inputs = self.schema, self.architecture.count_inputs(self.schema)
         # It is no submodule, so that it stays on the CPU in float64 wherever the model goes.
         with correcting():
-            vars(self)["prior"] = Correction(
-                inputs, schema.num_groups, schema.label_type, self.aim, self.architecture.group_aware
-            )
+            vars(self)["prior"] = new_correction(inputs, schema.num_groups, self.aim, self.architecture.group_aware)
 
     # The scorer, which is meta-learned free of the constraint: its multipliers stay 0
 
@@ -308,7 +313,7 @@ class DecisionPDFM(MetaLearner):
 
     def _structure(self) -> dict[str, Any]:
         # At their defaults the newer settings are None, as they are in a checkpoint that lacks them.
-        settings = asdict(self.aim) | {"miss_cost": None if self.aim.miss_cost == 1 else self.aim.miss_cost}
+        settings = self.aim.to_plain() | {"miss_cost": None if self.aim.miss_cost == 1 else self.aim.miss_cost}
         return super()._structure() | settings | {"adverse": self.aim.min_ratio and self.aim.adverse}
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
@@ -324,7 +329,7 @@ class DecisionPDFM(MetaLearner):
             stored = {key.removeprefix(prefix + _PRIOR): state.pop(key) for key in keys}
             if released.MARK in stored:
                 self._reset_correction()
-                released.convert(stored, self.prior)
+                released.convert(stored, self.prior)  # type: ignore[arg-type]
             elif stored:
                 self.prior.load_state_dict(stored)
             else:

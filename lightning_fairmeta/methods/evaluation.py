@@ -27,9 +27,9 @@ from lightning_fairmeta.processes import Processes
 if TYPE_CHECKING:
     from lightning_fairmeta.methods.base import MetaLearner
 
-_ON_PROGRESS_BAR = ("val/accuracy", "val/disc")
 _FLATTERED_BY_CONSTANTS = {
-    f"val/{key}" for key in ("dbc", "disc", "true_gap", "true_gap_high", "opportunity_gap", "odds_gap", "cons")
+    f"val/{key}"
+    for key in ("dbc", "disc", "true_gap", "true_gap_high", "opportunity_gap", "odds_gap", "distribution_gap", "cons")
 }
 
 
@@ -84,7 +84,7 @@ class Evaluator:
             rows = loader.identify(batch_idx)
         else:
             rows = pd.DataFrame(mask.nonzero().flip(1).numpy(), columns=["index", "task"])
-        return rows.assign(score=model.schema.label_type.scores(logits[mask]).numpy())
+        return rows.assign(**model.schema.target.of_held_out(logits[mask]))
 
     def finish(self, model: "MetaLearner", split: str) -> None:
         trainer: Any = model.trainer
@@ -93,9 +93,10 @@ class Evaluator:
         if not records:
             return
         tasks, unknown = by_task(records), never_compared(records, model.schema)
-        figures = summarise(tasks) | {"groups_never_compared": float(len(unknown))}
+        label_type = model.schema.label_type
+        figures = summarise(tasks, label_type) | {"groups_never_compared": float(len(unknown))}
         for place in sorted({place for place, _ in placed}) if len(_lightning.evaluation_loaders(trainer)) > 1 else ():
-            own = summarise(by_task([frame for loader, frame in placed if loader == place]))
+            own = summarise(by_task([frame for loader, frame in placed if loader == place]), label_type)
             figures |= {f"{name}/dataloader_idx_{place}": value for name, value in own.items()}
         # A sanity check covers only some tasks, before any training.
         if not trainer.sanity_checking:
@@ -110,7 +111,7 @@ class Evaluator:
             key = f"{split}/{name}"
             figure, shown = (
                 torch.tensor(value, dtype=torch.get_default_dtype(), device=model.device),
-                key in _ON_PROGRESS_BAR,
+                split == "val" and name in (label_type.measures[0], "disc"),
             )
             model.log(key, figure, prog_bar=shown, sync_dist=True, add_dataloader_idx=False)
         _lightning.keep_logged_in_place(model, f"{split}/")
@@ -120,7 +121,7 @@ def _warn_of_flattery(model: "MetaLearner", split: str, tasks: pd.DataFrame) -> 
     trainer: Any = model.trainer
     keys = _FLATTERED_BY_CONSTANTS & {getattr(callback, "monitor", None) for callback in trainer.callbacks}
     # Early in a fit this is normal, and matters only if it can decide which checkpoint is kept.
-    if predicts_nothing(tasks) and (keys or trainer.state.fn != "fit"):
+    if predicts_nothing(tasks, model.schema.label_type) and (keys or trainer.state.fn != "fit"):
         effect = f"{quoted(sorted(keys))} rewards. Monitor" if keys else "makes its gaps small. Judge it by"
         model.warn_once(
             f"The model gives nearly all rows one decision, or is no better than a coin, which {effect} "
@@ -142,7 +143,7 @@ def _logits(model: "MetaLearner", loader: Any, batch: Episodes, batch_idx: int) 
     elif model.architecture.corrected:
         unlabelled = loader.unlabelled(batch_idx)
     logits = model.query_logits(batch, unlabelled).cpu()
-    if not (logits.isfinite() | ~batch.query.mask.cpu()).all():
+    if not logits[batch.query.mask.cpu()].isfinite().all():
         # NaN is never above 0, so these rows would pass for fair and constant decisions.
         raise DivergedError("Adapting gave scores that are not finite. Lower inner_lr, or look for NaN in the data.")
     return logits

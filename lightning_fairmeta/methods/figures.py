@@ -14,46 +14,33 @@ from torch.nn.functional import pad
 from lightning_fairmeta.auditing.intervals import true_gap_limit
 from lightning_fairmeta.functional import measures
 from lightning_fairmeta.functional.episodes import Rows, join_rows, map_rows
-from lightning_fairmeta.functional.neighbours import Neighbours, consistency, neighbours_within_tasks
+from lightning_fairmeta.functional.label_types import BINARY, LabelType
+from lightning_fairmeta.functional.label_types.base import Scored
+from lightning_fairmeta.functional.neighbours import Neighbours, neighbours_within_tasks
 from lightning_fairmeta.functional.primal_dual import MetaGradient
 from lightning_fairmeta.tables.schema import Schema
 
 MOSTLY = 0.5
 """From this share of constant predictors on, a model's gaps say nothing in its favour."""
 NEAR_CHANCE = 0.02
-"""A balanced accuracy within this of one half is that of a coin."""
+"""A balanced accuracy or a correlation within this of chance is that of guessing."""
 WORKING_COLUMNS = ["squared_gap", "gap_variance", "guarded_square"]
 """These serve the true gap and the guarded gap, and mean little for one task."""
 MEASURED_GAPS = {"demographic_parity": "disc", "equal_opportunity": "opportunity_gap", "equalized_odds": "odds_gap"}
 _MAY_BE_UNDEFINED = {"gap": "disc", "true_gap": "squared_gap"} | {
-    name: name for name in ("opportunity_gap", "odds_gap", "balanced_accuracy", "cons")
+    name: name for name in ("opportunity_gap", "odds_gap", "balanced_accuracy", "correlation", "cons")
 }
-_NEIGHBOURS = 5
-_TRAINING_KEYS, _MOST_TRAINING_BATCHES = ("accuracy", "balanced_accuracy", "dbc", "disc"), 50
+_NEIGHBOURS, _MOST_TRAINING_BATCHES = 5, 50
+_OTHER = "_by_other_estimate"
 
 
-def count_cells(logits: Tensor, rows: Rows, schema: Schema) -> Tensor:
-    """Count each episode's rows by (group, class, decision)."""
-    decisions = schema.label_type.decide(logits)
-    return schema.label_type.count_cells(decisions, rows.targets, rows.groups, rows.mask, schema.num_groups)
+def _scored(logits: Tensor, rows: Rows, schema: Schema) -> Scored:
+    return Scored(logits.double(), rows.targets, rows.groups, rows.mask, schema.num_groups)
 
 
 def measure_episodes(logits: Tensor, rows: Rows, schema: Schema) -> dict[str, Tensor]:
     """Give each episode's figures, NaN where one is undefined. All tensors are on the CPU."""
-    logits, label_type, num_groups = logits.double(), schema.label_type, schema.num_groups
-    counts = count_cells(logits, rows, schema)
-    return {
-        "loss": label_type.loss(logits, rows.targets, rows.mask),
-        "accuracy": measures.accuracy(counts),
-        "balanced_accuracy": measures.balanced_accuracy(counts),
-        "dbc": measures.covariance(measures.group_sums(logits, rows.groups, rows.mask, num_groups)),
-        "disc": measures.parity_gap(counts),
-        "opportunity_gap": measures.opportunity_gap(counts),
-        "odds_gap": measures.odds_gap(counts),
-        "constant": measures.is_constant(counts).double(),
-        "selection_rate": counts[..., 1].sum((-1, -2)).double() / rows.mask.sum(-1),
-        "positive_rate": counts[..., 1, :].sum((-1, -2)).double() / rows.mask.sum(-1),
-    }
+    return schema.label_type.measure(_scored(logits, rows, schema))
 
 
 def neighbours_of(rows: Rows) -> Neighbours:
@@ -76,24 +63,19 @@ def record_episodes(
         has_group: (episodes, groups), whether the task has any row of the group, scored or not.
         criterion: That of the true gap and the guarded gap. Of two sets of labels, they take the larger gap.
     """
-    figures, counts = measure_episodes(logits, rows, schema), count_cells(logits, rows, schema)
-    figures["cons"] = consistency(schema.label_type.decide(logits), neighbours, rows.mask)
-    by_class, sizes = counts.sum(-1), counts.sum((-1, -2))
-    decided = torch.stack([counts[..., labels, :].sum(-2) for labels in schema.label_type.compared_classes[criterion]])
-    small, square = (
-        has_group & (decided.sum(-1).amin(0) < measures.LEAST_ROWS),
-        measures.denoised_squared_gap(decided).amax(0),
-    )
-    figures |= {
-        "squared_gap": square,
-        "gap_variance": torch.where(square.isnan(), torch.nan, measures.gap_variance(decided).amax(0)),
+    label_type, scored = schema.label_type, _scored(logits, rows, schema)
+    figures, (least, estimates, variance) = label_type.measure(scored), label_type.squared_gaps(scored, criterion)
+    figures["cons"] = label_type.consistency(label_type.decide(logits), neighbours, rows.mask)
+    sizes = measures.group_sums(rows.mask.long(), rows.groups, rows.mask, schema.num_groups)[..., 0]
+    small = has_group & (least < measures.LEAST_ROWS)
+    for suffix, square in zip(("", _OTHER), estimates, strict=False):
+        figures["squared_gap" + suffix] = square
+        figures["gap_variance"] = torch.where(square.isnan(), torch.nan, variance)
         # Where the noise cannot be removed, it counts against the model.
-        "guarded_square": torch.where((small & (sizes > 0)).any(-1), figures[MEASURED_GAPS[criterion]] ** 2, square),
-        "groups_without_gap": (has_group & (sizes == 0)).sum(-1),
-        "groups_without_true_gap": small.sum(-1),
-        "groups_without_opportunity_gap": (has_group & (by_class[..., 1] == 0)).sum(-1),
-        "groups_without_odds_gap": (has_group & (by_class == 0).any(-1)).sum(-1),
-    }
+        noisy = figures[MEASURED_GAPS[criterion]] ** 2
+        figures["guarded_square" + suffix] = torch.where((small & (sizes > 0)).any(-1), noisy, square)
+    left_out = {"gap": sizes == 0, "true_gap": small} | label_type.groups_left_out(scored)
+    figures |= {f"groups_without_{name}": (has_group & absent).sum(-1) for name, absent in left_out.items()}
     names, kept = list(map(str, schema.group_names)), rows.mask.any(1)
     compared = (sizes > 0) & ~figures["disc"].isnan()[:, None]
     groups = {"small_groups": small[kept], "compared_groups": compared[kept]}
@@ -108,6 +90,14 @@ def by_task(records: Sequence[pd.DataFrame]) -> pd.DataFrame:
     """Average each task's episodes. A group counts as left out if any of them left it out."""
     tasks = (episodes := pd.concat(records)).groupby("task", sort=False)
     figures, small = tasks.mean(numeric_only=True), defaultdict(set)
+    # Each estimate errs upward on average, so the one with the smaller mean is the closer.
+    if len((others := figures.filter(like=_OTHER)).columns):
+        figures, others = (
+            figures.drop(columns=others.columns),
+            others.rename(columns=lambda name: name.removesuffix(_OTHER)),
+        )
+        if others["squared_gap"].mean() < figures["squared_gap"].mean():
+            figures[others.columns] = others
     counts = list(figures.filter(like="groups_without"))
     figures[counts] = tasks[counts].max()
     for task, names in zip(episodes["task"].tolist(), episodes["small_groups"], strict=True):
@@ -126,29 +116,40 @@ def root(square: Any) -> Any:
     return np.sqrt(np.maximum(square, 0))
 
 
-def noise_limit(tasks: pd.DataFrame) -> float:
+def noise_limit(tasks: pd.DataFrame, label_type: LabelType = BINARY) -> float:
     """Give the upper limit of the true gap of these very tasks. Draws share their rows, so each task counts once."""
     measured = tasks[["squared_gap", "gap_variance"]].dropna()
-    return true_gap_limit(*measured.to_numpy(float).T) if len(measured) else np.nan
+    squares, variances = measured.to_numpy(float).T
+    return true_gap_limit(squares, variances, label_type.widest_gap) if len(measured) else np.nan
 
 
-def predicts_nothing(tasks: pd.DataFrame) -> bool:
-    """Say whether a model is mostly constant, nearly constant or no better than a coin, so that its gaps are idle."""
-    rates = tasks["selection_rate"].tolist(), tasks["positive_rate"].tolist()
-    by_chance = tasks["balanced_accuracy"].mean() < 0.5 + NEAR_CHANCE
-    return bool(tasks["constant"].mean() >= MOSTLY or by_chance or measures.is_nearly_constant(*rates))
+def predicts_nothing(tasks: pd.DataFrame, label_type: LabelType = BINARY) -> bool:
+    """Say whether a model is mostly constant, nearly constant or no better than chance, so that its gaps are idle."""
+    variety = (tasks[name].tolist() for name in label_type.variety)
+    by_chance = tasks[label_type.measures[1]].mean() < label_type.chance + NEAR_CHANCE
+    return bool(tasks["constant"].mean() >= MOSTLY or by_chance or label_type.is_nearly_constant(*variety))
 
 
-def summarise(tasks: pd.DataFrame) -> dict[str, float]:
+def summarise(tasks: pd.DataFrame, label_type: LabelType = BINARY) -> dict[str, float]:
     """Weigh tasks equally. Count the tasks that stay out of each mean, and the groups that stay out of each gap."""
     means = {str(name): float(value) for name, value in tasks.mean(numeric_only=True).items()}
     true_gap, guarded = float(root(means["squared_gap"])), float(root(means["guarded_square"]))
     # Without any gap there is no evidence, and that must not win either.
-    guarded = 1.0 if predicts_nothing(tasks) or np.isnan(guarded) else float(np.fmax(true_gap, guarded))
+    idle = predicts_nothing(tasks, label_type) or np.isnan(guarded)
+    guarded = float(np.nanmax([true_gap, guarded, float(idle)]))
     figures = {name: mean for name, mean in means.items() if name not in WORKING_COLUMNS}
-    figures |= {"true_gap": true_gap, "true_gap_high": noise_limit(tasks), "guarded_gap": guarded, "tasks": len(tasks)}
+    figures |= {
+        "true_gap": true_gap,
+        "true_gap_high": noise_limit(tasks, label_type),
+        "guarded_gap": guarded,
+        "tasks": len(tasks),
+    }
     figures |= tasks.filter(like="groups_without").sum().to_dict()
-    figures |= {f"tasks_without_{name}": tasks[column].isna().sum() for name, column in _MAY_BE_UNDEFINED.items()}
+    figures |= {
+        f"tasks_without_{name}": tasks[column].isna().sum()
+        for name, column in _MAY_BE_UNDEFINED.items()
+        if column in tasks
+    }
     return {name: float(value) for name, value in figures.items()}
 
 
@@ -158,7 +159,7 @@ class TrainingFigures:
     The losses and violations of all steps count, and the decisions of the last 50.
 
     Attributes:
-        rates: After `measure`, those episodes' rates of positive decisions and of positive labels.
+        rates: After `measure`, those episodes' figures of `LabelType.variety`.
     """
 
     def __init__(self) -> None:
@@ -186,21 +187,22 @@ class TrainingFigures:
         padded = (map_rows(rows, lambda part: _widened(part, width)) for rows in self._scored)
         scored = map_rows(join_rows(padded), Tensor.cpu)
         figures = measure_episodes(scored.features, scored, schema)
-        values = torch.stack([figures[key] for key in _TRAINING_KEYS])
-        self.rates = figures["selection_rate"], figures["positive_rate"]
+        self._keys = (*schema.label_type.measures, "dbc", "disc")
+        values = torch.stack([figures[key] for key in self._keys])
+        self.rates = tuple(figures[name] for name in schema.label_type.variety)
         return torch.stack([values.nansum(1), (~values.isnan()).sum(1), values.isnan().sum(1)]).float()
 
     def report(self, sums: Tensor) -> dict[str, Tensor]:
         """Give the figures so far, with the ``violations`` of each constraint."""
         totals, counts, undefined = sums.cpu().float()
         means = {name: (total / self._steps).cpu() for name, total in self._totals.items()}
-        left_out = dict(zip(_TRAINING_KEYS, undefined / (counts + undefined), strict=True))
+        left_out = dict(zip(self._keys, undefined / (counts + undefined), strict=True))
         means |= {
             "share_without_gap": left_out["disc"],
-            "share_without_balanced_accuracy": left_out["balanced_accuracy"],
+            f"share_without_{self._keys[1]}": left_out[self._keys[1]],
         }
-        return means | dict(zip(_TRAINING_KEYS, totals / counts, strict=True))
+        return means | dict(zip(self._keys, totals / counts, strict=True))
 
 
 def _widened(part: Tensor, width: int) -> Tensor:
-    return part if part.shape[1] == width else pad(part, (0, width - part.shape[1]))
+    return part if part.shape[1] == width else pad(part, (0, 0) * (part.ndim - 2) + (0, width - part.shape[1]))

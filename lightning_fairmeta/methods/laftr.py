@@ -8,10 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from lightning_fairmeta.backends.batched import BatchedNetwork
-from lightning_fairmeta.correction.logistic import fit_logistic
+from lightning_fairmeta.correction.regression import regression_for
 from lightning_fairmeta.deploy.adapting import Adapted
 from lightning_fairmeta.errors import InputError, check_amounts
 from lightning_fairmeta.functional.episodes import Episodes, Rows, append_groups, clear_padding, join_rows, membership
+from lightning_fairmeta.functional.label_types import TargetType
 from lightning_fairmeta.functional.networks import build_mlp, copied, flatten, trainable, with_weights
 from lightning_fairmeta.functional.primal_dual import MetaGradient
 from lightning_fairmeta.methods.base import MetaLearner
@@ -23,19 +24,21 @@ class LAFTR(MetaLearner):
 
     The encoder, the classifier and a decoder lower:
 
-        cross-entropy + reconstruction_weight * squared error - adversary_weight * the adversary's error
+        loss + reconstruction_weight * squared error - adversary_weight * the adversary's error
 
     while the adversary lowers its own error: the absolute error of its guess of the group, averaged within each
-    group first. At a new task the encoder stays as it is, and a logistic regression is fitted on its codes.
+    group first. At a new task the encoder stays as it is, and a logistic or linear regression is fitted on its codes.
 
     Args:
-        network: A Sequential that ends in Linear(..., 1), which is the classifier; the rest is the encoder.
+        network: A Sequential that ends in a Linear layer, which is the classifier; the rest is the encoder.
         num_groups: The number of protected groups. Needed only with a loader of your own.
         hidden: The widths of the default encoder's layers. The last is the width of the codes.
         adversary_weight: How much hiding the group counts.
         reconstruction_weight: How much it counts that the features can be rebuilt from the codes and the group.
         meta_lr: Adam's step size.
         max_grad_norm: Clip the gradient to this norm.
+        target_type: binary, multiclass or continuous. Needed only with a loader of your own, as is the next.
+        num_classes: The number of classes of a multiclass label.
     """
 
     weight_argument = "adversary_weight"
@@ -49,8 +52,11 @@ class LAFTR(MetaLearner):
         reconstruction_weight: float = 1.0,
         meta_lr: float = 0.001,
         max_grad_norm: float | None = None,
+        *,
+        target_type: TargetType | None = None,
+        num_classes: int | None = None,
     ) -> None:
-        super().__init__(network, num_groups, hidden, False, meta_lr, max_grad_norm)
+        super().__init__(network, num_groups, hidden, False, meta_lr, max_grad_norm, 0.0, target_type, num_classes)
         check_amounts(adversary_weight=adversary_weight, reconstruction_weight=reconstruction_weight)
         layers = list(network) if isinstance(network, nn.Sequential) else []
         if not (hidden if network is None else len(layers) > 1 and isinstance(layers[-1], nn.Linear)):
@@ -96,7 +102,7 @@ class LAFTR(MetaLearner):
         rows, label_type = episodes.query, self.schema.label_type
         with BatchedNetwork(self.network, label_type).differentiable():
             codes = _codes(self._layers, rows.features)
-        logits = self._layers[-1](codes)[..., 0].to(self.dtype)
+        logits = self._logits(self._layers[-1], codes)
         loss = label_type.loss(logits, rows.targets, rows.mask).mean()
         rebuilt = self.decoder(append_groups(codes, rows.groups, self.schema.num_groups))
         errors = (rebuilt - rows.features.flatten(2)).square().mean(-1) * rows.mask
@@ -109,15 +115,21 @@ class LAFTR(MetaLearner):
         )
         return MetaGradient(flatten(gradients), loss.new_zeros(0), loss.detach(), logits.detach())
 
+    def _logits(self, classifier: nn.Module, codes: Tensor) -> Tensor:
+        rows = codes.shape[:-1]
+        logits = self.schema.label_type.read_output(classifier(codes).flatten(0, -2), rows.numel())
+        return logits.unflatten(0, rows).to(self.dtype)
+
     def _classifiers(self, layers: Any, support: Rows) -> list[nn.Linear]:
         support, classifiers = clear_padding(support), list[Any]()
+        regression = regression_for(self.schema.label_type)
         masks = support.mask & self.schema.label_type.can_learn_from(support.targets, support.mask).unsqueeze(1)
         for codes, targets, mask in zip(_codes(layers, support.features), support.targets, masks, strict=True):
             classifiers.append(classifier := copied(layers[-1]))
             if mask.any():
-                weights = fit_logistic(codes[mask].cpu(), targets[mask].cpu(), 2).diff(dim=0)
+                weights = torch.atleast_2d(regression.fit(codes[mask].cpu(), targets[mask].cpu()))
                 if not _is_plain(classifier):
-                    classifiers[-1] = classifier = build_mlp(codes.shape[1], (), initialise=False)[0].to(codes)
+                    classifiers[-1] = classifier = build_mlp(codes.shape[1], (), len(weights), False)[0].to(codes)
                 classifier.weight = nn.Parameter(weights[:, :-1].to(classifier.weight))
                 if classifier.bias is not None:
                     classifier.bias = nn.Parameter(weights[:, -1].to(classifier.weight))
@@ -127,7 +139,7 @@ class LAFTR(MetaLearner):
     def query_logits(self, batch: Episodes, unlabelled: Rows | None = None) -> Tensor:
         support, query = map(self._network_rows, batch)
         tasks = zip(self._classifiers(self._layers, support), _codes(self._layers, query.features), strict=True)
-        return torch.stack([classifier(codes)[:, 0] for classifier, codes in tasks]).to(self.dtype)
+        return torch.stack([self._logits(classifier, codes) for classifier, codes in tasks])
 
     @torch.no_grad()
     def _adapt_to(self, support: Rows, unlabelled: Rows) -> Adapted:

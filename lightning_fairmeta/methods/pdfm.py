@@ -21,6 +21,7 @@ from lightning_fairmeta.functional.constraints import (
     violations_on,
 )
 from lightning_fairmeta.functional.episodes import Episodes, Rows, clear_padding, count_constraints
+from lightning_fairmeta.functional.label_types import TargetType
 from lightning_fairmeta.functional.networks import freeze_only, trainable, weights_of_layers, with_weights
 from lightning_fairmeta.functional.primal_dual import InnerLoop, Loss, MetaGradient, OuterTerm, meta_update
 from lightning_fairmeta.methods import checkpoints
@@ -41,7 +42,7 @@ class PDFM(MetaLearner):
     The means are over the tasks of all processes. From Zhao, Chen, Wang and Khan, ICDM 2020.
 
     Args:
-        network: Maps (rows, ...) to logits of shape (rows,) or (rows, 1). By default an MLP sized from the data.
+        network: Maps (rows, ...) to one output a row, or to a logit for each class. By default an MLP.
         num_groups: The number of protected groups. Needed only with a loader of your own.
         hidden: The widths of the default network's hidden layers.
         tolerance: The largest decision boundary covariance that is no violation.
@@ -61,11 +62,13 @@ class PDFM(MetaLearner):
         max_grad_norm: Clip the meta-gradient to this norm.
         backend: How the inner loop runs, with the same results. auto takes the fused CPU kernel where it applies.
         adapt_only: The layer or layers that adapt to a task, by name, or "head". All are still meta-learned (ANIL).
-        loss: From (logits, Rows) to each task's loss, of (tasks,). It replaces the cross-entropy in both loops.
+        loss: From (logits, Rows) to each task's loss, of (tasks,). It replaces the usual one in both loops.
         outer_term: From the query's logits and Rows, the tasks' weights and the shared weights, to a further term of
             the outer loss: one number, or one for each task.
         optimizer: From the parameters to an optimiser, in place of Adam at meta_lr.
         scheduler: From the optimiser to a scheduler of its rate, which is stepped after every step.
+        target_type: binary, multiclass or continuous. Needed only with a loader of your own, as is the next.
+        num_classes: The number of classes of a multiclass label.
 
     Examples:
         >>> from pytorch_lightning import Trainer
@@ -103,8 +106,12 @@ class PDFM(MetaLearner):
         outer_term: OuterTerm | None = None,
         optimizer: Callable[[Iterable[Any]], Optimizer] | None = None,
         scheduler: Callable[[Optimizer], LRScheduler] | None = None,
+        target_type: TargetType | None = None,
+        num_classes: int | None = None,
     ) -> None:
-        super().__init__(network, num_groups, hidden, group_aware, meta_lr, max_grad_norm)
+        super().__init__(
+            network, num_groups, hidden, group_aware, meta_lr, max_grad_norm, 0.0, target_type, num_classes
+        )
         check_counts(0, inner_steps=inner_steps)
         check_counts(1, primal_steps=primal_steps)
         check_amounts(tolerance=tolerance, initial_multiplier=initial_multiplier)
@@ -137,6 +144,8 @@ class PDFM(MetaLearner):
         self.register_buffer("multipliers", torch.full((count_constraints(num_groups or 2),), self._initial_multiplier))
 
     def _constraint(self) -> Constraints:
+        if self._score not in self.schema.label_type.constraint_scores:
+            raise self.schema.label_type.refuse(f"score={self._score!r}", "Leave it out.")
         given, covariance = (
             self._users_constraint,
             BoundedCovariance(self._tolerance, self._score, self.schema.num_groups),
@@ -165,11 +174,12 @@ class PDFM(MetaLearner):
 
     def _count_constraints(self) -> int:
         if isinstance(constraint := self._constraint(), CellConstraint):
-            return constraint.cells().shape[2]
+            return constraint.cells().shape[2] * self.schema.label_type.num_outputs
         # The constraint may hold tensors on the device, or use the model's.
         self.to(self.trainer.strategy.root_device)
         rows = clear_padding(self._on_device(self._first_batch(self.schema).support))
-        return violations_on(constraint, rows)(torch.zeros_like(rows.mask, dtype=self.multipliers.dtype)).shape[1]
+        logits = self.multipliers.new_zeros(*rows.mask.shape, *self.schema.label_type.shape)
+        return violations_on(constraint, rows, self.schema.label_type)(logits).shape[1]
 
     def _resize_multipliers(self, count: int) -> None:
         if len(self.multipliers) != count:

@@ -11,6 +11,7 @@ from lightning_fairmeta.backends.adapter import BackendName
 from lightning_fairmeta.errors import InputError, check_choice
 from lightning_fairmeta.functional.constraints import LowGroupScore
 from lightning_fairmeta.functional.episodes import Rows
+from lightning_fairmeta.functional.label_types import BINARY, TargetType
 from lightning_fairmeta.functional.primal_dual import InnerLoop
 from lightning_fairmeta.methods.pdfm import PDFM
 from lightning_fairmeta.processes import Processes
@@ -55,6 +56,8 @@ class FairMAML(PDFM):
         max_grad_norm: float | None = None,
         backend: BackendName = "auto",
         adapt_only: str | Sequence[str] | None = None,
+        target_type: TargetType | None = None,
+        num_classes: int | None = None,
     ) -> None:
         super().__init__(**_given(locals()), **self._fixed)
 
@@ -90,6 +93,8 @@ class MaskedMAML(PDFM):
         max_grad_norm: float | None = None,
         backend: BackendName = "auto",
         adapt_only: str | Sequence[str] | None = None,
+        target_type: TargetType | None = None,
+        num_classes: int | None = None,
     ) -> None:
         super().__init__(**_given(locals()), **self._fixed)
 
@@ -117,6 +122,8 @@ class MAML(PDFM):
         max_grad_norm: float | None = None,
         backend: BackendName = "auto",
         adapt_only: str | Sequence[str] | None = None,
+        target_type: TargetType | None = None,
+        num_classes: int | None = None,
     ) -> None:
         super().__init__(**_given(locals()), **self._fixed)
 
@@ -158,6 +165,7 @@ class FMAML(PDFM):
         self._criterion, self._group = criterion, group
 
     def _constraint(self) -> LowGroupScore:
+        self.schema.label_type.require_favourable("FMAML", "Use FairMAML or PDFM.")
         count, positives_only = self.schema.num_groups, self._criterion == "equal_opportunity"
         if self._group is None:
             self._group = self._disadvantaged()
@@ -170,7 +178,7 @@ class FMAML(PDFM):
             negative, positive = data.task_table.counts[data.task_set.of("train")].sum(0)
         else:
             _, targets, groups, mask = self._first_batch(self.schema).query
-            counts = self.schema.label_type.count_cells(mask, targets, groups, mask, self.schema.num_groups)
+            counts = BINARY.count_cells(mask, targets, groups, mask, self.schema.num_groups)
             negative, positive = Processes.of(self.trainer).add(counts.sum((0, 3)).T.contiguous().numpy())
         return int(np.where(negative + positive > 0, positive / np.maximum(negative + positive, 1), np.inf).argmin())
 

@@ -1,15 +1,16 @@
 """What all the metrics share: reading a model's output, and keeping their precision."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import torch
 from torch import Tensor
 from torchmetrics import Metric
 
 from lightning_fairmeta.errors import InputError, check_choice, check_counts, quoted, warn
+from lightning_fairmeta.functional.label_types import NUMBER
 
-PredsAre = Literal["logits", "probabilities", "decisions"]
+PredsAre = Literal["logits", "probabilities", "decisions", "numbers"]
 _THRESHOLDS = {"logits": 0.0, "probabilities": 0.5, "decisions": 0.5}
 
 
@@ -36,24 +37,27 @@ def as_codes(name: str, values: Tensor, rows: int, count: int, advice: str) -> T
 
 
 class FairnessMetric(Metric):
-    """Takes ``preds`` of (rows,) or (rows, 1) for two classes, or with a column for each class."""
+    """Takes ``preds`` of (rows,) or (rows, 1) for two classes or for numbers, or with a column for each class."""
 
     is_differentiable: bool | None = False
     higher_is_better: bool | None = False
     full_state_update: bool | None = False
     plot_lower_bound: float | None = 0.0
     num_classes: int | None = None
+    _takes_numbers = True
     _warned: frozenset[str] = frozenset()
     _ranges_seen: frozenset[str] = frozenset()
 
     def __init__(self, preds_are: PredsAre, num_classes: int | None, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        check_choice("preds_are", preds_are, _THRESHOLDS)
+        check_choice("preds_are", preds_are, get_args(PredsAre))
+        if preds_are == "numbers" and not self._takes_numbers:
+            raise NUMBER.refuse(f"{type(self).__name__} needs a favourable label, and so", "Use Discrimination.")
         check_counts(2, num_classes=2 if num_classes is None else num_classes)
         self.preds_are, self.num_classes = preds_are, num_classes
         # A MetricCollection merges metrics whose states agree after one batch. This keeps apart those that
         # read their input differently and agree by chance.
-        self.add_state("reading", torch.tensor(list(_THRESHOLDS).index(preds_are)), dist_reduce_fx="max")
+        self.add_state("reading", torch.tensor(get_args(PredsAre).index(preds_are)), dist_reduce_fx="max")
         # Under true half precision, Lightning builds a module with that as the default dtype.
         self.set_dtype(torch.promote_types(self.dtype, torch.float32))
 
@@ -89,6 +93,9 @@ class FairnessMetric(Metric):
 
     def _scores(self, preds: Tensor) -> Tensor:
         """Give (rows,) for the second of two classes, and (rows, classes) for more."""
+        if self.preds_are == "numbers":
+            NUMBER.check_targets(numbers := as_column("preds", preds), "preds")
+            return numbers
         scores = as_tensor(preds)
         wide = scores.ndim == 2 and scores.shape[1] > 1
         if self.preds_are == "decisions" and not wide and (self.num_classes or 2) > 2:

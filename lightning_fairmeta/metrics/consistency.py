@@ -7,7 +7,8 @@ from torch import Tensor
 from torchmetrics.utilities.data import dim_zero_cat
 
 from lightning_fairmeta.errors import InputError, check_aligned, check_counts
-from lightning_fairmeta.functional.neighbours import consistency, find_neighbours
+from lightning_fairmeta.functional.label_types import NUMBER, ClassLabel
+from lightning_fairmeta.functional.neighbours import find_neighbours
 from lightning_fairmeta.metrics.base import FairnessMetric, PredsAre, as_tensor
 
 
@@ -16,6 +17,7 @@ class Consistency(FairnessMetric):
 
     Give the unprotected features, on comparable scales. The metric keeps every row until it is reset, and is
     NaN with k rows or fewer. With more classes, it is the share of neighbours that get the row's own decision.
+    Numbers are compared in their own unit, so divide them by the labels' standard deviation.
 
     Examples:
         >>> metric = Consistency(k=1, preds_are="decisions")
@@ -42,7 +44,8 @@ class Consistency(FairnessMetric):
         """Add rows as ``(preds, features=...)`` or ``(preds, target, features)``. ``features`` is (rows, ...)."""
         given, _ = self._inputs("features", others, features, target)
         check_aligned(preds=preds, features=given)
-        (decisions, _), features = self._decisions(preds), as_tensor(given)
+        decisions = self._scores(preds) if self.preds_are == "numbers" else self._decisions(preds)[0]
+        features = as_tensor(given)
         if len(features) != len(decisions):
             raise InputError(f"features has {len(features)} rows, but preds has {len(decisions)}.")
         if not len(decisions):
@@ -60,7 +63,5 @@ class Consistency(FairnessMetric):
             return torch.tensor(torch.nan, dtype=self.dtype, device=self.device)
         decisions = dim_zero_cat(self.decisions)
         features = dim_zero_cat(self.features).reshape(len(decisions), -1)
-        neighbours, decisions = find_neighbours(features, self.k), decisions.cpu()
-        # A neighbour with another decision differs in two of the classes.
-        differing = torch.stack([1 - consistency(decisions == own, neighbours) for own in decisions.unique()]).sum() / 2
-        return (1 - differing).to(self.dtype).to(self.device)
+        label_type = NUMBER if self.preds_are == "numbers" else ClassLabel(self.num_classes or 2)
+        return label_type.consistency(decisions.cpu(), find_neighbours(features, self.k)).to(self.dtype).to(self.device)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from lightning_fairmeta.errors import InputError, check_aligned, check_counts, check_flags, quoted
 from lightning_fairmeta.functional import measures
-from lightning_fairmeta.functional.label_types import BINARY
+from lightning_fairmeta.functional.label_types import BINARY, ClassLabel
 from lightning_fairmeta.metrics.base import FairnessMetric, PredsAre, as_codes, as_column, as_tensor
 
 _ROWS_BEYOND_CHANCE = 20
@@ -42,7 +42,7 @@ class _GroupMetric(FairnessMetric):
 
         Args:
             num_groups: The groups are then the codes from 0 up to this.
-            preds_are: Whether ``preds`` are logits, probabilities or decisions.
+            preds_are: Whether ``preds`` are logits, probabilities, decisions, or the numbers of a regression.
             group_values: The groups, where they are no such codes. Rows with None or NaN are then left out.
             num_classes: Needed only for decisions among more than two classes, or for more than 100 columns.
             positive: The class to judge, by its place. By default the second of two, or else the worst of all.
@@ -149,7 +149,7 @@ class DecisionBoundaryCovariance(_GroupMetric):
             self.sums = self.sums + measures.group_sums(scores, codes, codes >= 0, self.num_groups)
             return
         if self.preds_are == "logits":
-            scores = scores.softmax(1).logit(1e-15)
+            scores = ClassLabel(scores.shape[1]).constrained(scores, "logit")
         codes = codes.expand_as(scores.T)
         self.class_sums = self._added(
             self.class_sums, measures.group_sums(scores.T, codes, codes >= 0, self.num_groups)
@@ -163,6 +163,7 @@ class DecisionBoundaryCovariance(_GroupMetric):
 
 class _DecisionGap(_GroupMetric):
     plot_upper_bound: float | None = 1.0
+    _takes_numbers = False
     counts: Tensor
     class_counts: Tensor
 
@@ -211,24 +212,39 @@ class _DecisionGap(_GroupMetric):
 class Discrimination(_DecisionGap):
     """Disc, the demographic parity gap: the largest minus the smallest group rate of positive decisions.
 
+    For numbers it is the difference between the groups' means, in the unit of ``preds``.
+
     Examples:
         >>> metric = Discrimination(preds_are="decisions")
         >>> metric(preds=torch.tensor([1, 1, 1, 0]), groups=torch.tensor([0, 0, 1, 1]))
         tensor(0.5000)
     """
 
+    _takes_numbers = True
+    totals: Tensor
+
     def _add_sums(self, classes: int) -> None:
         super()._add_sums(classes)
+        if self.preds_are == "numbers":
+            self.plot_upper_bound = None
+            self.add_state("totals", torch.zeros(self.num_groups, 2, dtype=torch.float64), dist_reduce_fx="sum")
         # Its counts ignore the label, so a MetricCollection must not share them with the gaps that need it.
         self.add_state("ignores_labels", torch.tensor(1), dist_reduce_fx="max")
 
     def update(self, preds: Tensor, *others: Tensor, groups: Any = None, target: Any = None) -> None:
         """Add rows as ``(preds, groups=...)`` or ``(preds, target, groups)``."""
         codes = self._groups_beside(preds, others, groups, target)
-        self._count(*self._decisions(preds), torch.zeros_like(codes), codes)
+        if self.preds_are == "numbers":
+            numbers, codes = (part.to(self.totals.device) for part in (self._scores(preds), codes))
+            self.totals = self.totals + measures.group_sums(numbers.double(), codes, codes >= 0, self.num_groups)
+        else:
+            self._count(*self._decisions(preds), torch.zeros_like(codes), codes)
 
     def compute(self) -> Tensor:
         """Give the gap of all rows so far."""
+        if self.preds_are == "numbers":
+            sizes, totals = self.totals.unbind(1)
+            return self._result((totals / sizes).max() - (totals / sizes).min(), sizes)
         counts = self._by_class()
         return self._result(measures.parity_gap(counts).max(), counts.sum((2, 3)))
 
@@ -248,6 +264,7 @@ class ImpactRatio(Discrimination):
     """
 
     higher_is_better: bool | None = True
+    _takes_numbers = False
 
     def __init__(
         self, num_groups: int = 2, preds_are: PredsAre = "logits", *, adverse: bool = False, **kwargs: Any

@@ -5,6 +5,8 @@ from typing import Any
 
 import jinja2
 
+from lightning_fairmeta.errors import as_amount
+
 
 def _shown(pattern: str) -> Any:
     return lambda value: "n/a" if value is None or math.isnan(value) else pattern.format(value)
@@ -21,4 +23,5 @@ def render(name: str, **values: Any) -> bytes:
     )
     patterns = {"figure": "{:.3f}", "ratio": "{:.2f}", "percent": "{:.1%}", "number": "{:,}"}
     environment.filters |= {filter_name: _shown(pattern) for filter_name, pattern in patterns.items()}
+    environment.filters["amount"] = as_amount
     return environment.get_template(f"{name}.html.jinja").render(values).encode()

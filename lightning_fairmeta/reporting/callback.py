@@ -88,7 +88,7 @@ class FairnessReport(Callback):
         tasks, name = model.evaluator.task_figures[split], type(model).__name__
         tasks = tasks.drop(columns=WORKING_COLUMNS).sort_values("disc", ascending=False)
         figures = {
-            "trade_off": plots.trade_off(tasks),
+            "trade_off": plots.trade_off(tasks, model.schema.label_type.measures[0]),
             "task_gaps": plots.task_gaps(tasks["disc"].to_frame(name), [name]),
         }
         pictures = {key: plots.as_png(figure) for key, figure in figures.items()}

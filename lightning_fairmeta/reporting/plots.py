@@ -21,6 +21,8 @@ _COLOURS = (*colormaps["tab10"](range(10)), "black", "goldenrod", "darkslateblue
 _LABELS = {
     "accuracy": "Accuracy",
     "balanced_accuracy": "Balanced accuracy",
+    "rmse": "RMSE (lower is better)",
+    "correlation": "Correlation with the label",
     "true_gap": "True gap (lower is fairer)",
     "disc": "Measured gap (lower is fairer)",
     "cons": "Consistency (higher is fairer)",
@@ -74,10 +76,10 @@ def _note_tasks_without_gap(axes: Axes, gaps: pd.Series) -> None:
         axes.set_title(f"{lacking:,} of {len(gaps):,} tasks have no gap to show", loc="left", fontsize=10)
 
 
-def accuracy_against_gap(results: pd.DataFrame, methods: Sequence[str]) -> Figure:
+def accuracy_against_gap(results: pd.DataFrame, methods: Sequence[str], measures: Sequence[str]) -> Figure:
     """Plot each method with its intervals."""
     figure, axes = _figure(2)
-    for panel, measure in zip(axes, ("accuracy", "balanced_accuracy"), strict=True):
+    for panel, measure in zip(axes, measures, strict=True):
         for method, rows in results.groupby("method", sort=False):
             errors = _bars(rows, measure), _bars(rows, "true_gap")
             style = _style(method, methods)
@@ -126,14 +128,14 @@ def task_gaps(gaps: pd.DataFrame, methods: Sequence[str]) -> Figure:
     return _legend(figure)
 
 
-def trade_off(tasks: pd.DataFrame) -> Figure:
+def trade_off(tasks: pd.DataFrame, measure: str = "accuracy") -> Figure:
     """Plot one model's accuracy against its gap, with a point for each task and the worst named."""
     figure, (axes,) = _figure(1)
-    axes.scatter(tasks["disc"], tasks["accuracy"])
+    axes.scatter(tasks["disc"], tasks[measure])
     for name, task in tasks.dropna(subset="disc").nlargest(5, "disc").iterrows():
-        point = (task["disc"], task["accuracy"])
+        point = (task["disc"], task[measure])
         axes.annotate(_short(name), point, xytext=(4, 4), textcoords="offset points", **_as_names([name]))
-    axes.set(xlabel=_LABELS["disc"], ylabel=_LABELS["accuracy"])
+    axes.set(xlabel=_LABELS["disc"], ylabel=_LABELS[measure])
     _note_tasks_without_gap(axes, tasks["disc"])
     return figure
 

@@ -28,7 +28,7 @@ def render_report(
     if len(tasks):
         gaps = tasks[tasks["shots"] == settings["shots"]].pivot_table("disc", "task", "method", dropna=False)
         figures = {
-            "accuracy": plots.accuracy_against_gap(main, methods),
+            "accuracy": plots.accuracy_against_gap(main, methods, table.labels.label_type.measures),
             "tasks": plots.task_gaps(gaps[[method for method in methods if method in gaps]], methods),
         }
         if results["shots"].nunique() > 1:
@@ -43,7 +43,7 @@ def render_report(
         images={name: plots.as_address(figure) for name, figure in figures.items()},
         table=table,
         written=table.notation.shown(),
-        labels=table.labels,
+        labels=table.labels.learned_on(table.targets),
         kinds={} if table.dataset is not None else table.kinds,
         tasks=data.describe().drop(columns=["split", "support", "note"]),
         tested=set(tasks["task"]),

@@ -22,6 +22,7 @@ CURVES = {
         ["val/tasks_without_true_gap", "val/groups_without_true_gap"],
         ["val/cons"],
     ],
+    "Regression": [["val/rmse"], ["val/correlation"], ["val/distribution_gap"]],
     "FairBatch": [["fairbatch/parity_gap", "fairbatch/opportunity_gap", "fairbatch/odds_gap"]],
 }
 SHARES = "fairbatch/share/.*"
@@ -56,7 +57,8 @@ def log_audit(run: Any, prefix: str, audit: Audit) -> None:
 
     # The groups of one column may be numbers, and those of another words.
     tables = {
-        name: table.astype(dict.fromkeys({"task", "group"} & {*table}, str)) for name, table in audit.tables.items()
+        name: table.astype(dict.fromkeys({"task", "group", "class"} & {*table}, str))
+        for name, table in audit.tables.items()
     }
     logged = {f"{prefix}/{name}": wandb.Table(dataframe=table) for name, table in tables.items()}
     run.log(logged | {f"{prefix}/page": wandb.Html(io.StringIO(audit.page().decode()), inject=False)})
@@ -76,6 +78,7 @@ def log_comparison(
     group: str,
     runs: Iterable[tuple[str, dict[str, Any], dict[str, float], pd.DataFrame]],
     folder: str | Path | None,
+    measure: str,
 ) -> None:
     """Log each run's name, settings, test figures and table of tasks, as one group."""
     import wandb
@@ -85,7 +88,7 @@ def log_comparison(
         place = {"project": project, "group": group, "name": name, "dir": folder}
         with wandb.init(config=settings, settings=quiet, reinit="create_new", **place) as run:  # type: ignore[arg-type]
             run.log({f"test/{key}": value for key, value in figures.items()})
-            log_tasks(run, "test", tasks, {"trade_off": plots.as_png(plots.trade_off(tasks))})
+            log_tasks(run, "test", tasks, {"trade_off": plots.as_png(plots.trade_off(tasks, measure))})
 
 
 def build_workspace(entity: str, project: str) -> Any:

@@ -13,7 +13,7 @@ import pandas as pd
 from lightning_fairmeta.errors import quoted, warn
 from lightning_fairmeta.tables.dates import CLOCK
 from lightning_fairmeta.tables.kinds import Kind, as_numbers
-from lightning_fairmeta.tables.labels import Labels
+from lightning_fairmeta.tables.labels.base import Labels, upper_half
 from lightning_fairmeta.tables.numerals import NUMERAL
 from lightning_fairmeta.tables.roles import Roles
 from lightning_fairmeta.tables.values import (
@@ -83,7 +83,7 @@ def unfit_features(table: pd.DataFrame, kinds: Mapping[Any, Kind], targets: np.n
     """Name identifiers, features that alone decide the label, and misspelt categories, by the given rows."""
     if len(sample := rows[sampled(len(rows))]) < _LEAST_ROWS:
         return []
-    part, marked, remarks = table.iloc[sample], targets[sample] == 1, []
+    part, marked, remarks = table.iloc[sample], upper_half(targets[sample]), []
     if names := [name for name, kind in kinds.items() if _is_identifier(part[name], kind, len(table))]:
         remarks.append(
             f"Column {quoted(names)} looks like an identifier, since nearly every row has its own value, "
@@ -158,9 +158,7 @@ def placeholders(
     table: pd.DataFrame, tasks: CodedColumn, groups: CodedColumn, labels: Labels, roles: Roles
 ) -> list[str]:
     """Name the tasks, groups and labels whose names may stand for a missing value."""
-    remarks, task, sensitive = [], roles.task, roles.sensitive
-    if len(labels.negative) > 1 and (unclear := sorted(MAYBE_MISSING.intersection(labels.negative))):
-        remarks.append(f"The label {quoted(unclear)} counts as unfavourable. Empty it if it means missing.")
+    remarks, task, sensitive = labels.doubts(), roles.task, roles.sensitive
     if vague := [name for name in groups.names if MAYBE_MISSING.intersection(normalise(name).split(" / "))]:
         remarks.append(f"{quoted(vague)} counts as a group of {quoted(sensitive)}. Empty it if it means missing.")
     if "na" in tasks.keys and table.iloc[:5000].drop(columns=list(task)).isin(["NA"]).to_numpy().any():
@@ -235,6 +233,6 @@ def measurement_as_groups(keys: Sequence[str], name: Any) -> list[str]:
 def unfit_groups(table: pd.DataFrame, sensitive: Sequence[Any], counts: np.ndarray) -> list[str]:
     """Name protected columns that look like a measurement, or like the label, from counts of (label, group)."""
     remarks = [remark for name in sensitive for remark in measurement_as_groups(code_column(table[name]).keys, name)]
-    if ((counts > 0).sum(0) == 1).all():
+    if len(counts) > 1 and ((counts > 0).sum(0) == 1).all():
         remarks.append(f"Each group of {quoted(sensitive)} has only one label. Check that sensitive= is not the label.")
     return remarks

@@ -12,9 +12,14 @@ COLUMNS = 10_000
 CATEGORIES = 10_000
 ENCODED_COLUMNS = 20_000
 GROUPS = 100
+CLASSES = 100
+CLASSES_BY_GROUPS = 200
+"""A correction holds a value for each of these in each row, and solves for as many multipliers."""
 GROUPS_FOR_ODDS = 20
 """`DecisionPDFM` searches for these multipliers, in a time that grows with the square of the groups."""
 TASKS, TOO_MANY_TASKS = 200_000, "Check that task= names no identifier."
+CELLS = 2 * TASKS * GROUPS
+"""Rows are counted by task, class and group."""
 AUDITED_COLUMNS, INTERSECTIONS = 5, 1000
 """An audit judges every combination of its protected columns, and every pair of groups in each."""
 VALUES_IN_A_CALL = 2**30

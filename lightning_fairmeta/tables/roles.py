@@ -10,6 +10,7 @@ from lightning_fairmeta.datasets.catalogue import BuiltIn
 from lightning_fairmeta.errors import InputError, check_choice, quoted
 from lightning_fairmeta.tables.dialect import ExpectedColumns
 from lightning_fairmeta.tables.kinds import KINDS, Kind
+from lightning_fairmeta.tables.labels import BinaryLabels, Labels
 from lightning_fairmeta.tables.values import as_list, find_columns, normalise
 
 
@@ -23,12 +24,14 @@ class Roles:
     sensitive: Sequence[Any]
     drop: Sequence[Any] = ()
     kinds: Mapping[Any, Kind] = field(default_factory=dict)
+    labels: type[Labels] = BinaryLabels
 
     @property
     def expected_columns(self) -> ExpectedColumns:
         """What to tell the reader of the table."""
         names = set(map(normalise, [*self.task, *as_list(self.target), *self.sensitive, *self.drop]))
         others = names | {normalise(name) for name, kind in self.kinds.items() if kind != "number"}
+        others -= {normalise(self.target)} if self.labels.is_amount else set()
         return ExpectedColumns(names, lambda name: name not in others)
 
     def completed_by(self, built_in: BuiltIn) -> "Roles":
@@ -57,4 +60,4 @@ class Roles:
             check_choice(f"kinds[{name!r}]", kind, KINDS)
         kinds = dict(zip(find_columns(frame, list(self.kinds), "kinds="), self.kinds.values(), strict=True))
         drop = find_columns(frame, self.drop, "drop=")
-        return Roles(found["task"], found["target"][0], self.positive, found["sensitive"], drop, kinds)
+        return replace(self, **found | {"target": found["target"][0], "drop": drop, "kinds": kinds})  # type: ignore[arg-type]

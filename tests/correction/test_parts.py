@@ -12,9 +12,9 @@ from lightning_fairmeta.correction import variation
 from lightning_fairmeta.correction.aim import PRICE_OF_ACCURACY, Aim
 from lightning_fairmeta.correction.belief import Belief
 from lightning_fairmeta.correction.calibration import calibrate
-from lightning_fairmeta.correction.decisions import Decisions, cut
 from lightning_fairmeta.correction.gaps import GapPrior
 from lightning_fairmeta.correction.groups import boosted_trees, fit_group_model, folds_of
+from lightning_fairmeta.correction.selections import Selections, cut
 from lightning_fairmeta.correction.shifts import Counted, Shares, Shift
 from lightning_fairmeta.correction.solver import Response
 from lightning_fairmeta.correction.trees import Trees
@@ -125,7 +125,7 @@ def decisions_of(tasks, rows, num_groups=2, **options):
     logits, members = normal(tasks, rows) + groups * 0.6 - 1, torch.eye(num_groups).double()[groups]
     pressures = (members - members.mean((0, 1)))[..., 1 if num_groups == 2 else 0 :]
     counted, gains = torch.ones(tasks, rows, 1).double(), (logits / 2).tanh()
-    return Decisions(logits, pressures, gains, counted, members, 0.0, **options)
+    return Selections(logits, pressures, gains, counted, members, 0.0, **options)
 
 
 def test_rates_and_costs_are_those_of_a_loop_over_tasks_and_groups():

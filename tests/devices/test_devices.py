@@ -24,6 +24,7 @@ from lightning_fairmeta.methods.catalogue import METHODS, load_method
 from tests.devices.accelerators import Emulator, Gpu
 from tests.fairbatch import helpers as plain
 from tests.helpers import datamodule, random_episodes, sites, trainer
+from tests.label_types import helpers as typed
 from tests.rollout.helpers import adapt_all, new_sites
 
 EMULATED = os.environ.get("FAIRMETA_EMULATED")
@@ -113,6 +114,18 @@ def test_a_step_that_is_not_logged_never_waits_for_the_device(name, accelerator,
         accelerator, model, datamodule(steps_per_epoch=100), range(2, 52 if type(model) is DecisionPDFM else 6)
     )
     assert model.global_step > 6
+
+
+@typed.each_type
+@pytest.mark.parametrize("name", ["PDFM", "DecisionPDFM", "LAFTR"])
+def test_classes_and_numbers_train_without_waiting_and_as_on_the_cpu(name, target_type, accelerator):
+    options = {"backend": "general"} if name != "LAFTR" else {}
+    data = typed.datamodule(target_type, steps_per_epoch=100, draws=1)
+    trainer(max_steps=7).fit(expected := built(name, **options), data)
+    fit_without_waiting(accelerator, model := built(name, **options), data, range(2, 6))
+    assert_close(learned(model), learned(expected), 10 * accelerator.tolerance)
+    (figures,) = accelerator.trainer().test(model, data, verbose=False)
+    assert figures == pytest.approx(trainer().test(expected, data, verbose=False)[0], rel=1e-3, abs=1e-3)
 
 
 def test_nor_does_one_on_a_loader_of_ones_own_and_the_watch_would_notice(accelerator):

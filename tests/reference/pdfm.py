@@ -20,31 +20,48 @@ class Settings:
     beta: float = 0.08
     first_order: bool = False
     probability: bool = False
+    target_type: str = "binary"
+
+
+def outputs(theta, x):
+    for layer in range(0, len(theta), 2):
+        x = (x.relu() if layer else x) @ theta[layer].T + theta[layer + 1]
+    return x
 
 
 def distance(theta, x):
-    for layer in range(0, len(theta), 2):
-        x = (x.relu() if layer else x) @ theta[layer].T + theta[layer + 1]
-    return x[:, 0]
+    return outputs(theta, x)[:, 0]
 
 
-def f(theta, rows):
+def f(theta, rows, settings):
     x, y, _ = rows
+    if settings.target_type == "continuous":
+        return ((distance(theta, x) - y) ** 2).sum() / max(len(y), 1)
+    if settings.target_type == "multiclass":
+        z = outputs(theta, x).exp()
+        return -(z[range(len(y)), y.long()] / z.sum(1)).log().sum() / max(len(y), 1)
     p = torch.sigmoid(distance(theta, x))
     return -(y * p.log() + (1 - y) * (1 - p).log()).sum() / max(len(y), 1)
 
 
+def scores(theta, x, settings):
+    """Give the columns whose covariance with the group is bounded."""
+    z = outputs(theta, x)
+    if settings.target_type == "multiclass":
+        return z.exp() / z.exp().sum(1, keepdim=True) if settings.probability else z - z.mean(1, keepdim=True)
+    return torch.sigmoid(z) if settings.probability else z
+
+
 def g(theta, rows, settings):
     x, _, groups = rows
-    d = distance(theta, x)
-    d = torch.sigmoid(d) if settings.probability else d
     values = []
-    for group in [1] if settings.groups == 2 else range(settings.groups):
-        s = (groups == group).double()
-        if s.sum() in (0, len(s)):
-            values.append(torch.zeros((), dtype=torch.float64))
-        else:
-            values.append(((s - s.mean()) * d).mean().abs() - settings.c)
+    for d in scores(theta, x, settings).T:
+        for group in [1] if settings.groups == 2 else range(settings.groups):
+            s = (groups == group).double()
+            if s.sum() in (0, len(s)):
+                values.append(torch.zeros((), dtype=torch.float64))
+            else:
+                values.append(((s - s.mean()) * d).mean().abs() - settings.c)
     return torch.stack(values)
 
 
@@ -59,7 +76,7 @@ def algorithm_1(theta, mu, support, settings, g=g):
     iterates = []
     for _ in range(settings.k):
         for _ in range(settings.q):
-            lagrangian = f(theta, support) + mu @ g(theta, support, settings)
+            lagrangian = f(theta, support, settings) + mu @ g(theta, support, settings)
             slopes = torch.autograd.grad(lagrangian, theta, create_graph=not settings.first_order)
             theta = [value - settings.gamma * slope for value, slope in zip(theta, slopes, strict=True)]
         iterates.append([value.detach() for value in theta])
@@ -73,7 +90,7 @@ def meta_gradient(theta, mu, tasks, settings, g=g):
     losses, violations = [], []
     for support, query in tasks:
         adapted, _ = algorithm_1(theta, mu, support, settings, g)
-        losses.append(f(adapted, query))
+        losses.append(f(adapted, query, settings))
         violations.append(g(adapted, query, settings))
     loss, violation = sum(losses) / len(tasks), sum(violations) / len(tasks)
     return torch.autograd.grad(loss + mu @ violation, theta), violation.detach(), loss.detach()

@@ -59,8 +59,13 @@ def test_every_released_call_keeps_its_meaning():
             "preds": current[name]["preds"],
             second: ["POSITIONAL_OR_KEYWORD", None],
         }
-    # It has gained a default, which a call that gives it does not see.
-    current["Rows"]["mask"][1] = PINNED["signatures"]["Rows"]["mask"][1]
+    # These have gained a default, which a call that gives them does not see.
+    for name, arguments in {
+        "Rows": ["mask"],
+        "EpisodicDataModule.from_dataset": ["tasks", "targets", "groups"],
+    }.items():
+        for argument in arguments:
+            current[name][argument][1] = PINNED["signatures"][name][argument][1]
     assert {name: found for name, old in PINNED["signatures"].items() if (found := breaks(old, current[name]))} == {}
 
 

@@ -9,7 +9,7 @@ from sklearn.preprocessing import OneHotEncoder, StandardScaler
 from lightning_fairmeta.data import table as task_table
 from lightning_fairmeta.tables.encoding import Encoder
 from lightning_fairmeta.tables.kinds import detect_kind
-from lightning_fairmeta.tables.labels import Labels
+from lightning_fairmeta.tables.labels import BinaryLabels
 from tests.helpers import datamodule, sites
 
 
@@ -54,7 +54,7 @@ def test_a_constant_column_stays_silent_when_it_changes():
         (["No", " yes", "YES"], "Yes", [0, 1, 1], ["No", "yes"]),
         (["no", "yes"], True, [0, 1], ["no", "yes"]),
         ([0, 1], "1", [0, 1], [0, 1]),
-        (["1.0", "0.0", ""], None, [1, 0, -1], ["0.0", "1.0"]),
+        (["1.0", "0.0", ""], None, [1, 0, np.nan], ["0.0", "1.0"]),
         ([True, False], "yes", [1, 0], [False, True]),
         ([1, 2], 1, [1, 0], [2, 1]),
         (["low", "mid", "high"], ["mid", "high"], [0, 1, 1], [0, 1]),
@@ -62,8 +62,9 @@ def test_a_constant_column_stays_silent_when_it_changes():
 )
 def test_positive_is_matched_after_normalising(values, positive, expected, shown):
     column = pd.Series(values, name="y")
-    labels = Labels.fit(column, positive)
-    assert (labels.transform(column).tolist(), labels.values) == (expected, shown)
+    labels = BinaryLabels.fit(column, positive)
+    np.testing.assert_array_equal(labels.transform(column), expected)
+    assert labels.values == shown
 
 
 @pytest.mark.parametrize("column", ["site", "outcome", "sex"])

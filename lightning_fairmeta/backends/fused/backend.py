@@ -11,7 +11,8 @@ import torch
 from threadpoolctl import ThreadpoolController
 from torch import Tensor, nn
 
-from lightning_fairmeta.backends.fused.kernel import Batch, Settings, run_tasks
+from lightning_fairmeta.backends.fused.heads import Settings
+from lightning_fairmeta.backends.fused.kernel import Batch, run_tasks
 from lightning_fairmeta.backends.fused.layout import read_layout
 from lightning_fairmeta.errors import InputError
 from lightning_fairmeta.functional.constraints import CellConstraint
@@ -58,7 +59,7 @@ class FusedBackend:
 
     def __init__(self, network: nn.Module, loop: InnerLoop) -> None:
         assert isinstance(loop.constraint, CellConstraint)
-        self._parameters = trainable(network)
+        self._parameters, self._shape = trainable(network), loop.label_type.shape
         self._cells = loop.constraint.cells().expand(2, -1, -1).contiguous().numpy()
         self._layout, self._places = read_layout(network)
         self._kind = next(network.parameters()).detach().numpy().dtype
@@ -66,6 +67,8 @@ class FusedBackend:
         self._training = Settings(
             *(int(loop.steps), int(loop.primal_steps), float(loop.lr), float(loop.dual_lr)),
             *(float(loop.constraint.tolerance), loop.constraint.centred, loop.constraint.score == "probability"),
+            link=int(loop.label_type.link),
+            outputs=loop.label_type.num_outputs,
             order=1 if loop.first_order else 2,
         )
         self._pool = ThreadPoolExecutor(thread_name_prefix="fairmeta")
@@ -110,6 +113,7 @@ class FusedBackend:
         )
         means = np.add.reduce(results) / len(results)
         gradient, violations, loss = means.take(self._places), means[self._size : -1], means[-1, ...]
+        logits = logits.reshape(*inputs.query.mask.shape, *self._shape)
         return MetaGradient(*map(torch.from_numpy, (gradient, violations, loss, logits)))
 
     def _batch(self, rows: Rows) -> Batch:
@@ -125,7 +129,7 @@ class FusedBackend:
         )
 
     def _inputs(self, episodes: Episodes, multipliers: Tensor) -> _Inputs:
-        if multipliers.shape != (constraints := self._cells.shape[2],):
+        if multipliers.shape != (constraints := self._cells.shape[2] * self._training.outputs,):
             raise InputError(
                 f"There are {constraints} constraints, but multipliers has shape {tuple(multipliers.shape)}."
             )
@@ -142,7 +146,8 @@ class FusedBackend:
         return query.mask.shape[1] * self._largest >= _THREADED_PRODUCT
 
     def _new_run(self, settings: Settings, inputs: _Inputs) -> _Run:
-        shapes = (len(inputs.support.mask), self._size + len(inputs.multipliers) + 1), inputs.query.mask.shape
+        tasks, rows = inputs.query.mask.shape
+        shapes = (tasks, self._size + len(inputs.multipliers) + 1), (tasks, rows * settings.outputs)
         outputs = (np.zeros(shape, self._kind) for shape in shapes)
         return _Run((np.zeros(1, np.int64), self._layout, self._cells, settings, *inputs, *outputs), [])
 

@@ -2,16 +2,14 @@
 
 The meta-gradient is the query gradient v, carried back through each inner step by ``v -= lr * H v``. The product
 with that step's Hessian H comes from its stored activations: ReLU adds no curvature, and the loss and the
-constraint add only a diagonal one in the logits.
+constraint add only one among each row's own logits.
 
 The first layer's input never changes, so a step moves that layer's *output* by ``-lr * X X' delta``. The inner
 loop tracks the output instead of the weights, and its time then does not grow with the number of features.
 
-Numba's cache watches this file alone, which is why all compiled functions are in it. Touch it after a change to
-``intrinsics.py`` or ``products.py``.
+Numba's cache watches this file alone, so touch it after a change to ``heads.py``, ``intrinsics.py`` or ``products.py``.
 """
 
-import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -19,13 +17,11 @@ import numpy as np
 from numba import njit
 from numba.extending import register_jitable
 
+from lightning_fairmeta.backends.fused.heads import Array, Settings, Task, bend, differentiate, inner, judge, mean_loss
 from lightning_fairmeta.backends.fused.intrinsics import claim, gemm, span
 from lightning_fairmeta.backends.fused.layout import Layout
 
-Array = np.ndarray
 _AS_IS, _FLIP_LEFT, _FLIP_RIGHT = (False, False), (True, False), (False, True)
-# These neither allocate nor keep an array, and counting references to each slice would cost more than its loop.
-_inner = register_jitable(_nrt=False, error_model="numpy")
 # Numba lets only functions that count references return an array.
 _giving = register_jitable(_nrt=True, error_model="numpy")
 
@@ -38,19 +34,6 @@ def _cached(function: Callable[..., Any]) -> Callable[..., Any]:
         return njit(nogil=True, error_model="numpy")(function)
 
 
-class Settings(NamedTuple):
-    """The inner loop and the constraint. ``order`` is that of the meta-gradient; 0 asks for the adapted weights."""
-
-    steps: int
-    primal_steps: int
-    lr: float
-    dual_lr: float
-    tolerance: float
-    centred: bool
-    on_probability: bool
-    order: int
-
-
 class Batch(NamedTuple):
     """`Rows` as arrays."""
 
@@ -58,19 +41,6 @@ class Batch(NamedTuple):
     targets: Array
     groups: Array
     mask: Array
-
-
-class _Task(NamedTuple):
-    """One task's unmasked rows, moved to the front. ``inputs`` is flat, and each row ends in the constant unit.
-
-    A violation is a function of the sum of the scores times ``weights``, which is (rows, constraints).
-    """
-
-    rows: int
-    inputs: Array
-    targets: Array
-    weights: Array
-    active: Array
 
 
 @_giving
@@ -87,32 +57,32 @@ def _matrix(layout: Layout, deep: Array, layer: int) -> Array:
     return span(deep, start, len(deep) - start)
 
 
-@_inner
+@inner
 def _clear(target: Array) -> None:
     for i in range(len(target)):
         target[i] = 0
 
 
-@_inner
+@inner
 def _copy(source: Array, target: Array) -> None:
     for i in range(len(target)):
         target[i] = source[i]
 
 
-@_inner
+@inner
 def _blend(source: Array, share: float, target: Array) -> None:
     step = target.dtype.type(share)
     for i in range(len(target)):
         target[i] += step * (source[i] - target[i])
 
 
-@_inner
+@inner
 def _add(source: Array, target: Array) -> None:
     for i in range(len(source)):
         target[i] += source[i]
 
 
-@_inner
+@inner
 def _gate(layout: Layout, layer: int, rows: int, activations: Array, units: Array) -> None:
     """Zero a layer's units where its ReLU is off. NaN passes, as it does in torch.
 
@@ -124,7 +94,7 @@ def _gate(layout: Layout, layer: int, rows: int, activations: Array, units: Arra
             values[i] *= values.dtype.type(not gates[i] <= 0)
 
 
-@_inner
+@inner
 def _rectify(layout: Layout, layer: int, rows: int, units: Array) -> None:
     if layout.rectified[layer]:
         values = _block(layout, units, layer, rows)
@@ -132,14 +102,14 @@ def _rectify(layout: Layout, layer: int, rows: int, units: Array) -> None:
             values[i] *= values.dtype.type(not values[i] <= 0)
 
 
-@_inner
+@inner
 def _onward(layout: Layout, layer: int, rows: int, inputs: Array, matrix: Array, keep: float, outputs: Array) -> None:
     """outputs = inputs @ matrix + keep * outputs"""
     narrow, wide = layout.widths[layer] + 1, layout.widths[layer + 1]
     gemm(_AS_IS, (rows, wide, narrow), 1.0, inputs, matrix, keep, outputs, (narrow, wide, wide + 1))
 
 
-@_inner
+@inner
 def _backward(layout: Layout, layer: int, rows: int, deltas: Array, matrix: Array, keep: float, below: Array) -> None:
     """below = deltas @ matrix' + keep * below, leaving the constant unit alone"""
     narrow, wide = layout.widths[layer], layout.widths[layer + 1]
@@ -148,7 +118,7 @@ def _backward(layout: Layout, layer: int, rows: int, deltas: Array, matrix: Arra
     gemm(flips, (rows, narrow, wide), 1.0, deltas, matrix, keep, below, (wide + 1, stride, narrow + 1))
 
 
-@_inner
+@inner
 def _move(layout: Layout, layer: int, rows: int, inputs: Array, deltas: Array, rate: float, matrix: Array) -> None:
     """matrix += rate * inputs' @ deltas"""
     narrow, wide = layout.widths[layer] + 1, layout.widths[layer + 1]
@@ -159,9 +129,9 @@ def _move(layout: Layout, layer: int, rows: int, inputs: Array, deltas: Array, r
         gemm(_FLIP_LEFT, (narrow, wide, rows), rate, inputs, deltas, 1.0, matrix, (narrow, wide + 1, wide))
 
 
-@_inner
+@inner
 def _move_first(
-    layout: Layout, task: _Task, gram: Array, deltas: Array, rate: float, spare: Array, first: Array
+    layout: Layout, task: Task, gram: Array, deltas: Array, rate: float, spare: Array, first: Array
 ) -> None:
     """Move the first layer's output as a step on its weights would. Many rows are cheaper without ``gram``."""
     rows, wide = task.rows, layout.widths[1]
@@ -173,7 +143,7 @@ def _move_first(
         _onward(layout, 0, rows, task.inputs, spare, 1.0, first)
 
 
-@_inner
+@inner
 def _forward(layout: Layout, rows: int, first: Array, deep: Array, activations: Array) -> None:
     """Fill in the activations from the first layer's output."""
     below = _block(layout, activations, 0, rows)
@@ -186,7 +156,7 @@ def _forward(layout: Layout, rows: int, first: Array, deep: Array, activations: 
         below = above
 
 
-@_inner
+@inner
 def _backpropagate(
     layout: Layout, rows: int, activations: Array, deltas: Array, deep: Array, rate: float, target: Array
 ) -> None:
@@ -208,52 +178,12 @@ def _backpropagate(
     _gate(layout, 0, rows, activations, deltas)
 
 
-@_inner
-def _sigmoid(logit: float) -> float:
-    return 1.0 / (1.0 + math.exp(-logit))
-
-
-@_inner
-def _judge(settings: Settings, task: _Task, logits: Array, violations: Array, slopes: Array) -> None:
-    """Give each violation, and its slope in the weighted sum of scores. Both are 0 where inactive.
-
-    ``logits`` is the last layer's block, in which every second value is the constant unit.
-    """
-    _clear(violations)
-    for row in range(task.rows):
-        score = _sigmoid(logits[2 * row]) if settings.on_probability else logits[2 * row]
-        for k in range(len(violations)):
-            violations[k] += task.weights[row, k] * score
-    for k in range(len(violations)):
-        total = violations[k]
-        slopes[k] = (np.sign(total) if settings.centred else 1.0) if task.active[k] else 0.0
-        violations[k] = (
-            (abs(total) if settings.centred else 1.0 + total) - settings.tolerance if task.active[k] else 0.0
-        )
-
-
-@_inner
-def _differentiate(
-    settings: Settings, task: _Task, logits: Array, multipliers: Array, slopes: Array, deltas: Array, bends: Array
-) -> None:
-    """Give the first and second derivatives of the Lagrangian in each logit."""
-    for row in range(task.rows):
-        chance, pull = _sigmoid(logits[2 * row]), 0.0
-        for k in range(len(slopes)):
-            pull += multipliers[k] * slopes[k] * task.weights[row, k]
-        spread = chance * (1.0 - chance)
-        deltas[2 * row] = (chance - task.targets[row]) / task.rows + (
-            pull * spread if settings.on_probability else pull
-        )
-        bends[row] = spread / task.rows + (pull * spread * (1.0 - 2.0 * chance) if settings.on_probability else 0.0)
-
-
-@_inner
+@inner
 def _step_back(
     layout: Layout,
     rows: int,
     stored: tuple[Array, Array, Array, Array],
-    lr: float,
+    settings: Settings,
     first: Array,
     vector: Array,
     changes: Array,
@@ -264,7 +194,7 @@ def _step_back(
     ``changes`` and ``delta_changes`` receive how the stored activations and deltas change along v.
     """
     activations, deltas, deep, bends = stored
-    last = len(layout.rectified) - 1
+    last, lr = len(layout.rectified) - 1, settings.lr
     _copy(first, _block(layout, changes, 0, rows))
     _gate(layout, 0, rows, activations, changes)
     for layer in range(1, last + 1):
@@ -281,9 +211,7 @@ def _step_back(
         inputs = _block(layout, activations, layer - 1, rows)
         _onward(layout, layer, rows, inputs, _matrix(layout, vector, layer), 1.0, layer_changes)
         _gate(layout, layer, rows, activations, changes)
-    logit_changes, top = _block(layout, changes, last, rows), _block(layout, delta_changes, last, rows)
-    for row in range(rows):
-        top[2 * row] = bends[row] * logit_changes[2 * row]
+    bend(settings, rows, bends, _block(layout, changes, last, rows), _block(layout, delta_changes, last, rows))
     for layer in range(last, 0, -1):
         layer_deltas, bent = _block(layout, deltas, layer, rows), _block(layout, delta_changes, layer, rows)
         below, part = _block(layout, delta_changes, layer - 1, rows), _matrix(layout, vector, layer)
@@ -295,14 +223,14 @@ def _step_back(
 
 
 @_giving
-def _empty_task(layout: Layout, batch: Batch, constraints: int) -> _Task:
+def _empty_task(layout: Layout, batch: Batch, constraints: int) -> Task:
     rows, dtype = batch.mask.shape[1], batch.features.dtype
     inputs = np.empty(rows * (layout.widths[0] + 1), dtype)
-    return _Task(0, inputs, np.empty(rows, dtype), np.empty((rows, constraints)), np.empty(constraints, np.bool_))
+    return Task(0, inputs, np.empty(rows, dtype), np.empty((rows, constraints)), np.empty(constraints, np.bool_))
 
 
 @_giving
-def _load(layout: Layout, cells: Array, centred: bool, batch: Batch, number: int, task: _Task) -> _Task:
+def _load(layout: Layout, cells: Array, centred: bool, batch: Batch, number: int, task: Task) -> Task:
     """Copy one task of a batch into the arrays of ``task``, and weigh its rows as `CellConstraint` does."""
     rows, width = 0, layout.widths[0]
     for row in range(batch.mask.shape[1]):
@@ -324,7 +252,7 @@ def _load(layout: Layout, cells: Array, centred: bool, batch: Batch, number: int
         for row in range(rows):
             member = task.weights[row, k]
             task.weights[row, k] = (member - inside / rows) / rows if centred else -member / max(inside, 1.0)
-    return _Task(rows, task.inputs, task.targets, task.weights, task.active)
+    return Task(rows, task.inputs, task.targets, task.weights, task.active)
 
 
 @_giving
@@ -365,14 +293,15 @@ def run_tasks(
     most, total_steps = supports.mask.shape[1], settings.steps * settings.primal_steps
     kept = max(total_steps, 1) if settings.order == 2 else 1
 
-    support_space, query_space = _empty_task(layout, supports, count), _empty_task(layout, queries, count)
+    outputs, columns = settings.outputs, cells.shape[2]
+    support_space, query_space = _empty_task(layout, supports, columns), _empty_task(layout, queries, columns)
     activations, deltas = _units(layout, supports, kept + 3, True), _units(layout, supports, kept + 4, False)
     first, first_mean, trial = activations[kept], activations[kept + 1], activations[kept + 2]
     delta_sum, first_change, changes, delta_changes = deltas[kept], deltas[kept + 1], deltas[kept + 2], deltas[kept + 3]
     query_units, query_deltas = _units(layout, queries, 2, True), _units(layout, queries, 1, False)[0]
     history, bends = (
         np.empty((kept, size - split), dtype),
-        np.empty((kept + 1, max(most, queries.mask.shape[1])), dtype),
+        np.empty((kept + 1, 2 * outputs * max(most, queries.mask.shape[1])), dtype),
     )
     weights, deep_mean, spare = np.empty(size, dtype), np.empty(size - split, dtype), np.empty(split, dtype)
     gram = np.empty(most * most if most <= 2 * width else 0, dtype)
@@ -399,9 +328,9 @@ def run_tasks(
             slot = step % kept
             _forward(layout, rows, first, deep, activations[slot])
             logits = _block(layout, activations[slot], last, rows)
-            _judge(settings, task, logits, violations, slopes)
+            judge(settings, task, logits, violations, slopes)
             top = _block(layout, deltas[slot], last, rows)
-            _differentiate(settings, task, logits, multipliers, slopes, top, bends[slot])
+            differentiate(settings, task, logits, multipliers, slopes, top, bends[slot])
             _copy(deep, history[slot])
             _backpropagate(layout, rows, activations[slot], deltas[slot], history[slot], -lr, deep)
             _move_first(layout, task, gram, deltas[slot], -lr, spare, first)
@@ -417,7 +346,7 @@ def run_tasks(
                     _blend(first, 1.0 / done, mean_output)
                     _blend(deep, 1.0 / done, deep_mean)
                 _forward(layout, rows, mean_output, deep_mean, trial)
-                _judge(settings, task, _block(layout, trial, last, rows), violations, slopes)
+                judge(settings, task, _block(layout, trial, last, rows), violations, slopes)
                 for k in range(count):
                     raised = multipliers[k] + settings.dual_lr * violations[k]
                     multipliers[k] = 0.0 if raised < 0 else raised
@@ -431,28 +360,26 @@ def run_tasks(
         _onward(layout, 0, query.rows, query.inputs, weights, 0.0, query_units[0])
         _forward(layout, query.rows, query_units[0], deep, query_units[1])
         logits = _block(layout, query_units[1], last, query.rows)
-        _judge(settings, query, logits, violations, slopes)
+        judge(settings, query, logits, violations, slopes)
         _copy(violations, result[size : size + count])
         _copy(shared_multipliers, multipliers)
         top = _block(layout, query_deltas, last, query.rows)
-        _differentiate(settings, query, logits, multipliers, slopes, top, bends[kept])
+        differentiate(settings, query, logits, multipliers, slopes, top, bends[kept])
         vector = result[split:size]
         _backpropagate(layout, query.rows, query_units[1], query_deltas, deep, 1.0, vector)
         _move(layout, 0, query.rows, query.inputs, query_deltas, 1.0, result)
-        row, loss = 0, 0.0
+        result[-1], row = mean_loss(settings, query, logits), 0
         for place in range(queries.mask.shape[1]):
             if queries.mask[number, place]:
-                logit = query_logits[number, place] = logits[2 * row]
-                loss += 0.5 * (logit + abs(logit)) + math.log1p(math.exp(-abs(logit))) - logit * query.targets[row]
+                _copy(span(logits, row * (outputs + 1), outputs), span(query_logits[number], place * outputs, outputs))
                 row += 1
-        result[-1] = loss / max(row, 1)
 
         if settings.order == 2:
             _onward(layout, 0, rows, task.inputs, result, 0.0, first_change)
             _clear(summed_deltas)
             for step in range(total_steps - 1, -1, -1):
                 stored = (activations[step], deltas[step], history[step], bends[step])
-                _step_back(layout, rows, stored, lr, first_change, vector, changes, delta_changes)
+                _step_back(layout, rows, stored, settings, first_change, vector, changes, delta_changes)
                 _move_first(layout, task, gram, delta_changes, -lr, spare, first_change)
                 _add(_block(layout, delta_changes, 0, rows), summed_deltas)
             _move(layout, 0, rows, task.inputs, summed_deltas, -lr, result)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from torch import nn
 
+from lightning_fairmeta.errors import counted
 from lightning_fairmeta.functional.networks import trainable
 
 
@@ -37,14 +38,14 @@ def _leaves(network: nn.Module) -> Iterator[nn.Module]:
         yield network
 
 
-def obstacle(network: nn.Module) -> str | None:
+def obstacle(network: nn.Module, outputs: int = 1) -> str | None:
     """Say why the kernel would not compute what the network does, if it would not."""
     leaves = list(_leaves(network))
     linears = [module for module in leaves if type(module) is nn.Linear]
     if others := [type(module).__name__ for module in leaves if type(module) not in (nn.Linear, nn.ReLU)]:
         return f"the network holds a {others[0]}, and so is no plain Sequential of Linear and ReLU"
-    if not linears or leaves[0] is not linears[0] or linears[-1].out_features != 1:
-        return "the network does not begin with a Linear layer and end in one logit"
+    if not linears or leaves[0] is not linears[0] or linears[-1].out_features != outputs:
+        return f"the network does not begin with a Linear layer and end in {counted(outputs, 'logit')}"
     if any(before.out_features != after.in_features for before, after in pairwise(linears)):
         return "the sizes of the network's layers do not fit together"
     if sum(1 + (layer.bias is not None) for layer in linears) != len(trainable(network)):

@@ -12,6 +12,7 @@ from lightning_fairmeta.correction.trees import LEAVES, Trees
 from lightning_fairmeta.deploy.classifier import Classifier
 from lightning_fairmeta.deploy.onnx import columns
 from lightning_fairmeta.deploy.onnx.graph import OPSET, Graph
+from lightning_fairmeta.deploy.onnx.heads import Head, head_of
 from lightning_fairmeta.errors import InputError
 from lightning_fairmeta.functional.networks import copied
 
@@ -19,7 +20,7 @@ from lightning_fairmeta.functional.networks import copied
 def as_onnx(classifier: Classifier) -> bytes:
     """Give the whole classifier, from a table's columns to scores and decisions."""
     schema, architecture, graph = classifier.schema, classifier.architecture, Graph()
-    if schema.encoder is None or schema.labels is None:
+    if schema.encoder is None:
         raise InputError(
             "This model was not fitted on a table, so it has no columns. Give export() to torch.onnx.export."
         )
@@ -31,36 +32,22 @@ def as_onnx(classifier: Classifier) -> bytes:
     rule: Any = classifier.network
     network = rule.network if architecture.corrected else rule
     if architecture.users_network:
-        logits = _traced(graph, network, features, architecture.count_inputs(schema))
+        logits = _traced(graph, network, features, architecture.count_inputs(schema), schema.label_type.num_outputs)
     else:
         logits = features
         for layer in network:
             logits = _linear(graph, layer, logits) if isinstance(layer, nn.Linear) else graph("Relu", logits)
-    logits = graph("Reshape", _corrected(graph, rule, features, logits) if architecture.corrected else logits, [-1])
-
-    values = schema.labels.values
-    labels = (
-        np.array(list(map(str, values)), object)
-        if any(isinstance(value, str) for value in values)
-        else np.array(values)
-    )
-    decisions = graph("Gather", labels, graph.cast(graph("Greater", logits, 0.0), np.int64))
-    for output in zip(columns.OUTPUTS, (_sigmoid(graph, logits), decisions), (float, labels.dtype), strict=True):
-        graph.output(*output)
+    head = head_of(graph, schema.target)
+    head.write(_corrected(graph, rule, features, logits, head) if architecture.corrected else logits)
     return graph.to_bytes()
-
-
-def _sigmoid(graph: Graph, logits: str) -> str:
-    # Unlike Sigmoid, this keeps the NaN of a missing score on every runtime.
-    return graph("Where", graph("IsNaN", logits), logits, graph("Sigmoid", logits))
 
 
 def _linear(graph: Graph, layer: nn.Linear, features: str) -> str:
     return graph("Add", graph("MatMul", features, layer.weight.T), layer.bias)
 
 
-def _traced(graph: Graph, network: nn.Module, features: str, width: int) -> str:
-    """Have torch translate a user's own network, and give its logits as (rows, 1)."""
+def _traced(graph: Graph, network: nn.Module, features: str, width: int, outputs: int) -> str:
+    """Have torch translate a user's own network, and give its logits as (rows, outputs)."""
     shapes = ({0: torch.export.Dim("rows")},)
     try:
         program = torch.onnx.export(
@@ -79,7 +66,7 @@ def _traced(graph: Graph, network: nn.Module, features: str, width: int) -> str:
         *traced.node,
     ]
     graph.constants += traced.initializer
-    return graph.cast(graph("Reshape", traced.output[0].name, [-1, 1]), float)
+    return graph.cast(graph("Reshape", traced.output[0].name, [-1, outputs]), float)
 
 
 def _trees(graph: Graph, trees: Trees, features: str) -> str:
@@ -97,8 +84,8 @@ def _trees(graph: Graph, trees: Trees, features: str) -> str:
     return graph("ReduceSum", graph("Gather", trees.leaves.flatten(0, 1), places), [1], keepdims=0)
 
 
-def _corrected(graph: Graph, rule: FairRule, features: str, network_logits: str) -> str:
-    """Do what `FairRule` does, on logits of (rows, 1)."""
+def _corrected(graph: Graph, rule: FairRule, features: str, network_logits: str, head: Head) -> str:
+    """Do what `FairRule` does, on logits of (rows, outputs)."""
     logits = graph("Add", graph("Mul", network_logits, rule.blend), _linear(graph, rule.linear, features))
     logits, chances = graph("Add", logits, rule.shift), features
     if not rule.group_aware:
@@ -106,8 +93,7 @@ def _corrected(graph: Graph, rule: FairRule, features: str, network_logits: str)
         chances = graph("Add", chances, _trees(graph, rule.trees, features)) if len(rule.trees.leaves) else chances
         chances = graph("Softmax", chances, axis=1)
     chances = graph("Gather", chances, np.arange(-rule.columns, 0), axis=1)
-    multipliers, positive = rule.multipliers.view_as(rule.shares).double(), graph("Sigmoid", logits)
-    relevance = graph("MatMul", graph("Concat", graph("Sub", 1.0, positive), positive, axis=1), rule.compared)
+    multipliers = rule.multipliers.view_as(rule.shares).double()
     surplus = graph("Sub", graph("MatMul", chances, multipliers.T), (rule.shares * multipliers).sum(1))
-    taken = graph("ReduceSum", graph("Mul", relevance, surplus), [1])
+    taken = head.pushes(logits, surplus, rule.compared)
     return graph("Sub", graph("Sub", logits, taken), rule.threshold)

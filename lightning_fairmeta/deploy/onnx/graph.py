@@ -57,9 +57,9 @@ class Graph:
         self._inputs.append(helper.make_tensor_value_info(name, element_type(dtype), ["rows"]))
         return name
 
-    def output(self, name: str, value: str, dtype: Any) -> None:
+    def output(self, name: str, value: str, dtype: Any, shape: tuple[int, ...] = ()) -> None:
         self.nodes.append(helper.make_node("Identity", [value], [name]))
-        self._outputs.append(helper.make_tensor_value_info(name, element_type(dtype), ["rows"]))
+        self._outputs.append(helper.make_tensor_value_info(name, element_type(dtype), ["rows", *shape]))
 
     def to_bytes(self) -> bytes:
         model = helper.make_model(

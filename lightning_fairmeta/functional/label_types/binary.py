@@ -1,64 +1,51 @@
-"""What depends on the type of label: the network's output, the loss, the decision and the cells.
-
-A *cell* is the rows of one class and one group. A model's type of label is its ``schema.label_type``.
-"""
+"""A label of yes or no."""
 
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal, TypeAlias
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
 
 from lightning_fairmeta.errors import InputError, quoted
+from lightning_fairmeta.functional import measures
+from lightning_fairmeta.functional.label_types.base import LabelType, Link, Scored, SquaredGaps
 
-Criterion = Literal["demographic_parity", "equal_opportunity", "equalized_odds"]
+_COMPARED = {"demographic_parity": [(0, 1)], "equal_opportunity": [(1,)], "equalized_odds": [(0,), (1,)]}
 
 
 @dataclass(frozen=True)
-class BinaryLabel:
+class BinaryLabel(LabelType):
     """The classes 0 and 1, of which 1 is favourable, scored by one logit a row.
+
+    A *cell* is the rows of one class and one group.
 
     Attributes:
         compared_classes: For each criterion, the sets of classes within which the groups' rates must agree.
     """
 
-    num_classes: ClassVar[int] = 2
-    num_outputs: ClassVar[int] = 1
-    class_names: ClassVar[tuple[str, ...]] = ("negative", "positive")
-    compared_classes: ClassVar[dict[str, list[tuple[int, ...]]]] = {
-        "demographic_parity": [(0, 1)],
-        "equal_opportunity": [(1,)],
-        "equalized_odds": [(0,), (1,)],
-    }
+    name, link, num_classes, chance, has_favourable = "binary", Link.SIGMOID, 2, 0.5, True
+    variety = ("selection_rate", "positive_rate")
+    criteria = tuple(_COMPARED)
+    compared_classes: ClassVar[dict[str, Any]] = _COMPARED
 
     def check_targets(self, targets: Tensor, name: str) -> None:
-        """Refuse targets that are no class."""
         if len(wrong := targets[(targets != 0) & (targets != 1)]):
-            raise InputError(f"{name} holds {quoted(wrong.unique())}. Give 1 for the favourable label, else 0.")
-
-    def read_output(self, output: Any, rows: int) -> Tensor:
-        """Give a network's output as logits of (rows,), and refuse any other."""
-        if not isinstance(output, Tensor) or output.shape not in ((rows,), (rows, 1)):
-            found = f"shape {tuple(output.shape)}" if isinstance(output, Tensor) else f"a {type(output).__name__}"
             raise InputError(
-                f"The network gave {found} for {rows} rows. It must give one logit a row, of shape (rows,) or "
-                "(rows, 1): end it with Linear(..., 1)."
+                f"{name} holds {quoted(wrong.unique())}. Give 1 for the favourable label, else 0. Other labels need "
+                "target_type=, and classes num_classes=."
             )
-        return output.reshape(rows)
 
-    def loss(self, logits: Tensor, targets: Tensor, mask: Tensor) -> Tensor:
-        """Give each task's mean cross-entropy over its unmasked rows; 0 where it has none."""
-        losses = binary_cross_entropy_with_logits(logits, targets.to(logits.dtype), reduction="none")
-        return torch.where(mask, losses, 0).sum(-1) / mask.sum(-1).clamp(min=1)
+    def _wanted_output(self) -> str:
+        return (
+            "one logit a row, of shape (rows,) or (rows, 1): end it with Linear(..., 1). For a logit of each class, "
+            "give target_type='multiclass'."
+        )
 
-    def can_learn_from(self, targets: Tensor, mask: Tensor) -> Tensor:
-        """Say which tasks have rows to adapt on. Rows of one class would only teach that one answer."""
-        positives = (mask & (targets == 1)).sum(-1)
-        return (positives > 0) & (positives < mask.sum(-1))
+    def _row_losses(self, logits: Tensor, targets: Tensor, mask: Tensor) -> Tensor:
+        return binary_cross_entropy_with_logits(logits, targets.to(logits.dtype), reduction="none")
 
     def decide(self, logits: Tensor) -> Tensor:
-        """Give each row's class."""
         return logits > 0
 
     def chances(self, logits: Tensor) -> Tensor:
@@ -79,9 +66,11 @@ class BinaryLabel:
         return torch.stack([1 - targets, targets], dim=-1)
 
     def compared_matrix(self, criterion: str) -> Tensor:
-        """Give `compared_classes` as (classes, sets) of 0 and 1."""
         sets = self.compared_classes[criterion]
         return torch.tensor([[label in labels for labels in sets] for label in range(self.num_classes)]).float()
+
+    def relevance(self, logits: Tensor, compared: Tensor) -> Tensor:
+        return self.chances(logits) @ compared
 
     def mistake_costs(self, rates: Tensor, miss_cost: float | str) -> Tensor:
         """Give the cost of a mistake on a row of each class, from the classes' rates. Its mean over the rows is 1."""
@@ -111,6 +100,43 @@ class BinaryLabel:
         )
         return torch.cat([labelled, others.sum(-2, keepdim=True)], dim=-2)
 
+    def _counts(self, scored: Scored) -> Tensor:
+        return self.count_cells(self.decide(scored.logits), *scored[1:])
 
-LabelType: TypeAlias = BinaryLabel
+    def measure(self, scored: Scored) -> dict[str, Tensor]:
+        counts, rows, usual = self._counts(scored), scored.mask.sum(-1), super().measure(scored)
+        return {
+            "loss": usual["loss"],
+            "accuracy": measures.accuracy(counts),
+            "balanced_accuracy": measures.balanced_accuracy(counts),
+            "dbc": usual["dbc"],
+            "disc": measures.parity_gap(counts),
+            "opportunity_gap": measures.opportunity_gap(counts),
+            "odds_gap": measures.odds_gap(counts),
+            "constant": measures.is_constant(counts).double(),
+            "selection_rate": counts[..., 1].sum((-1, -2)).double() / rows,
+            "positive_rate": counts[..., 1, :].sum((-1, -2)).double() / rows,
+        }
+
+    def squared_gaps(self, scored: Scored, criterion: str) -> SquaredGaps:
+        counts = self._counts(scored)
+        decided = torch.stack([counts[..., labels, :].sum(-2) for labels in self.compared_classes[criterion]])
+        squares, variances = measures.denoised_squared_gap(decided), measures.gap_variance(decided)
+        return SquaredGaps(decided.sum(-1).amin(0), [squares.amax(0)], variances.amax(0))
+
+    def groups_left_out(self, scored: Scored) -> dict[str, Tensor]:
+        empty = self._counts(scored).sum(-1) == 0
+        return {"opportunity_gap": empty[..., 1], "odds_gap": empty.any(-1)}
+
+    def is_nearly_constant(self, decisions: Any, labels: Any) -> bool:
+        return measures.is_nearly_constant(decisions, labels)
+
+    def variety_of(self, values: Tensor, mask: Tensor) -> Tensor:
+        return values.double().where(mask, 0).sum(-1) / mask.sum(-1)
+
+    def describe_variety(self, decisions: float, labels: float | None = None) -> str:
+        theirs = "" if labels is None else f", of which {labels:.1%} are positive"
+        return f"it selects {decisions:.1%} of the rows{theirs}"
+
+
 BINARY = BinaryLabel()
