@@ -67,6 +67,7 @@ nav:
       - docs/many-tasks.md
       - docs/audit.md
       - docs/serving.md
+      - docs/label-types.md
       - docs/comparing.md
       - docs/your-method.md
       - docs/tuning.md

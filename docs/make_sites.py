@@ -24,6 +24,14 @@ def simulate(site: str, rows: int, imbalance: float, rng: np.random.Generator) -
     )
 
 
+def staff(rng: np.random.Generator) -> pd.DataFrame:
+    """Give sites whose labels are a grade and a salary."""
+    sites = pd.concat(simulate(f"site-{number}", 2500, rng.uniform(0.5, 2), rng) for number in range(1, 10))
+    level = (sites["skill"] - 50) / 10 + (sites["hours"] - 35) / 16 + rng.normal(size=len(sites)) / 2
+    grade = pd.cut(level, [-np.inf, -0.5, 0.7, np.inf], labels=["junior", "senior", "lead"])
+    return sites.drop(columns="outcome").assign(grade=grade, salary=(52_000 + 9000 * level).round(-1))
+
+
 def main() -> None:
     rng = np.random.default_rng(0)
     sites = [simulate(f"site-{number}", 300, rng.uniform(0.5, 2), rng) for number in range(1, 9)]
@@ -39,6 +47,7 @@ def main() -> None:
         table.to_csv(name, index=False)
         # A scorecard stands for a model that was made from other data.
         table.assign(risk=(4 * table["skill"] + 3 * table["hours"]).round(1)).to_csv(f"scored-{name}", index=False)
+    staff(rng).to_csv("staff.csv", index=False)
 
 
 if __name__ == "__main__":

@@ -226,7 +226,8 @@ class Discrimination(_DecisionGap):
     def _add_sums(self, classes: int) -> None:
         super()._add_sums(classes)
         if self.preds_are == "numbers":
-            self.plot_upper_bound = None
+            # torchmetrics refuses to set it in the usual way.
+            vars(self)["plot_upper_bound"] = None
             self.add_state("totals", torch.zeros(self.num_groups, 2, dtype=torch.float64), dist_reduce_fx="sum")
         # Its counts ignore the label, so a MetricCollection must not share them with the gaps that need it.
         self.add_state("ignores_labels", torch.tensor(1), dist_reduce_fx="max")

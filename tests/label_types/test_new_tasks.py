@@ -104,7 +104,9 @@ def test_onnxruntime_gives_the_same_predictions(target_type, name, options):
     rows = new_site(target_type, 500, groups=options.get("groups", ("f", "m")), scored=name == "TaskCorrection")
     if name == "own":
         data = datamodule(target_type)
-        model = fit(DecisionPDFM(nn.Sequential(nn.Linear(5, 8), nn.GELU(), nn.Linear(8, data.num_outputs))), data)
+        model = fit(
+            DecisionPDFM(network=nn.Sequential(nn.Linear(5, 8), nn.GELU(), nn.Linear(8, data.num_outputs))), data
+        )
     else:
         model = fitted(target_type, name, **options)
     site = adapted(model, rows)
