@@ -116,7 +116,7 @@ def federated() -> Iterator[Line]:
 
 def overhead() -> Iterator[Line]:
     for name in ("mlp", "convolutional"):
-        yield Line(name, 3, partial(runs.overhead, name))
+        yield Line(name, 7, partial(runs.overhead, name))
 
 
 PARTS = {

@@ -24,8 +24,9 @@ def quotas(shares: np.ndarray, size: int, offset: float) -> np.ndarray:
 def split_by_cell(cells: np.ndarray, count: int, kept: np.ndarray | None = None) -> list[np.ndarray]:
     """Give the rows of each of ``count`` cells, or only those that are ``kept``."""
     rows = np.arange(len(cells)) if kept is None else np.flatnonzero(kept)
-    ends = np.bincount(cells[rows], minlength=count).cumsum()
-    return np.split(rows[cells[rows].argsort(kind="stable")], ends[:-1])
+    # NumPy sorts narrow integers in linear time.
+    own = cells[rows].astype(np.min_scalar_type(count))
+    return np.split(rows[own.argsort(kind="stable")], np.bincount(own, minlength=count).cumsum()[:-1])
 
 
 class Deck:

@@ -73,6 +73,8 @@ class RowSteering:
             self.steps = math.ceil(self.pools.rows / sum(processes.gather(batch_size)))
         self.batch_size = min(batch_size, math.ceil(len(self.cells) / self._place.count))
         self._common_batch = sum(processes.gather(self.batch_size))
+        measured_rows = max(_LEAST_MEASURED_ROWS, _MEASURED_PER_CELL * layout.sizes.size)
+        self._batches_to_measure = math.ceil(measured_rows / self._common_batch)
         self.controller = Controller(settings, self.pools.layout, moves_labels=weights is None)
         self._schedule = [(0, self.controller.shares)]
         self._selected: np.ndarray | None = None
@@ -154,8 +156,7 @@ class RowSteering:
 
     def _pace(self) -> tuple[int, int]:
         """Give the batches of one measurement, and the training steps from one to the next."""
-        wanted = math.ceil(max(_LEAST_MEASURED_ROWS, _MEASURED_PER_CELL * self.layout.sizes.size) / self._common_batch)
-        batches = max(1, min(wanted, self.steps // STEPS_PER_MEASURED_BATCH))
+        batches = max(1, min(self._batches_to_measure, self.steps // STEPS_PER_MEASURED_BATCH))
         settled = self.epoch * self.steps >= _STEPS_TO_SETTLE
         return batches, min(batches * STEPS_PER_MEASURED_BATCH * (1 + settled), self.steps)
 
