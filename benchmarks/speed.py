@@ -21,7 +21,7 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -32,7 +32,6 @@ from pytorch_lightning.callbacks import LambdaCallback, TQDMProgressBar
 from benchmarks import baselines
 from benchmarks.tables import header, row
 from lightning_fairmeta import PDFM, EpisodicDataModule
-from lightning_fairmeta.functional.label_types import TargetType
 from lightning_fairmeta.functional.networks import build_mlp
 
 SUPPORT, QUERY, HIDDEN = 20, 40, 40
@@ -47,18 +46,20 @@ class Case:
     features: int = 12
     tasks: int = 8
     rows: int = 50_000
-    target_type: TargetType = "binary"
+    target_type: Any = "binary"
     threads: int = torch.get_num_threads()
 
-    def data(self) -> EpisodicDataModule:
+    def table(self) -> pd.DataFrame:
         rng = np.random.default_rng(0)
         table = pd.DataFrame(rng.standard_normal((self.rows, self.features), dtype=np.float32)).add_prefix("x")
         group = rng.integers(2, size=self.rows)
         level = table["x0"] + group / 2 + rng.normal(size=self.rows)
         label = {"binary": level > 0, "multiclass": pd.qcut(level, 5, False), "continuous": level}[self.target_type]
-        table = table.assign(task=rng.integers(25, size=self.rows), group=group, label=label)
+        return table.assign(task=rng.integers(25, size=self.rows), group=group, label=label)
+
+    def data(self) -> EpisodicDataModule:
         return EpisodicDataModule(
-            table, "task", "label", sensitive="group", tasks_per_batch=self.tasks, target_type=self.target_type
+            self.table(), "task", "label", sensitive="group", tasks_per_batch=self.tasks, target_type=self.target_type
         )
 
     def operations(self) -> float:
@@ -175,7 +176,7 @@ def main() -> None:
 
     if "labels" in options.parts:
         header("Label", f"{loop_name}, ms a step", f"`{fast}`", "Times as fast")
-        for target_type in get_args(TargetType):
+        for target_type in baselines.LOSSES:
             case = replace(paper, target_type=target_type)
             theirs, ours = best_baseline(case, loop)["ms"], measure(time_fit, case, fast, 4000)["ms"]
             row(f"`{target_type}`", f"{theirs:.1f}", f"{ours:.1f}", f"{theirs / ours:.1f}")

@@ -106,7 +106,7 @@ def step(steps: int = 4000) -> list[float]:
     def fit(steps: int) -> None:
         Trainer(max_steps=steps, accelerator="cpu").fit(lightning_fairmeta.PDFM(), data)
 
-    data = speed.Case("cpu").data()
+    data = lightning_fairmeta.EpisodicDataModule(speed.Case("cpu").table(), "task", "label", sensitive="group")
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
         _seconds(lambda: fit(2))
         return [1000 * _seconds(lambda: fit(steps)) / steps]
