@@ -65,7 +65,7 @@ def test_a_loss_a_further_term_and_two_constraints_match_the_reference(monkeypat
         return torch.cat([reference.g(theta, rows, settings), reference.distance(theta, rows[0]).mean()[None] + 1])
 
     monkeypatch.setattr(
-        reference, "f", lambda theta, rows: ((reference.distance(theta, rows[0]).sigmoid() - rows[1]) ** 2).mean()
+        reference, "f", lambda theta, rows, _: ((reference.distance(theta, rows[0]).sigmoid() - rows[1]) ** 2).mean()
     )
     network, episodes = build_mlp(3, (6,)).double(), random_episodes(kept=0.8, dtype=torch.float64)
     theta, mu, settings = (
@@ -116,8 +116,41 @@ def test_a_new_task_changes_only_the_head_and_a_checkpoint_asks_for_the_code_tha
     assert network[0].weight.equal(model.network[0].weight) and not network[2].weight.equal(model.network[2].weight)
     with pytest.raises(ValueError, match="Hand it back with loss="):
         PDFM.load_from_checkpoint("model.ckpt", constraint=["covariance", low_scores])
+    for other in (low_scores, [low_scores, "covariance"]):
+        with pytest.raises(ValueError, match=r"list of constraints is \['covariance', 'your own'\]"):
+            PDFM.load_from_checkpoint("model.ckpt", constraint=other, loss=brier)
     PDFM.load_from_checkpoint("model.ckpt", constraint=["covariance", low_scores], loss=brier).adapt(rows).save("site")
     np.testing.assert_array_equal(load("site").predict_proba(rows), model.adapt(rows).predict_proba(rows))
+
+
+class HeadFirst(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.out, self.body = nn.Linear(4, 1), nn.Linear(3, 4)
+
+    def forward(self, features):
+        return self.out(self.body(features).tanh())
+
+
+def test_the_head_is_the_layer_of_the_outputs_wherever_it_is_declared():
+    episodes = random_episodes()
+    trainer(max_steps=1).fit(model := PDFM(HeadFirst(), 2, adapt_only="head"), [episodes])
+    network = model.adapt(Rows(*(part[0] for part in episodes.query))).export()
+    assert network.body.weight.equal(model.network.body.weight)
+    assert not network.out.weight.equal(model.network.out.weight)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"loss": lambda logits, rows: mean(((logits > 0) != rows.targets).float(), rows)},
+        {"constraint": lambda logits, rows: low_scores((logits > 0).float(), rows)},
+        {"outer_term": lambda logits, *rest: logits.detach().mean()},
+    ],
+)
+def test_a_function_without_a_gradient_is_named(options):
+    with pytest.warns(UserWarning, match=f"What {next(iter(options))}= gave has no gradient"):
+        trainer(max_steps=1).fit(PDFM(**options), datamodule())
 
 
 def frozen_head():
@@ -137,7 +170,10 @@ def frozen_head():
         ({"outer_term": lambda *given: 1.0}, "outer_term= gave a float"),
         ({"loss": "mse"}, "loss must be a function"),
         ({"optimizer": torch.optim.SGD(nn.Linear(1, 1).parameters())}, "optimizer must be a function"),
-        ({"constraint": ["parity"]}, "or a list of them"),
+        ({"loss": nn.BCEWithLogitsLoss()}, "torch's own losses do not"),
+        ({"loss": binary_cross_entropy_with_logits}, "torch's own losses do not"),
+        ({"adapt_only": []}, "names no layer"),
+        ({"constraint": ["parity"]}, "or a list of them in which 'covariance'"),
         ({"constraint": []}, "or a list of them"),
     ],
 )

@@ -14,6 +14,14 @@ ROWS_TO_JUDGE = 30
 """With fewer, the limits of a group's rate can lie 40 points apart."""
 
 
+class _Default(float):
+    """A number that the user did not choose."""
+
+
+USUAL_RATIO: float = _Default(0.8)
+"""An audit's default, which holds only where some decision is favourable."""
+
+
 @dataclass(frozen=True)
 class Bounds:
     """The largest gap and the smallest impact ratio that are accepted. None turns one off."""

@@ -18,6 +18,7 @@ from lightning_fairmeta.tables.kinds import as_numbers, typed
 from lightning_fairmeta.tables.labels import ClassLabels, Labels, NumberLabels
 from lightning_fairmeta.tables.labels.base import code_labels
 from lightning_fairmeta.tables.labels.binary import ZERO_AND_ONE
+from lightning_fairmeta.tables.labels.classes import about_letter_case
 from lightning_fairmeta.tables.values import Register, as_list, code_column, find_columns, matching, normalise
 
 _MOST_VALUES = 20
@@ -172,10 +173,11 @@ class _Classes(Columns):
 
     def __init__(self, named: Named) -> None:
         super().__init__(named)
-        self._values = Register()
+        self._values, self._spellings = Register(), dict[Any, None]()
 
     def _read(self, place: int, part: pd.DataFrame, notation: Notation) -> np.ndarray:
-        codes = self._values.add(code_labels(self._column(place, part), limits.CLASSES, "classes"))
+        codes = self._values.add(code_labels(column := self._column(place, part), limits.CLASSES, "classes"))
+        self._spellings |= dict.fromkeys(column.dropna().unique())
         limits.check_limit(
             len(self._values.names), limits.CLASSES, f"classes in {quoted(self.names)}", "Join rare ones."
         )
@@ -189,10 +191,10 @@ class _Classes(Columns):
                 f"Column {self.names[0]!r} holds {quoted(sorted(ours, key=str))}, but {self.names[1]!r} "
                 f"{quoted(sorted(theirs, key=str))}. Spell the classes alike in both."
             )
-        labels = ClassLabels.fit(values, None)
+        labels = ClassLabels.of_values(str(self.names[0]), self._values.as_column())
         codes = np.r_[labels.transform(values), np.nan]
         tally.recode(lambda earlier: codes[np.nan_to_num(earlier, nan=-1).astype(int)])
-        return Found(labels, str(self.names[0]), labels.doubts())
+        return Found(labels, labels.column, labels.doubts() + about_letter_case(self._spellings, self.names[0]))
 
 
 class _Numbers(Columns):

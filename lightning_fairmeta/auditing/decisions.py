@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from lightning_fairmeta.auditing.bounds import USUAL_RATIO
 from lightning_fairmeta.auditing.columns import Named, columns_for
 from lightning_fairmeta.auditing.judges import bounds_for, judge_of
 from lightning_fairmeta.auditing.result import Audit, Subject
@@ -27,7 +28,7 @@ def audit(
     target: str | int | None = None,
     *,
     max_gap: float | None = 0.1,
-    min_ratio: float | None = 0.8,
+    min_ratio: float | None = USUAL_RATIO,
     confidence: float = 0.95,
     adverse: bool = False,
     score_column: str | int | None = None,
@@ -48,7 +49,7 @@ def audit(
         task: The column, or columns, that name a row's task. Without it, all rows are one task.
         target: The column of true labels, if there is one. It adds error rates.
         max_gap: The largest difference between two groups' selection rates that is accepted, or None.
-        min_ratio: The smallest impact ratio that is accepted, or None.
+        min_ratio: The smallest impact ratio that is accepted, or None. By default 0.8.
         confidence: Chance alone calls any task "not met" in at most one minus this share of all audits.
         adverse: Being selected is the bad outcome, so the impact ratio is of the other decision.
         score_column: A column of scores, in place of ``decision``.

@@ -10,8 +10,7 @@ import numpy as np
 import pandas as pd
 from torch import Tensor
 
-from lightning_fairmeta.auditing.bounds import Bounds
-from lightning_fairmeta.auditing.cautions import FOUR_FIFTHS
+from lightning_fairmeta.auditing.bounds import USUAL_RATIO, Bounds
 from lightning_fairmeta.auditing.evidence import Evidence, weigh_evidence
 from lightning_fairmeta.auditing.intervals import gap_interval
 from lightning_fairmeta.auditing.judging import Attribute, Doubts, join_tables
@@ -134,9 +133,11 @@ def judge_of(labels: Labels) -> Judge:
 def bounds_for(
     label_type: LabelType, max_gap: float | None, min_ratio: float | None, confidence: float, adverse: bool
 ) -> Bounds:
-    """Read a user's arguments. The default ratio holds only where some decision is favourable."""
+    """Read a user's arguments, and refuse those that mean nothing for the type of label."""
     if adverse:
         label_type.require_favourable("adverse=")
-    if min_ratio not in (None, FOUR_FIFTHS):
+    if min_ratio is USUAL_RATIO:
+        min_ratio = float(USUAL_RATIO) if label_type.has_favourable else None
+    elif min_ratio is not None:
         label_type.require_favourable("min_ratio=")
-    return Bounds(max_gap, min_ratio if label_type.has_favourable else None, confidence, adverse, label_type.gap_unit)
+    return Bounds(max_gap, min_ratio, confidence, adverse, label_type.gap_unit)

@@ -22,7 +22,7 @@ class OutcomeEvidence(Evidence):
 
     Attributes:
         rmse: The root of the mean squared error, in the label's unit.
-        distribution_gap: The widest gap in selection rates that any cut-off on the predictions would leave.
+        distribution_gap: The widest gap in selection rates that any cut-off, or any choice of classes, would leave.
     """
 
     rmse: float = nan
@@ -79,7 +79,8 @@ def weigh_outcomes(
         impact_ratio_interval=(nan, nan),
         adverse=False,
         cautions=[],
-        **{"accuracy": nan, "balanced_accuracy": nan} | outcomes.figures() | outcomes.other_gaps(),
+        distribution_gap=outcomes.distribution_gap,
+        **{"accuracy": nan, "balanced_accuracy": nan} | outcomes.figures(),
     )
     return replace(
         evidence, cautions=[*outcomes.cautions(bounds.confidence), *_cautions(evidence, outcomes), *cautions]

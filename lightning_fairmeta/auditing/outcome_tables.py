@@ -57,7 +57,7 @@ class OutcomeTables:
         if verdict != "not met" and blank.any() and used.any() and bounds.excess(outcomes.gap_with(blank), np.nan) > 0:
             verdict, cautions = UNDECIDED, [about_blanks(names, outcomes.sizes, blank), *cautions]
         task = {"rows": int(used.sum()), "unknown_rows": unknown} | with_limits("gap", (outcomes.gap, *interval))
-        task |= outcomes.other_gaps() | {"verdict": verdict, "cautions": " ".join(cautions)}
+        task |= {"distribution_gap": outcomes.distribution_gap, "verdict": verdict, "cautions": " ".join(cautions)}
         return outcomes.table(bounds.confidence), task | {"labelled_rows": outcomes.labelled.sum()} | outcomes.figures()
 
     def _cautions(self, outcomes: Outcomes, unknown: int) -> Iterator[str]:

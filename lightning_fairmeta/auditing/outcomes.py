@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, ClassVar
 
 import numpy as np
@@ -12,13 +12,13 @@ import torch
 from lightning_fairmeta.auditing.bounds import ROWS_TO_JUDGE, UNDECIDED, Bounds, Verdict
 from lightning_fairmeta.auditing.cautions import CONSTANT, RARE
 from lightning_fairmeta.auditing.intervals import Limits, difference_interval, rate_limits, with_limits
-from lightning_fairmeta.errors import quoted
+from lightning_fairmeta.errors import as_amount, quoted
 from lightning_fairmeta.functional import measures
 from lightning_fairmeta.tables.labels import Labels
 
 _WIDE_GAP = 0.1
-# Over the root of the effective size, the 95% limit of the distance between two samples of one distribution.
-_BY_CHANCE = 1.36
+# Beside decisions that vary less than this share of the unit, a gap of 0.1 is 0.4 of their own standard deviation.
+_NARROW = 0.25
 
 
 class Outcomes(ABC):
@@ -26,10 +26,12 @@ class Outcomes(ABC):
 
     Attributes:
         mean: What a group's mean outcome is called.
+        unseen: Says that the `distribution_gap` is wide.
         least_rows: With fewer in a group, the limits cannot be trusted to call a bound met.
     """
 
     mean: ClassVar[str]
+    unseen: ClassVar[str]
     least_rows: ClassVar[int] = 0
 
     def __init__(
@@ -64,8 +66,17 @@ class Outcomes(ABC):
     def figures(self) -> dict[str, float]:
         """Give the label type's ``measures``, on the labelled rows."""
 
-    def other_gaps(self) -> dict[str, float]:
-        return {}
+    @cached_property
+    def distribution_gap(self) -> float:
+        """The widest gap in selection rates that a choice by these decisions could leave."""
+        return self._distance() if len(self.names) > 1 and self.sizes.all() else np.nan
+
+    @abstractmethod
+    def _distance(self) -> float: ...
+
+    @abstractmethod
+    def _distance_by_chance(self) -> float:
+        """Give what `_distance` rarely passes between equal groups, times the root of their effective size."""
 
     @property
     def gap(self) -> float:
@@ -112,6 +123,9 @@ class Outcomes(ABC):
         if self.label_type.is_nearly_constant(ours, theirs) or (np.isnan(theirs) and ours < RARE):
             variety = self.label_type.describe_variety(ours, None if np.isnan(theirs) else theirs)
             yield f"The decisions are nearly constant, which makes any gap small: {variety}."
+        chance = self._distance_by_chance() * np.sqrt((1 / np.sort(self.sizes.clip(1))[:2]).sum())
+        if self.distribution_gap > _WIDE_GAP + chance:
+            yield f"{self.unseen} could select {self.distribution_gap:.0%} more of one group than of another."
         yield from self._unseen_by_the_gap(confidence)
 
     @abstractmethod
@@ -129,7 +143,7 @@ class Outcomes(ABC):
 class ClassOutcomes(Outcomes):
     """The outcomes are 1 for the class that a row was given, and 0 for the others."""
 
-    mean = "rate"
+    mean, unseen = "rate", "The gap is that of one class. Several classes together"
 
     def _count(self, classes: np.ndarray, weights: np.ndarray | None = None) -> np.ndarray:
         return np.bincount(classes.astype(int), weights, self.label_type.num_classes)
@@ -150,6 +164,13 @@ class ClassOutcomes(Outcomes):
         balanced = np.nanmean(recalls) if np.isfinite(recalls).sum() > 1 else np.nan
         return {"accuracy": float(_share(right.sum(), len(right))), "balanced_accuracy": float(balanced)}
 
+    def _distance(self) -> float:
+        return float(scipy.spatial.distance.pdist((self.totals / self.sizes).T, "cityblock").max() / 2)
+
+    def _distance_by_chance(self) -> float:
+        shares = _share(self.totals.sum(1), self.sizes.sum())
+        return float(1 + np.sqrt(shares * (1 - shares)).sum()) / 2
+
     def _keys(self) -> dict[str, np.ndarray]:
         return {"class": np.tile(np.array(self.labels.class_names, dtype=object), len(self.names))}
 
@@ -161,13 +182,18 @@ class ClassOutcomes(Outcomes):
 
     def _unseen_by_the_gap(self, confidence: float) -> Iterator[str]:
         rates, low, high = self.limits((1 - confidence) / 2)
-        for name, own, above, below in zip(self.labels.class_names, rates, low, high, strict=True):
-            most, least = above.argmax(), below.argmin()
-            if above[most] > below[least] and own[most] > 2 * own[least]:
-                yield (
-                    f"The class {name!r} is given more than twice as often to {quoted([self.names[most]])} "
-                    f"({own[most]:.1%}) as to {quoted([self.names[least]])} ({own[least]:.1%})."
-                )
+        pairs = zip(
+            self.labels.class_names, rates, low.argmax(1), high.argmin(1), low.max(1) > high.min(1), strict=True
+        )
+        uneven = [
+            f"The class {name!r} is given more than twice as often to {quoted([self.names[most]])} "
+            f"({own[most]:.1%}) as to {quoted([self.names[least]])} ({own[least]:.1%})."
+            for name, own, most, least, clear in pairs
+            if clear and own[most] > 2 * own[least]
+        ]
+        yield from uneven[:2]
+        if uneven[2:]:
+            yield f"In all, {len(uneven)} classes are that uneven."
 
     def of_a_constant(self) -> float:
         return 1 - self._spread(self.targets[self.labelled])
@@ -177,22 +203,28 @@ class NumberOutcomes(Outcomes):
     """The outcome is the prediction. Its limits take a group's mean to be nearly normal, which needs some rows."""
 
     mean, least_rows = "mean", ROWS_TO_JUDGE
+    unseen = "The groups' predictions differ by more than their means show: a cut-off on them"
 
     def _totals(self) -> np.ndarray:
         return self._by_group(self.decisions)[None]
 
     def _extremes(self) -> tuple[float, float]:
-        return self.decisions.min(), self.decisions.max()
+        return (self.decisions.min(), self.decisions.max()) if len(self.decisions) else (np.nan, np.nan)
 
     def limits(self, tail: float, times: float = 1.0) -> Limits:
         means, sizes = _share(self.totals, self.sizes), self.sizes * times
-        # One row's worth of the whole task's variance, since a few equal predictions do not show that a mean is known.
-        squares = (
-            self._by_group((self.decisions - means[0, self.groups]) ** 2) * times + self._spread(self.decisions) ** 2
-        )
-        errors = np.sqrt(_share(squares, sizes * (sizes - 1).clip(1)))
-        reach = np.where(sizes > 1, -scipy.special.stdtrit((sizes - 1).clip(1), tail) * errors, np.inf)
-        return means, means - reach, means + reach
+        squares = self._by_group((self.decisions - means[0, self.groups]) ** 2) * times
+        reach = -scipy.special.stdtrit(sizes.clip(1), tail)
+
+        # Each limit is Student's for the group with one more row, at the task's extreme on that side. Without it, a
+        # group that happened to draw none of a few large values would seem to be known best.
+        def limit(extreme: float, side: int) -> np.ndarray:
+            pull = (extreme - means) / (sizes + 1)
+            errors = np.sqrt(_share(squares, sizes * (sizes + 1)) + pull**2)
+            return np.where(sizes > 1, means + pull + side * reach * errors, means + side * np.inf)
+
+        least, most = self._extremes()
+        return means, limit(least, -1), limit(most, 1)
 
     def _shown(self, means: np.ndarray) -> np.ndarray:
         return self.labels.predictions(torch.from_numpy(means))
@@ -208,12 +240,13 @@ class NumberOutcomes(Outcomes):
             "correlation": float(np.corrcoef(ours, theirs)[0, 1]) if spreads > 1e-12 else np.nan,
         }
 
-    def other_gaps(self) -> dict[str, float]:
-        if len(self.names) < 2 or not self.sizes.all():
-            return {"distribution_gap": np.nan}
+    def _distance(self) -> float:
         values, groups = torch.from_numpy(self.decisions), torch.from_numpy(self.groups)
-        gap = measures.distribution_gap(values, groups, torch.ones_like(groups, dtype=torch.bool), len(self.names))
-        return {"distribution_gap": float(gap)}
+        return float(measures.distribution_gap(values, groups, groups >= 0, len(self.names)))
+
+    def _distance_by_chance(self) -> float:
+        # Kolmogorov and Smirnov's 95% limit.
+        return 1.36
 
     def _errors(self) -> dict[str, np.ndarray]:
         errors = self.decisions - self.targets
@@ -223,11 +256,11 @@ class NumberOutcomes(Outcomes):
         return float(values.std()) if len(values) else np.nan
 
     def _unseen_by_the_gap(self, confidence: float) -> Iterator[str]:
-        distance = self.other_gaps()["distribution_gap"]
-        if distance > _WIDE_GAP + _BY_CHANCE * np.sqrt((1 / np.sort(self.sizes.clip(1))[:2]).sum()):
+        if (spread := self._spread(self.decisions)) < _NARROW and np.isfinite(self.gap):
+            unit = self.label_type.unit
             yield (
-                "The groups' predictions differ by more than their means show: a cut-off on them could select "
-                f"{distance:.0%} more of one group than of another."
+                f"Gaps are in a standard deviation of {as_amount(unit)}, but these decisions have one of only "
+                f"{as_amount(spread * unit)}, so any gap looks small. The means differ by {as_amount(self.gap * unit)}."
             )
 
     def of_a_constant(self) -> float:

@@ -1,5 +1,6 @@
 """The rows that one or many new tasks adapt on."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from os import PathLike
 from pathlib import Path
@@ -118,6 +119,12 @@ class NewTasks:
     """
 
     def __init__(self, schema: Schema, rows: EncodedRows, tasks: np.ndarray, count: int, with_unlabelled: bool) -> None:
+        wild, targets = schema.target.wild(rows.targets.numpy()), rows.targets.clone()
+        self._wild = defaultdict[int, list[str]](list)
+        for place, what in wild.items():
+            self._wild[tasks[place]].append(f"at index {quoted([rows.index[place]])} is {what}")
+        targets[list(wild)] = torch.nan
+        rows = rows._replace(targets=targets)
         self._schema, self._rows, self._with_unlabelled = schema, rows.as_rows(), with_unlabelled
         groups, classes = rows.groups.numpy(), schema.label_type.num_classes
         labels = schema.label_type.classes_of(rows.targets.numpy()) % (classes + 1)
@@ -159,6 +166,8 @@ class NewTasks:
     def shortcomings(self, task: int) -> Iterator[str]:
         """Say where a task's rows are too few to adapt on, and what is done instead."""
         counts, names = self.counts[task], self._schema.group_names
+        if wild := self._wild[task]:
+            yield f"The label {wild[0]}. Such labels, {len(wild):,} in all, count as missing. Mend them, or their unit."
         if (classes := np.count_nonzero(counts[:, :-1].sum(0))) < min(2, counts.shape[1] - 1):
             problem = "The labelled rows hold only one class" if classes else "There are no labelled rows"
             yield f"{problem}, so the scores stay as they were learned from earlier tasks."
@@ -171,5 +180,5 @@ class NewTasks:
         elif present.any() and not present.all():
             absent = (name for name, there in zip(names, present, strict=True) if not there)
             yield f"No row is of {quoted(absent)}, so this task's gap is not closed for them."
-        if self.unlabelled[task] and not self._with_unlabelled:
+        if self.unlabelled[task] > len(wild) and not self._with_unlabelled:
             yield "This method makes no use of unlabelled rows. DecisionPDFM does."

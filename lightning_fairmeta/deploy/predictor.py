@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import pandas as pd
 from torch import Tensor
 
+from lightning_fairmeta.auditing.bounds import USUAL_RATIO
 from lightning_fairmeta.auditing.judges import bounds_for
 from lightning_fairmeta.auditing.result import Audit
 from lightning_fairmeta.auditing.task_identity import code_tasks
@@ -120,7 +121,7 @@ class Predictor:
         sensitive: str | int | Sequence[str | int] | None = None,
         *,
         max_gap: float | None = 0.1,
-        min_ratio: float | None = 0.8,
+        min_ratio: float | None = USUAL_RATIO,
         confidence: float = 0.95,
         adverse: bool | None = None,
         **dialect: Any,

@@ -9,7 +9,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from lightning_fairmeta.errors import InputError
+from lightning_fairmeta.errors import InputError, warn
 from lightning_fairmeta.functional.episodes import Rows, membership
 from lightning_fairmeta.functional.label_types import BINARY, LabelType
 
@@ -113,4 +113,11 @@ def _checked(constraint: Constraint, rows: Rows, logits: Tensor) -> Tensor:
             f"(tasks, constraints) with {len(logits)} tasks. It returned {found}."
         )
     violation, active = result
+    expect_gradient("constraint", violation, logits)
     return torch.where(active.bool(), violation, 0)
+
+
+def expect_gradient(name: str, value: Tensor, logits: Tensor) -> None:
+    """Warn where what a user's function gave cannot change the weights."""
+    if logits.requires_grad and not value.requires_grad:
+        warn(f"What {name}= gave has no gradient, so it changes no weight. Avoid comparisons, argmax and detach in it.")

@@ -124,11 +124,13 @@ def sharing_weights(network: nn.Module, own: Weights) -> nn.Module:
         return copied(network, copies)
 
 
-def weights_of_layers(network: nn.Module, layers: Collection[str]) -> tuple[str, ...]:
-    """Name the trainable parameters of some layers. If none is called "head", that is the last one with weights."""
+def weights_of_layers(network: nn.Module, layers: Collection[str], outputs: int) -> tuple[str, ...]:
+    """Name the trainable parameters of some layers. If none is called "head", that is the last with ``outputs``."""
     named = {name: layer for name, layer in network.named_modules() if next(layer.parameters(), None) is not None}
-    last = [layer for layer in named.values() if next(layer.parameters(recurse=False), None) is not None][-1]
-    known = {"head": last} | named
+    direct = [layer for layer in named.values() if next(layer.parameters(recurse=False), None) is not None]
+    # A network may declare its layers in another order than it runs them.
+    fitting = [layer for layer in direct if getattr(layer, "out_features", None) == outputs]
+    known = {"head": (fitting or direct)[-1]} | named
     if unknown := [name for name in layers if name not in known]:
         raise InputError(
             f"The network has no layer {quoted(unknown)} with weights. It has {quoted(filter(None, known), 20)}."

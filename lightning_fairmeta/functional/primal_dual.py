@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from lightning_fairmeta.errors import InputError
-from lightning_fairmeta.functional.constraints import BoundedCovariance, Constraints, violations_on
+from lightning_fairmeta.functional.constraints import BoundedCovariance, Constraints, expect_gradient, violations_on
 from lightning_fairmeta.functional.episodes import Episodes, Rows, clear_padding
 from lightning_fairmeta.functional.label_types import BINARY, LabelType
 from lightning_fairmeta.functional.networks import Weights, flatten
@@ -55,13 +55,14 @@ class InnerLoop:
         """Give each task's loss."""
         if self.loss is None:
             return self.label_type.loss(logits, rows.targets, rows.mask)
-        return _checked("loss", self.loss(logits, rows), (len(logits),))
+        return _checked("loss", self.loss(logits, rows), logits, (len(logits),))
 
 
-def _checked(name: str, value: Tensor, *shapes: tuple[int, ...]) -> Tensor:
+def _checked(name: str, value: Tensor, logits: Tensor, *shapes: tuple[int, ...]) -> Tensor:
     if not isinstance(value, Tensor) or value.shape not in shapes:
         found = f"shape {tuple(value.shape)}" if isinstance(value, Tensor) else f"a {type(value).__name__}"
         raise InputError(f"{name}= gave {found}, but must give one value for each task, of shape {shapes[0]}.")
+    expect_gradient(name, value, logits)
     return value
 
 
@@ -140,7 +141,7 @@ def meta_gradient(
     lagrangian = loss + (multipliers * violations).sum()
     if loop.outer_term is not None:
         term = loop.outer_term(logits, query, adapted.weights, shared)
-        lagrangian = lagrangian + _checked("outer_term", term, (len(logits),), ()).mean()
+        lagrangian = lagrangian + _checked("outer_term", term, logits, (len(logits),), ()).mean()
     gradients = torch.autograd.grad(lagrangian, [*shared.values(), *others], materialize_grads=True)
     return MetaGradient(flatten(gradients), violations.detach(), loss.detach(), logits.detach())
 

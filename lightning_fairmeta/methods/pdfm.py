@@ -124,18 +124,27 @@ class PDFM(MetaLearner):
             or (several and all(callable(own) or own == _BUILT_IN for own in several))
         ):
             raise InputError(
-                f"constraint must be a function of (logits, rows), or a list of them, but is {constraint!r}."
+                "constraint must be a function of (logits, rows), or a list of them in which 'covariance' stands for "
+                f"the built-in one, but is {constraint!r}."
             )
         functions = {"loss": loss, "outer_term": outer_term, "optimizer": optimizer, "scheduler": scheduler}
         for name, function in functions.items():
             if not (function is None or callable(function)):
                 raise InputError(f"{name} must be a function, but is a {type(function).__name__}.")
+        if getattr(loss, "__module__", "").startswith("torch.nn"):
+            raise InputError(
+                "loss takes (logits, rows) and gives one value for each task, which torch's own losses do not. Call "
+                "that one with reduction='none' on rows.targets, and average over each task's rows.mask."
+            )
+        if adapt_only is not None and not as_list(adapt_only):
+            raise InputError("adapt_only names no layer. Give 'head' or some layers' names, or None for all.")
         self.save_hyperparameters(ignore=["network", "constraint", *functions])
         self._keep_plain_hparams()
         self.adapter = Adapter(backend)
         self._tolerance, self._score, self._users_constraint = float(tolerance), score, constraint
         self._adapt_only = None if adapt_only is None else list(map(str, as_list(adapt_only)))
         self._users_loss, self._outer_term, self._optimizer, self._scheduler = loss, outer_term, optimizer, scheduler
+        self._listed = [checkpoints.USERS_OWN if callable(own) else _BUILT_IN for own in several] or None
         if modules := [own for own in several if isinstance(own, nn.Module)]:
             self._constraint_modules = nn.ModuleList(modules)
         self._initial_multiplier, self._meta_dual_lr = float(initial_multiplier), float(meta_dual_lr)
@@ -155,7 +164,8 @@ class PDFM(MetaLearner):
         return tuple(own if callable(own) else covariance for own in given)
 
     def _inner_loop(self, network: nn.Module, training: bool = False) -> InnerLoop:
-        adapted = None if self._adapt_only is None else weights_of_layers(network, self._adapt_only)
+        outputs = self.schema.label_type.num_outputs
+        adapted = weights_of_layers(network, self._adapt_only, outputs) if self._adapt_only else None
         own: Any = {"loss": self._users_loss, "outer_term": self._outer_term if training else None, "adapted": adapted}
         return replace(self._loop, constraint=self._constraint(), label_type=self.schema.label_type, **own)
 
@@ -219,7 +229,8 @@ class PDFM(MetaLearner):
     def _structure(self) -> dict[str, Any]:
         constraint = "built in" if self._users_constraint is None else checkpoints.USERS_OWN
         loss = None if self._users_loss is None else checkpoints.USERS_OWN
-        return super()._structure() | {"constraint": constraint, "loss": loss, "adapt_only": self._adapt_only}
+        own = {"constraint": constraint, "list of constraints": self._listed, "loss": loss}
+        return super()._structure() | own | {"adapt_only": self._adapt_only}
 
     def _restore(self, entry: dict[str, Any], state: dict[str, Tensor]) -> None:
         super()._restore(entry, state)

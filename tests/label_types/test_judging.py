@@ -214,3 +214,58 @@ def test_a_comparison_has_fitting_rivals_and_measures(target_type):
     for options in ({"methods": ["FMAML"]}, {"criterion": "equalized_odds"}):
         with pytest.raises(ValueError, match="no meaning"):
             compare(data, **options)
+
+
+def test_small_gaps_in_many_classes_add_up_to_a_distance_and_a_few_cautions():
+    sex = np.arange(16_000) % 2
+    outcome = np.random.default_rng(0).integers(20, size=len(sex))
+    (apart,), (alike,) = (
+        audited(pd.DataFrame({"sex": sex, "outcome": own}), "multiclass").tasks.itertuples()
+        for own in (outcome + 10 * sex, outcome)
+    )
+    rates = pd.crosstab(outcome + 10 * sex, sex, normalize="columns")
+    assert apart.gap < 0.06 and apart.distribution_gap == pytest.approx((rates[0] - rates[1]).clip(lower=0).sum())
+    assert f"Several classes together could select {apart.distribution_gap:.0%} more" in apart.cautions
+    assert apart.cautions.count("twice as often") == 2 and "In all, 20 classes" in apart.cautions
+    assert not alike.cautions
+
+
+def test_a_small_group_that_drew_none_of_the_rare_large_values_is_not_met():
+    """The true gap is 0.26 standard deviations, and a third of the small groups hold only zeros."""
+    rng, small = np.random.default_rng(0), np.tile(np.arange(3040) < 40, 100)
+    outcome = rng.random(len(small)) < np.where(small, 0.028, 0.006)
+    rows = pd.DataFrame({"site": np.arange(100).repeat(3040), "sex": small, "outcome": outcome * 1.0})
+    assert (audited(rows, "continuous", task="site", max_gap=0.25).tasks["verdict"] == "met").mean() <= 0.05
+
+
+def test_tasks_at_far_levels_are_told_that_their_gaps_look_small():
+    site, sex = np.arange(4000) // 2000, np.arange(4000) % 2
+    rows = pd.DataFrame({"site": site, "sex": sex, "outcome": 1000 * site + 5 * sex + np.arange(4000) // 2 % 40})
+    for cautions in audited(rows, "continuous", task="site").tasks["cautions"]:
+        assert "have one of only 11.8" in cautions and "The means differ by 5" in cautions
+
+
+def test_classes_that_differ_only_in_capitals_are_named(monkeypatch):
+    monkeypatch.setattr(decisions, "_ROWS_AT_ONCE", 100)
+    rows = pd.DataFrame({"sex": ["f"] * 100 + ["m"] * 100, "outcome": ["AA", "B"] * 50 + ["Aa", " B"] * 50})
+    with pytest.warns(UserWarning, match="In 'outcome', 'AA' and 'Aa' count as one class"):
+        audited(rows, "multiclass").save("audit")
+    assert "count as one class" in Page(Path("audit/audit.html")).text
+    with pytest.warns(UserWarning, match="count as one class"):
+        datamodule("multiclass", sites("multiclass").replace({"low": "AA", "mid": "Aa"})).describe()
+
+
+def test_one_class_for_all_is_judged_as_a_constant():
+    (task,) = audited(pd.DataFrame({"sex": ["f", "m"] * 900, "outcome": "a"}), "multiclass").tasks.itertuples()
+    assert task.verdict == "not enough evidence" and "the same decision" in task.cautions
+    with pytest.raises(ValueError, match="nothing to audit"):
+        audited(pd.DataFrame({"sex": ["f", "m"], "outcome": None}), "multiclass")
+
+
+@each_type
+def test_a_ratio_that_was_asked_for_is_refused_even_at_its_usual_value(target_type):
+    rows = new_site(target_type, 100)
+    with pytest.raises(ValueError, match="min_ratio=.* no meaning"):
+        audited(rows, target_type, min_ratio=0.8)
+    with pytest.raises(ValueError, match="min_ratio=.* no meaning"):
+        fitted(target_type, "MAML").adapt(rows[:20]).audit(rows[20:], min_ratio=0.8)

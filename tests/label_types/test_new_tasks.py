@@ -176,3 +176,14 @@ def test_score_columns_must_match_the_classes():
         TaskCorrection(given).fit(data, verbose=False) for given in (backwards, ["p_high", "p_low", "p_mid"])
     )
     assert found.multipliers.equal(expected.multipliers)
+
+
+@pytest.mark.parametrize("name", ["PDFM", "DecisionPDFM", "TaskCorrection"])
+def test_a_mistyped_number_is_named_and_counts_as_missing(name):
+    model, rows = fitted("continuous", name), new_site("continuous", 60, scored=name == "TaskCorrection")
+    slip, blank = (rows.assign(outcome=rows["outcome"].mask(rows.index == 7, value)) for value in (5e6, np.nan))
+    with pytest.warns(UserWarning, match="The label at index 7 is 5,000,000, over 10 standard deviations"):
+        site = model.adapt(slip)
+    np.testing.assert_array_equal(site.predict(rows), model.adapt(blank).predict(rows))
+    both = model.adapt_all(pd.concat([rows.assign(site="clean"), slip], ignore_index=True), verbose=False)
+    assert both.summary["cautions"].str.contains("at index 67").tolist() == [False, True]

@@ -89,6 +89,10 @@ class Labels(ABC):
         """Give the targets of what a user puts into `Rows`."""
         return targets
 
+    def wild(self, targets: np.ndarray) -> dict[int, str]:
+        """Give the places of the targets that no model should adapt on, with what each is."""
+        return {}
+
     # Predictions
 
     @abstractmethod

@@ -1,6 +1,7 @@
 """A label column in which each value is a class."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,12 +9,22 @@ import numpy as np
 import pandas as pd
 from torch import Tensor
 
-from lightning_fairmeta.errors import InputError, quoted
+from lightning_fairmeta.errors import InputError, quoted, warn
 from lightning_fairmeta.functional.label_types import ClassLabel, LabelType
 from lightning_fairmeta.tables import limits
 from lightning_fairmeta.tables.dialect import UNKNOWN, Notation
 from lightning_fairmeta.tables.labels.base import Columns, Labels, Terms, as_in_file, code_labels, places_among
-from lightning_fairmeta.tables.values import MAYBE_MISSING
+from lightning_fairmeta.tables.values import MAYBE_MISSING, MISSING, CodedColumn, normalise
+
+
+def about_letter_case(spellings: Iterable[Any], column: Any) -> list[str]:
+    """Name the spellings that count as one class, since only their capitals differ. AA and Aa can be two."""
+    alike = defaultdict(list)
+    for text in dict.fromkeys(" ".join(own.split()) for own in spellings if isinstance(own, str)):
+        alike[text.casefold()].append(text)
+    merged = [" and ".join(map(repr, own)) for key, own in alike.items() if own[1:] and normalise(key) not in MISSING]
+    said = f"In {column!r}, {'; '.join(merged[:3])} count as one class. If they are not, rename one."
+    return [said] * bool(merged)
 
 
 @dataclass(frozen=True)
@@ -36,9 +47,14 @@ class ClassLabels(Labels):
             raise InputError(
                 f"Column {column.name!r} holds {quoted(coded.names) or 'no value'}. A classifier needs two classes."
             )
+        warn(*about_letter_case(column.unique(), column.name))
+        return cls.of_values(str(column.name), coded, notation)
+
+    @classmethod
+    def of_values(cls, name: str, coded: CodedColumn, notation: Notation = UNKNOWN) -> "ClassLabels":
         order = np.lexsort((coded.keys, pd.to_numeric(pd.Series(coded.keys), errors="coerce").to_numpy(float)))
         keys, names = ([part[place] for place in order] for part in (coded.keys, coded.names))
-        return cls(str(column.name), keys, as_in_file(names, notation))
+        return cls(name, keys, as_in_file(names, notation))
 
     @classmethod
     def of_codes(cls, count: int) -> "ClassLabels":

@@ -16,6 +16,8 @@ from lightning_fairmeta.tables.labels.base import Columns, Labels, Terms
 
 # Of a normal label, the farthest hundredth makes up 8% of the variance, and of incomes about half.
 _FARTHEST, _THEIR_SHARE = 0.01, 0.75
+# A gradient step on a label from further out can wreck a network.
+_WILD = 10
 
 
 class InUnit(nn.Module):
@@ -80,6 +82,13 @@ class NumberLabels(Labels):
 
     def from_users(self, targets: Any) -> Any:
         return (targets - self.mean) / self.scale
+
+    def wild(self, targets: np.ndarray) -> dict[int, str]:
+        return {
+            int(place): f"{as_amount(targets[place] * self.scale + self.mean)}, over {_WILD} standard deviations from "
+            f"the mean of training, {as_amount(self.mean)}"
+            for place in np.flatnonzero(abs(targets) > _WILD)
+        }
 
     def predictions(self, logits: Tensor) -> Any:
         return logits.double().numpy() * self.scale + self.mean
