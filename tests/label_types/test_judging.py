@@ -231,7 +231,7 @@ def test_small_gaps_in_many_classes_add_up_to_a_distance_and_a_few_cautions():
 
 
 def test_a_small_group_that_drew_none_of_the_rare_large_values_is_not_met():
-    """The true gap is 0.26 standard deviations, and a third of the small groups hold only zeros."""
+    """The true gap is 0.28 standard deviations, and a third of the small groups hold only zeros."""
     rng, small = np.random.default_rng(0), np.tile(np.arange(3040) < 40, 100)
     outcome = rng.random(len(small)) < np.where(small, 0.028, 0.006)
     rows = pd.DataFrame({"site": np.arange(100).repeat(3040), "sex": small, "outcome": outcome * 1.0})
