@@ -2,8 +2,8 @@
 
     python -m benchmarks.label_types [--seeds 21 22 23] [--keep DIR] [TABLE ...]
 
-The defaults were chosen on seeds 0 and 1. Finished runs stay in DIR, and a second call goes on from them. The tables
-are read from $FAIRMETA_DATA/tables.
+The price of accuracy for classes was chosen on seeds 0 and 1. Finished runs stay in DIR, and a second call goes on
+from them. The tables are read from $FAIRMETA_DATA/tables.
 """
 
 import argparse

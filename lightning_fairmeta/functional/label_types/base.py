@@ -64,6 +64,7 @@ class LabelType(ABC):
         chance: The second measure of a model that knows nothing.
         variety: The figures of how much an episode's decisions vary, and its labels.
         cost: What a correction gives up.
+        price: Of that cost, in gap beyond the bound. The bound wins, but not at any price.
     """
 
     name: ClassVar[TargetType]
@@ -83,6 +84,7 @@ class LabelType(ABC):
     worse: ClassVar[str] = "lower accuracy"
     cost: ClassVar[str] = "accuracy"
     cost_heading: ClassVar[str] = "accuracy lost"
+    price: ClassVar[float] = 0.25
     _NEARLY_CONSTANT: ClassVar[float] = NEARLY_CONSTANT
 
     @property
