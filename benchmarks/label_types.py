@@ -2,7 +2,7 @@
 
     python -m benchmarks.label_types [--seeds 21 22 23] [--keep DIR] [TABLE ...]
 
-The price of accuracy for classes was chosen on seeds 0 and 1. Finished runs stay in DIR, and a second call goes on
+What a gap among classes is worth was chosen on seeds 0 and 1. Finished runs stay in DIR, and a second call goes on
 from them. The tables are read from $FAIRMETA_DATA/tables.
 """
 

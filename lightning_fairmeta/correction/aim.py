@@ -11,6 +11,8 @@ from lightning_fairmeta.errors import InputError, check_amounts, check_choice, c
 from lightning_fairmeta.functional.label_types import BINARY, Criterion, LabelType
 
 MissCost = float | Literal["balanced"]
+PRICE_OF_ACCURACY = 0.25
+"""The bound wins, but not at any price: a point beyond it is worth four points of accuracy."""
 # Any miss counts this much more. Otherwise a task with endless rows would still miss its bound by a hair quite often.
 _PRICE_OF_A_MISS = 0.005
 
@@ -120,6 +122,9 @@ class Aim:
         return (self.min_ratio * favoured.amax(-1) - favoured.amin(-1)).clamp(min=0)
 
     def loss(self, rates: Tensor) -> Tensor:
-        """Give what the correction weighs against `LabelType.price` times the accuracy that it loses."""
+        """Give what the correction weighs against `PRICE_OF_ACCURACY` times the accuracy that it loses."""
         excess = self.excess(rates)
+        if (mild := self.label_type.mild_gap - self.max_gap) > 0:
+            # Up to there, a point of the gap is worth one of accuracy.
+            excess = excess.lerp(excess.sub(mild).clamp_(min=0), 1 - PRICE_OF_ACCURACY)
         return excess.add_(excess.sign(), alpha=_PRICE_OF_A_MISS)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_fairmeta.correction.aim import Aim
+from lightning_fairmeta.correction.aim import PRICE_OF_ACCURACY, Aim
 from lightning_fairmeta.correction.belief import DRAWS, Belief
 from lightning_fairmeta.correction.solver import Response
 from lightning_fairmeta.functional.label_types import BINARY, LabelType
@@ -105,7 +105,7 @@ class Forecaster:
         response, errors = self.response, self.belief.errors()
         candidates = torch.cat([response.multipliers[None], response.path(closed=_CLOSED)])
         losses = self.aim.loss(self.belief.rates(response.contrasts_at(candidates)[:, None] + errors)).mean(1)
-        losses += self.aim.label_type.price * response.cost_at(candidates)
+        losses += PRICE_OF_ACCURACY * response.cost_at(candidates)
         return bool(losses[0] - losses.min() < _UNKEPT_PROMISE)
 
     def _with_more(self, rows: int) -> tuple[Tensor, float]:
@@ -122,7 +122,7 @@ class Forecaster:
         errors = belief.rates(errors) - belief.levels[:, None]
         # One draw at a time keeps this small among many groups.
         losses = sum(self.aim.loss(expected + error) for error in errors[:_DRAWS_TO_CHOOSE]) / _DRAWS_TO_CHOOSE
-        best = (losses + self.aim.label_type.price * costs).argmin(0), torch.arange(_FUTURES)
+        best = (losses + PRICE_OF_ACCURACY * costs).argmin(0), torch.arange(_FUTURES)
         return (expected[best][:, None] + errors).flatten(0, 1), float(costs[best].mean()) + self.extra_cost
 
     def _chance_met(self, rates: Tensor) -> float:

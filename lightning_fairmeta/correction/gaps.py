@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from lightning_fairmeta.correction.aim import Aim
+from lightning_fairmeta.correction.aim import PRICE_OF_ACCURACY, Aim
 from lightning_fairmeta.correction.belief import Belief, standard_deviations
 from lightning_fairmeta.correction.decisions import Decisions
 from lightning_fairmeta.correction.shifts import Shares
@@ -77,7 +77,7 @@ class GapPrior(nn.Module):
         is wrong. It could then close the gap only by drowning the scores in that model's noise.
         """
         variances = (shares * (1 - shares) * counted[:, None])[:, -(len(self.largest) // len(shares)) :]
-        self.largest = 2 / (self.aim.label_type.price * variances.flatten())
+        self.largest = 2 / (PRICE_OF_ACCURACY * variances.flatten())
 
     def without_rows(self, shares: Tensor) -> Solved:
         """Give the multipliers of a task about which nothing is known but its groups' ``shares``."""

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_fairmeta.correction.aim import Aim
+from lightning_fairmeta.correction.aim import PRICE_OF_ACCURACY, Aim
 from lightning_fairmeta.correction.belief import Belief
 
 # Candidates close these shares of the contrasts. Those near 1 also close what the multipliers can hardly move.
@@ -89,8 +89,9 @@ class Problem:
         contrasts, costs = self.outcomes(candidates)
         # A few candidates at a time stay in the processor's cache.
         expected = self.belief.rates(contrasts).unsqueeze(-3).split(max(1, _RATES_AT_ONCE // self._errors.numel()))
-        excess = torch.cat([self.aim.loss(self._errors + rates).mean(-1) for rates in expected])
-        return excess + self.aim.label_type.price * costs
+        return (
+            torch.cat([self.aim.loss(self._errors + rates).mean(-1) for rates in expected]) + PRICE_OF_ACCURACY * costs
+        )
 
 
 def solve(problem_at: Callable[[Tensor], Problem], start: Tensor, largest: Tensor) -> Tensor:

@@ -139,7 +139,7 @@ class FMAML(PDFM):
     """
 
     weight_argument = "initial_multiplier"
-    _fixed = _NO_DUAL_STEPS | {"tolerance": 0.0, "score": "probability"}
+    _fixed = _NO_DUAL_STEPS | {"tolerance": 0.0, "score": "probability", "target_type": None, "num_classes": None}
 
     def __init__(
         self,

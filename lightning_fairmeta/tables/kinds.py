@@ -92,9 +92,9 @@ def typed(column: pd.Series, kind: Kind, notation: Notation = UNKNOWN, advice: s
     )
     if wrong := [cell for cell in cells[parsed.isna()].iloc[:1000] if normalise(cell) not in _NO_NUMBER]:
         usual = f"{_HOW[kind]}, or train with kinds={{{column.name!r}: 'category'}} or with the column in drop="
-        found = "{}s, but also" if parsed.notna().any() else "no {}s, but"
+        found = "no numbers, but" if kind == "number" and parsed.isna().all() else f"{kind}s, but also"
         raise InputError(
-            f"Column {column.name!r} holds {found.format(kind)} {quoted(wrong, 3)}, first at index "
+            f"Column {column.name!r} holds {found} {quoted(wrong, 3)}, first at index "
             f"{quoted(column.index[(column == wrong[0]).to_numpy(dtype=bool, na_value=False)][:1])}. {advice or usual}."
         )
     return pd.Series(parsed.array.take(codes, allow_fill=True), column.index, name=column.name)

@@ -9,7 +9,7 @@ from scipy import optimize, special, stats
 from sklearn.metrics import log_loss
 
 from lightning_fairmeta.correction import variation
-from lightning_fairmeta.correction.aim import Aim
+from lightning_fairmeta.correction.aim import PRICE_OF_ACCURACY, Aim
 from lightning_fairmeta.correction.belief import Belief
 from lightning_fairmeta.correction.calibration import calibrate
 from lightning_fairmeta.correction.gaps import GapPrior
@@ -191,7 +191,7 @@ def test_one_multiplier_has_the_least_loss_of_a_fine_grid():
     candidates = torch.cat([response.multipliers, torch.linspace(0, 1, 201)])[:, None]
     rates, costs = rows.as_one().outcomes(candidates[:, None])
     gaps = rates[:, 0, 0].diff() + belief.rates(belief.errors(4096))[:, 0].diff().T
-    losses = ((gaps.abs() - 0.05).clamp(min=0) + 0.005 * (gaps.abs() > 0.05)).mean(1) + 0.25 * costs[:, 0]
+    losses = ((gaps.abs() - 0.05).clamp(min=0) + 0.005 * (gaps.abs() > 0.05)).mean(1) + PRICE_OF_ACCURACY * costs[:, 0]
     assert losses[0] - losses.min() < 0.01 * (losses[1] - losses.min())
 
 

@@ -59,12 +59,12 @@ class LabelType(ABC):
         has_favourable: Whether one decision is the good one, as ratios, capacities and error rates assume.
         unit: One unit of the targets, in the user's own.
         widest_gap: No gap exceeds it.
+        mild_gap: Below it, a correction gives up less to close a gap.
         measures: Two figures of how well a model predicts. The second does not depend on how common a label is.
         other_gaps: The figures that are reported beside the parity gap, and need no labels.
         chance: The second measure of a model that knows nothing.
         variety: The figures of how much an episode's decisions vary, and its labels.
         cost: What a correction gives up.
-        price: Of that cost, in gap beyond the bound. The bound wins, but not at any price.
     """
 
     name: ClassVar[TargetType]
@@ -75,6 +75,7 @@ class LabelType(ABC):
     unit: float = 1.0
     has_favourable: ClassVar[bool] = False
     widest_gap: ClassVar[float] = 1.0
+    mild_gap: ClassVar[float] = 0.0
     gap_unit: ClassVar[str] = ""
     criteria: ClassVar[tuple[str, ...]] = ("demographic_parity",)
     constraint_scores: ClassVar[tuple[str, ...]] = ("logit", "probability")
@@ -84,7 +85,6 @@ class LabelType(ABC):
     worse: ClassVar[str] = "lower accuracy"
     cost: ClassVar[str] = "accuracy"
     cost_heading: ClassVar[str] = "accuracy lost"
-    price: ClassVar[float] = 0.25
     _NEARLY_CONSTANT: ClassVar[float] = NEARLY_CONSTANT
 
     @property

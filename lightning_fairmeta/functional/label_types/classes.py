@@ -18,7 +18,7 @@ class ClassLabel(LabelType):
     num_classes: int
     name, link = "multiclass", Link.SOFTMAX
     # The last points of the widest gap take closing every class's, which costs far more than closing one.
-    price = 1.0
+    mild_gap = 0.1
 
     def __post_init__(self) -> None:
         vars(self).update(shape=(self.num_classes,), chance=1 / self.num_classes)
