@@ -28,7 +28,11 @@ trainer = Trainer(
     enable_checkpointing=False,
 )
 trainer.fit(model, data)
-trainer.test(model, data)
+(tested,) = trainer.test(model, data, verbose=False)
+print(
+    f"At the unseen occupations the accuracy is {tested['test/accuracy']:.3f}, and the measured gap "
+    f"{tested['test/disc']:.3f}. Without sampling noise, the gap is likely at most {tested['test/true_gap_high']:.3f}."
+)
 
 rows = data.rows_of("Sales").sample(frac=1, random_state=0)
 site = model.adapt(rows[:20], unlabelled=rows[20:2000].drop(columns="income"))

@@ -211,11 +211,12 @@ class _Numbers(Columns):
         """There is no training to take a unit from, so it is the decisions' own standard deviation."""
         cells = tally.cells.dropna(subset="decision")
         decisions = cells["decision"].to_numpy().repeat(cells["rows"])
-        labels = NumberLabels(str(self.names[0]))
+        labels, remarks = NumberLabels(str(self.names[0])), []
         if len(decisions) and np.ptp(decisions):
-            labels = labels.learned_on(decisions)
+            labels = NumberLabels(labels.column, float(decisions.mean()), float(decisions.std()))
+            remarks = labels.about_extremes(decisions)
         tally.recode(labels.from_users)
-        return Found(labels, labels.column, [])
+        return Found(labels, labels.column, remarks)
 
 
 _COLUMNS: dict[str, type[Columns]] = {"binary": _Selections, "multiclass": _Classes, "continuous": _Numbers}

@@ -17,7 +17,7 @@ from lightning_fairmeta.functional import measures
 from lightning_fairmeta.tables.labels import Labels
 
 _WIDE_GAP = 0.1
-# Beside decisions that vary less than this share of the unit, a gap of 0.1 is 0.4 of their own standard deviation.
+# Another task's values can inflate the unit. To be met, a bound must also hold in 4 of a task's own deviations.
 _NARROW = 0.25
 
 
@@ -28,11 +28,13 @@ class Outcomes(ABC):
         mean: What a group's mean outcome is called.
         unseen: Says that the `distribution_gap` is wide.
         least_rows: With fewer in a group, the limits cannot be trusted to call a bound met.
+        rare: Without labels to compare with, decisions that vary less are nearly constant.
     """
 
     mean: ClassVar[str]
     unseen: ClassVar[str]
     least_rows: ClassVar[int] = 0
+    rare: ClassVar[float] = RARE
 
     def __init__(
         self, labels: Labels, decisions: np.ndarray, targets: np.ndarray, groups: np.ndarray, names: Any
@@ -90,7 +92,12 @@ class Outcomes(ABC):
     def verdict(self, interval: tuple[float, float], bounds: Bounds, times: float = 1.0) -> Verdict:
         verdict = bounds.verdict(interval, (np.nan, np.nan)).item()
         unfit = self.constant or self.sizes.min() * times < self.least_rows
+        unfit = unfit or bounds.excess(interval[1] * self._inflation(), np.nan) > 0
         return UNDECIDED if verdict == "met" and unfit else verdict
+
+    def _inflation(self) -> float:
+        """Give how many times too large the gap's unit is for this task."""
+        return 1.0
 
     def gap_with(self, blank: np.ndarray) -> float:
         """Give the widest gap that so many more decisions in each group could leave."""
@@ -120,12 +127,13 @@ class Outcomes(ABC):
             yield CONSTANT
             return
         ours, theirs = self._spread(self.decisions), self._spread(self.targets[self.labelled])
-        if self.label_type.is_nearly_constant(ours, theirs) or (np.isnan(theirs) and ours < RARE):
+        if self.label_type.is_nearly_constant(ours, theirs) or (np.isnan(theirs) and ours < self.rare):
             variety = self.label_type.describe_variety(ours, None if np.isnan(theirs) else theirs)
             yield f"The decisions are nearly constant, which makes any gap small: {variety}."
         chance = self._distance_by_chance() * np.sqrt((1 / np.sort(self.sizes.clip(1))[:2]).sum())
         if self.distribution_gap > _WIDE_GAP + chance:
-            yield f"{self.unseen} could select {self.distribution_gap:.0%} more of one group than of another."
+            points = 100 * self.distribution_gap
+            yield f"{self.unseen} could leave two groups' selection rates {points:.0f} points apart."
         yield from self._unseen_by_the_gap(confidence)
 
     @abstractmethod
@@ -143,7 +151,7 @@ class Outcomes(ABC):
 class ClassOutcomes(Outcomes):
     """The outcomes are 1 for the class that a row was given, and 0 for the others."""
 
-    mean, unseen = "rate", "The gap is that of one class. Several classes together"
+    mean, unseen = "rate", "The gap is that of one class. Selecting by several together"
 
     def _count(self, classes: np.ndarray, weights: np.ndarray | None = None) -> np.ndarray:
         return np.bincount(classes.astype(int), weights, self.label_type.num_classes)
@@ -202,8 +210,8 @@ class ClassOutcomes(Outcomes):
 class NumberOutcomes(Outcomes):
     """The outcome is the prediction. Its limits take a group's mean to be nearly normal, which needs some rows."""
 
-    mean, least_rows = "mean", ROWS_TO_JUDGE
-    unseen = "The groups' predictions differ by more than their means show: a cut-off on them"
+    mean, least_rows, rare = "mean", ROWS_TO_JUDGE, 0.0
+    unseen = "The gap compares only means. A cut-off on these numbers"
 
     def _totals(self) -> np.ndarray:
         return self._by_group(self.decisions)[None]
@@ -240,6 +248,9 @@ class NumberOutcomes(Outcomes):
             "correlation": float(np.corrcoef(ours, theirs)[0, 1]) if spreads > 1e-12 else np.nan,
         }
 
+    def _inflation(self) -> float:
+        return max(1.0, _NARROW / self._spread(self.decisions))
+
     def _distance(self) -> float:
         values, groups = torch.from_numpy(self.decisions), torch.from_numpy(self.groups)
         return float(measures.distribution_gap(values, groups, groups >= 0, len(self.names)))
@@ -260,7 +271,9 @@ class NumberOutcomes(Outcomes):
             unit = self.label_type.unit
             yield (
                 f"Gaps are in a standard deviation of {as_amount(unit)}, but these decisions have one of only "
-                f"{as_amount(spread * unit)}, so any gap looks small. The means differ by {as_amount(self.gap * unit)}."
+                f"{as_amount(spread * unit)}, so any gap looks small. The means differ by "
+                f"{as_amount(self.gap * unit)}. To be met, the bound must hold in a unit of "
+                f"{as_amount(unit / self._inflation())}."
             )
 
     def of_a_constant(self) -> float:

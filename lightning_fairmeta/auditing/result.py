@@ -82,9 +82,8 @@ class Audit:
         if doubted := self.tasks["task"][
             self.tasks["task"].isin(met["task"]) & (self.tasks["cautions"] != "")
         ].nunique():
-            sentences.append(
-                f"{f'{doubted:,} of those' if len(met) > 1 else 'That verdict'} should be read with the cautions."
-            )
+            which = f"{doubted:,} of those" if len(met) > 1 else "That verdict"
+            sentences.append(f"{which} should be read with the cautions, on the page or in the table of tasks.")
         if len(self.drift):
             moved = self.drift.groupby("task", sort=False)["column"].agg(lambda columns: quoted(columns, 3))
             listed = [f"{quoted([task])} in {columns}" for task, columns in moved.head(5).items()]

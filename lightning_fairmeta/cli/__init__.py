@@ -28,7 +28,7 @@ _COMMANDS = {
 }
 _OWN_FLAGS = {
     "adapt": ("task",),
-    "audit": ("task", "target", "positive", "positive_target", "sensitive", "decision", "threshold"),
+    "audit": ("task", "target", "positive", "positive_target", "sensitive", "decision", "threshold", "target_type"),
 }
 
 

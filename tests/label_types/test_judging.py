@@ -13,6 +13,7 @@ from torchmetrics import MetricCollection
 import lightning_fairmeta as fairmeta
 from lightning_fairmeta import audit, compare
 from lightning_fairmeta.auditing import decisions
+from lightning_fairmeta.cli import main
 from tests.helpers import trainer
 from tests.label_types.helpers import datamodule, each_type, fitted, new_site, quiet, sites
 from tests.rollout.helpers import HOSTILE, Page, adapt_all
@@ -121,7 +122,7 @@ def test_equal_means_do_not_hide_different_distributions():
     (task,) = audited(rows, "continuous").tasks.itertuples()
     assert task.verdict == "met"
     assert task.distribution_gap == pytest.approx(stats.ks_2samp(rows["outcome"][::2], rows["outcome"][1::2])[0])
-    assert "differ by more than their means show" in task.cautions
+    assert "The gap compares only means" in task.cautions
 
 
 def test_a_small_gap_does_not_hide_a_class_that_one_group_never_gets():
@@ -225,7 +226,7 @@ def test_small_gaps_in_many_classes_add_up_to_a_distance_and_a_few_cautions():
     )
     rates = pd.crosstab(outcome + 10 * sex, sex, normalize="columns")
     assert apart.gap < 0.06 and apart.distribution_gap == pytest.approx((rates[0] - rates[1]).clip(lower=0).sum())
-    assert f"Several classes together could select {apart.distribution_gap:.0%} more" in apart.cautions
+    assert f"selection rates {apart.distribution_gap * 100:.0f} points apart" in apart.cautions
     assert apart.cautions.count("twice as often") == 2 and "In all, 20 classes" in apart.cautions
     assert not alike.cautions
 
@@ -243,6 +244,17 @@ def test_tasks_at_far_levels_are_told_that_their_gaps_look_small():
     rows = pd.DataFrame({"site": site, "sex": sex, "outcome": 1000 * site + 5 * sex + np.arange(4000) // 2 % 40})
     for cautions in audited(rows, "continuous", task="site").tasks["cautions"]:
         assert "have one of only 11.8" in cautions and "The means differ by 5" in cautions
+
+
+@pytest.mark.parametrize("fault", ["one cell", "another currency"])
+def test_far_values_at_one_task_make_no_other_task_met(fault):
+    rng, site, sex = np.random.default_rng(0), np.arange(12_000) // 3000, np.arange(12_000) % 2
+    outcome = 50_000 + 10_000 * rng.normal(size=len(site)) + 4500 * sex * (site != 2)
+    outcome[-1 if fault == "one cell" else site == 3] *= 150
+    result = audited(pd.DataFrame({"site": site, "sex": sex, "outcome": outcome}), "continuous", task="site")
+    assert result.tasks["gap"][:3].max() < 0.1
+    assert result.tasks["verdict"][:3].tolist() == ["not enough evidence", "not enough evidence", "met"]
+    assert any("A few values" in note for note in result.notes) == (fault == "one cell")
 
 
 def test_classes_that_differ_only_in_capitals_are_named(monkeypatch):
@@ -269,3 +281,10 @@ def test_a_ratio_that_was_asked_for_is_refused_even_at_its_usual_value(target_ty
         audited(rows, target_type, min_ratio=0.8)
     with pytest.raises(ValueError, match="min_ratio=.* no meaning"):
         fitted(target_type, "MAML").adapt(rows[:20]).audit(rows[20:], min_ratio=0.8)
+
+
+def test_the_audit_command_names_its_own_flag_for_the_type(capsys):
+    sites("continuous").to_csv("rows.csv", index=False)
+    with pytest.raises(SystemExit) as stopped:
+        main(["audit", "rows.csv", "--decision", "outcome", "--sensitive", "sex"])
+    assert " --target_type." in f"{stopped.value} {capsys.readouterr().err}"

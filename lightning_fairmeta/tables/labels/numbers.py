@@ -56,14 +56,19 @@ class NumberLabels(Labels):
     def learned_on(self, targets: np.ndarray) -> "NumberLabels":
         if targets.min() == targets.max():
             raise InputError(f"The label {self.column!r} is {targets[0]:g} in every training row. Check target=.")
-        squares = np.sort((targets - targets.mean()) ** 2)
-        if (far := int(_FARTHEST * len(squares))) and squares[-far:].sum() > _THEIR_SHARE * squares.sum():
-            warn(
-                f"A few values of {self.column!r}, such as {targets[abs(targets - targets.mean()).argmax()]:.10g}, "
-                "make up most of its standard deviation. Gaps are measured in that, and so will look small. Mend those "
-                "cells, or predict the logarithm."
-            )
+        warn(*self.about_extremes(targets))
         return replace(self, mean=float(targets.mean()), scale=float(targets.std()))
+
+    def about_extremes(self, targets: np.ndarray) -> list[str]:
+        """Say so if a few values set the unit."""
+        squares = np.sort((targets - targets.mean()) ** 2)
+        if not (far := int(_FARTHEST * len(squares))) or squares[-far:].sum() <= _THEIR_SHARE * squares.sum():
+            return []
+        return [
+            f"A few values of {self.column!r}, such as {targets[abs(targets - targets.mean()).argmax()]:.10g}, make up "
+            "most of its standard deviation. Gaps are measured in that, and so will look small. Mend those cells, or "
+            "take the logarithm."
+        ]
 
     @property
     def label_type(self) -> LabelType:
