@@ -37,11 +37,11 @@ from lightning_fairmeta.methods import checkpoints, subclassing, trainer_setup
 from lightning_fairmeta.methods.batch_checks import BatchChecks
 from lightning_fairmeta.methods.evaluation import Evaluator
 from lightning_fairmeta.methods.figures import TrainingFigures
+from lightning_fairmeta.methods.loader_arguments import LoaderArguments
 from lightning_fairmeta.methods.optimizer import Descent, FlatAdam
 from lightning_fairmeta.methods.schedules import Schedules
 from lightning_fairmeta.processes import Processes
 from lightning_fairmeta.tables.dialect import Dialect
-from lightning_fairmeta.tables.labels import labels_class, labels_of_loader
 from lightning_fairmeta.tables.reading import TableLike
 from lightning_fairmeta.tables.schema import Schema
 
@@ -91,22 +91,17 @@ class MetaLearner(_lightning.QuickHooks, _lightning.LightningModule):
             raise InputError(f"hidden={hidden} must be a list with each hidden layer's width, such as [{hidden}].")
         for width in hidden:
             check_counts(1, hidden=width)
-        check_counts(2, num_groups=2 if num_groups is None else num_groups)
         check_amounts(meta_lr=meta_lr, weight_decay=weight_decay, max_grad_norm=max_grad_norm or 0)
         if max_grad_norm == 0:
             raise InputError("max_grad_norm=0 would stop all learning. Give None for no clipping.")
-        self._target_type, self._num_classes = target_type, num_classes
-        if num_classes is not None:
-            labels_of_loader(target_type, num_classes)
-        elif target_type is not None:
-            labels_class(target_type)
+        self._loader_arguments = LoaderArguments(num_groups, target_type, num_classes)
         self.automatic_optimization = False
         self.network: nn.Module = network  # type: ignore[assignment]
         self.schema: Schema = None  # type: ignore[assignment]
         widths = list(map(int, hidden)) if network is None else None
         self.architecture = Architecture(type(self).__name__, widths, bool(group_aware))
         self.seen_tasks, self.evaluator, self.warn_once, self.fitted = SeenTasks(), Evaluator(), WarnOnce(), False
-        self._num_groups, self._step_seed, self._figures = num_groups, 0, TrainingFigures()
+        self._step_seed, self._figures = 0, TrainingFigures()
         self._rates: tuple[Tensor, ...] = ()
         self.backward_passes = 0
         self._frozen, self._optimized = frozen_names(network) if network is not None else [], list[list[str]]()
@@ -134,8 +129,10 @@ class MetaLearner(_lightning.QuickHooks, _lightning.LightningModule):
     @property
     def tasks_at_once(self) -> int:
         """How many tasks may be evaluated together. What a user's own network needs for each is not known."""
-        sized = self.network is not None and not self.architecture.users_network
-        return _WEIGHTS_AT_ONCE // sum(weight.numel() for weight in self.network.parameters()) if sized else 0
+        return 0 if self.network is None or self.architecture.users_network else self._copies_at_once()
+
+    def _copies_at_once(self) -> int:
+        return _WEIGHTS_AT_ONCE // sum(weight.numel() for weight in self.network.parameters())
 
     def _episodic_data(self) -> EpisodicDataModule | None:
         data = _lightning.data_given_to(self.trainer)
@@ -155,30 +152,12 @@ class MetaLearner(_lightning.QuickHooks, _lightning.LightningModule):
         # Without training tasks only a ckpt_path can size it, and Lightning loads that after this hook.
         if not self.fitted and (data is None or stage == "fit" or len(data.task_set.of("train"))):
             if data is not None:
-                self._check_arguments(data)
+                self._loader_arguments.check_against(data)
             self._step_seed = torch.initial_seed() % 2**31
             self._build(data.task_set.schema if data else self._schema_of_loader())
 
-    def _check_arguments(self, data: EpisodicDataModule) -> None:
-        """Refuse those that are meant for a loader of the user's own, where the data says otherwise."""
-        labels = data.task_table.labels
-        for name, given, found, holds in (
-            ("num_groups", self._num_groups, data.num_groups, quoted(data.task_table.groups.names)),
-            ("target_type", self._target_type, labels.target_type, f"{labels.target_type} labels"),
-            (
-                "num_classes",
-                self._num_classes,
-                data.num_outputs,
-                f"{labels.target_type} labels, {quoted(labels.class_names)}",
-            ),
-        ):
-            if given not in (None, found):
-                raise InputError(f"{name}={given!r}, but the data holds {holds}. Leave {name} out.")
-
     def _schema_of_loader(self, with_shape: bool = False) -> Schema:
-        if self._num_groups is None:
-            raise InputError("With a loader of your own, give the model num_groups=. Or pass an EpisodicDataModule.")
-        schema = Schema.of_codes(None, self._num_groups, labels_of_loader(self._target_type, self._num_classes))
+        schema = self._loader_arguments.schema()
         if self.architecture.users_network and not with_shape:
             return schema
         return replace(schema, feature_shape=list(self._first_batch(schema).support.features.shape[2:]))
@@ -451,7 +430,7 @@ class MetaLearner(_lightning.QuickHooks, _lightning.LightningModule):
     def _learned(self) -> Learned:
         if not self.fitted:
             raise InputError(_NOT_FITTED)
-        most = self.tasks_at_once or _WEIGHTS_AT_ONCE // sum(weight.numel() for weight in self.network.parameters())
+        most = self._copies_at_once()
         return Learned(self.schema, self.architecture, self.seen_tasks, self.learns_from, self._adapt_to, most)
 
     def _on_device(self, support: Rows) -> Rows:

@@ -1,0 +1,44 @@
+"""The arguments by which a method is told what a loader of the user's own holds."""
+
+from dataclasses import dataclass
+
+from lightning_fairmeta.data.module import EpisodicDataModule
+from lightning_fairmeta.errors import InputError, check_counts, quoted
+from lightning_fairmeta.functional.label_types import TargetType
+from lightning_fairmeta.tables.labels import labels_class, labels_of_loader
+from lightning_fairmeta.tables.schema import Schema
+
+
+@dataclass(frozen=True)
+class LoaderArguments:
+    """Each is None where it was not given. An `EpisodicDataModule` needs none of them."""
+
+    num_groups: int | None
+    target_type: TargetType | None
+    num_classes: int | None
+
+    def __post_init__(self) -> None:
+        if self.num_groups is not None:
+            check_counts(2, num_groups=self.num_groups)
+        if self.num_classes is not None:
+            labels_of_loader(self.target_type, self.num_classes)
+        elif self.target_type is not None:
+            labels_class(self.target_type)
+
+    def check_against(self, data: EpisodicDataModule) -> None:
+        """Refuse those of which the data says otherwise."""
+        labels = data.task_table.labels
+        kind = f"{labels.target_type} labels"
+        for name, found, holds in (
+            ("num_groups", data.num_groups, quoted(data.task_table.groups.names)),
+            ("target_type", labels.target_type, kind),
+            ("num_classes", data.num_outputs, f"{kind}, {quoted(labels.class_names)}"),
+        ):
+            if (given := getattr(self, name)) not in (None, found):
+                raise InputError(f"{name}={given!r}, but the data holds {holds}. Leave {name} out.")
+
+    def schema(self) -> Schema:
+        """Give the loader's schema, without the shape of its features."""
+        if self.num_groups is None:
+            raise InputError("With a loader of your own, give the model num_groups=. Or pass an EpisodicDataModule.")
+        return Schema.of_codes(None, self.num_groups, labels_of_loader(self.target_type, self.num_classes))
