@@ -213,8 +213,7 @@ class _Numbers(Columns):
         decisions = cells["decision"].to_numpy().repeat(cells["rows"])
         labels, remarks = NumberLabels(str(self.names[0])), []
         if len(decisions) and np.ptp(decisions):
-            labels = NumberLabels(labels.column, float(decisions.mean()), float(decisions.std()))
-            remarks = labels.about_extremes(decisions)
+            labels, remarks = labels.scaled_to(decisions), labels.about_extremes(decisions)
         tally.recode(labels.from_users)
         return Found(labels, labels.column, remarks)
 

@@ -92,11 +92,12 @@ class Outcomes(ABC):
     def verdict(self, interval: tuple[float, float], bounds: Bounds, times: float = 1.0) -> Verdict:
         verdict = bounds.verdict(interval, (np.nan, np.nan)).item()
         unfit = self.constant or self.sizes.min() * times < self.least_rows
-        unfit = unfit or bounds.excess(interval[1] * self._inflation(), np.nan) > 0
+        unfit = unfit or bounds.excess(interval[1] * self._inflation, np.nan) > 0
         return UNDECIDED if verdict == "met" and unfit else verdict
 
+    @cached_property
     def _inflation(self) -> float:
-        """Give how many times too large the gap's unit is for this task."""
+        """How many times too large the gap's unit is for this task."""
         return 1.0
 
     def gap_with(self, blank: np.ndarray) -> float:
@@ -248,6 +249,7 @@ class NumberOutcomes(Outcomes):
             "correlation": float(np.corrcoef(ours, theirs)[0, 1]) if spreads > 1e-12 else np.nan,
         }
 
+    @cached_property
     def _inflation(self) -> float:
         return max(1.0, _NARROW / self._spread(self.decisions))
 
@@ -273,7 +275,7 @@ class NumberOutcomes(Outcomes):
                 f"Gaps are in a standard deviation of {as_amount(unit)}, but these decisions have one of only "
                 f"{as_amount(spread * unit)}, so any gap looks small. The means differ by "
                 f"{as_amount(self.gap * unit)}. To be met, the bound must hold in a unit of "
-                f"{as_amount(unit / self._inflation())}."
+                f"{as_amount(unit / self._inflation)}."
             )
 
     def of_a_constant(self) -> float:

@@ -57,6 +57,9 @@ class NumberLabels(Labels):
         if targets.min() == targets.max():
             raise InputError(f"The label {self.column!r} is {targets[0]:g} in every training row. Check target=.")
         warn(*self.about_extremes(targets))
+        return self.scaled_to(targets)
+
+    def scaled_to(self, targets: np.ndarray) -> "NumberLabels":
         return replace(self, mean=float(targets.mean()), scale=float(targets.std()))
 
     def about_extremes(self, targets: np.ndarray) -> list[str]:
