@@ -48,6 +48,12 @@ def run_with(logger, **options):
     return run, run.test(model, data, verbose=False)[0]
 
 
+def written_runs():
+    """The folders of the offline runs. W&B's service may still be writing them when ``finish`` has returned."""
+    wandb.teardown()
+    return list(Path("wandb").glob("offline-run-*"))
+
+
 def summary_of(folder):
     if Version(wandb.__version__) < Version("0.32"):
         pytest.skip("The run was written, but this wandb has no command that reads it back")
@@ -75,7 +81,7 @@ def test_an_offline_run_holds_every_key_of_the_workspace_and_no_row(processes, m
         monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[1]))
         Path("script.py").write_text(SCRIPT)
         subprocess.run([sys.executable, "script.py"], check=True, timeout=240)
-    (folder,) = Path("wandb").glob("offline-run-*")
+    (folder,) = written_runs()
     logged, wanted = summary_of(folder), list(keys_of_panels())
     assert len(wanted) > 15
     assert [key for key in wanted if not any(re.fullmatch(key, own) for own in logged)] == OF_NUMBERS
@@ -99,7 +105,7 @@ def test_an_audit_of_the_test_tasks_goes_to_wandb_or_to_the_loggers_folder():
     wandb.finish()
     written = pd.read_csv(Path(run.log_dir) / "test-audit" / "groups.csv")
     pd.testing.assert_frame_equal(written, expected.groups.astype({"group": str}), check_dtype=False)
-    (folder,) = Path("wandb").glob("offline-run-*")
+    (folder,) = written_runs()
     assert {f"test/audit/{name}" for name in ("groups", "tasks", "drift", "page")} <= set(summary_of(folder))
     for prefix in ("test/audit", "audit"):
         logged = json.loads(next(folder.glob(f"files/media/table/{prefix}/groups*.json")).read_text())
@@ -112,7 +118,7 @@ def test_an_audit_of_the_test_tasks_goes_to_wandb_or_to_the_loggers_folder():
 
 def test_compare_logs_its_runs_as_one_group():
     results = compare(datamodule(draws=1), [], folds=2, folds_run=1, workers=1, wandb_project="trial")
-    folders = list(Path("wandb").glob("offline-run-*"))
+    folders = written_runs()
     groups = {re.search(rb"compare-[0-9a-f]{8}", next(own.glob("*.wandb")).read_bytes())[0] for own in folders}
     assert len(groups) == 1
     assert sorted(summary_of(own)["test/accuracy"] for own in folders) == pytest.approx(sorted(results["accuracy"]))
