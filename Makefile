@@ -24,8 +24,9 @@ demo: install
 test: install .venv/.learn2learn
 	$(BIN)/pytest --numprocesses 2 --dist worksteal -m "not slow"
 
+# The longest tests come early. Dealt one by one, they leave neither process idle at the end.
 test-slow: install
-	$(BIN)/pytest --numprocesses 2 --dist worksteal -m slow
+	$(BIN)/pytest --numprocesses 2 --dist load --maxschedchunk 1 -m slow
 
 # It uses the active environment, where torch has CUDA, and needs pytest there.
 gpu-check:

@@ -1,3 +1,4 @@
+import gc
 import os
 from importlib.util import find_spec
 from pathlib import Path
@@ -22,6 +23,12 @@ def pytest_configure(config):
             del os.environ[name]
     if config.option.markexpr != "gpu":
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
+def pytest_collection_finish():
+    """Lightning's Tuner collects garbage often, and need not search all that was imported each time."""
+    gc.collect()
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 
 import torch
 from torch.utils._mode_utils import no_dispatch
-from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.backend_registration import _DummyBackendModule, _setup_privateuseone_for_python_backend
 
 aten = torch.ops.aten
@@ -102,7 +101,7 @@ class Emulated(torch.Tensor):
         if "device" in kwargs:
             kwargs["device"] = CPU
         given = {id(getattr(own, "host", own)): own for own in tensors_in(args, kwargs)}
-        host_args, host_kwargs = tree_map_only(cls, lambda own: own.host, (args, kwargs))
+        host_args, host_kwargs = map_tensors(lambda own: getattr(own, "host", own), (args, kwargs))
 
         def returned(host):
             if operation._schema.is_mutable and id(host) in given:
@@ -113,11 +112,22 @@ class Emulated(torch.Tensor):
             with torch.inference_mode(args[0].is_inference() if operation.is_view else host.is_inference()):
                 return host if leaves else cls(host)
 
-        return tree_map_only(torch.Tensor, returned, operation(*host_args, **host_kwargs))
+        return map_tensors(returned, operation(*host_args, **host_kwargs))
+
+
+def map_tensors(change, value):
+    """Operations nest only these three containers, for which torch's general pytree is slow."""
+    if (kind := type(value)) is list or kind is tuple:
+        return kind([map_tensors(change, part) for part in value])
+    if kind is dict:
+        return {name: map_tensors(change, part) for name, part in value.items()}
+    return change(value) if isinstance(value, torch.Tensor) else value
 
 
 def tensors_in(*values):
-    return [own for own in tree_leaves(values) if isinstance(own, torch.Tensor)]
+    found = []
+    map_tensors(found.append, values)
+    return found
 
 
 def check_devices(operation, args, kwargs):

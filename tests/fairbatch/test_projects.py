@@ -260,7 +260,7 @@ def test_a_pretrained_hugging_face_classifier_gets_fairer_by_one_line():
             self.decisions += self(**batch).logits.argmax(1).tolist()
 
         def configure_optimizers(self):
-            optimizer = torch.optim.AdamW(self.parameters(), 1e-4)
+            optimizer = torch.optim.AdamW(self.parameters(), 1e-4, fused=True)
             schedule = transformers.get_linear_schedule_with_warmup(optimizer, 10, self.trainer.max_steps)
             return [optimizer], [{"scheduler": schedule, "interval": "step"}]
 
