@@ -50,6 +50,7 @@ def test_a_batchs_neighbours_are_each_tasks_own_with_and_without_ties(rows, valu
     torch.testing.assert_close(found, torch.stack(alone), equal_nan=True, rtol=0, atol=1e-12)
 
 
+@pytest.mark.slow
 def test_the_slow_rival_is_fitted_a_few_times_however_many_tasks_there_are_and_that_is_said(monkeypatch):
     sizes, fit = [], rivals.ExponentiatedGradient.fit
     monkeypatch.setattr(

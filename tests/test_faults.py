@@ -124,6 +124,7 @@ def test_predictions_stay_whole(fault):
     assert Path("out.csv").read_text() == "earlier"
 
 
+@pytest.mark.slow
 def test_a_comparison_goes_on_from_its_finished_runs(fault):
     def run():
         torch.manual_seed(0)

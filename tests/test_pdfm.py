@@ -209,6 +209,7 @@ def test_mixed_precision_keeps_the_multipliers_in_full_precision():
     assert 0.9 < model.multipliers < 1
 
 
+@pytest.mark.slow
 def test_no_tensor_piles_up_or_holds_a_graph():
     def alive():
         gc.collect()
@@ -246,6 +247,7 @@ def test_a_mistake_is_named(model, options, batch, message):
         trainer(**options).fit(PDFM(**model), iter([batch]))
 
 
+@pytest.mark.slow
 def test_on_unseen_occupations_the_constraint_halves_the_covariance_and_lowers_disc():
     results = []
     for options in ({}, OFF):
