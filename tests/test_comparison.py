@@ -10,7 +10,7 @@ from sklearn.metrics import log_loss
 
 from lightning_fairmeta import TaskCorrection, compare
 from lightning_fairmeta.cli import main
-from lightning_fairmeta.comparison import protocol, runner
+from lightning_fairmeta.comparison import protocol, rivals, runner
 from lightning_fairmeta.comparison.candidates import CANDIDATES, SUMMARIES
 from lightning_fairmeta.comparison.results import estimate
 from lightning_fairmeta.comparison.tree_rivals import CorrectedTrees, CrossFitted
@@ -202,3 +202,12 @@ def test_a_comparison_runs_inside_a_slurm_job(monkeypatch):
         monkeypatch.setenv(f"SLURM_{name}", str(value))
     pd.testing.assert_frame_equal(compared(), expected)
     assert expected["accuracy"].notna().all()
+
+
+@pytest.mark.parametrize("groups", [[0, 1], [1, 0, 1, 0], [0, 1, 2, 1]], ids=str)
+def test_fairlearn_is_fitted_and_fair_where_the_group_tells_the_label(groups):
+    groups = np.array(groups)
+    features, targets = np.random.default_rng(0).normal(size=(len(groups), 3)), np.arange(len(groups)) % 2.0
+    decide = rivals._fairlearn([features, targets, groups], "demographic_parity", seed=0)  # noqa: SLF001
+    selected = pd.Series(decide(features.repeat(10_000, 0)) > 0)
+    assert np.ptp(selected.groupby(groups.repeat(10_000)).mean()) < 0.05

@@ -7,7 +7,13 @@ from typing import Any
 import numpy as np
 import torch
 from fairlearn.preprocessing import CorrelationRemover
-from fairlearn.reductions import DemographicParity, EqualizedOdds, ExponentiatedGradient, TruePositiveRateParity
+from fairlearn.reductions import (
+    DemographicParity,
+    EqualizedOdds,
+    ErrorRate,
+    ExponentiatedGradient,
+    TruePositiveRateParity,
+)
 from sklearn.linear_model import LogisticRegression
 from torch import Tensor
 
@@ -61,7 +67,10 @@ def _fairlearn(rows: list[np.ndarray], criterion: str, seed: int) -> Callable[[n
     features, targets, groups = rows
     if len(np.unique(targets)) < 2:
         return lambda new: np.full(len(new), 2.0 * targets.sum().clip(max=1) - 1)
-    model = ExponentiatedGradient(_logistic(), _MOMENTS[criterion](difference_bound=_BOUND))
+    # Where the group tells the label, equal costs can cancel every row's weight, and fairlearn divides by their sum.
+    group_tells_label = len(set(zip(groups, targets, strict=True))) == len(set(groups))
+    errors = ErrorRate(costs={"fp": 1.0, "fn": 1 + 1e-9 * group_tells_label})
+    model = ExponentiatedGradient(_logistic(), _MOMENTS[criterion](difference_bound=_BOUND), objective=errors)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         model.fit(features, targets.astype(int), sensitive_features=groups)
