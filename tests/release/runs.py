@@ -1,5 +1,8 @@
 """The runs that pin a release. They use public names only, so that they mean the same in every release."""
 
+import contextlib
+import io
+import shlex
 from functools import partial
 
 import numpy as np
@@ -8,6 +11,7 @@ import torch
 from sklearn.linear_model import LogisticRegression
 
 import lightning_fairmeta as fairmeta
+from lightning_fairmeta.cli import main
 from tests.fairbatch import helpers as project
 from tests.helpers import datamodule, sites, trainer
 
@@ -24,6 +28,13 @@ FAIRBATCH_STEPS, FAIRBATCH_RESUMED_STEPS = 43, 80
 NEW_TASK = sites((240,), seed=1).assign(site="new")
 SCORED = NEW_TASK[200:]
 ROWS = project.biased()
+DATA = "--data.table sites.csv --data.task site --data.target outcome --data.positive yes --data.sensitive sex"
+
+
+def printed_by(command):
+    with contextlib.redirect_stdout(io.StringIO()) as output, contextlib.suppress(SystemExit):
+        main(shlex.split(command))
+    return output.getvalue()
 
 
 def fit(name, steps=STEPS, ckpt_path=None, callbacks=(), **options):

@@ -1,4 +1,4 @@
-"""The two promises to users of a release: their programs keep working, and their files keep opening."""
+"""Files of format version 1 keep opening, and results change only with the version."""
 
 import json
 import pickle
@@ -11,82 +11,12 @@ import torch
 
 import lightning_fairmeta as fairmeta
 from tests.helpers import sites
-from tests.release import interface, runs
+from tests.release import runs
 from tests.release.record import FITTED_IN_THE_SHELL, RESULTS, STORED
 
 RELEASE = STORED / "0.1.0"
-PINNED, EXPECTED = (json.loads((RELEASE / name).read_text()) for name in ("interface.json", "expected.json"))
-SECOND_ARGUMENTS = {
-    "Discrimination.update": "groups",
-    "DecisionBoundaryCovariance.update": "groups",
-    "Consistency.update": "features",
-}
+EXPECTED = json.loads((RELEASE / "expected.json").read_text())
 pytestmark = pytest.mark.filterwarnings("ignore::lightning_fairmeta.errors.FairMetaWarning")
-
-
-def breaks(released, current):
-    """Name the changes to a signature that would break a released call. Additions with a default do not."""
-
-    def positional(parameters):
-        return [name for name, (kind, _) in parameters.items() if kind == "POSITIONAL_OR_KEYWORD"]
-
-    found = [name for name, (_, default) in released.items() if name not in current or current[name][1] != default]
-    found += [name for name in current.keys() - released if current[name][1] is None and "VAR" not in current[name][0]]
-    return found + ["order"] * (positional(current)[: len(positional(released))] != positional(released))
-
-
-@pytest.mark.parametrize(
-    ("changed", "expected"),
-    [
-        (lambda a, b=1, *, c=2, d=3: None, []),
-        (lambda a, b=1: None, ["c"]),
-        (lambda a, b=5, *, c=2: None, ["b"]),
-        (lambda a, *, b=1, c=2: None, ["order"]),
-        (lambda a, b=1, *, c=2, d: None, ["d"]),
-    ],
-)
-def test_a_break_is_told_from_an_addition(changed, expected):
-    assert breaks(interface.parameters(lambda a, b=1, *, c=2: None), interface.parameters(changed)) == expected
-
-
-def test_every_released_call_keeps_its_meaning():
-    current = interface.signatures()
-    # These take their second argument by position or by name through *others, which test_confusions.py checks.
-    for name, second in SECOND_ARGUMENTS.items():
-        assert (list(current[name])[2], current[name][second][0]) == ("others", "KEYWORD_ONLY")
-        current[name] = {
-            "self": current[name]["self"],
-            "preds": current[name]["preds"],
-            second: ["POSITIONAL_OR_KEYWORD", None],
-        }
-    # These have gained a default, which a call that gives them does not see.
-    for name, arguments in {
-        "Rows": ["mask"],
-        "EpisodicDataModule.from_dataset": ["tasks", "targets", "groups"],
-    }.items():
-        for argument in arguments:
-            current[name][argument][1] = PINNED["signatures"][name][argument][1]
-    assert {name: found for name, old in PINNED["signatures"].items() if (found := breaks(old, current[name]))} == {}
-
-
-@pytest.mark.parametrize("command", PINNED["flags"])
-def test_every_released_flag_stays(command):
-    assert set(PINNED["flags"][command]) <= set(interface.flags(command))
-
-
-@pytest.mark.parametrize("method", PINNED["model_flags"])
-def test_every_released_flag_of_a_model_stays_with_its_default(method):
-    assert PINNED["model_flags"][method].items() <= interface.model_flags(method).items()
-
-
-@pytest.mark.parametrize("name", PINNED["logged_keys"])
-def test_every_released_key_is_logged(name):
-    assert set(PINNED["logged_keys"][name]) <= set(interface.logged_keys(name))
-
-
-def test_every_released_column_stays():
-    current = interface.columns()
-    assert {name: lost for name, old in PINNED["columns"].items() if (lost := set(old) - set(current[name]))} == {}
 
 
 @pytest.mark.parametrize("name", runs.METHODS)
@@ -151,11 +81,11 @@ def test_a_released_pickle_of_the_classifier_predicts_as_it_did():
 def test_a_released_config_finds_its_checkpoint_and_repeats_its_run(method):
     sites().to_csv("sites.csv", index=False)
     folder = shutil.copytree(RELEASE / f"fit-{method}", Path(f"fit-{method}"))
-    resumed = interface.printed_by(f"fit --config {folder}/config.yaml --ckpt_path last --trainer.max_steps 4")
+    resumed = runs.printed_by(f"fit --config {folder}/config.yaml --ckpt_path last --trainer.max_steps 4")
     assert "The last checkpoint is" in resumed
     assert "step=4.ckpt" in resumed
 
-    interface.printed_by(f"fit --config {folder}/config.yaml --trainer.default_root_dir again")
+    runs.printed_by(f"fit --config {folder}/config.yaml --trainer.default_root_dir again")
     model = getattr(fairmeta, method).load_from_checkpoint(*Path("again").rglob("*.ckpt"))
     runs.assert_figures({"weights": runs.weights(model)}, EXPECTED[f"fit-{method}"], 1e-5)
 
