@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from sklearn.ensemble import HistGradientBoostingClassifier
 from torch import Tensor
-from torch.nn.functional import cross_entropy, pad
+from torch.nn.functional import cross_entropy, one_hot, pad
 
 from lightning_fairmeta.correction.logistic import ABSENT, STRENGTHS, fit_logistic, linear_logits, one_thread
 from lightning_fairmeta.correction.trees import LEAVES, Trees
@@ -18,6 +18,7 @@ _SHARES_OF_TREES = (0.0, 0.25, 0.5, 0.75, 1.0)
 # Trees cost time in proportion to both, and learn little from single pixels or very rare groups.
 _MOST_COLUMNS, _MOST_GROUPS = 1000, 10
 _LEAST_ROWS = 20
+_SCALING_STEPS = 20
 # Without the penalty, a leaf of a few alike rows gets an extreme logit.
 TREE_SETTINGS = {"max_leaf_nodes": LEAVES, "l2_regularization": 10, "early_stopping": True, "random_state": 0}
 
@@ -61,6 +62,21 @@ def _fit_trees(features: Tensor, groups: Tensor, count: int) -> GroupModel:
     return GroupModel(linear, trees)
 
 
+def _loss_within_tasks(logits: Tensor, groups: Tensor, sizes: Sequence[int]) -> float:
+    """Return the cross-entropy of some tasks' rows, after the shift of each task's logits that fits its groups.
+
+    A rule gives every task such a shift, so a model must not be judged by how well it guesses a task's mix of groups.
+    """
+    tasks = torch.arange(len(sizes)).repeat_interleave(torch.tensor(sizes))
+    empty = logits.new_zeros(len(sizes), logits.shape[1])
+    observed = empty.index_add(0, tasks, one_hot(groups, logits.shape[1]).double())
+    for _ in range(_SCALING_STEPS):
+        expected = empty.index_add(0, tasks, logits.softmax(1))
+        # Iterative scaling. Half a row keeps the shift of an absent group finite.
+        logits = logits + ((observed + 0.5) / (expected + 0.5)).log()[tasks]
+    return float(cross_entropy(logits, groups))
+
+
 def fit_group_model(tasks: Sequence[Rows], count: int) -> tuple[GroupModel, list[Tensor]]:
     """Fit logistic regression, blended with boosted trees as far as tasks that they did not see favour those.
 
@@ -68,6 +84,9 @@ def fit_group_model(tasks: Sequence[Rows], count: int) -> tuple[GroupModel, list
     """
     rows, sizes = join_rows(tasks), [len(task.mask) for task in tasks]
     features, groups, folds = rows.features.flatten(1).double(), rows.groups.long(), folds_of(sizes)
+    # A column that is constant within every task can only stand in for the task's shift, and misleads at a new task.
+    varies = torch.stack([(part != part[:1]).any(0) for part in features.split(sizes)]).any(0)
+    features = features * varies
     with_trees = rows.features.ndim == 2 and features.shape[1] <= _MOST_COLUMNS and count <= _MOST_GROUPS
     linear, of_trees = features.new_zeros(len(STRENGTHS), len(groups), count), features.new_zeros(len(groups), count)
     for held_out in (folds == fold for fold in folds.unique()):
@@ -77,14 +96,14 @@ def fit_group_model(tasks: Sequence[Rows], count: int) -> tuple[GroupModel, list
         if with_trees:
             of_trees[held_out] = _fit_trees(*training).logits(features[held_out])
 
-    best = min(range(len(STRENGTHS)), key=lambda place: float(cross_entropy(linear[place], groups)))
+    best = min(range(len(STRENGTHS)), key=lambda place: _loss_within_tasks(linear[place], groups, sizes))
     share = min(
         _SHARES_OF_TREES if with_trees else [0.0],
-        key=lambda share: float(cross_entropy(linear[best].lerp(of_trees, share), groups)),
+        key=lambda share: _loss_within_tasks(linear[best].lerp(of_trees, share), groups, sizes),
     )
     held_out, usual = linear[best].lerp(of_trees, share), (groups.bincount(minlength=count).double() + 0.5).log()
     # A model of mere noise could close a gap on a task's own rows, and would only cost accuracy on all others.
-    if cross_entropy(held_out, groups) >= cross_entropy(usual.expand_as(held_out), groups):
+    if _loss_within_tasks(held_out, groups, sizes) >= _loss_within_tasks(usual.expand_as(held_out), groups, sizes):
         constant = pad(usual[:, None], (features.shape[1], 0))
         return GroupModel(constant, Trees(count)), list(usual.expand_as(held_out).split(sizes))
     model = GroupModel(fit_logistic(features, groups, count, STRENGTHS[best]), Trees(count))

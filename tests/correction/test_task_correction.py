@@ -344,3 +344,23 @@ def test_fit_in_the_shell_ends_with_the_outlook_once(bar, capsys):
     options = f"--model.miss_cost balanced --trainer.max_steps 2 --trainer.enable_progress_bar {bar}"
     main(f"fit {FLAGS} {options} --trainer.accelerator cpu --trainer.limit_val_batches 0".split())
     assert capsys.readouterr().out.count("\n2,000  ") == 1
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_the_gap_closes_where_sites_differ_in_their_mix_of_groups(seed):
+    rng = np.random.default_rng(seed)
+
+    def site(name, share_of_women, rows):
+        woman = rng.random(rows) < share_of_women
+        proxy = rng.normal(size=rows) + 0.55 * woman
+        risk = 1.5 * rng.normal(size=rows) + 0.8 * proxy
+        outcome = rng.random(rows) < 1 / (1 + np.exp(-risk))
+        columns = {"proxy": proxy, "risk": risk, "size": rng.normal(), "outcome": outcome}
+        return pd.DataFrame({"site": name, "sex": np.where(woman, "f", "m")} | columns)
+
+    earlier = pd.concat([site(name, share, 1000) for name, share in enumerate(np.linspace(0.2, 0.8, 8))])
+    data = EpisodicDataModule(earlier, task="site", target="outcome", sensitive="sex", seed=seed)
+    fair = TaskCorrection("risk").fit(data, verbose=False)
+    rows = site("new", 0.3, 43_000)
+    assert (rows["risk"] > 0).groupby(rows["sex"]).mean().diff().abs().max() > 0.08
+    assert fair.adapt(rows[:20], rows[20:3000]).evaluate(rows[3000:]).gap < 0.03
