@@ -21,12 +21,14 @@ from lightning_fairmeta.comparison import protocol
 from lightning_fairmeta.comparison.candidates import RIVALS
 from lightning_fairmeta.comparison.rivals import Scorer, on_query
 from lightning_fairmeta.comparison.tree_rivals import CorrectedTrees, CrossFitted
+from lightning_fairmeta.core.gaps import gap, impact_ratio
+from lightning_fairmeta.core.sums import GroupSums
 from lightning_fairmeta.correction.aim import Aim
 from lightning_fairmeta.correction.forecast import CONFIDENCE, Forecaster
 from lightning_fairmeta.correction.groups import fit_group_model
 from lightning_fairmeta.functional.episodes import Episodes, Rows, as_batch, join_rows, map_rows, unpadded
-from lightning_fairmeta.functional.label_types import BINARY
 from lightning_fairmeta.functional.networks import sharing_weights
+from lightning_fairmeta.labels import BINARY
 
 FOLDS, STEPS = 3, 1000
 OURS = ("DecisionPDFM", "trees_corrected")
@@ -137,16 +139,17 @@ def _trees_corrected(data: EpisodicDataModule, options: dict[str, Any]) -> Adapt
     return adapt
 
 
-def _covers(forecaster: Forecaster, counts: Tensor) -> float:
+def _covers(forecaster: Forecaster, sums: GroupSums) -> float:
     """Say whether the measured gap is in the forecast's interval, once that allows for the scored rows' noise."""
-    decided = torch.stack([counts[:, labels].sum(1) for labels in BINARY.compared_classes[forecaster.aim.criterion]])
-    sizes, rates = decided.sum(-1).double(), forecaster.draw_rates().clamp(0, 1)
+    compared = sums.compared(forecaster.aim.criterion)
+    sizes = torch.tensor(compared.rows)
+    rates = forecaster.draw_rates().clamp(0, 1)
     if sizes.min() < 5:
         return np.nan
-    drawn = forecaster.aim.gap(torch.binomial(sizes.expand_as(rates), rates) / sizes)
-    measured = forecaster.aim.gap(decided[..., 1] / sizes)
+    drawn = gap((torch.binomial(sizes.expand_as(rates), rates) / sizes).numpy())
+    measured = gap(compared.means)
     # Ties are broken at random, or few rows would make any interval cover too often.
-    rank = (drawn < measured).double().mean() + torch.rand(()) * (drawn == measured).double().mean()
+    rank = (drawn < measured).mean() + float(torch.rand(())) * (drawn == measured).mean()
     return float(abs(rank - 0.5) <= CONFIDENCE / 2)
 
 
@@ -165,11 +168,12 @@ def _ours(run: Run, data: EpisodicDataModule) -> tuple[list[Tensor], pd.DataFram
             for name, rows in UNLABELLED.items() if run.aim == "parity" else [("all", None)]:
                 predict, forecaster = adapt(support, map_rows(unlabelled, partial(_first, rows)))
                 logits[: len(query.mask)] = own = predict(query)
-                counts = BINARY.count_cells(own > 0, *query[1:], data.num_groups)
-                record[f"covered_{name}"] = _covers(forecaster, counts)
-            rates = counts.sum(1)[:, 1] / counts.sum((1, 2))
+                decisions = (own > 0).numpy()
+                sums = BINARY.sum_decisions(decisions, query.targets.numpy(), [query.groups.numpy()], [data.num_groups])
+                record[f"covered_{name}"] = _covers(forecaster, sums)
+            ratio = float(impact_ratio(sums.compared().means))
             off = abs(float((own > 0).double().mean()) - (forecaster.aim.capacity or np.nan))
-            records.append(record | {"impact_ratio": float(rates.min() / rates.max()), "off_capacity": off})
+            records.append(record | {"impact_ratio": ratio, "off_capacity": off})
     return batches, pd.DataFrame(records).groupby("task").mean()
 
 

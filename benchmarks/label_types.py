@@ -25,7 +25,7 @@ from lightning_fairmeta.atomic import atomic_write
 from lightning_fairmeta.comparison import protocol
 from lightning_fairmeta.comparison.candidates import RIVALS
 from lightning_fairmeta.comparison.rivals import Scorer
-from lightning_fairmeta.functional.label_types import TargetType
+from lightning_fairmeta.labels import TargetType
 from lightning_fairmeta.methods.figures import by_task
 
 TABLES: dict[str, tuple[TargetType, str]] = {

@@ -11,10 +11,6 @@ if TYPE_CHECKING:
     from lightning_fairmeta.auditing.decisions import audit as audit
     from lightning_fairmeta.comparison.runner import compare as compare
     from lightning_fairmeta.data.module import EpisodicDataModule as EpisodicDataModule
-    from lightning_fairmeta.deploy.adapted_tasks import AdaptedTasks as AdaptedTasks
-    from lightning_fairmeta.deploy.loading import load as load
-    from lightning_fairmeta.deploy.model import AdaptedModel as AdaptedModel
-    from lightning_fairmeta.deploy.task_correction import TaskCorrection as TaskCorrection
     from lightning_fairmeta.fairbatch.callback import FairBatch as FairBatch
     from lightning_fairmeta.fairbatch.classifier import FairBatchClassifier as FairBatchClassifier
     from lightning_fairmeta.fairbatch.sampler import FairBatchSampler as FairBatchSampler
@@ -35,17 +31,21 @@ if TYPE_CHECKING:
     from lightning_fairmeta.metrics import EqualOpportunityGap as EqualOpportunityGap
     from lightning_fairmeta.metrics import ImpactRatio as ImpactRatio
     from lightning_fairmeta.reporting.callback import FairnessReport as FairnessReport
+    from lightning_fairmeta.serving.adapted_tasks import AdaptedTasks as AdaptedTasks
+    from lightning_fairmeta.serving.loading import load as load
+    from lightning_fairmeta.serving.model import AdaptedModel as AdaptedModel
+    from lightning_fairmeta.serving.task_correction import TaskCorrection as TaskCorrection
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 _MODULES = {
     "auditing.decisions": ["audit"],
     "comparison.runner": ["compare"],
     "data.module": ["EpisodicDataModule"],
-    "deploy.adapted_tasks": ["AdaptedTasks"],
-    "deploy.loading": ["load"],
-    "deploy.model": ["AdaptedModel"],
-    "deploy.task_correction": ["TaskCorrection"],
+    "serving.adapted_tasks": ["AdaptedTasks"],
+    "serving.loading": ["load"],
+    "serving.model": ["AdaptedModel"],
+    "serving.task_correction": ["TaskCorrection"],
     "fairbatch.callback": ["FairBatch"],
     "fairbatch.classifier": ["FairBatchClassifier"],
     "fairbatch.sampler": ["FairBatchSampler"],

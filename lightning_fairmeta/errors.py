@@ -110,3 +110,8 @@ def as_amount(value: float) -> str:
     if not math.isfinite(value):
         return "n/a"
     return f"{value:,.{0 if abs(value) >= 1000 else 3}f}" if abs(value) >= 0.01 or not value else f"{value:.3g}"
+
+
+def in_words(name: str) -> str:
+    """Write the name of a figure or a criterion for a sentence."""
+    return name.replace("_", " ").replace("rmse", "RMSE")

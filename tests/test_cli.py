@@ -13,8 +13,8 @@ import yaml
 
 from lightning_fairmeta import PDFM, DecisionPDFM, load
 from lightning_fairmeta.cli import main
-from lightning_fairmeta.deploy import predictor
-from lightning_fairmeta.deploy.classifier import Classifier
+from lightning_fairmeta.serving import predictor
+from lightning_fairmeta.serving.classifier import Classifier
 from tests.helpers import datamodule, sites, trainer
 
 ROOT = Path(__file__).parents[1]

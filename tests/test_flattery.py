@@ -11,15 +11,15 @@ import torch
 from pytorch_lightning.callbacks import ModelCheckpoint
 
 from lightning_fairmeta import DecisionPDFM, FairnessReport, MaskedMAML, Rows, compare
-from lightning_fairmeta.auditing.intervals import true_gap_limit
 from lightning_fairmeta.comparison.finding import finding
 from lightning_fairmeta.comparison.results import choose_weight, tabulate
 from lightning_fairmeta.comparison.runs import Run
+from lightning_fairmeta.core.gaps import gap_variances, squared_gaps, true_gap_limit
+from lightning_fairmeta.core.sums import GroupMeans
 from lightning_fairmeta.errors import counted
-from lightning_fairmeta.functional import measures
+from lightning_fairmeta.features.schema import Schema
 from lightning_fairmeta.functional.neighbours import neighbours_within_tasks
 from lightning_fairmeta.methods.figures import by_task, neighbours_of, noise_limit, record_episodes, summarise
-from lightning_fairmeta.tables.schema import Schema
 from tests.helpers import datamodule, random_episodes, sites, trainer
 
 
@@ -156,11 +156,9 @@ def test_the_true_gaps_upper_limit_covers(tasks, gaps, rate, sizes):
     rng, trials = np.random.default_rng(0), 150
     gaps, sizes = np.resize(gaps[::-1], tasks), np.tile(rng.choice(sizes, size=(tasks, 2)), (trials, 1))
     selected = rng.binomial(sizes, np.tile(np.c_[np.full(tasks, rate), rate + gaps], (trials, 1)))
-    decided = torch.tensor(np.stack([sizes - selected, selected], -1))
-    squares, variances = (
-        part(decided).view(trials, tasks) for part in (measures.denoised_squared_gap, measures.gap_variance)
-    )
-    limits = np.array(list(map(true_gap_limit, squares.numpy(), variances.numpy())))
+    compared = GroupMeans.of_rates(sizes, selected / sizes)
+    squares, variances = (part(compared).reshape(trials, tasks) for part in (squared_gaps, gap_variances))
+    limits = np.array(list(map(true_gap_limit, squares, variances)))
     assert np.mean(limits >= np.sqrt(np.mean(gaps**2))) >= 0.94
     assert sizes.min() < 500 or np.median(limits) < np.sqrt(np.mean(gaps**2)) + 0.1
 

@@ -18,9 +18,10 @@ from lightning_fairmeta import (
     EqualOpportunityGap,
     Rows,
 )
-from lightning_fairmeta.functional import measures
-from lightning_fairmeta.methods.figures import by_task, measure_episodes, neighbours_of, record_episodes, summarise
-from lightning_fairmeta.tables.schema import Schema
+from lightning_fairmeta.core.gaps import squared_gaps
+from lightning_fairmeta.core.sums import GroupMeans
+from lightning_fairmeta.features.schema import Schema
+from lightning_fairmeta.methods.figures import by_task, neighbours_of, record_episodes, summarise
 from tests.helpers import free_port
 
 GROUP_METRICS = [DecisionBoundaryCovariance, Discrimination, EqualOpportunityGap, EqualizedOddsGap]
@@ -68,7 +69,8 @@ def test_metrics_agree_with_fairlearn_and_scikit_learn_in_any_batches(seed):
     episode = Rows(
         *(rows[name][None] for name in ("features", "target", "groups")), torch.ones(1, 150, dtype=torch.bool)
     )
-    logged = measure_episodes(rows["preds"][None], episode, Schema.of_codes(None, groups))
+    schema, everyone = Schema.of_codes(None, groups), torch.ones(1, groups, dtype=torch.bool)
+    logged = record_episodes(rows["preds"][None], episode, schema, neighbours_of(episode), ["task"], everyone)
     assert logged["accuracy"].item() == pytest.approx(accuracy_score(y, decided))
     assert logged["balanced_accuracy"].item() == pytest.approx(balanced_accuracy_score(y, decided))
     for key, cls in zip(("dbc", "disc", "opportunity_gap", "odds_gap"), GROUP_METRICS, strict=True):
@@ -130,10 +132,9 @@ def test_a_task_of_one_group_is_counted_and_does_not_lower_the_mean_gap():
 @pytest.mark.parametrize("gap", [0.0, 0.2])
 def test_the_true_gap_removes_sampling_noise(gap):
     rng = np.random.default_rng(0)
-    positives = tensor(rng.binomial(10, [0.4, 0.4 + gap], size=(40_000, 2)))
-    squared = measures.denoised_squared_gap(torch.stack([10 - positives, positives], dim=-1))
-    assert squared.mean().item() == pytest.approx(gap**2, abs=0.002)
-    assert measures.denoised_squared_gap(tensor([[2, 2], [50, 50]])).isnan()
+    rates = rng.binomial(10, [0.4, 0.4 + gap], size=(40_000, 2)) / 10
+    assert squared_gaps(GroupMeans.of_rates(np.full(2, 10), rates)).mean() == pytest.approx(gap**2, abs=0.002)
+    assert np.isnan(squared_gaps(GroupMeans.of_rates(np.array([4, 100]), np.array([0.5, 0.5]))))
 
 
 def test_consistency_excludes_the_row_itself():

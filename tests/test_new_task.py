@@ -17,7 +17,7 @@ from torch import nn
 from lightning_fairmeta import PDFM, DecisionPDFM, EpisodicDataModule, Rows, load
 from lightning_fairmeta.auditing.independence import are_copies, fingerprint, overlaps
 from lightning_fairmeta.cli import main
-from lightning_fairmeta.deploy import files
+from lightning_fairmeta.serving import files
 from tests.helpers import assert_same_state, datamodule, sites, trainer
 
 NEW = sites((3000,), seed=5).assign(site="new").set_axis([f"person-{number}" for number in range(3000)])

@@ -8,8 +8,8 @@ import numpy as np
 from lightning_fairmeta.auditing.bounds import ROWS_TO_JUDGE, UNDECIDED
 from lightning_fairmeta.auditing.intervals import compared_counts
 from lightning_fairmeta.errors import quoted
-from lightning_fairmeta.functional.label_types import BINARY
 from lightning_fairmeta.functional.measures import is_nearly_constant
+from lightning_fairmeta.labels import BINARY
 
 if TYPE_CHECKING:
     from lightning_fairmeta.auditing.evidence import Evidence

@@ -10,16 +10,14 @@ import numpy as np
 import pandas as pd
 
 from lightning_fairmeta.auditing.tally import Tally
+from lightning_fairmeta.core.codebook import Register, as_list, code_column, find_columns, matching, normalise
 from lightning_fairmeta.errors import InputError, check_choice, counted, quoted
-from lightning_fairmeta.functional.label_types import BINARY, NUMBER, ClassLabel, LabelType
+from lightning_fairmeta.labels import BINARY, NUMBER, ClassLabel, LabelType, NumberLabel
+from lightning_fairmeta.labels.classes import about_letter_case
+from lightning_fairmeta.labels.columns import code_labels
 from lightning_fairmeta.tables import limits
 from lightning_fairmeta.tables.dialect import Notation
 from lightning_fairmeta.tables.kinds import as_numbers, typed
-from lightning_fairmeta.tables.labels import ClassLabels, Labels, NumberLabels
-from lightning_fairmeta.tables.labels.base import code_labels
-from lightning_fairmeta.tables.labels.binary import ZERO_AND_ONE
-from lightning_fairmeta.tables.labels.classes import about_letter_case
-from lightning_fairmeta.tables.values import Register, as_list, code_column, find_columns, matching, normalise
 
 _MOST_VALUES = 20
 
@@ -108,7 +106,7 @@ class Named(NamedTuple):
 class Found(NamedTuple):
     """What the tally's values stand for, what the decision is in words, and remarks on the reading."""
 
-    labels: Labels
+    labels: LabelType
     decision: str
     remarks: list[str]
 
@@ -164,12 +162,12 @@ class _Selections(Columns):
         return self._readers[place].read(part, notation)
 
     def finish(self, tally: Tally) -> Found:
-        return Found(ZERO_AND_ONE, str(self._readers[0]), [said for own in self._readers for said in own.remarks()])
+        return Found(BINARY, str(self._readers[0]), [said for own in self._readers for said in own.remarks()])
 
 
 class _Classes(Columns):
     # The number of classes is known only at the end.
-    label_type = ClassLabel(2)
+    label_type = ClassLabel.of_codes(2)
 
     def __init__(self, named: Named) -> None:
         super().__init__(named)
@@ -191,7 +189,7 @@ class _Classes(Columns):
                 f"Column {self.names[0]!r} holds {quoted(sorted(ours, key=str))}, but {self.names[1]!r} "
                 f"{quoted(sorted(theirs, key=str))}. Spell the classes alike in both."
             )
-        labels = ClassLabels.of_values(str(self.names[0]), self._values.as_column())
+        labels = ClassLabel.of_values(str(self.names[0]), self._values.as_column())
         codes = np.r_[labels.transform(values), np.nan]
         tally.recode(lambda earlier: codes[np.nan_to_num(earlier, nan=-1).astype(int)])
         return Found(labels, labels.column, labels.doubts() + about_letter_case(self._spellings, self.names[0]))
@@ -205,13 +203,13 @@ class _Numbers(Columns):
         self.amounts = self.names
 
     def _read(self, place: int, part: pd.DataFrame, notation: Notation) -> np.ndarray:
-        return NumberLabels("").transform(self._column(place, part), notation)
+        return NumberLabel("").transform(self._column(place, part), notation)
 
     def finish(self, tally: Tally) -> Found:
         """There is no training to take a unit from, so it is the decisions' own standard deviation."""
         cells = tally.cells.dropna(subset="decision")
         decisions = cells["decision"].to_numpy().repeat(cells["rows"])
-        labels, remarks = NumberLabels(str(self.names[0])), []
+        labels, remarks = NumberLabel(str(self.names[0])), []
         if len(decisions) and np.ptp(decisions):
             labels, remarks = labels.scaled_to(decisions), labels.about_extremes(decisions)
         tally.recode(labels.from_users)

@@ -9,12 +9,12 @@ from lightning_fairmeta.auditing.judges import bounds_for, judge_of
 from lightning_fairmeta.auditing.result import Audit, Subject
 from lightning_fairmeta.auditing.tally import Tally, name_of, protected_columns
 from lightning_fairmeta.auditing.task_identity import code_tasks
+from lightning_fairmeta.core.codebook import as_list, normalise
 from lightning_fairmeta.errors import InputError, quoted, warn
-from lightning_fairmeta.functional.label_types import TargetType
+from lightning_fairmeta.labels import TargetType
 from lightning_fairmeta.tables.dialect import Dialect, ExpectedColumns
 from lightning_fairmeta.tables.formats import with_index_as_columns
 from lightning_fairmeta.tables.reading import TableLike, stream_table
-from lightning_fairmeta.tables.values import as_list, normalise
 
 _ROWS_AT_ONCE = 200_000
 
@@ -85,6 +85,6 @@ def audit(
         groups,
         tasks,
         bounds,
-        Subject(name_of(table), found.decision, task_columns, found.labels.label_type.unit),
+        Subject(name_of(table), found.decision, task_columns, found.labels.unit),
         notes,
     )

@@ -20,7 +20,7 @@ from lightning_fairmeta.auditing.intervals import (
     ratio_interval,
 )
 from lightning_fairmeta.functional import measures
-from lightning_fairmeta.functional.label_types import BINARY
+from lightning_fairmeta.labels import BINARY
 
 _MOST_ROWS = 10**8
 
@@ -136,9 +136,7 @@ def weigh_evidence(
     )
     columns = {"rows": counts.sum((1, 2))} | dict(zip(cells, labelled.reshape(-1, 4).T, strict=True))
     columns |= rate_columns(counts, confidence)
-    gaps = {
-        name: (measured_gap(counts, name), *gap_interval(counts, name, confidence)) for name in BINARY.compared_classes
-    }
+    gaps = {name: (measured_gap(counts, name), *gap_interval(counts, name, confidence)) for name in BINARY.criteria}
     gap, low, high = map(float, gaps[criterion])
     ratio, *ratio_limits = (float(part.min()) for part in group_ratios(favoured_counts(counts, adverse), confidence))
     verdict_of = partial(_verdict, criterion=criterion, bounds=Bounds(max_gap, min_ratio, confidence, adverse))

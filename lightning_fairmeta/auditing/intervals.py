@@ -12,10 +12,11 @@ from typing import Any
 import numpy as np
 import scipy
 
-from lightning_fairmeta.functional.label_types import BINARY
+from lightning_fairmeta.labels import BINARY
 
 # The share of the allowed error at each end. Under half, since combined limits fall just short on a few rows.
 _TAIL = 0.35
+COMPARED: Any = {"demographic_parity": [(0, 1)], "equal_opportunity": [(1,)], "equalized_odds": [(0,), (1,)]}
 ENDS = ("", "_low", "_high")
 """Of the names of a figure and its limits."""
 Limits = tuple[np.ndarray, np.ndarray, np.ndarray]
@@ -61,7 +62,7 @@ def compared_counts(counts: np.ndarray, criterion: str) -> np.ndarray:
 
     A place after the labels holds the rows without one. They count where the criterion ignores the label.
     """
-    sets = [slice(None) if len(own) == BINARY.num_classes else own for own in BINARY.compared_classes[criterion]]
+    sets = [slice(None) if len(own) == BINARY.num_classes else own for own in COMPARED[criterion]]
     return np.stack([counts[..., labels, :].sum(-2) for labels in sets], axis=-3)
 
 
@@ -134,13 +135,11 @@ def ratio_interval(decided: np.ndarray, confidence: float) -> tuple[Any, Any]:
     return low.min(-1), high.min(-1)
 
 
-def true_gap_limit(squares: np.ndarray, variances: np.ndarray, widest: float = 1.0) -> float:
-    """Give the 97.5% upper limit of some tasks' true gap, from each one's denoised square and sampling variance.
-
-    The sum of the measured squares is near a noncentral chi-squared times a scale. The scale is the tasks' variance,
-    weighted toward those where the gap seems to lie, and the degrees of freedom match the sum's variance without a gap.
-    """
-    scale = np.average(variances, weights=squares.clip(0) + variances)
-    freedom = (variances**2).sum() / scale**2
-    noncentrality = scipy.special.chndtrinc(freedom + max(squares.sum(), 0) / scale, freedom, 0.025)
-    return min(math.sqrt(scale * noncentrality / len(squares)), widest)
+def count_rows(decisions: Any, targets: Any, groups: Any, mask: Any, num_groups: int) -> np.ndarray:
+    """Count tensors' rows by (..., group, label, decision)."""
+    places = np.nonzero(mask.numpy())
+    index = (*places[:-1], groups.long().numpy()[places])
+    sums = BINARY.sum_decisions(
+        decisions.numpy()[places], targets.numpy()[places], index, (*mask.shape[:-1], num_groups)
+    )
+    return np.stack([sums.counts - sums.sums[..., 0], sums.sums[..., 0]], -1).astype(int)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from lightning_fairmeta.auditing.bounds import USUAL_RATIO, Bounds
 from lightning_fairmeta.auditing.evidence import Evidence, weigh_evidence
-from lightning_fairmeta.auditing.intervals import gap_interval
+from lightning_fairmeta.auditing.intervals import count_rows, gap_interval
 from lightning_fairmeta.auditing.judging import Attribute, Doubts, join_tables
 from lightning_fairmeta.auditing.outcome_evidence import weigh_outcomes
 from lightning_fairmeta.auditing.outcome_tables import ClassAudit, NumberAudit, OutcomeTables
@@ -21,15 +21,14 @@ from lightning_fairmeta.auditing.result import Audit
 from lightning_fairmeta.auditing.selection_tables import SelectionTables
 from lightning_fairmeta.auditing.tally import Tally
 from lightning_fairmeta.functional.episodes import Rows
-from lightning_fairmeta.functional.label_types import BINARY, LabelType
-from lightning_fairmeta.tables.labels import Labels
+from lightning_fairmeta.labels import LabelType
 
 
 @dataclass(frozen=True)
 class Judge(ABC):
     """Takes decisions and `Rows` with NaN for a missing target. ``result`` is the class of its audits."""
 
-    labels: Labels
+    labels: LabelType
     result: ClassVar[type[Audit]] = Audit
 
     @abstractmethod
@@ -76,13 +75,13 @@ class SelectionJudge(Judge):
     ) -> Evidence:
         assert bounds.max_gap is not None
         counts, limits = (
-            BINARY.count_rows(decisions, *rows[1:], len(names)).numpy(),
+            count_rows(decisions, *rows[1:], len(names)),
             (bounds.max_gap, bounds.confidence),
         )
         return weigh_evidence(counts, names, criterion, *limits, bounds.adverse, cautions, bounds.min_ratio, **doubts)
 
     def least_gaps(self, decisions: Tensor, rows: Rows, num_groups: int, criterion: str, confidence: float) -> Any:
-        return gap_interval(BINARY.count_rows(decisions, *rows[1:], num_groups).numpy(), criterion, confidence)[0]
+        return gap_interval(count_rows(decisions, *rows[1:], num_groups), criterion, confidence)[0]
 
     def _attribute(self, name: str, groups: list[Any], cells: pd.DataFrame, count: int, bounds: Bounds) -> Attribute:
         return SelectionTables(name, groups, cells, count, bounds)
@@ -126,8 +125,8 @@ class NumberJudge(OutcomeJudge):
 _JUDGES: dict[str, type[Judge]] = {"binary": SelectionJudge, "multiclass": ClassJudge, "continuous": NumberJudge}
 
 
-def judge_of(labels: Labels) -> Judge:
-    return _JUDGES[labels.target_type](labels)
+def judge_of(labels: LabelType) -> Judge:
+    return _JUDGES[labels.name](labels)
 
 
 def bounds_for(

@@ -10,8 +10,7 @@ from lightning_fairmeta.auditing.bounds import UNDECIDED, Bounds, Verdict
 from lightning_fairmeta.auditing.cautions import IN_SAMPLE, REPEATED, about_sizes, out_of_reach
 from lightning_fairmeta.auditing.evidence import Evidence, rows_to_settle
 from lightning_fairmeta.auditing.outcomes import Outcomes
-from lightning_fairmeta.errors import as_amount, quoted
-from lightning_fairmeta.functional.measures import in_words
+from lightning_fairmeta.errors import as_amount, in_words, quoted
 
 _PARITY = "demographic_parity"
 

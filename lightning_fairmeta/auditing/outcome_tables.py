@@ -11,8 +11,8 @@ from lightning_fairmeta.auditing.cautions import about_blanks, about_sizes, noth
 from lightning_fairmeta.auditing.intervals import with_limits
 from lightning_fairmeta.auditing.outcomes import Outcomes
 from lightning_fairmeta.auditing.result import Audit
+from lightning_fairmeta.core.codebook import places_by_code
 from lightning_fairmeta.errors import as_amount, counted, quoted
-from lightning_fairmeta.tables.values import places_by_code
 
 
 class OutcomeTables:

@@ -14,7 +14,7 @@ from lightning_fairmeta.auditing.cautions import CONSTANT, RARE
 from lightning_fairmeta.auditing.intervals import Limits, difference_interval, rate_limits, with_limits
 from lightning_fairmeta.errors import as_amount, quoted
 from lightning_fairmeta.functional import measures
-from lightning_fairmeta.tables.labels import Labels
+from lightning_fairmeta.labels import LabelType
 
 _WIDE_GAP = 0.1
 # Another task's values can inflate the unit. To be met, a bound must also hold in 4 of a task's own deviations.
@@ -37,9 +37,9 @@ class Outcomes(ABC):
     rare: ClassVar[float] = RARE
 
     def __init__(
-        self, labels: Labels, decisions: np.ndarray, targets: np.ndarray, groups: np.ndarray, names: Any
+        self, labels: LabelType, decisions: np.ndarray, targets: np.ndarray, groups: np.ndarray, names: Any
     ) -> None:
-        self.labels, self.label_type, self.names = labels, labels.label_type, np.array(names, dtype=object)
+        self.labels, self.label_type, self.names = labels, labels, np.array(names, dtype=object)
         self.decisions, self.targets, self.groups = decisions, targets, groups
         self.labelled, self.sizes = ~np.isnan(targets), self._by_group()
         self.constant = bool(len(decisions)) and bool(np.ptp(decisions) <= 1e-6)

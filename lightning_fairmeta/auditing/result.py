@@ -11,10 +11,11 @@ import pandas as pd
 
 from lightning_fairmeta import pages
 from lightning_fairmeta.atomic import atomic_write
-from lightning_fairmeta.auditing import drift
 from lightning_fairmeta.auditing.bounds import ROWS_TO_JUDGE, UNDECIDED, WORST_FIRST, Bounds
 from lightning_fairmeta.errors import InputError, counted, quoted
 from lightning_fairmeta.tables.spreadsheet import as_csv
+
+DRIFT_COLUMNS = ["task", "column", "rows_that", "share_before", "share_now", "rows_before", "rows_now"]
 
 
 class Subject(NamedTuple):
@@ -44,7 +45,7 @@ class Audit:
     bounds: Bounds
     subject: Subject
     notes: list[str]
-    drift: pd.DataFrame = field(default_factory=lambda: pd.DataFrame(columns=drift.COLUMNS))
+    drift: pd.DataFrame = field(default_factory=lambda: pd.DataFrame(columns=DRIFT_COLUMNS))
     drift_checked: int | None = None
     adapt_again: list[Any] = field(default_factory=list)
     wording: ClassVar[str] = "selections"

@@ -18,7 +18,7 @@ from lightning_fairmeta.auditing.cautions import (
 )
 from lightning_fairmeta.auditing.intervals import ENDS, with_limits
 from lightning_fairmeta.errors import counted, quoted
-from lightning_fairmeta.functional.label_types import BINARY
+from lightning_fairmeta.labels import BINARY
 
 _PAIRS_AT_ONCE = 2**20
 _OF_LABELS = {"opportunity_gap": "equal_opportunity", "odds_gap": "equalized_odds"}

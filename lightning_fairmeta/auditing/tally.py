@@ -9,9 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from lightning_fairmeta.errors import InputError, counted, quoted
-from lightning_fairmeta.tables import checks, limits
-from lightning_fairmeta.tables.values import (
+from lightning_fairmeta.core.codebook import (
     MAYBE_MISSING,
     CodedColumn,
     Register,
@@ -20,6 +18,9 @@ from lightning_fairmeta.tables.values import (
     find_columns,
     normalise,
 )
+from lightning_fairmeta.errors import InputError, counted, quoted
+from lightning_fairmeta.features import checks
+from lightning_fairmeta.tables import limits
 
 _TASK, _LABEL, _DECISION = "task", "label", "decision"
 

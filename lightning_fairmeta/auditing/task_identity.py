@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from lightning_fairmeta.core.codebook import NO_TASK, CodedColumn, code_columns, digest, find_columns, joint_key
 from lightning_fairmeta.errors import quoted
 from lightning_fairmeta.tables import limits
-from lightning_fairmeta.tables.values import NO_TASK, CodedColumn, code_columns, digest, find_columns, joint_key
 
 _MOST_GUESSES = 20_000
 _COLUMNS, _ALL = "task columns", "all"

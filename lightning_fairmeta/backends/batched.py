@@ -12,8 +12,8 @@ from torch.nn.utils.prune import BasePruningMethod
 
 from lightning_fairmeta.errors import InputError, warn
 from lightning_fairmeta.functional.episodes import VALUES_AT_ONCE
-from lightning_fairmeta.functional.label_types import LabelType
 from lightning_fairmeta.functional.networks import Weights, derived_tensors
+from lightning_fairmeta.labels import LabelType
 from lightning_fairmeta.processes import GLOBAL_SETTINGS
 
 

@@ -8,11 +8,11 @@ from lightning_fairmeta.cli.parser import PlainParser, add_names, parse_with_dia
 from lightning_fairmeta.cli.printing import as_argument
 from lightning_fairmeta.cli.resuming import only_checkpoint
 from lightning_fairmeta.correction.forecast import CONFIDENCE
-from lightning_fairmeta.deploy.adapted_tasks import AdaptedTasks
-from lightning_fairmeta.deploy.loading import check_holds_only, load, saved_kind
-from lightning_fairmeta.deploy.model import AdaptedModel
 from lightning_fairmeta.errors import InputError, counted, quoted
 from lightning_fairmeta.methods.catalogue import load_method
+from lightning_fairmeta.serving.adapted_tasks import AdaptedTasks
+from lightning_fairmeta.serving.loading import check_holds_only, load, saved_kind
+from lightning_fairmeta.serving.model import AdaptedModel
 
 
 def run(arguments: list[str]) -> None:

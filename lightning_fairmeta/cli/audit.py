@@ -7,9 +7,9 @@ from typing import get_args
 from lightning_fairmeta.auditing.decisions import audit
 from lightning_fairmeta.cli.parser import PlainParser, add_names, as_truth, parse_with_dialect
 from lightning_fairmeta.cli.printing import as_argument
-from lightning_fairmeta.deploy.loading import load_adapted, saved_kind
 from lightning_fairmeta.errors import InputError
-from lightning_fairmeta.functional.label_types import TargetType
+from lightning_fairmeta.labels import TargetType
+from lightning_fairmeta.serving.loading import load_adapted, saved_kind
 
 _OF_A_TABLE = ("decision", "positive", "task", "target", "positive_target", "score_column", "threshold", "target_type")
 

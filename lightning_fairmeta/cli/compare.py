@@ -22,7 +22,7 @@ def run(arguments: list[str]) -> None:
         )
     results = compare(data := EpisodicDataModule(**options.pop("data")), **options)
     print(
-        results[["method", "shots", *data.task_table.labels.label_type.measures, *_SHOWN]].to_string(
+        results[["method", "shots", *data.task_table.labels.measures, *_SHOWN]].to_string(
             index=False, float_format="%.3f"
         )
     )

@@ -6,10 +6,10 @@ from lightning_fairmeta.cli.config_parser import data_parser, parse_options
 from lightning_fairmeta.cli.printing import as_argument
 from lightning_fairmeta.comparison.protocol import UNLABELLED, score_rival
 from lightning_fairmeta.data.module import EpisodicDataModule
-from lightning_fairmeta.deploy.loading import check_holds_only, saved_kind
-from lightning_fairmeta.deploy.task_correction import TaskCorrection
 from lightning_fairmeta.errors import InputError, counted, quoted, warn
 from lightning_fairmeta.methods.figures import MEASURED_GAPS, summarise
+from lightning_fairmeta.serving.loading import check_holds_only, saved_kind
+from lightning_fairmeta.serving.task_correction import TaskCorrection
 from lightning_fairmeta.tables.terminal import as_table
 
 

@@ -4,11 +4,11 @@ from inspect import signature
 from typing import get_args
 
 from lightning_fairmeta.cli.parser import PlainParser, as_truth, parse_with_dialect
-from lightning_fairmeta.deploy.adapted_tasks import AdaptedTasks
-from lightning_fairmeta.deploy.loading import choose_one, load_adapted
-from lightning_fairmeta.deploy.model import AdaptedModel
-from lightning_fairmeta.deploy.rows import read_for
-from lightning_fairmeta.functional.label_types import Criterion
+from lightning_fairmeta.core.sums import Criterion
+from lightning_fairmeta.serving.adapted_tasks import AdaptedTasks
+from lightning_fairmeta.serving.loading import choose_one, load_adapted
+from lightning_fairmeta.serving.model import AdaptedModel
+from lightning_fairmeta.serving.rows import read_for
 from lightning_fairmeta.tables.dialect import Dialect
 from lightning_fairmeta.tables.terminal import as_table
 

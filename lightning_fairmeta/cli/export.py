@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from lightning_fairmeta.cli.parser import PlainParser
-from lightning_fairmeta.deploy.loading import choose_one, load_adapted
 from lightning_fairmeta.errors import InputError
+from lightning_fairmeta.serving.loading import choose_one, load_adapted
 
 
 def run(arguments: list[str]) -> None:

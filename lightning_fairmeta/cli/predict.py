@@ -8,12 +8,12 @@ import torch
 
 from lightning_fairmeta.atomic import atomic_write
 from lightning_fairmeta.cli.parser import PlainParser, add_names, parse_with_dialect
-from lightning_fairmeta.deploy.loading import load_adapted
-from lightning_fairmeta.deploy.rows import warn_unscored
+from lightning_fairmeta.core.codebook import find_columns, normalise
 from lightning_fairmeta.errors import FairMetaWarning, InputError, quoted, warn
+from lightning_fairmeta.serving.loading import load_adapted
+from lightning_fairmeta.serving.rows import warn_unscored
 from lightning_fairmeta.tables.dialect import Dialect
 from lightning_fairmeta.tables.spreadsheet import as_csv
-from lightning_fairmeta.tables.values import find_columns, normalise
 
 _MOST_WARNINGS = 5
 
@@ -33,7 +33,7 @@ def run(arguments: list[str]) -> None:
 
     model, written, remarks, tasks = load_adapted(options.model), 0, [], dict[str, object]()
     keep, schema = list({normalise(name): name for name in options.keep or ()}.values()), model.classifier.schema
-    own = set(map(normalise, schema.target.table(torch.zeros(0, *schema.label_type.shape))))
+    own = set(map(normalise, schema.label_type.table(torch.zeros(0, *schema.label_type.shape))))
     if taken := [name for name in keep if normalise(name) in own]:
         raise InputError(f"--keep cannot copy {quoted(taken)}, since the output has its own column of that name.")
 

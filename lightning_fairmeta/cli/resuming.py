@@ -8,9 +8,9 @@ from typing import Any
 
 from pytorch_lightning import Callback, LightningModule, Trainer
 
+from lightning_fairmeta.core.codebook import as_list
 from lightning_fairmeta.errors import InputError, quoted
 from lightning_fairmeta.methods import checkpoints
-from lightning_fairmeta.tables.values import as_list
 
 _KEY = "fairmeta_command"
 _DEPTH = 5

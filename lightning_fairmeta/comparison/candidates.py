@@ -8,12 +8,12 @@ import torch
 from pytorch_lightning import Callback
 
 from lightning_fairmeta.comparison import rivals, tree_rivals
+from lightning_fairmeta.core.codebook import as_list
 from lightning_fairmeta.errors import InputError, quoted
 from lightning_fairmeta.fairbatch.callback import FairBatch
-from lightning_fairmeta.functional.label_types import LabelType
+from lightning_fairmeta.labels import LabelType
 from lightning_fairmeta.methods.base import MetaLearner
 from lightning_fairmeta.methods.catalogue import METHODS
-from lightning_fairmeta.tables.values import as_list
 
 
 @dataclass(frozen=True)

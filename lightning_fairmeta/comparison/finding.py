@@ -7,10 +7,10 @@ import pandas as pd
 
 from lightning_fairmeta.auditing.cautions import FOUR_FIFTHS
 from lightning_fairmeta.comparison.candidates import SIMPLE_RIVALS
+from lightning_fairmeta.core.gaps import LEAST_ROWS
 from lightning_fairmeta.data.splits import ROWS_TO_JUDGE
-from lightning_fairmeta.errors import as_amount, counted, quoted
-from lightning_fairmeta.functional.label_types import BINARY, LabelType
-from lightning_fairmeta.functional.measures import LEAST_ROWS, in_words
+from lightning_fairmeta.errors import as_amount, counted, in_words, quoted
+from lightning_fairmeta.labels import BINARY, LabelType
 
 # Among gaps this close to the smallest, accuracy decides.
 _AS_FAIR = 0.02

@@ -13,7 +13,7 @@ from lightning_fairmeta.correction.groups import TREE_SETTINGS, boosted_trees
 from lightning_fairmeta.correction.logistic import ABSENT, one_thread
 from lightning_fairmeta.correction.regression import regression_for
 from lightning_fairmeta.functional.episodes import Rows
-from lightning_fairmeta.functional.label_types import LabelType
+from lightning_fairmeta.labels import LabelType
 
 
 class PooledTrees(ABC):

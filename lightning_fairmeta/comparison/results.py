@@ -9,7 +9,7 @@ from scipy.stats import bootstrap
 
 from lightning_fairmeta.auditing.intervals import ENDS
 from lightning_fairmeta.comparison.runs import Outcome, Run
-from lightning_fairmeta.functional.label_types import BINARY, LabelType
+from lightning_fairmeta.labels import BINARY, LabelType
 from lightning_fairmeta.methods.figures import noise_limit, root, summarise
 
 _OF_FAIRNESS = ("true_gap", "disc", "dbc", "cons")

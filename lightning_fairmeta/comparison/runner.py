@@ -17,15 +17,16 @@ from lightning_fairmeta.comparison import candidates, protocol
 from lightning_fairmeta.comparison.finding import finding
 from lightning_fairmeta.comparison.results import choose_weight, records_of, tabulate
 from lightning_fairmeta.comparison.runs import Outcome, Run, RunCache, execute, fingerprint
+from lightning_fairmeta.core.codebook import as_list
+from lightning_fairmeta.core.sums import Criterion
 from lightning_fairmeta.data.module import EpisodicDataModule
 from lightning_fairmeta.data.splits import can_be_judged
 from lightning_fairmeta.errors import InputError, check_amounts, check_choice, check_counts, warn
-from lightning_fairmeta.functional.label_types import Criterion, LabelType
+from lightning_fairmeta.labels import LabelType
 from lightning_fairmeta.methods.figures import summarise
 from lightning_fairmeta.reporting import tracking
 from lightning_fairmeta.reporting.report import render_report
 from lightning_fairmeta.tables.spreadsheet import as_csv
-from lightning_fairmeta.tables.values import as_list
 
 GRID = (0.001, 0.01, 0.1, 1.0, 10.0, 100.0, 1000.0)
 Outcomes = dict[Run, Outcome]
@@ -89,7 +90,7 @@ def compare(
     data.prepare_data()
     if data.task_table.splits_are_fixed:
         raise InputError("compare divides tasks anew, but N-way episodes share items. Use Trainer.test on each model.")
-    (label_type := data.task_table.labels.label_type).check_criterion(criterion)
+    (label_type := data.task_table.labels).check_criterion(criterion)
     entered = candidates.for_label(entered, methods, label_type)
     names, tuned = (
         [*entered, *candidates.rivals_for(label_type)],

@@ -7,8 +7,9 @@ from typing import Any, Literal, get_args
 import torch
 from torch import Tensor
 
+from lightning_fairmeta.core.sums import Criterion
 from lightning_fairmeta.errors import InputError, check_amounts, check_choice, check_flags, warn
-from lightning_fairmeta.functional.label_types import BINARY, Criterion, LabelType
+from lightning_fairmeta.labels import BINARY, LabelType
 
 MissCost = float | Literal["balanced"]
 PRICE_OF_ACCURACY = 0.25

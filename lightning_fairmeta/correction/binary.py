@@ -11,7 +11,38 @@ from lightning_fairmeta.correction.selections import Selections
 from lightning_fairmeta.correction.shifts import Counted, Rates, Shares, Shift
 from lightning_fairmeta.correction.tasks import Tasks
 from lightning_fairmeta.correction.variation import SPREADS
-from lightning_fairmeta.functional.label_types import BINARY
+from lightning_fairmeta.labels import BINARY
+
+
+def _chances(logits: Tensor) -> Tensor:
+    """Return each row's chance of each class, along a new last axis."""
+    return _indicators(logits.sigmoid())
+
+
+def _indicators(targets: Tensor) -> Tensor:
+    """Return 1 for each row's class and 0 for the other, along a new last axis; NaN where it has no label."""
+    return torch.stack([1 - targets, targets], dim=-1)
+
+
+def _class_logits(logits: Tensor) -> Tensor:
+    """Return logits with a new last axis of classes, whose softmax is `_chances`."""
+    return torch.stack([torch.zeros_like(logits), logits], dim=-1)
+
+
+def _from_class_logits(logits: Tensor) -> Tensor:
+    """Undo `_class_logits` along the first axis."""
+    return logits[1] - logits[0]
+
+
+def mistake_costs(rates: Tensor, miss_cost: float | str) -> Tensor:
+    """Return the cost of a mistake on a row of each class, from the classes' rates. Its mean over the rows is 1."""
+    costs = 1 / rates if miss_cost == "balanced" else rates.new_tensor([1, miss_cost])
+    return costs / (costs @ rates)
+
+
+def expected_gains(chances: Tensor, costs: Tensor) -> Tensor:
+    """Return what a positive decision is expected to save, from each class's chance and `mistake_costs`."""
+    return _from_class_logits((chances * costs).movedim(-1, 0))
 
 
 class BinaryCorrection(Correction):
@@ -35,17 +66,17 @@ class BinaryCorrection(Correction):
         self.register_buffer("label_model", torch.zeros(BINARY.num_classes, 2 * self.rule.columns + 2))
 
     def _labels(self, tasks: Tasks, known: Tensor) -> Counted:
-        labels = BINARY.indicators(tasks.targets).nan_to_num() * known.unsqueeze(-1)
-        return Counted(BINARY.class_logits(tasks.logits), labels)
+        labels = _indicators(tasks.targets).nan_to_num() * known.unsqueeze(-1)
+        return Counted(_class_logits(tasks.logits), labels)
 
     def _fit_labels(self, tasks: Tasks, balanced_support: bool) -> None:
         super()._fit_labels(tasks, balanced_support)
         rates = self._labels(tasks, tasks.mask).counts[tasks.mask].mean(0)
-        self.costs = BINARY.mistake_costs(rates, self.aim.miss_cost)
-        self.rule.threshold = -BINARY.from_class_logits(self.costs.log())
+        self.costs = mistake_costs(rates, self.aim.miss_cost)
+        self.rule.threshold = -_from_class_logits(self.costs.log())
 
     def _shift_of_labels(self, tasks: Tasks) -> Tensor:
-        return BINARY.from_class_logits(super()._shift_of_labels(tasks).T)
+        return _from_class_logits(super()._shift_of_labels(tasks).T)
 
     def _clues(self, shifted: Shifted) -> Tensor:
         """Give what tells of a row's label: its logit, its group, and its chance of that."""
@@ -71,13 +102,13 @@ class BinaryCorrection(Correction):
         if self.aim.needs_labels:
             stand_ins = self._stand_ins(shifted, tasks.support)
             likely = (stand_ins.logits[:, 0] + tasks.members @ self.stand_in_shift.at(stand_ins)).softmax(-1)
-            counted = torch.where(known[..., None], BINARY.indicators(tasks.targets), likely) @ self.rule.compared
-        gains, threshold = BINARY.gains(BINARY.chances(logits), self.costs), float(self.rule.threshold)
+            counted = torch.where(known[..., None], _indicators(tasks.targets), likely) @ self.rule.compared
+        gains, threshold = expected_gains(_chances(logits), self.costs), float(self.rule.threshold)
         return Selections(logits, pressures, gains, counted, tasks.members, threshold, self.aim.capacity)
 
     def _with_labels(self, pool: Selections, tasks: Tasks) -> Selections:
         labels = self._labels(tasks, tasks.mask).counts
-        return replace(pool, counted=labels @ self.rule.compared, gains=BINARY.gains(labels, self.costs))
+        return replace(pool, counted=labels @ self.rule.compared, gains=expected_gains(labels, self.costs))
 
     def _selected(self, tasks: Selections, multipliers: Tensor) -> Tensor:
         """Count the rows of (tasks, groups, decision) under the usual threshold."""
@@ -95,7 +126,7 @@ class BinaryCorrection(Correction):
         return replace(decisions, trust=self.selection.trust(self._selected(decisions, self.rule.multipliers).sum(1)))
 
     def _expected_variety(self, shifted: Shifted) -> Tensor:
-        return BINARY.variety_of(shifted.logits.sigmoid(), shifted.tasks.mask)
+        return (shifted.logits.sigmoid() * shifted.tasks.mask).sum(1) / shifted.tasks.mask.sum(1)
 
     def _surprises(self, shifted: Shifted, decisions: Selections) -> tuple[dict[str, Tensor], Tensor]:
         (chances, of_stand_ins), usual = super()._surprises(shifted, decisions), self.rule.multipliers

@@ -10,7 +10,7 @@ from lightning_fairmeta.correction.regression import regression_for
 from lightning_fairmeta.correction.rule import FairRule
 from lightning_fairmeta.correction.tasks import ScoredTasks
 from lightning_fairmeta.functional.episodes import Rows, join_rows
-from lightning_fairmeta.functional.label_types import LabelType
+from lightning_fairmeta.labels import LabelType
 
 # In order of preference. A few validation tasks cannot show how much steadier an even blend is between tasks,
 # so another must beat it by this factor in loss.

@@ -11,7 +11,7 @@ from torch import Tensor
 from lightning_fairmeta.correction.aim import PRICE_OF_ACCURACY, Aim
 from lightning_fairmeta.correction.belief import DRAWS, Belief
 from lightning_fairmeta.correction.solver import Response
-from lightning_fairmeta.functional.label_types import BINARY, LabelType
+from lightning_fairmeta.labels import BINARY, LabelType
 
 CONFIDENCE, OUTLOOK_ROWS = 0.9, (20, 200, 2000)
 _ROWS_TO_TRY = [4**power for power in range(2, 11)]

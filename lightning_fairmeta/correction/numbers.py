@@ -108,7 +108,8 @@ class NumberCorrection(Correction):
 
     def _squares(self, shifted: Shifted) -> tuple[Tensor, Tensor]:
         sizes = shifted.tasks.mask.sum(1)
-        return self.label_type.variety_of(shifted.logits, shifted.tasks.mask).nan_to_num() ** 2 * sizes, sizes
+        spreads = torch.from_numpy(self.label_type.variety_of(shifted.logits, shifted.tasks.mask))
+        return spreads.nan_to_num() ** 2 * sizes, sizes
 
     def _before_gaps(self, shifted: Shifted, balanced_support: bool) -> None:
         squares, sizes = self._squares(shifted)

@@ -12,7 +12,7 @@ from sklearn.linear_model import Ridge
 from torch import Tensor
 
 from lightning_fairmeta.correction.logistic import fit_logistic, one_thread
-from lightning_fairmeta.functional.label_types import BINARY, LabelType
+from lightning_fairmeta.labels import BINARY, LabelType
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,8 @@ class Regression(ABC):
 
 class _Logistic(Regression):
     def fit(self, features: Tensor, targets: Tensor, strength: float = 1.0) -> Tensor:
-        return BINARY.from_class_logits(fit_logistic(features, targets, BINARY.num_classes, strength))
+        negative, positive = fit_logistic(features, targets, BINARY.num_classes, strength)
+        return positive - negative
 
     def constant(self, targets: np.ndarray) -> Any:
         rate = (targets.sum() + 0.5) / (len(targets) + 1)

@@ -3,11 +3,10 @@
 from collections.abc import Iterator, Mapping
 
 import numpy as np
-from torch import Tensor
 
 from lightning_fairmeta.correction.belief import standard_deviations
 from lightning_fairmeta.correction.forecast import Forecaster
-from lightning_fairmeta.functional.label_types import LabelType
+from lightning_fairmeta.labels import LabelType
 
 EXCESS_WORTH_A_WARNING, _COST_WORTH_A_WARNING = 0.02, 0.1
 # Each of four checks has this chance of a false alarm, so about one ordinary task in a hundred gets one.
@@ -15,7 +14,7 @@ _SURPRISING = 0.0025
 _ROWS_TO_SHOW_A_RATE = 100
 
 
-def about_fit(usual: Forecaster, decisions: Tensor, labels: Tensor, group_aware: bool) -> Iterator[str]:
+def about_fit(usual: Forecaster, decisions: np.ndarray, labels: np.ndarray, group_aware: bool) -> Iterator[str]:
     """Judge a correction on the tasks that it learned from, given their figures of `LabelType.variety`."""
     aim, response, belief, label_type = usual.aim, usual.response, usual.belief, usual.aim.label_type
     if aim.capacity is None and label_type.is_nearly_constant(decisions, labels):

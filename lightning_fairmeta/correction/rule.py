@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from lightning_fairmeta.correction.trees import Trees
 from lightning_fairmeta.functional.episodes import count_constraints
-from lightning_fairmeta.functional.label_types import LabelType
+from lightning_fairmeta.labels import LabelType
 
 
 class FairRule(nn.Module):
@@ -45,7 +45,7 @@ class FairRule(nn.Module):
         self.groups, self.trees = nn.utils.skip_init(nn.Linear, inputs, num_groups), Trees(num_groups)
         for parameter in (*self.linear.parameters(), *self.groups.parameters()):
             parameter.requires_grad_(False).zero_()
-        self.register_buffer("compared", label_type.compared_matrix(criterion), persistent=False)
+        self.register_buffer("compared", torch.tensor(label_type.compared_matrix(criterion)).float(), persistent=False)
         self.register_buffer("blend", torch.ones(()))
         self.register_buffer("shift", torch.zeros(label_type.shape))
         self.register_buffer("threshold", torch.zeros(()))

@@ -9,12 +9,13 @@ import torch
 from scipy.optimize import linear_sum_assignment
 from scipy.special import log_expit
 
+from lightning_fairmeta.core.codebook import as_list
 from lightning_fairmeta.correction.calibration import calibrate, check_score, ranking
 from lightning_fairmeta.correction.regression import regression_for
 from lightning_fairmeta.errors import InputError, counted, quoted, warn
-from lightning_fairmeta.tables.labels.base import Labels, upper_half
-from lightning_fairmeta.tables.scores import ScoreColumn
-from lightning_fairmeta.tables.values import as_list
+from lightning_fairmeta.features.scores import ScoreColumn
+from lightning_fairmeta.labels import LabelType
+from lightning_fairmeta.labels.columns import upper_half
 
 Curve = tuple[np.ndarray, np.ndarray]
 """Rising scores, and their logits."""
@@ -22,17 +23,16 @@ Curve = tuple[np.ndarray, np.ndarray]
 _BETTER_ORDER = 0.05
 
 
-def score_names(given: Any, labels: Labels) -> list[Any]:
+def score_names(given: Any, labels: LabelType) -> list[Any]:
     """Give the column for each of the model's outputs, from a name, a list, or a mapping from each class."""
     wanted, names = (
-        labels.label_type.num_outputs,
+        labels.num_outputs,
         list(given.values()) if isinstance(given, Mapping) else as_list(given),
     )
     if len(names) != wanted or len(set(names)) != wanted:
         each = f"a column of its own for each of the classes {quoted(labels.class_names)}" if wanted > 1 else "one"
         raise InputError(
-            f"score_column names {counted(len(set(names)), 'column')}, but target_type={labels.target_type!r} "
-            f"needs {each}."
+            f"score_column names {counted(len(set(names)), 'column')}, but target_type={labels.name!r} needs {each}."
         )
     if isinstance(given, Mapping) and wanted > 1:
         codes = labels.transform(pd.Series(list(given), name="score_column", dtype=object))
@@ -42,27 +42,27 @@ def score_names(given: Any, labels: Labels) -> list[Any]:
     return names
 
 
-def _binary(scores: np.ndarray, targets: np.ndarray, names: list[str], labels: Labels) -> list[Curve]:
+def _binary(scores: np.ndarray, targets: np.ndarray, names: list[str], labels: LabelType) -> list[Curve]:
     check_score(scores[:, 0], targets, names[0], "the positive label gets likelier", "positive=")
     return [calibrate(scores[:, 0], targets)]
 
 
-def _lines(scores: np.ndarray, targets: np.ndarray, labels: Labels) -> list[Curve]:
+def _lines(scores: np.ndarray, targets: np.ndarray, labels: LabelType) -> list[Curve]:
     """Give straight lines of one slope. Unlike ranks, they hold some way beyond the scores of training."""
-    mean, scale, shape = scores.mean(0), (scores - scores.mean(0)).std(), labels.label_type.shape
+    mean, scale, shape = scores.mean(0), (scores - scores.mean(0)).std(), labels.shape
     values = torch.from_numpy((scores - mean) / scale).reshape(-1, *shape)
-    slope, bias = (part.numpy() for part in regression_for(labels.label_type).rescale(values, torch.tensor(targets)))
+    slope, bias = (part.numpy() for part in regression_for(labels).rescale(values, torch.tensor(targets)))
     reach = np.maximum(np.ptp(scores, axis=0), scale) / 2
     ends = np.stack([scores.min(0) - reach, scores.max(0) + reach])
     return list(zip(ends.T, (slope * (ends - mean) / scale + bias).T, strict=True))
 
 
-def _number(scores: np.ndarray, targets: np.ndarray, names: list[str], labels: Labels) -> list[Curve]:
+def _number(scores: np.ndarray, targets: np.ndarray, names: list[str], labels: LabelType) -> list[Curve]:
     check_score(scores[:, 0], upper_half(targets), names[0], "the label rises", "target=")
     return _lines(scores, targets, labels)
 
 
-def _classes(scores: np.ndarray, targets: np.ndarray, names: list[str], labels: Labels) -> list[Curve]:
+def _classes(scores: np.ndarray, targets: np.ndarray, names: list[str], labels: LabelType) -> list[Curve]:
     """Calibrate each class against the rest, which suits probabilities, or else take the scores as logits."""
     marks, centred = (targets[:, None] == np.arange(len(names))).T, (scores - scores.mean(1, keepdims=True)).T
     check_score(
@@ -83,9 +83,7 @@ def _classes(scores: np.ndarray, targets: np.ndarray, names: list[str], labels: 
 
     def loss(curves: list[Curve]) -> float:
         logits = torch.tensor(np.array([np.interp(own, *curve) for own, curve in zip(scores.T, curves, strict=True)]))
-        return float(
-            labels.label_type.loss(logits.T, torch.tensor(targets), torch.ones(len(targets), dtype=torch.bool))
-        )
+        return float(labels.loss(logits.T, torch.tensor(targets), torch.ones(len(targets), dtype=torch.bool)))
 
     return min([(knots, log_expit(logits)) for knots, logits in curves], _lines(scores, targets, labels), key=loss)
 
@@ -97,9 +95,11 @@ _CALIBRATIONS: dict[str, Callable[..., list[Curve]]] = {
 }
 
 
-def fit_score_columns(scores: np.ndarray, targets: np.ndarray, names: list[str], labels: Labels) -> list[ScoreColumn]:
+def fit_score_columns(
+    scores: np.ndarray, targets: np.ndarray, names: list[str], labels: LabelType
+) -> list[ScoreColumn]:
     """Calibrate scores of (rows, outputs), and refuse those that cannot predict the label."""
-    curves = _CALIBRATIONS[labels.target_type](scores, targets, names, labels)
+    curves = _CALIBRATIONS[labels.name](scores, targets, names, labels)
     return [
         ScoreColumn(name, "number", *map(np.ndarray.tolist, curve)) for name, curve in zip(names, curves, strict=True)
     ]

@@ -5,16 +5,15 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-import torch
 
+from lightning_fairmeta.core.codebook import MISSING, NO_TASK, UNKNOWN_GROUP, code_column
+from lightning_fairmeta.core.gaps import gap
 from lightning_fairmeta.data.module import EpisodicDataModule
 from lightning_fairmeta.data.splits import LEFT_OUT, ROWS_TO_JUDGE, can_be_judged
 from lightning_fairmeta.data.table import TaskTable
 from lightning_fairmeta.errors import FairMetaWarning, InputError, quoted, warn
-from lightning_fairmeta.tables.checks import proxies
+from lightning_fairmeta.features.checks import proxies
 from lightning_fairmeta.tables.kinds import as_numbers
-from lightning_fairmeta.tables.labels import Labels
-from lightning_fairmeta.tables.values import MISSING, NO_TASK, code_column
 
 _EXAMPLES = 3
 
@@ -31,22 +30,26 @@ def inspect_table(data: EpisodicDataModule) -> dict[str, Any]:
     remarks = [str(one.message) for one in caught if issubclass(one.category, FairMetaWarning)]
     protected = {name: code_column(table.frame[name], ()) for name in table.roles.sensitive}
     remarks += proxies(table.features(kinds), kinds, protected)
-    tasks, labels, sizes = data.describe(), schema.target, table.counts.sum(1)
+    tasks = data.describe()
+    labels = schema.label_type
     if (unjudged := ~can_be_judged(table.counts) & (tasks["split"] != LEFT_OUT)).any():
         remarks.append(
             f"Too thin to show a gap, with under {ROWS_TO_JUDGE} rows or one group: "
             f"{quoted(tasks['task'][unjudged])}. They are the last to be held out."
         )
-    sums = _outcome_sums(table, labels)
-    tasks.insert(len(tasks.columns) - 1, "label_gap", _label_gap(sizes, sums))
-    groups = zip(table.groups.names, sizes.sum(0).tolist(), (sums.sum(0) / sizes.sum(0)).T.tolist(), strict=True)
+    targets = labels.from_users(table.targets)
+    codes = table.groups.codes
+    of_tasks = labels.sum_decisions(targets, targets, (table.tasks, codes), table.counts.shape[::2]).compared()
+    overall = labels.sum_decisions(targets, targets, (codes,), (len(table.groups.names),)).compared()
+    tasks.insert(len(tasks.columns) - 1, "label_gap", gap(of_tasks.means, skip_lacking=True))
+    groups = zip(table.groups.names, overall.rows[0].astype(int).tolist(), overall.means.T.tolist(), strict=True)
     return {
         "file": table.notation.shown(),
         "rows": {"read": table.rows_read, "used": int(tasks["rows"][tasks["split"] != LEFT_OUT].sum())},
         "labels": labels.describe(),
         "columns": [_column(table, name) for name in table.frame.columns],
         "groups": [{"group": name, "rows": rows} | labels.name_means(means) for name, rows, means in groups],
-        "label_gap": float(_label_gap(sizes.sum(0), sums.sum(0))),
+        "label_gap": float(gap(overall.means)),
         "tasks": tasks.astype(object).where(tasks.notna(), None).to_dict("records"),
         "warnings": list(dict.fromkeys(remarks)),
     }
@@ -61,21 +64,6 @@ def _is_within_limit(table: TaskTable, name: Any) -> bool:
     return True
 
 
-def _outcome_sums(table: TaskTable, labels: Labels) -> np.ndarray:
-    """Add up the labels' `LabelType.outcomes` by (task, outcome, group)."""
-    tasks, _, groups = table.counts.shape
-    outcomes = labels.label_type.outcomes(torch.tensor(labels.from_users(table.targets))).numpy()
-    sums = [np.bincount(table.tasks * groups + table.groups.codes, own, tasks * groups) for own in outcomes.T]
-    return np.reshape(sums, (-1, tasks, groups)).swapaxes(0, 1)
-
-
-def _label_gap(sizes: np.ndarray, sums: np.ndarray) -> np.ndarray:
-    """Give the parity gap of the labels themselves; NaN without two groups."""
-    means, present = sums / np.maximum(sizes, 1)[..., None, :], (sizes > 0)[..., None, :]
-    spread = np.where(present, means, -np.inf).max(-1) - np.where(present, means, np.inf).min(-1)
-    return np.where((sizes > 0).sum(-1) >= 2, spread.max(-1), np.nan)
-
-
 def _column(table: TaskTable, name: Any) -> dict[str, Any]:
     """Describe a column over the rows that have a task, a label and a group."""
     roles = table.roles
@@ -86,7 +74,7 @@ def _column(table: TaskTable, name: Any) -> dict[str, Any]:
         return head | {"kind": None, "missing": None, "distinct": None, "values": ""}
     kind = table.kinds.get(name, "number" if role == "target" and table.labels.is_amount else "category")
     if kind == "category":
-        coded = code_column(table.frame[name], NO_TASK if role == "task" else MISSING)
+        coded = code_column(table.frame[name], {"task": NO_TASK, "sensitive": UNKNOWN_GROUP}.get(role, MISSING))
         sizes = np.bincount(coded.codes[coded.codes >= 0], minlength=len(coded.keys))
         values = quoted([coded.names[code] for code in np.argsort(-sizes, kind="stable")], _EXAMPLES)
         return head | {"kind": kind, "missing": int((coded.codes < 0).sum()), "distinct": len(sizes), "values": values}

@@ -12,6 +12,7 @@ import pandas as pd
 import torch
 
 from lightning_fairmeta._lightning import LightningDataModule
+from lightning_fairmeta.core.codebook import as_list
 from lightning_fairmeta.data.loaders import EvaluationLoader, TrainingLoader
 from lightning_fairmeta.data.sampling import EvaluationSampler, TrainingSampler
 from lightning_fairmeta.data.splits import check_held_out, check_training_tasks, find_tasks
@@ -20,16 +21,14 @@ from lightning_fairmeta.data.table import TaskTable, built_in_named
 from lightning_fairmeta.data.tasks import TaskSet, warn_thin_tasks
 from lightning_fairmeta.data.ways import WaysTable, draw_tasks, ways_options
 from lightning_fairmeta.errors import InputError, check_aligned, check_amounts, check_counts
+from lightning_fairmeta.features.roles import Roles
+from lightning_fairmeta.features.schema import Schema
 from lightning_fairmeta.functional.episodes import Episodes
-from lightning_fairmeta.functional.label_types import TargetType
+from lightning_fairmeta.labels import TargetType, label_class
 from lightning_fairmeta.processes import Processes
 from lightning_fairmeta.tables.dialect import Dialect
 from lightning_fairmeta.tables.kinds import Kind
-from lightning_fairmeta.tables.labels import labels_class
 from lightning_fairmeta.tables.reading import ArrowTable
-from lightning_fairmeta.tables.roles import Roles
-from lightning_fairmeta.tables.schema import Schema
-from lightning_fairmeta.tables.values import as_list
 
 Name = str | int | float
 Value = Name | bool
@@ -124,7 +123,7 @@ class EpisodicDataModule(LightningDataModule):
         self._source, self.dataset = table, None
         self._table_class: type[TaskTable] = TaskTable
         self._dialect = Dialect(encoding, separator, header_row, sheet, decimal, day_first)
-        (labels := labels_class(target_type)).check_settings(positive, balance_classes)
+        (labels := label_class(target_type)).check_settings(positive, balance_classes)
         self._roles = Roles(as_list(task), target, positive, as_list(sensitive), as_list(drop), kinds or {}, labels)
         self.shots, self.tasks_per_batch, self.steps_per_epoch = int(shots), int(tasks_per_batch), int(steps_per_epoch)
         self.val_tasks, self.test_tasks, self.seed = val_tasks, test_tasks, int(seed)
@@ -205,7 +204,7 @@ class EpisodicDataModule(LightningDataModule):
     @property
     def num_outputs(self) -> int:
         """The number of values that a network must give for a row: one for each of several classes, or else one."""
-        return self.task_table.labels.label_type.num_outputs
+        return self.task_table.labels.num_outputs
 
     @property
     def num_groups(self) -> int:

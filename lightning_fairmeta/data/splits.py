@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from lightning_fairmeta.core.codebook import as_list, joint_key, normalise
 from lightning_fairmeta.data.table import TaskTable
 from lightning_fairmeta.errors import InputError, quoted, warn
-from lightning_fairmeta.tables.values import as_list, joint_key, normalise
 
 SPLITS = ("train", "val", "test")
 LEFT_OUT = "left out"

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from lightning_fairmeta.errors import InputError
+from lightning_fairmeta.features.encoding import CompactRows
+from lightning_fairmeta.features.schema import Schema
 from lightning_fairmeta.functional.episodes import Rows
-from lightning_fairmeta.tables.encoding import CompactRows
-from lightning_fairmeta.tables.schema import Schema
 
 PADDING = -1
 """The position that stands for no row."""

@@ -10,20 +10,29 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from lightning_fairmeta.core.codebook import (
+    NO_TASK,
+    UNKNOWN_GROUP,
+    CodedColumn,
+    code_columns,
+    digest,
+    joint_key,
+    normalise,
+)
 from lightning_fairmeta.data.store import DatasetFeatures, RowStore
 from lightning_fairmeta.datasets.catalogue import BUILT_IN, BuiltIn
 from lightning_fairmeta.errors import InputError, quoted, warn
+from lightning_fairmeta.features import checks
+from lightning_fairmeta.features.encoding import CompactRows, Encoder
+from lightning_fairmeta.features.roles import Roles
+from lightning_fairmeta.features.schema import Schema
+from lightning_fairmeta.features.scores import ScoreColumn
+from lightning_fairmeta.labels import BINARY, LabelType
 from lightning_fairmeta.processes import in_threads
-from lightning_fairmeta.tables import checks, limits
+from lightning_fairmeta.tables import limits
 from lightning_fairmeta.tables.dialect import Dialect, Table
-from lightning_fairmeta.tables.encoding import CompactRows, Encoder
 from lightning_fairmeta.tables.kinds import Kind, depends_on_notation, detect_kind, typed
-from lightning_fairmeta.tables.labels import Labels
 from lightning_fairmeta.tables.reading import TableLike, read_table
-from lightning_fairmeta.tables.roles import Roles
-from lightning_fairmeta.tables.schema import Schema
-from lightning_fairmeta.tables.scores import ScoreColumn
-from lightning_fairmeta.tables.values import MISSING, NO_TASK, CodedColumn, code_columns, digest, joint_key, normalise
 
 # A larger table stays compact, and each batch is spread out when it is gathered.
 _MOST_SPREAD_VALUES = 2**27
@@ -61,10 +70,10 @@ class TaskTable:
 
         tasks = _code(frame, roles.task, NO_TASK, limits.TASKS, "tasks", limits.TOO_MANY_TASKS)
         advice = "Join rare groups, or cut a number such as age into bands."
-        groups = _code(frame, roles.sensitive, MISSING, limits.GROUPS, "groups", advice)
+        groups = _code(frame, roles.sensitive, UNKNOWN_GROUP, limits.GROUPS, "groups", advice)
         self.labels = roles.labels.fit(frame[roles.target], roles.positive, self.notation)
         targets = self.labels.transform(frame[roles.target], self.notation)
-        classes = self.labels.label_type.classes_of(targets)
+        classes = self.labels.classes_of(targets)
         columns = [(roles.task, tasks.codes), ([roles.target], classes), (roles.sensitive, groups.codes)]
         usable = np.logical_and.reduce([codes >= 0 for _, codes in columns])
         for names, codes in columns:
@@ -82,7 +91,7 @@ class TaskTable:
                 f"{quoted(self.groups.names) or 'none'}. Fairness compares two or more; check sensitive=."
             )
         warn(*checks.placeholders(self.frame, tasks, self.groups, self.labels, roles))
-        self._shape = len(tasks.keys), self.labels.label_type.num_classes, len(self.groups.keys)
+        self._shape = len(tasks.keys), self.labels.num_classes, len(self.groups.keys)
         limits.check_limit(prod(self._shape), limits.CELLS, "combinations of task, class and group", "Join rare ones.")
         warn(*checks.unfit_groups(self.frame, roles.sensitive, self.counts.sum(0)))
         self._typed: dict[tuple[Any, Kind], pd.Series] = {}
@@ -169,7 +178,7 @@ class TaskTable:
         rows: np.ndarray,
         kinds: Mapping[Any, Kind] | None = None,
         scores: Sequence[ScoreColumn] = (),
-        labels: Labels | None = None,
+        labels: LabelType | None = None,
     ) -> Schema:
         """Describe the table, learning the encoder, and the labels unless they are given, from the given rows alone.
 
@@ -206,8 +215,8 @@ class TaskTable:
         """Encode every row as a model with that schema expects it."""
         self._check_fits(schema)
         # Binary labels of ready tensors have no names to check.
-        unnamed = schema.labels is None and self.labels.label_type == schema.label_type
-        own = self.targets if unnamed else schema.target.recode(self.targets, self.labels)
+        unnamed = schema.label_type == BINARY and self.labels.name == BINARY.name
+        own = self.targets if unnamed else schema.label_type.recode(self.targets, self.labels)
         features: Tensor | CompactRows | DatasetFeatures
         features = self.compact(schema.encoder) if schema.encoder else DatasetFeatures(self.dataset, self.positions)
         if isinstance(features, CompactRows) and len(self.targets) * features.width <= _MOST_SPREAD_VALUES:

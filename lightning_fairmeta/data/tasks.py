@@ -12,7 +12,7 @@ from lightning_fairmeta.data.splits import LEFT_OUT, HeldOut, check_training_tas
 from lightning_fairmeta.data.store import RowStore
 from lightning_fairmeta.data.table import TaskTable
 from lightning_fairmeta.errors import warn
-from lightning_fairmeta.tables.schema import Schema
+from lightning_fairmeta.features.schema import Schema
 
 
 class TaskSet:

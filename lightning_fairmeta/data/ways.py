@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from lightning_fairmeta.core.codebook import CodedColumn, as_list, code_column, digest, normalise, places_by_code
 from lightning_fairmeta.data.splits import SPLITS, HeldOut
 from lightning_fairmeta.data.table import TaskTable
 from lightning_fairmeta.errors import InputError, check_counts, quoted, warn
+from lightning_fairmeta.features.checks import warn_left_out
+from lightning_fairmeta.labels import ClassLabel
 from lightning_fairmeta.tables import limits
-from lightning_fairmeta.tables.checks import warn_left_out
-from lightning_fairmeta.tables.labels import ClassLabels
-from lightning_fairmeta.tables.values import CodedColumn, as_list, code_column, digest, normalise, places_by_code
 
 _TASKS = {"train": 5000, "val": 100, "test": 300}
 # The usual benchmarks score this many rows of each class.
@@ -37,7 +37,7 @@ class WaysTable(TaskTable):
 
 def ways_options(options: Mapping[str, Any]) -> dict[str, Any]:
     """Give the settings that N-way episodes have, and refuse others."""
-    fixed = {"target_type": ClassLabels.target_type, "balance_classes": True}
+    fixed = {"target_type": ClassLabel.name, "balance_classes": True}
     for name, value in fixed.items():
         if options.get(name, value) != value:
             raise InputError(f"N-way episodes have {name}={value!r}. Leave it out, or give tasks=.")

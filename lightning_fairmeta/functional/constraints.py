@@ -11,7 +11,7 @@ from torch import Tensor
 
 from lightning_fairmeta.errors import InputError, warn
 from lightning_fairmeta.functional.episodes import Rows, membership
-from lightning_fairmeta.functional.label_types import BINARY, LabelType
+from lightning_fairmeta.labels import BINARY, LabelType
 
 Constraint = Callable[[Tensor, Rows], tuple[Tensor, Tensor]]
 """From logits (tasks, rows, ...) and their rows to violations and whether each is active, both (tasks, constraints)."""

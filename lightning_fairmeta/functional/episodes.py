@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from lightning_fairmeta.errors import InputError, check_counts, quoted
-from lightning_fairmeta.functional.label_types import LabelType
+from lightning_fairmeta.labels import LabelType
 
 VALUES_AT_ONCE = 2**21
 """More feature values than this are gathered or scored a part at a time."""

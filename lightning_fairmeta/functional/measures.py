@@ -4,14 +4,12 @@
 than two have.
 """
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import one_hot
 
-LEAST_ROWS = 5
-"""A group with fewer scored rows has no part in the true gap."""
 NEARLY_CONSTANT = 0.25
 """A model whose rarer decisions are this rare, relative to the rarer labels, has given up on those labels."""
 
@@ -29,28 +27,6 @@ def covariance(sums: Tensor) -> Tensor:
     size = sizes.sum(-1, keepdim=True)
     each = (totals - sizes / size * totals.sum(-1, keepdim=True)) / size
     return torch.where((sizes > 0).sum(-1) >= 2, each.abs().amax(-1), torch.nan)
-
-
-class Moments(NamedTuple):
-    """Each group's number of rows, and the mean and variance of their values, as (..., outputs, groups)."""
-
-    sizes: Tensor
-    means: Tensor
-    variances: Tensor
-
-    def gap(self) -> Tensor:
-        """Give the largest difference between two groups' means, over the outputs."""
-        spread = self.means.nan_to_num(-torch.inf).amax(-1) - self.means.nan_to_num(torch.inf).amin(-1)
-        return torch.where((self.sizes > 0).sum(-1) >= 2, spread, torch.nan).amax(-1)
-
-
-def group_moments(values: Tensor, groups: Tensor, mask: Tensor, num_groups: int) -> Moments:
-    """Take float64 values of (..., rows, outputs). A group without rows gets NaN."""
-    inside = (one_hot(torch.where(mask, groups.long(), 0), num_groups) * mask.unsqueeze(-1)).double()
-    values = torch.where(mask.unsqueeze(-1), values, 0).mT
-    sizes = inside.sum(-2, keepdim=True)
-    means = values @ inside / sizes
-    return Moments(sizes.expand_as(means), means, (values - means.nan_to_num() @ inside.mT).square() @ inside / sizes)
 
 
 def distribution_gap(values: Tensor, groups: Tensor, mask: Tensor, num_groups: int) -> Tensor:
@@ -90,38 +66,6 @@ def odds_gap(counts: Tensor) -> Tensor:
     return torch.maximum(_spread(counts[..., 0, :]), _spread(counts[..., 1, :]))
 
 
-def denoised_squared_gap(decided: Tensor) -> Tensor:
-    """Estimate the square of the gap that endless rows would show, from counts of (..., groups, decision).
-
-    It is ``gap ** 2 - variance``, which is unbiased and may be negative. Only groups with `LEAST_ROWS`
-    count. With more than two it is the largest over the pairs, which errs toward the larger gap.
-    """
-    sizes = decided.sum(-1)
-    rates = decided[..., 1].double() / sizes
-    return denoised_square(sizes, rates, rates * (1 - rates) / (sizes - 1))
-
-
-def denoised_square(sizes: Tensor, means: Tensor, variances: Tensor) -> Tensor:
-    """Do the same from any means of (..., groups) and their sampling variances."""
-    pairs = (means.unsqueeze(-1) - means.unsqueeze(-2)) ** 2 - variances.unsqueeze(-1) - variances.unsqueeze(-2)
-    usable = ((sizes >= LEAST_ROWS).unsqueeze(-1) & (sizes >= LEAST_ROWS).unsqueeze(-2)).triu(1)
-    largest = torch.where(usable, pairs, -torch.inf).amax((-1, -2))
-    return torch.where(largest.isfinite(), largest, torch.nan)
-
-
-def gap_variance(decided: Tensor) -> Tensor:
-    """Give the sampling variance of the noisiest pair that `denoised_squared_gap` counts."""
-    sizes = decided.sum(-1)
-    # Smoothed, since a few rows that all got the same decision do not show that their rate is known.
-    rates = (decided[..., 1].double() + 2) / (sizes + 4)
-    return noisiest_pair(sizes, rates * (1 - rates) / sizes)
-
-
-def noisiest_pair(sizes: Tensor, variances: Tensor) -> Tensor:
-    """Do the same from the sampling variances of (..., groups)."""
-    return torch.where(sizes >= LEAST_ROWS, variances, -torch.inf).topk(2).values.sum(-1)
-
-
 def accuracy(counts: Tensor) -> Tensor:
     """Give the share of right decisions."""
     confusion = counts.sum(-3).double()
@@ -148,5 +92,8 @@ def is_nearly_constant(selection_rates: Any, positive_rates: Any) -> bool:
     return bool(decisions <= NEARLY_CONSTANT * labels)
 
 
-def in_words(measure: str) -> str:
-    return measure.replace("_", " ").replace("rmse", "RMSE")
+def count_cells(decisions: Tensor, targets: Tensor, groups: Tensor, mask: Tensor, num_groups: int) -> Tensor:
+    """Count the unmasked rows along the last axis, as (..., group, class, decision)."""
+    cells = torch.where(mask, groups.long() * 4 + targets.long() * 2 + decisions.long(), 0)
+    counts = cells.new_zeros((*cells.shape[:-1], num_groups * 4)).scatter_add_(-1, cells, mask.long())
+    return counts.unflatten(-1, (num_groups, 2, 2))

@@ -70,6 +70,13 @@ def consistency(decisions: Tensor, neighbours: Neighbours | None, mask: Tensor |
     return 1 - ((decisions - around).abs().view(mask.shape) * mask).sum(-1) / mask.sum(-1)
 
 
+def consistency_of_classes(decisions: Tensor, neighbours: Neighbours | None, mask: Tensor | None = None) -> Tensor:
+    """Return the share of a row's neighbours that get its own decision."""
+    # A neighbour with another decision differs in two of the classes.
+    differing = [1 - consistency(decisions == chosen, neighbours, mask) for chosen in decisions.unique()]
+    return 1 - torch.stack(differing).sum(0) / 2
+
+
 def neighbours_within_tasks(features: Tensor, mask: Tensor, k: int) -> Neighbours:
     """Do `find_neighbours` for each task of a padded batch, whose rows are then numbered through.
 

@@ -19,8 +19,8 @@ from torch import Tensor
 from lightning_fairmeta.errors import InputError
 from lightning_fairmeta.functional.constraints import BoundedCovariance, Constraints, expect_gradient, violations_on
 from lightning_fairmeta.functional.episodes import Episodes, Rows, clear_padding
-from lightning_fairmeta.functional.label_types import BINARY, LabelType
 from lightning_fairmeta.functional.networks import Weights, flatten
+from lightning_fairmeta.labels import BINARY, LabelType
 
 Forward = Callable[[Weights, Tensor], Tensor]
 """From each task's weights and features to its logits."""

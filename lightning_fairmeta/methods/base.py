@@ -16,13 +16,9 @@ from lightning_fairmeta.auditing.task_identity import SeenTasks
 from lightning_fairmeta.backends.adapter import Adapter
 from lightning_fairmeta.data.loaders import TrainingLoader
 from lightning_fairmeta.data.module import EpisodicDataModule
-from lightning_fairmeta.deploy.adapted_tasks import AdaptedTasks
-from lightning_fairmeta.deploy.adapting import Adapted, Learned
-from lightning_fairmeta.deploy.classifier import Architecture
-from lightning_fairmeta.deploy.model import AdaptedModel
 from lightning_fairmeta.errors import DivergedError, InputError, WarnOnce, check_amounts, check_counts, quoted, warn
+from lightning_fairmeta.features.schema import Schema
 from lightning_fairmeta.functional.episodes import Episodes, Rows, check_episodes, check_form, map_rows
-from lightning_fairmeta.functional.label_types import TargetType
 from lightning_fairmeta.functional.networks import (
     build_of,
     flatten,
@@ -33,6 +29,7 @@ from lightning_fairmeta.functional.networks import (
     unflatten,
 )
 from lightning_fairmeta.functional.primal_dual import InnerLoop, MetaGradient
+from lightning_fairmeta.labels import TargetType
 from lightning_fairmeta.methods import checkpoints, subclassing, trainer_setup
 from lightning_fairmeta.methods.batch_checks import BatchChecks
 from lightning_fairmeta.methods.evaluation import Evaluator
@@ -41,9 +38,12 @@ from lightning_fairmeta.methods.loader_arguments import LoaderArguments
 from lightning_fairmeta.methods.optimizer import Descent, FlatAdam
 from lightning_fairmeta.methods.schedules import Schedules
 from lightning_fairmeta.processes import Processes
+from lightning_fairmeta.serving.adapted_tasks import AdaptedTasks
+from lightning_fairmeta.serving.adapting import Adapted, Learned
+from lightning_fairmeta.serving.classifier import Architecture
+from lightning_fairmeta.serving.model import AdaptedModel
 from lightning_fairmeta.tables.dialect import Dialect
 from lightning_fairmeta.tables.reading import TableLike
-from lightning_fairmeta.tables.schema import Schema
 
 _WEIGHTS_AT_ONCE = 2**22
 _NOT_FITTED = "The model has not been fitted. Call Trainer.fit, or load_from_checkpoint."

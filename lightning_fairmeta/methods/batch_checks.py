@@ -3,8 +3,8 @@
 from typing import Any
 
 from lightning_fairmeta.errors import warn
+from lightning_fairmeta.features.schema import Schema
 from lightning_fairmeta.functional.episodes import Episodes, check_episodes, check_form, groups_are_labels
-from lightning_fairmeta.tables.schema import Schema
 
 _MOST_WAITING = 1000
 

@@ -10,23 +10,23 @@ from torch import Tensor, nn
 from lightning_fairmeta import _lightning
 from lightning_fairmeta.backends.adapter import Adapter, BackendName
 from lightning_fairmeta.backends.batched import BatchedNetwork
+from lightning_fairmeta.core.sums import Criterion
 from lightning_fairmeta.correction import blend, released
 from lightning_fairmeta.correction.aim import Aim, MissCost
 from lightning_fairmeta.correction.catalogue import new_correction
 from lightning_fairmeta.correction.prior import Correction, correcting
 from lightning_fairmeta.correction.tasks import ScoredTasks
-from lightning_fairmeta.deploy.adapting import Adapted
 from lightning_fairmeta.errors import InputError, check_amounts, check_counts, warn
+from lightning_fairmeta.features.schema import Schema
 from lightning_fairmeta.functional.constraints import BoundedCovariance
 from lightning_fairmeta.functional.episodes import Episodes, Rows, join_rows, map_rows, unpadded_tasks
-from lightning_fairmeta.functional.label_types import Criterion
 from lightning_fairmeta.functional.networks import Weights, freeze_only
 from lightning_fairmeta.functional.primal_dual import InnerLoop, MetaGradient
 from lightning_fairmeta.methods import trainer_setup
 from lightning_fairmeta.methods.base import MetaLearner
 from lightning_fairmeta.methods.weight_average import WeightAverage
+from lightning_fairmeta.serving.adapting import Adapted
 from lightning_fairmeta.tables import limits
-from lightning_fairmeta.tables.schema import Schema
 
 _STEPS_BETWEEN_CHECKS = 50
 _NEEDS_TASKS = "DecisionPDFM measures gaps on whole tasks, so it needs an EpisodicDataModule, not a loader."

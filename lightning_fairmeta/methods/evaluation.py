@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from lightning_fairmeta import _lightning
+from lightning_fairmeta.core.gaps import LEAST_ROWS
 from lightning_fairmeta.data.loaders import EvaluationLoader
 from lightning_fairmeta.errors import DivergedError, InputError, quoted, warn
 from lightning_fairmeta.functional.episodes import Episodes, check_episodes, clear_padding, join_rows, map_rows
-from lightning_fairmeta.functional.measures import LEAST_ROWS
 from lightning_fairmeta.functional.neighbours import Neighbours
 from lightning_fairmeta.methods.figures import (
     by_task,
@@ -84,7 +84,7 @@ class Evaluator:
             rows = loader.identify(batch_idx)
         else:
             rows = pd.DataFrame(mask.nonzero().flip(1).numpy(), columns=["index", "task"])
-        return rows.assign(**model.schema.target.of_held_out(logits[mask]))
+        return rows.assign(**model.schema.label_type.table(logits[mask]))
 
     def finish(self, model: "MetaLearner", split: str) -> None:
         trainer: Any = model.trainer

@@ -11,14 +11,19 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from lightning_fairmeta.auditing.intervals import true_gap_limit
-from lightning_fairmeta.functional import measures
+from lightning_fairmeta.core import gaps
+from lightning_fairmeta.core.codebook import places_by_code
+from lightning_fairmeta.core.sums import GroupMeans, GroupSums
+from lightning_fairmeta.features.schema import Schema
 from lightning_fairmeta.functional.episodes import Rows, join_rows, map_rows
-from lightning_fairmeta.functional.label_types import BINARY, LabelType
-from lightning_fairmeta.functional.label_types.base import Scored
-from lightning_fairmeta.functional.neighbours import Neighbours, neighbours_within_tasks
+from lightning_fairmeta.functional.neighbours import (
+    Neighbours,
+    consistency,
+    consistency_of_classes,
+    neighbours_within_tasks,
+)
 from lightning_fairmeta.functional.primal_dual import MetaGradient
-from lightning_fairmeta.tables.schema import Schema
+from lightning_fairmeta.labels import BINARY, LabelType
 
 MOSTLY = 0.5
 """From this share of constant predictors on, a model's gaps say nothing in its favour."""
@@ -34,13 +39,58 @@ _NEIGHBOURS, _MOST_TRAINING_BATCHES = 5, 50
 _OTHER = "_by_other_estimate"
 
 
-def _scored(logits: Tensor, rows: Rows, schema: Schema) -> Scored:
-    return Scored(logits.double(), rows.targets, rows.groups, rows.mask, schema.num_groups)
+class _Episodes:
+    """The unmasked rows of some episodes, with their decisions added up by (episode, group)."""
+
+    def __init__(self, logits: Tensor, rows: Rows, schema: Schema) -> None:
+        self.label_type = schema.label_type
+        self.shape = len(rows.mask), schema.num_groups
+        self.logits = logits.double()
+        self.rows = rows
+        self.episodes = np.nonzero(rows.mask.numpy())[0]
+        self.groups = rows.groups[rows.mask].long().numpy()
+        self.targets = rows.targets[rows.mask].double().numpy()
+        self.decisions = self.label_type.decide(self.logits[rows.mask]).double().numpy()
+        self.sums = self._sum(self.decisions)
+
+    def _sum(self, decisions: np.ndarray) -> GroupSums:
+        return self.label_type.sum_decisions(decisions, self.targets, (self.episodes, self.groups), self.shape)
+
+    def figures(self) -> dict[str, np.ndarray]:
+        """Return each episode's figures, NaN where one is undefined."""
+        label_type = self.label_type
+        figures = {"loss": label_type.loss(self.logits, self.rows.targets, self.rows.mask).numpy()}
+        figures |= label_type.performance(self.decisions, self.targets, (self.episodes,), self.shape[:1])
+        figures["dbc"] = self._covariance()
+        for criterion in label_type.criteria:
+            figures[MEASURED_GAPS[criterion]] = gaps.gap(self.sums.compared(criterion).means, skip_lacking=True)
+        of_decisions = label_type.variety_in(self.sums)
+        of_labels = label_type.variety_in(self._sum(self.targets))
+        figures["constant"] = (label_type.spread(of_decisions) <= 1e-6 * label_type.spread(of_labels)).astype(float)
+        return figures | dict(zip(label_type.variety, (of_decisions, of_labels), strict=True))
+
+    def _covariance(self) -> np.ndarray:
+        scores = self.label_type.constrained(self.logits[self.rows.mask], "logit").numpy()
+        index = self.episodes, self.groups, np.zeros_like(self.groups)
+        return gaps.covariance(GroupSums.of_values(scores, index, (*self.shape, 1)).compared())
+
+    def distribution_gaps(self) -> np.ndarray:
+        """Return each episode's largest distance between two groups' distributions of numbers."""
+        each = places_by_code(self.episodes, self.shape[0])[1:]
+        return np.array([gaps.threshold_gap(self.decisions[rows], self.groups[rows]) for rows in each])
 
 
-def measure_episodes(logits: Tensor, rows: Rows, schema: Schema) -> dict[str, Tensor]:
-    """Give each episode's figures, NaN where one is undefined. All tensors are on the CPU."""
-    return schema.label_type.measure(_scored(logits, rows, schema))
+def _squared_gaps(compared: GroupMeans, num_outputs: int) -> tuple[list[np.ndarray], np.ndarray]:
+    """Return estimates of each episode's squared gap, none of which errs downward, and the gap's sampling variance."""
+    squares = gaps.squared_gaps(compared)
+    variances = gaps.gap_variances(compared)
+    if num_outputs == 1:
+        return [squares.max(-1)], variances.max(-1)
+    # The largest of the classes' estimates picks up noise, and so stays above 0 even without a gap. Two groups'
+    # differences add up to 0 over the classes, so no square exceeds this share of the squares' sum. That sum is free of
+    # noise, but too large where few classes make up the gap.
+    share = 1 - 1 / num_outputs
+    return [squares.max(-1), share * squares.sum(-1)], share * variances.sum(-1)
 
 
 def neighbours_of(rows: Rows) -> Neighbours:
@@ -63,26 +113,39 @@ def record_episodes(
         has_group: (episodes, groups), whether the task has any row of the group, scored or not.
         criterion: That of the true gap and the guarded gap. Of two sets of labels, they take the larger gap.
     """
-    label_type, scored = schema.label_type, _scored(logits, rows, schema)
-    figures, (least, estimates, variance) = label_type.measure(scored), label_type.squared_gaps(scored, criterion)
-    figures["cons"] = label_type.consistency(label_type.decide(logits), neighbours, rows.mask)
-    sizes = measures.group_sums(rows.mask.long(), rows.groups, rows.mask, schema.num_groups)[..., 0]
-    small = has_group & (least < measures.LEAST_ROWS)
+    label_type = schema.label_type
+    episodes = _Episodes(logits, rows, schema)
+    figures = episodes.figures()
+    if label_type.is_amount:
+        figures["distribution_gap"] = episodes.distribution_gaps()
+    similarity = consistency_of_classes if label_type.num_outputs > 1 else consistency
+    figures["cons"] = similarity(label_type.decide(logits), neighbours, rows.mask).numpy()
+
+    in_task = has_group.numpy()
+    scored = episodes.sums.sizes > 0
+    compared = episodes.sums.compared(criterion)
+    small = in_task & (compared.rows.min(-2) < gaps.LEAST_ROWS)
+    estimates, variance = _squared_gaps(compared, label_type.num_outputs)
+    noisy_square = figures[MEASURED_GAPS[criterion]] ** 2
     for suffix, square in zip(("", _OTHER), estimates, strict=False):
         figures["squared_gap" + suffix] = square
-        figures["gap_variance"] = torch.where(square.isnan(), torch.nan, variance)
+        figures["gap_variance"] = np.where(np.isnan(square), np.nan, variance)
         # Where the noise cannot be removed, it counts against the model.
-        noisy = figures[MEASURED_GAPS[criterion]] ** 2
-        figures["guarded_square" + suffix] = torch.where((small & (sizes > 0)).any(-1), noisy, square)
-    left_out = {"gap": sizes == 0, "true_gap": small} | label_type.groups_left_out(scored)
-    figures |= {f"groups_without_{name}": (has_group & absent).sum(-1) for name, absent in left_out.items()}
-    names, kept = list(map(str, schema.group_names)), rows.mask.any(1)
-    compared = (sizes > 0) & ~figures["disc"].isnan()[:, None]
-    groups = {"small_groups": small[kept], "compared_groups": compared[kept]}
+        figures["guarded_square" + suffix] = np.where((small & scored).any(-1), noisy_square, square)
+
+    left_out = {"gap": ~scored, "true_gap": small}
+    for other in label_type.criteria[1:]:
+        left_out[MEASURED_GAPS[other]] = episodes.sums.compared(other).lacking
+    for name, absent in left_out.items():
+        figures[f"groups_without_{name}"] = (in_task & absent).sum(-1)
+
+    names = list(map(str, schema.group_names))
+    kept = np.flatnonzero(scored.any(1))
+    groups = {"small_groups": small, "compared_groups": scored & (scored.sum(1, keepdims=True) > 1)}
     return pd.DataFrame(
-        {"task": list(compress(tasks, kept.tolist()))}
-        | {name: values[kept].numpy() for name, values in figures.items()}
-        | {column: [list(compress(names, row)) for row in chosen.tolist()] for column, chosen in groups.items()}
+        {"task": [tasks[episode] for episode in kept]}
+        | {name: values[kept] for name, values in figures.items()}
+        | {column: [list(compress(names, row)) for row in chosen[kept]] for column, chosen in groups.items()}
     )
 
 
@@ -120,7 +183,7 @@ def noise_limit(tasks: pd.DataFrame, label_type: LabelType = BINARY) -> float:
     """Give the upper limit of the true gap of these very tasks. Draws share their rows, so each task counts once."""
     measured = tasks[["squared_gap", "gap_variance"]].dropna()
     squares, variances = measured.to_numpy(float).T
-    return true_gap_limit(squares, variances, label_type.widest_gap) if len(measured) else np.nan
+    return gaps.true_gap_limit(squares, variances, label_type.widest_gap) if len(measured) else np.nan
 
 
 def predicts_nothing(tasks: pd.DataFrame, label_type: LabelType = BINARY) -> bool:
@@ -186,10 +249,10 @@ class TrainingFigures:
         width = max(rows.mask.shape[1] for rows in self._scored)
         padded = (map_rows(rows, lambda part: _widened(part, width)) for rows in self._scored)
         scored = map_rows(join_rows(padded), Tensor.cpu)
-        figures = measure_episodes(scored.features, scored, schema)
+        figures = _Episodes(scored.features, scored, schema).figures()
         self._keys = (*schema.label_type.measures, "dbc", "disc")
-        values = torch.stack([figures[key] for key in self._keys])
-        self.rates = tuple(figures[name] for name in schema.label_type.variety)
+        values = torch.from_numpy(np.stack([figures[key] for key in self._keys]))
+        self.rates = tuple(torch.from_numpy(figures[name]) for name in schema.label_type.variety)
         return torch.stack([values.nansum(1), (~values.isnan()).sum(1), values.isnan().sum(1)]).float()
 
     def report(self, sums: Tensor) -> dict[str, Tensor]:

@@ -9,14 +9,14 @@ from torch import Tensor, nn
 
 from lightning_fairmeta.backends.batched import BatchedNetwork
 from lightning_fairmeta.correction.regression import regression_for
-from lightning_fairmeta.deploy.adapting import Adapted
 from lightning_fairmeta.errors import InputError, check_amounts
+from lightning_fairmeta.features.schema import Schema
 from lightning_fairmeta.functional.episodes import Episodes, Rows, append_groups, clear_padding, join_rows, membership
-from lightning_fairmeta.functional.label_types import TargetType
 from lightning_fairmeta.functional.networks import build_mlp, copied, flatten, trainable, with_weights
 from lightning_fairmeta.functional.primal_dual import MetaGradient
+from lightning_fairmeta.labels import TargetType
 from lightning_fairmeta.methods.base import MetaLearner
-from lightning_fairmeta.tables.schema import Schema
+from lightning_fairmeta.serving.adapting import Adapted
 
 
 class LAFTR(MetaLearner):

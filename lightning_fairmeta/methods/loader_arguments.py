@@ -4,9 +4,8 @@ from dataclasses import dataclass
 
 from lightning_fairmeta.data.module import EpisodicDataModule
 from lightning_fairmeta.errors import InputError, check_counts, quoted
-from lightning_fairmeta.functional.label_types import TargetType
-from lightning_fairmeta.tables.labels import labels_class, labels_of_loader
-from lightning_fairmeta.tables.schema import Schema
+from lightning_fairmeta.features.schema import Schema
+from lightning_fairmeta.labels import TargetType, label_class, label_of_loader
 
 
 @dataclass(frozen=True)
@@ -21,17 +20,17 @@ class LoaderArguments:
         if self.num_groups is not None:
             check_counts(2, num_groups=self.num_groups)
         if self.num_classes is not None:
-            labels_of_loader(self.target_type, self.num_classes)
+            label_of_loader(self.target_type, self.num_classes)
         elif self.target_type is not None:
-            labels_class(self.target_type)
+            label_class(self.target_type)
 
     def check_against(self, data: EpisodicDataModule) -> None:
         """Refuse those of which the data says otherwise."""
         labels = data.task_table.labels
-        kind = f"{labels.target_type} labels"
+        kind = f"{labels.name} labels"
         for name, found, holds in (
             ("num_groups", data.num_groups, quoted(data.task_table.groups.names)),
-            ("target_type", labels.target_type, kind),
+            ("target_type", labels.name, kind),
             ("num_classes", data.num_outputs, f"{kind}, {quoted(labels.class_names)}"),
         ):
             if (given := getattr(self, name)) not in (None, found):
@@ -41,4 +40,4 @@ class LoaderArguments:
         """Give the loader's schema, without the shape of its features."""
         if self.num_groups is None:
             raise InputError("With a loader of your own, give the model num_groups=. Or pass an EpisodicDataModule.")
-        return Schema.of_codes(None, self.num_groups, labels_of_loader(self.target_type, self.num_classes))
+        return Schema.of_codes(None, self.num_groups, label_of_loader(self.target_type, self.num_classes))

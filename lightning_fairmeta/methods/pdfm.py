@@ -11,7 +11,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from lightning_fairmeta.backends.adapter import Adapter, BackendName
 from lightning_fairmeta.backends.batched import BatchedNetwork
-from lightning_fairmeta.deploy.adapting import Adapted
+from lightning_fairmeta.core.codebook import as_list
 from lightning_fairmeta.errors import InputError, check_amounts, check_choice, check_counts
 from lightning_fairmeta.functional.constraints import (
     BoundedCovariance,
@@ -21,12 +21,12 @@ from lightning_fairmeta.functional.constraints import (
     violations_on,
 )
 from lightning_fairmeta.functional.episodes import Episodes, Rows, clear_padding, count_constraints
-from lightning_fairmeta.functional.label_types import TargetType
 from lightning_fairmeta.functional.networks import freeze_only, trainable, weights_of_layers, with_weights
 from lightning_fairmeta.functional.primal_dual import InnerLoop, Loss, MetaGradient, OuterTerm, meta_update
+from lightning_fairmeta.labels import TargetType
 from lightning_fairmeta.methods import checkpoints
 from lightning_fairmeta.methods.base import MetaLearner
-from lightning_fairmeta.tables.values import as_list
+from lightning_fairmeta.serving.adapting import Adapted
 
 _BUILT_IN = "covariance"
 

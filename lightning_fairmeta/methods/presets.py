@@ -11,8 +11,8 @@ from lightning_fairmeta.backends.adapter import BackendName
 from lightning_fairmeta.errors import InputError, check_choice
 from lightning_fairmeta.functional.constraints import LowGroupScore
 from lightning_fairmeta.functional.episodes import Rows
-from lightning_fairmeta.functional.label_types import BINARY, TargetType
 from lightning_fairmeta.functional.primal_dual import InnerLoop
+from lightning_fairmeta.labels import TargetType
 from lightning_fairmeta.methods.pdfm import PDFM
 from lightning_fairmeta.processes import Processes
 
@@ -178,8 +178,9 @@ class FMAML(PDFM):
             negative, positive = data.task_table.counts[data.task_set.of("train")].sum(0)
         else:
             _, targets, groups, mask = self._first_batch(self.schema).query
-            counts = BINARY.count_cells(mask, targets, groups, mask, self.schema.num_groups)
-            negative, positive = Processes.of(self.trainer).add(counts.sum((0, 3)).T.contiguous().numpy())
+            cells = targets[mask].long() * self.schema.num_groups + groups[mask].long()
+            counts = cells.bincount(minlength=2 * self.schema.num_groups).view(2, -1)
+            negative, positive = Processes.of(self.trainer).add(counts.numpy())
         return int(np.where(negative + positive > 0, positive / np.maximum(negative + positive, 1), np.inf).argmin())
 
     def _structure(self) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from lightning_fairmeta.errors import InputError, check_choice, check_counts, quoted, warn
-from lightning_fairmeta.functional.label_types import NUMBER
+from lightning_fairmeta.labels import NUMBER
 
 PredsAre = Literal["logits", "probabilities", "decisions", "numbers"]
 _THRESHOLDS = {"logits": 0.0, "probabilities": 0.5, "decisions": 0.5}

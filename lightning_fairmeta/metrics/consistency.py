@@ -7,8 +7,7 @@ from torch import Tensor
 from torchmetrics.utilities.data import dim_zero_cat
 
 from lightning_fairmeta.errors import InputError, check_aligned, check_counts
-from lightning_fairmeta.functional.label_types import NUMBER, ClassLabel
-from lightning_fairmeta.functional.neighbours import find_neighbours
+from lightning_fairmeta.functional.neighbours import consistency, consistency_of_classes, find_neighbours
 from lightning_fairmeta.metrics.base import FairnessMetric, PredsAre, as_tensor
 
 
@@ -63,5 +62,6 @@ class Consistency(FairnessMetric):
             return torch.tensor(torch.nan, dtype=self.dtype, device=self.device)
         decisions = dim_zero_cat(self.decisions)
         features = dim_zero_cat(self.features).reshape(len(decisions), -1)
-        label_type = NUMBER if self.preds_are == "numbers" else ClassLabel(self.num_classes or 2)
-        return label_type.consistency(decisions.cpu(), find_neighbours(features, self.k)).to(self.dtype).to(self.device)
+        neighbours = find_neighbours(features, self.k)
+        measure = consistency if self.preds_are == "numbers" else consistency_of_classes
+        return measure(decisions.cpu(), neighbours).to(self.dtype).to(self.device)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from lightning_fairmeta.errors import InputError, check_aligned, check_counts, check_flags, quoted
 from lightning_fairmeta.functional import measures
-from lightning_fairmeta.functional.label_types import BINARY, ClassLabel
+from lightning_fairmeta.labels import ClassLabel
 from lightning_fairmeta.metrics.base import FairnessMetric, PredsAre, as_codes, as_column, as_tensor
 
 _ROWS_BEYOND_CHANCE = 20
@@ -149,7 +149,7 @@ class DecisionBoundaryCovariance(_GroupMetric):
             self.sums = self.sums + measures.group_sums(scores, codes, codes >= 0, self.num_groups)
             return
         if self.preds_are == "logits":
-            scores = ClassLabel(scores.shape[1]).constrained(scores, "logit")
+            scores = ClassLabel.of_codes(scores.shape[1]).constrained(scores, "logit")
         codes = codes.expand_as(scores.T)
         self.class_sums = self._added(
             self.class_sums, measures.group_sums(scores.T, codes, codes >= 0, self.num_groups)
@@ -182,10 +182,10 @@ class _DecisionGap(_GroupMetric):
     def _count(self, decisions: Tensor, classes: int, labels: Tensor, codes: Tensor) -> None:
         decisions, labels, codes = (part.to(self.counts.device) for part in (decisions, labels, codes))
         if classes == 2:
-            self.counts = self.counts + BINARY.count_cells(decisions, labels, codes, codes >= 0, self.num_groups)
+            self.counts = self.counts + measures.count_cells(decisions, labels, codes, codes >= 0, self.num_groups)
             return
         each, codes = torch.arange(classes, device=codes.device)[:, None], codes.expand(classes, -1)
-        added = BINARY.count_cells(decisions == each, labels == each, codes, codes >= 0, self.num_groups)
+        added = measures.count_cells(decisions == each, labels == each, codes, codes >= 0, self.num_groups)
         self.class_counts = self._added(self.class_counts, added)
 
     def _by_class(self) -> Tensor:

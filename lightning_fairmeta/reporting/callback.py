@@ -9,13 +9,13 @@ from pytorch_lightning import LightningModule, Trainer
 from lightning_fairmeta._lightning import Callback, data_given_to
 from lightning_fairmeta.atomic import atomic_write
 from lightning_fairmeta.auditing.result import Audit
+from lightning_fairmeta.core.codebook import as_list, find_columns
 from lightning_fairmeta.data.module import EpisodicDataModule
 from lightning_fairmeta.errors import InputError
 from lightning_fairmeta.methods.base import MetaLearner
 from lightning_fairmeta.methods.figures import WORKING_COLUMNS
 from lightning_fairmeta.reporting import plots, tracking
 from lightning_fairmeta.tables.spreadsheet import as_csv
-from lightning_fairmeta.tables.values import as_list, find_columns
 
 
 class FairnessReport(Callback):

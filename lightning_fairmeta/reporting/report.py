@@ -28,7 +28,7 @@ def render_report(
     if len(tasks):
         gaps = tasks[tasks["shots"] == settings["shots"]].pivot_table("disc", "task", "method", dropna=False)
         figures = {
-            "accuracy": plots.accuracy_against_gap(main, methods, table.labels.label_type.measures),
+            "accuracy": plots.accuracy_against_gap(main, methods, table.labels.measures),
             "tasks": plots.task_gaps(gaps[[method for method in methods if method in gaps]], methods),
         }
         if results["shots"].nunique() > 1:

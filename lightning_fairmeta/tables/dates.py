@@ -5,9 +5,9 @@ from typing import Any
 
 import pandas as pd
 
+from lightning_fairmeta.core.codebook import normalise
 from lightning_fairmeta.errors import InputError, quoted
 from lightning_fairmeta.tables.dialect import Notation
-from lightning_fairmeta.tables.values import normalise
 
 _MONTH = (
     r"(jan(uary)?|feb(ruary)?|mar(ch)?|apr(il)?|may|june?|july?|aug(ust)?|sep(t|tember)?|oct(ober)?|nov(ember)?"

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
+from lightning_fairmeta.core.codebook import normalise
 from lightning_fairmeta.errors import InputError, quoted, warn
 from lightning_fairmeta.tables.dialect import Dialect, Notation, Table
-from lightning_fairmeta.tables.values import normalise
 
 HEAD = 100
 """The header is looked for in so many lines."""

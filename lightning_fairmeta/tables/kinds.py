@@ -9,11 +9,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pandas.api import types
 
+from lightning_fairmeta.core.codebook import MAYBE_MISSING, MISSING, code_column, factorize, normalise, sampled
 from lightning_fairmeta.errors import InputError, quoted
 from lightning_fairmeta.tables.dates import CLOCK, DATE, YEAR_LAST, parse_dates
 from lightning_fairmeta.tables.dialect import UNKNOWN, Notation
 from lightning_fairmeta.tables.numerals import NUMERAL, parse_numbers, plain_numbers
-from lightning_fairmeta.tables.values import MAYBE_MISSING, MISSING, code_column, factorize, normalise, sampled
 
 Kind = Literal["number", "category", "date"]
 KINDS = ("number", "category", "date")

@@ -5,8 +5,8 @@ from typing import Any
 
 import pandas as pd
 
+from lightning_fairmeta.core.codebook import code_column
 from lightning_fairmeta.errors import InputError, quoted
-from lightning_fairmeta.tables.values import code_column
 
 COLUMNS = 10_000
 CATEGORIES = 10_000

@@ -8,9 +8,9 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from lightning_fairmeta.core.codebook import MISSING, normalise
 from lightning_fairmeta.errors import InputError, quoted, warn
 from lightning_fairmeta.tables.dialect import Notation
-from lightning_fairmeta.tables.values import MISSING, normalise
 
 _UNIT = "[$€£¥₹%]?"
 NUMERAL = re.compile(

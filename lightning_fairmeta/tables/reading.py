@@ -16,6 +16,7 @@ from zipfile import BadZipFile
 import pandas as pd
 import pyarrow as pa
 
+from lightning_fairmeta.core.codebook import normalise
 from lightning_fairmeta.errors import InputError, OutOfMemoryError, quoted
 from lightning_fairmeta.tables import formats, limits
 from lightning_fairmeta.tables.dates import shown_order
@@ -23,7 +24,6 @@ from lightning_fairmeta.tables.dialect import Dialect, ExpectedColumns, Table
 from lightning_fairmeta.tables.numerals import usual_decimal
 from lightning_fairmeta.tables.streams import OPENERS
 from lightning_fairmeta.tables.text import read_text
-from lightning_fairmeta.tables.values import normalise
 from lightning_fairmeta.tables.workbooks import read_workbook
 
 

@@ -4,7 +4,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from lightning_fairmeta.tables.values import factorize
+from lightning_fairmeta.core.codebook import factorize
 
 # Text that a spreadsheet would run. A plain negative number is none.
 _FORMULA, _NEGATIVE = r"^ *[=+\-@\t\r\n]", r"^-\d+([.,]\d+)?([eE][-+]?\d+)?$"

@@ -12,12 +12,12 @@ from zipfile import ZipFile
 
 import pandas as pd
 
+from lightning_fairmeta.core.codebook import normalise
 from lightning_fairmeta.errors import InputError, quoted
 from lightning_fairmeta.processes import GLOBAL_SETTINGS
 from lightning_fairmeta.tables import limits
 from lightning_fairmeta.tables.dialect import Dialect, Notation, Table
 from lightning_fairmeta.tables.grid import HEAD, Grid, Record, empty_file, find_header
-from lightning_fairmeta.tables.values import normalise
 
 _MERGED = re.compile(rb'mergeCell ref="([A-Z0-9:]+)"')
 _BARE_FORMULA = re.compile(rb'<c r="(\w+)"(?![^>]*t="str")[^>]*><f[^<]*(?:</f>)?(?:<v ?/>|<v></v>)?</c>')

@@ -11,6 +11,7 @@ from sklearn.metrics import log_loss
 from lightning_fairmeta.correction import variation
 from lightning_fairmeta.correction.aim import PRICE_OF_ACCURACY, Aim
 from lightning_fairmeta.correction.belief import Belief
+from lightning_fairmeta.correction.binary import expected_gains, mistake_costs
 from lightning_fairmeta.correction.calibration import calibrate
 from lightning_fairmeta.correction.gaps import GapPrior
 from lightning_fairmeta.correction.groups import boosted_trees, fit_group_model, folds_of
@@ -20,7 +21,6 @@ from lightning_fairmeta.correction.solver import Response
 from lightning_fairmeta.correction.trees import Trees
 from lightning_fairmeta.correction.variation import SPREADS, PooledMean, Spread, mixed, shrink
 from lightning_fairmeta.functional.episodes import Rows
-from lightning_fairmeta.functional.label_types import BINARY
 
 
 def doubles(*values):
@@ -205,8 +205,8 @@ def test_the_excess_over_each_kind_of_bound(aim, expected):
 
 @pytest.mark.parametrize(("miss_cost", "threshold"), [(1.0, 0.5), (4.0, 0.2), ("balanced", 0.1)])
 def test_selecting_pays_from_the_chance_that_the_costs_imply(miss_cost, threshold):
-    costs = BINARY.mistake_costs(doubles(0.9, 0.1), miss_cost)
-    assert BINARY.gains(doubles([1 - threshold, threshold]), costs).item() == pytest.approx(0)
+    costs = mistake_costs(doubles(0.9, 0.1), miss_cost)
+    assert expected_gains(doubles([1 - threshold, threshold]), costs).item() == pytest.approx(0)
     assert costs @ doubles(0.9, 0.1) == pytest.approx(1)
 
 

@@ -10,8 +10,8 @@ from torch.nn.functional import cross_entropy, mse_loss
 from lightning_fairmeta import PDFM
 from lightning_fairmeta.backends.adapter import choose_backend
 from lightning_fairmeta.backends.graph import GraphBackend
-from lightning_fairmeta.functional.label_types import NUMBER, ClassLabel
 from lightning_fairmeta.functional.networks import build_mlp
+from lightning_fairmeta.labels import NUMBER, ClassLabel
 from tests.helpers import trainer, unpadded
 from tests.label_types.helpers import each_type, random_episodes
 from tests.reference import pdfm as reference
@@ -19,7 +19,7 @@ from tests.test_algorithms import close, flat, loop_of
 
 
 def label_type_of(target_type, classes=5):
-    return NUMBER if target_type == "continuous" else ClassLabel(classes)
+    return NUMBER if target_type == "continuous" else ClassLabel.of_codes(classes)
 
 
 def runner_of(backend, network, loop):

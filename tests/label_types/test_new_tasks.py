@@ -8,7 +8,7 @@ from torch import nn
 
 from lightning_fairmeta import FMAML, PDFM, DecisionPDFM, FairBatch, TaskCorrection, load
 from lightning_fairmeta.correction.aim import Aim
-from lightning_fairmeta.functional.label_types import ClassLabel
+from lightning_fairmeta.labels import ClassLabel
 from tests.helpers import trainer
 from tests.label_types.helpers import CLASSES, SCORES, datamodule, each_type, fitted, new_site, quiet, sites
 from tests.rollout.helpers import adapt_all, fit
@@ -197,4 +197,4 @@ def test_a_mistyped_number_is_named_and_counts_as_missing(name):
 )
 def test_an_excess_among_classes_counts_a_quarter_up_to_a_gap_of_a_tenth(bound, gap, expected):
     rates = torch.tensor([[0.5, 0.5 - gap], [0.25, 0.25 + gap / 2], [0.25, 0.25 + gap / 2]], dtype=torch.float64)
-    assert Aim(max_gap=bound, label_type=ClassLabel(3)).loss(rates).item() == pytest.approx(expected)
+    assert Aim(max_gap=bound, label_type=ClassLabel.of_codes(3)).loss(rates).item() == pytest.approx(expected)

@@ -13,7 +13,7 @@ import pytest
 from scipy.special import logit
 
 from lightning_fairmeta import PDFM, AdaptedModel, AdaptedTasks, TaskCorrection, load
-from lightning_fairmeta.deploy import adapting
+from lightning_fairmeta.serving import adapting
 from tests.helpers import datamodule, random_rows, sites
 from tests.rollout.helpers import BUILDERS, HOSTILE, adapt_all, fit, fitted, new_sites, own_network
 

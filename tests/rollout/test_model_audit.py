@@ -5,11 +5,11 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+from lightning_fairmeta.auditing.drift import chance_of_change
 from scipy.stats import binom
 
 from lightning_fairmeta import PDFM, audit, load
-from lightning_fairmeta.auditing.drift import chance_of_change
-from lightning_fairmeta.deploy import predictor
+from lightning_fairmeta.serving import predictor
 from tests.helpers import datamodule, sites
 from tests.rollout.helpers import Page, adapt_all, fit, fitted, new_sites
 

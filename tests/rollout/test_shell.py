@@ -11,7 +11,7 @@ import pytest
 
 from lightning_fairmeta import TaskCorrection, audit, load
 from lightning_fairmeta.cli import main
-from lightning_fairmeta.deploy import predictor
+from lightning_fairmeta.serving import predictor
 from tests.helpers import datamodule, sites
 from tests.rollout.helpers import HOSTILE, adapt_all, fit, fitted, new_sites
 

@@ -7,9 +7,9 @@ import torch
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
 from lightning_fairmeta.data import table as task_table
-from lightning_fairmeta.tables.encoding import Encoder
+from lightning_fairmeta.features.encoding import Encoder
+from lightning_fairmeta.labels import BinaryLabel
 from lightning_fairmeta.tables.kinds import detect_kind
-from lightning_fairmeta.tables.labels import BinaryLabels
 from tests.helpers import datamodule, sites
 
 
@@ -62,7 +62,7 @@ def test_a_constant_column_stays_silent_when_it_changes():
 )
 def test_positive_is_matched_after_normalising(values, positive, expected, shown):
     column = pd.Series(values, name="y")
-    labels = BinaryLabels.fit(column, positive)
+    labels = BinaryLabel.fit(column, positive)
     np.testing.assert_array_equal(labels.transform(column), expected)
     assert labels.values == shown
 

@@ -18,7 +18,7 @@ import pytest
 
 from lightning_fairmeta import DecisionPDFM
 from lightning_fairmeta.cli import main
-from lightning_fairmeta.deploy import predictor
+from lightning_fairmeta.serving import predictor
 from lightning_fairmeta.tables import streams
 from tests.helpers import datamodule, trainer
 from tests.tables.writing import assert_reads_as, cells, clean, grouped, write

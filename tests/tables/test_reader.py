@@ -17,13 +17,13 @@ import torch
 
 from lightning_fairmeta import PDFM
 from lightning_fairmeta.cli import main
-from lightning_fairmeta.deploy import predictor
+from lightning_fairmeta.core.codebook import code_column
 from lightning_fairmeta.errors import InputError
+from lightning_fairmeta.serving import predictor
 from lightning_fairmeta.tables import kinds, limits, streams, text
 from lightning_fairmeta.tables.dialect import Dialect, ExpectedColumns, Notation
 from lightning_fairmeta.tables.numerals import parse_numbers, plain_numbers
 from lightning_fairmeta.tables.reading import read_table
-from lightning_fairmeta.tables.values import code_column
 from tests.helpers import datamodule, sites, trainer
 from tests.tables.test_forms import ROWS, SILENT, TABLE, UNWARNED, workbook
 from tests.tables.writing import assert_reads_as, cells, grouped, outcome, write

@@ -11,7 +11,7 @@ from sklearn.linear_model import LogisticRegression
 
 from lightning_fairmeta import PDFM, DecisionPDFM, EpisodicDataModule
 from lightning_fairmeta.data.inspection import inspect_table
-from lightning_fairmeta.tables.encoding import Encoder
+from lightning_fairmeta.features.encoding import Encoder
 from tests.helpers import datamodule, trainer
 from tests.tables.test_encoding import fitted
 

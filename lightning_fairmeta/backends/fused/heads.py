@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from numba.extending import register_jitable
 
-from lightning_fairmeta.functional.label_types import Link
+from lightning_fairmeta.labels import Link
 
 Array = np.ndarray
 # These neither allocate nor keep an array, and counting references to each slice would cost more than its loop.

@@ -1,0 +1,81 @@
+"""What a model must remember about its data to read more of it."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import pandas as pd
+
+from lightning_fairmeta.core.codebook import normalise
+from lightning_fairmeta.features.encoding import Encoder
+from lightning_fairmeta.functional.episodes import count_constraints
+from lightning_fairmeta.labels import BINARY, LabelType, label_from_plain
+from lightning_fairmeta.tables.dialect import ExpectedColumns
+
+
+@dataclass(frozen=True)
+class Schema:
+    """The shape of a row, the groups, the labels and the encoder. It holds no row and no task's name.
+
+    Attributes:
+        feature_shape: Of one encoded row; None where a user's own loader was never looked at.
+        group_keys: The normalised groups, in the order of their codes.
+        encoder: None for data that is no table.
+    """
+
+    feature_shape: list[int] | None
+    group_keys: list[str]
+    group_names: list[Any]
+    sensitive: list[str] = field(default_factory=list)
+    label_type: LabelType = BINARY
+    encoder: Encoder | None = None
+
+    @classmethod
+    def of_codes(cls, feature_shape: list[int] | None, num_groups: int, label_type: LabelType = BINARY) -> "Schema":
+        """Describe ready tensors, whose groups are their own codes."""
+        codes = list(range(num_groups))
+        return cls(feature_shape, list(map(str, codes)), codes, label_type=label_type)
+
+    @property
+    def num_groups(self) -> int:
+        return len(self.group_keys)
+
+    @property
+    def num_constraints(self) -> int:
+        return count_constraints(self.num_groups)
+
+    @property
+    def sizes(self) -> tuple[Any, ...]:
+        """All that the size of a network depends on."""
+        return self.feature_shape, self.num_groups, self.label_type.num_outputs
+
+    @property
+    def expected_columns(self) -> ExpectedColumns:
+        """What to tell the reader of a new task's rows."""
+        kinds = {normalise(column.name): column.kind for column in self.encoder.columns} if self.encoder else {}
+        roles = map(normalise, [self.label_type.column, *self.sensitive])
+        kinds |= {normalise(self.label_type.column): "number"} if self.label_type.is_amount else {}
+        dates = [name for name, kind in kinds.items() if kind == "date"]
+        return ExpectedColumns({*kinds, *roles}, lambda name: kinds.get(name) == "number", dates)
+
+    def other_columns(self, table: pd.DataFrame) -> list[Any]:
+        """Give the headers that are no feature, label or group, and so may name a row's task."""
+        names = self.expected_columns.names
+        return [header for header in table.columns if normalise(header) not in names]
+
+    def to_plain(self) -> dict[str, Any]:
+        """Give the schema in JSON's types."""
+        return {
+            "feature_shape": self.feature_shape,
+            "group_keys": self.group_keys,
+            "group_names": self.group_names,
+            "sensitive": self.sensitive,
+            "labels": self.label_type.to_plain(),
+            "encoder": self.encoder and self.encoder.to_plain(),
+        }
+
+    @classmethod
+    def from_plain(cls, plain: dict[str, Any]) -> "Schema":
+        label_type = label_from_plain(plain["labels"]) if plain["labels"] else BINARY
+        encoder = Encoder.from_plain(plain["encoder"]) if plain["encoder"] else None
+        groups = plain["group_keys"], plain["group_names"], plain["sensitive"]
+        return cls(plain["feature_shape"], *groups, label_type, encoder)

@@ -1,0 +1,73 @@
+"""Opens whichever kind of thing was saved."""
+
+from os import PathLike
+from pathlib import Path
+from typing import Any, Literal
+
+from torch import nn
+
+from lightning_fairmeta.errors import InputError, quoted
+from lightning_fairmeta.serving.adapted_tasks import AdaptedTasks
+from lightning_fairmeta.serving.files import DESCRIPTION, read_model
+from lightning_fairmeta.serving.model import AdaptedModel
+
+Kind = Literal["model", "tasks", "correction"]
+_DESCRIBED: dict[Kind, str] = {
+    "model": "the model of one task",
+    "tasks": "the models of many tasks",
+    "correction": "a correction for all tasks",
+}
+
+
+def load(folder: str | PathLike[str], network: nn.Module | None = None) -> Any:
+    """Open a saved `AdaptedModel`, `AdaptedTasks` or `TaskCorrection`. No code is run from its files.
+
+    Args:
+        network: Needed where the method had a network of your own. Only its architecture is used.
+    """
+    description, tensors = read_model(Path(folder))
+    if "correction" in description:
+        # It brings scikit-learn, which a model that only predicts does not need.
+        from lightning_fairmeta.serving.task_correction import TaskCorrection
+
+        return TaskCorrection.from_files(description, tensors)
+    try:
+        return (AdaptedTasks if "tasks" in description else AdaptedModel).from_files(description, tensors, network)
+    except RuntimeError as error:
+        raise InputError(f"The given network is not the one that was saved in {folder}. {error}") from error
+
+
+def saved_kind(folder: str | PathLike[str]) -> Kind | None:
+    """Say what was saved in a folder, even if it has been damaged since."""
+    if not (path := Path(folder) / DESCRIPTION).is_file():
+        return None
+    content = path.read_bytes()
+    return "correction" if b'\n "correction": {' in content else "tasks" if b'\n "tasks": {' in content else "model"
+
+
+def check_holds_only(folder: str | PathLike[str], kind: Kind) -> None:
+    """Refuse a command's folder where saving would replace another kind of thing."""
+    if (found := saved_kind(folder)) not in (None, kind):
+        way_out = "Choose another" + ", or update some of them with --each_task" * (found == "tasks")
+        raise InputError(f"--out {folder} holds {_DESCRIBED[found]}, which would be lost. {way_out}.")
+
+
+def load_adapted(folder: str | PathLike[str]) -> AdaptedModel | AdaptedTasks:
+    """Open what can predict, and refuse anything else."""
+    if not isinstance(model := load(folder), AdaptedModel | AdaptedTasks):
+        raise InputError(f"{folder} holds a correction for all tasks. Give a task its model with fairmeta adapt first.")
+    return model
+
+
+def choose_one(loaded: AdaptedModel | AdaptedTasks, folder: str | PathLike[str], task: str | None) -> AdaptedModel:
+    """Give the model of one task. A command names that task where the folder holds several."""
+    if isinstance(loaded, AdaptedModel):
+        if task is not None:
+            raise InputError(f"{folder} holds the model of one task. Leave out --task.")
+        return loaded
+    if task not in loaded and (task is not None or len(loaded) > 1):
+        raise InputError(
+            f"{folder} holds the models of {quoted(loaded)}. Name one of them with --task, or judge them all with "
+            "fairmeta audit."
+        )
+    return loaded[next(iter(loaded)) if task is None else task]

@@ -1,0 +1,184 @@
+"""The rows that one or many new tasks adapt on."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from os import PathLike
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from lightning_fairmeta.auditing.independence import fingerprint
+from lightning_fairmeta.auditing.task_identity import code_tasks
+from lightning_fairmeta.core.codebook import CodedColumn, Register
+from lightning_fairmeta.errors import InputError, quoted, warn
+from lightning_fairmeta.features.checks import lookalikes, warn_left_out
+from lightning_fairmeta.features.schema import Schema
+from lightning_fairmeta.functional.episodes import VALUES_AT_ONCE, Rows, join_rows, map_rows
+from lightning_fairmeta.serving import drift
+from lightning_fairmeta.serving.rows import EncodedRows, encode_rows, read_for
+from lightning_fairmeta.tables.dialect import Dialect
+from lightning_fairmeta.tables.formats import with_index_as_columns
+from lightning_fairmeta.tables.reading import TableLike
+
+Given = TableLike | Rows | None
+
+
+def _tables(rows: Given, unlabelled: Given) -> list[tuple[TableLike | Rows, bool]]:
+    """Give those of the two that there are, and whether each is to have labels."""
+    paths = [Path(table).resolve() for table in (rows, unlabelled) if isinstance(table, str | PathLike)]
+    if len(set(paths)) < len(paths):
+        raise InputError(
+            f"{paths[0].name} is given twice, so its rows would count twice. Give it once, with an empty label "
+            "in the unlabelled rows, or save those as a file of their own."
+        )
+    given = ((rows, True), (unlabelled, False))
+    return [
+        (table, labels)
+        for table, labels in given
+        if table is not None and not (isinstance(table, pd.DataFrame) and table.empty)
+    ]
+
+
+def _joined(schema: Schema, parts: list[EncodedRows]) -> EncodedRows:
+    """Join the tables' rows, and warn of those whose group cannot be used."""
+    for part in parts:
+        if (missing := part.groups < 0).any():
+            warn_left_out(part.index[missing.numpy()], schema.sensitive)
+        if (unseen := part.groups >= schema.num_groups).any():
+            warn(
+                f"{int(unseen.sum()):,} rows are of {quoted(part.group_names[schema.num_groups :])}, which training "
+                "did not see. They are left out of adapting, and no gap is closed for them."
+            )
+    if len(parts) == 1:
+        return parts[0]
+    features, targets, groups, _ = join_rows(part.as_rows() for part in parts)
+    index, unread = parts[0].index.append(parts[1].index), parts[0].unread + parts[1].unread
+    return EncodedRows(features, targets, groups, index, schema.group_names, unread)
+
+
+def read_task(schema: Schema, rows: Given, unlabelled: Given, dialect: Dialect) -> EncodedRows:
+    """Read one task's two tables. A row of the first that lacks its label counts as one of the second."""
+    parts = []
+    for table, labels in _tables(rows, unlabelled):
+        parts.append(part := encode_rows(schema, table, dialect, labels=labels, groups=True))
+        if labels and (blank := part.targets.isnan() & (part.groups >= 0) & (part.groups < schema.num_groups)).any():
+            warn(
+                f"{int(blank.sum()):,} rows have no label and count as unlabelled: those at index "
+                f"{quoted(part.index[blank.numpy()], 5)}."
+            )
+    if parts:
+        return _joined(schema, parts)
+    if schema.feature_shape is None:
+        raise InputError(
+            "A model with a network and a loader of your own does not know the shape of a row. "
+            "Give adapt Rows; their mask may be all False."
+        )
+    return encode_rows(schema, torch.zeros(0, *schema.feature_shape), dialect, labels=False, groups=False)
+
+
+class ManyTasks(NamedTuple):
+    """Rows with their tasks, the columns that name those, and each task's columns that look unlike training's."""
+
+    rows: EncodedRows
+    tasks: CodedColumn
+    columns: list[Any]
+    far: dict[int, list[str]]
+
+
+def read_tasks(
+    schema: Schema, rows: Given, unlabelled: Given, dialect: Dialect, find_columns: Callable[[pd.DataFrame], list[Any]]
+) -> ManyTasks:
+    """Read many tasks' two tables, of which neither needs a label. ``find_columns`` gives a table's task columns."""
+    parts, codes, register, columns, far = [], [], Register(), list[Any](), dict[int, list[str]]()
+    for given, labels in _tables(rows, unlabelled):
+        table = read_for(schema, given, dialect)
+        columns = columns or find_columns(with_index_as_columns(table.cells))
+        codes.append(register.add(code_tasks(with_index_as_columns(table.cells), columns)))
+        if (codes[-1] < 0).any():
+            warn_left_out(table.cells.index[codes[-1] < 0], columns)
+        parts.append(encode_rows(schema, table, dialect, labels=None if labels else False, groups=True))
+        assert schema.encoder
+        far |= schema.encoder.far_tasks(table.cells, codes[-1], table.notation)
+    if not register.names:
+        raise InputError("No row names a task, so there is nothing to adapt to.")
+    warn(*lookalikes(register.as_column(), columns))
+    return ManyTasks(_joined(schema, parts), register.as_column()._replace(codes=np.concatenate(codes)), columns, far)
+
+
+class NewTasks:
+    """Some tasks' rows, sorted by task. Those without a task or a known group are not adapted on.
+
+    Attributes:
+        counts: The other rows by (task, group, label), where the last label is that of rows without one.
+        used_rows: The `fingerprint` of the rows that each task adapts on.
+        profiles: Each task's, of all its rows. It is empty where they are too few.
+    """
+
+    def __init__(self, schema: Schema, rows: EncodedRows, tasks: np.ndarray, count: int, with_unlabelled: bool) -> None:
+        wild, targets = schema.label_type.wild(rows.targets.numpy()), rows.targets.clone()
+        self._wild = defaultdict[int, list[str]](list)
+        for place, what in wild.items():
+            self._wild[tasks[place]].append(f"at index {quoted([rows.index[place]])} is {what}")
+        targets[list(wild)] = torch.nan
+        rows = rows._replace(targets=targets)
+        self._schema, self._rows, self._with_unlabelled = schema, rows.as_rows(), with_unlabelled
+        groups, classes = rows.groups.numpy(), schema.label_type.num_classes
+        labels = schema.label_type.classes_of(rows.targets.numpy()) % (classes + 1)
+        kept = np.flatnonzero((tasks >= 0) & (groups >= 0) & (groups < schema.num_groups))
+        shape = count, schema.num_groups, classes + 1
+        cells = np.ravel_multi_index((tasks[kept], groups[kept], labels[kept]), shape)
+        self.counts = np.bincount(cells, minlength=np.prod(shape)).reshape(shape)
+        self.labelled, self.unlabelled = self.counts[..., :-1].sum((1, 2)), self.counts[..., -1].sum(1)
+        self.left_out = np.bincount(tasks + 1, minlength=count + 1)[1:] - self.labelled - self.unlabelled
+
+        used = kept if with_unlabelled else kept[labels[kept] < classes]
+        self._order = used[np.lexsort((labels[used] == classes, tasks[used]))]
+        self._sizes = self.labelled + self.unlabelled * with_unlabelled
+        self._starts = self._sizes.cumsum() - self._sizes
+        hashes = fingerprint(rows.features[used], rows.groups[used], rows.index[used])
+        self.used_rows = hashes[used.searchsorted(self._order)].split(self._sizes.tolist())
+        profiles = drift.count_profiles(schema, rows.features, groups, tasks, count)
+        self.profiles = [torch.from_numpy(own if own[0] >= drift.LEAST_ROWS else own[:0]) for own in profiles]
+
+    def batches(self, most_tasks: int) -> Iterator[tuple[np.ndarray, Rows, Rows]]:
+        """Give tasks of a similar size, with their labelled and their unlabelled rows."""
+        rest, row_size = np.argsort(-self._sizes, kind="stable"), self._rows.features.shape[1:].numel()
+        while len(rest):
+            size = max(1, min(most_tasks, VALUES_AT_ONCE // max(1, self._sizes[rest[0]] * row_size)))
+            batch, rest = np.split(rest, [size])
+            starts, labelled = self._starts[batch], self.labelled[batch]
+            yield batch, self._padded(starts, labelled), self._padded(starts + labelled, self._sizes[batch] - labelled)
+
+    def _padded(self, starts: np.ndarray, sizes: np.ndarray) -> Rows:
+        steps = np.arange(max(1, sizes.max()))
+        mask = steps < sizes[:, None]
+        places, chosen = (torch.from_numpy(mask),), torch.from_numpy(self._order[(starts[:, None] + steps)[mask]])
+
+        def padded(part: Tensor) -> Tensor:
+            return part.new_zeros(*mask.shape, *part.shape[1:]).index_put_(places, part[chosen])
+
+        return map_rows(self._rows, padded)
+
+    def shortcomings(self, task: int) -> Iterator[str]:
+        """Say where a task's rows are too few to adapt on, and what is done instead."""
+        counts, names = self.counts[task], self._schema.group_names
+        if wild := self._wild[task]:
+            yield f"The label {wild[0]}. Such labels, {len(wild):,} in all, count as missing. Mend them, or their unit."
+        if (classes := np.count_nonzero(counts[:, :-1].sum(0))) < min(2, counts.shape[1] - 1):
+            problem = "The labelled rows hold only one class" if classes else "There are no labelled rows"
+            yield f"{problem}, so the scores stay as they were learned from earlier tasks."
+        present = (counts if self._with_unlabelled else counts[:, :-1]).any(1)
+        if present.sum() == 1:
+            yield (
+                f"The rows hold only one group, {names[present.argmax()]!r}, so no gap can be measured "
+                "and the model falls back on the multipliers of earlier tasks."
+            )
+        elif present.any() and not present.all():
+            absent = (name for name, there in zip(names, present, strict=True) if not there)
+            yield f"No row is of {quoted(absent)}, so this task's gap is not closed for them."
+        if self.unlabelled[task] > len(wild) and not self._with_unlabelled:
+            yield "This method makes no use of unlabelled rows. DecisionPDFM does."

@@ -1,0 +1,209 @@
+"""The correction over the scores of any model."""
+
+from collections.abc import Mapping, Sequence
+from os import PathLike
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from torch import Tensor
+
+from lightning_fairmeta.auditing.task_identity import SeenTasks
+from lightning_fairmeta.core.codebook import find_columns
+from lightning_fairmeta.core.sums import Criterion
+from lightning_fairmeta.correction.aim import Aim, MissCost
+from lightning_fairmeta.correction.calibration import reversed_area
+from lightning_fairmeta.correction.score_columns import fit_score_columns, score_names
+from lightning_fairmeta.correction.scores import CorrectedScores
+from lightning_fairmeta.errors import InputError, check_flags, warn
+from lightning_fairmeta.features.schema import Schema
+from lightning_fairmeta.features.scores import read_scores
+from lightning_fairmeta.functional.episodes import Rows
+from lightning_fairmeta.labels.columns import upper_half
+from lightning_fairmeta.serving.adapted_tasks import AdaptedTasks
+from lightning_fairmeta.serving.adapting import Adapted, Learned
+from lightning_fairmeta.serving.classifier import Architecture
+from lightning_fairmeta.serving.files import write_model
+from lightning_fairmeta.serving.model import AdaptedModel
+from lightning_fairmeta.tables.dialect import Dialect
+from lightning_fairmeta.tables.reading import TableLike
+
+if TYPE_CHECKING:
+    from lightning_fairmeta.data.module import EpisodicDataModule
+
+_SPLITS = ("train", "val")
+
+
+class TaskCorrection:
+    """Makes the decisions of a model that you already have fair at each new task. It needs no Trainer.
+
+    It calibrates your model's score to a logit, and decides:
+
+        logit > threshold + multipliers . (q(x) - the group's share)
+
+    where q(x) is the chance that the row is in a group, estimated from its features. Earlier tasks show which
+    multipliers close the gap, and how far tasks differ. A new task's rows then move them, as far as there are enough.
+
+    Args:
+        score_column: Holds numbers that rise with the chance of the positive label, such as probabilities, logits or
+            points. They must come from a model that did not train on these rows. For a number it holds predictions.
+            For classes, give a column for each: a mapping from class to column, or a list in the classes' order.
+        criterion: Which rates of positive decisions must agree between the groups.
+        max_gap: The largest difference between two groups' rates that is acceptable at a task.
+        group_aware: Use the protected column to predict, in place of the features. The gap then costs less accuracy,
+            where the law allows it.
+        min_ratio: Bound the impact ratio, such as by 0.8, in place of max_gap. For demographic parity only.
+        capacity: Select this share of each task's rows, such as 0.15.
+        miss_cost: The cost of a missed positive, in false alarms. With balanced, both labels weigh the same in all,
+            which suits a rare outcome.
+        adverse: The positive label is the bad outcome, so the impact ratio is of the other decision.
+
+    Examples:
+        >>> from lightning_fairmeta import EpisodicDataModule
+        >>> data = EpisodicDataModule("adult-occupation", test_tasks=["Sales"])
+        >>> fair = TaskCorrection("education-num", group_aware=True).fit(data, verbose=False)
+        >>> rows = data.rows_of("Sales")
+        >>> fair.adapt(rows[:20], unlabelled=rows[20:1000]).forecast().rows
+        1000
+    """
+
+    def __init__(
+        self,
+        score_column: str | int | Sequence[str | int] | Mapping[Any, str | int],
+        criterion: Criterion = "demographic_parity",
+        max_gap: float = 0.02,
+        group_aware: bool = False,
+        *,
+        min_ratio: float | None = None,
+        capacity: float | None = None,
+        miss_cost: MissCost = 1.0,
+        adverse: bool = False,
+    ) -> None:
+        several = list(score_column.values()) if isinstance(score_column, Mapping) else score_column
+        names = several if isinstance(several, list | tuple) else [several]
+        if not names or any(isinstance(name, bool) or not isinstance(name, str | int) for name in names):
+            raise InputError(
+                f"score_column must be the name of a column, but is a {type(score_column).__name__}. "
+                "Add the scores to the table as a column."
+            )
+        check_flags(group_aware=group_aware)
+        self.score_column, self.group_aware = score_column, bool(group_aware)
+        self.aim = Aim.checked(criterion, max_gap, min_ratio, adverse, capacity, miss_cost)
+        self._fitted: tuple[Learned, CorrectedScores] | None = None
+
+    def __repr__(self) -> str:
+        return f"<TaskCorrection of {self.score_column!r}: {self.aim.criterion}, {self.aim.bound}>"
+
+    @property
+    def fitted(self) -> tuple[Learned, CorrectedScores]:
+        if self._fitted is None:
+            raise InputError("The correction has not been fitted. Call fit, or load a saved one.")
+        return self._fitted
+
+    @property
+    def multipliers(self) -> Tensor:
+        """Those of a task without rows, one for each constraint. Their sign says which group they hold back."""
+        return self.fitted[1].correction.rule.multipliers.float()
+
+    def _parts(self, schema: Schema, seen_tasks: SeenTasks) -> tuple[Learned, CorrectedScores]:
+        aim = self.aim.for_label(schema.label_type)
+        architecture = Architecture("TaskCorrection", [], self.group_aware, aim.criterion, True, aim.adverse)
+        assert schema.feature_shape is not None
+        scores = CorrectedScores(schema.feature_shape[0], schema.num_groups, aim, self.group_aware)
+        return Learned(schema, architecture, seen_tasks, _SPLITS, self._adapt_to), scores
+
+    def _fit_schema(self, data: "EpisodicDataModule") -> Schema:
+        """Encode the features, unless the group is known, and after them the calibrated score."""
+        table, roles = data.task_table, data.task_table.roles
+        if table.dataset is not None:
+            raise InputError("TaskCorrection reads its score from a table's column, and a data set has none.")
+        self.aim.for_label(table.labels)
+        names = find_columns(table.frame, score_names(self.score_column, table.labels), "score_column=")
+        if taken := [name for name in names if name in (*roles.task, roles.target, *roles.sensitive)]:
+            raise InputError(f"score_column={taken[0]!r} is also the task, the label or the protected column.")
+        rows = data.task_set.rows_to_learn_from(_SPLITS)
+        labels = table.labels.learned_on(table.targets[data.task_set.rows_to_learn_from(["train"])])
+        scores = np.stack([read_scores(table.frame[name], table.notation)[rows] for name in names], axis=1)
+        columns = fit_score_columns(scores, labels.from_users(table.targets[rows]), list(map(str, names)), labels)
+        kinds = {} if self.group_aware else {other: kind for other, kind in table.kinds.items() if other not in names}
+        return table.fit_schema(rows, kinds, columns, labels)
+
+    def fit(self, data: "EpisodicDataModule", *, verbose: bool = True) -> "TaskCorrection":
+        """Learn from the training and validation tasks, and return the correction itself.
+
+        Args:
+            data: A table with the column of scores.
+            verbose: Print what to expect at a new task.
+        """
+        if not hasattr(data, "task_table"):
+            raise InputError(f"fit takes an EpisodicDataModule, but got a {type(data).__name__}.")
+        data.prepare_data()
+        data.setup("predict")
+        learned, scores = self._parts(self._fit_schema(data), SeenTasks())
+        learned.seen_tasks.add_columns(data.task_table.task_columns_hash)
+        encoded, batches = data.encoded_by(learned.schema), []
+        for split in _SPLITS:
+            learned.seen_tasks.add(split, data.task_set.hashes(split))
+            batches += encoded.whole_tasks(split, self.aim.rows_of_a_task)
+        warn(*scores.fit(batches, data.balance_classes))
+        self._fitted = learned, scores
+        if verbose:
+            print(scores.correction.forecaster().outlook())
+        return self
+
+    def adapt(
+        self, rows: TableLike | Rows | None = None, unlabelled: TableLike | Rows | None = None, **dialect: Any
+    ) -> AdaptedModel:
+        """Give a new task its own model. Threads may call it at once.
+
+        Args:
+            rows: The task's labelled rows, with their scores and groups: a DataFrame or a path.
+            unlabelled: More such rows, without labels. The task's gap is measured on them.
+            dialect: The options of `EpisodicDataModule` that settle an ambiguous file, such as ``decimal=","``.
+        """
+        return self.fitted[0].adapt(rows, unlabelled, Dialect(**dialect))
+
+    def adapt_all(
+        self,
+        rows: TableLike | None = None,
+        unlabelled: TableLike | None = None,
+        *,
+        task: str | int | Sequence[str | int] | None = None,
+        verbose: bool = True,
+        **dialect: Any,
+    ) -> AdaptedTasks:
+        """Give each task of a table the model that `adapt` would. The arguments are those of `PDFM.adapt_all`."""
+        return self.fitted[0].adapt_all(rows, unlabelled, task, verbose, Dialect(**dialect))
+
+    def _adapt_to(self, support: Rows, unlabelled: Rows) -> Adapted:
+        rule, rules = self.fitted[1].rules_for(support, unlabelled)
+        label_type = rule.label_type
+        logits, outcomes = (
+            label_type.constrained(self.fitted[1].logits(support), "logit"),
+            label_type.outcomes(support.targets),
+        )
+        tasks = zip(logits.numpy(), outcomes.numpy(), support.mask.numpy(), strict=True)
+        doubts = {
+            place: f"The score {self.score_column!r} looks reversed in the labelled rows (AUC {area:.2f}). Check both."
+            for place, (scores, targets, mask) in enumerate(tasks)
+            if mask.any()
+            and (area := reversed_area(scores[mask].ravel(), upper_half(targets[mask].ravel()))) is not None
+        }
+        return Adapted(rule, rules.weights, rules, doubts)
+
+    def save(self, folder: str | PathLike[str]) -> None:
+        """Write the correction as JSON and safetensors, for `load`."""
+        learned, scores = self.fitted
+        given: Any = self.score_column
+        names = given if isinstance(given, str | int) else score_names(given, learned.schema.label_type)
+        settings = {"score_column": names, "group_aware": self.group_aware} | self.aim.to_plain()
+        known = {"schema": learned.schema.to_plain(), "seen_tasks": learned.seen_tasks.to_plain()}
+        write_model(Path(folder), {"correction": settings} | known, scores.correction.state_dict())
+
+    @classmethod
+    def from_files(cls, description: dict[str, Any], tensors: dict[str, Tensor]) -> "TaskCorrection":
+        """Build what `save` wrote."""
+        fair = cls(**description["correction"])
+        fair._fitted = fair._parts(Schema.from_plain(description["schema"]), SeenTasks(description["seen_tasks"]))
+        fair._fitted[1].correction.load_state_dict(tensors)
+        return fair
