@@ -23,7 +23,7 @@ COLUMNS = {
     "accuracy": "Accuracy",
     "balanced_accuracy": "Balanced accuracy",
     "dbc": "DBC",
-    "disc": "Disc",
+    "parity_gap": "Disc",
     "true_gap": "True gap",
 }
 

@@ -31,7 +31,8 @@ trainer.fit(model, data)
 (tested,) = trainer.test(model, data, verbose=False)
 print(
     f"At the unseen occupations the accuracy is {tested['test/accuracy']:.3f}, and the measured gap "
-    f"{tested['test/disc']:.3f}. Without sampling noise, the gap is likely at most {tested['test/true_gap_high']:.3f}."
+    f"{tested['test/parity_gap']:.3f}. Without sampling noise, the gap is likely at most "
+    f"{tested['test/true_gap_high']:.3f}."
 )
 
 rows = data.rows_of("Sales").sample(frac=1, random_state=0)

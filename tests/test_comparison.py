@@ -19,7 +19,7 @@ from tests.helpers import datamodule, sites
 
 HOSTILE = ["<script>alert(1)</script>", "=1+1", "$x^$", "東京"]
 TABLE = sites((100,) * 4 + (10,)).replace({"site": dict(zip(sites().site.unique(), HOSTILE, strict=False))})
-RIVALS = ["constant", "pooled_logistic", "pooled_fairlearn", "site_fairlearn"]
+RIVALS = ["constant", "pooled_linear", "pooled_fairlearn", "site_fairlearn"]
 RIVALS += ["pooled_trees", "trees_fairlearn", "trees_corrected"]
 QUICK = {"folds": 2, "steps": 30, "workers": 1}
 
@@ -46,7 +46,7 @@ def test_the_results_have_a_row_for_each_method_and_shots(compared):
     assert (len(results), set(results["tasks"]), set(results["failed"])) == (20, {4}, {0})
     assert (results["accuracy_low"] <= results["accuracy"]).all()
     assert results.query("method == 'FairMAML'")["weights"].nunique() == 1, "chosen once, and used at both sizes"
-    assert results.query("method == 'constant'")[["constant", "disc"]].to_numpy().tolist() == [[1, 0]] * 2
+    assert results.query("method == 'constant'")[["constant", "parity_gap"]].to_numpy().tolist() == [[1, 0]] * 2
     numbers = results.select_dtypes("number").columns
     pd.testing.assert_frame_equal(pd.read_csv(folder / "results.csv")[numbers], results[numbers])
 
@@ -60,7 +60,7 @@ def test_the_pooled_rival_is_scikit_learns_on_the_scored_rows(compared):
         for draw in fold.test_dataloader().batches[0]:
             assert (len(draw.support), len(draw.unlabelled), len(draw.scored)) == (10, 45, 45)
             accuracies.append(model.score(features[draw.scored], y[draw.scored]))
-    row = compared[0].query("method == 'pooled_logistic' and shots == 5")
+    row = compared[0].query("method == 'pooled_linear' and shots == 5")
     assert row["accuracy"].item() == pytest.approx(np.mean(accuracies))
 
 
@@ -100,7 +100,7 @@ def test_a_criterion_is_what_the_fair_methods_close_and_all_are_judged_by():
     assert results["true_gap"]["pooled_trees"] == pytest.approx(measured["pooled_trees"], abs=0.015)
     assert parity["true_gap"]["pooled_trees"] > results["true_gap"]["pooled_trees"] + 0.1
     for method in ("pooled_fairlearn", "trees_fairlearn", "trees_corrected", "DecisionPDFM"):
-        assert measured[method] < measured["pooled_trees"] / 2 and results["disc"][method] > 0.1
+        assert measured[method] < measured["pooled_trees"] / 2 and results["parity_gap"][method] > 0.1
 
 
 def test_the_report_needs_no_other_file_and_names_stay_text(compared):
@@ -120,7 +120,7 @@ def test_the_report_needs_no_other_file_and_names_stay_text(compared):
     assert not any("shots" in word.lower() for word in words)
     explained = [word.strip() for word in words if word.strip()]
     assert all(explained[explained.index(SUMMARIES[name]) - 1] == name for name in results["method"])
-    assert set(SUMMARIES) == {*CANDIDATES, *RIVALS, "pooled_linear", "pooled_decorrelated"}
+    assert set(SUMMARIES) == {*CANDIDATES, *RIVALS, "pooled_decorrelated"}
     assert "'=1+1" in set(pd.read_csv(folder / "tasks.csv")["task"])
 
 
@@ -160,9 +160,9 @@ def test_the_command_on_two_workers_gives_the_results_of_the_function(compared, 
         "--workers 2 --out out"
     )
     main(command.split())
-    written = pd.read_csv("out/results.csv").set_index("method")["disc"]
+    written = pd.read_csv("out/results.csv").set_index("method")["parity_gap"]
     assert written.to_dict() == pytest.approx(
-        compared[0].query("shots == 5").set_index("method")["disc"][written.index].to_dict()
+        compared[0].query("shots == 5").set_index("method")["parity_gap"][written.index].to_dict()
     )
     assert "out/report.html" in capsys.readouterr().out
 

@@ -44,7 +44,7 @@ def test_it_learns(name, trainer):
     run = trainer(max_steps=160)
     (results,) = run.test(fitted(name, run), datamodule(TABLE), verbose=False)
     assert results["test/accuracy"] > 0.7
-    assert all(np.isfinite(results[f"test/{key}"]) for key in ("loss", "dbc", "disc", "true_gap", "cons"))
+    assert all(np.isfinite(results[f"test/{key}"]) for key in ("loss", "dbc", "parity_gap", "true_gap", "cons"))
 
 
 def test_a_checkpoint_adapts_saves_and_predicts_as_the_module_evaluates(name, trainer):

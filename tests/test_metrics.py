@@ -73,7 +73,7 @@ def test_metrics_agree_with_fairlearn_and_scikit_learn_in_any_batches(seed):
     logged = record_episodes(rows["preds"][None], episode, schema, neighbours_of(episode), ["task"], everyone)
     assert logged["accuracy"].item() == pytest.approx(accuracy_score(y, decided))
     assert logged["balanced_accuracy"].item() == pytest.approx(balanced_accuracy_score(y, decided))
-    for key, cls in zip(("dbc", "disc", "opportunity_gap", "odds_gap"), GROUP_METRICS, strict=True):
+    for key, cls in zip(("dbc", "parity_gap", "opportunity_gap", "odds_gap"), GROUP_METRICS, strict=True):
         assert logged[key].item() == pytest.approx(expected[cls.__name__], abs=1e-6)
 
 
@@ -121,12 +121,12 @@ def summary_of(decisions, groups):
 
 
 def test_opposite_gaps_of_two_tasks_do_not_cancel():
-    assert summary_of([[1, 1, 1, 0], [1, 0, 1, 1]], [[0, 0, 1, 1]] * 2)["disc"] == 0.5
+    assert summary_of([[1, 1, 1, 0], [1, 0, 1, 1]], [[0, 0, 1, 1]] * 2)["parity_gap"] == 0.5
 
 
 def test_a_task_of_one_group_is_counted_and_does_not_lower_the_mean_gap():
     summary = summary_of([[1, 1, 1, 0], [1, 0, 1, 1]], [[0, 0, 1, 1], [0, 0, 0, 0]])
-    assert (summary["disc"], summary["tasks_without_gap"]) == (0.5, 1)
+    assert (summary["parity_gap"], summary["tasks_without_gap"]) == (0.5, 1)
 
 
 @pytest.mark.parametrize("gap", [0.0, 0.2])
@@ -198,9 +198,9 @@ def measure_share(rank, port, cuts):
 def test_two_processes_give_the_result_of_one_even_if_one_has_no_rows():
     torch.multiprocessing.start_processes(measure_share, (free_port(), (40, 0)), 2, start_method="fork")
     for rank in range(2):
-        results, counted, disc = torch.load(f"{rank}.pt")
+        results, counted, parity_gap = torch.load(f"{rank}.pt")
         torch.testing.assert_close(results, [collection()(**sample(0, 2))] * 2)
-        assert (counted, disc) == (5, 0.5)
+        assert (counted, parity_gap) == (5, 0.5)
 
 
 @pytest.mark.parametrize("name", list(collection()))

@@ -26,7 +26,7 @@ OFF = {"initial_multiplier": 0, "inner_dual_lr": 0, "meta_dual_lr": 0}
 def test_both_trainers_fit_validate_test_and_predict(namespace):
     model, data, run = PDFM(), datamodule(), trainer(namespace.Trainer, num_sanity_val_steps=2)
     run.fit(model, data)
-    shared = {"loss", "accuracy", "balanced_accuracy", "dbc", "disc"}
+    shared = {"loss", "accuracy", "balanced_accuracy", "dbc", "parity_gap"}
     assert {f"train/{key}" for key in shared | {"multiplier", "violation"}} <= set(run.callback_metrics)
     for prefix, (results,) in {"val": run.validate(model, data), "test": run.test(model, data)}.items():
         assert all(0 <= results[f"{prefix}/{key}"] <= 1 for key in shared | {"true_gap", "cons"})
@@ -147,7 +147,7 @@ def test_three_groups_get_three_multipliers_and_a_group_aware_network_three_inpu
     trainer().fit(model, data)
     assert model.multipliers.shape == (3,)
     assert model.network[0].in_features == data.num_features + 3
-    assert 0 <= trainer().test(model, data)[0]["test/disc"] <= 1
+    assert 0 <= trainer().test(model, data)[0]["test/parity_gap"] <= 1
 
 
 def test_a_users_constraint_is_met():
@@ -257,7 +257,7 @@ def test_on_unseen_occupations_the_constraint_halves_the_covariance_and_lowers_d
         results += run.test(model, data, verbose=False)
     fair, free = results
     assert fair["test/dbc"] < free["test/dbc"] / 2
-    assert fair["test/disc"] < free["test/disc"]
+    assert fair["test/parity_gap"] < free["test/parity_gap"]
     assert fair["test/balanced_accuracy"] > free["test/balanced_accuracy"] - 0.07
 
 
@@ -275,7 +275,7 @@ def test_a_loader_taken_out_of_its_datamodule_is_checked_too():
 def test_a_constant_model_is_not_chosen_for_its_fairness_in_silence():
     network = torch.nn.Linear(5, 1)
     network.bias.data.fill_(-50)
-    run = trainer(callbacks=[pytorch_lightning.callbacks.EarlyStopping("val/disc")])
-    with pytest.warns(UserWarning, match="which 'val/disc' rewards. Monitor 'val/guarded_gap'"):
+    run = trainer(callbacks=[pytorch_lightning.callbacks.EarlyStopping("val/parity_gap")])
+    with pytest.warns(UserWarning, match="which 'val/parity_gap' rewards. Monitor 'val/guarded_gap'"):
         run.fit(PDFM(network), datamodule())
-    assert (run.callback_metrics["val/disc"], run.callback_metrics["val/guarded_gap"]) == (0, 1)
+    assert (run.callback_metrics["val/parity_gap"], run.callback_metrics["val/guarded_gap"]) == (0, 1)

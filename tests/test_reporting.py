@@ -131,7 +131,7 @@ def test_other_loggers_get_the_same_scalars_and_the_report_goes_to_their_folder(
     columns = set(pd.read_csv(f"{loggers[0].log_dir}/metrics.csv")) - {"step"}
     assert columns == set(EventAccumulator(loggers[1].log_dir).Reload().Tags()["scalars"])
     assert {key for curves in tracking.CURVES.values() for keys in curves for key in keys} - columns == {*OF_NUMBERS}
-    assert pd.read_csv(f"{run.log_dir}/test-tasks.csv")["disc"].mean() == pytest.approx(tested["test/disc"])
+    assert pd.read_csv(f"{run.log_dir}/test-tasks.csv")["parity_gap"].mean() == pytest.approx(tested["test/parity_gap"])
     assert Path(run.log_dir, "test-trade_off.png").read_bytes().startswith(b"\x89PNG")
 
 
@@ -169,4 +169,4 @@ def test_a_plot_holds_names_of_any_script_as_text():
 @pytest.mark.filterwarnings("error:Glyph")
 def test_a_picture_takes_a_letter_from_another_font_where_the_usual_one_lacks_it():
     # One of the fonts that matplotlib brings has this Japanese letter.
-    plots.trade_off(pd.DataFrame({"disc": [0.1], "accuracy": [0.8]}, ["の"])).savefig(io.BytesIO())
+    plots.trade_off(pd.DataFrame({"parity_gap": [0.1], "accuracy": [0.8]}, ["の"])).savefig(io.BytesIO())

@@ -5,9 +5,10 @@ from typing import Any
 from lightning_fairmeta.cli.config_parser import data_parser, parse_options
 from lightning_fairmeta.cli.printing import as_argument
 from lightning_fairmeta.comparison.protocol import UNLABELLED, score_rival
+from lightning_fairmeta.core.sums import GAP_NAMES
 from lightning_fairmeta.data.module import EpisodicDataModule
 from lightning_fairmeta.errors import InputError, counted, quoted, warn
-from lightning_fairmeta.methods.figures import MEASURED_GAPS, summarise
+from lightning_fairmeta.methods.figures import summarise
 from lightning_fairmeta.serving.loading import check_holds_only, saved_kind
 from lightning_fairmeta.serving.task_correction import TaskCorrection
 from lightning_fairmeta.tables.terminal import as_table
@@ -44,10 +45,10 @@ def _on_test_tasks(fair: TaskCorrection, data: EpisodicDataModule) -> str:
     for name, scorer in {"without the correction": scores.without_bound(), "with it": scores}.items():
         figures = summarise(score_rival(scorer.query_logits, data), label_type=label_type)
         shown = (label_type.variety[0], *label_type.measures)
-        gap = MEASURED_GAPS[fair.aim.criterion]
+        gap = GAP_NAMES[fair.aim.criterion]
         records.append({"decisions": name} | {key: figures[key] for key in shown} | {"measured_gap": figures[gap]})
-    lacking = figures["tasks_without_gap" if gap == "disc" else f"tasks_without_{gap}"]
-    groups = figures["groups_without_gap" if gap == "disc" else f"groups_without_{gap}"]
+    lacking = figures["tasks_without_gap" if gap == "parity_gap" else f"tasks_without_{gap}"]
+    groups = figures["groups_without_gap" if gap == "parity_gap" else f"groups_without_{gap}"]
     note = f"\nThe gap leaves out {counted(lacking, 'task')} and {counted(groups, 'group')} without rows to compare."
     return (
         f"Means over {counted(figures['tasks'], 'test task')}, each adapted on {data.unlabelled:.0%} of its rows and "

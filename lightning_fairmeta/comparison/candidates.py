@@ -48,7 +48,7 @@ CANDIDATES = {name: Candidate(method) for name, method in METHODS.items()} | {
     ),
 }
 _OF_BINARY = (
-    *(rivals.constant, rivals.pooled_logistic, rivals.pooled_fairlearn, rivals.site_fairlearn),
+    *(rivals.constant, rivals.pooled_linear, rivals.pooled_fairlearn, rivals.site_fairlearn),
     *(tree_rivals.pooled_trees, tree_rivals.trees_fairlearn, tree_rivals.trees_corrected),
 )
 _OF_OTHERS = (
@@ -69,10 +69,9 @@ SUMMARIES = {
     "Pretrain": "Trains one network on all earlier tasks with a fixed penalty, and fine-tunes it at a new task.",
     "LAFTR": "Learns a description of each row that hides its group, and fits a regression to that at a new task.",
     "constant": "Gives everybody the most common label, or the mean. It shows what no gap at all would cost.",
-    "pooled_logistic": "One logistic regression for all tasks, with no regard for fairness.",
+    "pooled_linear": "One linear or logistic regression for all tasks, with no regard for fairness.",
     "pooled_fairlearn": "That regression, made fair over all earlier tasks together by the library fairlearn.",
     "site_fairlearn": "A regression made fair by fairlearn, from the new task's labelled rows alone.",
-    "pooled_linear": "One linear model for all tasks, with no regard for fairness.",
     "pooled_decorrelated": "That model, on columns from which fairlearn took what goes with the group. It needs each "
     "row's group.",
     "pooled_trees": "One model of boosted trees for all tasks, with no regard for fairness.",

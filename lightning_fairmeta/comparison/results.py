@@ -12,7 +12,7 @@ from lightning_fairmeta.comparison.runs import Outcome, Run
 from lightning_fairmeta.labels import BINARY, LabelType
 from lightning_fairmeta.methods.figures import noise_limit, root, summarise
 
-_OF_FAIRNESS = ("true_gap", "disc", "dbc", "cons")
+_OF_FAIRNESS = ("true_gap", "parity_gap", "dbc", "cons")
 _SQUARES = {"true_gap": "squared_gap", "guarded_gap": "guarded_square"}
 _CONFIDENCE = 0.95
 
@@ -21,7 +21,7 @@ def _columns(label_type: LabelType) -> list[str]:
     measures = (*label_type.measures, *_OF_FAIRNESS, *label_type.other_gaps)
     return [
         *("method", "shots", *(measure + end for measure in measures for end in ENDS)),
-        *("constant", "worst_task", "worst_disc", "weights", "tasks", "runs", "failed", "error"),
+        *("constant", "worst_task", "worst_parity_gap", "weights", "tasks", "runs", "failed", "error"),
         *("guarded_gap", "guarded_gap_low", "guarded_gap_high", label_type.variety[0], "tasks_without_gap"),
         *("tasks_without_true_gap", "tasks_partly_measured", "groups_without_true_gap"),
         *(f"tasks_without_{label_type.measures[1]}", "tasks_without_cons", "needs_group"),
@@ -79,11 +79,11 @@ def _figures(records: pd.DataFrame, label_type: LabelType) -> dict[str, Any]:
     row: dict[str, Any] = {}
     for measure, figures in limits.items():
         row |= zip((measure, f"{measure}_low", f"{measure}_high"), figures, strict=True)
-    gaps, small = tasks["disc"].dropna(), by_task["groups_without_true_gap"].max()
+    gaps, small = tasks["parity_gap"].dropna(), by_task["groups_without_true_gap"].max()
     return row | {
         "constant": summary["constant"],
         "worst_task": gaps.idxmax() if len(gaps) else None,
-        "worst_disc": gaps.max(),
+        "worst_parity_gap": gaps.max(),
         label_type.variety[0]: summary[label_type.variety[0]],
         **{name: int(count) for name, count in summary.items() if name.startswith("tasks_without")},
         "groups_without_true_gap": int(small.sum()),

@@ -84,11 +84,6 @@ def constant(data: EpisodicDataModule, criterion: str) -> Scorer:
     return on_query(lambda rows: np.full((len(rows), *np.shape(logits)), logits))
 
 
-def pooled_logistic(data: EpisodicDataModule, criterion: str) -> Scorer:
-    """Logistic regression on the pooled training tasks."""
-    return on_query(_logistic().fit(*_pooled(data)[:2]).decision_function)
-
-
 def _linear(data: EpisodicDataModule, features: np.ndarray, targets: np.ndarray) -> Callable[[np.ndarray], Any]:
     regression = regression_for(data.task_set.schema.label_type)
     weights = regression.fit(torch.from_numpy(features), torch.from_numpy(targets), _STRENGTH)
@@ -96,7 +91,7 @@ def _linear(data: EpisodicDataModule, features: np.ndarray, targets: np.ndarray)
 
 
 def pooled_linear(data: EpisodicDataModule, criterion: str) -> Scorer:
-    """Multinomial or ridge regression on the pooled training tasks."""
+    """Logistic, multinomial or ridge regression on the pooled training tasks."""
     return on_query(_linear(data, *_pooled(data)[:2]))
 
 

@@ -29,7 +29,16 @@ if TYPE_CHECKING:
 
 _FLATTERED_BY_CONSTANTS = {
     f"val/{key}"
-    for key in ("dbc", "disc", "true_gap", "true_gap_high", "opportunity_gap", "odds_gap", "distribution_gap", "cons")
+    for key in (
+        "dbc",
+        "parity_gap",
+        "true_gap",
+        "true_gap_high",
+        "opportunity_gap",
+        "odds_gap",
+        "distribution_gap",
+        "cons",
+    )
 }
 
 
@@ -111,7 +120,7 @@ class Evaluator:
             key = f"{split}/{name}"
             figure, shown = (
                 torch.tensor(value, dtype=torch.get_default_dtype(), device=model.device),
-                split == "val" and name in (label_type.measures[0], "disc"),
+                split == "val" and name in (label_type.measures[0], "parity_gap"),
             )
             model.log(key, figure, prog_bar=shown, sync_dist=True, add_dataloader_idx=False)
         _lightning.keep_logged_in_place(model, f"{split}/")

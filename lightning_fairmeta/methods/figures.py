@@ -13,7 +13,7 @@ from torch.nn.functional import pad
 
 from lightning_fairmeta.core import gaps
 from lightning_fairmeta.core.codebook import places_by_code
-from lightning_fairmeta.core.sums import GroupMeans, GroupSums
+from lightning_fairmeta.core.sums import GAP_NAMES, GroupMeans, GroupSums
 from lightning_fairmeta.features.schema import Schema
 from lightning_fairmeta.functional.episodes import Rows, join_rows, map_rows
 from lightning_fairmeta.functional.neighbours import (
@@ -31,8 +31,7 @@ NEAR_CHANCE = 0.02
 """A balanced accuracy or a correlation within this of chance is that of guessing."""
 WORKING_COLUMNS = ["squared_gap", "gap_variance", "guarded_square"]
 """These serve the true gap and the guarded gap, and mean little for one task."""
-MEASURED_GAPS = {"demographic_parity": "disc", "equal_opportunity": "opportunity_gap", "equalized_odds": "odds_gap"}
-_MAY_BE_UNDEFINED = {"gap": "disc", "true_gap": "squared_gap"} | {
+_MAY_BE_UNDEFINED = {"gap": "parity_gap", "true_gap": "squared_gap"} | {
     name: name for name in ("opportunity_gap", "odds_gap", "balanced_accuracy", "correlation", "cons")
 }
 _NEIGHBOURS, _MOST_TRAINING_BATCHES = 5, 50
@@ -63,7 +62,7 @@ class _Episodes:
         figures |= label_type.performance(self.decisions, self.targets, (self.episodes,), self.shape[:1])
         figures["dbc"] = self._covariance()
         for criterion in label_type.criteria:
-            figures[MEASURED_GAPS[criterion]] = gaps.gap(self.sums.compared(criterion).means, skip_lacking=True)
+            figures[GAP_NAMES[criterion]] = gaps.gap(self.sums.compared(criterion).means, skip_lacking=True)
         of_decisions = label_type.variety_in(self.sums)
         of_labels = label_type.variety_in(self._sum(self.targets))
         figures["constant"] = (label_type.spread(of_decisions) <= 1e-6 * label_type.spread(of_labels)).astype(float)
@@ -126,7 +125,7 @@ def record_episodes(
     compared = episodes.sums.compared(criterion)
     small = in_task & (compared.rows.min(-2) < gaps.LEAST_ROWS)
     estimates, variance = _squared_gaps(compared, label_type.num_outputs)
-    noisy_square = figures[MEASURED_GAPS[criterion]] ** 2
+    noisy_square = figures[GAP_NAMES[criterion]] ** 2
     for suffix, square in zip(("", _OTHER), estimates, strict=False):
         figures["squared_gap" + suffix] = square
         figures["gap_variance"] = np.where(np.isnan(square), np.nan, variance)
@@ -135,7 +134,7 @@ def record_episodes(
 
     left_out = {"gap": ~scored, "true_gap": small}
     for other in label_type.criteria[1:]:
-        left_out[MEASURED_GAPS[other]] = episodes.sums.compared(other).lacking
+        left_out[GAP_NAMES[other]] = episodes.sums.compared(other).lacking
     for name, absent in left_out.items():
         figures[f"groups_without_{name}"] = (in_task & absent).sum(-1)
 
@@ -250,7 +249,7 @@ class TrainingFigures:
         padded = (map_rows(rows, lambda part: _widened(part, width)) for rows in self._scored)
         scored = map_rows(join_rows(padded), Tensor.cpu)
         figures = _Episodes(scored.features, scored, schema).figures()
-        self._keys = (*schema.label_type.measures, "dbc", "disc")
+        self._keys = (*schema.label_type.measures, "dbc", "parity_gap")
         values = torch.from_numpy(np.stack([figures[key] for key in self._keys]))
         self.rates = tuple(torch.from_numpy(figures[name]) for name in schema.label_type.variety)
         return torch.stack([values.nansum(1), (~values.isnan()).sum(1), values.isnan().sum(1)]).float()
@@ -261,7 +260,7 @@ class TrainingFigures:
         means = {name: (total / self._steps).cpu() for name, total in self._totals.items()}
         left_out = dict(zip(self._keys, undefined / (counts + undefined), strict=True))
         means |= {
-            "share_without_gap": left_out["disc"],
+            "share_without_gap": left_out["parity_gap"],
             f"share_without_{self._keys[1]}": left_out[self._keys[1]],
         }
         return means | dict(zip(self._keys, totals / counts, strict=True))

@@ -86,10 +86,10 @@ class FairnessReport(Callback):
         if not trainer.is_global_zero or split not in model.evaluator.task_figures:
             return
         tasks, name = model.evaluator.task_figures[split], type(model).__name__
-        tasks = tasks.drop(columns=WORKING_COLUMNS).sort_values("disc", ascending=False)
+        tasks = tasks.drop(columns=WORKING_COLUMNS).sort_values("parity_gap", ascending=False)
         figures = {
             "trade_off": plots.trade_off(tasks, model.schema.label_type.measures[0]),
-            "task_gaps": plots.task_gaps(tasks["disc"].to_frame(name), [name]),
+            "task_gaps": plots.task_gaps(tasks["parity_gap"].to_frame(name), [name]),
         }
         pictures = {key: plots.as_png(figure) for key, figure in figures.items()}
         loggers: list[Any] = [logger for logger in trainer.loggers if tracking.is_wandb(logger)]

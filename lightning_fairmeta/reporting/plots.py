@@ -24,7 +24,7 @@ _LABELS = {
     "rmse": "RMSE (lower is better)",
     "correlation": "Correlation with the label",
     "true_gap": "True gap (lower is fairer)",
-    "disc": "Measured gap (lower is fairer)",
+    "parity_gap": "Measured gap (lower is fairer)",
     "cons": "Consistency (higher is fairer)",
     "dbc": "Covariance (lower is fairer)",
     "loss": "Validation loss",
@@ -91,7 +91,7 @@ def accuracy_against_gap(results: pd.DataFrame, methods: Sequence[str], measures
 def against_shots(results: pd.DataFrame, methods: Sequence[str]) -> Figure:
     """Plot Disc and Cons against the labelled rows, as the paper's Figure 2 does."""
     figure, axes = _figure(2)
-    for panel, measure in zip(axes, ("disc", "cons"), strict=True):
+    for panel, measure in zip(axes, ("parity_gap", "cons"), strict=True):
         for method, rows in results.sort_values("shots", kind="stable").groupby("method", sort=False):
             panel.errorbar(
                 2 * rows["shots"], rows[measure], _bars(rows, measure), elinewidth=0.7, **_style(method, methods)
@@ -103,7 +103,7 @@ def against_shots(results: pd.DataFrame, methods: Sequence[str]) -> Figure:
 def weight_sweep(sweep: pd.DataFrame, methods: Sequence[str]) -> Figure:
     """Plot loss against fairness on the validation tasks as the fixed weight grows, as the paper's Figure 3 does."""
     figure, axes = _figure(2)
-    for panel, measure in zip(axes, ("dbc", "disc"), strict=True):
+    for panel, measure in zip(axes, ("dbc", "parity_gap"), strict=True):
         for method, rows in sweep.groupby("method", sort=False):
             means = rows.groupby("weight")[[measure, "loss"]].mean()
             panel.plot(means[measure], means["loss"], **_style(method, methods))
@@ -123,7 +123,7 @@ def task_gaps(gaps: pd.DataFrame, methods: Sequence[str]) -> Figure:
     for method in worst:
         axes.plot(worst[method], range(len(worst)), linestyle="", **_style(method, methods))
     axes.set_yticks(range(len(worst)), map(_short, worst.index), **_as_names(worst.index))
-    axes.set(xlabel=_LABELS["disc"], ylim=(len(worst) - 0.5, -0.5))
+    axes.set(xlabel=_LABELS["parity_gap"], ylim=(len(worst) - 0.5, -0.5))
     _note_tasks_without_gap(axes, gaps.max(axis=1))
     return _legend(figure)
 
@@ -131,12 +131,12 @@ def task_gaps(gaps: pd.DataFrame, methods: Sequence[str]) -> Figure:
 def trade_off(tasks: pd.DataFrame, measure: str = "accuracy") -> Figure:
     """Plot one model's accuracy against its gap, with a point for each task and the worst named."""
     figure, (axes,) = _figure(1)
-    axes.scatter(tasks["disc"], tasks[measure])
-    for name, task in tasks.dropna(subset="disc").nlargest(5, "disc").iterrows():
-        point = (task["disc"], task[measure])
+    axes.scatter(tasks["parity_gap"], tasks[measure])
+    for name, task in tasks.dropna(subset="parity_gap").nlargest(5, "parity_gap").iterrows():
+        point = (task["parity_gap"], task[measure])
         axes.annotate(_short(name), point, xytext=(4, 4), textcoords="offset points", **_as_names([name]))
-    axes.set(xlabel=_LABELS["disc"], ylabel=_LABELS[measure])
-    _note_tasks_without_gap(axes, tasks["disc"])
+    axes.set(xlabel=_LABELS["parity_gap"], ylabel=_LABELS[measure])
+    _note_tasks_without_gap(axes, tasks["parity_gap"])
     return figure
 
 

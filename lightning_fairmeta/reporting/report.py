@@ -26,7 +26,7 @@ def render_report(
     methods, main = list(results["method"].unique()), results[results["shots"] == settings["shots"]]
     figures = {}
     if len(tasks):
-        gaps = tasks[tasks["shots"] == settings["shots"]].pivot_table("disc", "task", "method", dropna=False)
+        gaps = tasks[tasks["shots"] == settings["shots"]].pivot_table("parity_gap", "task", "method", dropna=False)
         figures = {
             "accuracy": plots.accuracy_against_gap(main, methods, table.labels.measures),
             "tasks": plots.task_gaps(gaps[[method for method in methods if method in gaps]], methods),

@@ -17,7 +17,7 @@ CURVES = {
     "Training": [["train/loss", "val/loss"], ["train/violation"], ["train/multiplier"]],
     "Validation": [
         ["val/accuracy", "val/balanced_accuracy"],
-        ["val/true_gap", "val/true_gap_high", "val/guarded_gap", "val/disc"],
+        ["val/true_gap", "val/true_gap_high", "val/guarded_gap", "val/parity_gap"],
         ["val/constant", "val/selection_rate"],
         ["val/tasks_without_true_gap", "val/groups_without_true_gap"],
         ["val/cons"],

@@ -66,7 +66,7 @@ def test_without_a_constraint_the_parity_gap_on_test_tasks_falls_and_their_episo
     results, watches = [], [Watch(), Watch()]
     for watch, fair in zip(watches, ([], [FairBatch(criterion="demographic_parity")]), strict=True):
         model, data, run = fit(watch, *fair, steps=160, settings=UNCONSTRAINED)
-        results.append(run.test(model, data, verbose=False)[0]["test/disc"])
+        results.append(run.test(model, data, verbose=False)[0]["test/parity_gap"])
     assert results[1] < 0.6 * results[0]
     torch.testing.assert_close(watches[0].held_out, watches[1].held_out, rtol=0, atol=0)
 
@@ -75,7 +75,7 @@ def test_where_the_models_own_constraint_widens_the_gap_the_rule_turns_and_says_
     with pytest.warns(FairMetaWarning, match="own constraint works against it.*the other way"):
         model, data, run = fit(FairBatch(criterion="demographic_parity"), steps=200)
     # Pushing on in the first direction ends at a gap above .3.
-    assert run.test(model, data, verbose=False)[0]["test/disc"] < 0.12
+    assert run.test(model, data, verbose=False)[0]["test/parity_gap"] < 0.12
 
 
 @pytest.mark.filterwarnings("ignore:The model's own constraint")

@@ -36,7 +36,7 @@ def test_it_learns(case, target_type):
         assert 3000 < results["test/rmse"] < 0.6 * table["outcome"].std()
     else:
         assert results["test/accuracy"] > 0.55
-    assert all(np.isfinite(results[f"test/{key}"]) for key in ("loss", "dbc", "disc", "true_gap", "cons"))
+    assert all(np.isfinite(results[f"test/{key}"]) for key in ("loss", "dbc", "parity_gap", "true_gap", "cons"))
 
 
 def test_a_checkpoint_adapts_saves_and_predicts_as_the_module_evaluates(case, target_type):

@@ -59,7 +59,7 @@ def test_the_logged_figures_are_those_of_the_predictions(target_type):
     tasks = [own.set_index("index")["prediction"] for _, own in predicted.groupby("task")]
     unit = table["outcome"][table["site"].isin(data.describe().query("split == 'train'")["task"])]
     unit = unit.std(ddof=0) if target_type == "continuous" else None
-    assert logged["test/disc"] == pytest.approx(
+    assert logged["test/parity_gap"] == pytest.approx(
         np.mean([largest_gap(own, table["sex"], unit) for own in tasks]), rel=1e-4
     )
     if target_type == "continuous":
