@@ -4,7 +4,7 @@ from typing import Any
 
 from lightning_fairmeta.cli.config_parser import data_parser, parse_options
 from lightning_fairmeta.cli.printing import as_argument
-from lightning_fairmeta.comparison.protocol import UNLABELLED, score_rival
+from lightning_fairmeta.comparison.protocol import score_rival
 from lightning_fairmeta.core.sums import GAP_NAMES
 from lightning_fairmeta.data.module import EpisodicDataModule
 from lightning_fairmeta.errors import InputError, counted, quoted, warn
@@ -38,12 +38,12 @@ def run(arguments: list[str]) -> None:
 
 def _on_test_tasks(fair: TaskCorrection, data: EpisodicDataModule) -> str:
     learned, scores = fair.fitted
-    data = data.with_settings(unlabelled=data.unlabelled or UNLABELLED).encoded_by(learned.schema)
+    data = data.with_settings(unlabelled=data.unlabelled_share(corrected=True)).encoded_by(learned.schema)
     label_type = learned.schema.label_type
 
     records: list[dict[str, Any]] = []
     for name, scorer in {"without the correction": scores.without_bound(), "with it": scores}.items():
-        figures = summarise(score_rival(scorer.query_logits, data), label_type=label_type)
+        figures = summarise(score_rival(scorer.query_logits, data, fair.aim.criterion), label_type=label_type)
         shown = (label_type.variety[0], *label_type.measures)
         gap = GAP_NAMES[fair.aim.criterion]
         records.append({"decisions": name} | {key: figures[key] for key in shown} | {"measured_gap": figures[gap]})

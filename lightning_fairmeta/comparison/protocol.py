@@ -10,13 +10,11 @@ from pytorch_lightning.plugins.environments import LightningEnvironment
 
 from lightning_fairmeta.comparison.rivals import Scorer
 from lightning_fairmeta.data.loaders import EvaluationLoader
-from lightning_fairmeta.data.module import EpisodicDataModule
+from lightning_fairmeta.data.module import UNLABELLED, EpisodicDataModule
 from lightning_fairmeta.data.splits import can_be_judged
 from lightning_fairmeta.errors import InputError
 from lightning_fairmeta.methods.base import MetaLearner
 from lightning_fairmeta.methods.figures import by_task, neighbours_of, record_episodes
-
-UNLABELLED = 0.5
 
 
 def folds(data: EpisodicDataModule, count: int, seed: int, **changes: Any) -> Iterator[EpisodicDataModule]:
@@ -72,10 +70,8 @@ def record_rival(
     """Give those of each draw."""
     loader, schema, records = rivals_loader(data, most_draws), data.task_set.schema, []
     for number, batch in enumerate(loader):
-        tasks, neighbours = (
-            [loader.table.task_names[draw.task] for draw in loader.batches[number]],
-            neighbours_of(batch.query),
-        )
+        tasks = loader.task_names(number)
+        neighbours = neighbours_of(batch.query)
         logits = scorer(batch, loader.unlabelled(number))
         records.append(
             record_episodes(logits, batch.query, schema, neighbours, tasks, loader.has_group(number), criterion)

@@ -131,12 +131,15 @@ class EvaluationLoader:
 
     Attributes:
         batches: The draws in each of this process's batches.
+        suits_correction: False where it lacks unlabelled rows only because it was made for no method that uses them.
     """
 
     def __init__(
         self, table: TaskTable, store: RowStore, draws: Sequence[Draw], tasks_per_batch: int, processes: Processes
     ) -> None:
-        self.table, self.store = table, store
+        self.table = table
+        self.store = store
+        self.suits_correction = True
         self.tasks = sorted({draw.task for draw in draws})
         rest, batches = sorted(draws, key=lambda draw: -len(draw.scored)), []
         while rest:
@@ -158,6 +161,10 @@ class EvaluationLoader:
         """Give the rows of a batch's draws that may be used without their labels, which are NaN."""
         rows = self.store.gather(_padded([draw.unlabelled for draw in self.batches[batch]]))
         return rows._replace(targets=rows.targets * np.nan)
+
+    def task_names(self, batch: int) -> list[Any]:
+        """Return the task of each of a batch's draws."""
+        return [self.table.task_names[draw.task] for draw in self.batches[batch]]
 
     def has_group(self, batch: int) -> Tensor:
         """Say whether the task of each of a batch's draws has any row of each of the model's groups."""

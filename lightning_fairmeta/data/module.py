@@ -35,6 +35,8 @@ Value = Name | bool
 # Bounds on the sample of whole tasks that a correction holds in memory.
 _MOST_TASKS, _MOST_VALUES = {"train": 200, "val": 40}, 2**24
 _LEAST_BATCHES = 8
+UNLABELLED = 0.5
+"""The default share of a held-out task's other rows that a method with a correction gets without labels."""
 
 
 class EpisodicDataModule(LightningDataModule):
@@ -63,6 +65,7 @@ class EpisodicDataModule(LightningDataModule):
         balance_classes: Draw shots support rows of each class, instead of rows as they come.
         min_rows: Tasks with fewer rows are left out.
         unlabelled: The share of a held-out task's other rows that a method may use without labels. They are not scored.
+            By default half for a method that uses such rows, as DecisionPDFM does, and otherwise none.
         draws: Supports drawn for each held-out task. By default 5, and fewer where there are many tasks.
         max_scored_rows: The most rows scored in one draw.
         encoding: Of a text file, such as cp1250. This and the next five settle what the table leaves open.
@@ -100,7 +103,7 @@ class EpisodicDataModule(LightningDataModule):
         episode_seed: int | None = None,
         balance_classes: bool = False,
         min_rows: int = 4,
-        unlabelled: float = 0.0,
+        unlabelled: float | None = None,
         draws: int | None = None,
         max_scored_rows: int = 1500,
         encoding: str | None = None,
@@ -115,9 +118,10 @@ class EpisodicDataModule(LightningDataModule):
         check_counts(1, max_scored_rows=max_scored_rows, draws=1 if draws is None else draws)
         check_counts(2, min_rows=min_rows)
         check_counts(0, seed=seed, episode_seed=0 if episode_seed is None else episode_seed)
-        check_amounts(unlabelled=unlabelled)
-        if unlabelled >= 1:
-            raise InputError(f"unlabelled={unlabelled} would leave no row to score. Give a share below 1.")
+        if unlabelled is not None:
+            check_amounts(unlabelled=unlabelled)
+            if unlabelled >= 1:
+                raise InputError(f"unlabelled={unlabelled} would leave no row to score. Give a share below 1.")
         check_held_out("val_tasks", val_tasks)
         check_held_out("test_tasks", test_tasks)
         self._source, self.dataset = table, None
@@ -196,6 +200,12 @@ class EpisodicDataModule(LightningDataModule):
         variant.task_set.schema = schema
         return variant
 
+    def unlabelled_share(self, corrected: bool) -> float:
+        """Return ``unlabelled``, or else its default for a method with or without a correction."""
+        if self.unlabelled is not None:
+            return self.unlabelled
+        return UNLABELLED if corrected else 0.0
+
     @property
     def num_features(self) -> int:
         """The number of values in an encoded row, for sizing a network of your own."""
@@ -268,15 +278,18 @@ class EpisodicDataModule(LightningDataModule):
         table, tasks = self.task_table, self.task_set.of(split)
         if not len(tasks):
             raise InputError(f"{split}_tasks holds no task. Give it a share, a count or names.")
-        sampler = EvaluationSampler(
-            table, self.shots, self.balance_classes, self.unlabelled, self.max_scored_rows, self.seed
-        )
+        model = self.trainer.lightning_module if self.trainer else None
+        corrected = model is not None and hasattr(model, "architecture") and model.architecture.corrected
+        share = self.unlabelled_share(corrected)
+        sampler = EvaluationSampler(table, self.shots, self.balance_classes, share, self.max_scored_rows, self.seed)
         draws = sampler.draw(split, tasks, times or min(5, max(1, 64 // len(tasks))))
         draws = draws[:: math.ceil(len(draws) / (most_draws or len(draws)))]
-        processes, model = Processes.of(self.trainer), self.trainer.lightning_module if self.trainer else None
+        processes = Processes.of(self.trainer)
         # Each process keeps some batches, so that a sanity check and limit_val_batches still cover only a part.
         most = min(getattr(model, "tasks_at_once", tasks_at_once), len(draws) // (_LEAST_BATCHES * processes.count))
-        return EvaluationLoader(table, self._store(), draws, max(self.tasks_per_batch, most), processes)
+        loader = EvaluationLoader(table, self._store(), draws, max(self.tasks_per_batch, most), processes)
+        loader.suits_correction = corrected or self.unlabelled is not None
+        return loader
 
     def whole_tasks(self, split: str, most_rows: int) -> list[Episodes]:
         """Give a split's tasks, each once with many query rows, the same on every process."""

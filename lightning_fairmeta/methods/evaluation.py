@@ -1,6 +1,9 @@
 """The part of a method that validates, tests and predicts on tasks that it never saw."""
 
+import re
+from collections import defaultdict
 from collections.abc import Sequence
+from itertools import chain
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
@@ -10,8 +13,9 @@ from torch import Tensor
 
 from lightning_fairmeta import _lightning
 from lightning_fairmeta.core.gaps import LEAST_ROWS
+from lightning_fairmeta.core.sums import GAP_NAMES, PARITY
 from lightning_fairmeta.data.loaders import EvaluationLoader
-from lightning_fairmeta.errors import DivergedError, InputError, quoted, warn
+from lightning_fairmeta.errors import DivergedError, InputError, quoted
 from lightning_fairmeta.functional.episodes import Episodes, check_episodes, clear_padding, join_rows, map_rows
 from lightning_fairmeta.functional.neighbours import Neighbours
 from lightning_fairmeta.methods.figures import (
@@ -28,17 +32,7 @@ if TYPE_CHECKING:
     from lightning_fairmeta.methods.base import MetaLearner
 
 _FLATTERED_BY_CONSTANTS = {
-    f"val/{key}"
-    for key in (
-        "dbc",
-        "parity_gap",
-        "true_gap",
-        "true_gap_high",
-        "opportunity_gap",
-        "odds_gap",
-        "distribution_gap",
-        "cons",
-    )
+    f"val/{key}" for key in (*GAP_NAMES.values(), "dbc", "true_gap", "true_gap_high", "distribution_gap", "cons")
 }
 
 
@@ -47,12 +41,12 @@ class Evaluator:
 
     Attributes:
         task_figures: For "val" and "test", a row for each task of the latest evaluation.
-        criterion: That of the true gap and the guarded gap. Only a comparison changes it.
+        criterion: Where set, as by a comparison, the model is judged by this in place of its own.
     """
 
     def __init__(self) -> None:
         self.task_figures: dict[str, pd.DataFrame] = {}
-        self.criterion = "demographic_parity"
+        self.criterion: str | None = None
         self._records: list[tuple[int, pd.DataFrame]] = []
         self._neighbours = WeakKeyDictionary[EvaluationLoader, dict[int, Neighbours]]()
 
@@ -62,33 +56,46 @@ class Evaluator:
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _neighbours=WeakKeyDictionary())
 
+    def criterion_for(self, model: "MetaLearner") -> str:
+        """Return the criterion of the true gap and the guarded gap: the model's own, unless ``criterion`` is set."""
+        own = model.hparams.get("criterion")
+        return self.criterion or (own if own in model.schema.label_type.criteria else PARITY)
+
     def start(self, model: "MetaLearner", split: str) -> None:
         self._records = []
+        _check_monitors(model.trainer)
+        _check_unlabelled_rows(model)
         if model.trainer.state.fn != "fit":
             _check_held_out(model, split, ["train"] if split == "val" else model.learns_from)
 
     def add(self, model: "MetaLearner", batch: Episodes, batch_idx: int, dataloader_idx: int) -> None:
         loaders = _lightning.evaluation_loaders(model.trainer)
-        logits = _logits(model, loader := loaders[dataloader_idx], batch, batch_idx)
+        loader = loaders[dataloader_idx]
+        logits = _logits(model, loader, batch, batch_idx)
         query = map_rows(batch.query, Tensor.cpu)
         if isinstance(loader, EvaluationLoader):
-            tasks: list[Any] = [loader.table.task_names[draw.task] for draw in loader.batches[batch_idx]]
-            tasks = [f"{dataloader_idx}.{task}" for task in tasks] if len(loaders) > 1 else tasks
+            tasks = loader.task_names(batch_idx)
+            if len(loaders) > 1:
+                tasks = [f"{dataloader_idx}.{task}" for task in tasks]
             # The draws are fixed, so their neighbours are found once.
-            if batch_idx not in (found := self._neighbours.setdefault(loader, {})):
+            found = self._neighbours.setdefault(loader, {})
+            if batch_idx not in found:
                 found[batch_idx] = neighbours_of(query)
-            neighbours, has_group = found[batch_idx], loader.has_group(batch_idx)
+            neighbours = found[batch_idx]
+            has_group = loader.has_group(batch_idx)
         else:
             tasks = [f"{model.global_rank}.{dataloader_idx}.{batch_idx}.{place}" for place in range(len(logits))]
-            _, _, groups, mask = map_rows(join_rows(batch, dim=1), Tensor.cpu)
+            rows = map_rows(join_rows(batch, dim=1), Tensor.cpu)
             neighbours = neighbours_of(query)
-            has_group = ((groups[..., None] == torch.arange(model.schema.num_groups)) & mask[..., None]).any(1)
-        records = record_episodes(logits, query, model.schema, neighbours, tasks, has_group, self.criterion)
+            in_group = rows.groups[..., None] == torch.arange(model.schema.num_groups)
+            has_group = (in_group & rows.mask[..., None]).any(1)
+        records = record_episodes(logits, query, model.schema, neighbours, tasks, has_group, self.criterion_for(model))
         self._records.append((dataloader_idx, records))
 
     def predict(self, model: "MetaLearner", batch: Episodes, batch_idx: int, dataloader_idx: int) -> pd.DataFrame:
         loader = _lightning.evaluation_loaders(model.trainer)[dataloader_idx]
-        logits, mask = _logits(model, loader, batch, batch_idx), batch.query.mask.cpu()
+        logits = _logits(model, loader, batch, batch_idx)
+        mask = batch.query.mask.cpu()
         if isinstance(loader, EvaluationLoader):
             rows = loader.identify(batch_idx)
         else:
@@ -97,32 +104,33 @@ class Evaluator:
 
     def finish(self, model: "MetaLearner", split: str) -> None:
         trainer: Any = model.trainer
-        placed = [pair for pairs in Processes.of(trainer).gather(self._records) for pair in pairs if len(pair[1])]
-        records, self._records = [frame for _, frame in placed], []
-        if not records:
+        gathered = chain.from_iterable(Processes.of(trainer).gather(self._records))
+        self._records = []
+        by_loader = defaultdict(list)
+        for place, episodes in gathered:
+            if len(episodes):
+                by_loader[place].append(episodes)
+        if not by_loader:
             return
-        tasks, unknown = by_task(records), never_compared(records, model.schema)
+        records = list(chain.from_iterable(by_loader.values()))
         label_type = model.schema.label_type
-        figures = summarise(tasks, label_type) | {"groups_never_compared": float(len(unknown))}
-        for place in sorted({place for place, _ in placed}) if len(_lightning.evaluation_loaders(trainer)) > 1 else ():
-            own = summarise(by_task([frame for loader, frame in placed if loader == place]), label_type)
-            figures |= {f"{name}/dataloader_idx_{place}": value for name, value in own.items()}
+        criterion = self.criterion_for(model)
+        tasks = by_task(records)
+        uncompared = never_compared(records, model.schema)
+        figures = summarise(tasks, label_type) | {"groups_never_compared": float(len(uncompared))}
+        if len(_lightning.evaluation_loaders(trainer)) > 1:
+            for place in sorted(by_loader):
+                of_loader = summarise(by_task(by_loader[place]), label_type)
+                figures |= {f"{name}/dataloader_idx_{place}": value for name, value in of_loader.items()}
         # A sanity check covers only some tasks, before any training.
         if not trainer.sanity_checking:
             self.task_figures[split] = tasks
             _warn_of_flattery(model, split, tasks)
-            if unknown:
-                model.warn_once(
-                    f"No '{split}/' gap says anything of {quoted(unknown)}: no {split} task has scored rows of theirs "
-                    f"beside another group's. Name tasks that do in {split}_tasks."
-                )
+            _warn_of_groups_left_out(model, split, tasks, uncompared, criterion)
+        in_bar = (label_type.measures[0], GAP_NAMES[criterion]) if split == "val" else ()
         for name, value in figures.items():
-            key = f"{split}/{name}"
-            figure, shown = (
-                torch.tensor(value, dtype=torch.get_default_dtype(), device=model.device),
-                split == "val" and name in (label_type.measures[0], "parity_gap"),
-            )
-            model.log(key, figure, prog_bar=shown, sync_dist=True, add_dataloader_idx=False)
+            figure = torch.tensor(value, dtype=torch.get_default_dtype(), device=model.device)
+            model.log(f"{split}/{name}", figure, prog_bar=name in in_bar, sync_dist=True, add_dataloader_idx=False)
         _lightning.keep_logged_in_place(model, f"{split}/")
 
 
@@ -136,12 +144,45 @@ def _warn_of_flattery(model: "MetaLearner", split: str, tasks: pd.DataFrame) -> 
             f"The model gives nearly all rows one decision, or is no better than a coin, which {effect} "
             f"'{split}/guarded_gap' instead, which is then 1."
         )
-    if len(small := tasks["small_groups"][tasks["small_groups"] != ""]):
+
+
+def _warn_of_groups_left_out(
+    model: "MetaLearner", split: str, tasks: pd.DataFrame, uncompared: list[str], criterion: str
+) -> None:
+    rows = "scored rows" if criterion == PARITY else "scored rows of a compared label"
+    small = tasks["small_groups"][tasks["small_groups"] != ""]
+    if len(small):
         named = quoted((f"{groups} in {task}" for task, groups in small.items()), 3)
         model.warn_once(
-            f"'{split}/true_gap' leaves out groups with fewer than {LEAST_ROWS} scored rows, in {len(small):,} of "
+            f"'{split}/true_gap' leaves out groups with fewer than {LEAST_ROWS} {rows}, in {len(small):,} of "
             f"{len(tasks):,} tasks: {named}. '{split}/guarded_gap' counts their gaps, noise and all."
         )
+    if uncompared:
+        model.warn_once(
+            f"No '{split}/' gap says anything of {quoted(uncompared)}: no {split} task has {rows} of theirs "
+            f"beside another group's. Name tasks that do in {split}_tasks."
+        )
+
+
+def _check_monitors(trainer: Any) -> None:
+    """Refuse a callback that reads Disc under that name. Lightning would write 0 for it in a checkpoint's name."""
+    for callback in trainer.callbacks:
+        for setting in ("monitor", "filename"):
+            if re.search(r"\b(train|val)/disc\b", str(getattr(callback, setting, ""))):
+                raise InputError(
+                    f"{type(callback).__name__}'s {setting} is {getattr(callback, setting)!r}, but that figure is "
+                    "logged as parity_gap. Replace disc by parity_gap there; a checkpoint resumes all the same."
+                )
+
+
+def _check_unlabelled_rows(model: "MetaLearner") -> None:
+    """Refuse a loader that would withhold the unlabelled rows on which the model corrects its decisions."""
+    for loader in _lightning.evaluation_loaders(model.trainer):
+        if model.architecture.corrected and isinstance(loader, EvaluationLoader) and not loader.suits_correction:
+            raise InputError(
+                f"This loader was made without the unlabelled rows that {type(model).__name__} uses. Give the Trainer "
+                "the DataModule itself, or give the DataModule unlabelled=0.5."
+            )
 
 
 def _logits(model: "MetaLearner", loader: Any, batch: Episodes, batch_idx: int) -> Tensor:
@@ -161,7 +202,7 @@ def _logits(model: "MetaLearner", loader: Any, batch: Episodes, batch_idx: int) 
 def _check_held_out(model: "MetaLearner", split: str, learned_from: Sequence[str]) -> None:
     """Refuse an evaluation whose figures would mislead."""
     if not model.fitted:
-        warn("The model has not been fitted, so these figures are of its initial weights.")
+        raise InputError("The model has not been fitted. Call Trainer.fit, or give ckpt_path=.")
     for loader in _lightning.evaluation_loaders(model.trainer):
         if not isinstance(loader, EvaluationLoader):
             continue

@@ -140,7 +140,8 @@ def record_episodes(
 
     names = list(map(str, schema.group_names))
     kept = np.flatnonzero(scored.any(1))
-    groups = {"small_groups": small, "compared_groups": scored & (scored.sum(1, keepdims=True) > 1)}
+    in_gap = ~compared.lacking
+    groups = {"small_groups": small, "compared_groups": in_gap & (in_gap.sum(1, keepdims=True) > 1)}
     return pd.DataFrame(
         {"task": [tasks[episode] for episode in kept]}
         | {name: values[kept] for name, values in figures.items()}

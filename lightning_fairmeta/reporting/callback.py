@@ -10,6 +10,7 @@ from lightning_fairmeta._lightning import Callback, data_given_to
 from lightning_fairmeta.atomic import atomic_write
 from lightning_fairmeta.auditing.result import Audit
 from lightning_fairmeta.core.codebook import as_list, find_columns
+from lightning_fairmeta.core.sums import GAP_NAMES
 from lightning_fairmeta.data.module import EpisodicDataModule
 from lightning_fairmeta.errors import InputError
 from lightning_fairmeta.methods.base import MetaLearner
@@ -85,11 +86,12 @@ class FairnessReport(Callback):
         folder = Path(trainer.log_dir or trainer.default_root_dir)
         if not trainer.is_global_zero or split not in model.evaluator.task_figures:
             return
-        tasks, name = model.evaluator.task_figures[split], type(model).__name__
-        tasks = tasks.drop(columns=WORKING_COLUMNS).sort_values("parity_gap", ascending=False)
+        name = type(model).__name__
+        gap = GAP_NAMES[model.evaluator.criterion_for(model)]
+        tasks = model.evaluator.task_figures[split].drop(columns=WORKING_COLUMNS).sort_values(gap, ascending=False)
         figures = {
-            "trade_off": plots.trade_off(tasks, model.schema.label_type.measures[0]),
-            "task_gaps": plots.task_gaps(tasks["parity_gap"].to_frame(name), [name]),
+            "trade_off": plots.trade_off(tasks, model.schema.label_type.measures[0], gap),
+            "task_gaps": plots.task_gaps(tasks[gap].to_frame(name), [name], gap),
         }
         pictures = {key: plots.as_png(figure) for key, figure in figures.items()}
         loggers: list[Any] = [logger for logger in trainer.loggers if tracking.is_wandb(logger)]
@@ -104,7 +106,9 @@ class FairnessReport(Callback):
 
 def _audit_test_tasks(model: Any, data: EpisodicDataModule, sensitive: list[Any]) -> Audit:
     """Audit the first draw of each test task, in which no row is scored twice."""
-    table, loader = data.task_table, data.with_settings().encoded_by(model.schema).predict_dataloader()
+    table = data.task_table
+    share = data.unlabelled_share(model.architecture.corrected)
+    loader = data.with_settings(unlabelled=share).encoded_by(model.schema).predict_dataloader()
     draws = [draw for batch in loader.batches for draw in batch]
     rows, places = table.rows_of(loader.tasks), np.flatnonzero(np.isin(table.tasks, loader.tasks))
     support, scored, unlabelled = (

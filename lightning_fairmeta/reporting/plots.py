@@ -24,7 +24,9 @@ _LABELS = {
     "rmse": "RMSE (lower is better)",
     "correlation": "Correlation with the label",
     "true_gap": "True gap (lower is fairer)",
-    "parity_gap": "Measured gap (lower is fairer)",
+    "parity_gap": "Measured parity gap (lower is fairer)",
+    "opportunity_gap": "Measured opportunity gap (lower is fairer)",
+    "odds_gap": "Measured odds gap (lower is fairer)",
     "cons": "Consistency (higher is fairer)",
     "dbc": "Covariance (lower is fairer)",
     "loss": "Validation loss",
@@ -116,27 +118,27 @@ def weight_sweep(sweep: pd.DataFrame, methods: Sequence[str]) -> Figure:
     return _legend(figure)
 
 
-def task_gaps(gaps: pd.DataFrame, methods: Sequence[str]) -> Figure:
-    """Plot each task's Disc, from a table of tasks by methods. The first method's worst tasks come first."""
+def task_gaps(gaps: pd.DataFrame, methods: Sequence[str], gap: str = "parity_gap") -> Figure:
+    """Plot each task's gap, from a table of tasks by methods. The first method's worst tasks come first."""
     worst = gaps.sort_values(list(gaps.columns[:1]), ascending=False).head(_MOST_TASKS)
     figure, (axes,) = _figure(1, height=max(2.5, 1 + 0.24 * len(worst)))
     for method in worst:
         axes.plot(worst[method], range(len(worst)), linestyle="", **_style(method, methods))
     axes.set_yticks(range(len(worst)), map(_short, worst.index), **_as_names(worst.index))
-    axes.set(xlabel=_LABELS["parity_gap"], ylim=(len(worst) - 0.5, -0.5))
+    axes.set(xlabel=_LABELS[gap], ylim=(len(worst) - 0.5, -0.5))
     _note_tasks_without_gap(axes, gaps.max(axis=1))
     return _legend(figure)
 
 
-def trade_off(tasks: pd.DataFrame, measure: str = "accuracy") -> Figure:
+def trade_off(tasks: pd.DataFrame, measure: str = "accuracy", gap: str = "parity_gap") -> Figure:
     """Plot one model's accuracy against its gap, with a point for each task and the worst named."""
     figure, (axes,) = _figure(1)
-    axes.scatter(tasks["parity_gap"], tasks[measure])
-    for name, task in tasks.dropna(subset="parity_gap").nlargest(5, "parity_gap").iterrows():
-        point = (task["parity_gap"], task[measure])
+    axes.scatter(tasks[gap], tasks[measure])
+    for name, task in tasks.dropna(subset=gap).nlargest(5, gap).iterrows():
+        point = (task[gap], task[measure])
         axes.annotate(_short(name), point, xytext=(4, 4), textcoords="offset points", **_as_names([name]))
-    axes.set(xlabel=_LABELS["parity_gap"], ylabel=_LABELS[measure])
-    _note_tasks_without_gap(axes, tasks["parity_gap"])
+    axes.set(xlabel=_LABELS[gap], ylabel=_LABELS[measure])
+    _note_tasks_without_gap(axes, tasks[gap])
     return figure
 
 
