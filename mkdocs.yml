@@ -58,36 +58,23 @@ plugins:
 
 nav:
   - Home: README.md
-  - Concepts: docs/concepts.md
-  - Fair at each task:
+  - docs/concepts.md
+  - Fair at each site:
       - docs/your-table.md
       - docs/your-model.md
       - docs/training.md
-      - docs/new-task.md
-      - docs/many-tasks.md
+      - docs/new-sites.md
       - docs/audit.md
       - docs/serving.md
+  - Going further:
       - docs/label-types.md
       - docs/comparing.md
-      - docs/your-method.md
-      - docs/tuning.md
       - docs/lightning.md
-      - docs/several-gpus.md
-      - docs/wandb.md
-  - FairBatch:
+      - docs/your-method.md
       - docs/fairbatch.md
-      - docs/fairbatch-applications.md
-  - Measurements:
+  - Look-up:
       - docs/results.md
-      - docs/paper-results.md
-      - docs/fairbatch-results.md
-      - docs/speed.md
-  - Reference:
-      - docs/api.md
-      - docs/reference.md
+      - docs/maths.md
       - docs/metrics.md
-      - docs/files.md
-      - docs/limits.md
-      - docs/correction.md
-      - docs/paper-to-code.md
+      - docs/reference.md
   - Contributing: CONTRIBUTING.md

@@ -1,4 +1,4 @@
-"""The summary table and the plot of docs/paper-results.md, from benchmarks/results/table-2.csv.
+"""Tabulate and plot benchmarks/results/table-2.csv beside the PDFM paper's Table II, in build/paper.
 
     python -m benchmarks.paper [--collect DIR --hardware TEXT]
 
@@ -6,18 +6,16 @@
 """
 
 import argparse
-import hashlib
 from pathlib import Path
 
 import pandas as pd
 from matplotlib.figure import Figure
 
 ROOT = Path(__file__).parents[1]
-PAGE, PLOT = ROOT / "docs" / "paper-results.md", ROOT / "docs" / "paper-results.png"
+PAGE, PLOT = ROOT / "build" / "paper" / "summary.md", ROOT / "build" / "paper" / "summary.png"
 RESULTS, PUBLISHED = (ROOT / "benchmarks" / "results" / name for name in ("table-2.csv", "table-2-published.csv"))
 DATA_SETS = ("adult", "communities", "bank")
 COMMAND = "fairmeta compare --config configs/compare/table-2.yaml --data.table DATA --out build/paper/DATA"
-MARK = "<!-- python -m benchmarks.paper writes all below this line. -->\n"
 SUMMARISED = ("MAML", "PDFM", "DecisionPDFM", "pooled_fairlearn")
 COLUMNS = {
     "accuracy": "Accuracy",
@@ -42,12 +40,6 @@ def read_results() -> pd.DataFrame:
     return ours.merge(theirs, "left", ["data", "method", "shots"], suffixes=("", "_paper"))
 
 
-def checksum() -> str:
-    """Identify the figures. The plot stores this, so that a test can tell when it is out of date."""
-    text = "".join(path.read_text(encoding="utf-8") for path in (RESULTS, PUBLISHED))
-    return hashlib.sha256(text.encode()).hexdigest()
-
-
 def shown(means: pd.Series, key: str) -> str:
     published = means.get(f"{key}_paper")
     return f"{means[key]:.3f}" + ("" if pd.isna(published) else f" ({published:.3f})")
@@ -58,7 +50,7 @@ def line(*cells: object) -> str:
 
 
 def summary() -> str:
-    """Give the generated part of the page."""
+    """Give the table of means, with the command and hardware behind it."""
     command, hardware = (text.split(": ", 1)[1] for text in RESULTS.read_text(encoding="utf-8").splitlines()[:2])
     means = read_results().groupby(["data", "method"]).mean(numeric_only=True)
     heads = ["Data", "Method", *COLUMNS.values()]
@@ -101,8 +93,9 @@ def main() -> None:
     options = parser.parse_args()
     if options.collect:
         collect(options.collect, options.hardware or parser.error("--collect needs --hardware"))
-    PAGE.write_text(PAGE.read_text(encoding="utf-8").partition(MARK)[0] + MARK + summary(), encoding="utf-8")
-    plot().savefig(PLOT, dpi=100, metadata={"Source": checksum()})
+    PAGE.parent.mkdir(parents=True, exist_ok=True)
+    PAGE.write_text(summary(), encoding="utf-8")
+    plot().savefig(PLOT, dpi=100)
 
 
 if __name__ == "__main__":

@@ -32,6 +32,13 @@ def staff(rng: np.random.Generator) -> pd.DataFrame:
     return sites.drop(columns="outcome").assign(grade=grade, salary=(52_000 + 9000 * level).round(-1))
 
 
+def roll_out(rows: int, rng: np.random.Generator) -> pd.DataFrame:
+    """Give the rows of three new sites, of which each site's first 20 have a label."""
+    imbalances = {"site-42": 0.6, "site-43": 1.2, "site-44": 1.8}
+    sites = pd.concat(simulate(site, rows, imbalance, rng) for site, imbalance in imbalances.items())
+    return sites.assign(outcome=sites["outcome"].where(sites.index < 20))
+
+
 def main() -> None:
     rng = np.random.default_rng(0)
     sites = [simulate(f"site-{number}", 300, rng.uniform(0.5, 2), rng) for number in range(1, 9)]
@@ -42,6 +49,8 @@ def main() -> None:
         "unlabelled.csv": new[20:1020].drop(columns="outcome"),
         "held-out.csv": new[1020:3020],
         "new.csv": new[3020:].drop(columns=["sex", "outcome"]),
+        "first.csv": roll_out(1000, np.random.default_rng(1)),
+        "later.csv": roll_out(1000, np.random.default_rng(2)).drop(columns="outcome"),
     }
     for name, table in tables.items():
         table.to_csv(name, index=False)

@@ -49,7 +49,7 @@ def sentences(rows: pd.DataFrame) -> list[str]:
     return [
         f"{row['sex']}, {row['age']:.0f}, {row['marital-status']}, {row['education']}, "
         f"works {row['hours-per-week']:.0f} hours in {row['occupation']}"
-        f"{', has capital gains' * (row['capital-gain'] > 5000)}".replace("-", " ")
+        f"{', has capital gains' if row['capital-gain'] > 5000 else ''}".replace("-", " ")
         for row in rows.to_dict("records")
     ]
 

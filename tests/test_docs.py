@@ -10,11 +10,11 @@ import shlex
 from functools import partial
 from pathlib import Path
 
+import pandas as pd
 import pytest
 import torch
 
 import lightning_fairmeta
-from benchmarks import paper
 from lightning_fairmeta.cli import main
 
 ROOT = Path(__file__).parents[1]
@@ -27,6 +27,8 @@ FIGURE = re.compile(r"(-?\d+\.\d+|(?<=about )\d[\d,]*|(?<=is )\d+(?=%))")
 TOLERANCE, ESTIMATE_TOLERANCE = 0.01, 0.2
 # For commands whose page shows no output.
 SHORTER = {"fit": "--trainer.max_steps 2 --trainer.limit_val_batches 0 --trainer.accelerator cpu --data.draws 1"}
+# A comparison fits all the rivals, which takes longer than the other pages together.
+SLOW_PAGES = {"comparing"}
 
 
 def read(page):
@@ -79,7 +81,13 @@ def agree(printed, shown):
     return ours[::2] == theirs[::2] and all(map(close, ours[1::2], theirs[1::2]))
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.stem)
+def pages_with_examples():
+    for page in filter(examples, PAGES):
+        marks = [pytest.mark.slow] if page.stem in SLOW_PAGES else []
+        yield pytest.param(page, id=page.stem, marks=marks)
+
+
+@pytest.mark.parametrize("page", list(pages_with_examples()))
 def test_a_pages_examples_print_what_it_shows(page, capsys):
     runpy.run_path(str(DOCS / "make_sites.py"), run_name="__main__")
     # Not the pages' seed, so that a page which forgets to set it fails here as it would for a reader.
@@ -113,29 +121,23 @@ def test_only_a_small_numeric_difference_passes(old, new, passes):
     assert agree(shown.replace(old, new), shown) is passes
 
 
-def test_the_api_pages_name_all_that_is_public(capsys):
-    overview, public = read(DOCS / "api.md"), lightning_fairmeta.__all__
+def test_the_reference_names_all_that_is_public(capsys):
+    reference = read(DOCS / "reference.md")
     with pytest.raises(SystemExit, match="0"):
         main(["--help"])
     subcommands = re.findall(r"^    (\w+)", capsys.readouterr().out, re.MULTILINE)
     assert "predict" in subcommands
-    names = [*public, *(f"fairmeta {name}" for name in subcommands)]
-    assert [name for name in names if not re.search(f"`{name}[`(]", overview)] == []
-    assert sorted(re.findall(r"::: lightning_fairmeta\.(.*)", read(DOCS / "reference.md"))) == sorted(public)
+    assert [name for name in subcommands if f"`fairmeta {name}`" not in reference] == []
+    assert sorted(re.findall(r"::: lightning_fairmeta\.(.*)", reference)) == sorted(lightning_fairmeta.__all__)
 
 
-def test_the_papers_table_and_plot_are_those_of_the_results_file():
-    assert read(paper.PAGE).partition(paper.MARK)[2] == paper.summary()
-    assert paper.checksum().encode() in paper.PLOT.read_bytes()
-
-
-def test_each_row_of_fairbatchs_tables_is_a_run_of_the_results_file():
-    def figures(lines):
-        return {tuple(FIGURE.findall(line)) for line in lines} - {()}
-
-    shown = figures(re.findall(r"^\|.*", read(DOCS / "fairbatch-results.md"), re.MULTILINE))
+def test_each_row_of_fairbatchs_table_is_a_run_of_the_results_file():
+    section = read(DOCS / "results.md").partition("\n## FairBatch\n")[2].partition("\n## ")[0]
+    rows = re.findall(r"^\|.*\d\.\d.*", section, re.MULTILINE)
+    shown = {tuple(FIGURE.findall(row)) for row in rows}
+    runs = pd.read_csv(ROOT / "benchmarks" / "results" / "fairbatch.csv", skiprows=2, dtype=str)
     assert shown
-    assert shown <= figures(read(ROOT / "benchmarks" / "results" / "fairbatch.csv").splitlines())
+    assert shown <= set(runs[["accuracy", "parity_gap", "opportunity_gap"]].itertuples(index=False))
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
