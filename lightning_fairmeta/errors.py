@@ -90,14 +90,13 @@ def check_flags(**arguments: Any) -> None:
 
 
 def check_aligned(**columns: Any) -> None:
-    """Warn where pandas objects, which are paired by position, have indexes that would pair them otherwise."""
+    """Refuse pandas objects whose indexes disagree. Either their order or their index may be the right pairing."""
     indexes = {name: given.index for name, given in columns.items() if hasattr(getattr(given, "index", None), "equals")}
     first = next(iter(indexes), "")
     if others := [name for name, index in indexes.items() if not index.equals(indexes[first])]:
-        warn(
-            f"The pandas index of {' and '.join(others)} disagrees with that of {first}. Rows are paired by position, "
-            "so if one was sorted or shuffled, each row gets another's values and the gap looks closed. Align them, as "
-            f"with .loc[{first}.index], or pass .to_numpy() if their order is right."
+        raise InputError(
+            f"The pandas index of {' and '.join(others)} disagrees with that of {first}, so it is not clear which rows "
+            f"belong together. Align them, as with .loc[{first}.index], or pass .to_numpy() if their order is right."
         )
 
 

@@ -49,9 +49,11 @@ def said_by(call, *arguments, **options):
 
 
 @pytest.mark.parametrize("name", TAKERS)
-def test_pandas_objects_whose_indexes_disagree_give_a_warning(name):
-    assert "pandas index of" in said_by(TAKERS[name], GROUPS.sample(frac=1, random_state=0))
-    assert "pandas index of" not in said_by(TAKERS[name], GROUPS)
+def test_pandas_objects_whose_indexes_disagree_are_refused(name):
+    shuffled = GROUPS.sample(frac=1, random_state=0)
+    with pytest.raises(ValueError, match="pandas index of"):
+        TAKERS[name](shuffled)
+    TAKERS[name](shuffled.loc[Y.index])
 
 
 @pytest.mark.parametrize("name", FAIRBATCH)
@@ -129,29 +131,12 @@ def test_labels_in_place_of_groups_give_a_warning():
     )
 
 
-@pytest.mark.parametrize("metric", [*GROUP_METRICS, fairmeta.Consistency])
-def test_probabilities_in_place_of_logits_give_one_warning(metric):
-    def feed(preds, **options):
-        metrics = MetricCollection([metric(**options)])
-        for rows in torch.arange(150).split(50):
-            metrics(**{name: values[rows] for name, values in (SCORED | {"preds": preds}).items()})
-
-    assert said_by(feed, SCORED["preds"].sigmoid()).count("look like probabilities") == 1
-    assert not said_by(feed, SCORED["preds"].sigmoid(), preds_are="probabilities")
-    for preds in (SCORED["preds"], (SCORED["preds"] > 0).float()):
-        assert not said_by(feed, preds)
-
-
 @pytest.mark.parametrize("metric", [fairmeta.Discrimination, fairmeta.EqualOpportunityGap, fairmeta.EqualizedOddsGap])
-@pytest.mark.parametrize(
-    "misread", [lambda z: (z - 9).sigmoid(), lambda z: 100 * z.sigmoid(), torch.nn.functional.logsigmoid]
-)
-def test_scores_of_any_kind_that_all_give_one_decision_do_not_pass_for_a_gap_of_0(metric, misread):
-    (measure := metric()).update(**(rows := {name: SCORED[name] for name in ("preds", "target", "groups")}))
-    assert not said_by(measure.compute)
-    measure.reset()
-    measure.update(**rows | {"preds": misread(rows["preds"])})
-    assert "Every row got the same decision" in said_by(measure.compute)
+@pytest.mark.parametrize("constant", [lambda z: (z - 9).sigmoid(), lambda z: z + 9, lambda z: z - 9])
+def test_a_gap_of_0_from_a_constant_model_comes_with_a_warning(metric, constant):
+    preds, target, groups, _ = SCORED.values()
+    assert not said_by(metric(), preds, target, groups)
+    assert "Every row got the same decision" in said_by(metric(), constant(preds), target, groups)
 
 
 @pytest.mark.parametrize("metric", GROUP_METRICS)
@@ -177,24 +162,12 @@ def test_every_group_metric_shares_a_call_with_torchmetrics_own(metric):
         warnings.simplefilter("error")
         assert both(preds, target, groups=groups)[metric.__name__] == expected
         assert metric()(preds, target, groups) == metric()(preds, groups=groups, target=target) == expected
-    with pytest.raises(TypeError, match="groups"):
-        metric()(preds=preds, target=target)
 
 
-@pytest.mark.parametrize(
-    ("metric", "second"),
-    [
-        (fairmeta.Discrimination, "groups"),
-        (fairmeta.DecisionBoundaryCovariance, "groups"),
-        (fairmeta.Consistency, "features"),
-    ],
-)
-def test_two_positional_arguments_keep_their_meaning_and_warn_once(metric, second):
-    given, measure, found = (SCORED["preds"], SCORED[second]), metric(), []
-    said = said_by(lambda: found.extend([measure(*given), measure(*given)]))
-    assert said.count(f"second positional argument as the {second}") == 1
-    assert found == [metric()(preds=given[0], **{second: given[1]})] * 2
-    assert metric()(given[0], SCORED["target"], **{second: given[1]}) == found[0]
+@pytest.mark.parametrize("metric", [*GROUP_METRICS, fairmeta.ImpactRatio, fairmeta.Consistency])
+def test_the_target_of_a_collection_is_never_taken_for_the_groups(metric):
+    with pytest.raises(ValueError, match="groups=|features="):
+        MetricCollection([BinaryAccuracy(), metric()])(SCORED["preds"], SCORED["target"])
 
 
 def test_predicting_another_tasks_rows_gives_the_warning_of_evaluate(capsys, monkeypatch):

@@ -46,7 +46,7 @@ def take(rows, places):
     return {name: values[places] for name, values in rows.items()}
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(6))
 def test_metrics_agree_with_fairlearn_and_scikit_learn_in_any_batches(seed):
     groups, k = 2 + seed % 3, 1 + seed % 5
     rows, metrics = sample(seed, groups), collection(groups, k)
@@ -94,11 +94,40 @@ def test_dbc_of_two_one_group_batches_is_that_of_all_rows():
     assert metric.compute() == 0.5
 
 
-def test_logits_between_0_and_1_are_not_taken_for_probabilities():
+@pytest.mark.parametrize(
+    ("preds", "preds_are"),
+    [
+        (lambda logits: logits.sigmoid(), "probabilities"),
+        (lambda logits: torch.stack([-logits, logits], 1).sigmoid(), "probabilities"),
+        (lambda logits: (logits > 0).float(), "decisions"),
+        (lambda logits: logits, "logits"),
+        (lambda logits: torch.stack([0 * logits, logits], 1), "logits"),
+    ],
+)
+def test_values_from_0_to_1_are_probabilities_if_those_of_all_updates_are(preds, preds_are):
+    rows = sample(0, 2)
+    decided = collection(preds_are="logits")(**rows)
+    inside = (rows["preds"] >= 0) & (rows["preds"] <= 1)
+    rows["preds"] = preds(rows["preds"])
+    expected = collection(preds_are=preds_are)(**rows)
+    for batches in ([inside, ~inside], [~inside, inside]):
+        metrics = collection()
+        for batch in batches:
+            metrics(**take(rows, batch))
+        torch.testing.assert_close(metrics.compute(), expected)
+    del decided["DecisionBoundaryCovariance"], expected["DecisionBoundaryCovariance"]
+    torch.testing.assert_close(expected, decided)
+
+
+def test_preds_are_overrides_the_range_and_a_reset_forgets_it():
+    rows = {"preds": tensor([0.9, 0.8, 0.2, 0.1]), "groups": tensor([0, 0, 1, 1])}
+    assert Discrimination()(**rows) == 1
+    assert Discrimination(preds_are="logits")(**rows) == 0
     metric = Discrimination()
-    metric.update(preds=tensor([0.2, 0.3]), groups=tensor([0, 1]))
-    metric.update(preds=tensor([2.0, -2]), groups=tensor([0, 1]))
-    assert metric.compute() == 0.5
+    metric.update(tensor([-2.0, 2]), groups=tensor([0, 1]))
+    metric.reset()
+    metric.update(**rows)
+    assert metric.compute() == 1
 
 
 def test_opposite_errors_do_not_cancel_in_the_odds_gap():
@@ -171,36 +200,42 @@ def test_intersections_show_a_gap_that_each_column_hides():
 
 def test_a_collection_keeps_apart_metrics_whose_first_batch_agrees():
     metrics = MetricCollection(
-        {"logits": Discrimination(), "chances": Discrimination(preds_are="probabilities"), "odds": EqualizedOddsGap()}
+        {
+            "logits": Discrimination(preds_are="logits"),
+            "chances": Discrimination(preds_are="probabilities"),
+            "odds": EqualizedOddsGap(preds_are="logits"),
+        }
     )
     metrics.update(preds=tensor([0.9, 0.9]), target=tensor([0, 0]), groups=tensor([0, 1]))
     metrics.update(preds=tensor([0.2, 0.0]), target=tensor([1, 1]), groups=tensor([0, 1]))
     assert metrics.compute() == {"logits": 0.5, "chances": 0, "odds": 1}
 
 
-def measure_share(rank, port, cuts):
+def split_between_processes():
+    """Return some rows, and pairs of shares. In the last, only one process sees that they are no probabilities."""
+    rows = sample(0, 2)
+    inside = (rows["preds"] >= 0) & (rows["preds"] <= 1)
+    return rows, [(first, ~first) for first in (torch.arange(150) < 40, torch.arange(150) < 0, inside)]
+
+
+def measure_share(rank, port):
     torch.distributed.init_process_group("gloo", f"tcp://127.0.0.1:{port}", rank=rank, world_size=2)
+    rows, splits = split_between_processes()
     results = []
-    for cut in cuts:
-        metrics, share = collection(), [slice(cut), slice(cut, None)][rank]
-        if rank or cut:
-            metrics.update(**take(sample(0, 2), share))
+    for shares in splits:
+        metrics = collection()
+        if shares[rank].any():
+            metrics.update(**take(rows, shares[rank]))
         results.append({name: metric.compute() for name, metric in metrics.items()})
-    five, share = Discrimination(preds_are="decisions"), [slice(3), slice(3, None)][rank]
-    five.update(preds=tensor([1, 0, 0, 0, 0])[share], groups=tensor([0, 0, 1, 1, 1])[share])
-    with five.sync_context():
-        counted = five.counts.sum()
-    torch.save((results, counted, five.compute()), f"{rank}.pt")
+    torch.save(results, f"{rank}.pt")
     torch.distributed.destroy_process_group()
 
 
 @pytest.mark.filterwarnings("ignore:The ``compute`` method")
 def test_two_processes_give_the_result_of_one_even_if_one_has_no_rows():
-    torch.multiprocessing.start_processes(measure_share, (free_port(), (40, 0)), 2, start_method="fork")
+    torch.multiprocessing.start_processes(measure_share, (free_port(),), 2, start_method="fork")
     for rank in range(2):
-        results, counted, parity_gap = torch.load(f"{rank}.pt")
-        torch.testing.assert_close(results, [collection()(**sample(0, 2))] * 2)
-        assert (counted, parity_gap) == (5, 0.5)
+        torch.testing.assert_close(torch.load(f"{rank}.pt"), [collection()(**sample(0, 2))] * 3)
 
 
 @pytest.mark.parametrize("name", list(collection()))

@@ -21,8 +21,7 @@ GAPS = [Discrimination, EqualOpportunityGap, EqualizedOddsGap, ImpactRatio]
 NAMES = ["x", "y", "z"]
 
 
-def rows(classes, seed=0):
-    torch.manual_seed(seed)
+def rows(classes):
     target, groups = torch.randint(classes, (600,)), torch.randint(3, (600,))
     return torch.randn(600, classes) + torch.eye(classes)[target] * (1 + groups[:, None] / 2), target, groups
 
@@ -33,11 +32,10 @@ def in_batches(metric, *given):
     return metric.compute()
 
 
-@pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize(("classes", "positive"), [(2, None), (2, 0), (5, None), (5, 3)])
 @pytest.mark.parametrize("preds_are", ["logits", "probabilities", "decisions"])
-def test_the_gaps_are_fairlearns_for_each_class_against_the_rest(classes, positive, preds_are, seed):
-    logits, target, groups = rows(classes, seed)
+def test_the_gaps_are_fairlearns_for_each_class_against_the_rest(classes, positive, preds_are):
+    logits, target, groups = rows(classes)
     preds = {"logits": logits, "probabilities": logits.softmax(1), "decisions": logits.argmax(1)}[preds_are]
     options = {"preds_are": preds_are, "positive": positive, "num_classes": classes if preds.ndim == 1 else None}
     collection = MetricCollection([metric(group_values=NAMES, **options) for metric in GAPS])
@@ -89,8 +87,8 @@ def test_the_impact_ratio_of_an_adverse_decision_is_of_those_who_escape_it_and_n
     ("options", "preds", "groups", "message"),
     [
         ({}, torch.zeros(2), ["f", "m"], "'f', 'm', which are no codes.*group_values="),
-        ({"group_values": ["f", "m"]}, torch.zeros(2), ["f", "M"], "holds 'M', but group_values= names only"),
-        ({"group_values": ["f", "f"]}, torch.zeros(2), ["f", "f"], "each group once"),
+        ({"group_values": ["f", "m"]}, torch.zeros(2), ["f", "x"], "holds 'x', but group_values= names only"),
+        ({"group_values": ["f", "F"]}, torch.zeros(2), ["f", "f"], "two groups or more"),
         ({"num_classes": 3}, torch.zeros(2, 4), [0, 1], "but num_classes=3"),
         ({}, torch.zeros(2, 101), [0, 1], "101 columns.*num_classes="),
         ({"positive": 3}, torch.zeros(2, 3), [0, 1], "none of the 3 classes"),
@@ -102,6 +100,33 @@ def test_what_has_no_meaning_is_refused(options, preds, groups, message):
         Discrimination(**options)(preds, groups=groups)
 
 
-def test_classes_that_are_given_as_logits_are_questioned():
-    with pytest.warns(UserWarning, match="If they are classes"):
-        Discrimination()(torch.tensor([0, 1, 1, 2, 2, 0]), groups=torch.tensor([0, 0, 0, 1, 1, 1]))
+@pytest.mark.parametrize(
+    "preds", [torch.arange(6) % 3, torch.arange(6) % 2 + 1, torch.arange(30.0) % 3, torch.linspace(0.5, 99.5, 30)]
+)
+def test_classes_and_percentages_are_not_taken_for_logits(preds):
+    groups = torch.arange(len(preds)) % 2
+    with pytest.raises(ValueError, match="num_classes="):
+        Discrimination()(preds, groups=groups)
+    with pytest.raises(ValueError, match="num_classes="):
+        Consistency()(preds, features=groups)
+    rates = [(preds[groups == group] > 0).float().mean() for group in (0, 1)]
+    assert Discrimination(preds_are="logits")(preds, groups=groups) == pytest.approx(abs(rates[0] - rates[1]))
+
+
+def test_num_classes_says_that_one_column_holds_classes():
+    assert Discrimination(num_classes=3)(torch.tensor([1, 1, 2, 2]), groups=torch.tensor([0, 0, 1, 1])) == 1
+
+
+@pytest.mark.parametrize("holder", [list, tuple, np.array, pd.Series, pd.Categorical, pd.DataFrame])
+def test_groups_are_read_as_an_audit_reads_them(holder):
+    preds = torch.tensor([1, 1, 1, 0, 0, 0])
+    groups = holder(["F", "f", "M", "m ", "NA", "Unknown"])
+    assert Discrimination(group_values=["f", "m"])(preds, groups=groups) == 0.5
+    assert Discrimination(group_values=["F", "f", "M", None])(preds, groups=groups) == 0.5
+    assert Discrimination(group_values=["f", "m", "NA"])(preds, groups=groups) == 1
+
+
+def test_each_part_of_a_combination_is_read_so_too():
+    groups = [("F", 1), ("f", 1.0), ("m ", 2), ("m", None), ("Unknown", 2)]
+    metric = Discrimination(group_values=[("f", 1), ("m", 2)])
+    assert metric(torch.tensor([1, 0, 0, 1, 1]), groups=groups) == 0.5

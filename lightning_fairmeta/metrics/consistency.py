@@ -8,7 +8,7 @@ from torchmetrics.utilities.data import dim_zero_cat
 
 from lightning_fairmeta.errors import InputError, check_aligned, check_counts
 from lightning_fairmeta.functional.neighbours import consistency, consistency_of_classes, find_neighbours
-from lightning_fairmeta.metrics.base import FairnessMetric, PredsAre, as_tensor
+from lightning_fairmeta.metrics.base import FairnessMetric, PredsAre, as_array
 
 
 class Consistency(FairnessMetric):
@@ -19,7 +19,7 @@ class Consistency(FairnessMetric):
     Numbers are compared in their own unit, so divide them by the labels' standard deviation.
 
     Examples:
-        >>> metric = Consistency(k=1, preds_are="decisions")
+        >>> metric = Consistency(k=1)
         >>> metric(preds=torch.tensor([1, 0, 1, 1]), features=torch.tensor([[0.0], [1], [10], [11]]))
         tensor(0.5000)
     """
@@ -30,7 +30,7 @@ class Consistency(FairnessMetric):
     features: list[Tensor]
 
     def __init__(
-        self, k: int = 5, preds_are: PredsAre = "logits", *, num_classes: int | None = None, **kwargs: Any
+        self, k: int = 5, preds_are: PredsAre | None = None, *, num_classes: int | None = None, **kwargs: Any
     ) -> None:
         super().__init__(preds_are, num_classes, **kwargs)
         check_counts(1, k=k)
@@ -39,29 +39,31 @@ class Consistency(FairnessMetric):
         self.add_state("decisions", [], dist_reduce_fx="cat")
         self.add_state("features", [], dist_reduce_fx="cat")
 
-    def update(self, preds: Tensor, *others: Tensor, features: Tensor | None = None, target: Any = None) -> None:
-        """Add rows as ``(preds, features=...)`` or ``(preds, target, features)``. ``features`` is (rows, ...)."""
-        given, _ = self._inputs("features", others, features, target)
-        check_aligned(preds=preds, features=given)
-        decisions = self._scores(preds) if self.preds_are == "numbers" else self._decisions(preds)[0]
-        features = as_tensor(given)
+    def update(self, preds: Tensor, target: Any = None, features: Any = None) -> None:
+        """Add rows. ``features`` is (rows, ...). ``target`` is not used, and lets other metrics share the call."""
+        self._require("features", features)
+        check_aligned(preds=preds, features=features)
+        decisions = self._decisions(self._scores(preds)).T
+        if not isinstance(features, Tensor):
+            features = torch.tensor(as_array(features).astype(float))
         if len(features) != len(decisions):
             raise InputError(f"features has {len(features)} rows, but preds has {len(decisions)}.")
         if not len(decisions):
             return
         if not features.isfinite().all():
             raise InputError("features holds NaN or infinity, which has no distance. Fill in missing values first.")
-        if self.decisions and (width := len(self.features[0]) // len(self.decisions[0])) != features[0].numel():
-            raise InputError(f"features has {features[0].numel()} values a row, but earlier batches had {width}.")
-        self.decisions.append(decisions.to(self.dtype))
-        self.features.append(features.to(self.dtype, copy=True).reshape(-1))
+        if self.decisions:
+            width = len(self.features[0]) * len(self.readings) // len(self.decisions[0])
+            if width != features[0].numel():
+                raise InputError(f"features has {features[0].numel()} values a row, but earlier batches had {width}.")
+        self.decisions.append(torch.tensor(decisions.flatten(), dtype=self.dtype).to(self.device))
+        self.features.append(features.detach().to(self.dtype, copy=True).reshape(-1).to(self.device))
 
     def compute(self) -> Tensor:
-        """Give the consistency of all rows so far."""
+        """Return the consistency of all rows so far."""
         if not len(self.decisions):
-            return torch.tensor(torch.nan, dtype=self.dtype, device=self.device)
-        decisions = dim_zero_cat(self.decisions)
+            return self._as_result(torch.nan)
+        decisions = dim_zero_cat(self.decisions).cpu().reshape(-1, len(self.readings))[:, self._reading()]
         features = dim_zero_cat(self.features).reshape(len(decisions), -1)
-        neighbours = find_neighbours(features, self.k)
         measure = consistency if self.preds_are == "numbers" else consistency_of_classes
-        return measure(decisions.cpu(), neighbours).to(self.dtype).to(self.device)
+        return self._as_result(measure(decisions, find_neighbours(features, self.k)))
