@@ -24,7 +24,8 @@ class _EitherCode:
     """Lightning takes a hook for overridden if its code differs from its own base's. This equals both packages'."""
 
     def __init__(self, *codes: CodeType) -> None:
-        self.__code__, self._codes = self, codes
+        self.__code__ = self
+        self._codes = codes
 
     def __eq__(self, other: object) -> bool:
         return other in self._codes
@@ -158,8 +159,9 @@ def accept_lists_of(batch_type: type, trainer: Any) -> None:
 def _update_schedulers(loop: Any, interval: str, update_plateau_schedulers: bool) -> None:
     type(loop).update_lr_schedulers(loop, interval, update_plateau_schedulers)
     # Of Lightning's two calls, the one for plateaus follows all hooks in which a module could step them itself.
-    if update_plateau_schedulers and (follow := getattr(loop.trainer.lightning_module, "follow_schedules", None)):
-        follow()
+    module = loop.trainer.lightning_module
+    if update_plateau_schedulers and hasattr(module, "follow_schedules"):
+        module.follow_schedules()
 
 
 def report_ends_of_steps_and_epochs(trainer: Any) -> None:
@@ -222,7 +224,8 @@ def intercept_training_loader(trainer: Trainer, replace: Callable[[Any], Any]) -
     Workers draw their first rows before any hook of a callback sees the loader, so no hook would do.
     """
     strategy = trainer.strategy
-    original, overridden = strategy.process_dataloader, "process_dataloader" in vars(strategy)
+    original = strategy.process_dataloader
+    overridden = "process_dataloader" in vars(strategy)
 
     def process(loader: Any) -> Any:
         return original(replace(loader) if trainer.training else loader)
@@ -250,7 +253,9 @@ def users_sampler(sampler: Any) -> Any:
 
 def keep_logged_in_place(module: Any, prefix: str) -> None:
     """Spare a run on the CPU from moving its logged keys to the CPU each time, which costs a tenth of a fast step."""
-    for logged in module.trainer._results.values() if module.device.type == "cpu" else ():
+    if module.device.type != "cpu":
+        return
+    for logged in module.trainer._results.values():
         if logged.meta.name.startswith(prefix):
             vars(logged)["to"] = partial(_itself, logged)
 

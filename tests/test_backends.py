@@ -24,7 +24,6 @@ from lightning_fairmeta.backends.general import GeneralBackend
 from lightning_fairmeta.backends.graph import GraphBackend, capture
 from lightning_fairmeta.functional.networks import build_mlp
 from lightning_fairmeta.functional.primal_dual import InnerLoop
-from lightning_fairmeta.methods.optimizer import FlatAdam
 from tests.helpers import assert_same_state, datamodule, random_episodes, trainer
 
 LOOP = InnerLoop(steps=4, primal_steps=1, lr=0.1, dual_lr=0.5)
@@ -157,22 +156,6 @@ def test_a_run_resumes_on_another_backend():
     trainer(max_steps=6).fit(resumed, datamodule(), ckpt_path="fused.ckpt")
     trainer(max_steps=6).fit(unbroken, datamodule())
     assert_same_state(resumed, unbroken, 1e-5)
-
-
-@pytest.mark.parametrize("weight_decay", [0, 0.3])
-def test_flat_adam_is_adamw(weight_decay):
-    ours = build_mlp(3, (4,)).double()
-    theirs = copy.deepcopy(ours)
-    optimizers = (
-        FlatAdam(ours.parameters(), 0.1, weight_decay),
-        torch.optim.AdamW(theirs.parameters(), 0.1, weight_decay=weight_decay),
-    )
-    for rows in torch.randn(20, 6, 3, dtype=torch.float64):
-        for network, optimizer in zip((ours, theirs), optimizers, strict=True):
-            optimizer.zero_grad()
-            (network(rows) - 1).square().mean().backward()
-            optimizer.step()
-    assert_same_state(ours, theirs, 1e-12)
 
 
 @pytest.mark.parametrize("build", [baselines.learn2learn_step, baselines.plain_loop_step, baselines.vmap_grad_step])

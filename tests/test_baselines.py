@@ -30,37 +30,37 @@ def fitted(method, table=None, steps=4, **options):
 @pytest.mark.parametrize(
     ("method", "own", "as_pdfm"),
     [
-        (FairMAML, {"initial_multiplier": 3}, FIXED | {"initial_multiplier": 3}),
-        (MaskedMAML, {}, FIXED | {"initial_multiplier": 0}),
+        (FairMAML, {"initial_multiplier": 3}, FIXED | {"initial_multiplier": 3, "tolerance": 5}),
+        (MaskedMAML, {}, FIXED | {"initial_multiplier": 0, "score": "probability"}),
         (MAML, {}, FIXED | {"initial_multiplier": 0, "group_aware": True}),
         (FMAML, {"initial_multiplier": 0}, FIXED | {"initial_multiplier": 0}),
         (Pretrain, {}, FIXED | {"inner_steps": 0}),
     ],
 )
 def test_a_preset_is_pdfm_with_some_of_it_held_fixed(method, own, as_pdfm):
-    assert_same_state(fitted(method, **own), fitted(PDFM, **as_pdfm))
+    shared = {"hidden": [5], "primal_steps": 2, "inner_lr": 0.1, "meta_lr": 0.01, "max_grad_norm": 0.1}
+    assert_same_state(fitted(method, **shared, **own), fitted(PDFM, **shared, **as_pdfm))
 
 
 @pytest.mark.parametrize(
-    ("method", "fixed", "changed"),
+    ("method", "held_fixed", "changed"),
     [
         (FairMAML, set(), {}),
-        (Pretrain, set(), {}),
-        (MaskedMAML, {"initial_multiplier"}, {}),
-        (MAML, {"initial_multiplier"}, {"group_aware": True}),
+        (Pretrain, {"first_order"}, {}),
+        (MaskedMAML, {"initial_multiplier", "score", "constraint"}, {}),
+        (MAML, {"initial_multiplier", "score", "constraint"}, {"group_aware": True}),
         (
             FMAML,
-            {"tolerance", "score", "constraint"},
+            {"score", "constraint", "target_type", "num_classes"},
             {"initial_multiplier": 0.1, "criterion": "demographic_parity", "group": None},
         ),
     ],
 )
-def test_a_presets_signature_is_that_of_pdfm_less_what_it_holds_fixed(method, fixed, changed):
+def test_a_preset_takes_and_saves_the_arguments_of_pdfm_that_can_affect_it(method, held_fixed, changed):
     def defaults(function):
         return {name: parameter.default for name, parameter in inspect.signature(function).parameters.items()}
 
-    absent = fixed | set(FIXED) | {"loss", "outer_term", "optimizer", "scheduler"}
-    absent |= {"target_type", "num_classes"} if method is FMAML else set()
+    absent = held_fixed | set(FIXED) | {"tolerance", "loss", "outer_term", "optimizer", "scheduler"}
     expected = {name: value for name, value in defaults(PDFM).items() if name not in absent} | changed
     assert defaults(method) == expected
     assert set(method().hparams) == set(expected) - {"network", "constraint"}
@@ -74,14 +74,15 @@ def test_pretrain_fine_tunes_at_a_new_task():
     assert not model.adapt(rows[:20]).predict_proba(rows).equals(model.adapt(rows[20:40]).predict_proba(rows))
 
 
+@pytest.mark.parametrize("backend", ["general", pytest.param("fused", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("criterion", ["demographic_parity", "equal_opportunity"])
-def test_fmaml_matches_the_reference(criterion):
+def test_fmaml_matches_the_reference(criterion, backend):
     network, batches = build_mlp(3, (5,)).double(), [random_episodes(kept=0.8, dtype=torch.float64) for _ in range(4)]
     settings = reference.Settings(c=0, alpha=0, beta=0, probability=True)
     penalty = partial(reference.shortfall, 1, criterion == "equal_opportunity")
     mu = torch.full((1,), 2, dtype=torch.float64)
     theta, _ = reference.algorithm_2(network.parameters(), mu, map(unpadded, batches), settings, penalty)
-    model = FMAML(network, num_groups=2, criterion=criterion, initial_multiplier=2, group=1)
+    model = FMAML(network, num_groups=2, criterion=criterion, initial_multiplier=2, group=1, backend=backend)
     trainer(precision="64-true").fit(model, iter(batches))
     close(flat(network.parameters()), flat(theta))
 

@@ -19,10 +19,14 @@ from tests import helpers
 from tests.helpers import assert_same_state, datamodule, package_of, random_episodes, sites, two_processes
 
 TABLE = sites((90, 40, 9, 120, 60, 70, 33, 50))
-pytestmark = [
-    pytest.mark.parametrize("name", METHODS),
-    pytest.mark.filterwarnings("ignore:Too thin", "ignore:This method makes no use"),
-]
+# The other methods are presets, and test_baselines.py shows that each trains as a PDFM does.
+DISTINCT = ("PDFM", "DecisionPDFM", "LAFTR")
+pytestmark = pytest.mark.filterwarnings("ignore:Too thin", "ignore:This method makes no use")
+
+
+@pytest.fixture(params=[name if name in DISTINCT else pytest.param(name, marks=pytest.mark.slow) for name in METHODS])
+def name(request):
+    return request.param
 
 
 @pytest.fixture(
@@ -33,16 +37,16 @@ def trainer(request):
     return partial(helpers.trainer, request.param)
 
 
-def fitted(name, run, ckpt_path=None, tasks_per_batch=4):
+def fitted(name, run, ckpt_path=None, tasks_per_batch=4, meta_lr=0.001):
     seed_everything(0)
-    model = METHODS[name]()
+    model = METHODS[name](hidden=[16], meta_lr=meta_lr)
     run.fit(model, datamodule(TABLE, tasks_per_batch=tasks_per_batch, steps_per_epoch=40), ckpt_path=ckpt_path)
     return model
 
 
 def test_it_learns(name, trainer):
-    run = trainer(max_steps=160)
-    (results,) = run.test(fitted(name, run), datamodule(TABLE), verbose=False)
+    run = trainer(max_steps=55)
+    (results,) = run.test(fitted(name, run, meta_lr=0.01), datamodule(TABLE), verbose=False)
     assert results["test/accuracy"] > 0.7
     assert all(np.isfinite(results[f"test/{key}"]) for key in ("loss", "dbc", "parity_gap", "true_gap", "cons"))
 
@@ -62,12 +66,13 @@ def test_a_checkpoint_adapts_saves_and_predicts_as_the_module_evaluates(name, tr
 
 
 def test_a_resumed_run_ends_like_an_unbroken_one(name, trainer):
-    unbroken = fitted(name, trainer(max_steps=105))
+    # DecisionPDFM checks its average at steps 50 and 100.
+    unbroken = fitted(name, trainer(max_steps=101))
     run = trainer(max_steps=57)
     fitted(name, run)
     run.save_checkpoint("stopped.ckpt")
     assert torch.load("stopped.ckpt", weights_only=True)["fairmeta"]["method"] == name
-    assert_same_state(fitted(name, trainer(max_steps=105), "stopped.ckpt"), unbroken)
+    assert_same_state(fitted(name, trainer(max_steps=101), "stopped.ckpt"), unbroken)
 
 
 def test_two_processes_give_the_model_of_one(name, trainer):

@@ -30,7 +30,7 @@ def test_both_trainers_fit_validate_test_and_predict(namespace):
     assert {f"train/{key}" for key in shared | {"multiplier", "violation"}} <= set(run.callback_metrics)
     for prefix, (results,) in {"val": run.validate(model, data), "test": run.test(model, data)}.items():
         assert all(0 <= results[f"{prefix}/{key}"] <= 1 for key in shared | {"true_gap", "cons"})
-    assert list(run.predict(model, data)[0]) == ["index", "task", "score"]
+    assert list(run.predict(model, data)[0]) == ["index", "task", "prediction", "score"]
 
 
 @pytest.mark.slow
@@ -191,6 +191,16 @@ def test_clipping_bounds_the_norm_of_the_gradient():
     )
     trainer(callbacks=[watch]).fit(PDFM(max_grad_norm=0.01), datamodule())
     assert norms == pytest.approx([0.01] * 4, rel=1e-3)
+
+
+def test_the_default_optimiser_is_adamw_whatever_the_layout_of_a_weight_in_memory():
+    plain = build_mlp(5, (4,))
+    transposed = copy.deepcopy(plain)
+    transposed[0].weight.data = transposed[0].weight.data.T.contiguous().T
+    trainer().fit(PDFM(transposed, backend="general"), datamodule())
+    adam = PDFM(plain, backend="general", optimizer=lambda weights: torch.optim.Adam(weights, lr=0.001))
+    trainer().fit(adam, datamodule())
+    assert_same_state(transposed, plain, 1e-6)
 
 
 def test_the_logger_gets_every_nth_step_and_the_last():

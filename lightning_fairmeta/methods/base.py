@@ -1,11 +1,9 @@
 """The one base class of the methods, which connects their parts to Lightning's hooks."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, ClassVar
 
-import numpy as np
 import pandas as pd
 import torch
 from pytorch_lightning import Trainer
@@ -14,30 +12,18 @@ from torch import Tensor, nn
 from lightning_fairmeta import _lightning
 from lightning_fairmeta.auditing.task_identity import SeenTasks
 from lightning_fairmeta.backends.adapter import Adapter
-from lightning_fairmeta.data.loaders import TrainingLoader
 from lightning_fairmeta.data.module import EpisodicDataModule
 from lightning_fairmeta.errors import DivergedError, InputError, WarnOnce, check_amounts, check_counts, quoted, warn
 from lightning_fairmeta.features.schema import Schema
-from lightning_fairmeta.functional.episodes import Episodes, Rows, check_episodes, check_form, map_rows
-from lightning_fairmeta.functional.networks import (
-    build_of,
-    flatten,
-    freeze_only,
-    frozen_names,
-    named_weights,
-    trainable,
-    unflatten,
-)
+from lightning_fairmeta.functional.episodes import Episodes, Rows, map_rows
+from lightning_fairmeta.functional.networks import freeze_only, frozen_names, named_weights, trainable
 from lightning_fairmeta.functional.primal_dual import InnerLoop, MetaGradient
 from lightning_fairmeta.labels import TargetType
-from lightning_fairmeta.methods import checkpoints, subclassing, trainer_setup
-from lightning_fairmeta.methods.batch_checks import BatchChecks
+from lightning_fairmeta.methods import callbacks, checkpoints, subclassing, trainer_setup
 from lightning_fairmeta.methods.evaluation import Evaluator
-from lightning_fairmeta.methods.figures import TrainingFigures
-from lightning_fairmeta.methods.loader_arguments import LoaderArguments
-from lightning_fairmeta.methods.optimizer import Descent, FlatAdam
-from lightning_fairmeta.methods.schedules import Schedules
-from lightning_fairmeta.processes import Processes
+from lightning_fairmeta.methods.loader_arguments import LoaderArguments, first_batch
+from lightning_fairmeta.methods.optimizer import Descent, build_optimizer, names_by_group, names_of
+from lightning_fairmeta.methods.training import Training
 from lightning_fairmeta.serving.adapted_tasks import AdaptedTasks
 from lightning_fairmeta.serving.adapting import Adapted, Learned
 from lightning_fairmeta.serving.classifier import Architecture
@@ -53,7 +39,7 @@ class MetaLearner(_lightning.QuickHooks, _lightning.LightningModule):
     """A method that learns on some tasks and is judged, after adapting, on others.
 
     A subclass gives `_meta_gradient` and `_update` for training, `query_logits` for evaluating, and
-    `_adapt_to` for new tasks.
+    `_adapt_to` for new tasks. The work at the start and end of Lightning's loops is run by `callbacks.MethodHooks`.
 
     Attributes:
         schema: How the data of the first fit was encoded. Like the default ``network``, it is None until then.
@@ -100,20 +86,30 @@ class MetaLearner(_lightning.QuickHooks, _lightning.LightningModule):
         self.schema: Schema = None  # type: ignore[assignment]
         widths = list(map(int, hidden)) if network is None else None
         self.architecture = Architecture(type(self).__name__, widths, bool(group_aware))
-        self.seen_tasks, self.evaluator, self.warn_once, self.fitted = SeenTasks(), Evaluator(), WarnOnce(), False
-        self._step_seed, self._figures = 0, TrainingFigures()
-        self._rates: tuple[Tensor, ...] = ()
+        self.meta_lr = float(meta_lr)
+        self._weight_decay = float(weight_decay)
+        self._max_grad_norm = max_grad_norm
+        self.seen_tasks = SeenTasks()
+        self.evaluator = Evaluator()
+        self.warn_once = WarnOnce()
+        self.fitted = False
         self.backward_passes = 0
-        self._frozen, self._optimized = frozen_names(network) if network is not None else [], list[list[str]]()
-        self._checks, self._begun, self._added_at_start = BatchChecks(), False, list[tuple[Any, Tensor]]()
-        self.meta_lr, self._weight_decay, self._max_grad_norm = float(meta_lr), float(weight_decay), max_grad_norm
+        self._step_seed = 0
+        self._frozen = [] if network is None else frozen_names(network)
+        self._forget_run()
+
+    def _forget_run(self) -> None:
+        """Reset what belongs to one call of the Trainer."""
+        self._has_begun_fit = False
+        self._training = Training()
+        self._resumed_groups: list[list[str]] = []
 
     def _keep_plain_hparams(self) -> None:
         """Reduce the saved hyper-parameters to what the constructor takes and ``weights_only=True`` loads."""
         settings = {name: value for name, value in self.hparams.items() if name not in self._fixed}
         _lightning.replace_hparams(self, checkpoints.plain_settings(settings))
 
-    # Sizing the model from its data
+    # Attaching to a Trainer, and sizing the model from its data
 
     @property
     def trainer(self) -> Trainer:
@@ -125,6 +121,9 @@ class MetaLearner(_lightning.QuickHooks, _lightning.LightningModule):
         _lightning.LightningModule.trainer.fset(self, trainer)  # type: ignore[attr-defined]
         if hasattr(trainer, "fit_loop"):
             trainer_setup.prepare(trainer)
+
+    def configure_callbacks(self) -> list[Any]:
+        return callbacks.missing_hooks(self.trainer)
 
     @property
     def tasks_at_once(self) -> int:
@@ -139,7 +138,7 @@ class MetaLearner(_lightning.QuickHooks, _lightning.LightningModule):
         return data if isinstance(data, EpisodicDataModule) else None
 
     def setup(self, stage: str) -> None:
-        self._figures, self._checks, self._begun, self._optimized = TrainingFigures(), BatchChecks(), False, []
+        self._forget_run()
         self.size_from_data(stage)
         if stage == "fit" and not trainable(self.network):
             raise InputError("The network has no parameter that requires a gradient, so there is nothing to learn.")
@@ -149,30 +148,28 @@ class MetaLearner(_lightning.QuickHooks, _lightning.LightningModule):
         data = self._episodic_data()
         if self.network is not None and any(map(nn.parameter.is_lazy, self.network.parameters())):
             raise InputError("The network has a lazy layer, such as LazyLinear. Call it once on some rows first.")
-        # Without training tasks only a ckpt_path can size it, and Lightning loads that after this hook.
-        if not self.fitted and (data is None or stage == "fit" or len(data.task_set.of("train"))):
-            if data is not None:
-                self._loader_arguments.check_against(data)
-            self._step_seed = torch.initial_seed() % 2**31
-            self._build(data.task_set.schema if data else self._schema_of_loader())
+        if self.fitted:
+            return
+        if data is not None:
+            # Without training tasks only a ckpt_path can size it, and Lightning loads that after this hook.
+            if stage != "fit" and len(data.task_set.of("train")) == 0:
+                return
+            self._loader_arguments.check_against(data)
+        self._step_seed = torch.initial_seed() % 2**31
+        self._build(data.task_set.schema if data else self._schema_of_loader())
 
     def _schema_of_loader(self, with_shape: bool = False) -> Schema:
         schema = self._loader_arguments.schema()
         if self.architecture.users_network and not with_shape:
             return schema
-        return replace(schema, feature_shape=list(self._first_batch(schema).support.features.shape[2:]))
-
-    def _first_batch(self, schema: Schema) -> Episodes:
-        batch = _lightning.first_batch(self.trainer)
-        check_form(batch)
-        check_episodes(batch := batch.to("cpu"), schema.num_groups, schema.label_type)
-        return batch
+        features = first_batch(self.trainer, schema).support.features
+        return replace(schema, feature_shape=list(features.shape[2:]))
 
     def _build(self, schema: Schema) -> None:
         """Take over a schema, and build what depends on it."""
-        before, self.schema = self.schema, schema
-        sized = before and before.sizes == schema.sizes
-        if not sized and not self.architecture.users_network:
+        has_right_size = self.schema is not None and self.schema.sizes == schema.sizes
+        self.schema = schema
+        if not has_right_size and not self.architecture.users_network:
             self.network = self.architecture.build_network(schema).to(self.device, self.dtype)  # type: ignore[arg-type]
 
     def _network_rows(self, rows: Rows) -> Rows:
@@ -190,22 +187,19 @@ class MetaLearner(_lightning.QuickHooks, _lightning.LightningModule):
         learned = set(self._learned_parameters())
         return [weight for weight in trainable(self).values() if weight not in learned]
 
-    def _names_of(self, parameters: list[Any]) -> list[str]:
-        names = {weight: name for name, weight in named_weights(self).items()}
-        return [names[weight] for weight in parameters if weight in names]
-
     def configure_optimizers(self) -> Any:
-        weights = named_weights(self)
-        resumed = [[weights[name] for name in names] for names in self._optimized]
-        learned, added, *_ = [*resumed, []] if resumed else (self._learned_parameters(), self._added_parameters())
-        groups = [{"params": learned}, *[{"params": added, "weight_decay": 0.0, "own": True}] * bool(added)]
-        return FlatAdam(groups, self.meta_lr, self._weight_decay)
-
-    def on_fit_start(self) -> None:
-        self._begin_fit()
+        learned = self._learned_parameters()
+        added = self._added_parameters()
+        if self._resumed_groups:
+            weights = named_weights(self)
+            learned = [weights[name] for name in self._resumed_groups[0]]
+            added = [weights[name] for names in self._resumed_groups[1:] for name in names]
+        return build_optimizer(learned, added, self.meta_lr, self._weight_decay)
 
     def _begin_fit(self) -> None:
-        self.fitted = self._begun = True
+        """Record which layers and tasks this fit learns from."""
+        self.fitted = True
+        self._has_begun_fit = True
         self._frozen = frozen_names(self.network)
         if data := self._episodic_data():
             self.seen_tasks.add_columns(data.task_table.task_columns_hash)
@@ -214,25 +208,16 @@ class MetaLearner(_lightning.QuickHooks, _lightning.LightningModule):
             if seen := self.seen_tasks.among(data.task_set.hashes("val"), ["train"]):
                 warn(f"The model trained on the validation tasks {quoted(seen)}, so their figures flatter it.")
 
-    def on_train_start(self) -> None:
-        if not self._begun:
-            self._begin_fit()
-        self._connect()
-        self._added_at_start = [(weight, weight.detach().cpu().clone()) for weight in self._added_parameters()]
-        self._schedules = Schedules()
-        self.follow_schedules()
-        warn(*trainer_setup.idle_tools(self.trainer, self))
-        if loader := self._loader:
-            self.seen_tasks.add("train", loader.sampler.table.hashes(loader.sampler.tasks))
+    def _begin_training(self) -> None:
+        self._training.start(self)
 
     def _connect(self) -> None:
         """Tie the step to the layers as they are now. A callback may freeze, prune or hook one at any time."""
         if not trainable(self.network):
             raise InputError(f"The whole network was frozen at step {self.global_step}, so there is nothing to learn.")
-        self._layers_in_use, self._frozen = list(self.modules()), frozen_names(self.network)
-        self._build_in_use = build_of(self._layers_in_use)
-        parameters = self._learned_parameters(), self._added_parameters()
-        self._descend = Descent(*parameters, self.optimizers(), self._max_grad_norm)
+        self._frozen = frozen_names(self.network)
+        learned = self._learned_parameters()
+        self._descend = Descent(learned, self._added_parameters(), self.optimizers(), self._max_grad_norm)
 
     def _start_backend(self, adapter: Adapter, loop: InnerLoop) -> None:
         mixed = self.trainer.precision == "bf16-mixed"
@@ -241,45 +226,15 @@ class MetaLearner(_lightning.QuickHooks, _lightning.LightningModule):
 
     def follow_schedules(self) -> None:
         """Step the schedulers that are due."""
-        self._schedules.follow(self)
-
-    @property
-    def _loader(self) -> TrainingLoader | None:
-        """The loader that trains, unless it is the user's own."""
-        return loader if isinstance(loader := self.trainer.train_dataloader, TrainingLoader) else None
+        self._training.schedules.follow(self)
 
     def training_step(self, batch: Episodes, batch_idx: int) -> Tensor:
-        trainer: Any = self.trainer
-        if (loader := self._loader) is None:
-            batch = self._checks.admit(batch, self.schema)
-        if build_of(self._layers_in_use) != self._build_in_use:
-            self._connect()
-        if batch_idx == 0:
-            # After resuming, Lightning does not report the first end of an epoch.
-            self.follow_schedules()
-        episodes = self._training_episodes(batch)
-        with self._seeded_dropout() if self.architecture.users_network else nullcontext():
-            meta = self._meta_gradient(episodes)
-        self._figures.add_decisions(meta.logits, episodes.query)
-        step, every = trainer.global_step + 1, trainer.log_every_n_steps
-        logged = (every > 0 and step % every == 0) or trainer.is_last_batch or step == trainer.max_steps
-        sums = [self._figures.measure(self.schema)] if logged else []
-        if trainer.world_size > 1:
-            # Nothing here passes through DDP's hooks, so the processes agree in one exchange of their own.
-            parts = [meta.gradient, meta.violations, meta.loss, *(own.to(meta.loss) for own in sums)]
-            gradient, violations, loss, *sums = unflatten(Processes.of(trainer).mean(flatten(parts)), parts)
-            meta = MetaGradient(gradient, violations, loss, meta.logits)
-        self._update(meta)
-        if loader and self.device.type == "cpu" and (upcoming := loader.upcoming()):
-            self._expect(self._training_episodes(upcoming))
-        self._figures.add_means(meta)
-        if logged:
-            self._log_figures(*sums)
-        return meta.loss
+        return self._training.step(self, batch, batch_idx)
 
     def manual_backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
         """Add the gradient of a further term to the next meta-gradient."""
-        self._descend.let_go()
+        self._training.follow_changes(self)
+        self._descend.expect_backward_pass()
         self.backward_passes += 1
         super().manual_backward(loss, *args, **kwargs)
 
@@ -301,43 +256,21 @@ class MetaLearner(_lightning.QuickHooks, _lightning.LightningModule):
         """Give what is logged about the constraint, from its mean violations."""
         return {}
 
-    @contextmanager
-    def _seeded_dropout(self) -> Iterator[None]:
-        """Make dropout on the CPU a function of the step, so that a resumed run repeats it and processes differ."""
-        key = np.random.SeedSequence([self._step_seed, self.global_step, self.global_rank])
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(int(key.generate_state(1)[0]))
-            yield
+    def _end_training(self) -> None:
+        """Finish the training loop. A fit that has no step left to take never gets here."""
+        if not self.architecture.corrected:
+            self._training.log.warn_if_constant(self.schema.label_type)
 
-    def _log_figures(self, sums: Tensor) -> None:
-        self._check_finite()
-        figures = self._figures.report(sums)
-        self._rates, self._figures = self._figures.rates, TrainingFigures()
-        figures |= self._constraint_figures(figures.pop("violations"))
-        for name, value in figures.items():
-            self.log(f"train/{name}", value, prog_bar=name == "loss", batch_size=1)
-        _lightning.keep_logged_in_place(self, "train/")
+    def _end_fit(self) -> None:
+        self._training.log.warn_if_unchanged(self)
 
-    def on_fit_end(self) -> None:
-        if idle := [weight for weight, first in self._added_at_start if weight.detach().cpu().equal(first)]:
-            warn(
-                f"The parameters {quoted(self._names_of(idle))} did not learn, since no loss depends on them. Use "
-                "them in the network or the constraint, or freeze them."
-            )
-
-    def on_train_end(self) -> None:
-        if self._rates and (label_type := self.schema.label_type).is_nearly_constant(*self._rates):
-            variety = label_type.describe_variety(*(float(rates.nanmean()) for rates in self._rates))
-            rare = " Where a label is rare, rank rows by predict_proba. A network must give logits."
-            warn(
-                f"The model is nearly constant: on its training tasks {variety}. That makes every gap small without "
-                f"being fair. Train for longer, or loosen the bound.{rare * label_type.has_favourable}"
-            )
+    def _report_fit(self) -> None:
+        """Print what the user should know of a finished fit. The progress bar is closed by now."""
 
     def _check_finite(self) -> None:
-        self._checks.finish(self.schema)
+        self._training.batch_checks.finish(self.schema)
         learned = [*self.parameters(), *self.buffers(recurse=False)]
-        if not self._figures.is_finite() or not all(tensor.isfinite().all() for tensor in learned):
+        if not self._training.log.is_finite() or not all(tensor.isfinite().all() for tensor in learned):
             raise DivergedError(
                 f"The loss or the weights were not finite by step {self.global_step}, so the run stops; earlier "
                 "checkpoints stay as they are. Lower inner_lr or meta_lr, set max_grad_norm, or look for NaN in "
@@ -350,29 +283,14 @@ class MetaLearner(_lightning.QuickHooks, _lightning.LightningModule):
         """Adapt to each task and give the logits of its query rows."""
         raise NotImplementedError
 
-    def on_validation_start(self) -> None:
-        # The Tuner runs Lightning's loops before on_fit_start.
-        if self.trainer.state.fn == "fit" and not self._begun:
-            self._begin_fit()
-        self.evaluator.start(self, "val")
-
     def validation_step(self, batch: Episodes, batch_idx: int, dataloader_idx: int = 0) -> None:
+        # The Tuner runs Lightning's loops before on_fit_start.
+        if self.trainer.state.fn == "fit" and not self._has_begun_fit:
+            self._begin_fit()
         self.evaluator.add(self, batch, batch_idx, dataloader_idx)
-
-    def on_validation_epoch_end(self) -> None:
-        self.evaluator.finish(self, "val")
-
-    def on_test_start(self) -> None:
-        self.evaluator.start(self, "test")
 
     def test_step(self, batch: Episodes, batch_idx: int, dataloader_idx: int = 0) -> None:
         self.validation_step(batch, batch_idx, dataloader_idx)
-
-    def on_test_epoch_end(self) -> None:
-        self.evaluator.finish(self, "test")
-
-    def on_predict_start(self) -> None:
-        self.on_test_start()
 
     def predict_step(self, batch: Episodes, batch_idx: int, dataloader_idx: int = 0) -> pd.DataFrame:
         """Give each scored row's ``index``, ``task`` and ``score``; a score above .5 is a positive decision.
@@ -467,29 +385,33 @@ class MetaLearner(_lightning.QuickHooks, _lightning.LightningModule):
 
     def _restore(self, entry: dict[str, Any], state: dict[str, Tensor]) -> None:
         """Take over an entry, and make room for the tensors of ``state``."""
-        self.fitted, self.seen_tasks = entry.get("fitted", True), SeenTasks(entry["seen_tasks"])
+        self.fitted = entry["fitted"]
+        self.seen_tasks = SeenTasks(entry["seen_tasks"])
         self._step_seed = entry["step_seed"]
         self._build(Schema.from_plain(entry["schema"]))
-        self._frozen, self._optimized = entry.get("frozen", frozen_names(self.network)), []
-        if resuming := _lightning.is_fitting(self):
-            self._optimized = entry.get("optimized", [self._names_of(self._learned_parameters())])
+        frozen_now = frozen_names(self.network)
+        self._frozen = frozen_now if entry["frozen"] is None else entry["frozen"]
         # A network that the user hands back, or a model frozen for inference, is as the user wants it.
-        if (resuming or not self.architecture.users_network) and trainable(self.network):
+        if (_lightning.is_fitting(self) or not self.architecture.users_network) and trainable(self.network):
             freeze_only(self.network, self._frozen)
-        elif thawed := sorted(set(self._frozen) - set(frozen_names(self.network))) * (not self.architecture.corrected):
+            return
+        thawed = sorted(set(self._frozen) - set(frozen_now))
+        if thawed and not self.architecture.corrected:
             warn(f"{quoted(thawed)} were frozen in training, but are not in the given network, so they will adapt too.")
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self._check_finite()
-        groups = [group for optimizer in self.trainer.optimizers for group in optimizer.param_groups]
-        # The groups that a callback has added are that callback's to restore.
-        optimized = [self._names_of(group["params"]) for group in groups if group.get("own", group is groups[0])]
+        optimized = names_by_group(self.trainer.optimizers, self)
         checkpoint[checkpoints.KEY] = self._checkpoint_entry() | {"optimized": optimized}
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        entry = checkpoints.read_entry(checkpoint)
+        # Lightning goes on to read this very dictionary.
+        checkpoint.update(checkpoints.up_to_date(checkpoint))
+        entry = checkpoint[checkpoints.KEY]
         checkpoints.check_structure(entry, self._structure())
         self._restore(entry, checkpoint["state_dict"])
+        if _lightning.is_fitting(self):
+            self._resumed_groups = entry["optimized"] or [names_of(self._learned_parameters(), self)]
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         # Under ddp_spawn the state dict is all that returns to the parent, whose model was never sized.
@@ -499,10 +421,13 @@ class MetaLearner(_lightning.QuickHooks, _lightning.LightningModule):
         return state
 
     def load_state_dict(self, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
-        if checkpoints.KEY in (metadata := getattr(state_dict, "_metadata", {}).get("", {})):
-            self._restore(checkpoints.read_entry(metadata), state_dict)
+        metadata = getattr(state_dict, "_metadata", {}).get("", {})
+        if checkpoints.KEY in metadata:
+            stored = checkpoints.up_to_date({checkpoints.KEY: metadata[checkpoints.KEY], "state_dict": state_dict})
+            state_dict = stored["state_dict"]
+            self._restore(stored[checkpoints.KEY], state_dict)
         return super().load_state_dict(state_dict, *args, **kwargs)
 
     def __getstate__(self) -> dict[str, Any]:
         # It holds this network's own tensors, and a copy makes another when it trains.
-        return super().__getstate__() | dict.fromkeys(("_descend", "_layers_in_use", "_build_in_use", "_schedules"))
+        return super().__getstate__() | {"_descend": None}

@@ -4,7 +4,7 @@ from typing import Any
 
 from lightning_fairmeta.errors import warn
 from lightning_fairmeta.features.schema import Schema
-from lightning_fairmeta.functional.episodes import Episodes, check_episodes, check_form, groups_are_labels
+from lightning_fairmeta.functional.episodes import Episodes, Rows, check_episodes, check_form, groups_are_labels
 
 _MOST_WAITING = 1000
 
@@ -17,6 +17,7 @@ class BatchChecks:
         self._first = True
 
     def admit(self, batch: Any, schema: Schema) -> Episodes:
+        """Return a batch that is safe to train on, and refuse a wrong one now or in `finish`."""
         check_form(batch)
         if self._first or batch.query.mask.is_cpu:
             check_episodes(batch, schema.num_groups, schema.label_type)
@@ -30,12 +31,15 @@ class BatchChecks:
         kept = (type(rows)(rows.mask[..., None], *(part.clone() for part in rows[1:])) for rows in batch)
         self._waiting.append(Episodes(*kept))
         # An index out of range would end the process before the check could name it.
-        clamped, most = schema.label_type.clamped, schema.num_groups - 1
-        return Episodes(
-            *(rows._replace(targets=clamped(rows.targets), groups=rows.groups.clamp(0, most)) for rows in batch)
-        )
+        return Episodes(_clamped(batch.support, schema), _clamped(batch.query, schema))
 
     def finish(self, schema: Schema) -> None:
+        """Check the batches that are waiting."""
         while self._waiting:
             check_episodes(self._waiting[0], schema.num_groups, schema.label_type)
             del self._waiting[0]
+
+
+def _clamped(rows: Rows, schema: Schema) -> Rows:
+    targets = schema.label_type.clamped(rows.targets)
+    return rows._replace(targets=targets, groups=rows.groups.clamp(0, schema.num_groups - 1))

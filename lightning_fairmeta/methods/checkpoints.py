@@ -14,10 +14,10 @@ from pytorch_lightning.plugins.io import TorchCheckpointIO
 
 from lightning_fairmeta.atomic import atomic_write
 from lightning_fairmeta.errors import InputError
+from lightning_fairmeta.serving.migrations import CHECKPOINT_KEY, CHECKPOINT_VERSION, migrate_checkpoint
 
-KEY = "fairmeta"
-FORMAT_VERSION = 2
-"""Version 1 lacks the ``tails`` of the encoder's numbers, and has the correction of `correction.released`."""
+KEY = CHECKPOINT_KEY
+FORMAT_VERSION = CHECKPOINT_VERSION
 USERS_OWN = "your own"
 """Stands for code of the user's, such as a network, which a checkpoint cannot hold."""
 
@@ -48,18 +48,24 @@ def _plain(value: Any) -> Any:
 
 
 def read_file(path: str | PathLike[str]) -> dict[str, Any]:
-    """Open a checkpoint without running any code from it."""
+    """Open a checkpoint without running any code from it. One of a method comes in the newest format."""
     if not Path(path).is_file():
         raise InputError(f"There is no checkpoint {str(path)!r}.")
     try:
-        return torch.load(path, map_location="cpu", weights_only=True)
+        content = torch.load(path, map_location="cpu", weights_only=True)
     except Exception as error:
         # What torch raises depends on where the damage is.
         raise InputError(f"{path} is damaged, or is no checkpoint of lightning-fairmeta.") from error
+    return up_to_date(content) if isinstance(content, Mapping) and KEY in content else content
 
 
 def read_entry(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
-    """Give our entry of a checkpoint, and refuse a checkpoint that this release cannot read."""
+    """Return our entry of a checkpoint, in the newest format."""
+    return up_to_date(checkpoint)[KEY]
+
+
+def up_to_date(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a checkpoint in the newest format, and refuse one that this release cannot read."""
     entry = checkpoint.get(KEY) if isinstance(checkpoint, Mapping) else None
     if not isinstance(entry, dict) or not isinstance(entry.get("format_version"), int):
         raise InputError("This checkpoint was not written by lightning-fairmeta.")
@@ -68,13 +74,14 @@ def read_entry(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
             f"This checkpoint has format version {entry['format_version']}, but this release reads up to "
             f"{FORMAT_VERSION}. Upgrade lightning-fairmeta."
         )
-    return entry
+    return migrate_checkpoint(checkpoint)
 
 
 def check_structure(entry: Mapping[str, Any], structure: Mapping[str, Any]) -> None:
     """Refuse a checkpoint whose weights would mean something else in a model of this structure."""
     for name, here in structure.items():
-        if (saved := entry["structure"].get(name)) != here:
+        saved = entry["structure"].get(name)
+        if saved != here:
             advice = f"Hand it back with {name}=" if saved == USERS_OWN else "Build the model as it was trained"
             raise InputError(
                 f"The checkpoint is of a {entry['method']} whose {name} is {saved}, but this model's is {here}. "

@@ -63,7 +63,8 @@ class LAFTR(MetaLearner):
             raise InputError("LAFTR needs hidden layers, or a network that is a Sequential and ends in Linear(..., 1).")
         self.save_hyperparameters(ignore=["network"])
         self._keep_plain_hparams()
-        self._adversary_weight, self._reconstruction_weight = float(adversary_weight), float(reconstruction_weight)
+        self._adversary_weight = float(adversary_weight)
+        self._reconstruction_weight = float(reconstruction_weight)
 
     @property
     def _layers(self) -> Any:
@@ -76,7 +77,8 @@ class LAFTR(MetaLearner):
         changed = self.schema != schema
         super()._build(schema)
         if changed:
-            last, columns = self._layers[-1], schema.num_constraints
+            last = self._layers[-1]
+            columns = schema.num_constraints
             width = last.in_features
             self.decoder = build_mlp(width + columns, [width], prod(schema.feature_shape or [])).to(last.weight)
             self.adversary = build_mlp(width, [width], columns).to(last.weight)
@@ -99,7 +101,8 @@ class LAFTR(MetaLearner):
         return episodes._replace(query=clear_padding(join_rows(episodes, dim=1)))
 
     def _meta_gradient(self, episodes: Episodes) -> MetaGradient:
-        rows, label_type = episodes.query, self.schema.label_type
+        rows = episodes.query
+        label_type = self.schema.label_type
         with BatchedNetwork(self.network, label_type).differentiable():
             codes = _codes(self._layers, rows.features)
         logits = self._logits(self._layers[-1], codes)
@@ -121,19 +124,24 @@ class LAFTR(MetaLearner):
         return logits.unflatten(0, rows).to(self.dtype)
 
     def _classifiers(self, layers: Any, support: Rows) -> list[nn.Linear]:
-        support, classifiers = clear_padding(support), list[Any]()
-        regression = regression_for(self.schema.label_type)
+        """Return a classifier for each task. One whose support can teach nothing keeps the network's."""
+        support = clear_padding(support)
         masks = support.mask & self.schema.label_type.can_learn_from(support.targets, support.mask).unsqueeze(1)
-        for codes, targets, mask in zip(_codes(layers, support.features), support.targets, masks, strict=True):
-            classifiers.append(classifier := copied(layers[-1]))
-            if mask.any():
-                weights = torch.atleast_2d(regression.fit(codes[mask].cpu(), targets[mask].cpu()))
-                if not _is_plain(classifier):
-                    classifiers[-1] = classifier = build_mlp(codes.shape[1], (), len(weights), False)[0].to(codes)
-                classifier.weight = nn.Parameter(weights[:, :-1].to(classifier.weight))
-                if classifier.bias is not None:
-                    classifier.bias = nn.Parameter(weights[:, -1].to(classifier.weight))
-        return classifiers
+        tasks = zip(_codes(layers, support.features), support.targets, masks, strict=True)
+        return [self._refitted(layers[-1], codes[mask], targets[mask]) for codes, targets, mask in tasks]
+
+    def _refitted(self, last_layer: nn.Linear, codes: Tensor, targets: Tensor) -> nn.Linear:
+        """Return a copy of the last layer that holds the regression of some targets on their codes."""
+        classifier: Any = copied(last_layer)
+        if len(targets) == 0:
+            return classifier
+        weights = torch.atleast_2d(regression_for(self.schema.label_type).fit(codes.cpu(), targets.cpu()))
+        if not _is_plain(classifier):
+            classifier = build_mlp(codes.shape[1], (), len(weights), initialise=False)[0].to(codes)
+        classifier.weight = nn.Parameter(weights[:, :-1].to(classifier.weight))
+        if classifier.bias is not None:
+            classifier.bias = nn.Parameter(weights[:, -1].to(classifier.weight))
+        return classifier
 
     @torch.no_grad()
     def query_logits(self, batch: Episodes, unlabelled: Rows | None = None) -> Tensor:

@@ -1,10 +1,14 @@
-"""The arguments by which a method is told what a loader of the user's own holds."""
+"""What a loader of the user's own holds, as told by a method's arguments and by the first batch."""
 
 from dataclasses import dataclass
 
+from pytorch_lightning import Trainer
+
+from lightning_fairmeta import _lightning
 from lightning_fairmeta.data.module import EpisodicDataModule
 from lightning_fairmeta.errors import InputError, check_counts, quoted
 from lightning_fairmeta.features.schema import Schema
+from lightning_fairmeta.functional.episodes import Episodes, check_episodes, check_form
 from lightning_fairmeta.labels import TargetType, label_class, label_of_loader
 
 
@@ -33,7 +37,8 @@ class LoaderArguments:
             ("target_type", labels.name, kind),
             ("num_classes", data.num_outputs, f"{kind}, {quoted(labels.class_names)}"),
         ):
-            if (given := getattr(self, name)) not in (None, found):
+            given = getattr(self, name)
+            if given not in (None, found):
                 raise InputError(f"{name}={given!r}, but the data holds {holds}. Leave {name} out.")
 
     def schema(self) -> Schema:
@@ -41,3 +46,12 @@ class LoaderArguments:
         if self.num_groups is None:
             raise InputError("With a loader of your own, give the model num_groups=. Or pass an EpisodicDataModule.")
         return Schema.of_codes(None, self.num_groups, label_of_loader(self.target_type, self.num_classes))
+
+
+def first_batch(trainer: Trainer, schema: Schema) -> Episodes:
+    """Return the first batch of this call's loader, checked and on the CPU. The run still gets it."""
+    batch = _lightning.first_batch(trainer)
+    check_form(batch)
+    batch = batch.to("cpu")
+    check_episodes(batch, schema.num_groups, schema.label_type)
+    return batch

@@ -26,6 +26,7 @@ from lightning_fairmeta.functional.primal_dual import InnerLoop, Loss, MetaGradi
 from lightning_fairmeta.labels import TargetType
 from lightning_fairmeta.methods import checkpoints
 from lightning_fairmeta.methods.base import MetaLearner
+from lightning_fairmeta.methods.loader_arguments import first_batch
 from lightning_fairmeta.serving.adapting import Adapted
 
 _BUILT_IN = "covariance"
@@ -117,37 +118,27 @@ class PDFM(MetaLearner):
         check_amounts(tolerance=tolerance, initial_multiplier=initial_multiplier)
         check_amounts(inner_lr=inner_lr, inner_dual_lr=inner_dual_lr, meta_dual_lr=meta_dual_lr)
         check_choice("score", score, ("logit", "probability"))
-        several = list(constraint) if isinstance(constraint, list | tuple) else []
-        if not (
-            constraint is None
-            or callable(constraint)
-            or (several and all(callable(own) or own == _BUILT_IN for own in several))
-        ):
-            raise InputError(
-                "constraint must be a function of (logits, rows), or a list of them in which 'covariance' stands for "
-                f"the built-in one, but is {constraint!r}."
-            )
+        listed = _listed_constraints(constraint)
         functions = {"loss": loss, "outer_term": outer_term, "optimizer": optimizer, "scheduler": scheduler}
-        for name, function in functions.items():
-            if not (function is None or callable(function)):
-                raise InputError(f"{name} must be a function, but is a {type(function).__name__}.")
-        if getattr(loss, "__module__", "").startswith("torch.nn"):
-            raise InputError(
-                "loss takes (logits, rows) and gives one value for each task, which torch's own losses do not. Call "
-                "that one with reduction='none' on rows.targets, and average over each task's rows.mask."
-            )
+        _check_functions(functions)
         if adapt_only is not None and not as_list(adapt_only):
             raise InputError("adapt_only names no layer. Give 'head' or some layers' names, or None for all.")
         self.save_hyperparameters(ignore=["network", "constraint", *functions])
         self._keep_plain_hparams()
         self.adapter = Adapter(backend)
-        self._tolerance, self._score, self._users_constraint = float(tolerance), score, constraint
+        self._tolerance = float(tolerance)
+        self._score = score
+        self._users_constraint = constraint
+        self._users_loss = loss
+        self._outer_term = outer_term
+        self._optimizer = optimizer
+        self._scheduler = scheduler
         self._adapt_only = None if adapt_only is None else list(map(str, as_list(adapt_only)))
-        self._users_loss, self._outer_term, self._optimizer, self._scheduler = loss, outer_term, optimizer, scheduler
-        self._listed = [checkpoints.USERS_OWN if callable(own) else _BUILT_IN for own in several] or None
-        if modules := [own for own in several if isinstance(own, nn.Module)]:
+        self._listed = [checkpoints.USERS_OWN if callable(item) else _BUILT_IN for item in listed] or None
+        if modules := [item for item in listed if isinstance(item, nn.Module)]:
             self._constraint_modules = nn.ModuleList(modules)
-        self._initial_multiplier, self._meta_dual_lr = float(initial_multiplier), float(meta_dual_lr)
+        self._initial_multiplier = float(initial_multiplier)
+        self._meta_dual_lr = float(meta_dual_lr)
         self._loop = InnerLoop(int(inner_steps), int(primal_steps), float(inner_lr), float(inner_dual_lr), first_order)
         # A buffer, since DDP refuses a parameter that gets no gradient.
         self.register_buffer("multipliers", torch.full((count_constraints(num_groups or 2),), self._initial_multiplier))
@@ -155,19 +146,24 @@ class PDFM(MetaLearner):
     def _constraint(self) -> Constraints:
         if self._score not in self.schema.label_type.constraint_scores:
             raise self.schema.label_type.refuse(f"score={self._score!r}", "Leave it out.")
-        given, covariance = (
-            self._users_constraint,
-            BoundedCovariance(self._tolerance, self._score, self.schema.num_groups),
-        )
-        if given is None or callable(given):
-            return covariance if given is None else given
-        return tuple(own if callable(own) else covariance for own in given)
+        covariance = BoundedCovariance(self._tolerance, self._score, self.schema.num_groups)
+        if self._users_constraint is None:
+            return covariance
+        if callable(self._users_constraint):
+            return self._users_constraint
+        return tuple(item if callable(item) else covariance for item in self._users_constraint)
 
     def _inner_loop(self, network: nn.Module, training: bool = False) -> InnerLoop:
-        outputs = self.schema.label_type.num_outputs
-        adapted = weights_of_layers(network, self._adapt_only, outputs) if self._adapt_only else None
-        own: Any = {"loss": self._users_loss, "outer_term": self._outer_term if training else None, "adapted": adapted}
-        return replace(self._loop, constraint=self._constraint(), label_type=self.schema.label_type, **own)
+        label_type = self.schema.label_type
+        adapted = weights_of_layers(network, self._adapt_only, label_type.num_outputs) if self._adapt_only else None
+        return replace(
+            self._loop,
+            constraint=self._constraint(),
+            label_type=label_type,
+            loss=self._users_loss,
+            outer_term=self._outer_term if training else None,
+            adapted=adapted,
+        )
 
     def configure_optimizers(self) -> Any:
         optimizer = super().configure_optimizers()
@@ -183,11 +179,12 @@ class PDFM(MetaLearner):
             self._resize_multipliers(self._count_constraints())
 
     def _count_constraints(self) -> int:
-        if isinstance(constraint := self._constraint(), CellConstraint):
+        constraint = self._constraint()
+        if isinstance(constraint, CellConstraint):
             return constraint.cells().shape[2] * self.schema.label_type.num_outputs
         # The constraint may hold tensors on the device, or use the model's.
         self.to(self.trainer.strategy.root_device)
-        rows = clear_padding(self._on_device(self._first_batch(self.schema).support))
+        rows = clear_padding(self._on_device(first_batch(self.trainer, self.schema).support))
         logits = self.multipliers.new_zeros(*rows.mask.shape, *self.schema.label_type.shape)
         return violations_on(constraint, rows, self.schema.label_type)(logits).shape[1]
 
@@ -227,11 +224,38 @@ class PDFM(MetaLearner):
         return Adapted(network, self.adapter.adapt(network, self._inner_loop(network), support, self.multipliers))
 
     def _structure(self) -> dict[str, Any]:
-        constraint = "built in" if self._users_constraint is None else checkpoints.USERS_OWN
-        loss = None if self._users_loss is None else checkpoints.USERS_OWN
-        own = {"constraint": constraint, "list of constraints": self._listed, "loss": loss}
-        return super()._structure() | own | {"adapt_only": self._adapt_only}
+        return super()._structure() | {
+            "constraint": "built in" if self._users_constraint is None else checkpoints.USERS_OWN,
+            "list of constraints": self._listed,
+            "loss": None if self._users_loss is None else checkpoints.USERS_OWN,
+            "adapt_only": self._adapt_only,
+        }
 
     def _restore(self, entry: dict[str, Any], state: dict[str, Tensor]) -> None:
         super()._restore(entry, state)
         self._resize_multipliers(len(state["multipliers"]))
+
+
+def _listed_constraints(constraint: Any) -> list[Any]:
+    """Return the items of a list of constraints, or none for a single one. Refuse anything else."""
+    if constraint is None or callable(constraint):
+        return []
+    items = list(constraint) if isinstance(constraint, list | tuple) else []
+    if not items or not all(callable(item) or item == _BUILT_IN for item in items):
+        raise InputError(
+            "constraint must be a function of (logits, rows), or a list of them in which 'covariance' stands for "
+            f"the built-in one, but is {constraint!r}."
+        )
+    return items
+
+
+def _check_functions(functions: dict[str, Any]) -> None:
+    """Refuse those of PDFM's arguments that should be functions of its own kind, and are not."""
+    for name, function in functions.items():
+        if not (function is None or callable(function)):
+            raise InputError(f"{name} must be a function, but is a {type(function).__name__}.")
+    if getattr(functions["loss"], "__module__", "").startswith("torch.nn"):
+        raise InputError(
+            "loss takes (logits, rows) and gives one value for each task, which torch's own losses do not. Call "
+            "that one with reduction='none' on rows.targets, and average over each task's rows.mask."
+        )

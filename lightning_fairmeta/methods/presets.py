@@ -1,6 +1,6 @@
 """The paper's baselines that are PDFM with some of its arguments held fixed."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, Literal
 
@@ -9,25 +9,21 @@ from torch import Tensor, nn
 
 from lightning_fairmeta.backends.adapter import BackendName
 from lightning_fairmeta.errors import InputError, check_choice
-from lightning_fairmeta.functional.constraints import LowGroupScore
-from lightning_fairmeta.functional.episodes import Rows
+from lightning_fairmeta.functional.constraints import Constraint, LowGroupScore
 from lightning_fairmeta.functional.primal_dual import InnerLoop
 from lightning_fairmeta.labels import TargetType
+from lightning_fairmeta.methods.loader_arguments import first_batch
 from lightning_fairmeta.methods.pdfm import PDFM
 from lightning_fairmeta.processes import Processes
 
-_NO_DUAL_STEPS: dict[str, Any] = {"inner_dual_lr": 0.0, "meta_dual_lr": 0.0}
-
-
-def _given(variables: dict[str, Any], *without: str) -> dict[str, Any]:
-    """Give a constructor's arguments, from its ``locals()``."""
-    return {name: value for name, value in variables.items() if name not in ("self", "__class__", *without)}
+# Without dual steps the tolerance only shifts the loss by a constant, and so has no effect on any weight.
+_NO_DUAL_STEPS: dict[str, Any] = {"inner_dual_lr": 0.0, "meta_dual_lr": 0.0, "tolerance": 0.05}
 
 
 class FairMAML(PDFM):
     """PDFM whose multipliers stay at ``initial_multiplier``: a fixed penalty on the covariance.
 
-    Like the other presets, it takes those arguments of `PDFM` that it does not hold fixed.
+    Like the other presets, it takes those arguments of `PDFM` that can affect it.
 
     Examples:
         >>> FairMAML(initial_multiplier=10).multipliers
@@ -42,28 +38,87 @@ class FairMAML(PDFM):
         network: nn.Module | None = None,
         num_groups: int | None = None,
         hidden: Sequence[int] = (40, 40),
-        tolerance: float = 0.05,
+        *,
         initial_multiplier: float = 1.0,
         inner_steps: int = 10,
         primal_steps: int = 1,
         inner_lr: float = 0.01,
-        *,
         meta_lr: float = 0.001,
         first_order: bool = False,
         score: Literal["logit", "probability"] = "logit",
         group_aware: bool = False,
-        constraint: Callable[[Tensor, Rows], tuple[Tensor, Tensor]] | None = None,
+        constraint: Constraint | None = None,
         max_grad_norm: float | None = None,
         backend: BackendName = "auto",
         adapt_only: str | Sequence[str] | None = None,
         target_type: TargetType | None = None,
         num_classes: int | None = None,
     ) -> None:
-        super().__init__(**_given(locals()), **self._fixed)
+        super().__init__(
+            network,
+            num_groups,
+            hidden,
+            initial_multiplier=initial_multiplier,
+            inner_steps=inner_steps,
+            primal_steps=primal_steps,
+            inner_lr=inner_lr,
+            meta_lr=meta_lr,
+            first_order=first_order,
+            score=score,
+            group_aware=group_aware,
+            constraint=constraint,
+            max_grad_norm=max_grad_norm,
+            backend=backend,
+            adapt_only=adapt_only,
+            target_type=target_type,
+            num_classes=num_classes,
+            **_NO_DUAL_STEPS,
+        )
 
 
 class Pretrain(FairMAML):
     """One network for all tasks, with a fixed penalty on the covariance. The inner steps run only at a new task."""
+
+    _fixed = _NO_DUAL_STEPS | {"first_order": False}
+
+    def __init__(
+        self,
+        network: nn.Module | None = None,
+        num_groups: int | None = None,
+        hidden: Sequence[int] = (40, 40),
+        *,
+        initial_multiplier: float = 1.0,
+        inner_steps: int = 10,
+        primal_steps: int = 1,
+        inner_lr: float = 0.01,
+        meta_lr: float = 0.001,
+        score: Literal["logit", "probability"] = "logit",
+        group_aware: bool = False,
+        constraint: Constraint | None = None,
+        max_grad_norm: float | None = None,
+        backend: BackendName = "auto",
+        adapt_only: str | Sequence[str] | None = None,
+        target_type: TargetType | None = None,
+        num_classes: int | None = None,
+    ) -> None:
+        super().__init__(
+            network,
+            num_groups,
+            hidden,
+            initial_multiplier=initial_multiplier,
+            inner_steps=inner_steps,
+            primal_steps=primal_steps,
+            inner_lr=inner_lr,
+            meta_lr=meta_lr,
+            score=score,
+            group_aware=group_aware,
+            constraint=constraint,
+            max_grad_norm=max_grad_norm,
+            backend=backend,
+            adapt_only=adapt_only,
+            target_type=target_type,
+            num_classes=num_classes,
+        )
 
     def _inner_loop(self, network: nn.Module, training: bool = False) -> InnerLoop:
         loop = super()._inner_loop(network, training)
@@ -73,59 +128,82 @@ class Pretrain(FairMAML):
 class MaskedMAML(PDFM):
     """MAML (model-agnostic meta-learning; Finn, Abbeel and Levine, 2017): `PDFM` without constraint or group input."""
 
-    _fixed = _NO_DUAL_STEPS | {"initial_multiplier": 0.0}
+    _fixed = _NO_DUAL_STEPS | {"initial_multiplier": 0.0, "score": "logit"}
 
     def __init__(
         self,
         network: nn.Module | None = None,
         num_groups: int | None = None,
         hidden: Sequence[int] = (40, 40),
-        tolerance: float = 0.05,
         *,
         inner_steps: int = 10,
         primal_steps: int = 1,
         inner_lr: float = 0.01,
         meta_lr: float = 0.001,
         first_order: bool = False,
-        score: Literal["logit", "probability"] = "logit",
         group_aware: bool = False,
-        constraint: Callable[[Tensor, Rows], tuple[Tensor, Tensor]] | None = None,
         max_grad_norm: float | None = None,
         backend: BackendName = "auto",
         adapt_only: str | Sequence[str] | None = None,
         target_type: TargetType | None = None,
         num_classes: int | None = None,
     ) -> None:
-        super().__init__(**_given(locals()), **self._fixed)
+        super().__init__(
+            network,
+            num_groups,
+            hidden,
+            inner_steps=inner_steps,
+            primal_steps=primal_steps,
+            inner_lr=inner_lr,
+            meta_lr=meta_lr,
+            first_order=first_order,
+            group_aware=group_aware,
+            max_grad_norm=max_grad_norm,
+            backend=backend,
+            adapt_only=adapt_only,
+            target_type=target_type,
+            num_classes=num_classes,
+            **self._fixed,
+        )
 
 
-class MAML(PDFM):
+class MAML(MaskedMAML):
     """`MaskedMAML` whose network sees the group."""
 
-    _fixed = _NO_DUAL_STEPS | {"initial_multiplier": 0.0}
-
     def __init__(
         self,
         network: nn.Module | None = None,
         num_groups: int | None = None,
         hidden: Sequence[int] = (40, 40),
-        tolerance: float = 0.05,
         *,
         inner_steps: int = 10,
         primal_steps: int = 1,
         inner_lr: float = 0.01,
         meta_lr: float = 0.001,
         first_order: bool = False,
-        score: Literal["logit", "probability"] = "logit",
         group_aware: bool = True,
-        constraint: Callable[[Tensor, Rows], tuple[Tensor, Tensor]] | None = None,
         max_grad_norm: float | None = None,
         backend: BackendName = "auto",
         adapt_only: str | Sequence[str] | None = None,
         target_type: TargetType | None = None,
         num_classes: int | None = None,
     ) -> None:
-        super().__init__(**_given(locals()), **self._fixed)
+        super().__init__(
+            network,
+            num_groups,
+            hidden,
+            inner_steps=inner_steps,
+            primal_steps=primal_steps,
+            inner_lr=inner_lr,
+            meta_lr=meta_lr,
+            first_order=first_order,
+            group_aware=group_aware,
+            max_grad_norm=max_grad_norm,
+            backend=backend,
+            adapt_only=adapt_only,
+            target_type=target_type,
+            num_classes=num_classes,
+        )
 
 
 class FMAML(PDFM):
@@ -160,13 +238,30 @@ class FMAML(PDFM):
         backend: BackendName = "auto",
         adapt_only: str | Sequence[str] | None = None,
     ) -> None:
-        super().__init__(**_given(locals(), "criterion", "group"), **self._fixed)
+        super().__init__(
+            network,
+            num_groups,
+            hidden,
+            initial_multiplier=initial_multiplier,
+            inner_steps=inner_steps,
+            primal_steps=primal_steps,
+            inner_lr=inner_lr,
+            meta_lr=meta_lr,
+            first_order=first_order,
+            group_aware=group_aware,
+            max_grad_norm=max_grad_norm,
+            backend=backend,
+            adapt_only=adapt_only,
+            **self._fixed,
+        )
         check_choice("criterion", criterion, ("demographic_parity", "equal_opportunity"))
-        self._criterion, self._group = criterion, group
+        self._criterion = criterion
+        self._group = group
 
     def _constraint(self) -> LowGroupScore:
         self.schema.label_type.require_favourable("FMAML", "Use FairMAML or PDFM.")
-        count, positives_only = self.schema.num_groups, self._criterion == "equal_opportunity"
+        count = self.schema.num_groups
+        positives_only = self._criterion == "equal_opportunity"
         if self._group is None:
             self._group = self._disadvantaged()
         if not 0 <= self._group < count:
@@ -174,14 +269,17 @@ class FMAML(PDFM):
         return LowGroupScore(0.0, "probability", count, int(self._group), positives_only)
 
     def _disadvantaged(self) -> int:
+        """Return the code of the group with the lowest rate of positive labels."""
         if data := self._episodic_data():
             negative, positive = data.task_table.counts[data.task_set.of("train")].sum(0)
         else:
-            _, targets, groups, mask = self._first_batch(self.schema).query
+            _, targets, groups, mask = first_batch(self.trainer, self.schema).query
             cells = targets[mask].long() * self.schema.num_groups + groups[mask].long()
             counts = cells.bincount(minlength=2 * self.schema.num_groups).view(2, -1)
             negative, positive = Processes.of(self.trainer).add(counts.numpy())
-        return int(np.where(negative + positive > 0, positive / np.maximum(negative + positive, 1), np.inf).argmin())
+        sizes = negative + positive
+        rates = np.where(sizes > 0, positive / np.maximum(sizes, 1), np.inf)
+        return int(rates.argmin())
 
     def _structure(self) -> dict[str, Any]:
         return super()._structure() | {"criterion": self._criterion}

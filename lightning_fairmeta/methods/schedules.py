@@ -13,9 +13,11 @@ class Schedules:
         self._stepped: dict[int, int] = {}
 
     def follow(self, model: Any) -> None:
+        """Step each of a model's schedulers as often as it is behind."""
         trainer = model.trainer
         for config in trainer.lr_scheduler_configs:
-            scheduler, key = config.scheduler, id(config.scheduler)
+            scheduler = config.scheduler
+            key = id(scheduler)
             epochs = trainer.fit_loop.epoch_progress.current.processed
             due = (trainer.global_step if config.interval == "step" else epochs) // config.frequency
             behind = due - _steps_of(scheduler, self._stepped.get(key, 0))
@@ -33,5 +35,7 @@ class Schedules:
 
 
 def _steps_of(scheduler: Any, otherwise: int) -> int:
-    counting = getattr(scheduler, "_schedulers", [scheduler])[0] if not hasattr(scheduler, "last_epoch") else scheduler
-    return int(getattr(counting, "last_epoch", otherwise))
+    """Return the number of steps that a scheduler has counted. A ChainedScheduler leaves that to its parts."""
+    if not hasattr(scheduler, "last_epoch"):
+        scheduler = getattr(scheduler, "_schedulers", [scheduler])[0]
+    return int(getattr(scheduler, "last_epoch", otherwise))

@@ -1,6 +1,9 @@
-"""Keeps a method whole where a user's subclass overrides one of its hooks in Lightning's usual way."""
+"""Completes a subclass's overrides of the hooks for which no callback can stand in.
 
-import inspect
+``load_from_checkpoint`` and a checkpoint of the weights alone run no callback. Nor does any callback run after a
+module's ``setup``, or see the graph of a step's loss.
+"""
+
 from collections.abc import Callable
 from functools import wraps
 from typing import Any
@@ -10,52 +13,48 @@ from torch import Tensor
 from lightning_fairmeta import _lightning
 from lightning_fairmeta.errors import InputError
 
-# Lightning's own versions of these are empty, so its users do not call super().
-_NEEDED = (
-    *("setup", "on_fit_start", "on_train_start", "on_train_end", "on_fit_end", "teardown"),
-    *("on_validation_start", "on_validation_epoch_end", "on_test_start", "on_test_epoch_end", "on_predict_start"),
-    *("on_save_checkpoint", "on_load_checkpoint"),
-)
-_ADD_A_TERM = "To add a term to the loss, call self.manual_backward(term) before super().training_step."
+Hook = Callable[..., Any]
 
 
 def complete_hooks(cls: type) -> None:
-    """Have the method's own hook run before an override that does not call it, and watch an overridden step."""
-    for name in (*_NEEDED, "training_step"):
-        hook = getattr(cls, name)
-        if not _lightning.overrides(cls, name) or getattr(hook, "completed", False):
+    """Run the method's own hook beside each such override. It does no harm if ``super()`` runs it again."""
+    method = next(base for base in cls.__mro__ if base.__module__.startswith("lightning_fairmeta."))
+    for name in ("setup", "on_save_checkpoint", "on_load_checkpoint", "training_step"):
+        override = getattr(cls, name)
+        if not _lightning.overrides(cls, name) or hasattr(override, "completed"):
             continue
         if name == "training_step":
-            wrapper = _watched(hook)
-        elif name in inspect.unwrap(hook).__code__.co_names:
-            continue
+            hook = _watched(override)
+        elif name == "setup":
+            hook = _in_turn(override, getattr(method, name))
         else:
-            wrapper = _after(next(getattr(base, name) for base in cls.__mro__ if _is_ours(base)), hook)
-        vars(wrapper)["completed"] = True
-        setattr(cls, name, wrapper)
+            hook = _in_turn(getattr(method, name), override)
+        vars(hook)["completed"] = True
+        setattr(cls, name, wraps(override)(hook))
 
 
-def _is_ours(cls: type) -> bool:
-    return cls.__module__.startswith("lightning_fairmeta.")
-
-
-def _after(ours: Callable[..., None], theirs: Callable[..., None]) -> Callable[..., None]:
-    @wraps(theirs)
+def _in_turn(first: Hook, second: Hook) -> Hook:
     def hook(*args: Any, **kwargs: Any) -> None:
-        ours(*args, **kwargs)
-        theirs(*args, **kwargs)
+        first(*args, **kwargs)
+        second(*args, **kwargs)
 
     return hook
 
 
-def _watched(training_step: Callable[..., Any]) -> Callable[..., Any]:
-    @wraps(training_step)
+def _watched(training_step: Hook) -> Hook:
+    """Return a step that notices a returned loss on which nothing was trained."""
+
     def step(model: Any, *args: Any, **kwargs: Any) -> Any:
-        before, result = (model.global_step, model.backward_passes), training_step(model, *args, **kwargs)
+        steps_before = model.global_step
+        passes_before = model.backward_passes
+        result = training_step(model, *args, **kwargs)
         loss = result.get("loss") if isinstance(result, dict) else result
-        if isinstance(loss, Tensor) and loss.requires_grad and model.backward_passes == before[1]:
-            problem = f"The loss that {type(model).__name__}.training_step returns is not trained on. {_ADD_A_TERM}"
-            if model.global_step == before[0] and model.trainer.max_epochs in (None, -1):
+        if isinstance(loss, Tensor) and loss.requires_grad and model.backward_passes == passes_before:
+            problem = (
+                f"The loss that {type(model).__name__}.training_step returns is not trained on. To add a term to the "
+                "loss, call self.manual_backward(term) before super().training_step."
+            )
+            if model.global_step == steps_before and model.trainer.max_epochs in (None, -1):
                 raise InputError(f"{problem} Without a step of the optimiser, this run would never end.")
             model.warn_once(problem)
         return result

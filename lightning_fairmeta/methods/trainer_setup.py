@@ -10,6 +10,7 @@ from lightning_fairmeta import _lightning
 from lightning_fairmeta._lightning import is_one_of
 from lightning_fairmeta.errors import InputError
 from lightning_fairmeta.functional.episodes import Episodes
+from lightning_fairmeta.methods.callbacks import SizesTheModel
 from lightning_fairmeta.methods.checkpoints import AtomicCheckpointIO
 
 DEFAULT_STEPS = 4000
@@ -20,23 +21,13 @@ _HOOKS_OF_BACKWARD = ("backward", "on_before_backward", "on_after_backward", "on
 _HOOKS_OF_A_STEP = ("optimizer_step", "optimizer_zero_grad", "configure_gradient_clipping")
 
 
-class SizesTheModel(_lightning.Callback):
-    """Builds the default network before other callbacks look for it. Their ``setup`` precedes the module's."""
-
-    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        needed = any(is_one_of(callback, "BaseFinetuning", *CHANGE_WEIGHTS) for callback in trainer.callbacks)
-        # A subclass's own setup may prepare what sizing reads.
-        if is_one_of(pl_module, "MetaLearner") and (needed or not _lightning.overrides(pl_module, "setup")):
-            pl_module.size_from_data(stage)
-
-
 def prepare(trainer: Any) -> None:
     """Check a Trainer and complete its settings, before Lightning applies its own checks and defaults."""
     _check_settings(trainer)
     timed = any(hasattr(callback, "time_remaining") for callback in trainer.callbacks)
     if trainer.state.fn == "fit" and trainer.max_epochs is None and trainer.max_steps == -1 and not timed:
         trainer.fit_loop.epoch_loop.max_steps = DEFAULT_STEPS
-    if trainer.state.fn == "fit" and not any(isinstance(callback, SizesTheModel) for callback in trainer.callbacks):
+    if not any(isinstance(callback, SizesTheModel) for callback in trainer.callbacks):
         trainer.callbacks.insert(0, SizesTheModel())
     _lightning.slow_rich_bar(trainer)
     _lightning.accept_lists_of(Episodes, trainer)
@@ -69,7 +60,8 @@ def _check_settings(trainer: Trainer) -> None:
 def idle_tools(trainer: Any, model: Any) -> Iterator[str]:
     """Name the tools of a fit that run, and cannot do their job."""
     # A subclass's own step may well call backward.
-    for owner in [] if _lightning.overrides(model, "training_step") else [model, *trainer.callbacks]:
+    hook_owners = [] if _lightning.overrides(model, "training_step") else [model, *trainer.callbacks]
+    for owner in hook_owners:
         for hook in (*_HOOKS_OF_BACKWARD, *_HOOKS_OF_A_STEP):
             if _lightning.overrides(owner, hook):
                 yield (

@@ -16,15 +16,20 @@ PAGE = (Path(__file__).parents[2] / "docs" / "lightning.md").read_text(encoding=
 CELLS = [line.split("|")[1:4] for line in PAGE.splitlines() if line.startswith("| `")]
 STATES = {name: (others.strip(), own.strip()) for tools, others, own in CELLS for name in re.findall("`(.+?)`", tools)}
 ABSTRACT = {"Callback", "Checkpoint", "ProgressBar"}
-# The other methods are presets of PDFM, which differ from it in their arguments.
-DISTINCT = ("PDFM", "DecisionPDFM", "LAFTR")
+# Every tool is tried with PDFM. The other methods join it, outside the slow tests, where they have code of their own.
+QUICK = {
+    *(("DecisionPDFM", tool) for tool in ("setup", "ModelCheckpoint", "freeze", "BaseFinetuning", "Tuner.lr_find")),
+    *(("DecisionPDFM", tool) for tool in ("WeightAveraging", "ModelPruning", "val_check_interval", "precision")),
+    *(("LAFTR", tool) for tool in ("ModelPruning", "configure_optimizers", "register_parametrization")),
+}
 
 
 def cases():
     for place, name in enumerate(METHODS):
         for number, (tools, trial) in enumerate(TRIALS):
             package = (pytorch_lightning, lightning.pytorch)[(place + number) % 2]
-            marks = [] if name in DISTINCT else [pytest.mark.slow]
+            quick = name == "PDFM" or (name, tools[0]) in QUICK
+            marks = [] if quick else [pytest.mark.slow]
             yield pytest.param(name, package, tools, trial, id=f"{tools[0]}-{name}-{package.__name__}", marks=marks)
 
 

@@ -147,7 +147,7 @@ def monitors_log(use):
     logger = use.package.loggers.CSVLogger(".")
     use.fit(*monitors, logger=logger, log_every_n_steps=2, enable_autolog_hparams=True)
     logged = pd.read_csv(Path(logger.log_dir, "metrics.csv"))
-    assert set(logged["lr-FlatAdam"].dropna()) == {0.001} and logged["train/samples"].max() == 16
+    assert set(logged["lr-AdamW"].dropna()) == {0.001} and logged["train/samples"].max() == 16
     assert logged.columns.str.contains("cpu_percent").any() and logged["train/loss"].count() == 2
     assert "meta_lr: 0.001" in Path(logger.log_dir, "hparams.yaml").read_text()
 
@@ -238,11 +238,12 @@ def a_hook_that_is_overridden_without_super_loses_nothing(use):
     hooks = [
         name for name in dir(METHODS[use.name]) if re.fullmatch("setup|teardown|on_.*(start|end|checkpoint)", name)
     ]
-    mixin = type("Hooks", (), {name: lambda self, *_, name=name, **__: called.add(name) for name in hooks})
+    overrides = {name: lambda self, *_, name=name, **__: called.add(name) for name in [*hooks, "configure_callbacks"]}
+    mixin = type("Hooks", (), overrides)
     (run, model), (plain, expected) = (use.fit(model=use.model(*own), limit_val_batches=1) for own in ([mixin], []))
     assert run.callback_metrics == plain.callback_metrics and {"setup", "on_validation_epoch_end"} < called
     assert run.test(model, datamodule(), verbose=False) == plain.test(expected, datamodule(), verbose=False)
-    run.save_checkpoint("model.ckpt")
+    run.save_checkpoint("model.ckpt", weights_only=True)
     assert scores(type(model).load_from_checkpoint("model.ckpt")).equals(scores(expected))
 
 

@@ -1,0 +1,110 @@
+"""The part of a method that takes the steps of one fit."""
+
+# ruff: noqa: SLF001 (Training is a part of MetaLearner)
+
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightning_fairmeta import _lightning
+from lightning_fairmeta.data.loaders import TrainingLoader
+from lightning_fairmeta.errors import warn
+from lightning_fairmeta.functional.episodes import Episodes
+from lightning_fairmeta.functional.networks import build_of
+from lightning_fairmeta.methods import trainer_setup
+from lightning_fairmeta.methods.batch_checks import BatchChecks
+from lightning_fairmeta.methods.schedules import Schedules
+from lightning_fairmeta.methods.training_log import TrainingLog
+
+if TYPE_CHECKING:
+    from lightning_fairmeta.methods.base import MetaLearner
+
+
+class Training:
+    """Has a model compute and apply each step's meta-gradient, and checks, averages and logs around that."""
+
+    def __init__(self) -> None:
+        self.log = TrainingLog()
+        self.batch_checks = BatchChecks()
+        self.schedules = Schedules()
+        self._optimizer: Any = None
+        self._layers: list[Any] = []
+        self._build: list[Any] = []
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A copy of a model connects to its own optimiser and layers when it trains.
+        return vars(self) | {"_optimizer": None, "_layers": [], "_build": []}
+
+    def start(self, model: "MetaLearner") -> None:
+        """Prepare the steps, once the optimiser and the training loader exist."""
+        if not model._has_begun_fit:
+            model._begin_fit()
+        self._connect(model)
+        self.log.watch(model._added_parameters())
+        self.schedules = Schedules()
+        self.schedules.follow(model)
+        warn(*trainer_setup.idle_tools(model.trainer, model))
+        if loader := _episodic_loader(model):
+            model.seen_tasks.add("train", loader.sampler.table.hashes(loader.sampler.tasks))
+
+    def follow_changes(self, model: "MetaLearner") -> None:
+        """Catch up with callbacks that change layers, and with the Tuner, which trains without any callback."""
+        if self._optimizer is not model.optimizers():
+            self.start(model)
+        elif build_of(self._layers) != self._build:
+            self._connect(model)
+
+    def _connect(self, model: "MetaLearner") -> None:
+        model._connect()
+        self._optimizer = model.optimizers()
+        self._layers = list(model.modules())
+        self._build = build_of(self._layers)
+
+    def step(self, model: "MetaLearner", batch: Episodes, batch_idx: int) -> Tensor:
+        """Take one step on a batch of episodes, and return its mean loss."""
+        loader = _episodic_loader(model)
+        if loader is None:
+            batch = self.batch_checks.admit(batch, model.schema)
+        self.follow_changes(model)
+        if batch_idx == 0:
+            # After resuming, Lightning does not report the first end of an epoch.
+            self.schedules.follow(model)
+        episodes = model._training_episodes(batch)
+        with _seeded_dropout(model) if model.architecture.users_network else nullcontext():
+            meta = model._meta_gradient(episodes)
+        meta = self.log.average(meta, episodes.query, model.schema, model.trainer)
+        model._update(meta)
+        upcoming = loader.upcoming() if loader and model.device.type == "cpu" else None
+        if upcoming:
+            model._expect(model._training_episodes(upcoming))
+        self.log.add(meta)
+        if self.log.is_due:
+            self._log_figures(model)
+        return meta.loss
+
+    def _log_figures(self, model: "MetaLearner") -> None:
+        model._check_finite()
+        figures = self.log.report()
+        figures |= model._constraint_figures(figures.pop("violations"))
+        for name, value in figures.items():
+            model.log(f"train/{name}", value, prog_bar=name == "loss", batch_size=1)
+        _lightning.keep_logged_in_place(model, "train/")
+
+
+def _episodic_loader(model: "MetaLearner") -> TrainingLoader | None:
+    """Return the loader that trains, unless it is the user's own."""
+    loader = model.trainer.train_dataloader
+    return loader if isinstance(loader, TrainingLoader) else None
+
+
+@contextmanager
+def _seeded_dropout(model: "MetaLearner") -> Iterator[None]:
+    """Make dropout on the CPU a function of the step, so that a resumed run repeats it and processes differ."""
+    key = np.random.SeedSequence([model._step_seed, model.global_step, model.global_rank])
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(int(key.generate_state(1)[0]))
+        yield
