@@ -15,9 +15,9 @@ from fairlearn.metrics import demographic_parity_difference, demographic_parity_
 from torch import nn
 
 from lightning_fairmeta import PDFM, DecisionPDFM, EpisodicDataModule, Rows, load
-from lightning_fairmeta.auditing.independence import are_copies, fingerprint, overlaps
 from lightning_fairmeta.cli import main
 from lightning_fairmeta.serving import files
+from lightning_fairmeta.serving.independence import are_copies, fingerprint, overlaps, row_hashes
 from tests.helpers import assert_same_state, datamodule, sites, trainer
 
 NEW = sites((3000,), seed=5).assign(site="new").set_axis([f"person-{number}" for number in range(3000)])
@@ -191,8 +191,7 @@ def test_files_of_the_first_format_still_open():
     np.testing.assert_allclose(load(stored / "site").predict_proba(rows), rows["DecisionPDFM"], atol=1e-5)
     with_task = load(stored / "site-with-task")
     np.testing.assert_allclose(with_task.predict_proba(rows), rows["DecisionPDFM"], atol=1e-5)
-    with pytest.warns(UserWarning, match="adapted to another task"):
-        with_task.evaluate(rows.assign(site="elsewhere"))
+    assert "other_task" in with_task.evaluate(rows.assign(site="elsewhere")).caution_codes
     for method in (DecisionPDFM, PDFM):
         model = method.load_from_checkpoint(stored / f"{method.__name__}.ckpt")
         # The converted correction weighs a task's rows in its own way.
@@ -268,15 +267,14 @@ def test_a_saved_model_remembers_that_its_positive_label_is_adverse(capsys):
         expected = demographic_parity_ratio(favoured, favoured, sensitive_features=HELD_OUT.sex)
         assert site.evaluate(HELD_OUT, adverse=adverse).impact_ratio == pytest.approx(expected)
     main(["evaluate", "site", "rows.csv", "--adverse", "false"])
-    assert f"impact ratio of positive decisions is {expected:.3f}" in capsys.readouterr().out
+    assert f"impact ratio is {expected:.3f}" in capsys.readouterr().out
     with pytest.raises(ValueError, match="adverse must be True or False, but is 'no'"):
         site.evaluate(HELD_OUT, adverse="no")
 
 
 def test_rows_that_evaluate_leaves_out_are_among_its_cautions(site):
-    with pytest.warns(UserWarning, match="left out"):
-        evidence = site.evaluate(HELD_OUT.assign(sex=HELD_OUT.sex.mask(np.arange(2000) < 30)))
-    assert "30 rows have no value in 'sex', and are left out." in evidence.cautions
+    evidence = site.evaluate(HELD_OUT.assign(sex=HELD_OUT.sex.mask(np.arange(2000) < 30)))
+    assert evidence.rows == 1970 and any(code.startswith("unknown_group") for code in evidence.caution_codes)
 
 
 def test_evidence_agrees_with_fairlearn(site):
@@ -314,10 +312,10 @@ def test_copies_of_rows_do_not_make_a_verdict_met(site, copies):
 def test_different_people_with_equal_features_are_not_taken_for_copies(digits):
     for seed, size in enumerate([100, 300, 1000, 5000] * 10):
         rows = sites((size,), seed)
-        parts = (rows[["skill", "proxy"]].round(digits), rows.sex == "m", rows.outcome == "yes")
-        people = [torch.tensor(part.to_numpy()) for part in parts]
+        hashes = row_hashes(torch.tensor(rows[["skill", "proxy"]].round(digits).to_numpy()))
+        people = hashes, (rows.sex == "m").to_numpy(int), (rows.outcome == "yes").to_numpy()
         assert not are_copies(*people)
-        assert are_copies(*(torch.cat([part, part]) for part in people))
+        assert are_copies(*(np.tile(part, 2) for part in people))
 
 
 def test_different_people_with_equal_features_are_not_in_sample():

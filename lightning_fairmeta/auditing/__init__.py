@@ -1,1 +1,1 @@
-"""What rows can show about a model's fairness, and when they cannot be trusted to."""
+"""Reading and judging a table of decisions, without torch. Begin with `decisions.audit`."""

@@ -3,15 +3,17 @@
 from collections.abc import Sequence
 from typing import Any
 
-from lightning_fairmeta.auditing.bounds import USUAL_RATIO
-from lightning_fairmeta.auditing.columns import Named, columns_for
-from lightning_fairmeta.auditing.judges import bounds_for, judge_of
+from lightning_fairmeta.auditing.columns import DecisionColumns, read_counts, refuse_unnamed_counts
+from lightning_fairmeta.auditing.judging import OfModel, judge_rows
+from lightning_fairmeta.auditing.people import PersonFinder, count_people
 from lightning_fairmeta.auditing.result import Audit, Subject
-from lightning_fairmeta.auditing.tally import Tally, name_of, protected_columns
-from lightning_fairmeta.auditing.task_identity import code_tasks
-from lightning_fairmeta.core.codebook import as_list, normalise
+from lightning_fairmeta.auditing.rows import CountedRows, Request, unknown_spellings
+from lightning_fairmeta.auditing.tally import Tally, protected_columns
+from lightning_fairmeta.core.bounds import MinRatio
+from lightning_fairmeta.core.codebook import as_list, find_columns, normalise
+from lightning_fairmeta.core.sums import Criterion
 from lightning_fairmeta.errors import InputError, quoted, warn
-from lightning_fairmeta.labels import TargetType
+from lightning_fairmeta.labels import TargetType, label_class
 from lightning_fairmeta.tables.dialect import Dialect, ExpectedColumns
 from lightning_fairmeta.tables.formats import with_index_as_columns
 from lightning_fairmeta.tables.reading import TableLike, stream_table
@@ -28,35 +30,44 @@ def audit(
     target: str | int | None = None,
     *,
     max_gap: float | None = 0.1,
-    min_ratio: float | None = USUAL_RATIO,
+    min_ratio: MinRatio = "auto",
     confidence: float = 0.95,
     adverse: bool = False,
     score_column: str | int | None = None,
     threshold: float | None = None,
     positive_target: Any = None,
     target_type: TargetType = "binary",
+    criterion: Criterion = "demographic_parity",
+    count: str | int | None = None,
+    person: str | int | Sequence[str | int] | None = None,
+    missing: Any = None,
     **dialect: Any,
 ) -> Audit:
     """Judge a table of decisions at each task, for each protected column and their intersections. It needs no labels.
 
-    The result has the tables ``groups`` and ``tasks``, and ``save`` writes a page. Print it for the finding.
+    The result has the tables ``overall``, ``tasks`` and ``groups``. Print it for the finding, or ``save`` a page.
 
     Args:
-        table: A DataFrame or a path, with a row for each person. A file is read a part at a time.
+        table: A DataFrame or a path, with a row for each decision. A file is read a part at a time.
         decision: The column of decisions.
         positive: Its value, or list of values, for a person who was selected. By default yes, true or 1.
         sensitive: The protected column, or a list of them.
         task: The column, or columns, that name a row's task. Without it, all rows are one task.
         target: The column of true labels, if there is one. It adds error rates.
-        max_gap: The largest difference between two groups' selection rates that is accepted, or None.
-        min_ratio: The smallest impact ratio that is accepted, or None. By default 0.8.
+        max_gap: The largest difference between two groups' rates that is accepted, or None.
+        min_ratio: The smallest impact ratio that is accepted, or None. By default 0.8, for demographic parity of
+            selections or of positive amounts.
         confidence: Chance alone calls any task "not met" in at most one minus this share of all audits.
-        adverse: Being selected is the bad outcome, so the impact ratio is of the other decision.
-        score_column: A column of scores, in place of ``decision``.
+        adverse: Being selected is the bad outcome. Then min_ratio bounds the ratios of both decisions.
+        score_column: A column of scores, in place of decision.
         threshold: The least score that is selected.
-        positive_target: The positive label, where it is spelled unlike ``positive``.
-        target_type: With ``"multiclass"`` the gap is that of the class whose rates differ most. With ``"continuous"``
-            it is between the groups' means, in standard deviations of all decisions. Neither has an impact ratio.
+        positive_target: The positive label, where it is spelled unlike positive.
+        target_type: With multiclass the gap is that of the class whose rates differ most. With continuous it is
+            between the groups' means, in standard deviations of all decisions.
+        criterion: Which gap to judge. Any but demographic parity needs a target.
+        count: The column that says how many people each row stands for, as after a GROUP BY.
+        person: The column, or columns, that tell people apart. The intervals then allow for several rows of one person.
+        missing: The spellings of an unknown group, in place of the usual ones such as NA and Unknown.
         dialect: The options of `EpisodicDataModule` that settle an ambiguous file, such as ``decimal=","``.
 
     Examples:
@@ -66,25 +77,37 @@ def audit(
             gap  impact_ratio  verdict
         0  0.33           0.5  not met
     """
-    columns = columns_for(target_type, Named(decision, target, positive, positive_target, score_column, threshold))
-    bounds = bounds_for(columns.label_type, max_gap, min_ratio, confidence, adverse)
-    tally, task_columns = Tally(protected_columns(sensitive)), as_list(task)
-    named = [*columns.names, *task_columns, *tally.sensitive]
-    if len(keys := set(map(normalise, named))) < len(named):
+    kind = label_class(target_type)
+    columns = DecisionColumns(kind, decision, target, positive, positive_target, score_column, threshold)
+    request = Request(max_gap, min_ratio, confidence, adverse, criterion)
+    request.check(kind)
+    if criterion != "demographic_parity" and target is None:
+        raise InputError(f"criterion={criterion!r} compares rows by their true label. Name its column with target=.")
+    protected = protected_columns(sensitive)
+    named = [*columns.names, *as_list(task), *protected, *as_list(count), *as_list(person)]
+    if len(set(map(normalise, named))) < len(named):
         raise InputError(f"Among {quoted(named)}, a column has more than one role. Each must be another column.")
+    amounts = set(map(normalise, [*columns.amounts, *as_list(count)]))
+    expected = ExpectedColumns(set(map(normalise, named)), amounts.__contains__)
 
-    expected = ExpectedColumns(keys, set(map(normalise, columns.amounts)).__contains__)
-    for cells, notation in stream_table(table, Dialect(**dialect), expected, _ROWS_AT_ONCE):
-        part = with_index_as_columns(cells)
-        tally.add(part, code_tasks(part, task_columns), *columns.read(part, notation))
-    found = columns.finish(tally)
-    judge, notes = judge_of(found.labels), [*found.remarks, *tally.remarks(task_columns)]
-    groups, tasks = judge.tables(tally, bounds, {})
+    def read(people: list[Any], finder: PersonFinder | None) -> Tally:
+        tally = Tally(as_list(task), protected, people, merge=not kind.is_amount)
+        for number, (cells, notation) in enumerate(stream_table(table, Dialect(**dialect), expected, _ROWS_AT_ONCE)):
+            part = with_index_as_columns(cells)
+            tally.add(part, columns.read(part, notation), 1 if count is None else read_counts(part, count, notation))
+            columns.check_limits(tally)
+            roles = find_columns(part, named, "the audit")
+            if count is None and number == 0:
+                refuse_unnamed_counts(part, roles, notation)
+            if finder:
+                finder.add(part, roles)
+        return tally
+
+    tally, notes = count_people(read, as_list(person)) if count is None else (read(as_list(person), None), [])
+    cells, values = tally.counted()
+    label_type, decided, of_reading = columns.interpret(values)
+    rows = CountedRows(tally, cells, values, label_type, unknown_spellings(missing))
+    bounds = request.bounds(rows.scale)
+    notes += of_reading + rows.notes
     warn(*notes)
-    return judge.result(
-        groups,
-        tasks,
-        bounds,
-        Subject(name_of(table), found.decision, task_columns, found.labels.unit),
-        notes,
-    )
+    return Audit(judge_rows(rows, bounds, OfModel()), bounds, Subject.of(table, decided, tally, label_type), notes)

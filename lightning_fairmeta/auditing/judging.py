@@ -1,52 +1,193 @@
-"""From a tally to an audit's tables of groups and of tasks."""
+"""From counted rows to an audit's tables, for each protected column and each intersection of them."""
 
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple, Protocol
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from lightning_fairmeta.auditing.bounds import UNDECIDED
-from lightning_fairmeta.auditing.tally import Tally
-from lightning_fairmeta.errors import counted
+from lightning_fairmeta.auditing import checks
+from lightning_fairmeta.auditing.batches import TaskBatch, compare, in_batches
+from lightning_fairmeta.auditing.figures import group_table, task_columns
+from lightning_fairmeta.auditing.overall import PairSums
+from lightning_fairmeta.auditing.rows import Attribute, CountedRows
+from lightning_fairmeta.core.bounds import Bounds
+from lightning_fairmeta.core.cautions import Caution
+from lightning_fairmeta.core.judge import NOT_MET
+from lightning_fairmeta.core.sums import PARITY, GroupMeans
+
+# With one of these at any task, the figures of all tasks together cannot be trusted either.
+_SPOIL_THE_WHOLE = {"in_sample", "training_rows", "maybe_training_rows", "copies", "spellings_differ"}
 
 
-class Attribute(Protocol):
-    """A protected column or an intersection, with its number of groups at each task."""
+class Tables(NamedTuple):
+    """An audit's tables with all their columns. Each cell of ``cautions`` is a list of `Caution`."""
 
-    sizes: np.ndarray
-
-    def tables(self, comparisons: int) -> tuple[pd.DataFrame, pd.DataFrame]:
-        """Give its rows of both tables, in an audit that makes this many comparisons."""
-
-
-class Doubts(NamedTuple):
-    """What the counts cannot show about a task. Where its rows are ``unfit`` as evidence, it is never *met*."""
-
-    cautions: Sequence[str] = ()
-    unfit: bool = False
+    groups: pd.DataFrame
+    tasks: pd.DataFrame
+    overall: pd.DataFrame
 
 
-def join_tables(
-    tally: Tally, attributes: Sequence[Attribute], doubts: Mapping[int, Doubts]
-) -> tuple[pd.DataFrame, pd.DataFrame]:
-    """Give both tables. ``doubts`` are by the codes of the tally's tasks."""
-    comparisons = sum(int((attribute.sizes > 1).sum()) for attribute in attributes)
-    groups, tasks = (
-        pd.concat(frames, ignore_index=True)
-        for frames in zip(*(attribute.tables(comparisons) for attribute in attributes), strict=True)
-    )
-    lacking, of_rows = tally.undecided(), [doubts.get(task, Doubts()) for task in tasks["task"]]
-    left_out = (f"Left out: {counted(rows, 'row')} without a decision." * bool(rows) for rows in lacking[tasks["task"]])
-    said = zip(tasks["cautions"], left_out, of_rows, strict=True)
-    tasks["cautions"] = [" ".join(filter(None, [own, rows, *more.cautions])) for own, rows, more in said]
-    tasks.loc[(tasks["verdict"] == "met") & np.array([more.unfit for more in of_rows]), "verdict"] = UNDECIDED
-    if not groups["labelled_rows"].any():
-        groups, tasks = groups.loc[:, :"too_small"], tasks.loc[:, :"cautions"]
-    ranks, names = tally.tasks.ranks(), pd.Index(tally.tasks.names)
+@dataclass(frozen=True)
+class OfModel:
+    """What is known of the model that made the decisions.
+
+    Attributes:
+        columns: The protected columns that it was trained for.
+        groups: Their groups in training, as a mapping from key to name. A task that lacks one is never "met".
+        aim: Its own bounds for those columns.
+        cautions: By the code of the task.
+    """
+
+    columns: Sequence[Any] = ()
+    groups: Mapping[str, Any] = field(default_factory=dict)
+    aim: Bounds | None = None
+    cautions: Mapping[int, Sequence[Caution]] = field(default_factory=dict)
+
+
+def judge_rows(rows: CountedRows, bounds: Bounds, model: OfModel, only_trained_for: bool = False) -> Tables:
+    """Judge every task, and all together, by every attribute or only by the one that a model was trained for."""
+    attributes = []
+    for size in range(1, len(rows.sensitive) + 1):
+        for columns in itertools.combinations(rows.sensitive, size):
+            is_trained_for = set(columns) == set(model.columns)
+            attribute = rows.attribute(model.columns, model.groups) if is_trained_for else rows.attribute(columns)
+            attributes.append((attribute, model.aim if is_trained_for else None))
+
+    # Half of the error that is allowed is at the end of an interval that decides "not met".
+    tests = max(1, sum(attribute.tasks_with_a_gap for attribute, _ in attributes) / 2)
+    if only_trained_for:
+        attributes = attributes[-1:]
+    known = {task: [*rows.cautions.get(task, ()), *model.cautions.get(task, ())] for task in range(len(rows.tasks))}
+    each = [
+        _Judging(rows, attribute, bounds, aim, known).tables(tests, len(attributes)) for attribute, aim in attributes
+    ]
+    groups, tasks, overall = (pd.concat(frames, ignore_index=True) for frames in zip(*each, strict=True))
 
     def named(table: pd.DataFrame) -> pd.DataFrame:
-        table = table.iloc[ranks[table["task"]].argsort(kind="stable")].reset_index(drop=True)
-        return table.assign(task=names[table["task"]])
+        table = table.sort_values("task", kind="stable", ignore_index=True)
+        return table.assign(task=pd.Index(rows.tasks)[table["task"]])
 
-    return named(groups), named(tasks)
+    return Tables(named(groups), named(tasks), overall.assign(task="all"))
+
+
+@dataclass(frozen=True)
+class _Judging:
+    """The judging of one attribute. ``known`` are the cautions of each task that hold for every attribute."""
+
+    rows: CountedRows
+    attribute: Attribute
+    bounds: Bounds
+    aim: Bounds | None
+    known: Mapping[int, list[Caution]]
+
+    def tables(self, tests: float, num_attributes: int) -> Tables:
+        attribute = self.attribute
+        pairs = {criterion: PairSums(len(attribute.names)) for criterion in self.rows.scale.label_type.criteria}
+        as_spelled = self._gaps_as_spelled()
+        groups, tasks = [], []
+        inflation = np.ones(len(self.rows.tasks))
+        for batch in in_batches(attribute.cells, len(self.rows.tasks), self.rows.scale):
+            comparison = batch.comparison(self.bounds, tests)
+            cautions = [list(self.known[task]) for task in batch.tasks]
+            found = itertools.chain(
+                self._about_rows(batch, attribute.unknown),
+                checks.check_disparities(batch, attribute.names, self.bounds),
+                self._about_aim(batch),
+            )
+            for place, caution in found:
+                cautions[place].append(caution)
+            for place in np.flatnonzero(np.isin(batch.tasks, list(as_spelled)) & (comparison.excess <= 0)):
+                gap, gap_low = as_spelled[batch.tasks[place]]
+                if gap_low > comparison.gap.value[place]:
+                    cautions[place].append(Caution.of("spellings_differ", gap=gap))
+            columns = task_columns(batch, comparison, batch.in_one_part, cautions)
+            tasks.append(pd.DataFrame({"task": batch.tasks} | columns))
+            groups.append(group_table(batch, comparison, attribute.names))
+            inflation[batch.tasks] = batch.inflation
+            for criterion, sums in pairs.items():
+                sums.add(batch.compared(criterion), batch.groups)
+
+        of_tasks = pd.concat(tasks).sort_values("task", ignore_index=True)
+        unknown = attribute.unknown.dropna(subset="decision")
+        of_tasks.insert(2, "unknown_rows", np.bincount(unknown["task"], unknown["rows"], len(of_tasks)).astype(int))
+        overall = of_tasks.copy()
+        if len(of_tasks) > 1:
+            overall = self._overall(of_tasks, pairs, inflation, max(1, num_attributes / 2))
+        tables = Tables(pd.concat(groups), of_tasks, overall)
+        for table in tables:
+            table.insert(1, "attribute", attribute.name)
+        return tables
+
+    def _about_rows(self, batch: TaskBatch, unknown: pd.DataFrame) -> checks.Found:
+        names = self.attribute.names
+        yield from checks.check_usefulness(batch)
+        yield from checks.check_groups(batch, names, self.bounds)
+        yield from checks.check_labels(batch, self.bounds)
+        yield from checks.check_missing_decisions(batch, names, self.bounds)
+        yield from checks.check_unknown_groups(batch, unknown, self.attribute.unknown_names, self.bounds)
+
+    def _about_aim(self, batch: TaskBatch) -> checks.Found:
+        if self.aim is not None:
+            for place in np.flatnonzero(batch.comparison(self.aim).is_beyond()).tolist():
+                yield place, Caution.of("misses_aim", aim=self.aim)
+
+    def _gaps_as_spelled(self) -> dict[int, tuple[float, float]]:
+        """Judge merged spellings of tasks and groups apart. Return each task's widest such gap and lower limit."""
+        found: dict[int, tuple[float, float]] = {}
+        cells, merged_into = self.attribute.as_spelled
+        for batch in in_batches(cells, len(merged_into), self.rows.scale):
+            comparison = batch.comparison(self.bounds)
+            for place in np.flatnonzero(comparison.excess > 0):
+                task = merged_into[batch.tasks[place]]
+                gap = comparison.gap.value[place], comparison.gap.low[place]
+                found[task] = max(found.get(task, gap), gap, key=lambda pair: pair[1])
+        return found
+
+    def _overall(
+        self, tasks: pd.DataFrame, pairs: dict[str, PairSums], inflation: np.ndarray, tests: float
+    ) -> pd.DataFrame:
+        attribute = self.attribute
+        scale = self.rows.scale
+        (pooled,) = in_batches(attribute.cells.assign(task=0), 1, scale)
+        shared = pairs[PARITY].pairs
+
+        def compared(criterion: str) -> GroupMeans:
+            if len(shared):
+                return pairs[criterion].means(pooled.compared(criterion)[0], pooled.groups[0])
+            # No task has two groups, so one alone stands for them.
+            return pooled.compared(criterion)[:, None, :, :1]
+
+        mean_inflation = np.average(inflation, weights=tasks["rows"] + 1e-9)
+        comparison = compare(
+            scale, compared(self.bounds.criterion), compared(PARITY), self.bounds, tests, mean_inflation
+        )
+        cautions = [caution for _, caution in self._about_rows(pooled, attribute.unknown.assign(task=0))]
+        cautions += self._inherited(tasks)
+        if len(never_compared := np.setdiff1d(pooled.groups[pooled.groups >= 0], shared)):
+            cautions.append(Caution.of("lacks_group", groups=attribute.names[never_compared]))
+        if len(shared) and comparison.excess[0] <= 0:
+            zero = scale.zero if self.bounds.criterion == PARITY else None
+            if (gap := pairs[self.bounds.criterion].cancelled_gap(self.bounds, zero)) is not None:
+                cautions.append(Caution.of("gaps_cancel", gap=gap))
+        table = pd.DataFrame({"task": 0} | task_columns(pooled, comparison, compared, [cautions]))
+        table.insert(2, "unknown_rows", tasks["unknown_rows"].sum())
+        return table
+
+    def _inherited(self, tasks: pd.DataFrame) -> Iterator[Caution]:
+        """Yield what is wrong at single tasks, and would not show in the figures of all."""
+        names = np.array(self.rows.tasks, dtype=object)
+        if len(failed := names[(tasks["verdict"] == NOT_MET).to_numpy()]):
+            yield Caution.of("task_not_met", tasks=failed)
+        concerned = defaultdict(list)
+        first: dict[str, Caution] = {}
+        for name, cautions in zip(names, tasks["cautions"], strict=True):
+            for caution in cautions:
+                if caution.code in _SPOIL_THE_WHOLE:
+                    concerned[caution.code].append(name)
+                    first.setdefault(caution.code, caution)
+        for code, caution in first.items():
+            yield Caution.of("task_unfit", tasks=list(dict.fromkeys(concerned[code])), reason=caution)

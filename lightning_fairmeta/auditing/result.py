@@ -1,30 +1,58 @@
-"""What an audit found: its tables, its finding in words, and its files."""
+"""What an audit found: its tables, its page and its files."""
 
+import datetime
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from os import PathLike
-from pathlib import Path
-from typing import Any, ClassVar, NamedTuple
+from pathlib import Path, PurePath
+from typing import Any, NamedTuple
 
 import pandas as pd
 
 from lightning_fairmeta import pages
 from lightning_fairmeta.atomic import atomic_write
-from lightning_fairmeta.auditing.bounds import ROWS_TO_JUDGE, UNDECIDED, WORST_FIRST, Bounds
-from lightning_fairmeta.errors import InputError, counted, quoted
+from lightning_fairmeta.auditing.finding import word_finding
+from lightning_fairmeta.auditing.judging import Tables
+from lightning_fairmeta.auditing.tally import Tally
+from lightning_fairmeta.core.bounds import Bounds
+from lightning_fairmeta.core.intervals import ENDS
+from lightning_fairmeta.core.judge import ROWS_TO_JUDGE, WORST_FIRST
+from lightning_fairmeta.core.sums import PARITY
+from lightning_fairmeta.errors import InputError
+from lightning_fairmeta.labels import LabelType
 from lightning_fairmeta.tables.spreadsheet import as_csv
 
 DRIFT_COLUMNS = ["task", "column", "rows_that", "share_before", "share_now", "rows_before", "rows_now"]
 
 
 class Subject(NamedTuple):
-    """What was audited: the file's name if it has one, what the decision is, the task's columns, and the gap's unit."""
+    """What was audited: the file's name if it has one, the decision in words, and the columns of tasks and people."""
 
     source: str
-    selected: str
+    decision: str
     task_columns: Sequence[Any]
-    unit: float = 1.0
+    person_columns: Sequence[Any]
+    label_type: LabelType
+
+    @classmethod
+    def of(cls, table: Any, decision: str, tally: Tally, label_type: LabelType) -> "Subject":
+        source = PurePath(table).name if isinstance(table, str | PathLike) else ""
+        return cls(source, decision, tally.tasks, tally.person, label_type)
+
+    @property
+    def noun(self) -> str:
+        """What a task is called, such as "site" for the column site_id."""
+        if len(self.task_columns) != 1 or not isinstance(self.task_columns[0], str):
+            return "task"
+        return re.sub(r"(?i)[ _](id|name|code|no)$", "", self.task_columns[0].strip()).replace("_", " ")
+
+    @property
+    def plural(self) -> str:
+        if re.search(r"(?i)(ss|us|x|ch|sh)$", self.noun):
+            return self.noun + "es"
+        return re.sub(r"(?<=[^aeiou])y$", "ie", self.noun).removesuffix("s") + "s"
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -32,82 +60,72 @@ class Audit:
     """The result of an audit. Printing it gives the finding in words.
 
     Attributes:
-        groups: A row for each task, attribute and group that has rows.
-        tasks: A row for each task and attribute, with its ``verdict`` and ``cautions``.
         notes: What concerns the whole audit, such as rows that were left out.
         drift: A row for each task and column that has moved since its model adapted.
         drift_checked: The number of tasks that were checked for that. None for a table of decisions.
         adapt_again: The tasks that have moved, and those that have no model of their own.
+        date: When the audit was made.
     """
 
-    groups: pd.DataFrame
-    tasks: pd.DataFrame
+    judged: Tables
     bounds: Bounds
     subject: Subject
     notes: list[str]
     drift: pd.DataFrame = field(default_factory=lambda: pd.DataFrame(columns=DRIFT_COLUMNS))
     drift_checked: int | None = None
     adapt_again: list[Any] = field(default_factory=list)
-    wording: ClassVar[str] = "selections"
+    date: datetime.date = field(default_factory=datetime.date.today)
+
+    @cached_property
+    def overall(self) -> pd.DataFrame:
+        """A row for each attribute: all tasks together, with the groups compared within tasks."""
+        return self._shown(self.judged.overall)
+
+    @cached_property
+    def tasks(self) -> pd.DataFrame:
+        """A row for each task and attribute, with its ``verdict`` and ``cautions``."""
+        return self._shown(self.judged.tasks)
+
+    @cached_property
+    def groups(self) -> pd.DataFrame:
+        """A row for each task, attribute and group, and for each class if there are several."""
+        return self._without_unused_labels(self.judged.groups)
+
+    def _without_unused_labels(self, table: pd.DataFrame) -> pd.DataFrame:
+        """Drop the columns that need labels, unless the table had any."""
+        withheld = (caution.code == "selective_labels" for found in self.judged.tasks["cautions"] for caution in found)
+        if self.judged.groups["labelled_rows"].any() or self.bounds.criterion != PARITY or any(withheld):
+            return table
+        return table.iloc[:, : table.columns.get_loc("labelled_rows")]
+
+    def _shown(self, judged: pd.DataFrame) -> pd.DataFrame:
+        table = judged.drop(columns="excess").assign(
+            cautions=[" ".join(map(str, found)) for found in judged["cautions"]]
+        )
+        codes = [" ".join(dict.fromkeys(caution.code for caution in found)) for found in judged["cautions"]]
+        table.insert(table.columns.get_loc("cautions") + 1, "caution_codes", codes)
+        if self.bounds.criterion == PARITY:
+            table = table.drop(columns=["parity_gap" + end for end in ENDS], errors="ignore")
+        return self._without_unused_labels(table)
 
     @cached_property
     def worst(self) -> pd.DataFrame:
         """Each task's worst row of ``tasks``, the worst first: by verdict, and then by the strength of the evidence."""
-        tasks, excess = self.tasks, self.bounds.excess
+        tasks = self.judged.tasks
+        gap_low = tasks.get("distribution_gap_low", tasks["gap_low"])
+        ratio_high = tasks.filter(like="ratio_high").min(axis=1)
         keys = {
             "verdict": tasks["verdict"].map(WORST_FIRST.index),
-            "certain": -excess(tasks["gap_low"], tasks.get("impact_ratio_high")),
-            "measured": -excess(tasks["gap"], tasks.get("impact_ratio")),
+            "certain": -self.bounds.excess(gap_low, ratio_high),
+            "measured": -tasks["excess"],
         }
-        return tasks.loc[pd.DataFrame(keys).sort_values(list(keys), kind="stable").index].drop_duplicates("task")
+        order = pd.DataFrame(keys).sort_values(list(keys), kind="stable").index
+        return self.tasks.loc[order].drop_duplicates("task")
 
     @property
     def finding(self) -> list[str]:
         """The finding, as sentences."""
-        worst, excess = self.worst, self.bounds.excess
-        failed, undecided, met = (worst[worst["verdict"] == verdict] for verdict in WORST_FIRST)
-        beyond = self.tasks["task"][excess(self.tasks["gap"], self.tasks.get("impact_ratio")) > 0]
-
-        def where(tasks: pd.DataFrame) -> str:
-            if not self.subject.task_columns:
-                return ""
-            return f" at {len(tasks):,} of {counted(len(worst), 'task')} ({quoted(tasks['task'], 5)})"
-
-        sentences = [f"A bound is not met{where(failed)}.", self._clearest(failed.iloc[0])] if len(failed) else []
-        if len(undecided):
-            sentences.append(f"There is {UNDECIDED}{where(undecided)}, which is no sign of fairness.")
-            if suspects := undecided["task"].isin(beyond).sum():
-                at = f"At {suspects:,} of those" if len(undecided) > 1 else "There"
-                sentences.append(f"{at} a measured figure is beyond a bound, though chance could explain it.")
-        sentences += [f"Every bound is met{where(met)}."] * bool(len(met))
-        if doubted := self.tasks["task"][
-            self.tasks["task"].isin(met["task"]) & (self.tasks["cautions"] != "")
-        ].nunique():
-            which = f"{doubted:,} of those" if len(met) > 1 else "That verdict"
-            sentences.append(f"{which} should be read with the cautions, on the page or in the table of tasks.")
-        if len(self.drift):
-            moved = self.drift.groupby("task", sort=False)["column"].agg(lambda columns: quoted(columns, 3))
-            listed = [f"{quoted([task])} in {columns}" for task, columns in moved.head(5).items()]
-            more = f"; and {len(moved) - 5:,} more" * (len(moved) > 5)
-            sentences.append(f"Rows have changed since their model adapted: {'; '.join(listed)}{more}.")
-        return sentences + [f"Adapt again: {quoted(self.adapt_again)}."] * bool(self.adapt_again)
-
-    def _clearest(self, row: pd.Series) -> str:
-        groups = self.groups[(self.groups["task"] == row["task"]) & (self.groups["attribute"] == row["attribute"])]
-        at = f" at {quoted([row['task']])}," * bool(self.subject.task_columns)
-        return f"The clearest case is{at} by {row['attribute']}: {self._apart(groups)}."
-
-    def _apart(self, groups: pd.DataFrame) -> str:
-        low, high = self._surest(groups, "selection_rate")
-        return (
-            f"{low['selection_rate']:.1%} of {quoted([low['group']])} were selected, and {high['selection_rate']:.1%} "
-            f"of {quoted([high['group']])}"
-        )
-
-    @staticmethod
-    def _surest(groups: pd.DataFrame, figure: str) -> tuple[Any, Any]:
-        """Give the two groups that are most surely apart. The extremes may be those of tiny groups."""
-        return groups.loc[groups[f"{figure}_high"].idxmin()], groups.loc[groups[f"{figure}_low"].idxmax()]
+        return word_finding(self.judged, self.worst, self.subject, self.drift, self.adapt_again)
 
     def __repr__(self) -> str:
         return "\n".join([f"Bounds: {self.bounds}.", *self.finding, *(f"Note: {note}" for note in self.notes)])
@@ -115,43 +133,58 @@ class Audit:
     @property
     def tables(self) -> dict[str, pd.DataFrame]:
         """The tables by name, with ``drift`` only where it could be checked."""
-        return {"groups": self.groups, "tasks": self.tasks} | (
-            {} if self.drift_checked is None else {"drift": self.drift}
-        )
+        tables = {"overall": self.overall, "tasks": self.tasks, "groups": self.groups}
+        return tables if self.drift_checked is None else tables | {"drift": self.drift}
 
-    def save(self, folder: str | PathLike[str]) -> None:
-        """Write ``audit.html``, which needs no network, and the tables as CSV. They replace an earlier audit's."""
+    def save(self, folder: str | PathLike[str], title: str | None = None) -> None:
+        """Write ``audit.html``, which needs no network, and the tables as CSV. They replace an earlier audit's.
+
+        Args:
+            title: Of the page.
+        """
         folder = Path(folder)
         if folder.is_file():
             raise InputError(f"{folder} is a file. Give a folder for the audit's page and tables.")
         files = {folder / f"{name}.csv": as_csv(table) for name, table in self.tables.items()}
-        if foreign := [path for path, content in files.items() if path.exists() and not _begins_as(path, content)]:
-            raise InputError(f"{foreign[0]} exists and is not from an audit. Choose another folder.")
-        for path, content in (files | {folder / "audit.html": self.page()}).items():
+        for path, content in files.items():
+            if path.exists() and not _begins_as(path, content):
+                raise InputError(f"{path} exists and is not from an audit. Choose another folder.")
+        for path, content in (files | {folder / "audit.html": self.page(title)}).items():
             with atomic_write(path) as file:
                 file.write(content)
-        if (stale := folder / "drift.csv") not in files and stale.exists() and _begins_as(stale, as_csv(self.drift)):
+        stale = folder / "drift.csv"
+        if stale not in files and stale.exists() and _begins_as(stale, as_csv(self.drift)):
             stale.unlink()
 
-    def page(self) -> bytes:
-        """Give the content of ``audit.html``."""
-
-        def by_task(table: pd.DataFrame) -> dict[Any, list[dict[str, Any]]]:
-            records: dict[Any, list[dict[str, Any]]] = {}
-            for record in table.to_dict("records"):
-                records.setdefault(record["task"], []).append(record)
-            return records
-
+    def page(self, title: str | None = None) -> bytes:
+        """Return the content of ``audit.html``."""
+        source = f" of {self.subject.source}" if self.subject.source else ""
         return pages.render(
             "audit",
             audit=self,
+            title=title or f"Fairness audit{source}",
             worst=self.worst.to_dict("records"),
-            rows=int((self.worst["rows"] + self.worst["unknown_rows"]).sum()),
-            attributes=list(self.tasks["attribute"].unique()),
-            labelled="labelled_rows" in self.groups,
+            overall=self.overall.to_dict("records"),
+            widest_gaps=_least_of_each_task(self.tasks, -self.tasks["gap"]),
+            lowest_ratios=_least_of_each_task(self.tasks, self.tasks.filter(regex="_ratio$").min(axis=1)),
+            tasks=_by_task(self.tasks),
+            groups=_by_task(self.groups),
+            drift=_by_task(self.drift),
             rows_to_judge=ROWS_TO_JUDGE,
-            **{name: by_task(getattr(self, name)) for name in ("groups", "tasks", "drift")},
         )
+
+
+def _least_of_each_task(tasks: pd.DataFrame, figure: pd.Series) -> dict[Any, dict[str, Any]]:
+    rows = tasks.loc[figure.sort_values(kind="stable").index].drop_duplicates("task")
+    return {row["task"]: row for row in rows.to_dict("records")}
+
+
+def _by_task(table: pd.DataFrame) -> dict[Any, list[Any]]:
+    records: dict[Any, list[Any]] = {}
+    # "class" can be no attribute.
+    for record in table.rename(columns={"class": "class_name"}).itertuples(index=False):
+        records.setdefault(record.task, []).append(record)
+    return records
 
 
 def _begins_as(path: Path, table: bytes) -> bool:

@@ -1,33 +1,22 @@
-"""Counts of decisions, gathered from a table a part at a time. Memory grows with the rows only where those differ."""
+"""Counting a table's rows by the columns that an audit reads, a part at a time."""
 
-import itertools
-from collections.abc import Callable, Iterator, Sequence
-from os import PathLike
-from pathlib import PurePath
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from lightning_fairmeta.core.codebook import (
-    MAYBE_MISSING,
-    CodedColumn,
-    Register,
-    as_list,
-    code_column,
-    find_columns,
-    normalise,
-)
-from lightning_fairmeta.errors import InputError, counted, quoted
-from lightning_fairmeta.features import checks
+from lightning_fairmeta.core.codebook import Spellings, as_list, find_columns, normalise
+from lightning_fairmeta.errors import InputError, quoted
 from lightning_fairmeta.tables import limits
 
-_TASK, _LABEL, _DECISION = "task", "label", "decision"
+TOO_MANY_GROUPS = "Join rare groups, or cut a number such as age into bands."
 
 
 def protected_columns(sensitive: Any) -> list[Any]:
-    """Read the argument that names them."""
-    if not (names := as_list(sensitive)):
+    """Read the argument that names the protected columns."""
+    names = as_list(sensitive)
+    if not names:
         raise InputError("Give sensitive=, the protected column or a list of them.")
     if len(set(map(normalise, names))) < len(names):
         raise InputError(f"sensitive= names a column twice: {quoted(names)}.")
@@ -36,94 +25,64 @@ def protected_columns(sensitive: Any) -> list[Any]:
     return names
 
 
-def name_of(table: Any) -> str:
-    """Give a file's name without its folder, for the page."""
-    return PurePath(table).name if isinstance(table, str | PathLike) else ""
-
-
-def _counted(cells: pd.DataFrame) -> pd.DataFrame:
-    return cells.groupby(list(cells.columns.drop("rows")), sort=False, dropna=False, as_index=False).sum()
-
-
 class Tally:
-    """Counts rows by task, by the value of each protected column, by label and by decision.
+    """Keeps each combination of cells once, with its number of rows, as a GROUP BY does.
 
     Attributes:
-        sensitive: The protected columns, as the table spells them.
+        tasks: The columns that name a row's task. They, ``sensitive`` and ``person`` take the table's own spelling.
+        merge: False keeps every row, in order. That suits numbers, which hardly ever repeat.
     """
 
-    def __init__(self, sensitive: Sequence[Any]) -> None:
+    def __init__(self, tasks: Sequence[Any], sensitive: Sequence[Any], person: Sequence[Any], merge: bool) -> None:
+        self.tasks = list(tasks)
         self.sensitive = list(sensitive)
-        self.tasks, self.groups = Register(), [Register() for _ in sensitive]
-        self._places = [f"group {place}" for place in range(len(sensitive))]
+        self.person = list(person)
+        self.merge = merge
+        self._spellings: dict[Any, Spellings] = {}
         self._parts: list[pd.DataFrame] = []
-        self._combinations: pd.DataFrame | None = None
 
-    def add(self, part: pd.DataFrame, tasks: CodedColumn, labels: np.ndarray, decisions: np.ndarray) -> np.ndarray:
-        """Count some rows, whose labels and decisions are NaN where missing. Give the codes of their tasks."""
+    def add(self, part: pd.DataFrame, values: Mapping[str, pd.Series | np.ndarray], rows: Any = 1) -> None:
+        """Count a part of the table, beside further ``values`` of its rows: cells as a Series, or ready numbers."""
+        self.tasks = find_columns(part, self.tasks, "task=")
         self.sensitive = find_columns(part, self.sensitive, "sensitive=")
-        advice = "Join rare groups, or cut a number such as age into bands."
-        limits.check_distinct(part, self.sensitive, limits.GROUPS, "groups", advice)
-        columns: dict[str, np.ndarray] = {_TASK: self.tasks.add(tasks), _LABEL: labels, _DECISION: decisions}
-        limits.check_limit(len(self.tasks.names), limits.TASKS, "tasks", limits.TOO_MANY_TASKS)
-        for place, name, groups in zip(self._places, self.sensitive, self.groups, strict=True):
-            columns[place] = groups.add(code_column(part[name]))
-            limits.check_limit(len(groups.names), limits.GROUPS, f"groups in {name!r}", advice)
-        self._parts.append(_counted(pd.DataFrame(columns).assign(rows=1)))
-        self._combinations = pd.concat([self._combinations, self._parts[-1][self._places]]).drop_duplicates()
-        what = f"combinations of {quoted(self.sensitive)}"
-        limits.check_limit(len(self._combinations), limits.INTERSECTIONS, what, advice)
-        # Only once they have doubled, so that numbers, which hardly ever repeat, are not counted over and over.
-        if sum(map(len, self._parts)) > 2 * len(self._parts[0]):
-            self._parts = [_counted(self.cells)]
-        return columns[_TASK]
+        self.person = find_columns(part, self.person, "person=")
+        # A tuple can be no name of the further values.
+        columns = {(name,): part[name] for name in (*self.tasks, *self.sensitive, *self.person)} | dict(values)
+        coded = [
+            self._spellings.setdefault(name, Spellings()).add(column) if isinstance(column, pd.Series) else column
+            for name, column in columns.items()
+        ]
+        self._names = list(columns)
+        for name in self.tasks:
+            self.check_limit((name,), name, limits.TASKS, "tasks", limits.TOO_MANY_TASKS)
+        for name in self.sensitive:
+            self.check_limit((name,), name, limits.GROUPS, "groups", TOO_MANY_GROUPS)
+        self._parts.append(self._merged(pd.DataFrame(dict(enumerate(coded))).assign(rows=rows)))
+        # Only once they have grown, so that cells which seldom repeat are not merged over and over.
+        if self.merge and sum(map(len, self._parts)) > 8 * len(self._parts[0]):
+            self._parts = [self._merged(pd.concat(self._parts))]
 
-    @property
-    def cells(self) -> pd.DataFrame:
-        """Each combination with a number of its ``rows``. One may stand more than once."""
-        return pd.concat(self._parts, ignore_index=True)
+    def check_limit(self, column: Any, header: Any, limit: int, what: str, advice: str) -> None:
+        """Refuse a column whose values so far are more than a limit."""
+        cells = self._spellings[column].cells
+        if len(cells) > limit:
+            limits.check_distinct(pd.DataFrame({header: cells}), [header], limit, what, advice)
 
-    def recode(self, recoded: Callable[[np.ndarray], np.ndarray]) -> None:
-        """Put other values in the place of all labels and decisions."""
-        for part in self._parts:
-            part[[_LABEL, _DECISION]] = recoded(part[[_LABEL, _DECISION]].to_numpy())
+    def _merged(self, counted: pd.DataFrame) -> pd.DataFrame:
+        if not self.merge:
+            return counted
+        return counted.groupby(list(counted.columns[:-1]), sort=False, dropna=False, as_index=False).sum()
 
-    def undecided(self) -> np.ndarray:
-        """Count each task's rows that lack a decision."""
-        cells = self.cells.query(f"{_TASK} >= 0 and {_DECISION}.isna()")
-        return np.bincount(cells[_TASK], cells["rows"], len(self.tasks.names)).astype(int)
-
-    def attributes(self) -> Iterator[tuple[str, list[Any], pd.DataFrame]]:
-        """Give each protected column and each intersection of them: its name, its groups, and its cells.
-
-        Those have the columns ``task``, ``group``, which is -1 if unknown, ``label``, ``decision`` and ``rows``.
-        """
-        cells = self.cells.query(f"{_TASK} >= 0")
-        if cells[_DECISION].isna().all():
-            raise InputError("No row has both a task and a decision, so there is nothing to audit.")
-        for size in range(1, len(self._places) + 1):
-            for places in itertools.combinations(range(len(self._places)), size):
-                codes, names = self._joint(cells, places)
-                name = " x ".join(str(self.sensitive[place]) for place in places)
-                yield name, names, cells.drop(columns=self._places).assign(group=codes)
-
-    def _joint(self, cells: pd.DataFrame, places: Sequence[int]) -> tuple[np.ndarray, list[Any]]:
-        codes, groups = cells[self._places].to_numpy()[:, places], [self.groups[place] for place in places]
-        joint, known = np.full(len(cells), -1), (codes >= 0).all(1)
-        ranks = np.stack([own.ranks()[column] for own, column in zip(groups, codes[known].T, strict=True)])
-        _, firsts, joint[known] = np.unique(np.ravel_multi_index(ranks, [limits.GROUPS] * len(places)), True, True)
-        parts = ([own.names[code] for own, code in zip(groups, row, strict=True)] for row in codes[known][firsts])
-        return joint, [" / ".join(map(str, names)) if len(names) > 1 else names[0] for names in parts]
-
-    def remarks(self, task_columns: Sequence[Any]) -> Iterator[str]:
-        """Say which rows are in no task's figures, and which values may not mean what they seem to."""
-        cells = self.cells
-        for role, without in ((_TASK, cells[_TASK] < 0), (_DECISION, cells[_DECISION].isna())):
-            if lacking := cells["rows"][without].sum():
-                yield f"Left out of every figure: {counted(lacking, 'row')} without a {role}."
-        yield from checks.lookalikes(self.tasks.as_column(), task_columns)
-        for name, groups in zip(self.sensitive, self.groups, strict=True):
-            yield from checks.lookalikes(groups.as_column(), [name])
-            yield from checks.measurement_as_groups(list(groups.codes), name)
-            if vague := [groups.names[code] for key, code in groups.codes.items() if key in MAYBE_MISSING]:
-                yield f"{quoted(vague)} counts as a group of {name!r}. Empty it if it means missing."
+    def counted(self) -> tuple[pd.DataFrame, pd.DataFrame]:
+        """Return the combinations as two aligned tables: the table's own columns, and the values with ``rows``."""
+        counted = self._merged(pd.concat(self._parts, ignore_index=True))
+        counted = counted[counted["rows"] > 0].reset_index(drop=True)
+        cells = pd.DataFrame(index=counted.index)
+        values = counted[["rows"]].copy()
+        for place, name in enumerate(self._names):
+            column = self._spellings[name].decode(counted[place]) if name in self._spellings else counted[place]
+            if isinstance(name, tuple):
+                cells[name[0]] = column
+            else:
+                values[name] = column
+        return cells, values

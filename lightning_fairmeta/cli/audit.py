@@ -14,7 +14,9 @@ from lightning_fairmeta.serving.loading import load_adapted, saved_kind
 _OF_A_TABLE = ("decision", "positive", "task", "target", "positive_target", "score_column", "threshold", "target_type")
 
 
-def bound(text: str) -> float | None:
+def bound(text: str) -> float | str | None:
+    if text == "auto":
+        return text
     return None if text.lower() in ("none", "null") else float(text)
 
 

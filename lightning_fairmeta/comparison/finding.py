@@ -5,8 +5,8 @@ from math import inf
 
 import pandas as pd
 
-from lightning_fairmeta.auditing.cautions import FOUR_FIFTHS
 from lightning_fairmeta.comparison.candidates import SIMPLE_RIVALS
+from lightning_fairmeta.core.bounds import FOUR_FIFTHS
 from lightning_fairmeta.core.gaps import LEAST_ROWS
 from lightning_fairmeta.data.splits import ROWS_TO_JUDGE
 from lightning_fairmeta.errors import as_amount, counted, in_words, quoted

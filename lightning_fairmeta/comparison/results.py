@@ -7,8 +7,8 @@ import numpy as np
 import pandas as pd
 from scipy.stats import bootstrap
 
-from lightning_fairmeta.auditing.intervals import ENDS
 from lightning_fairmeta.comparison.runs import Outcome, Run
+from lightning_fairmeta.core.intervals import ENDS
 from lightning_fairmeta.labels import BINARY, LabelType
 from lightning_fairmeta.methods.figures import noise_limit, root, summarise
 

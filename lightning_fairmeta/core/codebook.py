@@ -6,6 +6,7 @@ import unicodedata
 from collections.abc import Collection, Iterable, Sequence
 from difflib import get_close_matches
 from functools import lru_cache
+from itertools import compress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -106,26 +107,26 @@ class CodedColumn(NamedTuple):
         return CodedColumn(codes, [self.keys[code] for code in used], [self.names[code] for code in used])
 
 
-class Register:
-    """Gives a column's values codes that stay the same from one part of a table to the next."""
+class Spellings:
+    """Gives the distinct cells of a column codes that stay the same from one part of a table to the next."""
 
     def __init__(self) -> None:
-        self.codes: dict[str, int] = {}
-        self.names: list[Any] = []
+        self._codes: dict[Any, int] = {"": 0}
 
-    def add(self, coded: CodedColumn) -> np.ndarray:
-        """Give the rows' codes, and -1 where one is missing."""
-        for key, name in zip(coded.keys, coded.names, strict=True):
-            if self.codes.setdefault(key, len(self.names)) == len(self.names):
-                self.names.append(name)
-        return np.array([*map(self.codes.get, coded.keys), -1])[coded.codes]
+    @property
+    def cells(self) -> list[Any]:
+        """The distinct cells so far that are not empty."""
+        return list(self._codes)[1:]
 
-    def ranks(self) -> np.ndarray:
-        """Give each code's place in the order of the values."""
-        return pd.Index(self.codes).argsort().argsort()
+    def add(self, column: pd.Series) -> np.ndarray:
+        """Return the codes of some rows. A null is an empty cell."""
+        codes, cells = factorize(column)
+        known = self._codes
+        return np.array([*(known.setdefault(cell, len(known)) for cell in cells.tolist()), 0])[codes]
 
-    def as_column(self) -> CodedColumn:
-        return CodedColumn(np.arange(len(self.names)), list(self.codes), self.names)
+    def decode(self, codes: Any) -> pd.Categorical:
+        """Undo `add`."""
+        return pd.Categorical.from_codes(codes, pd.Index(list(self._codes), dtype=object))
 
 
 def places_by_code(codes: np.ndarray, count: int) -> list[np.ndarray]:
@@ -154,20 +155,30 @@ def missing_beside(keys: Iterable[str], missing: frozenset[str] = MISSING) -> fr
     return missing - {part for key in keys for part in key.split(_JOINT) if part}
 
 
-def code_column(column: pd.Series, missing: Collection[str] = MISSING) -> CodedColumn:
-    """Code a column. Each value is named as it was first spelled."""
-    codes, spellings = factorize(column)
-    keys = [normalise(spelling) for spelling in spellings.tolist()]
-    first = dict(zip(keys[::-1], spellings.tolist()[::-1], strict=True))
-    kept = sorted(key for key in first if key not in missing or (key == "-" and "+" in first))
+def code_column(column: pd.Series, missing: Collection[str] = MISSING, exact: bool = False) -> CodedColumn:
+    """Code a column. Each value is named as it was first spelled. With ``exact``, only spacing does not count."""
+    codes, cells = factorize(column)
+    spellings = cells.tolist()
+    keys = [normalise(spelling) for spelling in spellings]
+    # Beside a plus, a minus is a value.
+    absent = set(missing) - {"-"} if "+" in keys else missing
+    is_value = [key not in absent for key in keys]
+    if exact:
+        keys = [str(plain(spelling)) for spelling in spellings]
+    first: dict[str, Any] = {}
+    for key, spelling in compress(zip(keys, spellings, strict=True), is_value):
+        first.setdefault(key, spelling)
+    kept = sorted(first)
     return CodedColumn(CodedColumn(codes, keys, []).recode(kept), kept, [plain(first[key]) for key in kept])
 
 
-def code_columns(table: pd.DataFrame, names: Sequence[Any], missing: Collection[str] = MISSING) -> CodedColumn:
+def code_columns(
+    table: pd.DataFrame, names: Sequence[Any], missing: Collection[str] = MISSING, exact: bool = False
+) -> CodedColumn:
     """Code the combinations of some columns that occur. A row that lacks one of them is missing."""
-    joint = code_column(table[names[0]], missing)
+    joint = code_column(table[names[0]], missing, exact)
     for name in names[1:]:
-        other = code_column(table[name], missing)
+        other = code_column(table[name], missing, exact)
         present = (joint.codes >= 0) & (other.codes >= 0)
         used, inverse = np.unique(joint.codes[present] * len(other.keys) + other.codes[present], return_inverse=True)
         codes = np.full(len(table), -1)
@@ -179,6 +190,13 @@ def code_columns(table: pd.DataFrame, names: Sequence[Any], missing: Collection[
             [f"{joint.names[left]} / {other.names[right]}" for left, right in pairs],
         )
     return joint
+
+
+def code_tasks(table: pd.DataFrame, headers: Sequence[Any], exact: bool = False) -> CodedColumn:
+    """Code the tasks that some columns name. Without any, all rows are of one, which is called "all"."""
+    if not headers:
+        return CodedColumn(np.zeros(len(table), dtype=int), ["all"], ["all"])
+    return code_columns(table, headers, NO_TASK, exact)
 
 
 def joint_key(name: Any) -> str:

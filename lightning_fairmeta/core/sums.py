@@ -30,12 +30,15 @@ class GroupMeans:
         means: NaN without rows.
         variances: Of one row's value.
         are_rates: Whether every value is 0 or 1.
+        lowest: The least that a row's value could be, as ``highest`` is the most. Numbers get them from `between`.
     """
 
     rows: np.ndarray
     means: np.ndarray
     variances: np.ndarray
     are_rates: bool
+    lowest: Any = 0.0
+    highest: Any = 1.0
 
     @classmethod
     def of_rates(cls, rows: np.ndarray, rates: np.ndarray) -> "GroupMeans":
@@ -47,8 +50,24 @@ class GroupMeans:
         """(..., groups): whether a group has no rows in some set, and so is not part of that set's gap."""
         return (self.rows == 0).any(-2)
 
+    def between(self, lowest: Any, highest: Any) -> "GroupMeans":
+        return replace(self, lowest=lowest, highest=highest)
+
+    def _arrays(self) -> dict[str, np.ndarray]:
+        names = ("rows", "means", "variances", "lowest", "highest")
+        return {name: np.broadcast_to(getattr(self, name), self.means.shape) for name in names}
+
     def __getitem__(self, index: Any) -> "GroupMeans":
-        return replace(self, rows=self.rows[index], means=self.means[index], variances=self.variances[index])
+        arrays: dict[str, Any] = {name: array[index] for name, array in self._arrays().items()}
+        return replace(self, **arrays)
+
+    def paired_with(self, other: "GroupMeans") -> "GroupMeans":
+        """Set each group beside the single group of ``other``, as (..., groups, sets, 2)."""
+        arrays: dict[str, Any] = {
+            name: np.stack(np.broadcast_arrays(array, getattr(other, name)), axis=-1).swapaxes(-3, -2)
+            for name, array in self._arrays().items()
+        }
+        return replace(self, **arrays)
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,6 @@
 """Columns that can be read, but may not be what their user means: identifiers, copies, proxies and misspellings."""
 
 import re
-import unicodedata
-from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
@@ -15,7 +13,6 @@ from lightning_fairmeta.core.codebook import (
     UNKNOWN_GROUP,
     CodedColumn,
     code_column,
-    matching,
     normalise,
     sampled,
 )
@@ -26,10 +23,10 @@ from lightning_fairmeta.labels.columns import upper_half
 from lightning_fairmeta.tables.dates import CLOCK
 from lightning_fairmeta.tables.kinds import Kind, as_numbers
 from lightning_fairmeta.tables.numerals import NUMERAL
+from lightning_fairmeta.tables.spellings import lookalikes, measurement_as_groups
 
 _LEAST_ROWS, _FEW_VALUES = 20, 10
 _COPY, _PROXY = 0.98, 0.6
-_ACCENTS = re.compile("[\u0300-\u036f]")
 _NAMES_AN_IDENTIFIER = re.compile(r"(?i:(^|[\W_])(id|key|no|nr|number)\.?$|^(id[\W_]|index$))|[a-z]I[dD]$")
 _MANY_TIMES, _TIME_OR_DATE = 48, re.compile(r"\d:[0-5]\d|^\d\d?h[0-5]\d|\b(19|20)\d\d\W+\w|\w\W+(19|20)\d\d\b")
 _WITH_WORD = re.compile(r"-?\d[\d.,]* ?[^\d\s]+|[a-z]{3} -?\d[\d.,]*")
@@ -167,30 +164,6 @@ def placeholders(
     return remarks
 
 
-def _other_spellings(keys: Sequence[str]) -> dict[str, str]:
-    """Map values to what they may stand for, in a column that has M and F beside their words, or two pairs of flags."""
-    if len(keys) > _FEW_VALUES:
-        return {}
-    flags = {key: word for word in ("yes", "no") for key in keys if matching(key, [word])}
-    letters = {key for key in keys if len(key) == 1 and key.isalpha()}
-    words = {key: key[0] for key in keys if key[:1] in letters and len(key) > 1}
-    return words if len(set(words.values())) == len(letters) > 1 else flags if len(flags) > 3 else {}
-
-
-def lookalikes(coded: CodedColumn, columns: Iterable[Any]) -> list[str]:
-    """Name values that may be one: they differ only in accents or their last mark, or spell one word in two ways."""
-    alike, meant = defaultdict(list), _other_spellings(coded.keys)
-    for key, name in zip(coded.keys, coded.names, strict=True):
-        bare = _ACCENTS.sub("", unicodedata.normalize("NFD", key)).rstrip(".,;:!*") or key
-        alike[meant.get(key, bare)].append(name)
-    twins = [" and ".join(map(repr, names[:2])) for names in alike.values() if len(names) > 1]
-    if not twins:
-        return []
-    return [
-        f"In {quoted(columns)}, {'; '.join(twins[:3])} count as different values. Spell them alike if they are one."
-    ]
-
-
 def proxies(table: pd.DataFrame, kinds: Mapping[Any, Kind], protected: Mapping[Any, CodedColumn]) -> list[str]:
     """Name the features that alone nearly tell a group of a protected column."""
     sample, remarks = sampled(len(table)), []
@@ -219,16 +192,6 @@ def warn_left_out(index: pd.Index, columns: Sequence[Any], cells: pd.DataFrame |
         f"those at index {quoted(index[:1000], 5) if len(index) <= 1000 else quoted(index[:5]) + ' and more'}."
         + (f" {quoted(spelled)} counts as missing; rename it if it is a value." if spelled else "")
     )
-
-
-def measurement_as_groups(keys: Sequence[str], name: Any) -> list[str]:
-    """Say so where a protected column's values look like a measurement."""
-    if len(keys) <= 2 * _FEW_VALUES or not all(map(NUMERAL.fullmatch, keys)):
-        return []
-    return [
-        f"The protected column {name!r} holds {len(keys)} different numbers, and each counts as a group, which "
-        "leaves few rows to measure a gap on. Cut a continuous column such as age into a few bands."
-    ]
 
 
 def unfit_groups(table: pd.DataFrame, sensitive: Sequence[Any], counts: np.ndarray) -> list[str]:

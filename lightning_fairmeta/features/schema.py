@@ -36,6 +36,11 @@ class Schema:
         return cls(feature_shape, list(map(str, codes)), codes, label_type=label_type)
 
     @property
+    def protected_columns(self) -> list[str]:
+        """The names of the protected columns, and one for the groups of ready tensors."""
+        return self.sensitive if self.encoder else ["group"]
+
+    @property
     def num_groups(self) -> int:
         return len(self.group_keys)
 

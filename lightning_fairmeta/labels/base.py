@@ -164,6 +164,10 @@ class LabelType(ABC):
         """Return the targets of what a user puts into `Rows`."""
         return targets
 
+    def to_users(self, targets: Any) -> Any:
+        """Undo `from_users`."""
+        return targets
+
     def wild(self, targets: np.ndarray) -> dict[int, str]:
         """Return the places of the targets that no model should adapt on, with what each is."""
         return {}
@@ -235,14 +239,16 @@ class LabelType(ABC):
     def sum_decisions(
         self,
         decisions: np.ndarray,
-        targets: np.ndarray,
+        targets: np.ndarray | None,
         index: Sequence[np.ndarray],
         shape: Sequence[int],
         weights: np.ndarray | None = None,
     ) -> GroupSums:
-        """Add up decisions by group and label. The last label is that of the rows without one."""
-        index = (*index, self.classes_of(targets) % (self.num_classes + 1))
-        shape = (*shape, self.num_classes + 1)
+        """Add up decisions by group and label. The last label, or the only one, is that of the rows without one."""
+        num_labels = 1 if targets is None else self.num_classes + 1
+        labels = np.zeros(len(decisions), dtype=int) if targets is None else self.classes_of(targets) % num_labels
+        index = (*index, labels)
+        shape = (*shape, num_labels)
         if self.is_amount:
             return GroupSums.of_values(decisions, index, shape, weights)
         return GroupSums.of_decisions(decisions, index, shape, weights, *self.shape)
@@ -281,7 +287,7 @@ class LabelType(ABC):
         """Return that figure for each task, from its decisions or targets of (tasks, rows) on the CPU."""
         tasks, rows = np.nonzero(np.asarray(mask))
         kept = np.asarray(values, dtype=float)[tasks, rows]
-        return self.variety_in(self.sum_decisions(kept, kept, (tasks, 0 * tasks), (len(mask), 1)))
+        return self.variety_in(self.sum_decisions(kept, None, (tasks, 0 * tasks), (len(mask), 1)))
 
     def spread(self, variety: Any) -> Any:
         """Return a figure of `variety` on a scale where constant decisions have 0."""

@@ -24,6 +24,25 @@ _FARTHEST = 0.01
 _THEIR_SHARE = 0.75
 # A gradient step on a label from further out can wreck a network.
 _WILD = 10
+# 1.48 makes a normal's median deviation its standard deviation. Exponential values stay within a further 1.5.
+_MOST_MEDIAN_DEVIATIONS = 1.5 * 1.4826
+
+
+def robust_spread(values: np.ndarray, weights: np.ndarray) -> float:
+    """Return the standard deviation of some numbers, but no more than their median deviation allows.
+
+    Values at the median stay out of that deviation, since most rows may have one value, such as 0.
+
+    >>> round(robust_spread(np.array([1.0, 2, 3, 4, 1e9]), np.ones(5)), 2)
+    2.22
+    """
+    if not len(values) or values.min() == values.max():
+        return 0.0
+    deviations = np.abs(values - np.quantile(values, 0.5, weights=weights, method="inverted_cdf"))
+    apart = deviations > 0
+    median_deviation = np.quantile(deviations[apart], 0.5, weights=weights[apart], method="inverted_cdf")
+    variance = np.average((values - np.average(values, weights=weights)) ** 2, weights=weights)
+    return float(min(np.sqrt(variance), _MOST_MEDIAN_DEVIATIONS * median_deviation))
 
 
 @dataclass(frozen=True)
@@ -74,9 +93,6 @@ class NumberLabel(LabelType):
         if targets.min() == targets.max():
             raise InputError(f"The label {self.column!r} is {targets[0]:g} in every training row. Check target=.")
         warn(*self.about_extremes(targets))
-        return self.scaled_to(targets)
-
-    def scaled_to(self, targets: np.ndarray) -> NumberLabel:
         return replace(self, mean=float(targets.mean()), scale=float(targets.std()))
 
     def about_extremes(self, targets: np.ndarray) -> list[str]:
@@ -86,7 +102,7 @@ class NumberLabel(LabelType):
             return []
         return [
             f"A few values of {self.column!r}, such as {targets[abs(targets - targets.mean()).argmax()]:.10g}, make up "
-            "most of its standard deviation. Gaps are measured in that, and so will look small. Mend those cells, or "
+            "most of its standard deviation, and can hide a gap between the other values. Mend those cells, or "
             "take the logarithm."
         ]
 
@@ -100,9 +116,12 @@ class NumberLabel(LabelType):
     def from_users(self, targets: Any) -> Any:
         return (targets - self.mean) / self.scale
 
+    def to_users(self, targets: Any) -> Any:
+        return targets * self.scale + self.mean
+
     def wild(self, targets: np.ndarray) -> dict[int, str]:
         return {
-            int(place): f"{as_amount(targets[place] * self.scale + self.mean)}, over {_WILD} standard deviations from "
+            int(place): f"{as_amount(self.to_users(targets[place]))}, over {_WILD} standard deviations from "
             f"the mean of training, {as_amount(self.mean)}"
             for place in np.flatnonzero(abs(targets) > _WILD)
         }
@@ -173,7 +192,7 @@ class NumberLabel(LabelType):
         return ~(others["rmse_low"] > best["rmse_high"])
 
     def predictions(self, logits: Tensor) -> Any:
-        return logits.double().numpy() * self.scale + self.mean
+        return self.to_users(logits.double().numpy())
 
     def scores(self, logits: Tensor) -> Columns:
         return {}
@@ -201,7 +220,7 @@ class NumberLabel(LabelType):
         return {"mean": self.mean, "standard_deviation": self.scale, "reading": reading}
 
     def name_means(self, means: Sequence[float]) -> dict[str, float]:
-        return {"mean": means[0] * self.scale + self.mean}
+        return {"mean": self.to_users(means[0])}
 
 
 NUMBER = NumberLabel("")

@@ -10,7 +10,6 @@ from pytorch_lightning import Trainer
 from torch import Tensor, nn
 
 from lightning_fairmeta import _lightning
-from lightning_fairmeta.auditing.task_identity import SeenTasks
 from lightning_fairmeta.backends.adapter import Adapter
 from lightning_fairmeta.data.module import EpisodicDataModule
 from lightning_fairmeta.errors import DivergedError, InputError, WarnOnce, check_amounts, check_counts, quoted, warn
@@ -28,6 +27,7 @@ from lightning_fairmeta.serving.adapted_tasks import AdaptedTasks
 from lightning_fairmeta.serving.adapting import Adapted, Learned
 from lightning_fairmeta.serving.classifier import Architecture
 from lightning_fairmeta.serving.model import AdaptedModel
+from lightning_fairmeta.serving.task_identity import SeenTasks
 from lightning_fairmeta.tables.dialect import Dialect
 from lightning_fairmeta.tables.reading import TableLike
 

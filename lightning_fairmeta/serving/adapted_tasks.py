@@ -10,7 +10,7 @@ import pandas as pd
 import torch
 from torch import Tensor, nn
 
-from lightning_fairmeta.auditing.task_identity import code_tasks
+from lightning_fairmeta.core.bounds import Bounds
 from lightning_fairmeta.core.codebook import CodedColumn, find_columns, joint_key, normalise, places_by_code
 from lightning_fairmeta.errors import InputError, counted, quoted, warn
 from lightning_fairmeta.functional.networks import Weights, sharing_weights
@@ -19,6 +19,7 @@ from lightning_fairmeta.serving.files import write_model
 from lightning_fairmeta.serving.model import AdaptedModel
 from lightning_fairmeta.serving.predictor import Predictor
 from lightning_fairmeta.serving.record import TaskRecord
+from lightning_fairmeta.serving.task_identity import code_tasks
 from lightning_fairmeta.tables.dialect import Table
 from lightning_fairmeta.tables.formats import with_index_as_columns
 from lightning_fairmeta.tables.terminal import as_table, printable
@@ -119,6 +120,10 @@ class AdaptedTasks(Predictor, Mapping[Any, AdaptedModel]):
 
     def record_of(self, key: str) -> TaskRecord:
         return self.members[key].record if key in self.members else self.shared.record
+
+    @property
+    def aim(self) -> Bounds | None:
+        return next(iter(self.members.values())).record.aim
 
     def strangers(self, named: Mapping[str, Any]) -> list[Any]:
         return [name for key, name in named.items() if key not in self.members]

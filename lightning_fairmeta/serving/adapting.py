@@ -9,10 +9,8 @@ import pandas as pd
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
-from lightning_fairmeta.auditing.independence import repeat_evenly
-from lightning_fairmeta.auditing.intervals import count_rows, favoured_counts, ratio_interval
-from lightning_fairmeta.auditing.judges import judge_of
-from lightning_fairmeta.auditing.task_identity import SeenTasks, several_tasks, task_columns, tasks_in
+from lightning_fairmeta.auditing.batches import Scale, in_batches
+from lightning_fairmeta.core.bounds import Bounds
 from lightning_fairmeta.core.codebook import as_list, digest, find_columns, joint_key
 from lightning_fairmeta.correction.aim import Aim
 from lightning_fairmeta.correction.prior import TaskRules
@@ -24,9 +22,11 @@ from lightning_fairmeta.functional.networks import Weights, sharing_weights, ten
 from lightning_fairmeta.labels import BINARY
 from lightning_fairmeta.serving.adapted_tasks import AdaptedTasks, Member
 from lightning_fairmeta.serving.classifier import Architecture, Classifier
+from lightning_fairmeta.serving.independence import repeat_evenly
 from lightning_fairmeta.serving.model import AdaptedModel
 from lightning_fairmeta.serving.new_tasks import Given, NewTasks, read_task, read_tasks
 from lightning_fairmeta.serving.record import TaskRecord
+from lightning_fairmeta.serving.task_identity import SeenTasks, several_tasks, task_columns, tasks_in
 from lightning_fairmeta.tables.dialect import Dialect
 
 _COPIES = "Many rows look like copies of others, so the model trusts them too much. Give each person once."
@@ -175,18 +175,23 @@ def _about_reading(left_out: int, far: list[str]) -> Iterator[str]:
 
 
 def _missed_bounds(decisions: Tensor, rows: Rows, schema: Schema, aim: Aim, group_aware: bool) -> dict[int, str]:
-    if aim.min_ratio is None:
-        limits = judge_of(schema.label_type).least_gaps(decisions, rows, schema.num_groups, aim.criterion, _SURE)
-        figure, missed = "gap is still at least", limits > aim.max_gap + EXCESS_WORTH_A_WARNING
-    else:
-        counts = count_rows(decisions, *rows[1:], schema.num_groups)
-        limits, figure = ratio_interval(favoured_counts(counts, aim.adverse), _SURE)[1], "impact ratio is still at most"
-        missed = limits < aim.min_ratio
-    return {
-        int(task): f"On the rows that it adapted on, the {figure} {limits[task]:.2f}, against {aim.bound}. "
-        + advice(group_aware)
-        for task in np.flatnonzero(missed)
-    }
+    """Judge the tasks' own rows, by a bound that allows a little more than the aim."""
+    max_gap = min(aim.max_gap + EXCESS_WORTH_A_WARNING, 0.999) if aim.min_ratio is None else None
+    bounds = Bounds(max_gap, aim.min_ratio, _SURE, aim.adverse, aim.criterion)
+    columns = {"decision": decisions.double(), "label": rows.targets.double(), "group": rows.groups.long()}
+    cells = pd.DataFrame({name: values[rows.mask].numpy() for name, values in columns.items()})
+    cells = cells.assign(task=rows.mask.nonzero()[:, 0].numpy(), rows=1, person=-1)
+    missed = {}
+    for batch in in_batches(cells, len(rows.mask), Scale(schema.label_type, 0.0 if aim.min_ratio else None)):
+        comparison = batch.comparison(bounds)
+        for place in np.flatnonzero(comparison.is_beyond()):
+            if aim.min_ratio is None:
+                figure = f"gap is still at least {comparison.gap.low[place]:.2f}"
+            else:
+                figure = f"impact ratio is still at most {min(ratio.high[place] for ratio in comparison.ratios):.2f}"
+            said = f"On the rows that it adapted on, the {figure}, against {aim.bound}. {advice(group_aware)}"
+            missed[int(batch.tasks[place])] = said
+    return missed
 
 
 def _missed_capacity(decisions: Tensor, mask: Tensor, aim: Aim) -> dict[int, str]:

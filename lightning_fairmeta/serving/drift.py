@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-import scipy
 from torch import Tensor
 
 from lightning_fairmeta.auditing.result import DRIFT_COLUMNS
+from lightning_fairmeta.core.intervals import p_value_of_change
 from lightning_fairmeta.features.encoding import CategoryColumn
 from lightning_fairmeta.features.schema import Schema
 
@@ -47,16 +47,6 @@ def count_profiles(schema: Schema, features: Tensor, groups: np.ndarray, tasks: 
     return np.concatenate(parts, axis=1)
 
 
-def chance_of_change(before: np.ndarray, rows_before: np.ndarray, now: np.ndarray, rows_now: np.ndarray) -> np.ndarray:
-    """Bound the chance of two shares so far apart by twice their likelihood ratio, which holds for rare values too."""
-
-    def misfit(count: np.ndarray, rows: np.ndarray) -> np.ndarray:
-        return scipy.special.entr(count) + scipy.special.entr(rows - count) - scipy.special.entr(rows)
-
-    together = misfit(before + now, rows_before + rows_now)
-    return 2 * np.exp(misfit(before, rows_before) + misfit(now, rows_now) - together)
-
-
 def find_drift(
     schema: Schema, tasks: list[Any], before: np.ndarray, now: np.ndarray, confidence: float
 ) -> pd.DataFrame:
@@ -70,7 +60,7 @@ def find_drift(
         rows[:, : schema.num_groups] = profiles[:, 1 : schema.num_groups + 1].sum(1, keepdims=True)
         counts += [profiles[:, 1:], rows]
     earlier, later = (count / rows.clip(1) for count, rows in (counts[:2], counts[2:]))
-    beyond_chance = chance_of_change(*counts) * earlier.size < 1 - confidence
+    beyond_chance = p_value_of_change(*counts) * earlier.size < 1 - confidence
     moved = [
         (tasks[task], *shares[share], *(part[task, share] for part in (earlier, later, *counts[1::2])))
         for task, share in np.argwhere(beyond_chance & (abs(later - earlier) >= _LEAST_CHANGE))

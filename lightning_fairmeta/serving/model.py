@@ -5,22 +5,17 @@ from dataclasses import asdict
 from importlib.util import find_spec
 from os import PathLike
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
 import pandas as pd
 from torch import Tensor, nn
 from torch.nn.utils import prune
 
 from lightning_fairmeta.atomic import atomic_write
-from lightning_fairmeta.auditing.evidence import Evidence
-from lightning_fairmeta.auditing.independence import are_copies, fingerprint, overlaps
-from lightning_fairmeta.auditing.judges import bounds_for, judge_of
-from lightning_fairmeta.auditing.task_identity import task_columns, tasks_in
+from lightning_fairmeta.core.bounds import Bounds
 from lightning_fairmeta.core.codebook import CodedColumn, digest
-from lightning_fairmeta.core.sums import Criterion
 from lightning_fairmeta.correction.forecast import CONFIDENCE, Forecast
-from lightning_fairmeta.errors import InputError, check_amounts, check_choice, quoted, warn
-from lightning_fairmeta.features.checks import warn_left_out
+from lightning_fairmeta.errors import InputError, check_amounts, warn
 from lightning_fairmeta.features.schema import Schema
 from lightning_fairmeta.functional.episodes import Rows
 from lightning_fairmeta.functional.networks import copied
@@ -30,6 +25,7 @@ from lightning_fairmeta.serving.files import write_model
 from lightning_fairmeta.serving.predictor import Predictor
 from lightning_fairmeta.serving.record import TaskRecord
 from lightning_fairmeta.serving.rows import EncodedRows, encode_rows
+from lightning_fairmeta.serving.task_identity import task_columns
 from lightning_fairmeta.tables.dialect import Dialect
 from lightning_fairmeta.tables.reading import TableLike
 
@@ -140,63 +136,9 @@ class AdaptedModel(Predictor):
         warn(*self.forecaster.cautions)
         return self.forecaster.forecast(float(confidence))
 
-    def evaluate(
-        self,
-        rows: TableLike | Rows,
-        max_gap: float = 0.1,
-        confidence: float = 0.95,
-        criterion: Criterion | None = None,
-        *,
-        adverse: bool | None = None,
-        **dialect: Any,
-    ) -> Evidence:
-        """Judge whether the gap is within ``max_gap``, on rows that the model did not adapt on.
-
-        Parity and the impact ratio need no labels. Accuracy and the other gaps are of the rows that have one.
-
-        The result has ``groups``, ``accuracy``, ``gap``, ``interval``, ``impact_ratio``, ``verdict`` and
-        ``cautions``; print it for a summary. A model that was given a ``min_ratio`` is judged on that too.
-        For a number it has ``rmse`` and ``distribution_gap``, and ``max_gap`` is in standard deviations.
-
-        Args:
-            criterion: Which gap to judge. By default the one that the model was made to close.
-            adverse: The positive label is the bad outcome, so the impact ratio is of the other one. By default as the
-                model was told.
-        """
-        schema, judged = self.classifier.schema, criterion or self.classifier.architecture.criterion
-        check_choice("criterion", judged, get_args(Criterion))
-        schema.label_type.check_criterion(judged)
-        adverse = self.classifier.architecture.adverse if adverse is None else adverse
-        check_amounts(max_gap=max_gap)
-        min_ratio = self.forecaster.aim.min_ratio if self.forecaster else None
-        bounds = bounds_for(schema.label_type, max_gap, min_ratio, confidence, adverse)
-        encoded = encode_rows(schema, rows, Dialect(**dialect), labels=None, groups=True)
-        named = tasks_in(encoded.unread, self.task.columns)
-        warn(*(cautions := self.task.mismatch(named)))
-        cautions += self.task.seen_in_training(named)
-        if (lacking := encoded.groups < 0).any():
-            warn_left_out(encoded.index[lacking.numpy()], schema.sensitive)
-            cautions.append(
-                f"{int(lacking.sum()):,} rows have no value in {quoted(schema.sensitive)}, and are left out."
-            )
-        encoded = encoded.select(~lacking)
-        if not len(encoded.index):
-            raise InputError("No row has a group, so there is nothing to evaluate.")
-        if unseen := encoded.group_names[schema.num_groups :]:
-            warn(f"Training did not see the groups {quoted(unseen)}. They count in the gap like any other.")
-        in_sample = overlaps(self.record.used_rows, fingerprint(encoded.features, encoded.groups, encoded.index))
-        repeated = are_copies(encoded.features, encoded.groups, encoded.targets)
-        held_out = Rows(encoded.features, encoded.targets, encoded.groups)
-        return judge_of(schema.label_type).weigh(
-            self.classifier.decide(encoded),
-            held_out,
-            encoded.group_names,
-            judged,
-            bounds,
-            cautions,
-            in_sample=in_sample,
-            repeated=repeated,
-        )
+    @property
+    def aim(self) -> Bounds | None:
+        return self.record.aim
 
     def save(self, folder: str | PathLike[str]) -> None:
         """Write the model as JSON and safetensors. An earlier model there stays whole until this one is."""

@@ -1,107 +1,157 @@
 """The audit of adapted models. Beyond their decisions it knows the rows, and so can see drift and reused rows."""
 
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import pandas as pd
 import torch
 
-from lightning_fairmeta.auditing.bounds import Bounds
-from lightning_fairmeta.auditing.cautions import IN_SAMPLE, REPEATED
-from lightning_fairmeta.auditing.independence import fingerprint, overlaps, repeat_evenly
-from lightning_fairmeta.auditing.judges import judge_of
-from lightning_fairmeta.auditing.judging import Doubts
+from lightning_fairmeta.auditing.judging import OfModel, judge_rows
+from lightning_fairmeta.auditing.people import PersonFinder, count_people
 from lightning_fairmeta.auditing.result import Audit, Subject
-from lightning_fairmeta.auditing.tally import Tally, name_of, protected_columns
-from lightning_fairmeta.core.codebook import digest, normalise, places_by_code
+from lightning_fairmeta.auditing.rows import CountedRows, Request, unknown_spellings
+from lightning_fairmeta.auditing.tally import Tally, protected_columns
+from lightning_fairmeta.core.bounds import Bounds
+from lightning_fairmeta.core.cautions import Caution
+from lightning_fairmeta.core.codebook import as_list, code_tasks, digest, normalise, places_by_code
 from lightning_fairmeta.errors import InputError, counted, quoted, warn
+from lightning_fairmeta.features.schema import Schema
 from lightning_fairmeta.serving import drift
+from lightning_fairmeta.serving.independence import are_copies, fingerprint, overlaps, row_hashes
 from lightning_fairmeta.serving.record import TaskRecord
+from lightning_fairmeta.serving.rows import EncodedRows
 from lightning_fairmeta.tables.dialect import Dialect
-from lightning_fairmeta.tables.reading import TableLike
 
-if TYPE_CHECKING:
-    from lightning_fairmeta.serving.predictor import Predictor
-
-_UNCHECKED = (
-    "The rows lack the protected column of training, so it is not known whether the model adapted on them, which "
-    "would flatter it."
-)
+# The cautions that are also notes of the whole audit.
+_NOTED = ("in_sample", "training_rows", "maybe_training_rows", "copies", "overlap_unchecked")
 
 
-def audit_models(predictor: "Predictor", table: TableLike, sensitive: Any, bounds: Bounds, dialect: Dialect) -> Audit:
-    """Predict a table a part at a time, and audit the decisions."""
-    classifier, schema = predictor.classifier, predictor.classifier.schema
-    if schema.encoder is None:
-        raise InputError("This model was not fitted on a table. Put its decisions into one, and give that to audit.")
-    tally = Tally(protected_columns(schema.sensitive if sensitive is None else sensitive))
-    labels, judge = schema.label_type, judge_of(schema.label_type)
-    if normalise(labels.column) in map(normalise, tally.sensitive):
-        raise InputError(f"sensitive= names the label, {labels.column!r}. Name the protected columns.")
-    codes, hashes, profiles, named = [], [], np.zeros((0, 1), dtype=int), dict[str, Any]()
-    for part in predictor.parts(table, dialect):
-        routed = predictor.route(part, judged=True)
-        rows, named = routed.rows, named | routed.named
-        decisions = classifier.decide(rows, routed.routes).double().numpy()
-        codes.append(tally.add(routed.cells, routed.tasks, rows.targets.double().numpy(), decisions))
-        hashes.append(fingerprint(rows.features, rows.groups, rows.index))
-        earlier = profiles
-        profiles = drift.count_profiles(schema, rows.features, rows.groups.numpy(), codes[-1], len(tally.tasks.names))
-        profiles[: len(earlier)] += earlier
+class Decided(NamedTuple):
+    """A part of a table, with the columns that name its tasks, its encoded rows and the model's decisions."""
 
-    names, records = tally.tasks.names, list(map(predictor.record_of, tally.tasks.codes))
-    fingerprints, strangers, doubts = torch.cat(hashes), predictor.strangers(named), {}
-    for (key, task), places in zip(
-        tally.tasks.codes.items(), places_by_code(np.concatenate(codes), len(names))[1:], strict=True
-    ):
-        own = {key: names[task]} if named else {}
-        unfit = [IN_SAMPLE] * overlaps(records[task].used_rows, fingerprints[places])
-        unfit += [REPEATED] * repeat_evenly(fingerprints[places])
-        of_groups = profiles[task, 1 : schema.num_groups + 1]
-        if of_groups.any() and not of_groups.all():
-            absent = quoted(name for name, count in zip(schema.group_names, of_groups, strict=True) if not count)
-            unfit.append(f"The model also decides for {absent}, of whom there is no row to judge it by.")
-        seen = [_UNCHECKED] * (not of_groups.any()) + records[task].task.seen_in_training(
-            {digest(key): name for key, name in own.items()}
-        )
-        doubts[task] = Doubts([*unfit, *predictor.remarks_on(own), *seen], bool(unfit))
-    groups, tasks = judge.tables(tally, bounds, doubts)
+    cells: pd.DataFrame
+    task_columns: list[Any]
+    rows: EncodedRows
+    decisions: np.ndarray
+
+
+class Audited(Protocol):
+    """What an audit needs of a model."""
+
+    @property
+    def schema(self) -> Schema: ...
+
+    @property
+    def aim(self) -> Bounds | None: ...
+
+    def decide_in_parts(self, rows: Any, dialect: Dialect) -> Iterable[Decided]: ...
+
+    def record_of(self, key: str) -> TaskRecord: ...
+
+    def strangers(self, named: Mapping[str, Any]) -> list[Any]: ...
+
+
+def audit_model(
+    model: Audited,
+    table: Any,
+    sensitive: Any,
+    request: Request,
+    person: Any,
+    missing: Any,
+    dialect: Dialect,
+    only_trained_for: bool = False,
+) -> Audit:
+    """Predict a table a part at a time, and audit the decisions, by every attribute or only by that of training."""
+    schema = model.schema
+    label_type = schema.label_type
+    request.check(label_type)
+    trained_for = schema.protected_columns
+    protected = protected_columns(trained_for if sensitive is None else sensitive)
+    if normalise(label_type.column) in map(normalise, protected):
+        raise InputError(f"sensitive= names the label, {label_type.column!r}. Name the protected columns.")
+    profiles: dict[str, np.ndarray] = {}
+
+    def read(people: list[Any], finder: PersonFinder | None) -> Tally:
+        profiles.clear()
+        tally = Tally([], protected, people, merge=False)
+        for cells, tally.tasks, rows, decisions in model.decide_in_parts(table, dialect):
+            tally.add(cells, _values_of(rows, decisions))
+            if finder:
+                labels = [name for name in cells if normalise(name) == normalise(label_type.column)]
+                finder.add(cells, [*tally.tasks, *tally.sensitive, *labels])
+            tasks = code_tasks(cells, tally.tasks)
+            counts = drift.count_profiles(schema, rows.features, rows.groups.numpy(), tasks.codes, len(tasks.keys))
+            for key, profile in zip(tasks.keys, counts, strict=True):
+                profiles[key] = profiles.get(key, 0) + profile
+        return tally
+
+    tally, notes = count_people(read, as_list(person))
+    cells, values = tally.counted()
+    rows = CountedRows(tally, cells, values, label_type, unknown_spellings(missing))
+    bounds = request.bounds(rows.scale)
+
+    tasks = code_tasks(cells, tally.tasks)
+    named = dict(zip(tasks.keys, tasks.names, strict=True))
+    strangers = model.strangers(named) if tally.tasks else []
+    records = [model.record_of(key) for key in tasks.keys]
+    cautions = {}
+    for task, places in enumerate(places_by_code(tasks.codes, len(named))[1:]):
+        key = tasks.keys[task]
+        cautions[task] = list(_about_rows(records[task], key, values.iloc[places], has_people=bool(tally.person)))
+        if named[key] in strangers:
+            cautions[task].append(Caution.of("other_task", task=named[key]))
+
+    headers = {normalise(name): name for name in tally.sensitive}
+    columns = [headers[key] for key in map(normalise, trained_for) if key in headers]
+    groups = dict(zip(schema.group_keys, schema.group_names, strict=True))
+    of_model = OfModel(columns if len(columns) == len(trained_for) else [], groups, model.aim, cautions)
 
     checked = [task for task, record in enumerate(records) if len(record.profile)]
-    before = np.array([records[task].profile.numpy() for task in checked]).reshape(profiles[checked].shape)
-    moved = drift.find_drift(schema, [names[task] for task in checked], before, profiles[checked], bounds.confidence)
-    notes = [
-        *tally.remarks(routed.task_columns),
-        *_about_models(names, records, doubts, strangers, classifier.architecture.criterion),
-    ]
-    warn(*notes)
-    subject = Subject(name_of(table), f"the model predicts {labels.predicted}", routed.task_columns, labels.unit)
-    again = dict.fromkeys([*moved["task"], *strangers])
-    return judge.result(groups, tasks, bounds, subject, notes, moved, len(checked), list(again))
+    now = np.array(list(map(profiles.get, tasks.keys)))[checked]
+    before = np.array([records[task].profile.numpy() for task in checked]).reshape(now.shape)
+    moved = drift.find_drift(schema, [tasks.names[task] for task in checked], before, now, bounds.confidence)
 
-
-def _about_models(
-    names: list[Any], records: list[TaskRecord], doubts: dict[int, Doubts], strangers: list[Any], criterion: str
-) -> Iterator[str]:
-    notes = {
-        IN_SAMPLE: "the model adapted on these rows, which flatters it, so no bound counts as met there. Audit later "
-        "rows.",
-        REPEATED: "many rows look like copies of others, which can distort any verdict. Give each person once.",
-        _UNCHECKED: "it could not be checked whether the model adapted on these rows. Add the protected column of "
-        "training.",
-    }
-    for caution, note in notes.items():
-        if concerned := [names[task] for task, own in doubts.items() if caution in own.cautions]:
-            yield f"At {counted(len(concerned), 'task')} ({quoted(concerned, 5)}) {note}"
-    without = (name for name, record in zip(names, records, strict=True) if not len(record.profile))
-    if unchecked := list(pd.Index(without).difference(strangers, sort=False)):
-        yield (
+    notes += [*rows.notes, *_noted(tasks.names, cautions)]
+    unchecked = [name for name, record in zip(tasks.names, records, strict=True) if not len(record.profile)]
+    if unchecked := [name for name in unchecked if name not in strangers and not only_trained_for]:
+        notes.append(
             f"Drift could not be checked at {counted(len(unchecked), 'task')} ({quoted(unchecked, 5)}). That takes a "
-            f"model which adapted on {drift.LEAST_ROWS} rows or more, and is not from release 0.1.0."
+            f"model which adapted on {drift.LEAST_ROWS} rows or more, and kept their counts."
         )
-    if criterion != "demographic_parity":
-        yield (
-            f"The model was made to close the gap of {criterion.replace('_', ' ')}, but the verdicts are about "
-            "selection rates, which it may leave apart."
-        )
+    warn(*notes)
+    subject = Subject.of(table, f"the model predicts {label_type.predicted}", tally, label_type)
+    again = list(dict.fromkeys([*moved["task"], *strangers]))
+    return Audit(
+        judge_rows(rows, bounds, of_model, only_trained_for), bounds, subject, notes, moved, len(checked), again
+    )
+
+
+def _values_of(rows: EncodedRows, decisions: np.ndarray) -> dict[str, np.ndarray]:
+    prints = fingerprint(rows.features, rows.groups, rows.index).numpy()
+    return {
+        "decision": decisions,
+        "label": rows.targets.double().numpy(),
+        "group": rows.groups.numpy(),
+        "features": row_hashes(rows.features),
+        "content": prints[:, 0],
+        "content and index": prints[:, 1],
+    }
+
+
+def _about_rows(record: TaskRecord, key: str, rows: pd.DataFrame, has_people: bool) -> Iterator[Caution]:
+    """Yield the reasons why one task's rows may be no evidence about its model."""
+    if overlaps(record.used_rows, torch.tensor(rows[["content", "content and index"]].to_numpy())):
+        yield Caution.of("in_sample")
+    elif (rows["group"] < 0).all() and len(record.used_rows):
+        yield Caution.of("overlap_unchecked")
+    if digest(key) in record.task.learned_from:
+        yield Caution.of("maybe_training_rows")
+    if not has_people and are_copies(*(rows[name].to_numpy() for name in ("features", "group", "label"))):
+        yield Caution.of("copies")
+
+
+def _noted(names: Sequence[Any], cautions: Mapping[int, list[Caution]]) -> Iterator[str]:
+    for code in _NOTED:
+        if concerned := [names[task] for task, found in cautions.items() if Caution.of(code) in found]:
+            yield f"At {counted(len(concerned), 'task')} ({quoted(concerned, 5)}): {Caution.of(code)}"

@@ -11,15 +11,16 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from lightning_fairmeta.auditing.independence import fingerprint
-from lightning_fairmeta.auditing.task_identity import code_tasks
-from lightning_fairmeta.core.codebook import CodedColumn, Register
+from lightning_fairmeta.core import codebook
+from lightning_fairmeta.core.codebook import CodedColumn
 from lightning_fairmeta.errors import InputError, quoted, warn
 from lightning_fairmeta.features.checks import lookalikes, warn_left_out
 from lightning_fairmeta.features.schema import Schema
 from lightning_fairmeta.functional.episodes import VALUES_AT_ONCE, Rows, join_rows, map_rows
 from lightning_fairmeta.serving import drift
+from lightning_fairmeta.serving.independence import fingerprint
 from lightning_fairmeta.serving.rows import EncodedRows, encode_rows, read_for
+from lightning_fairmeta.serving.task_identity import code_tasks
 from lightning_fairmeta.tables.dialect import Dialect
 from lightning_fairmeta.tables.formats import with_index_as_columns
 from lightning_fairmeta.tables.reading import TableLike
@@ -93,20 +94,24 @@ def read_tasks(
     schema: Schema, rows: Given, unlabelled: Given, dialect: Dialect, find_columns: Callable[[pd.DataFrame], list[Any]]
 ) -> ManyTasks:
     """Read many tasks' two tables, of which neither needs a label. ``find_columns`` gives a table's task columns."""
-    parts, codes, register, columns, far = [], [], Register(), list[Any](), dict[int, list[str]]()
-    for given, labels in _tables(rows, unlabelled):
-        table = read_for(schema, given, dialect)
-        columns = columns or find_columns(with_index_as_columns(table.cells))
-        codes.append(register.add(code_tasks(with_index_as_columns(table.cells), columns)))
-        if (codes[-1] < 0).any():
-            warn_left_out(table.cells.index[codes[-1] < 0], columns)
+    tables = [(read_for(schema, given, dialect), labels) for given, labels in _tables(rows, unlabelled)]
+    cells = [with_index_as_columns(table.cells) for table, _ in tables]
+    columns = find_columns(cells[0]) if cells else []
+    names = [part[codebook.find_columns(part, columns, "task=")].set_axis(columns, axis=1) for part in cells]
+    tasks = code_tasks(pd.concat(names) if names else pd.DataFrame(), columns)
+    if not columns or not tasks.names:
+        raise InputError("No row names a task, so there is nothing to adapt to.")
+    warn(*lookalikes(tasks, columns))
+
+    parts = []
+    far: dict[int, list[str]] = {}
+    for (table, labels), codes in zip(tables, np.split(tasks.codes, [len(cells[0])]), strict=False):
+        if (codes < 0).any():
+            warn_left_out(table.cells.index[codes < 0], columns)
         parts.append(encode_rows(schema, table, dialect, labels=None if labels else False, groups=True))
         assert schema.encoder
-        far |= schema.encoder.far_tasks(table.cells, codes[-1], table.notation)
-    if not register.names:
-        raise InputError("No row names a task, so there is nothing to adapt to.")
-    warn(*lookalikes(register.as_column(), columns))
-    return ManyTasks(_joined(schema, parts), register.as_column()._replace(codes=np.concatenate(codes)), columns, far)
+        far |= schema.encoder.far_tasks(table.cells, codes, table.notation)
+    return ManyTasks(_joined(schema, parts), tasks, columns, far)
 
 
 class NewTasks:

@@ -6,16 +6,19 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import pandas as pd
 from torch import Tensor
 
-from lightning_fairmeta.auditing.bounds import USUAL_RATIO
-from lightning_fairmeta.auditing.judges import bounds_for
+from lightning_fairmeta.auditing.evidence import Evidence
 from lightning_fairmeta.auditing.result import Audit
-from lightning_fairmeta.auditing.task_identity import code_tasks
+from lightning_fairmeta.auditing.rows import Request
+from lightning_fairmeta.core.bounds import FOUR_FIFTHS, Bounds, MinRatio
 from lightning_fairmeta.core.codebook import CodedColumn
-from lightning_fairmeta.errors import warn
+from lightning_fairmeta.core.sums import Criterion
+from lightning_fairmeta.errors import InputError, warn
+from lightning_fairmeta.features.schema import Schema
 from lightning_fairmeta.functional.episodes import Rows
 from lightning_fairmeta.serving.classifier import Classifier, Routes
-from lightning_fairmeta.serving.model_audit import audit_models
+from lightning_fairmeta.serving.model_audit import Decided, audit_model
 from lightning_fairmeta.serving.rows import EncodedRows, encode_rows, read_for, warn_unscored
+from lightning_fairmeta.serving.task_identity import code_tasks
 from lightning_fairmeta.tables.dialect import Dialect, Table
 from lightning_fairmeta.tables.formats import with_index_as_columns
 from lightning_fairmeta.tables.reading import TableLike, stream_table
@@ -77,8 +80,10 @@ class Predictor:
         columns = self.find_task_columns(cells := with_index_as_columns(table.cells))
         return Routed(cells, rows, tasks := code_tasks(cells, columns), columns, self.routes(tasks))
 
-    def parts(self, rows: TableLike, dialect: Dialect) -> Iterator[Table]:
+    def parts(self, rows: TableLike | Table, dialect: Dialect) -> Iterator[Table]:
         """Read a table a part at a time, so that memory does not grow with its rows."""
+        if isinstance(rows, Table):
+            return iter([rows])
         schema = self.classifier.schema
         # A cell's text takes the room of about two encoded values more.
         room = (schema.feature_shape or [1])[0] + 2 * len(schema.expected_columns.names)
@@ -115,25 +120,95 @@ class Predictor:
         self.classifier.architecture.require_correction("An explanation")
         return self.classifier.explain(*self._read(rows, dialect))
 
+    @property
+    def schema(self) -> Schema:
+        return self.classifier.schema
+
+    @property
+    def aim(self) -> Bounds | None:
+        """The bounds that the model was made to keep."""
+        raise NotImplementedError
+
+    def decide_in_parts(self, rows: Any, dialect: Dialect) -> Iterator[Decided]:
+        if isinstance(rows, Rows):
+            encoded = encode_rows(self.schema, rows, dialect, labels=None, groups=True)
+            groups = pd.Series(self.schema.group_names).take(encoded.groups.numpy())
+            cells = pd.DataFrame({self.schema.protected_columns[0]: groups.to_numpy()})
+            yield Decided(cells, [], encoded, self.classifier.decide(encoded).double().numpy())
+            return
+        if self.schema.encoder is None:
+            raise InputError("This model was not fitted on a table. Give it Rows.")
+        for part in self.parts(rows, dialect):
+            routed = self.route(part, judged=True)
+            decisions = self.classifier.decide(routed.rows, routed.routes).double().numpy()
+            yield Decided(routed.cells, routed.task_columns, routed.rows, decisions)
+
+    def _request(
+        self, max_gap: float | None, min_ratio: MinRatio, confidence: float, adverse: bool | None, criterion: str | None
+    ) -> Request:
+        architecture = self.classifier.architecture
+        adverse = architecture.adverse if adverse is None else adverse
+        usual_ratio = max(FOUR_FIFTHS, (self.aim and self.aim.min_ratio) or 0)
+        return Request(max_gap, min_ratio, confidence, adverse, criterion or architecture.criterion, usual_ratio)
+
     def audit(
         self,
         rows: TableLike,
         sensitive: str | int | Sequence[str | int] | None = None,
         *,
         max_gap: float | None = 0.1,
-        min_ratio: float | None = USUAL_RATIO,
+        min_ratio: MinRatio = "auto",
         confidence: float = 0.95,
         adverse: bool | None = None,
+        criterion: Criterion | None = None,
+        person: str | int | Sequence[str | int] | None = None,
+        missing: Any = None,
         **dialect: Any,
     ) -> Audit:
         """Predict some rows, and judge the decisions as `audit` does, with ``drift`` and ``adapt_again``.
 
-        Labels are used where the rows have them. A task is never *met* on rows that its model adapted on.
+        Labels are used where the rows have them. A task is never *met* on rows that its model learned from.
 
         Args:
+            rows: A DataFrame or a path.
             sensitive: Any protected columns of the rows. By default those of training.
+            max_gap: The largest gap that is accepted, or None. For a number it is in standard deviations.
+            min_ratio: The smallest impact ratio that is accepted, or None. By default 0.8 under demographic parity,
+                or the model's own if that is higher.
+            confidence: Of the intervals.
             adverse: The positive label is the bad outcome. By default as the model was told.
+            criterion: Which gap to judge. By default the one that the model was made to close.
+            person: The column, or columns, that tell people apart, where one person has several rows.
+            missing: The spellings of an unknown group, in place of the usual ones such as NA and Unknown.
         """
-        adverse = self.classifier.architecture.adverse if adverse is None else adverse
-        bounds = bounds_for(self.classifier.schema.label_type, max_gap, min_ratio, confidence, adverse)
-        return audit_models(self, rows, sensitive, bounds, Dialect(**dialect))
+        request = self._request(max_gap, min_ratio, confidence, adverse, criterion)
+        return audit_model(self, rows, sensitive, request, person, missing, Dialect(**dialect))
+
+    def evaluate(
+        self,
+        rows: TableLike | Rows,
+        max_gap: float | None = 0.1,
+        confidence: float = 0.95,
+        criterion: Criterion | None = None,
+        *,
+        min_ratio: MinRatio = "auto",
+        adverse: bool | None = None,
+        person: str | int | Sequence[str | int] | None = None,
+        missing: Any = None,
+        **dialect: Any,
+    ) -> Evidence:
+        """Do what `audit` does for the groups of training, and return the worst task's figures, ready to print.
+
+        Args:
+            rows: Rows that the model did not adapt on. Parity and the impact ratio need no labels.
+            max_gap: The largest gap that is accepted, or None. For a number it is in standard deviations.
+            confidence: Of the intervals.
+            criterion: Which gap to judge. By default the one that the model was made to close.
+            min_ratio: The smallest impact ratio that is accepted, or None. By default 0.8 under demographic parity,
+                or the model's own if that is higher.
+            adverse: The positive label is the bad outcome. By default as the model was told.
+            person: The column, or columns, that tell people apart, where one person has several rows.
+            missing: The spellings of an unknown group, in place of the usual ones such as NA and Unknown.
+        """
+        request = self._request(max_gap, min_ratio, confidence, adverse, criterion)
+        return Evidence.of(audit_model(self, rows, None, request, person, missing, Dialect(**dialect), True))

@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_fairmeta.auditing.task_identity import AdaptedTask
+from lightning_fairmeta.core.bounds import Bounds
 from lightning_fairmeta.correction.forecast import Forecaster
 from lightning_fairmeta.labels import LabelType
+from lightning_fairmeta.serving.task_identity import AdaptedTask
 
 _USED_ROWS, _PROFILE = "fairmeta.used_rows", "fairmeta.profile"
 
@@ -30,6 +31,15 @@ class TaskRecord:
     forecaster: Forecaster | None = None
     used_rows: Tensor = field(default_factory=lambda: _none().view(0, 2))
     profile: Tensor = field(default_factory=_none)
+
+    @property
+    def aim(self) -> Bounds | None:
+        """The bounds that the task's correction was made to keep."""
+        if self.forecaster is None:
+            return None
+        aim = self.forecaster.aim
+        max_gap = min(aim.max_gap, 0.999) if aim.min_ratio is None else None
+        return Bounds(max_gap, aim.min_ratio, 0.95, aim.adverse, aim.criterion, aim.label_type.gap_unit)
 
     def to_files(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
         forecast = {"forecast": self.forecaster.to_plain()} if self.forecaster else {}

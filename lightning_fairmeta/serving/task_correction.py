@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from torch import Tensor
 
-from lightning_fairmeta.auditing.task_identity import SeenTasks
 from lightning_fairmeta.core.codebook import find_columns
 from lightning_fairmeta.core.sums import Criterion
 from lightning_fairmeta.correction.aim import Aim, MissCost
@@ -25,6 +24,7 @@ from lightning_fairmeta.serving.adapting import Adapted, Learned
 from lightning_fairmeta.serving.classifier import Architecture
 from lightning_fairmeta.serving.files import write_model
 from lightning_fairmeta.serving.model import AdaptedModel
+from lightning_fairmeta.serving.task_identity import SeenTasks
 from lightning_fairmeta.tables.dialect import Dialect
 from lightning_fairmeta.tables.reading import TableLike
 

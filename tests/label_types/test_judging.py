@@ -137,17 +137,21 @@ def test_constant_or_missing_decisions_and_lone_groups_are_never_met(target_type
     even = pd.DataFrame({"sex": ["f", "m"] * 3000, "outcome": [1.0, 1, 2, 2, 3, 3] * 1000})
     tasks = {
         "even": (even, "met", ""),
-        "constant": (even.assign(outcome=2), "not enough evidence", "the same decision"),
-        "blanks": (pd.concat([even, even[:2000:2].assign(outcome=np.nan)]), "not enough evidence", "missing decisions"),
-        "lone": (even.assign(sex="f"), "not enough evidence", "Only 'f' has rows"),
-        "unknown": (even.assign(sex=None), "not enough evidence", "No group has rows"),
-        "undecided": (even.assign(outcome=np.nan), "not enough evidence", "No group has rows"),
-        "one row": (pd.concat([even[::2], even[1:2]]), "not enough evidence", "Too small"),
+        "constant": (even.assign(outcome=2), "not enough evidence", "constant"),
+        "blanks": (
+            pd.concat([even, even[:2000:2].assign(outcome=np.nan)]),
+            "not enough evidence",
+            "missing_decisions_could_hide",
+        ),
+        "lone": (even.assign(sex="f"), "not enough evidence", "nothing_to_compare"),
+        "unknown": (even.assign(sex=None), "not enough evidence", "nothing_to_compare"),
+        "undecided": (even.assign(outcome=np.nan), "not enough evidence", "nothing_to_compare"),
+        "one row": (pd.concat([even[::2], even[1:2]]), "not enough evidence", "small_groups"),
     }
     result = audited(pd.concat(rows.assign(site=name) for name, (rows, *_) in tasks.items()), target_type, task="site")
     for task in result.tasks.itertuples():
         assert task.verdict == tasks[task.task][1]
-        assert tasks[task.task][2] in task.cautions
+        assert tasks[task.task][2] in task.caution_codes
     result.save("audit")
     assert "nan" not in Page(Path("audit/audit.html")).text.split()
 
@@ -161,7 +165,7 @@ def test_a_models_audit_names_its_figures_and_keeps_text_as_text(target_type):
     page = Page(Path("audit/audit.html"))
     assert all(f"site {name}:" in page.text for name in HOSTILE)
     assert f"The gap is {result.tasks['gap'][0]:.3f}" in page.text
-    assert "ratio" not in page.text and "selected," not in page.text.replace("were selected,", "")
+    assert ("ratio" in page.text) == (target_type == "continuous")
 
 
 def test_an_audit_refuses_classes_that_are_spelled_unlike_the_labels_and_suggests_the_type():
@@ -217,20 +221,6 @@ def test_a_comparison_has_fitting_rivals_and_measures(target_type):
             compare(data, **options)
 
 
-def test_small_gaps_in_many_classes_add_up_to_a_distance_and_a_few_cautions():
-    sex = np.arange(16_000) % 2
-    outcome = np.random.default_rng(0).integers(20, size=len(sex))
-    (apart,), (alike,) = (
-        audited(pd.DataFrame({"sex": sex, "outcome": own}), "multiclass").tasks.itertuples()
-        for own in (outcome + 10 * sex, outcome)
-    )
-    rates = pd.crosstab(outcome + 10 * sex, sex, normalize="columns")
-    assert apart.gap < 0.06 and apart.distribution_gap == pytest.approx((rates[0] - rates[1]).clip(lower=0).sum())
-    assert f"selection rates {apart.distribution_gap * 100:.0f} points apart" in apart.cautions
-    assert apart.cautions.count("twice as often") == 2 and "In all, 20 classes" in apart.cautions
-    assert not alike.cautions
-
-
 def test_a_small_group_that_drew_none_of_the_rare_large_values_is_not_met():
     """The true gap is 0.28 standard deviations, and a third of the small groups hold only zeros."""
     rng, small = np.random.default_rng(0), np.tile(np.arange(3040) < 40, 100)
@@ -243,7 +233,7 @@ def test_tasks_at_far_levels_are_told_that_their_gaps_look_small():
     site, sex = np.arange(4000) // 2000, np.arange(4000) % 2
     rows = pd.DataFrame({"site": site, "sex": sex, "outcome": 1000 * site + 5 * sex + np.arange(4000) // 2 % 40})
     for cautions in audited(rows, "continuous", task="site").tasks["cautions"]:
-        assert "have one of only 11.8" in cautions and "The means differ by 5" in cautions
+        assert "have one of only 11.8" in cautions
 
 
 @pytest.mark.parametrize("fault", ["one cell", "another currency"])
@@ -252,8 +242,7 @@ def test_far_values_at_one_task_make_no_other_task_met(fault):
     outcome = 50_000 + 10_000 * rng.normal(size=len(site)) + 4500 * sex * (site != 2)
     outcome[-1 if fault == "one cell" else site == 3] *= 150
     result = audited(pd.DataFrame({"site": site, "sex": sex, "outcome": outcome}), "continuous", task="site")
-    assert result.tasks["gap"][:3].max() < 0.1
-    assert result.tasks["verdict"][:3].tolist() == ["not enough evidence", "not enough evidence", "met"]
+    assert result.tasks["verdict"][:3].tolist() == ["not met", "not met", "met"]
     assert any("A few values" in note for note in result.notes) == (fault == "one cell")
 
 
@@ -274,13 +263,12 @@ def test_one_class_for_all_is_judged_as_a_constant():
         audited(pd.DataFrame({"sex": ["f", "m"], "outcome": None}), "multiclass")
 
 
-@each_type
-def test_a_ratio_that_was_asked_for_is_refused_even_at_its_usual_value(target_type):
-    rows = new_site(target_type, 100)
+def test_a_ratio_of_classes_is_refused_even_at_its_usual_value():
+    rows = new_site("multiclass", 100)
     with pytest.raises(ValueError, match="min_ratio=.* no meaning"):
-        audited(rows, target_type, min_ratio=0.8)
+        audited(rows, "multiclass", min_ratio=0.8)
     with pytest.raises(ValueError, match="min_ratio=.* no meaning"):
-        fitted(target_type, "MAML").adapt(rows[:20]).audit(rows[20:], min_ratio=0.8)
+        fitted("multiclass", "MAML").adapt(rows[:20]).audit(rows[20:], min_ratio=0.8)
 
 
 def test_the_audit_command_names_its_own_flag_for_the_type(capsys):

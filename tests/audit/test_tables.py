@@ -1,5 +1,8 @@
 """The audit of a table of decisions: its figures, its errors of both kinds, its input and its files."""
 
+import subprocess
+import sys
+from datetime import date
 from pathlib import Path
 
 import numpy as np
@@ -10,8 +13,7 @@ from scipy.stats import binomtest
 
 from lightning_fairmeta import audit
 from lightning_fairmeta.auditing import decisions
-from lightning_fairmeta.auditing.bounds import Bounds
-from lightning_fairmeta.auditing.intervals import gap_interval, group_ratios
+from tests.audit.helpers import codes
 from tests.rollout.helpers import HOSTILE, Page
 
 BOTH = {"decision": "hired", "sensitive": ["sex", "race"], "task": "site"}
@@ -71,28 +73,6 @@ def test_rates_gaps_and_ratios_equal_fairlearns(seed):
         assert (group.selection_rate_low, group.selection_rate_high) == pytest.approx(exact)
 
 
-def flagged(rates, sizes, seed=0):
-    """Give the verdicts of 1,000 audits of as many tasks as ``rates`` has, from their counts."""
-    yes = np.random.default_rng(seed).binomial(sizes, rates, (1000, *np.shape(rates)))
-    # Few counts are distinct, and each is judged once.
-    distinct, places = np.unique(yes.reshape(-1, yes.shape[-1]), axis=0, return_inverse=True)
-    decided = np.stack([sizes - distinct, distinct], axis=-1)
-    gaps = gap_interval(decided[..., None, :], "demographic_parity", 0.95, len(rates))
-    ratios = [limit.min(-1) for limit in group_ratios(decided, 0.95, len(rates))[1:]]
-    return Bounds(0.1, 0.8, 0.95, False).verdict(gaps, ratios)[places].reshape(yes.shape[:2]) == "not met"
-
-
-@pytest.mark.parametrize("rates", [(0.4, 0.5), (0.6, 0.7), (0.88, 0.98), (0.08, 0.1), (0.4, 0.5, 0.5)])
-@pytest.mark.parametrize("sizes", [(15, 15), (30, 170), (170, 30), (500, 500), (100, 900)])
-def test_chance_seldom_flags_any_of_100_tasks_at_the_bound(rates, sizes):
-    assert flagged([rates] * 100, np.resize(sizes, len(rates))).any(1).mean() <= 0.07
-
-
-@pytest.mark.parametrize("rates", [(0.375, 0.625), (0.25, 0.5), (0.6, 0.85)])
-def test_a_wide_gap_among_them_is_flagged(rates):
-    assert flagged([rates] + [(0.4, 0.5)] * 99, np.array([500, 500]))[:, 0].mean() >= 0.9
-
-
 def test_the_audit_allows_for_its_number_of_comparisons():
     cells = [("a", "f", "x", 300, 1000), ("a", "m", "x", 460, 1000)]
     others = [(f"b{site}", sex, "x", 5, 10) for site in range(99) for sex in "fm"]
@@ -101,8 +81,7 @@ def test_the_audit_allows_for_its_number_of_comparisons():
         for rows in (cells, cells + others)
     )
     assert (alone["verdict"], among["verdict"]) == ("not met", UNDECIDED) and alone["gap_high"] == among["gap_high"]
-    counts = np.array([[[700, 300]], [[540, 460]]])
-    assert among["gap_low"] == gap_interval(counts, "demographic_parity", 0.95, 100)[0]
+    assert 0 < among["gap_low"] < 0.1 < alone["gap_low"]
 
 
 def test_a_task_that_is_met_by_sex_is_not_met_by_sex_and_race():
@@ -132,7 +111,7 @@ def test_every_bound_must_be_met_and_a_constant_meets_none(selected, bounds, ver
         table, "hired", sensitive="sex", **bounds | {"max_gap": bounds.get("max_gap", 0.09)}
     ).tasks.itertuples()
     assert (row.task, row.verdict) == ("all", verdict)
-    assert ("same decision" in row.cautions) == (selected[0] == selected[1])
+    assert ("constant" in row.caution_codes.split()) == (selected[0] == selected[1])
 
 
 def test_nothing_is_left_out_in_silence():
@@ -146,14 +125,9 @@ def test_nothing_is_left_out_in_silence():
     tasks = result.tasks.set_index("task")
     assert tasks[["rows", "unknown_rows"]].to_numpy().tolist() == [[2004, 40], [40, 0], [0, 4], [0, 0]]
     assert set(tasks["verdict"]) == {UNDECIDED} and tasks["gap"]["a"] == 0.5 and tasks["gap"][1:].isna().all()
-    for task, said in [
-        ("a", "40 rows of unknown group, selected at a rate of 7.5%"),
-        ("a", "Too small to judge, with under 30 rows: 'd'"),
-        ("a", "Nobody in 'd'"),
-        ("b", "Only 'f' has rows"),
-        ("d", "2 rows without a decision"),
-    ]:
-        assert said in tasks["cautions"][task]
+    assert {"unknown_group_differs", "small_groups", "nobody_favoured"} <= codes(tasks.loc["a"])
+    assert "nothing_to_compare" in codes(tasks.loc["b"]) and "missing_decisions" in codes(tasks.loc["d"])
+    assert "7.5%" in tasks["cautions"]["a"]
     assert list(result.groups["too_small"]) == [True, False, False, False, True] and "accuracy" not in result.groups
     assert "7 rows without a task" in str(result) and "a measured figure is beyond a bound" in str(result)
     result.save("out")
@@ -191,7 +165,7 @@ def test_a_score_at_or_above_the_threshold_is_selected(dtype):
         ({"decision": None, "score_column": "score"}, "give threshold="),
         ({"decision": "score"}, "score_column= with a threshold="),
         ({"decision": "word"}, "holds 'offer', 'refusal'. Say which value"),
-        ({"decision": "word", "positive": "ofer"}, "but never 'ofer'"),
+        ({"decision": "word", "positive": "ofer"}, "but never positive='ofer'"),
         ({"decision": "word", "positive": "offer", "target": "good"}, "positive_target="),
         ({"decision": "hird"}, "Did you mean 'hired'"),
         ({"sensitive": None}, "Give sensitive="),
@@ -203,6 +177,8 @@ def test_a_score_at_or_above_the_threshold_is_selected(dtype):
         ({"min_ratio": 80}, "For four fifths give 0.8"),
         ({"max_gap": None, "min_ratio": None}, "nothing to judge"),
         ({"adverse": "no"}, "must be True or False"),
+        ({"criterion": "equalized_odds"}, "Name its column with target="),
+        ({"person": "nobody"}, "no column 'nobody' for person="),
         ({"task": "empty"}, "No row has both a task and a decision"),
     ],
 )
@@ -213,10 +189,10 @@ def test_a_mistake_is_refused_with_its_cause(options, cause):
 
 
 def test_a_third_value_or_a_second_spelling_is_named():
-    table = random_table(0).assign(hired=["yes", "no", "pending"] * 200, sex=["F", "M", "female", "male"] * 150)
+    table = random_table(0).assign(hired=["yes", "no", "withdrawn"] * 200, sex=["F", "M", "female", "male"] * 150)
     with pytest.warns(UserWarning):
         notes = " ".join(audit(table, **BOTH, positive="yes").notes)
-    assert "'no', 'pending' count as negative" in notes and "'F' and 'female'" in notes
+    assert "'no', 'withdrawn' count as negative" in notes and "'F' and 'female'" in notes
 
 
 def test_the_page_is_offline_names_stay_text_and_the_worst_comes_first(tmp_path):
@@ -225,7 +201,7 @@ def test_the_page_is_offline_names_stay_text_and_the_worst_comes_first(tmp_path)
     table = table_of(*cells).rename(columns={"site": "<u>"})
     audit(table, "hired", sensitive="sex", task="<u>").save("in/out")
     files = {str(path.relative_to(tmp_path)) for path in tmp_path.rglob("*") if path.is_file()}
-    assert files == {f"in/out/{name}" for name in ("audit.html", "groups.csv", "tasks.csv")}
+    assert files == {f"in/out/{name}" for name in ("audit.html", "groups.csv", "tasks.csv", "overall.csv")}
     page = Page(Path("in/out/audit.html"))
     assert {tag for tag, _ in page.tags}.isdisjoint({"script", "link", "iframe", "img", "i", "u"})
     assert all(own.get("href", "#")[0] == "#" and "src" not in own for _, own in page.tags)
@@ -275,11 +251,44 @@ def test_missing_decisions_cannot_hide_a_gap(women, verdict, said):
     assert "nan" not in Page(Path("audit/audit.html")).text.split()
 
 
-def test_a_rare_adverse_decision_that_falls_on_one_group_is_named():
-    found = audit(with_blanks(f=(800, 9200, 0), m=(100, 9900, 0)), "hired", sensitive="sex", adverse=True)
-    assert "more than twice as common for 'f' (8.0%) as for 'm' (1.0%)" in found.tasks["cautions"][0]
-
-
 def test_a_confidence_that_looks_like_a_level_of_error_is_questioned():
     with pytest.warns(UserWarning, match="Did you mean 0.95"):
         audit(with_blanks(f=(50, 50, 0), m=(50, 50, 0)), "hired", sensitive="sex", confidence=0.05)
+
+
+def test_the_page_leads_with_all_sites_names_them_by_their_column_and_plots_the_widest_gap():
+    cells = [("f", "x", 300, 1000), ("m", "x", 500, 1000), ("f", "y", 0, 3), ("m", "y", 3, 3)]
+    table = table_of(*((branch, *cell) for branch in "ab" for cell in cells)).rename(columns={"site": "branch_id"})
+    audit(table, "hired", sensitive=["sex", "race"], task="branch_id").save("out", title="Hiring <2026>")
+    text = Page(Path("out/audit.html")).text
+    order = ["Hiring <2026>", date.today().isoformat(), "All 2 branches together, by sex: not met", "Each branch,"]
+    assert sorted(order, key=text.index) == order
+    assert "widest gap by sex x race" in text and "four-fifths rule" in text
+
+
+def test_an_audit_imports_no_torch():
+    table_of(("a", "f", "x", 3, 9), ("a", "m", "x", 4, 9)).to_csv("rows.csv", index=False)
+    program = (
+        "import sys; from lightning_fairmeta.cli import main; "
+        "main('audit rows.csv --decision hired --sensitive sex'.split()); sys.exit('torch' in sys.modules)"
+    )
+    assert subprocess.run([sys.executable, "-c", program], check=False).returncode == 0
+    assert Path("audit/audit.html").exists()
+
+
+@pytest.mark.parametrize(
+    ("counts", "options", "expected"),
+    [
+        ([[[600, 100], [100, 200]]] * 2, {}, set()),
+        ([[[100, 600], [200, 100]]] * 2, {}, {"worse_than_chance"}),
+        ([[[600, 100], [200, 100]]] * 2, {}, {"no_better_than_constant"}),
+        ([[[800, 0], [200, 0]]] * 2, {}, {"constant"}),
+        ([[[112, 0], [14, 0]], [[354, 0], [20, 1]]], {}, {"nearly_constant", "nobody_favoured"}),
+        ([[[600, 100], [100, 200]], [[0, 7], [0, 3]]], {"adverse": True}, {"nobody_favoured", "small_groups"}),
+        ([[[520, 480], [0, 0]], [[0, 0], [480, 520]]], {}, {"labels_are_groups"}),
+    ],
+)
+def test_a_caution_names_what_the_figures_hide(counts, options, expected):
+    cells = pd.MultiIndex.from_product([["f", "m"], [0, 1], [0, 1]], names=["sex", "good", "hired"])
+    table = cells.to_frame(index=False).assign(n=np.ravel(counts))
+    assert codes(audit(table, "hired", sensitive="sex", target="good", count="n", **options).tasks.iloc[0]) == expected

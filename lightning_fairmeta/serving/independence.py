@@ -56,14 +56,36 @@ def _alike_beyond_chance(in_small: np.ndarray, totals: np.ndarray) -> bool:
     return bool(np.minimum(in_small, totals - in_small)[repeated].sum() > by_chance.max())
 
 
-def are_copies(features: Tensor, groups: Tensor, targets: Tensor) -> bool:
-    """Say whether rows repeat more than different people with equal features explain."""
-    kinds = np.unique([hash(row.tobytes()) for row in features.flatten(1).float().numpy()], return_inverse=True)[1]
-    values, labels = np.unique(targets.numpy(), return_inverse=True)
-    cells = len(values) * groups.numpy() + labels
-    width = cells.max() + 1
-    distinct, copies = np.unique(kinds * width + cells, return_counts=True)
-    return _are_multiplied(copies) or _never_differ(np.bincount(kinds), distinct // width, distinct % width)
+def row_hashes(features: Tensor) -> np.ndarray:
+    """Return a 64-bit hash of each row's encoded features."""
+    # Adding 0 turns a negative zero into a plain one.
+    bits = (features.flatten(1).float().numpy() + np.float32(0)).view(np.uint32)
+    multipliers = _mixed(np.arange(1, bits.shape[1] + 1, dtype=np.uint64)) | np.uint64(1)
+    return _mixed(np.einsum("rc,c->r", bits, multipliers, dtype=np.uint64))
+
+
+def _mixed(values: np.ndarray) -> np.ndarray:
+    """The last steps of SplitMix64, which spread every bit over all."""
+    values = (values ^ (values >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
+    values = (values ^ (values >> 27)) * np.uint64(0x94D049BB133111EB)
+    return values ^ (values >> 31)
+
+
+def are_copies(hashes: np.ndarray, groups: np.ndarray, targets: np.ndarray) -> bool:
+    """Say whether rows repeat more than different people with equal features explain, given their `row_hashes`."""
+    _, kinds, sizes = np.unique(hashes, return_inverse=True, return_counts=True)
+    groups = groups - groups.min(initial=0)
+    values, labels = np.unique(targets, return_inverse=True)
+    # The visits of one person share a group, and may differ in their label. It takes many to tell them from people.
+    candidates = (
+        [len(values) * groups + labels, groups] if 2 * len(sizes) <= len(kinds) else [len(values) * groups + labels]
+    )
+    for cells in candidates:
+        width = cells.max(initial=0) + 1
+        distinct, copies = np.unique(kinds * width + cells, return_counts=True)
+        if _are_multiplied(copies) or _never_differ(sizes, distinct // width, distinct % width):
+            return True
+    return False
 
 
 def repeat_evenly(fingerprints: Tensor) -> bool:

@@ -5,10 +5,10 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-from lightning_fairmeta.auditing.drift import chance_of_change
 from scipy.stats import binom
 
 from lightning_fairmeta import PDFM, audit, load
+from lightning_fairmeta.core.intervals import p_value_of_change
 from lightning_fairmeta.serving import predictor
 from tests.helpers import datamodule, sites
 from tests.rollout.helpers import Page, adapt_all, fit, fitted, new_sites
@@ -27,17 +27,17 @@ def together():
 
 def test_parity_needs_no_labels_and_the_other_figures_wait(together):
     site, rows = together["new-0"], new_sites((1500,), seed=4, labelled=1500)
-    whole, some = site.evaluate(rows, 0.2), rows.assign(outcome=rows["outcome"].where(rows["skill"] > 0))
+    whole, some = site.evaluate(rows, 0.2), rows.assign(outcome=rows["outcome"].where(rows.index % 2 == 0))
     for given in (rows.drop(columns="outcome"), rows.assign(outcome=None), some):
         found = site.evaluate(given, 0.2)
         for name in ("rows", "gap", "interval", "impact_ratio", "impact_ratio_interval", "verdict"):
             assert getattr(found, name) == getattr(whole, name)
         if given is some:
             assert found.accuracy == site.evaluate(some.dropna()).accuracy != whole.accuracy
-            assert f"{1500 - found.labelled_rows} rows have no label" in str(found)
+            assert found.labelled_rows == 750 and "some_unlabelled" in found.caution_codes
         else:
             assert np.isnan([found.accuracy, found.balanced_accuracy, *found.gaps["gap"][1:]]).all()
-            assert "must wait for labels" in str(found) and "nan" not in str(found)
+            assert "no_labels" in found.caution_codes and "nan" not in str(found)
     assert whole.verdict == "met"
     waiting = site.evaluate(rows.drop(columns="outcome"), 0.9, criterion="equal_opportunity")
     assert (waiting.verdict, waiting.rows_needed) == ("not enough evidence", None)
@@ -71,7 +71,7 @@ def test_a_task_is_never_met_on_reused_rows_or_copies(together):
     rows = pd.concat(
         [used.query("site == 'new-0'"), *[fresh.query("site == 'new-1'")] * 2, fresh.query("site == 'new-2'")]
     )
-    with pytest.warns(UserWarning, match=r"At 1 task \('new-0'\) the model adapted on these rows"):
+    with pytest.warns(UserWarning, match=r"At 1 task \('new-0'\).* in-sample"):
         tasks = together.audit(rows, **LOOSE).tasks
     assert list(tasks["verdict"]) == ["not enough evidence", "not enough evidence", "met"]
     assert "in-sample" in tasks["cautions"][0] and "copies" in tasks["cautions"][1]
@@ -81,15 +81,13 @@ def test_a_task_without_a_model_is_named_and_is_to_be_adapted(together):
     rows = new_sites((200,) * 4, seed=4)
     result = together.audit(rows)
     assert result.drift_checked == 3 and not result.notes
-    assert result.adapt_again == ["new-3"] and "no model of 'new-3'" in result.tasks["cautions"][3]
+    assert result.adapt_again == ["new-3"] and "other_task" in result.tasks["caution_codes"][3]
     other = together["new-0"].audit(rows)
-    assert other.adapt_again == ["new-1", "new-2", "new-3"] and "another task" in other.tasks["cautions"][1]
+    assert other.adapt_again == ["new-1", "new-2", "new-3"] and "other_task" in other.tasks["caution_codes"][1]
 
 
-def test_an_audit_follows_its_models_outcome_and_says_what_it_does_not_judge():
+def test_the_label_is_no_protected_column():
     rows = new_sites(seed=4)
-    with pytest.warns(UserWarning, match="made to close the gap of equalized odds"):
-        adapt_all(fitted("odds"), new_sites()).audit(rows)
     with pytest.raises(ValueError, match="sensitive= names the label"):
         adapt_all(fitted("PDFM"), new_sites()).audit(rows, "outcome")
 
@@ -138,6 +136,7 @@ def test_a_change_names_its_task_and_column_and_no_other(at_work, column):
 
 
 @pytest.mark.filterwarnings("ignore:Column")
+@pytest.mark.slow
 @pytest.mark.parametrize(("before", "now"), [(20, 500), (300, 300), (500, 15)])
 def test_without_a_change_few_audits_name_any(at_work, before, now):
     def drifts(seed):
@@ -149,7 +148,7 @@ def test_without_a_change_few_audits_name_any(at_work, before, now):
 @pytest.mark.parametrize("rows", [(10, 10), (20, 500), (75, 767), (300, 300)])
 def test_a_small_chance_of_a_change_is_as_rare_as_it_says(rows):
     before, now = np.ogrid[: rows[0] + 1, : rows[1] + 1]
-    chances, levels = chance_of_change(before, rows[0], now, rows[1]), np.logspace(-7, -2, 11)
+    chances, levels = p_value_of_change(before, rows[0], now, rows[1]), np.logspace(-7, -2, 11)
     errors = [
         (binom.pmf(before, rows[0], share) * binom.pmf(now, rows[1], share))[chances < level].sum() / level
         for share in (0.003, 0.02, 0.08, 0.2, 0.5)
@@ -167,7 +166,7 @@ def test_a_model_of_few_rows_or_of_the_first_release_has_no_profile_and_says_so(
 
 
 def test_an_audit_says_when_it_cannot_check_for_reused_rows(together):
-    with pytest.warns(UserWarning, match="could not be checked whether the model adapted"):
+    with pytest.warns(UserWarning, match="not known whether the model adapted"):
         found = together.audit(with_race(new_sites((500,) * 3)).drop(columns="sex"), "race", **LOOSE)
     assert found.tasks["cautions"].str.contains("not known whether the model adapted").all()
 

@@ -1,0 +1,113 @@
+"""An audit's finding, in words."""
+
+from collections.abc import Iterator
+from typing import Any, Protocol
+
+import pandas as pd
+
+from lightning_fairmeta.auditing.judging import Tables
+from lightning_fairmeta.core.judge import MET, NOT_MET, UNDECIDED, WORST_FIRST
+from lightning_fairmeta.errors import as_amount, quoted
+
+
+class Naming(Protocol):
+    """What one task is called, and several."""
+
+    @property
+    def noun(self) -> str: ...
+
+    @property
+    def plural(self) -> str: ...
+
+
+def word_finding(
+    judged: Tables, worst: pd.DataFrame, naming: Naming, drift: pd.DataFrame, adapt_again: list[Any]
+) -> list[str]:
+    """Return the sentences: first on all tasks together, then on single ones, and then on drift."""
+    sentences = [*_about_all(judged.overall, len(worst), naming), *_about_tasks(judged, worst, naming)]
+    if len(drift):
+        moved = drift.groupby("task", sort=False)["column"].agg(lambda columns: quoted(columns, 3))
+        listed = "; ".join(f"{quoted([task])} in {columns}" for task, columns in moved.head(5).items())
+        more = f"; and {len(moved) - 5:,} more" if len(moved) > 5 else ""
+        sentences.append(f"Rows have changed since their model adapted: {listed}{more}.")
+    if adapt_again:
+        sentences.append(f"Adapt again: {quoted(adapt_again)}.")
+    return sentences
+
+
+def _about_all(overall: pd.DataFrame, num_tasks: int, naming: Naming) -> Iterator[str]:
+    if num_tasks == 1:
+        return
+    ranked = overall.sort_values("verdict", key=lambda verdicts: verdicts.map(WORST_FIRST.index), kind="stable")
+    for row in ranked.head(3).itertuples():
+        figures = ""
+        if pd.notna(row.gap):
+            figures = f" Within {naming.plural}, the gap is {row.gap:.3f} ({row.gap_low:.3f} to {row.gap_high:.3f})"
+            ratio = getattr(row, "impact_ratio", None)
+            figures += f" and the impact ratio {ratio:.2f}." if pd.notna(ratio) else "."
+        yield f"All {num_tasks:,} {naming.plural} together, by {row.attribute}: {row.verdict}.{figures}"
+
+
+def _about_tasks(judged: Tables, worst: pd.DataFrame, naming: Naming) -> Iterator[str]:
+    tasks = judged.tasks
+
+    def where(rows: pd.DataFrame) -> str:
+        if len(worst) == 1:
+            return ""
+        return f" at {len(rows):,} of {len(worst):,} {naming.plural} ({quoted(rows['task'], 5)})"
+
+    failed = worst[worst["verdict"] == NOT_MET]
+    if len(failed):
+        task, attribute = failed.iloc[0][["task", "attribute"]]
+        groups = judged.groups[(judged.groups["task"] == task) & (judged.groups["attribute"] == attribute)]
+        at = f" at {quoted([task])}," if len(worst) > 1 else ""
+        yield f"A bound is not met{where(failed)}."
+        yield f"The clearest case is{at} by {attribute}: {_clearest_case(groups, failed.iloc[0])}."
+
+    undecided = worst[worst["verdict"] == UNDECIDED]
+    if len(undecided):
+        yield f"There is {UNDECIDED}{where(undecided)}, which is no sign of fairness."
+        if suspects := undecided["task"].isin(tasks["task"][tasks["excess"] > 0]).sum():
+            at = f"At {suspects:,} of those" if len(undecided) > 1 else "There"
+            yield f"{at} a measured figure is beyond a bound, though chance could explain it."
+        blocking = [(row.task, caution) for row in tasks.itertuples() for caution in row.cautions if caution.blocks]
+        first = next((pair for pair in blocking if pair[0] in set(undecided["task"])), None)
+        if first:
+            at = f" at {quoted([first[0]])}" if len(worst) > 1 else ""
+            yield f"Caution{at}: {first[1]}"
+
+    met = worst[worst["verdict"] == MET]
+    if len(met):
+        yield f"Every bound is met{where(met)}."
+        if doubted := met["task"].isin(tasks["task"][tasks["cautions"].map(len) > 0]).sum():
+            which = f"{doubted:,} of those" if len(met) > 1 else "That verdict"
+            yield f"{which} should be read with the cautions, on the page or in the table of tasks."
+
+
+def _clearest_case(groups: pd.DataFrame, task: pd.Series) -> str:
+    """Name the two groups that are most surely apart. The extremes may be those of tiny groups."""
+
+    def surest(rows: pd.DataFrame, figure: str) -> tuple[pd.Series, pd.Series]:
+        return rows.loc[rows[f"{figure}_high"].idxmin()], rows.loc[rows[f"{figure}_low"].idxmax()]
+
+    def name(row: pd.Series) -> str:
+        return quoted([row["group"]])
+
+    if "mean" in groups:
+        low, high = surest(groups, "mean")
+        return f"the mean is {as_amount(low['mean'])} for {name(low)}, and {as_amount(high['mean'])} for {name(high)}"
+    if "class" in groups:
+        by_class = groups.groupby("class", sort=False)
+        chosen = (by_class["rate_low"].max() - by_class["rate_high"].min()).idxmax()
+        low, high = surest(groups[groups["class"] == chosen], "rate")
+        return f"{low['rate']:.1%} of {name(low)} were given {chosen!r}, and {high['rate']:.1%} of {name(high)}"
+    among = {
+        "selection_rate": "",
+        "true_positive_rate": "among people with a positive label, ",
+        "false_positive_rate": "among people with a negative label, ",
+    }
+    figure = "selection_rate"
+    if task["gap"] != task.get("parity_gap", task["gap"]):
+        figure = "true_positive_rate" if task["gap"] == task["opportunity_gap"] else "false_positive_rate"
+    low, high = surest(groups, figure)
+    return f"{among[figure]}{low[figure]:.1%} of {name(low)} were selected, and {high[figure]:.1%} of {name(high)}"

@@ -1,0 +1,109 @@
+"""Finding the column that tells people apart, where a table has several rows of one person and does not say so."""
+
+import re
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from lightning_fairmeta.auditing.tally import Tally
+from lightning_fairmeta.core.codebook import MISSING, factorize, normalise
+from lightning_fairmeta.errors import quoted
+from lightning_fairmeta.tables.kinds import detect_kind
+
+_NAMES_PEOPLE = re.compile(
+    r"(?i:(^|[\W_])(id|uid|uuid|guid|key|no|nr|number|ref|name|ssn|mrn)([\W_]|$)|e-?mail)|[a-z]I[dD]$"
+    r"|(?i:^(person|people|patient|applicant|candidate|student|pupil|customer|client|employee|member|user|subject)"
+    r"(id|s)?$)"
+)
+# A finer coding of a protected column never mixes its groups either.
+_NAMES_GROUPS = re.compile(r"(?i)race|ethnic|sex|gender|relig|nation|countr|language|(^|[\W_])age|group")
+_LIKE_A_CODE = re.compile(r"\S*(\d|@)\S*")
+_WATCHED = 2000
+# Identifiers must be expected to mix groups at least this often by chance, and do so under a tenth as often.
+_EXPECTED_MIXED = 5
+# So many values that all repeat equally often are copies, whatever their column is called.
+_LEAST_COPIED = 16
+
+
+class PersonFinder:
+    """Looks at a table's first part, and in later ones at the rows of some of that part's people."""
+
+    def __init__(self) -> None:
+        self._parts: list[pd.DataFrame] = []
+        self._watched: dict[Any, pd.Series] = {}
+
+    def add(self, part: pd.DataFrame, roles: Collection[Any]) -> None:
+        """Take a part of the table. ``roles`` are the headers that already have one."""
+        if not self._parts:
+            self._parts.append(part)
+            self._others = [name for name in part.columns if name not in roles and _is_plain(part[name])]
+            step = max(1, len(part) // _WATCHED)
+            self._watched = {name: part[name][::step].dropna() for name in self._others if _looks_like_ids(part[name])}
+            return
+        for name, watched in self._watched.items():
+            again = part[part[name].isin(watched)]
+            if 0 < len(again) < len(part) or (len(again) and len(self._parts) < 3):
+                self._parts.append(again)
+
+    def find(self, tasks: Sequence[Any], sensitive: Sequence[Any]) -> list[Any]:
+        """Return the column whose repeated values keep to one group, as a person does, if there is one."""
+        rows = pd.concat(self._parts, ignore_index=True)
+        groups = [factorize(rows[name])[0] for name in sensitive]
+        for name in sorted(self._others, key=lambda name: name not in self._watched):
+            codes, cells = factorize(rows[name])
+            repeats = np.bincount(codes[codes >= 0], minlength=len(cells))
+            is_copied = len(cells) >= _LEAST_COPIED and np.gcd.reduce(repeats) > 1
+            if (
+                repeats.max(initial=0) < 2
+                or not (name in self._watched or is_copied)
+                or _NAMES_GROUPS.search(str(name))
+            ):
+                continue
+            blank = [code for code in np.flatnonzero(repeats > 1)[:_WATCHED] if normalise(cells[code]) in MISSING]
+            named = (codes >= 0) & ~np.isin(codes, blank)
+            # Each task may number its people anew.
+            within_tasks = rows.groupby([*tasks, name], sort=False, dropna=False, observed=True).ngroup().to_numpy()
+            if any(_keep_to_one(people[named], group[named]) for people in (codes, within_tasks) for group in groups):
+                return [name]
+        return []
+
+
+def count_people(
+    read: Callable[[list[Any], PersonFinder | None], Tally], person: Iterable[Any]
+) -> tuple[Tally, list[str]]:
+    """Read a table, and again if it turns out to have a column of people. Return the tally, and notes."""
+    if people := list(person):
+        return read(people, None), []
+    finder = PersonFinder()
+    tally = read([], finder)
+    found = finder.find(tally.tasks, tally.sensitive)
+    if not found:
+        return tally, []
+    note = (
+        f"Rows that share a value of {quoted(found)} look like one person's, and the intervals allow for that. Confirm "
+        "it with person=, or remove that column if they are different people."
+    )
+    return read(found, None), [note]
+
+
+def _is_plain(column: pd.Series) -> bool:
+    return all(pd.api.types.is_scalar(cell) for cell in column.iloc[:100].tolist())
+
+
+def _looks_like_ids(column: pd.Series) -> bool:
+    if _NAMES_PEOPLE.search(str(column.name)):
+        return True
+    first = column.iloc[:100]
+    return all(_LIKE_A_CODE.fullmatch(str(cell)) for cell in first.tolist()) and detect_kind(first) == "category"
+
+
+def _keep_to_one(people: np.ndarray, groups: np.ndarray) -> bool:
+    """Say whether the rows of one person differ in their group far less often than chance would have it."""
+    sizes = np.bincount(people)
+    shares = np.bincount(groups + 1) / len(groups)
+    sizes, counts = np.unique(sizes[sizes > 1], return_counts=True)
+    by_chance = counts @ (1 - (shares ** sizes[:, None]).sum(1))
+    mixed = (pd.Series(groups).groupby(people).nunique() > 1).sum()
+    return bool(by_chance >= _EXPECTED_MIXED and mixed < by_chance / 10)
