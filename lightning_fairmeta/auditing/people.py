@@ -35,12 +35,12 @@ class PersonFinder:
         self._watched: dict[Any, pd.Series] = {}
 
     def add(self, part: pd.DataFrame, roles: Collection[Any]) -> None:
-        """Take a part of the table. ``roles`` are the headers that already have one."""
+        """Take a part of the table. ``roles`` are the headers that cannot tell people apart."""
         if not self._parts:
             self._parts.append(part)
             self._others = [name for name in part.columns if name not in roles and _is_plain(part[name])]
             step = max(1, len(part) // _WATCHED)
-            self._watched = {name: part[name][::step].dropna() for name in self._others if _looks_like_ids(part[name])}
+            self._watched = {name: part[name][::step].dropna() for name in self._others if looks_like_ids(part[name])}
             return
         for name, watched in self._watched.items():
             again = part[part[name].isin(watched)]
@@ -92,7 +92,7 @@ def _is_plain(column: pd.Series) -> bool:
     return all(pd.api.types.is_scalar(cell) for cell in column.iloc[:100].tolist())
 
 
-def _looks_like_ids(column: pd.Series) -> bool:
+def looks_like_ids(column: pd.Series) -> bool:
     if _NAMES_PEOPLE.search(str(column.name)):
         return True
     first = column.iloc[:100]

@@ -24,25 +24,25 @@ _FARTHEST = 0.01
 _THEIR_SHARE = 0.75
 # A gradient step on a label from further out can wreck a network.
 _WILD = 10
-# 1.48 makes a normal's median deviation its standard deviation. Exponential values stay within a further 1.5.
-_MOST_MEDIAN_DEVIATIONS = 1.5 * 1.4826
+# Normal, uniform and exponential values have a standard deviation within this many upper quartiles of their deviations.
+_MOST_QUARTILES = 1.5
 
 
 def robust_spread(values: np.ndarray, weights: np.ndarray) -> float:
-    """Return the standard deviation of some numbers, but no more than their median deviation allows.
+    """Return the standard deviation of some numbers, but no more than the nearest three quarters allow.
 
-    Values at the median stay out of that deviation, since most rows may have one value, such as 0.
+    Values at the median do not count among those, since most rows may have one value, such as 0.
 
     >>> round(robust_spread(np.array([1.0, 2, 3, 4, 1e9]), np.ones(5)), 2)
-    2.22
+    3.0
     """
     if not len(values) or values.min() == values.max():
         return 0.0
     deviations = np.abs(values - np.quantile(values, 0.5, weights=weights, method="inverted_cdf"))
     apart = deviations > 0
-    median_deviation = np.quantile(deviations[apart], 0.5, weights=weights[apart], method="inverted_cdf")
+    quartile = np.quantile(deviations[apart], 0.75, weights=weights[apart], method="inverted_cdf")
     variance = np.average((values - np.average(values, weights=weights)) ** 2, weights=weights)
-    return float(min(np.sqrt(variance), _MOST_MEDIAN_DEVIATIONS * median_deviation))
+    return float(min(np.sqrt(variance), _MOST_QUARTILES * quartile))
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ import pandas as pd
 import torch
 
 from lightning_fairmeta.auditing.judging import OfModel, judge_rows
-from lightning_fairmeta.auditing.people import PersonFinder, count_people
+from lightning_fairmeta.auditing.people import PersonFinder, count_people, looks_like_ids
 from lightning_fairmeta.auditing.result import Audit, Subject
 from lightning_fairmeta.auditing.rows import CountedRows, Request, unknown_spellings
 from lightning_fairmeta.auditing.tally import Tally, protected_columns
@@ -78,8 +78,9 @@ def audit_model(
         for cells, tally.tasks, rows, decisions in model.decide_in_parts(table, dialect):
             tally.add(cells, _values_of(rows, decisions))
             if finder:
-                labels = [name for name in cells if normalise(name) == normalise(label_type.column)]
-                finder.add(cells, [*tally.tasks, *tally.sensitive, *labels])
+                # Copies without an identifier are found from the encoded rows instead.
+                others = [name for name in cells if not looks_like_ids(cells[name])]
+                finder.add(cells, [*tally.tasks, *tally.sensitive, *others])
             tasks = code_tasks(cells, tally.tasks)
             counts = drift.count_profiles(schema, rows.features, rows.groups.numpy(), tasks.codes, len(tasks.keys))
             for key, profile in zip(tasks.keys, counts, strict=True):

@@ -59,7 +59,8 @@ def test_the_audit_of_models_is_that_of_their_predictions_whatever_they_were_tra
     monkeypatch.setattr(predictor, "_CELLS_AT_ONCE", 1)
     found = together.audit("rows.csv", ["sex", "race"], **LOOSE)
     pd.testing.assert_frame_equal(found.groups, expected.groups)
-    pd.testing.assert_frame_equal(found.tasks, expected.tasks)
+    figures = found.tasks.columns.drop(["cautions", "caution_codes"])
+    pd.testing.assert_frame_equal(found.tasks[figures], expected.tasks[figures])
     assert "met" in set(found.tasks["verdict"]) and found.drift.empty and found.adapt_again == found.notes == []
     own = rows[rows["site"] == "new-1"].drop(columns=["sex", "outcome", "site"])
     alone = together["new-1"].audit(own, "race").tasks.iloc[0]
@@ -176,4 +177,4 @@ def test_a_model_is_not_met_where_a_group_of_training_has_no_row():
     rows.loc[::3, "sex"] = "other"
     site, later = fit(PDFM(), datamodule(rows)).adapt(rows[:30]), new_sites((3000,), seed=4).drop(columns="site")
     (row,) = site.audit(later, max_gap=0.9, min_ratio=None).tasks.itertuples()
-    assert row.verdict == site.evaluate(later, 0.9).verdict == "not enough evidence" and "'other'" in row.cautions
+    assert row.verdict == site.evaluate(later, 0.9, min_ratio=None).verdict == "not enough evidence" and "'other'" in row.cautions

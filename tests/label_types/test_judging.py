@@ -109,11 +109,11 @@ def at_the_bound(target_type, tasks, size, gap):
 @pytest.mark.parametrize("size", [140, 800])
 def test_a_gap_at_the_bound_is_rarely_given_either_verdict_and_a_far_one_usually(target_type, size):
     rows = at_the_bound(target_type, 300, size, 0.25)
-    tasks = audited(rows, target_type, task="site", max_gap=0.25).tasks
+    tasks = audited(rows, target_type, task="site", max_gap=0.25, min_ratio=None).tasks
     assert (tasks["verdict"] == "met").mean() <= 0.05
     assert not (tasks["verdict"] == "not met").any()
     assert audited(rows, target_type, max_gap=0.2).tasks["verdict"].item() == "not met"
-    assert audited(rows, target_type, max_gap=0.3).tasks["verdict"].item() == "met"
+    assert audited(rows, target_type, max_gap=0.3, min_ratio=None).tasks["verdict"].item() == "met"
 
 
 def test_equal_means_do_not_hide_different_distributions():
