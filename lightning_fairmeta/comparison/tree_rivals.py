@@ -6,7 +6,7 @@ from fairlearn.postprocessing import ThresholdOptimizer
 from sklearn.base import BaseEstimator, ClassifierMixin
 from torch import Tensor
 
-from lightning_fairmeta.comparison.pooled_trees import fit_trees
+from lightning_fairmeta.comparison.pooled_trees import PooledTrees
 from lightning_fairmeta.comparison.rivals import Scorer, on_query
 from lightning_fairmeta.correction.aim import Aim
 from lightning_fairmeta.correction.groups import folds_of
@@ -22,7 +22,7 @@ _CONSTRAINTS = {
 
 
 def _tasks(data: EpisodicDataModule, aim: Aim) -> list[Episodes]:
-    """Give the rows that `DecisionPDFM` and `TaskCorrection` fit their correction on."""
+    """Return the rows that `DecisionPDFM` and `TaskCorrection` fit their correction on."""
     return unpadded_tasks(batch for split in ("train", "val") for batch in data.whole_tasks(split, aim.rows_of_a_task))
 
 
@@ -39,17 +39,18 @@ class CrossFitted:
         features, targets = _arrays(self.rows)
         folds = folds_of([len(task.support.mask) + len(task.query.mask) for task in self.tasks]).numpy()
         label_type = data.task_set.schema.label_type
-        self.trees, self.logits = fit_trees(features, targets, label_type), np.zeros((len(folds), *label_type.shape))
-        for held_out in (folds == fold for fold in np.unique(folds)):
-            self.logits[held_out] = fit_trees(features[~held_out], targets[~held_out], label_type).logits(
-                features[held_out]
-            )
+        self.trees = PooledTrees(features, targets, label_type)
+        self.logits = np.zeros((len(folds), *label_type.shape))
+        for fold in np.unique(folds):
+            held_out = folds == fold
+            trees = PooledTrees(features[~held_out], targets[~held_out], label_type)
+            self.logits[held_out] = trees.logits(features[held_out])
 
 
 def pooled_trees(data: EpisodicDataModule, criterion: str) -> Scorer:
     """Boosted trees on the pooled training and validation tasks."""
     rows = join_rows(part for task in _tasks(data, Aim(criterion)) for part in task)
-    return on_query(fit_trees(*_arrays(rows), data.task_set.schema.label_type).logits)
+    return on_query(PooledTrees(*_arrays(rows), data.task_set.schema.label_type).logits)
 
 
 class _GivenLogits(ClassifierMixin, BaseEstimator):
@@ -64,22 +65,23 @@ class _GivenLogits(ClassifierMixin, BaseEstimator):
 
 def trees_fairlearn(data: EpisodicDataModule, criterion: str) -> Scorer:
     """fairlearn's ThresholdOptimizer over those trees. It needs each row's group, and decides at random."""
-    fitted, generator = CrossFitted(data, Aim(criterion)), np.random.RandomState(data.seed)
-    targets, groups = fitted.rows.targets.long().numpy(), fitted.rows.groups.numpy()
-    # fairlearn refuses a group that lacks a label. Such a group keeps the trees' own decisions.
+    fitted = CrossFitted(data, Aim(criterion))
+    generator = np.random.RandomState(data.seed)
+    targets = fitted.rows.targets.long().numpy()
+    groups = fitted.rows.groups.numpy()
+    # fairlearn refuses a group that lacks a label. Such a group keeps the trees' decisions.
     usable = np.intersect1d(groups[targets == 0], groups[targets == 1])
-    model, kept = (
-        ThresholdOptimizer(estimator=_GivenLogits(), constraints=_CONSTRAINTS[criterion]),
-        np.isin(groups, usable),
-    )
+    kept = np.isin(groups, usable)
+    model = ThresholdOptimizer(estimator=_GivenLogits(), constraints=_CONSTRAINTS[criterion])
     model.fit(fitted.logits[kept, None], targets[kept], sensitive_features=groups[kept])
 
     def scorer(batch: Episodes, unlabelled: Rows) -> Tensor:
-        logits, groups = fitted.trees.of_rows(batch.query), batch.query.groups.numpy()
-        if (kept := np.isin(groups, usable)).any():
-            logits[kept] = (
-                2.0 * model.predict(logits[kept][:, None], sensitive_features=groups[kept], random_state=generator) - 1
-            )
+        logits = fitted.trees.of_rows(batch.query)
+        groups = batch.query.groups.numpy()
+        kept = np.isin(groups, usable)
+        if kept.any():
+            decisions = model.predict(logits[kept][:, None], sensitive_features=groups[kept], random_state=generator)
+            logits[kept] = 2.0 * decisions - 1
         return torch.from_numpy(logits)
 
     return scorer
@@ -89,31 +91,22 @@ class CorrectedTrees:
     """What `TaskCorrection` does with those trees' scores, on rows that are already encoded."""
 
     def __init__(self, data: EpisodicDataModule, fitted: CrossFitted, aim: Aim) -> None:
-        schema, self.trees = data.task_set.schema, fitted.trees
+        schema = data.task_set.schema
+        self.trees = fitted.trees
         self._calibrated = self.trees.calibration(fitted.logits, fitted.rows.targets.numpy())
-        self.scores = CorrectedScores(
-            data.num_features + data.num_outputs, schema.num_groups, aim.for_label(schema.label_type), False
-        )
+        features = data.num_features + data.num_outputs
+        self.scores = CorrectedScores(features, schema.num_groups, aim.for_label(schema.label_type), group_aware=False)
         parts = [part for task in fitted.tasks for part in task]
-        parts = list(
-            map(self.with_score, parts, np.split(fitted.logits, np.cumsum([len(part.mask) for part in parts])))
-        )
-        parts = list(map(as_batch, parts))
-        self.scores.fit(list(map(Episodes, parts[::2], parts[1::2])), data.balance_classes)
+        logits = np.split(fitted.logits, np.cumsum([len(part.mask) for part in parts[:-1]]))
+        scored = [as_batch(rows) for rows in map(self.with_score, parts, logits)]
+        self.scores.fit(list(map(Episodes, scored[::2], scored[1::2])), data.balance_classes)
 
     def with_score(self, rows: Rows, logits: np.ndarray | None = None) -> Rows:
         """Append the calibrated logits to the features."""
-        logits = self._calibrated(self.trees.of_rows(rows) if logits is None else logits)
+        calibrated = self._calibrated(self.trees.of_rows(rows) if logits is None else logits)
+        columns = torch.from_numpy(calibrated).float().reshape(*rows.mask.shape, self.trees.label_type.num_outputs)
         features = rows.features.flatten(rows.mask.ndim).float()
-        return rows._replace(
-            features=torch.cat(
-                [
-                    features,
-                    torch.from_numpy(logits).float().reshape(*rows.mask.shape, self.trees.label_type.num_outputs),
-                ],
-                dim=-1,
-            )
-        )
+        return rows._replace(features=torch.cat([features, columns], dim=-1))
 
     def __call__(self, batch: Episodes, unlabelled: Rows) -> Tensor:
         return self.scores.query_logits(Episodes(*map(self.with_score, batch)), self.with_score(unlabelled))
@@ -121,4 +114,5 @@ class CorrectedTrees:
 
 def trees_corrected(data: EpisodicDataModule, criterion: str) -> Scorer:
     """`TaskCorrection` over those trees, with its defaults."""
-    return CorrectedTrees(data, CrossFitted(data, aim := Aim(criterion)), aim)
+    aim = Aim(criterion)
+    return CorrectedTrees(data, CrossFitted(data, aim), aim)

@@ -1,137 +1,205 @@
 """The correction of decisions of yes or no. It alone has an operating point, and criteria that need labels."""
 
-from dataclasses import replace
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
+from lightning_fairmeta.correction.aim import MissCost
+from lightning_fairmeta.correction.decisions import Decisions
 from lightning_fairmeta.correction.logistic import fit_logistic, linear_logits
 from lightning_fairmeta.correction.prior import Correction, Shifted
-from lightning_fairmeta.correction.selections import Selections
+from lightning_fairmeta.correction.remarks import IMPUTATION_CHECK
+from lightning_fairmeta.correction.rule import apply_rule
 from lightning_fairmeta.correction.shifts import Counted, Rates, Shares, Shift
 from lightning_fairmeta.correction.tasks import Tasks
 from lightning_fairmeta.correction.variation import SPREADS
-from lightning_fairmeta.labels import BINARY
 
 
-def _chances(logits: Tensor) -> Tensor:
-    """Return each row's chance of each class, along a new last axis."""
-    return _indicators(logits.sigmoid())
+def _of_both_labels(positive: Tensor) -> Tensor:
+    """Return the probabilities of the two labels along a new last axis, from that of the positive one."""
+    return torch.stack([1 - positive, positive], dim=-1)
 
 
-def _indicators(targets: Tensor) -> Tensor:
-    """Return 1 for each row's class and 0 for the other, along a new last axis; NaN where it has no label."""
-    return torch.stack([1 - targets, targets], dim=-1)
+def _mistake_costs(label_rates: Tensor, miss_cost: MissCost) -> Tensor:
+    """Return the cost of a mistake on a row of each label. Its mean over the rows is 1."""
+    costs = 1 / label_rates if miss_cost == "balanced" else label_rates.new_tensor([1, miss_cost])
+    return costs / (costs @ label_rates)
 
 
-def _class_logits(logits: Tensor) -> Tensor:
-    """Return logits with a new last axis of classes, whose softmax is `_chances`."""
-    return torch.stack([torch.zeros_like(logits), logits], dim=-1)
+def _capacity_threshold(scores: Tensor, mask: Tensor, share: float) -> Tensor:
+    """Return a threshold along the last axis that at most a share of the unmasked rows pass, midway between two."""
+    scores = scores.masked_fill(~mask, -torch.inf)
+    sizes = mask.sum(-1, keepdim=True)
+    passing = (share * sizes.double()).round().long().minimum(sizes - 1).clamp(min=0)
+    highest = scores.topk(int(passing.max()) + 1).values
+    first_out = highest.gather(-1, passing.expand(*scores.shape[:-1], 1))
+    last_in = torch.where(scores > first_out, scores, torch.inf).amin(-1, keepdim=True)
+    # Where no row passes, the threshold lies just above the highest.
+    return (first_out + (last_in - first_out).nan_to_num(posinf=1e-3) / 2).squeeze(-1)
 
 
-def _from_class_logits(logits: Tensor) -> Tensor:
-    """Undo `_class_logits` along the first axis."""
-    return logits[1] - logits[0]
+@dataclass(frozen=True)
+class Selections(Decisions):
+    """Rows are selected where their corrected logit is above 0. ``gains`` are what that adds to the accuracy.
 
+    Attributes:
+        threshold: That of a task without rows.
+        capacity: The share of each task's rows to select, if any.
+        shrinkage: How far each task's threshold moves from ``threshold`` to the one that fills its capacity.
+    """
 
-def mistake_costs(rates: Tensor, miss_cost: float | str) -> Tensor:
-    """Return the cost of a mistake on a row of each class, from the classes' rates. Its mean over the rows is 1."""
-    costs = 1 / rates if miss_cost == "balanced" else rates.new_tensor([1, miss_cost])
-    return costs / (costs @ rates)
+    threshold: float
+    capacity: float | None = None
+    shrinkage: Tensor | float = 1.0
 
+    def as_one(self) -> "Selections":
+        """Return the rows of all tasks as those of one."""
+        pooled = {field.name: getattr(self, field.name).flatten(0, 1)[None] for field in fields(Decisions)}
+        return replace(self, **pooled)
 
-def expected_gains(chances: Tensor, costs: Tensor) -> Tensor:
-    """Return what a positive decision is expected to save, from each class's chance and `mistake_costs`."""
-    return _from_class_logits((chances * costs).movedim(-1, 0))
+    def thresholds(self, multipliers: Tensor) -> Tensor:
+        zeros = super().thresholds(multipliers)
+        usual = zeros + self.threshold
+        if self.capacity is None:
+            return usual
+        scores = apply_rule(self.logits, self.influences, multipliers, zeros)
+        filling = _capacity_threshold(scores, self.mask, self.capacity)
+        return torch.where(filling.isfinite(), usual.lerp(filling, self.shrinkage), usual)
+
+    def counts(self, multipliers: Tensor) -> Tensor:
+        """Return the rows of (tasks, groups, decision)."""
+        selected = (self.final(multipliers).gt_(0).unsqueeze(1) @ self.members)[:, 0]
+        return torch.stack([self.members.sum(1) - selected, selected], dim=-1)
+
+    def _mean_gains(self, selected: Tensor) -> Tensor:
+        sums = selected.transpose(0, 1) @ (self.gains * self.mask).unsqueeze(2)
+        return sums[..., 0].T / self.sizes.clamp(min=1)
+
+    @cached_property
+    def _uncorrected_gains(self) -> Tensor:
+        zeros = self.logits.new_zeros(1, 1, self.influences.shape[2])
+        return self._mean_gains(self.final(zeros).gt_(0))
+
+    def outcomes(self, candidates: Tensor) -> tuple[Tensor, Tensor]:
+        selected = self.final(candidates).gt_(0)
+        return self._group_means(selected), self._uncorrected_gains - self._mean_gains(selected)
+
+    def slopes(self, multipliers: Tensor, pooled: bool = False) -> tuple[Tensor, Tensor]:
+        margins = self.final(multipliers).unsqueeze(2)
+        width = self._bandwidth(margins, pooled)
+        density = (margins / width).sigmoid() * (-margins / width).sigmoid() / width * self.mask.unsqueeze(2)
+        influences = self.influences
+        if self.capacity is not None:
+            # The threshold follows the mean influence of the rows near it.
+            mean = (density.mT @ influences / density.sum(1, keepdim=True)).nan_to_num()
+            influences = influences - torch.as_tensor(self.shrinkage).view(-1, 1, 1) * mean
+        weighted = density * influences
+        # Near the threshold a logit of z gains z / 2, so moving it by t loses density * t ** 2 / 4.
+        curvature = weighted.mT @ influences / (4 * self.sizes.clamp(min=1).view(-1, 1, 1))
+        return -self._group_means(weighted.movedim(2, 0)), curvature
 
 
 class BinaryCorrection(Correction):
     """Selects the rows whose corrected logit is above a threshold.
 
     Attributes:
-        stand_in_shift: For each group, of the logits that stand in for a missing label.
-        score_gaps: Each group's share of high scores, without any multiplier.
-        selection: The share of the rows that ``rule`` selects.
-        costs: Of a mistake on a row of each class, with a mean of 1 over the rows.
-        label_model: The weights, for `_clues`, of the chances that stand in for a missing label.
+        selection: The prior of the share of a task's rows that ``rule`` selects.
+        score_gaps: The prior of each group's share of high scores, without any multiplier.
+        costs: The cost of a mistake on a row of each label, with a mean of 1 over the rows.
+        label_model: The weights of the logistic regression on `_label_predictors` that imputes a missing label.
+        stand_in_shift: The prior of a task's shift of that regression's logits, for each group.
     """
 
     costs: Tensor
     label_model: Tensor
 
     def _add_parts(self) -> None:
-        self.label_shift, self.selection = Shift(), Shares(2)
-        self.stand_in_shift, self.score_gaps = Shift(self.num_groups), Rates(self.num_groups)
-        self.register_buffer("costs", torch.ones(BINARY.num_classes))
-        self.register_buffer("label_model", torch.zeros(BINARY.num_classes, 2 * self.rule.columns + 2))
+        self.label_shift = Shift()
+        self.selection = Shares(2)
+        self.stand_in_shift = Shift(self.num_groups)
+        self.score_gaps = Rates(self.num_groups)
+        self.register_buffer("costs", torch.ones(2))
+        self.register_buffer("label_model", torch.zeros(2, 2 * self.rule.columns + 2))
 
     def _labels(self, tasks: Tasks, known: Tensor) -> Counted:
-        labels = _indicators(tasks.targets).nan_to_num() * known.unsqueeze(-1)
-        return Counted(_class_logits(tasks.logits), labels)
+        logits = torch.stack([torch.zeros_like(tasks.logits), tasks.logits], dim=-1)
+        return Counted(logits, _of_both_labels(tasks.targets).nan_to_num() * known.unsqueeze(-1))
 
-    def _fit_labels(self, tasks: Tasks, balanced_support: bool) -> None:
-        super()._fit_labels(tasks, balanced_support)
-        rates = self._labels(tasks, tasks.mask).counts[tasks.mask].mean(0)
-        self.costs = mistake_costs(rates, self.aim.miss_cost)
-        self.rule.threshold = -_from_class_logits(self.costs.log())
+    def _estimate_label_shift(self, tasks: Tasks) -> Tensor:
+        return super()._estimate_label_shift(tasks).diff()[:, 0]
 
-    def _shift_of_labels(self, tasks: Tasks) -> Tensor:
-        return _from_class_logits(super()._shift_of_labels(tasks).T)
+    def _label_predictors(self, shifted: Shifted) -> Tensor:
+        """Return each row's logit, its group, and its probability of each group."""
+        groups = shifted.tasks.members[..., -self.rule.columns :]
+        probabilities = shifted.group_probabilities[..., -self.rule.columns :]
+        return torch.cat([shifted.logits.unsqueeze(-1), groups, probabilities], dim=-1)
 
-    def _clues(self, shifted: Shifted) -> Tensor:
-        """Give what tells of a row's label: its logit, its group, and its chance of that."""
-        of_groups = (part[..., -self.rule.columns :] for part in (shifted.tasks.members, shifted.chances))
-        return torch.cat([shifted.logits.unsqueeze(-1), *of_groups], dim=-1)
+    def _imputations(self, shifted: Shifted, known: Tensor) -> Counted:
+        """Return, for each task and group, the logits of `label_model` and the known labels of that group's rows."""
+        logits = linear_logits(self.label_model, self._label_predictors(shifted))
+        labels = self._labels(shifted.tasks, known).counts
+        return Counted(logits.unsqueeze(1), shifted.tasks.members.mT.unsqueeze(-1) * labels.unsqueeze(1))
 
-    def _stand_ins(self, shifted: Shifted, known: Tensor) -> Counted:
-        """Give, for each task and group, the logits of `label_model` and the known labels of that group's rows."""
-        labels = shifted.tasks.members.mT.unsqueeze(-1) * self._labels(shifted.tasks, known).counts.unsqueeze(1)
-        return Counted(linear_logits(self.label_model, self._clues(shifted)).unsqueeze(1), labels)
-
-    def _before_gaps(self, shifted: Shifted, balanced_support: bool) -> None:
+    def _fit_label_model(self, shifted: Shifted, balanced_support: bool) -> None:
+        mask = shifted.tasks.mask
+        targets = shifted.tasks.targets[mask]
+        self.costs = _mistake_costs(_of_both_labels(targets).mean(0), self.aim.miss_cost)
+        # The threshold of the Bayes rule under these costs.
+        self.rule.threshold = self.costs[0].log() - self.costs[1].log()
         if self.aim.needs_labels:
-            mask = shifted.tasks.mask
-            self.label_model = fit_logistic(self._clues(shifted)[mask], shifted.tasks.targets[mask], BINARY.num_classes)
-            self.stand_in_shift.learn(self._stand_ins(shifted, mask))
+            self.label_model = fit_logistic(self._label_predictors(shifted)[mask], targets, 2)
+            self.stand_in_shift.learn(self._imputations(shifted, mask))
             if balanced_support:
                 self.stand_in_shift.set_typical(SPREADS[0].expand(self.num_groups))
 
-    def _to_decide(self, shifted: Shifted, pressures: Tensor, known: Tensor) -> Selections:
-        tasks, logits = shifted.tasks, shifted.logits
-        counted = torch.ones_like(logits).unsqueeze(-1)
+    def _gains(self, label_probabilities: Tensor) -> Tensor:
+        """Return the cost that a positive decision on each row is expected to save."""
+        return (label_probabilities * self.costs).diff()[..., 0]
+
+    def _to_decide(self, shifted: Shifted, influences: Tensor, known: Tensor) -> Selections:
+        tasks = shifted.tasks
         if self.aim.needs_labels:
-            stand_ins = self._stand_ins(shifted, tasks.support)
-            likely = (stand_ins.logits[:, 0] + tasks.members @ self.stand_in_shift.at(stand_ins)).softmax(-1)
-            counted = torch.where(known[..., None], _indicators(tasks.targets), likely) @ self.rule.compared
-        gains, threshold = expected_gains(_chances(logits), self.costs), float(self.rule.threshold)
-        return Selections(logits, pressures, gains, counted, tasks.members, threshold, self.aim.capacity)
+            imputations = self._imputations(shifted, tasks.support)
+            shifts = tasks.members @ self.stand_in_shift.estimate(imputations)
+            imputed = (imputations.logits[:, 0] + shifts).softmax(-1)
+            counted = torch.where(known[..., None], _of_both_labels(tasks.targets), imputed) @ self.rule.compared
+        else:
+            counted = torch.ones_like(shifted.logits).unsqueeze(-1)
+        gains = self._gains(_of_both_labels(shifted.logits.sigmoid()))
+        threshold = float(self.rule.threshold)
+        return Selections(shifted.logits, influences, gains, counted, tasks.members, threshold, self.aim.capacity)
 
-    def _with_labels(self, pool: Selections, tasks: Tasks) -> Selections:
+    def _with_labels(self, decisions: Selections, tasks: Tasks) -> Selections:
         labels = self._labels(tasks, tasks.mask).counts
-        return replace(pool, counted=labels @ self.rule.compared, gains=expected_gains(labels, self.costs))
+        return replace(decisions, counted=labels @ self.rule.compared, gains=self._gains(labels))
 
-    def _selected(self, tasks: Selections, multipliers: Tensor) -> Tensor:
-        """Count the rows of (tasks, groups, decision) under the usual threshold."""
-        return replace(tasks, capacity=None, threshold=float(self.rule.threshold)).selected(multipliers[None])
+    def _usual_counts(self, decisions: Selections, corrected: bool = True) -> Tensor:
+        """Return the rows of (tasks, groups, decision) under ``rule``, with or without its multipliers."""
+        multipliers = self.rule.multipliers if corrected else torch.zeros_like(self.rule.multipliers)
+        return replace(decisions, capacity=None, threshold=float(self.rule.threshold)).counts(multipliers[None])
 
-    def _after_gaps(self, pool: Selections) -> None:
-        usual = self.rule.multipliers
-        self.rule.threshold = pool.as_one().thresholds(usual[None, None])[0, 0]
-        self.selection.learn_counts(self._selected(pool, usual).sum(1))
-        self.score_gaps.learn_counts(self._selected(pool, 0 * usual))
+    def _fit_threshold(self, decisions: Selections) -> None:
+        self.rule.threshold = decisions.as_one().thresholds(self.rule.multipliers[None])[0]
+        self.selection.learn_counts(self._usual_counts(decisions).sum(1))
+        self.score_gaps.learn_counts(self._usual_counts(decisions, corrected=False))
 
-    def _at_new_tasks(self, decisions: Selections) -> Selections:
+    def _with_threshold_prior(self, decisions: Selections) -> Selections:
         if self.aim.capacity is None:
             return decisions
-        return replace(decisions, trust=self.selection.trust(self._selected(decisions, self.rule.multipliers).sum(1)))
+        return replace(decisions, shrinkage=self.selection.shrinkage(self._usual_counts(decisions).sum(1)))
 
     def _expected_variety(self, shifted: Shifted) -> Tensor:
         return (shifted.logits.sigmoid() * shifted.tasks.mask).sum(1) / shifted.tasks.mask.sum(1)
 
-    def _surprises(self, shifted: Shifted, decisions: Selections) -> tuple[dict[str, Tensor], Tensor]:
-        (chances, of_stand_ins), usual = super()._surprises(shifted, decisions), self.rule.multipliers
-        high = self.selection.chance_of(self.selection.counted(self._selected(decisions, usual).sum(1)))
+    def _p_values(self, shifted: Shifted, decisions: Selections) -> dict[str, Tensor]:
+        p_values = {
+            "rate of positive labels": super()._p_values(shifted, decisions)["labels"],
+            "share of high scores": self.selection.p_value_of_counts(self._usual_counts(decisions).sum(1)),
+        }
         if self.aim.needs_labels:
-            of_labels = self.stand_in_shift.chance_of(self._stand_ins(shifted, shifted.tasks.support))
-            of_stand_ins = of_labels.minimum(self.score_gaps.chance_of(self._selected(decisions, 0 * usual)))
-        return {"rate of positive labels": chances["labels"], "share of high scores": high}, of_stand_ins
+            of_labels = self.stand_in_shift.p_value_of(self._imputations(shifted, shifted.tasks.support))
+            of_scores = self.score_gaps.p_value_of_counts(self._usual_counts(decisions, corrected=False))
+            p_values[IMPUTATION_CHECK] = of_labels.minimum(of_scores)
+        return p_values

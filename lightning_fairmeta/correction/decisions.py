@@ -1,4 +1,4 @@
-"""What some multipliers do on the rows of each of several tasks."""
+"""What some multipliers do to the decisions on the rows of each of several tasks."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
@@ -6,20 +6,29 @@ from functools import cached_property
 
 from torch import Tensor
 
+from lightning_fairmeta.correction.rule import apply_rule
+
+# Silverman's factor of 1.06, over the standard deviation of the logistic kernel, which is 1.81.
+_BANDWIDTH_FACTOR = 0.6
+# Where all margins are equal, the rule of thumb gives 0.
+_LEAST_BANDWIDTH = 1e-3
+
 
 @dataclass(frozen=True)
 class Decisions(ABC):
-    """Rows to decide on, padded to (tasks, rows). ``multipliers`` are of (candidates, tasks or 1, constraints).
+    """Rows to decide on, padded to (tasks, rows). Each type of label has a subclass.
+
+    The methods take ``multipliers`` of (tasks or 1, constraints), or ``candidates`` with one more axis in front.
 
     Attributes:
-        pressures: (tasks, rows, constraints).
+        influences: (tasks, rows, constraints).
         gains: What is expected of each row's label, from which the cost of changing its decision follows.
         counted: (tasks, rows, sets of labels), how much each row counts toward its group's rate, from 0 to 1.
         members: (tasks, rows, groups), 1 for the row's group, and all 0 for padding.
     """
 
     logits: Tensor
-    pressures: Tensor
+    influences: Tensor
     gains: Tensor
     counted: Tensor
     members: Tensor
@@ -38,46 +47,57 @@ class Decisions(ABC):
 
     @cached_property
     def totals(self) -> Tensor:
-        """The rows that count, as (tasks, sets, groups)."""
+        """The rows that count toward each rate, as (tasks, sets, groups)."""
         return self._weights.sum(1)
 
     @cached_property
     def rows(self) -> Tensor:
-        """How many whole rows those are worth."""
+        """The effective number of those rows, by Kish's formula."""
         return (self.totals**2 / self._weights.square().sum(1)).nan_to_num(posinf=0)
 
-    def _means(self, values: Tensor) -> Tensor:
-        """Give each group's mean of (tasks, values, rows), or 0, as (values, tasks, sets, groups)."""
-        sums = (values @ self._weights.flatten(2)).unflatten(2, self.totals.shape[1:])
+    def _group_means(self, values: Tensor) -> Tensor:
+        """Return the means of values of (n, tasks, rows), as (n, tasks, sets, groups). They are 0 without rows."""
+        sums = (values.transpose(0, 1) @ self._weights.flatten(2)).unflatten(2, self.totals.shape[1:])
         return sums.transpose(0, 1) / self.totals.clamp(min=1e-300)
 
-    def pooled(self, values: Tensor) -> Tensor:
-        """Give the mean over all rows, from each task's own mean along the last axis."""
-        return values @ self.sizes / self.sizes.sum()
+    def _task_means(self, values: Tensor) -> Tensor:
+        """Return the means of values of (..., tasks, rows) over each task's rows."""
+        return (values * self.mask).sum(-1) / self.sizes.clamp(min=1)
 
-    @abstractmethod
-    def final(self, multipliers: Tensor) -> Tensor:
-        """Give the corrected logits, under multipliers of (tasks or 1, constraints)."""
+    def pooled(self, task_means: Tensor) -> Tensor:
+        """Return the mean over all rows, from each task's mean along the last axis."""
+        return task_means @ self.sizes / self.sizes.sum()
 
     def thresholds(self, multipliers: Tensor) -> Tensor:
-        """Give (tasks, candidates)."""
-        return self.logits.new_zeros(len(self.logits), len(multipliers))
+        """Return each task's threshold under some multipliers or candidates."""
+        return self.logits.new_zeros(*multipliers.shape[:-2], len(self.logits))
+
+    def final(self, multipliers: Tensor) -> Tensor:
+        """Return the corrected logits under some multipliers or candidates."""
+        return apply_rule(self.logits, self.influences, multipliers, self.thresholds(multipliers))
 
     @abstractmethod
-    def outcomes(self, multipliers: Tensor) -> tuple[Tensor, Tensor]:
-        """Give the groups' rates as (candidates, tasks, sets, groups), and what each task loses."""
+    def outcomes(self, candidates: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the groups' rates as (candidates, tasks, sets, groups), and the accuracy that each task loses."""
+
+    def outcomes_of(self, multipliers: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the `outcomes` of a single candidate."""
+        rates, costs = self.outcomes(multipliers[None])
+        return rates[0], costs[0]
 
     @abstractmethod
     def slopes(self, multipliers: Tensor, pooled: bool = False) -> tuple[Tensor, Tensor]:
-        """Give the derivatives of the rates as (constraints, tasks, sets, groups), and each cost's curvature."""
+        """Return the derivatives of the rates as (constraints, tasks, sets, groups), and each cost's curvature.
 
-    def _kernel_width(self, margins: Tensor, pooled: bool) -> Tensor:
-        """Give Silverman's, which picks out the rows near a threshold, from margins of (tasks, rows, ...).
-
-        It is each task's own, or that of the ``pooled`` rows.
+        Args:
+            pooled: Smooth the decisions with the bandwidth of all rows together, and not with each task's.
         """
-        mask, over = self.mask.unsqueeze(2), (0, 1) if pooled else (1,)
-        count = mask.sum(over, keepdim=True).clamp(min=1).double()
-        deviations = (margins - (margins * mask).sum(over, keepdim=True) / count) * mask
-        variance = (deviations.square().sum(over, keepdim=True) / count).mean(2, keepdim=True)
-        return (0.6 * variance.sqrt() * count**-0.2).clamp(min=1e-3)
+
+    def _bandwidth(self, margins: Tensor, pooled: bool) -> Tensor:
+        """Return the width of a kernel around the threshold by Silverman's rule, from margins of (tasks, rows, n)."""
+        mask = self.mask.unsqueeze(2)
+        axes = (0, 1) if pooled else (1,)
+        count = mask.sum(axes, keepdim=True).clamp(min=1).double()
+        deviations = (margins - (margins * mask).sum(axes, keepdim=True) / count) * mask
+        variance = (deviations.square().sum(axes, keepdim=True) / count).mean(2, keepdim=True)
+        return (_BANDWIDTH_FACTOR * variance.sqrt() * count**-0.2).clamp(min=_LEAST_BANDWIDTH)

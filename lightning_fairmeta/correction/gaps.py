@@ -1,6 +1,5 @@
-"""What earlier tasks say about the gaps of a new one, and the multipliers that follow from it."""
+"""The prior of a new task's gaps, learned from earlier tasks, and the multipliers that follow from it."""
 
-from collections.abc import Iterator
 from functools import partial
 from typing import NamedTuple
 
@@ -8,42 +7,48 @@ import torch
 from torch import Tensor, nn
 
 from lightning_fairmeta.correction.aim import PRICE_OF_ACCURACY, Aim
-from lightning_fairmeta.correction.belief import Belief, standard_deviations
 from lightning_fairmeta.correction.decisions import Decisions
+from lightning_fairmeta.correction.posterior import Posterior, standard_deviations
 from lightning_fairmeta.correction.shifts import Shares
 from lightning_fairmeta.correction.solver import Problem, Response, solve
-from lightning_fairmeta.correction.variation import PooledMean, Spread, mixed
+from lightning_fairmeta.correction.variation import PooledMean, Spread, central_variance
 
 
-class Solved(NamedTuple):
-    """The chosen multipliers, in ``response``, and what is known about their gaps."""
+class Solution(NamedTuple):
+    """The chosen multipliers, in ``response``, and the posterior of their gaps."""
 
     response: Response
-    belief: Belief
+    posterior: Posterior
 
-    def of_each_task(self) -> Iterator["Solved"]:
-        responses, beliefs = (map(type(parts), *(part.contiguous().unbind() for part in parts)) for parts in self)
-        return map(Solved, responses, beliefs)  # type: ignore[arg-type]
+    def of_each_task(self) -> list["Solution"]:
+        responses = map(Response, *(part.contiguous().unbind() for part in self.response))
+        posteriors = map(Posterior, *(part.contiguous().unbind() for part in self.posterior))
+        return list(map(Solution, responses, posteriors))
 
 
-def _calibrated(curvature: Tensor, multipliers: Tensor, cost: Tensor) -> Tensor:
+def _scaled_to_cost(curvature: Tensor, multipliers: Tensor, cost: Tensor) -> Tensor:
     """Scale a curvature so that it gives the measured cost of some multipliers."""
     factor = cost / torch.einsum("...k,...kl,...l->...", multipliers, curvature, multipliers)
     return curvature * torch.where(cost > 0, factor.nan_to_num(1, 1, 1), 1)[..., None, None]
 
 
-class GapPrior(nn.Module):
-    """The mean `Response` of the earlier tasks, and how far a task's contrasts lie from it.
+def _decision_counts(rates: Tensor, totals: Tensor) -> Tensor:
+    """Return the rows of (..., sets, decision), from the rates and rows of (..., sets, groups)."""
+    return torch.stack([((1 - rates) * totals).sum(-1), (rates * totals).sum(-1)], dim=-1)
 
-    Where the criterion needs labels, a row without one counts by its chance of each label. The earlier tasks show by
-    how much the contrasts of such stand-ins are off.
+
+class GapPrior(nn.Module):
+    """The mean `Response` of the earlier tasks, and the prior of a task's deviation from its contrasts.
+
+    Where the criterion needs labels, a row without one is imputed: it counts by its probability of each label. The
+    earlier tasks show how far contrasts with imputed labels are off.
 
     Attributes:
-        doubt: The variance of ``contrasts``.
-        bias: The mean of true less stand-in contrasts.
-        scatter: The variance of that difference at a new task.
-        largest: The size that no multiplier exceeds.
         levels: For each set of labels, the shares of its rows that get each decision.
+        doubt: The variance of the mean ``contrasts``.
+        bias: The mean of the true contrasts minus those with imputed labels.
+        scatter: The variance of that difference at a new task.
+        largest: The limit on the size of each multiplier.
     """
 
     multipliers: Tensor
@@ -57,10 +62,12 @@ class GapPrior(nn.Module):
 
     def __init__(self, aim: Aim, sets: int, groups: int, constraints: int) -> None:
         super().__init__()
-        self.aim, self.spread, self.levels = aim, Spread(sets), Shares(sets, 2)
-        shapes = dict.fromkeys(("contrasts", "doubt", "bias", "scatter"), (sets, groups))
-        for name, shape in (shapes | {"slopes": (sets, groups, constraints)}).items():
-            self.register_buffer(name, torch.zeros(shape))
+        self.aim = aim
+        self.spread = Spread(sets)
+        self.levels = Shares(sets, 2)
+        for name in ("contrasts", "doubt", "bias", "scatter"):
+            self.register_buffer(name, torch.zeros(sets, groups))
+        self.register_buffer("slopes", torch.zeros(sets, groups, constraints))
         self.register_buffer("multipliers", torch.zeros(constraints))
         self.register_buffer("largest", torch.zeros(constraints))
         self.register_buffer("curvature", torch.zeros(constraints, constraints))
@@ -69,99 +76,124 @@ class GapPrior(nn.Module):
     def response(self) -> Response:
         return Response(self.multipliers, self.contrasts, self.slopes, self.curvature)
 
-    def limit_multipliers(self, shares: Tensor, counted: Tensor) -> None:
+    def limit_multipliers(self, group_shares: Tensor, set_shares: Tensor) -> None:
         """Set ``largest`` from the groups' shares of each set of labels, and those sets' shares of the rows.
 
-        Near the threshold a logit of z gains z / 2 in accuracy, and a pressure of p widens a gap by p over the
-        variance below. A larger multiplier would so pay more for the gap than it is worth, unless the group model
-        is wrong. It could then close the gap only by drowning the scores in that model's noise.
+        Near the threshold a logit of z gains z / 2 in accuracy, and an influence of p widens a gap by p over the
+        variance below. A larger multiplier would so pay more for the gap than `PRICE_OF_ACCURACY` allows, unless the
+        group model is wrong. It could then close the gap only by drowning the scores in that model's noise.
         """
-        variances = (shares * (1 - shares) * counted[:, None])[:, -(len(self.largest) // len(shares)) :]
-        self.largest = 2 / (PRICE_OF_ACCURACY * variances.flatten())
+        variances = group_shares * (1 - group_shares) * set_shares[:, None]
+        columns = len(self.largest) // len(group_shares)
+        self.largest = 2 / (PRICE_OF_ACCURACY * variances[:, -columns:].flatten())
 
-    def without_rows(self, shares: Tensor) -> Solved:
-        """Give the multipliers of a task about which nothing is known but its groups' ``shares``."""
-        levels, none = self.levels.usual[:, 1], torch.zeros_like(self.doubt)
-        return Solved(self.response, Belief(levels, shares, none, none, self.spread.chances, self.doubt, self.scatter))
+    def without_rows(self, shares: Tensor) -> Solution:
+        """Return the solution for a task about which nothing is known but its groups' ``shares``."""
+        zeros = torch.zeros_like(self.doubt)
+        prior = Posterior(self.levels.usual[:, 1], shares, zeros, zeros, self.spread.chances, self.doubt, self.scatter)
+        return Solution(self.response, prior)
+
+    # Earlier tasks
 
     def fit(self, tasks: Decisions, labelled: Decisions | None, shares: Tensor) -> None:
-        """Learn from earlier tasks, at the multipliers that are best for a task without rows.
+        """Learn the prior from earlier tasks, at the multipliers that are best for a task without rows.
 
         Args:
-            tasks: With stand-ins for all labels.
+            tasks: With all labels imputed.
             labelled: The same rows with their true labels, where the criterion needs any.
         """
         self.limit_multipliers(shares, tasks.totals.sum((0, 2)) / tasks.sizes.sum())
         learn_at = partial(self._learn_at, tasks, labelled, shares)
-        learn_at(solve(learn_at, torch.zeros_like(self.multipliers), self.largest))
+        best = solve(learn_at, torch.zeros_like(self.multipliers), self.largest)
+        learn_at(best)
 
     def _learn_at(self, tasks: Decisions, labelled: Decisions | None, shares: Tensor, multipliers: Tensor) -> Problem:
-        (rates,), (costs,) = tasks.outcomes(multipliers[None, None])
-        decided = _decided(rates, tasks.totals)
-        self.levels.learn_counts(decided)
-        scales = standard_deviations(self.levels.given_counts(decided)[..., 1])
+        """Learn the prior at some multipliers, and return the problem of a task without rows there."""
+        rates, costs = tasks.outcomes_of(multipliers[None])
+        counts = _decision_counts(rates, tasks.totals)
+        self.levels.learn_counts(counts)
+        scales = standard_deviations(self.levels.estimate_shares(counts)[..., 1])
         mean = PooledMean.fit(rates / scales, tasks.rows, self.spread)
         if labelled is not None:
-            errors, spread = (labelled.outcomes(multipliers[None, None])[0][0] - rates) / scales, Spread(len(self.bias))
+            true_rates, _ = labelled.outcomes_of(multipliers[None])
             # Both are measured on the same rows, so only the noise that labels add is in their difference.
             rows = (1 / (1 / labelled.rows - 1 / tasks.rows).clamp(min=1e-6)).nan_to_num()
-            error = PooledMean.fit(errors, rows, spread)
-            self.bias, self.scatter = mixed(error.weights, errors), spread.variance() + error.doubt
+            self._learn_imputation_error((true_rates - rates) / scales, rows)
+
+        slopes, curvatures = tasks.slopes(multipliers[None], pooled=True)
+        self.multipliers = multipliers
+        self.doubt = mean.variance
+        self.contrasts = mean.of(rates / scales) + self.bias
+        self.slopes = mean.of(slopes / scales).permute(1, 2, 0).contiguous()
+        self.curvature = _scaled_to_cost(tasks.pooled(curvatures.movedim(0, -1)), multipliers, tasks.pooled(costs))
 
         def outcomes(candidates: Tensor) -> tuple[Tensor, Tensor]:
             rates, costs = tasks.outcomes(candidates[:, None])
-            return mixed(mean.weights, rates / scales) + self.bias, tasks.pooled(costs)
+            return mean.of(rates / scales) + self.bias, tasks.pooled(costs)
 
-        slopes, curvatures = tasks.slopes(multipliers[None], pooled=True)
-        self.multipliers, self.doubt = multipliers, mean.doubt
-        self.contrasts = mixed(mean.weights, rates / scales) + self.bias
-        self.slopes = mixed(mean.weights, slopes / scales).permute(1, 2, 0).contiguous()
-        self.curvature = _calibrated(tasks.pooled(curvatures.movedim(0, -1)), multipliers, tasks.pooled(costs))
         return Problem(self.aim, *self.without_rows(shares), outcomes)
 
-    def solve_for(self, tasks: Decisions, shares: Tensor, unlabelled: Tensor) -> Solved:
-        """Choose each task's multipliers. ``unlabelled`` is the share of its rows that have stand-ins for labels."""
-        problem_at = partial(self._problem_at, tasks, shares, unlabelled[:, None, None])
-        problem = problem_at(solve(problem_at, self.multipliers.expand(len(shares), -1), self.largest))
-        measurable = tasks.members.any(1).sum(-1) > 1
+    def _learn_imputation_error(self, errors: Tensor, rows: Tensor) -> None:
+        spread = Spread(len(self.bias))
+        mean = PooledMean.fit(errors, rows, spread)
+        self.bias = mean.of(errors)
+        self.scatter = central_variance(spread.chances) + mean.variance
 
-        def own_or(own: Tensor, usual: Tensor) -> Tensor:
-            return torch.where(measurable.view(-1, *[1] * (own.ndim - 1)), own, usual)
+    # New tasks
 
-        response, belief = self.without_rows(shares)
-        return Solved(Response(*map(own_or, problem.response, response)), Belief(*map(own_or, problem.belief, belief)))
+    def solve_for(self, tasks: Decisions, shares: Tensor, imputed: Tensor) -> Solution:
+        """Choose each task's multipliers. ``imputed`` is the share of its rows that have no label."""
+        problem_at = partial(self._problem_at, tasks, shares, imputed[:, None, None])
+        best = solve(problem_at, self.multipliers.expand(len(shares), -1), self.largest)
+        problem = problem_at(best)
+        prior = self.without_rows(shares)
+        has_gap = tasks.members.any(1).sum(-1) > 1
 
-    def _problem_at(self, tasks: Decisions, shares: Tensor, unlabelled: Tensor, multipliers: Tensor) -> Problem:
-        ((rates,), (costs,)), rows = tasks.outcomes(multipliers[None]), tasks.rows
-        levels = self.levels.given_counts(_decided(rates, tasks.totals))[..., 1]
-        scales, (slopes, curvature) = standard_deviations(levels), tasks.slopes(multipliers)
-        own_slopes, curvature = (slopes / scales).movedim(0, -1), _calibrated(curvature, multipliers, costs)
-        # A converted checkpoint did not store these two, so there the task's own rows stand in.
-        prior = self.response if self.slopes.any() else self.response._replace(slopes=own_slopes, curvature=curvature)
-        measured = rates / scales + unlabelled * self.bias - prior.contrasts_at(multipliers)
-        doubt, hidden = self.doubt + (1 - unlabelled) ** 2 * self.scatter, unlabelled**2 * self.scatter
-        belief = Belief(levels, shares, rows, measured, self.spread.given(measured, rows), doubt, hidden)
-        trust = belief.trust()
-        # The task's own cost is believed as far as its own contrasts are.
-        share = trust.diagonal(dim1=-2, dim2=-1).sum(-1).mean(-1) / (rows.shape[-1] - 1)
+        def where_measured(of_tasks: Tensor, of_prior: Tensor) -> Tensor:
+            return torch.where(has_gap.view(-1, *[1] * (of_tasks.ndim - 1)), of_tasks, of_prior)
 
-        def trusted(deviations: Tensor) -> Tensor:
-            return torch.einsum("tskj,...tsj->...tsk", trust, deviations)
+        response = Response(*map(where_measured, problem.response, prior.response))
+        posterior = Posterior(*map(where_measured, problem.posterior, prior.posterior))
+        return Solution(response, posterior)
+
+    def _problem_at(self, tasks: Decisions, shares: Tensor, imputed: Tensor, multipliers: Tensor) -> Problem:
+        """Return each task's problem at some multipliers, with what its rows show shrunk toward the prior."""
+        rates, costs = tasks.outcomes_of(multipliers)
+        levels = self.levels.estimate_shares(_decision_counts(rates, tasks.totals))[..., 1]
+        scales = standard_deviations(levels)
+        slopes, curvature = tasks.slopes(multipliers)
+        slopes = (slopes / scales).movedim(0, -1)
+        curvature = _scaled_to_cost(curvature, multipliers, costs)
+        # A converted checkpoint did not store these two, so there the task's are used.
+        prior = self.response if self.slopes.any() else self.response._replace(slopes=slopes, curvature=curvature)
+
+        measured = rates / scales + imputed * self.bias - prior.contrasts_at(multipliers)
+        posterior = Posterior(
+            levels,
+            shares,
+            tasks.rows,
+            measured,
+            spread_probabilities=self.spread.posterior(measured, tasks.rows),
+            mean_variance=self.doubt + (1 - imputed) ** 2 * self.scatter,
+            imputation_variance=imputed**2 * self.scatter,
+        )
+        shrinkage = posterior.shrinkage()
+        # The task's cost is shrunk as far as its contrasts are on average.
+        cost_weight = shrinkage.diagonal(dim1=-2, dim2=-1).sum(-1).mean(-1) / (rates.shape[-1] - 1)
+
+        def shrunk(deviations: Tensor) -> Tensor:
+            return torch.einsum("tskj,...tsj->...tsk", shrinkage, deviations)
 
         def outcomes(candidates: Tensor) -> tuple[Tensor, Tensor]:
-            (rates, costs), expected = tasks.outcomes(candidates), prior.contrasts_at(candidates)
-            deviations = trusted(rates / scales + unlabelled * self.bias - expected)
-            return expected + deviations, prior.cost_at(candidates).lerp(costs, share)
+            rates, costs = tasks.outcomes(candidates)
+            expected = prior.contrasts_at(candidates)
+            deviations = rates / scales + imputed * self.bias - expected
+            return expected + shrunk(deviations), prior.cost_at(candidates).lerp(costs, cost_weight)
 
         response = Response(
             multipliers,
-            prior.contrasts_at(multipliers) + trusted(measured),
-            prior.slopes + trust @ (own_slopes - prior.slopes),
-            prior.curvature.lerp(curvature, share[:, None, None]),
+            prior.contrasts_at(multipliers) + shrunk(measured),
+            prior.slopes + shrinkage @ (slopes - prior.slopes),
+            prior.curvature.lerp(curvature, cost_weight[:, None, None]),
         )
-        return Problem(self.aim, response, belief, outcomes)
-
-
-def _decided(rates: Tensor, totals: Tensor) -> Tensor:
-    """Give counts of (..., sets, decision)."""
-    return torch.stack([((1 - rates) * totals).sum(-1), (rates * totals).sum(-1)], dim=-1)
+        return Problem(self.aim, response, posterior, outcomes)

@@ -17,7 +17,7 @@ from lightning_fairmeta.processes import GLOBAL_SETTINGS
 STRENGTHS = (0.1, 0.01, 1.0)
 """The values of scikit-learn's C to choose from, the usual one first."""
 ABSENT = -10.0
-"""The logit of a class that no row has."""
+"""The logit of a class that no row has: finite, at a probability of one in 22,000."""
 _thread_pools = cache(ThreadpoolController)
 
 
@@ -30,16 +30,18 @@ def one_thread() -> Iterator[None]:
 
 
 def fit_logistic(features: Tensor, classes: Tensor, count: int, strength: float = 1.0) -> Tensor:
-    """Give (count, features + 1) weights, with the bias last, whose softmax is the chance of each class."""
-    weights, present = np.zeros((count, features.shape[1] + 1)), classes.long().unique().numpy()
+    """Return weights of (count, features + 1), with the bias last, for the logit of each of ``count`` classes."""
+    weights = np.zeros((count, features.shape[1] + 1))
+    present = classes.long().unique().numpy()
     weights[np.setdiff1d(range(count), present), -1] = ABSENT
     if len(present) > 1:
         with one_thread():
             model = LogisticRegression(C=strength, max_iter=300).fit(features.double().numpy(), classes.long().numpy())
+        # Of two classes, scikit-learn gives weights only to the second.
         weights[present[-len(model.coef_) :]] = np.c_[model.coef_, model.intercept_]
     return torch.from_numpy(weights)
 
 
 def linear_logits(weights: Tensor, features: Tensor) -> Tensor:
-    """Apply weights of (..., features + 1), with the bias last, to (rows, features)."""
+    """Return the logits of (rows, features) under weights of (..., features + 1), with the bias last."""
     return torch.inner(features.to(weights.dtype), weights[..., :-1]) + weights[..., -1]

@@ -2,7 +2,7 @@
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -11,11 +11,11 @@ from torch import Tensor, nn
 
 from lightning_fairmeta.correction import remarks
 from lightning_fairmeta.correction.aim import Aim
-from lightning_fairmeta.correction.belief import DRAWS
 from lightning_fairmeta.correction.decisions import Decisions
 from lightning_fairmeta.correction.forecast import Forecaster
-from lightning_fairmeta.correction.gaps import GapPrior, Solved
+from lightning_fairmeta.correction.gaps import GapPrior, Solution
 from lightning_fairmeta.correction.groups import fit_group_model
+from lightning_fairmeta.correction.posterior import DRAWS
 from lightning_fairmeta.correction.rule import FairRule
 from lightning_fairmeta.correction.shifts import Counted, Shares, Shift
 from lightning_fairmeta.correction.tasks import Adjustments, ScoredTasks, Tasks
@@ -23,6 +23,7 @@ from lightning_fairmeta.correction.variation import SPREADS
 from lightning_fairmeta.functional.episodes import Rows, unpadded
 from lightning_fairmeta.functional.networks import Weights
 
+# Tasks are adapted in chunks of about so many values, which bounds the memory that the search needs.
 _VALUES_AT_ONCE = 2**18
 
 
@@ -34,24 +35,24 @@ def correcting() -> Iterator[None]:
 
 
 class Shifted(NamedTuple):
-    """Tasks under their own shifts, with their rows' logits and chances of each group."""
+    """Tasks with their estimated shifts, and their rows' logits and probabilities of each group under those."""
 
     tasks: Tasks
     label_shift: Tensor
     group_shift: Tensor
     logits: Tensor
-    chances: Tensor
+    group_probabilities: Tensor
 
 
 class _Adapted(NamedTuple):
     adjustments: Adjustments
     shifted: Shifted
     decisions: Decisions
-    solved: Solved
+    solution: Solution
 
 
 class TaskRules(NamedTuple):
-    """What some tasks' rules have of their own, what is known about their gaps, and their decisions on their rows."""
+    """For each of some tasks: the tensors in which its rule differs, its forecaster, and its decisions on its rows."""
 
     weights: Weights
     forecasters: list[Forecaster]
@@ -61,33 +62,36 @@ class TaskRules(NamedTuple):
 class Correction(nn.Module, ABC):
     """Makes a scorer's decisions fair at each task. It works on the CPU in float64, inside `correcting`.
 
-    Call `fit_groups` once, and `fit` whenever the scorer has changed. `rules_for` then gives tasks their rules. Tasks
-    differ in all of the following as `variation` states it. Each type of label has a subclass.
+    Call `fit_groups` once, and `fit` whenever the scorer has changed. `rules_for` then gives tasks their rules. Each
+    type of label has a subclass.
 
     Attributes:
         rule: The rule of a task about which nothing is known, without its network.
-        label_shift: Of the scorer's logits.
-        group_shift: Of the group model's.
-        mixes: The groups' shares in each set of labels.
-        gaps: The groups' rates of positive decisions.
-        worth: How many rows of each set of labels an unlabelled row is worth.
+        label_shift: The prior of a task's shift of the scorer's logits.
+        group_shift: The prior of its shift of the group model's logits.
+        mixes: The prior of its groups' shares in each set of labels.
+        gaps: The prior of its groups' rates of positive decisions.
+        worth: The effective rows that one unlabelled row adds to each set of labels.
         unexplained: The share of the variance of a row's group that its features leave.
         extra_cost: See `Forecaster`.
         learned: False for a converted checkpoint, which lacks what a forecast needs.
     """
 
+    label_shift: Any
     worth: Tensor
     unexplained: Tensor
-    label_shift: Any
     extra_cost: Tensor
     learned: Tensor
 
     def __init__(self, inputs: int, num_groups: int, aim: Aim, group_aware: bool) -> None:
         super().__init__()
-        self.num_groups, self.label_type, self.aim = num_groups, aim.label_type, aim
+        self.num_groups = num_groups
+        self.label_type = aim.label_type
+        self.aim = aim
         self.rule = FairRule(nn.Identity(), inputs, num_groups, aim.label_type, aim.criterion, group_aware)
         sets = len(self.rule.shares)
-        self.group_shift, self.mixes = Shift(), Shares(sets, num_groups)
+        self.group_shift = Shift()
+        self.mixes = Shares(sets, num_groups)
         self.gaps = GapPrior(aim, sets, num_groups, len(self.rule.multipliers))
         self.register_buffer("worth", torch.zeros(sets))
         self.register_buffer("unexplained", torch.zeros(()))
@@ -100,180 +104,207 @@ class Correction(nn.Module, ABC):
 
     @abstractmethod
     def _add_parts(self) -> None:
-        """Add ``label_shift``, and whatever else is learned."""
+        """Add ``label_shift``, and whatever else this type of label learns."""
 
     @abstractmethod
     def _labels(self, tasks: Tasks, known: Tensor) -> Any:
-        """Give the logits and the ``known`` labels as ``label_shift`` takes them."""
+        """Return the logits and the ``known`` labels in the form that ``label_shift`` takes."""
 
-    def _fit_labels(self, tasks: Tasks, balanced_support: bool) -> None:
-        self.label_shift.learn(self._labels(tasks, tasks.mask))
-        if balanced_support:
-            self.label_shift.set_typical(SPREADS[0])
+    def _estimate_label_shift(self, tasks: Tasks) -> Tensor:
+        return self.label_shift.estimate(self._labels(tasks, tasks.support))
 
-    def _shift_of_labels(self, tasks: Tasks) -> Tensor:
-        return self.label_shift.at(self._labels(tasks, tasks.support))
+    def _fit_label_model(self, shifted: Shifted, balanced_support: bool) -> None:
+        """Learn what `_to_decide` needs to know about the labels."""
 
     @abstractmethod
-    def _to_decide(self, shifted: Shifted, pressures: Tensor, known: Tensor) -> Decisions:
-        """Give the rows to decide on, of which only some labels are ``known``."""
+    def _to_decide(self, shifted: Shifted, influences: Tensor, known: Tensor) -> Decisions:
+        """Return the rows to decide on, of which only some labels are ``known``."""
 
     @abstractmethod
-    def _with_labels(self, pool: Any, tasks: Tasks) -> Decisions:
-        """Give the same rows with their true labels in place of what is expected."""
+    def _with_labels(self, decisions: Any, tasks: Tasks) -> Decisions:
+        """Return the same rows with their true labels in place of the expected ones."""
+
+    def _fit_threshold(self, decisions: Any) -> None:
+        """Learn the threshold of a task without rows, once its multipliers are known."""
+
+    def _with_threshold_prior(self, decisions: Any) -> Decisions:
+        """Return new tasks' rows with their thresholds shrunk toward that one."""
+        return decisions
 
     @abstractmethod
     def _expected_variety(self, shifted: Shifted) -> Tensor:
-        """Give the `LabelType.variety_of` each task's labels that its scores lead one to expect."""
+        """Return the `LabelType.variety_of` each task's labels that its scores imply."""
 
-    def _before_gaps(self, shifted: Shifted, balanced_support: bool) -> None:
-        """Learn what `_to_decide` needs."""
+    def _p_values(self, shifted: Shifted, decisions: Any) -> dict[str, Tensor]:
+        """Return each task's p-values for `remarks.about_task`, of the checks that concern its labels and scores."""
+        return {"labels": self.label_shift.p_value_of(self._labels(shifted.tasks, shifted.tasks.support))}
 
-    def _after_gaps(self, pool: Any) -> None:
-        """Learn what depends on the multipliers."""
-
-    def _at_new_tasks(self, decisions: Any) -> Decisions:
-        return decisions
-
-    def _surprises(self, shifted: Shifted, decisions: Any) -> tuple[dict[str, Tensor], Tensor]:
-        """Give the chances for `remarks.about_task` that concern the labels, and those for `about_stand_ins`."""
-        chances = self.label_shift.chance_of(self._labels(shifted.tasks, shifted.tasks.support))
-        return {"labels": chances}, torch.ones_like(chances)
-
-    # Tasks, whether they are learned from or new
+    # Steps that earlier and new tasks share
 
     def _shifted(self, tasks: Tasks) -> Shifted:
-        shifts, usable = self._shift_of_labels(tasks), self.label_type.can_learn_from(tasks.targets, tasks.support)
-        label_shift = shifts * usable.view(-1, *[1] * (shifts.ndim - 1))
-        group_shift = torch.zeros_like(tasks.members[:, 0])
-        if not self.rule.group_aware:
-            group_shift = self.group_shift.at(Counted(tasks.group_logits, tasks.members)) * tasks.is_mixed[:, None]
-        chances = (tasks.group_logits + group_shift[:, None]).softmax(-1)
-        return Shifted(tasks, label_shift, group_shift, tasks.logits + label_shift[:, None], chances)
+        label_shift = self._estimate_label_shift(tasks)
+        label_shift[~self.label_type.can_learn_from(tasks.targets, tasks.support)] = 0
+        if self.rule.group_aware:
+            group_shift = torch.zeros_like(tasks.members[:, 0])
+        else:
+            group_shift = self.group_shift.estimate(Counted(tasks.group_logits, tasks.members))
+            group_shift[~tasks.is_mixed] = 0
+        group_probabilities = (tasks.group_logits + group_shift[:, None]).softmax(-1)
+        return Shifted(tasks, label_shift, group_shift, tasks.logits + label_shift[:, None], group_probabilities)
 
     def _group_totals(self, shifted: Shifted) -> Tensor:
-        """Give the expected rows of (tasks, sets of labels, groups), as many as they are worth.
+        """Return the expected rows of (tasks, sets of labels, groups), scaled up to their effective number.
 
-        Chances vary less than groups do, so their mean is surer. A share that missed it would let a multiplier move
-        every row's threshold alike.
+        Probabilities vary less than groups do, so their mean is surer. A share that missed that mean would let a
+        multiplier move every row's threshold alike.
         """
         counted = (shifted.tasks.mask & shifted.tasks.is_mixed[:, None]).unsqueeze(-1)
-        totals = (self.rule.relevance(shifted.logits) * counted).mT @ shifted.chances
+        totals = (self.rule.relevance(shifted.logits) * counted).mT @ shifted.group_probabilities
         return totals / (1 - self.unexplained).clamp(min=1e-4)
 
     def _decisions(self, shifted: Shifted, known: Tensor) -> tuple[Decisions, Tensor, Tensor]:
-        """Give the rows with the ``known`` labels, the groups' shares, and the units of each task's multipliers.
+        """Return the rows with the ``known`` labels, the groups' shares, and the units of each task's multipliers.
 
         In these units a multiplier moves the groups' mean thresholds equally far apart at every task. The less the
         features say of the group, the more a rare group needs for that.
         """
-        shares = self.mixes.given_counts(self._group_totals(shifted))
-        own, usual = shares[..., -self.rule.columns :], self.mixes.usual[:, -self.rule.columns :]
-        units = (usual * (1 - usual) / (own * (1 - own))).flatten(1) ** self.unexplained
-        pressures = self.rule.pressures(shifted.logits, shifted.chances, own[:, None]) * units[:, None]
-        return self._to_decide(shifted, pressures, known), shares, units
+        all_shares = self.mixes.estimate_shares(self._group_totals(shifted))
+        shares = all_shares[..., -self.rule.columns :]
+        usual = self.mixes.usual[:, -self.rule.columns :]
+        units = (usual * (1 - usual) / (shares * (1 - shares))).flatten(1) ** self.unexplained
+        influences = self.rule.influences(shifted.logits, shifted.group_probabilities, shares[:, None])
+        return self._to_decide(shifted, influences * units[:, None], known), all_shares, units
 
-    # Learning from earlier tasks
+    # Earlier tasks
 
     def fit_groups(self, batches: Sequence[Rows]) -> Sequence[Tensor | None]:
-        """Fit the model of the group, which does not depend on the scorer. Give each batch's ``group_logits``."""
+        """Fit the model of the group, which does not depend on the scorer. Return each batch's ``group_logits``."""
         if self.rule.group_aware:
             return [None] * len(batches)
         tasks = [task for batch in batches for task in unpadded(batch)]
-        (linear, self.rule.trees), logits = fit_group_model(tasks, self.num_groups)
-        self.rule.groups.weight.copy_(linear[:, :-1])
-        self.rule.groups.bias.copy_(linear[:, -1])
-        parts = torch.cat(logits).split([int(batch.mask.sum()) for batch in batches])
+        model, held_out_logits = fit_group_model(tasks, self.num_groups)
+        self.rule.trees = model.trees
+        self.rule.groups.weight.copy_(model.linear[:, :-1])
+        self.rule.groups.bias.copy_(model.linear[:, -1])
+        parts = torch.cat(held_out_logits).split([int(batch.mask.sum()) for batch in batches])
         return [
             part.new_zeros(*batch.mask.shape, self.num_groups).index_put_((batch.mask,), part)
             for batch, part in zip(batches, parts, strict=True)
         ]
 
     def fit(self, batches: Sequence[ScoredTasks], balanced_support: bool = False) -> list[str]:
-        """Learn from tasks whose rows all have labels and calibrated logits. Give what the user should be warned of.
+        """Learn the priors from tasks whose rows all have labels and calibrated logits. Return any warnings.
 
         Args:
             balanced_support: Supports hold as many rows of each class, and so say nothing of a task's rate.
         """
         tasks = Tasks.joined([Tasks.of(batch, self.rule) for batch in batches])
-        self._fit_labels(tasks, balanced_support)
+        mask = tasks.mask
+        self.label_shift.learn(self._labels(tasks, mask))
+        if balanced_support:
+            self.label_shift.set_typical(SPREADS[0])
         if not self.rule.group_aware:
             self.group_shift.learn(Counted(tasks.group_logits, tasks.members))
-        self._fit_mixes(shifted := self._shifted(tasks))
-        self._before_gaps(shifted, balanced_support)
-        pool, _, _ = self._decisions(shifted, torch.zeros_like(mask := tasks.mask))
-        labelled = self._with_labels(pool, tasks)
-        self.gaps.fit(pool, labelled if self.aim.needs_labels else None, self.mixes.usual)
-        self.rule.multipliers = (usual := self.gaps.multipliers).clone()
-        measured, implied = (rows.outcomes(usual[None, None])[1][0] for rows in (labelled, pool))
-        self.extra_cost, self.learned = pool.pooled(measured - implied), torch.tensor(True)
-        self.worth = pool.rows.sum((0, 2)) / mask.sum()
-        self._after_gaps(pool)
-        decided = self.label_type.decide(pool.final(usual[None]))
-        ours, theirs = (self.label_type.variety_of(values, mask) for values in (decided, tasks.targets))
-        return list(remarks.about_fit(self.forecaster(), ours, theirs, self.rule.group_aware))
+        shifted = self._shifted(tasks)
+        self._fit_mixes(shifted)
+        self._fit_label_model(shifted, balanced_support)
+
+        imputed, _, _ = self._decisions(shifted, known=torch.zeros_like(mask))
+        labelled = self._with_labels(imputed, tasks)
+        self.gaps.fit(imputed, labelled if self.aim.needs_labels else None, self.mixes.usual)
+        self.rule.multipliers = self.gaps.multipliers.clone()
+        self._fit_threshold(imputed)
+
+        multipliers = self.rule.multipliers[None]
+        _, measured_costs = labelled.outcomes_of(multipliers)
+        _, implied_costs = imputed.outcomes_of(multipliers)
+        self.extra_cost = imputed.pooled(measured_costs - implied_costs)
+        self.worth = imputed.rows.sum((0, 2)) / mask.sum()
+        self.learned = torch.tensor(True)
+
+        decision_variety = self.label_type.variety_of(self.label_type.decide(imputed.final(multipliers)), mask)
+        label_variety = self.label_type.variety_of(tasks.targets, mask)
+        return list(remarks.about_fit(self.forecaster(), decision_variety, label_variety, self.rule.group_aware))
 
     def _fit_mixes(self, shifted: Shifted) -> None:
-        sizes, chances = shifted.tasks.mask.sum(1, keepdim=True), shifted.chances * shifted.tasks.mask.unsqueeze(-1)
-        shares = chances.sum(1) / sizes
-        self.unexplained = ((chances * (1 - chances)).sum() / (sizes * shares * (1 - shares)).sum()).nan_to_num()
+        mask = shifted.tasks.mask
+        sizes = mask.sum(1, keepdim=True)
+        probabilities = shifted.group_probabilities * mask.unsqueeze(-1)
+        shares = probabilities.sum(1) / sizes
+        residual_variance = (probabilities * (1 - probabilities)).sum()
+        self.unexplained = (residual_variance / (sizes * shares * (1 - shares)).sum()).nan_to_num()
         self.mixes.learn_counts(self._group_totals(shifted))
         self.rule.shares = self.mixes.usual[:, -self.rule.columns :].clone()
 
-    # A new task
-
-    def forecaster(self, solved: Solved | None = None, rows: int = 0, cautions: Iterable[str] = ()) -> Forecaster:
-        """Give that of a task, by default of one without rows."""
-        response, belief = solved or self.gaps.without_rows(self.mixes.usual)
-        worth, extra_cost = self.worth[:, None] * belief.shares, float(self.extra_cost)
-        return Forecaster(self.aim, belief, response, worth, rows, list(cautions), extra_cost, bool(self.learned))
-
-    def _adapt(self, tasks: Tasks) -> _Adapted:
-        decisions, shares, units = self._decisions(shifted := self._shifted(tasks), tasks.support)
-        decisions = self._at_new_tasks(decisions)
-        solved = self.gaps.solve_for(decisions, shares, 1 - tasks.support.sum(1) / decisions.sizes.clamp(min=1))
-        multipliers = solved.response.multipliers
-        chosen = shares[..., -self.rule.columns :], multipliers * units, decisions.thresholds(multipliers[None])[:, 0]
-        return _Adapted(Adjustments(shifted.label_shift, shifted.group_shift, *chosen), shifted, decisions, solved)
-
-    def _in_parts(self, scored: ScoredTasks) -> list[Tasks]:
-        size = self.gaps.slopes.numel() + scored.rows.mask.shape[1] + DRAWS
-        return Tasks.of(scored, self.rule).split(
-            max(1, _VALUES_AT_ONCE // (size * self.num_groups * self.label_type.num_outputs))
-        )
-
-    def query_logits(self, scored: ScoredTasks, query: ScoredTasks) -> Tensor:
-        """Adapt to each task on some of its rows, and give the final logits of others."""
-        each = (self._adapt(part).adjustments for part in self._in_parts(scored))
-        return Adjustments(*map(torch.cat, zip(*each, strict=True))).logits(Tasks.of(query, self.rule), self.rule)
-
-    def rules_for(self, scored: ScoredTasks) -> TaskRules:
-        """Adapt to each task, and give what its rule has of its own."""
-        parts, forecasters, decisions = [], list[Forecaster](), []
-        for tasks in self._in_parts(scored):
-            parts.append((adapted := self._adapt(tasks)).adjustments)
-            decisions.append(self.label_type.decide(adapted.decisions.final(adapted.solved.response.multipliers)))
-            forecasters += self._forecasters(adapted, decisions[-1])
-        weights = Adjustments(*map(torch.cat, zip(*parts, strict=True))).weights(self.rule)
-        return TaskRules(weights, forecasters, torch.cat(decisions))
+    # New tasks
 
     def rule_around(self, network: nn.Module, dtype: torch.dtype) -> FairRule:
-        """Give the whole classifier of a task without rows."""
+        """Return the whole classifier of a task without rows."""
         rule = copy.deepcopy(self.rule).to(dtype)
         rule.network = network
         return rule
 
+    def forecaster(self, solution: Solution | None = None, rows: int = 0) -> Forecaster:
+        """Return the forecaster of a task's solution, or of a task without rows."""
+        response, posterior = solution or self.gaps.without_rows(self.mixes.usual)
+        row_weights = self.worth[:, None] * posterior.shares
+        extra_cost = float(self.extra_cost)
+        return Forecaster(self.aim, posterior, response, row_weights, rows, [], extra_cost, bool(self.learned))
+
+    def rules_for(self, scored: ScoredTasks) -> TaskRules:
+        """Adapt to each task, and return its rule."""
+        adjustments = []
+        decisions = []
+        forecasters: list[Forecaster] = []
+        for tasks in self._chunks(scored):
+            adapted = self._adapt(tasks)
+            decided = self.label_type.decide(adapted.decisions.final(adapted.solution.response.multipliers))
+            adjustments.append(adapted.adjustments)
+            decisions.append(decided)
+            forecasters += self._forecasters(adapted, decided)
+        return TaskRules(Adjustments.joined(adjustments).weights(self.rule), forecasters, torch.cat(decisions))
+
+    def query_logits(self, scored: ScoredTasks, query: ScoredTasks) -> Tensor:
+        """Adapt to each task on some of its rows, and return the corrected logits of others."""
+        adjustments = Adjustments.joined([self._adapt(tasks).adjustments for tasks in self._chunks(scored)])
+        return adjustments.logits(Tasks.of(query, self.rule), self.rule)
+
+    def _chunks(self, scored: ScoredTasks) -> list[Tasks]:
+        length = self.gaps.slopes.numel() + scored.rows.mask.shape[1] + DRAWS
+        values_of_a_task = length * self.num_groups * self.label_type.num_outputs
+        return Tasks.of(scored, self.rule).split(max(1, _VALUES_AT_ONCE // values_of_a_task))
+
+    def _adapt(self, tasks: Tasks) -> _Adapted:
+        shifted = self._shifted(tasks)
+        decisions, shares, units = self._decisions(shifted, known=tasks.support)
+        decisions = self._with_threshold_prior(decisions)
+        imputed = 1 - tasks.support.sum(1) / decisions.sizes.clamp(min=1)
+        solution = self.gaps.solve_for(decisions, shares, imputed)
+        multipliers = solution.response.multipliers
+        adjustments = Adjustments(
+            shifted.label_shift,
+            shifted.group_shift,
+            shares[..., -self.rule.columns :],
+            multipliers * units,
+            decisions.thresholds(multipliers),
+        )
+        return _Adapted(adjustments, shifted, decisions, solution)
+
     def _forecasters(self, adapted: _Adapted, decided: Tensor) -> Iterator[Forecaster]:
-        _, shifted, decisions, solved = adapted
-        chances, of_stand_ins = self._surprises(shifted, decisions)
-        chances["mix of groups"] = self.mixes.chance_of(self.mixes.counted(self._group_totals(shifted)))
-        chances["gap"] = self.gaps.spread.chance_of_more(solved.belief.measured, solved.belief.rows)
-        varieties = self.label_type.variety_of(decided, decisions.mask), self._expected_variety(shifted)
-        columns = (column.tolist() for column in (torch.stack(list(chances.values()), 1), *varieties, of_stand_ins))
-        each = zip(solved.of_each_task(), decisions.members.sum(1).numpy(), *columns, strict=True)
-        for own, sizes, own_chances, variety, expected, chance in each:
-            named = dict(zip(chances, own_chances, strict=True))
-            cautions = remarks.about_task(named, sizes, variety, self.aim.capacity or expected, self.label_type)
-            forecaster = self.forecaster(own, int(sizes.sum()), [*cautions, *remarks.about_stand_ins(chance)])
+        """Yield each task's forecaster, with its cautions."""
+        _, shifted, decisions, solution = adapted
+        checks = self._p_values(shifted, decisions)
+        checks["mix of groups"] = self.mixes.p_value_of_counts(self._group_totals(shifted))
+        checks["gap"] = self.gaps.spread.p_value(solution.posterior.measured, solution.posterior.rows)
+        p_values = torch.stack(list(checks.values()), dim=1).tolist()
+        group_sizes = decisions.members.sum(1).numpy()
+        varieties = self.label_type.variety_of(decided, decisions.mask).tolist()
+        expected_varieties = self._expected_variety(shifted).tolist()
+        for task, task_solution in enumerate(solution.of_each_task()):
+            forecaster = self.forecaster(task_solution, int(group_sizes[task].sum()))
+            named = dict(zip(checks, p_values[task], strict=True))
+            expected = self.aim.capacity or expected_varieties[task]
+            cautions = remarks.about_task(named, group_sizes[task], varieties[task], expected, self.label_type)
+            forecaster.cautions.extend(cautions)
             forecaster.cautions.extend(remarks.about_cost(forecaster, self.rule.group_aware))
             yield forecaster

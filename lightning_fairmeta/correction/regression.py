@@ -1,51 +1,85 @@
-"""The linear model that suits each type of label."""
+"""The models that suit each type of label: its regression, its calibration of scores, and its correction."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
 from scipy.optimize import minimize
-from scipy.special import log_softmax
+from scipy.special import log_expit, log_softmax
 from sklearn.linear_model import Ridge
 from torch import Tensor
 
+from lightning_fairmeta.correction.binary import BinaryCorrection
+from lightning_fairmeta.correction.calibration import Curve, calibrate, check_class_scores, check_score
+from lightning_fairmeta.correction.classes import ClassCorrection
 from lightning_fairmeta.correction.logistic import fit_logistic, one_thread
-from lightning_fairmeta.labels import BINARY, LabelType
+from lightning_fairmeta.correction.numbers import NumberCorrection
+from lightning_fairmeta.correction.prior import Correction
+from lightning_fairmeta.labels import LabelType
+from lightning_fairmeta.labels.columns import upper_half
 
 
 @dataclass(frozen=True)
 class Regression(ABC):
-    """Fits the logits that a network of that type of label gives."""
+    """Fits the logits of one type of label, to features or to another model's scores.
+
+    Attributes:
+        correction: The class that makes the decisions from such logits fair.
+    """
 
     label_type: LabelType
+    correction: ClassVar[type[Correction]]
 
     @abstractmethod
     def fit(self, features: Tensor, targets: Tensor, strength: float = 1.0) -> Tensor:
-        """Give weights of (*shape, features + 1), with the bias last. A higher strength penalises them less."""
+        """Return weights of (*shape, features + 1), with the bias last. A higher strength penalises them less."""
 
     @abstractmethod
     def constant(self, targets: np.ndarray) -> Any:
-        """Give the logits that fit best without any feature. Half a row of each class keeps them finite."""
+        """Return the logits that fit best without any feature. Half a row of each class keeps them finite."""
+
+    @abstractmethod
+    def calibrate_scores(self, scores: np.ndarray, targets: np.ndarray, names: list[str]) -> list[Curve]:
+        """Return the calibration of each column of scores of (rows, outputs). Refuse any that cannot predict."""
 
     def rescale(self, logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        """Give the slope and the bias that calibrate some logits."""
+        """Return the slope and the bias that calibrate some logits."""
         slope, bias = self.fit(logits[:, None], targets)
         return slope, bias
 
+    def _straight_lines(self, scores: np.ndarray, targets: np.ndarray) -> list[Curve]:
+        """Return calibrations of one slope. Unlike ranks, they hold for half the scores' range beyond each end."""
+        mean = scores.mean(0)
+        scale = (scores - mean).std()
+        standardised = torch.from_numpy((scores - mean) / scale).reshape(-1, *self.label_type.shape)
+        slope, bias = self.rescale(standardised, torch.tensor(targets))
+        margin = np.maximum(np.ptp(scores, axis=0), scale) / 2
+        ends = np.stack([scores.min(0) - margin, scores.max(0) + margin])
+        logits = slope.numpy() * (ends - mean) / scale + bias.numpy()
+        return list(zip(ends.T, logits.T, strict=True))
+
 
 class _Logistic(Regression):
+    correction = BinaryCorrection
+
     def fit(self, features: Tensor, targets: Tensor, strength: float = 1.0) -> Tensor:
-        negative, positive = fit_logistic(features, targets, BINARY.num_classes, strength)
+        negative, positive = fit_logistic(features, targets, 2, strength)
         return positive - negative
 
     def constant(self, targets: np.ndarray) -> Any:
         rate = (targets.sum() + 0.5) / (len(targets) + 1)
         return np.log(rate / (1 - rate))
 
+    def calibrate_scores(self, scores: np.ndarray, targets: np.ndarray, names: list[str]) -> list[Curve]:
+        check_score(scores[:, 0], targets, names[0], "the positive label gets likelier", "positive=")
+        return [calibrate(scores[:, 0], targets)]
+
 
 class _Multinomial(Regression):
+    correction = ClassCorrection
+
     def fit(self, features: Tensor, targets: Tensor, strength: float = 1.0) -> Tensor:
         return fit_logistic(features, targets, self.label_type.num_classes, strength)
 
@@ -53,22 +87,38 @@ class _Multinomial(Regression):
         return log_softmax(np.log(np.bincount(targets.astype(int), minlength=self.label_type.num_classes) + 0.5))
 
     def rescale(self, logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        values, labels = logits.numpy(), self.label_type.outcomes(targets).numpy()
+        """Return one slope for all classes and a bias for each, under a standard normal prior."""
+        values = logits.numpy()
+        indicators = self.label_type.outcomes(targets).numpy()
 
-        def loss(weights: np.ndarray) -> tuple[float, np.ndarray]:
-            logs = log_softmax(weights[0] * values + weights[1:], axis=1)
-            errors = np.exp(logs) - labels
-            return weights @ weights / 2 - (labels * logs).sum(), weights + np.r_[
-                (errors * values).sum(), errors.sum(0)
-            ]
+        def negative_log_posterior(weights: np.ndarray) -> tuple[float, np.ndarray]:
+            log_probabilities = log_softmax(weights[0] * values + weights[1:], axis=1)
+            errors = np.exp(log_probabilities) - indicators
+            value = weights @ weights / 2 - (indicators * log_probabilities).sum()
+            gradient = weights + np.r_[(errors * values).sum(), errors.sum(0)]
+            return value, gradient
 
-        weights = torch.from_numpy(
-            minimize(loss, np.eye(labels.shape[1] + 1)[0], jac=True, method="L-BFGS-B", tol=1e-12).x
-        )
+        start = np.r_[1.0, np.zeros(self.label_type.num_classes)]
+        weights = torch.from_numpy(minimize(negative_log_posterior, start, jac=True, method="L-BFGS-B", tol=1e-12).x)
         return weights[0], weights[1:]
+
+    def calibrate_scores(self, scores: np.ndarray, targets: np.ndarray, names: list[str]) -> list[Curve]:
+        """Calibrate each class against the rest, which suits probabilities, or take the scores as logits if better."""
+        indicators = targets == np.arange(len(names))[:, None]
+        check_class_scores(scores.T, indicators, names, self.label_type.class_names)
+        against_rest = [(knots, log_expit(logits)) for knots, logits in map(calibrate, scores.T, indicators)]
+        every_row = torch.ones(len(targets), dtype=torch.bool)
+
+        def loss(curves: list[Curve]) -> float:
+            logits = np.array([np.interp(column, *curve) for column, curve in zip(scores.T, curves, strict=True)])
+            return float(self.label_type.loss(torch.tensor(logits).T, torch.tensor(targets), every_row))
+
+        return min(against_rest, self._straight_lines(scores, targets), key=loss)
 
 
 class _Ridge(Regression):
+    correction = NumberCorrection
+
     def fit(self, features: Tensor, targets: Tensor, strength: float = 1.0) -> Tensor:
         with one_thread():
             model = Ridge(alpha=1 / strength).fit(features.double().numpy(), targets.double().numpy())
@@ -77,9 +127,14 @@ class _Ridge(Regression):
     def constant(self, targets: np.ndarray) -> Any:
         return targets.mean()
 
+    def calibrate_scores(self, scores: np.ndarray, targets: np.ndarray, names: list[str]) -> list[Curve]:
+        check_score(scores[:, 0], upper_half(targets), names[0], "the label rises", "target=")
+        return self._straight_lines(scores, targets)
+
 
 _REGRESSIONS: dict[str, type[Regression]] = {"binary": _Logistic, "multiclass": _Multinomial, "continuous": _Ridge}
 
 
 def regression_for(label_type: LabelType) -> Regression:
+    """Return the models of a type of label. This is the correction's one lookup by that type."""
     return _REGRESSIONS[label_type.name](label_type)

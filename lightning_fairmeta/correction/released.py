@@ -18,7 +18,9 @@ def convert(stored: Mapping[str, Tensor], correction: BinaryCorrection) -> None:
     What was not stored keeps its default, such as a rate of positive decisions of one half, at which a contrast is
     twice a difference of rates.
     """
-    rule, gaps, groups = correction.rule, correction.gaps, correction.num_groups
+    rule = correction.rule
+    gaps = correction.gaps
+    groups = correction.num_groups
     rule.load_state_dict({key.removeprefix("rule."): part for key, part in stored.items() if key.startswith("rule.")})
 
     def of_each_group(columns: Tensor, total: float) -> Tensor:
@@ -27,13 +29,15 @@ def convert(stored: Mapping[str, Tensor], correction: BinaryCorrection) -> None:
     correction.mixes.usual = of_each_group(rule.shares, 1).clamp(min=1e-6).log().softmax(1)
     gaps.limit_multipliers(correction.mixes.usual, rule.compared.mean(0))
     # Its spreads were those of one group's rate less the others'. Two groups each get half of that variance.
-    spreads, halved = stored["spreads"].to(rule.shares).view_as(rule.shares), 0.5 if groups == 2 else 1
+    spreads = stored["spreads"].to(rule.shares).view_as(rule.shares)
+    halved = 0.5 if groups == 2 else 1
     gaps.spread.set_typical(2 * halved**0.5 * spreads.mean(1))
     correction.label_shift.set_typical((stored["offset_variance"].to(spreads) / 2).sqrt().clamp(min=1e-3))
     # Wherever a multiplier was needed, it held the mean gap one spread inside the limit.
     limit = correction.aim.max_gap * (1 if groups == 2 else 0.5)
     left = rule.multipliers.view_as(spreads).sign() * (limit - spreads).clamp(min=0)
-    gaps.multipliers, gaps.contrasts = rule.multipliers.clone(), of_each_group(2 * halved * left, 0)
+    gaps.multipliers = rule.multipliers.clone()
+    gaps.contrasts = of_each_group(2 * halved * left, 0)
     if correction.aim.needs_labels:
         logit, surprise, bias = stored["label_model"].to(spreads).split([1, rule.columns, 1])
         correction.stand_in_shift.set_typical(SPREADS[0].expand(groups))

@@ -1,10 +1,10 @@
 """Fair decisions as a threshold that depends on the row, with one multiplier for each constraint.
 
-A row is decided 1 where ``logit(x) > threshold + multipliers . pressure(x)``. Its pressure is how much that decision
+A row is decided 1 where ``logit(x) > threshold + multipliers . influence(x)``. Its influence is how much that decision
 is expected to widen a gap. Menon and Williamson (2018) set such a threshold on the probability. We set it on the
 logit, since near 0 and 1 a small change in the former overturns a whole group's decisions.
 
-With several classes, each has its own multipliers, and their term is taken from its logit. With a number, it is taken
+With several classes, each has its multipliers, and their term is taken from its logit. With a number, it is taken
 from the prediction.
 """
 
@@ -18,6 +18,30 @@ from lightning_fairmeta.functional.episodes import count_constraints
 from lightning_fairmeta.labels import LabelType
 
 
+def apply_rule(logits: Tensor, influences: Tensor, multipliers: Tensor, threshold: Tensor) -> Tensor:
+    """Return ``logits - multipliers . influences - threshold``. This is the one place that applies a rule.
+
+    Args:
+        logits: (..., rows), or (..., rows, classes).
+        influences: (..., rows, constraints), from `FairRule.influences`.
+        multipliers: (..., constraints). Further leading axes, such as of candidates, lead the result too.
+        threshold: (...).
+
+    >>> apply_rule(torch.ones(2), torch.tensor([[0.5], [-0.5]]), torch.tensor([2.0]), torch.tensor(0.25))
+    tensor([-0.2500,  1.7500])
+    """
+    threshold = threshold.unsqueeze(-1)
+    has_classes = logits.ndim == influences.ndim
+    if has_classes:
+        products = -multipliers.unsqueeze(-2) * influences
+        corrections = products.unflatten(-1, (logits.shape[-1], -1)).sum(-1)
+        threshold = threshold.unsqueeze(-1)
+    else:
+        corrections = torch.einsum("...c,...rc->...r", -multipliers, influences)
+    # In place, since the search calls this on many candidates at once.
+    return corrections.add_(logits).sub_(threshold)
+
+
 class FairRule(nn.Module):
     """A whole classifier, from (rows, ...) to logits, with the fairness correction inside.
 
@@ -25,6 +49,7 @@ class FairRule(nn.Module):
     + trees(x)``; a group-aware rule reads the group from the last columns of its input instead.
 
     Attributes:
+        columns: The number of groups that have a constraint, which are the last ones. Two groups need only one.
         shares: (sets of labels, constrained groups), each group's share of the rows that have those labels.
     """
 
@@ -39,10 +64,13 @@ class FairRule(nn.Module):
         self, network: nn.Module, inputs: int, num_groups: int, label_type: LabelType, criterion: str, group_aware: bool
     ) -> None:
         super().__init__()
-        self.network, self.label_type, self.group_aware = network, label_type, group_aware
+        self.network = network
+        self.label_type = label_type
+        self.group_aware = group_aware
         self.columns = count_constraints(num_groups)
         self.linear = nn.utils.skip_init(nn.Linear, inputs, label_type.num_outputs)
-        self.groups, self.trees = nn.utils.skip_init(nn.Linear, inputs, num_groups), Trees(num_groups)
+        self.groups = nn.utils.skip_init(nn.Linear, inputs, num_groups)
+        self.trees = Trees(num_groups)
         for parameter in (*self.linear.parameters(), *self.groups.parameters()):
             parameter.requires_grad_(False).zero_()
         self.register_buffer("compared", torch.tensor(label_type.compared_matrix(criterion)).float(), persistent=False)
@@ -56,39 +84,41 @@ class FairRule(nn.Module):
         return features.flatten(1).to(self.blend.dtype)
 
     def uncorrected(self, features: Tensor, network_logits: Tensor) -> Tensor:
-        """Give the logits before the task's shift and the correction."""
+        """Return the logits before the task's shift and the correction."""
         return self.blend * network_logits + self.linear(self._flat(features)).reshape(-1, *self.label_type.shape)
 
     def group_logits(self, features: Tensor) -> Tensor:
-        """Give (rows, groups), for a rule that is not group-aware."""
+        """Return the logits of each row's group, for a rule that is not group-aware."""
         flat = self._flat(features)
         # The encoder gives float32, so a wider type would add nothing but time.
         return self.groups(flat) + self.trees(flat.float()).to(flat.dtype)
 
     def relevance(self, logits: Tensor) -> Tensor:
-        """Give the chance that each row has a label of each compared set, (rows, sets)."""
+        """Return the probability that each row has a label of each compared set, as (..., rows, sets)."""
         return self.label_type.relevance(logits, self.compared)
 
-    def pressures(self, logits: Tensor, group_chances: Tensor, shares: Tensor) -> Tensor:
-        """Give (..., rows, constraints): for each set of labels, then each group."""
-        surplus = group_chances[..., None, -self.columns :] - shares
+    def influences(self, logits: Tensor, group_probabilities: Tensor, shares: Tensor) -> Tensor:
+        """Return ``relevance * (q(x) - share)`` as (..., rows, constraints): by set of labels, then by group."""
+        surplus = group_probabilities[..., None, -self.columns :] - shares
         return (self.relevance(logits).unsqueeze(-1) * surplus).flatten(-2)
 
-    def _terms(self, features: Tensor) -> tuple[Tensor, Tensor]:
-        """Give the shifted logits, and what the correction takes from them."""
-        logits = self.uncorrected(features, self.network(features).reshape(-1, *self.label_type.shape)) + self.shift
-        chances = self._flat(features) if self.group_aware else self.group_logits(features).softmax(1)
-        return logits, self.label_type.pushes(self.pressures(logits, chances, self.shares), self.multipliers)
+    def _logits_and_influences(self, features: Tensor) -> tuple[Tensor, Tensor]:
+        network_logits = self.network(features).reshape(-1, *self.label_type.shape)
+        logits = self.uncorrected(features, network_logits) + self.shift
+        group_probabilities = self._flat(features) if self.group_aware else self.group_logits(features).softmax(1)
+        return logits, self.influences(logits, group_probabilities, self.shares)
 
     def forward(self, features: Tensor) -> Tensor:
-        logits, taken = self._terms(features)
-        return logits - taken - self.threshold
+        logits, influences = self._logits_and_influences(features)
+        return apply_rule(logits, influences, self.multipliers, self.threshold)
 
     def explain(self, features: Tensor) -> Tensor:
-        """Give (rows, 4, ...): the logit before the task, what the task and the correction each add, and their sum."""
-        logits, taken = self._terms(features)
-        shift = (self.shift - self.threshold).expand_as(logits)
-        return torch.stack([logits - self.shift, shift, -taken, logits - taken - self.threshold], dim=1)
+        """Return (rows, 4, ...): the logit before the task, what the task and the correction add, and their sum."""
+        logits, influences = self._logits_and_influences(features)
+        of_task = (self.shift - self.threshold).expand_as(logits)
+        correction = apply_rule(torch.zeros_like(logits), influences, self.multipliers, logits.new_zeros(()))
+        final = apply_rule(logits, influences, self.multipliers, self.threshold)
+        return torch.stack([logits - self.shift, of_task, correction, final], dim=1)
 
     def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *args: Any) -> None:
         # Format version 1 has no threshold, and its shift is part of the linear bias.

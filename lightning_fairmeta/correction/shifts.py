@@ -1,13 +1,17 @@
-"""By how much a task's logits differ from those of a model of all tasks."""
+"""The ways in which a task differs from the pooled tasks, each as a case of the model in `variation`."""
 
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from lightning_fairmeta.correction.variation import PooledMean, Spread, mixed
+from lightning_fairmeta.correction.variation import PooledMean, Spread, shrink
 
+# A step moves a logit by at most 1, and a shift of 20 is beyond any probability that matters.
 _NEWTON_STEPS = 20
+_NEWTON_TOLERANCE = 1e-3
+LEAST_VARIANCE = 1e-6
+"""The floor that keeps a constant or a perfect prediction from dividing by 0."""
 
 
 class Counted(NamedTuple):
@@ -17,46 +21,52 @@ class Counted(NamedTuple):
     counts: Tensor
 
     def measured(self) -> tuple[Tensor, Tensor]:
-        """Give each category's shift by one step of Newton's method, and how many rows that is worth."""
-        chances = self.logits.softmax(-1)
-        expected = self.counts.sum(-1, keepdim=True) * chances
-        totals, information = expected.sum(-2), (expected * (1 - chances)).sum(-2)
+        """Return each category's shift by one step of Newton's method, and the effective rows behind it."""
+        probabilities = self.logits.softmax(-1)
+        expected = self.counts.sum(-1, keepdim=True) * probabilities
+        totals = expected.sum(-2)
+        information = (expected * (1 - probabilities)).sum(-2)
         rows = (information / (1 - totals / totals.sum(-1, keepdim=True))).nan_to_num(posinf=0)
         return ((self.counts.sum(-2) - totals) / rows).nan_to_num(posinf=0, neginf=0), rows
 
 
 class Shift(Spread):
-    """The spread of one kind of logits between tasks."""
+    """The prior of the offset that a task adds to a model's logits."""
 
     def learn(self, tasks: Counted) -> None:
         self.fit(*tasks.measured())
 
-    def at(self, task: Counted) -> Tensor:
-        """Give a task's most likely shift of each category's logit."""
-        variance, sizes = self.variance(*task.measured()), task.counts.sum(-1, keepdim=True)
-        counts = task.counts.sum(-2)
-        shift, moving = torch.zeros_like(counts), torch.ones_like(counts[..., :1])
+    def estimate(self, tasks: Counted) -> Tensor:
+        """Return the posterior mode of each task's shift of each category's logit, by Newton's method."""
+        variance = self.variance(*tasks.measured())
+        sizes = tasks.counts.sum(-1, keepdim=True)
+        observed = tasks.counts.sum(-2)
+        shift = torch.zeros_like(observed)
+        moving = torch.ones_like(observed[..., :1])
         for _ in range(_NEWTON_STEPS):
-            chances = (task.logits + shift.unsqueeze(-2)).softmax(-1)
-            expected = sizes * chances
-            curvature = ((totals := expected.sum(-2)) + 1 / variance).diag_embed() - expected.mT @ chances
-            step = torch.linalg.solve(curvature, counts - totals - shift / variance) * moving
-            # Far from the answer a whole step overshoots.
-            shift = shift + step / (size := step.abs().amax(-1, keepdim=True)).clamp(min=1)
-            # Each stops for itself, so that the other tasks of a batch have no effect on it.
-            if not (moving := size >= 1e-3).any():
+            probabilities = (tasks.logits + shift.unsqueeze(-2)).softmax(-1)
+            expected = sizes * probabilities
+            totals = expected.sum(-2)
+            hessian = (totals + 1 / variance).diag_embed() - expected.mT @ probabilities
+            step = torch.linalg.solve(hessian, observed - totals - shift / variance) * moving
+            length = step.abs().amax(-1, keepdim=True)
+            # Far from the mode a whole step overshoots.
+            shift = shift + step / length.clamp(min=1)
+            # Each task stops for itself, so that the others in its batch have no effect on it.
+            moving = length >= _NEWTON_TOLERANCE
+            if not moving.any():
                 break
         return shift
 
-    def chance_of(self, tasks: Counted) -> Tensor:
-        return self.chance_of_more(*tasks.measured())
+    def p_value_of(self, tasks: Counted) -> Tensor:
+        return self.p_value(*tasks.measured())
 
 
 class Shares(Shift):
-    """How a task's rows divide among some categories, where nothing but their counts is known.
+    """The prior of how a task's rows divide among some categories. The methods take counts of (..., categories).
 
     Attributes:
-        usual: (..., categories), the shares at a task without rows.
+        usual: The shares at a task without rows.
     """
 
     usual: Tensor
@@ -65,31 +75,37 @@ class Shares(Shift):
         super().__init__(*shape[:-1])
         self.register_buffer("usual", torch.full(shape, 1 / shape[-1], dtype=torch.float64))
 
-    def counted(self, counts: Tensor) -> Counted:
+    def _counted(self, counts: Tensor) -> Counted:
         return Counted(self.usual.log().unsqueeze(-2), counts.unsqueeze(-2))
 
     def learn_counts(self, counts: Tensor) -> None:
-        """Learn from (tasks, ..., categories)."""
+        """Learn the prior from counts with a leading axis of tasks."""
         # Half a row for each category keeps every share above 0.
         totals = counts.sum(0) + 0.5
         self.usual = totals / totals.sum(-1, keepdim=True)
-        self.fit(*self.counted(counts).measured())
+        self.learn(self._counted(counts))
 
-    def given_counts(self, counts: Tensor) -> Tensor:
-        return (self.usual.log() + self.at(self.counted(counts))).softmax(-1)
+    def estimate_shares(self, counts: Tensor) -> Tensor:
+        """Return the shares at the posterior mode."""
+        return (self.usual.log() + self.estimate(self._counted(counts))).softmax(-1)
 
-    def trust(self, counts: Tensor) -> Tensor:
-        """Give how far a task's own share of one of two categories is believed, against the usual one."""
-        measured, rows = self.counted(counts).measured()
-        weight = self.variance(measured, rows)[..., 0] * rows[..., 0]
-        return weight / (1 + weight)
+    def p_value_of_counts(self, counts: Tensor) -> Tensor:
+        return self.p_value_of(self._counted(counts))
+
+    def shrinkage(self, counts: Tensor) -> Tensor:
+        """Return the weight of a task's measured share of one of two categories, against the usual share."""
+        measured, rows = self._counted(counts).measured()
+        signal_to_noise = self.variance(measured, rows)[..., 0] * rows[..., 0]
+        return signal_to_noise / (1 + signal_to_noise)
 
 
 class Rates(Spread):
-    """How some categories' rates of an event differ from each other, whatever their level at a task is.
+    """The prior of the differences between some categories' rates of an event, whatever their level at a task is.
+
+    The methods take counts of (tasks, categories, without the event or with it).
 
     Attributes:
-        usual: Those differences at a task without rows.
+        usual: The differences at a task without rows.
     """
 
     usual: Tensor
@@ -105,10 +121,47 @@ class Rates(Spread):
         return 2 * (counts[..., None, :, 1] / rows).nan_to_num().sqrt().asin(), rows
 
     def learn_counts(self, counts: Tensor) -> None:
-        """Learn from (tasks, categories, without the event or with it)."""
         measured, rows = self._measured(counts)
-        self.usual = mixed(PooledMean.fit(measured, rows, self).weights, measured)
+        self.usual = PooledMean.fit(measured, rows, self).of(measured)
 
-    def chance_of(self, counts: Tensor) -> Tensor:
+    def p_value_of_counts(self, counts: Tensor) -> Tensor:
         measured, rows = self._measured(counts)
-        return self.chance_of_more(measured - self.usual, rows)
+        return self.p_value(measured - self.usual, rows)
+
+
+class Residuals(NamedTuple):
+    """Labels minus predictions, as (tasks, rows), with 0 where the label is not ``known``."""
+
+    values: Tensor
+    known: Tensor
+
+
+class MeanShift(Spread):
+    """The prior of a task's mean residual, which is modelled as the difference between two categories.
+
+    Attributes:
+        noise: The variance of one residual.
+    """
+
+    noise: Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.register_buffer("noise", torch.ones(()))
+
+    def _measured(self, tasks: Residuals) -> tuple[Tensor, Tensor]:
+        sizes = tasks.known.sum(1, keepdim=True)
+        means = tasks.values.sum(1, keepdim=True) / sizes.clamp(min=1)
+        return torch.cat([-means, means], dim=1) / 2, (2 * sizes / self.noise).expand(-1, 2)
+
+    def learn(self, tasks: Residuals) -> None:
+        self.noise = tasks.values[tasks.known].square().mean().clamp(min=LEAST_VARIANCE)
+        self.fit(*self._measured(tasks))
+
+    def estimate(self, tasks: Residuals) -> Tensor:
+        """Return the posterior mean of each task's shift."""
+        measured, rows = self._measured(tasks)
+        return shrink(measured, self.variance(measured, rows), rows).diff()[:, 0]
+
+    def p_value_of(self, tasks: Residuals) -> Tensor:
+        return self.p_value(*self._measured(tasks))

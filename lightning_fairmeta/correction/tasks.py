@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import one_hot
 from torch.nn.utils.rnn import pad_sequence
 
-from lightning_fairmeta.correction.rule import FairRule
+from lightning_fairmeta.correction.rule import FairRule, apply_rule
 from lightning_fairmeta.functional.episodes import Rows
 from lightning_fairmeta.functional.networks import Weights
 
@@ -17,7 +17,7 @@ class ScoredTasks(NamedTuple):
     """Rows with a scorer's logits. The first ``labelled`` places of each task are those of its support.
 
     Attributes:
-        group_logits: For tasks to learn from, those that `Correction.fit_groups` gave.
+        group_logits: For tasks to learn from, those that `Correction.fit_groups` returned.
     """
 
     rows: Rows
@@ -25,12 +25,17 @@ class ScoredTasks(NamedTuple):
     labelled: int
     group_logits: Tensor | None = None
 
+    @property
+    def support(self) -> Tensor:
+        """Which rows each task adapts on with their labels."""
+        return self.rows.mask & (torch.arange(self.rows.mask.shape[1]) < self.labelled)
+
 
 class Tasks(NamedTuple):
-    """What the rule of an unknown task makes of some tasks' rows. It needs their features no more.
+    """Rows with the logits of the label and of the group under the rule of an unknown task, in place of features.
 
     Attributes:
-        group_logits: (tasks, rows, groups). For a group-aware rule they allow only the row's own group.
+        group_logits: (tasks, rows, groups). For a group-aware rule they allow only the row's group.
         members: The same shape: 1 for the row's group, and all 0 for padding.
         support: Which rows the task adapts on with their labels.
     """
@@ -43,23 +48,25 @@ class Tasks(NamedTuple):
 
     @classmethod
     def of(cls, scored: ScoredTasks, rule: FairRule) -> "Tasks":
-        (features, targets, groups, mask), count = scored.rows, rule.groups.out_features
-        members = one_hot(groups.long() * mask, count).double()
-        logits, group_logits = (
-            members.new_zeros(scored.network_logits.shape),
-            members.log() if rule.group_aware else scored.group_logits,
-        )
-        kept = features[mask]
-        logits[mask] = rule.uncorrected(kept, scored.network_logits[mask])
-        if group_logits is None:
-            group_logits = torch.zeros_like(members).index_put_((mask,), rule.group_logits(kept))
-        support = mask & (torch.arange(mask.shape[1]) < scored.labelled)
-        return cls(logits, group_logits, targets.double(), members * mask.unsqueeze(-1), support)
+        rows = scored.rows
+        features = rows.features[rows.mask]
+        members = one_hot(rows.groups.long() * rows.mask, rule.groups.out_features).double()
+        logits = members.new_zeros(scored.network_logits.shape)
+        logits[rows.mask] = rule.uncorrected(features, scored.network_logits[rows.mask])
+        if rule.group_aware:
+            group_logits = members.log()
+        elif scored.group_logits is not None:
+            group_logits = scored.group_logits
+        else:
+            group_logits = torch.zeros_like(members)
+            group_logits[rows.mask] = rule.group_logits(features)
+        return cls(logits, group_logits, rows.targets.double(), members * rows.mask.unsqueeze(-1), scored.support)
 
     @classmethod
     def joined(cls, batches: Sequence["Tasks"]) -> "Tasks":
-        parts = ([task for batch in part for task in batch] for part in zip(*batches, strict=True))
-        return cls(*(pad_sequence(tasks, batch_first=True) for tasks in parts))
+        """Pad the tasks of several batches to one length, and stack them."""
+        tasks = [task for batch in batches for task in zip(*batch, strict=True)]
+        return cls(*(pad_sequence(list(tensors), batch_first=True) for tensors in zip(*tasks, strict=True)))
 
     def split(self, size: int) -> list["Tasks"]:
         return list(map(Tasks, *(part.split(size) for part in self)))
@@ -70,7 +77,7 @@ class Tasks(NamedTuple):
 
     @property
     def is_mixed(self) -> Tensor:
-        """Rows of one group may have been picked for it, and so say nothing of the task's mix."""
+        """Which tasks have several groups. Rows of one may have been picked for it, and say nothing of the mix."""
         return self.members.any(1).sum(-1) > 1
 
 
@@ -83,17 +90,23 @@ class Adjustments(NamedTuple):
     multipliers: Tensor
     threshold: Tensor
 
+    @classmethod
+    def joined(cls, batches: Sequence["Adjustments"]) -> "Adjustments":
+        return cls(*map(torch.cat, zip(*batches, strict=True)))
+
     def logits(self, tasks: Tasks, rule: FairRule) -> Tensor:
-        """Give the final logits of other rows of the same tasks."""
-        logits, chances = tasks.logits + self.label_shift[:, None], tasks.group_logits + self.group_shift[:, None]
-        pressures = rule.pressures(logits, chances.softmax(-1), self.shares[:, None])
-        return (
-            logits
-            - rule.label_type.pushes(pressures, self.multipliers)
-            - self.threshold.view(-1, *[1] * (logits.ndim - 1))
-        )
+        """Return the corrected logits of other rows of the same tasks."""
+        logits = tasks.logits + self.label_shift[:, None]
+        group_probabilities = (tasks.group_logits + self.group_shift[:, None]).softmax(-1)
+        influences = rule.influences(logits, group_probabilities, self.shares[:, None])
+        return apply_rule(logits, influences, self.multipliers, self.threshold)
 
     def weights(self, rule: FairRule) -> Weights:
-        """Give the tensors that turn that rule into each task's own, by their names in it."""
-        shifts = {"shift": self.label_shift, "groups.bias": rule.groups.bias + self.group_shift}
-        return shifts | {"shares": self.shares, "multipliers": self.multipliers, "threshold": self.threshold}
+        """Return the tensors that turn the rule of an unknown task into each task's, by their names in it."""
+        return {
+            "shift": self.label_shift,
+            "groups.bias": rule.groups.bias + self.group_shift,
+            "shares": self.shares,
+            "multipliers": self.multipliers,
+            "threshold": self.threshold,
+        }

@@ -10,6 +10,8 @@ from torch.nn.functional import embedding_bag
 from lightning_fairmeta.processes import in_threads
 
 LEAVES = 31
+"""The most leaves of a tree, as in scikit-learn by default. Stored trees have this shape."""
+# So many pairs of a row and a tree stay in the processor's cache.
 _PLACES_AT_ONCE = 2**17
 
 
@@ -46,35 +48,32 @@ class Trees(nn.Module):
         rounds = model._predictors  # noqa: SLF001 (scikit-learn has no public view of these trees)
         trees = [pair for of_round in rounds for pair in zip(of_round, model.classes_[-len(of_round) :], strict=True)]
         copied = cls(outputs, len(trees))
-        *of_splits, leaves = (buffer.numpy() for buffer in copied.buffers())
+        arrays = {name: buffer.numpy() for name, buffer in copied.named_buffers()}
         for place, (tree, output) in enumerate(trees):
             # Its nodes are in the same order: a split, its left branch, and its right one.
-            ends = tree.nodes["is_leaf"].astype(bool)
-            splits, firsts = tree.nodes[~ends], ends.cumsum() - ends
-            # The float32 just below, which the same features pass.
-            cuts = splits["num_threshold"].astype(np.float32)
-            cuts = np.where(cuts > splits["num_threshold"], np.nextafter(cuts, -np.inf), cuts)
-            parts = (
-                splits["feature_idx"],
-                cuts,
-                firsts[~ends],
-                firsts[splits["right"]] - firsts[~ends],
-            )
-            for buffer, part in zip(of_splits, parts, strict=True):
-                buffer[: len(splits), place, 0] = part
-            leaves[place, : ends.sum(), output] = tree.nodes["value"][ends]
+            is_leaf = tree.nodes["is_leaf"].astype(bool)
+            splits = tree.nodes[~is_leaf]
+            firsts = is_leaf.cumsum() - is_leaf
+            of_tree = np.s_[: len(splits), place, 0]
+            arrays["columns"][of_tree] = splits["feature_idx"]
+            arrays["thresholds"][of_tree] = _float32_at_most(splits["num_threshold"])
+            arrays["firsts"][of_tree] = firsts[~is_leaf]
+            arrays["skips"][of_tree] = firsts[splits["right"]] - firsts[~is_leaf]
+            arrays["leaves"][place, : is_leaf.sum(), output] = tree.nodes["value"][is_leaf]
         return copied
 
     def forward(self, features: Tensor) -> Tensor:
-        count, splits = len(self.leaves), [self.columns, self.thresholds.to(features.dtype), self.firsts, self.skips]
+        count = len(self.leaves)
         if not count:
             return features.new_zeros(features.shape[0], self.leaves.shape[2])
+        splits = [self.columns, self.thresholds.to(features.dtype), self.firsts, self.skips]
         if not features.is_cpu or torch.jit.is_tracing() or torch.compiler.is_compiling():
             reached = _walk(features.T, *splits)
         else:
             # NumPy is several times as fast as torch on bytes.
-            arrays, parts = [part.numpy() for part in splits], features.detach().split(_PLACES_AT_ONCE // count)
-            walked = in_threads(lambda part: _walk(part.numpy().T.copy(), *arrays), parts, 10 * count * len(features))
+            arrays = [part.numpy() for part in splits]
+            chunks = features.detach().split(_PLACES_AT_ONCE // count)
+            walked = in_threads(lambda rows: _walk(rows.numpy().T.copy(), *arrays), chunks, 10 * count * len(features))
             reached = torch.from_numpy(np.concatenate(walked, axis=1))
         places = reached.T.contiguous() + LEAVES * torch.arange(count, dtype=torch.int32, device=features.device)
         return embedding_bag(places, self.leaves.flatten(0, 1).to(features.dtype), mode="sum")
@@ -86,8 +85,14 @@ class Trees(nn.Module):
         super()._load_from_state_dict(state, prefix, *args)
 
 
+def _float32_at_most(thresholds: np.ndarray) -> np.ndarray:
+    """Round thresholds down to float32, so that the same float32 features lie above them."""
+    nearest = thresholds.astype(np.float32)
+    return np.where(nearest > thresholds, np.nextafter(nearest, -np.inf), nearest)
+
+
 def _walk(values: Any, columns: Any, thresholds: Any, firsts: Any, skips: Any) -> Any:
-    """Give the leaves of (trees, rows), from values of (features, rows). These are all arrays, or all tensors."""
+    """Return the leaves of (trees, rows), from values of (features, rows). These are all arrays, or all tensors."""
     reached = firsts[0]
     for split in range(LEAVES - 1):
         moves = (values[columns[split, :, 0]] > thresholds[split]) & (reached == firsts[split])

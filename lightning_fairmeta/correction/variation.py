@@ -1,68 +1,59 @@
-"""The one model of how tasks differ.
+"""The hierarchical model of how tasks differ.
 
-Whatever is measured for each of some categories, such as each group's rate of selection, is at a task
+Whatever is measured for each of some categories, such as each group's selection rate, is at a task
 
     the mean over tasks + a level common to all categories + a deviation for each category
 
-The deviations are normal. Their standard deviation, the task's *spread*, itself differs between tasks, so that they
-follow Student's t and a task unlike the others is believed once it has the rows to show it. A measurement adds
-noise of variance 1 / ``rows``, where ``rows`` is the number of rows behind it, or what they are worth.
+The deviations are normal. Their standard deviation, the task's *spread*, itself varies between tasks around a
+typical spread. So they follow Student's t, and a task unlike the others is hardly shrunk once it has the rows to
+show it. A measurement adds noise of variance 1 / ``rows``, where ``rows`` is the effective number of rows behind it.
 
 The last axis of every tensor is that of the categories.
 """
 
-from functools import cache, reduce
+from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
 import torch
+from scipy.special import log_softmax
 from torch import Tensor, nn
-from torch.quasirandom import SobolEngine
 
 SPREADS = torch.logspace(-2.5, 0.5, 37, dtype=torch.float64)
-"""The spreads that are considered."""
-# The fewest degrees of freedom at which Student's t has a finite kurtosis.
-_FREEDOM = 5
-# The mean of the exponential prior on the typical spread, which decides only where there are very few tasks.
-_EXPECTED_SPREAD = 0.25
-_FEW = 4
+"""The grid of spreads, from one that only 100,000 rows would show to one under which tasks share nothing."""
+# The fewest at which Student's t has a finite kurtosis.
+_DEGREES_OF_FREEDOM = 5
+# The mean of the exponential prior on the typical spread, which matters only where there are very few tasks.
+_PRIOR_MEAN_SPREAD = 0.25
+# The mean and the spread depend on each other only weakly, so their estimates settle at once.
+_ALTERNATIONS = 3
 
-
-def _normalised(logs: np.ndarray) -> Tensor:
-    # Not in torch, which would start its threads at import. A process that is forked after that hangs.
-    return torch.from_numpy(logs - np.logaddexp.reduce(logs, axis=-1, keepdims=True))
-
-
-_RATIOS = (SPREADS.numpy()[:, None] / SPREADS.numpy()) ** 2
-_LOG_SPREAD_GIVEN_TYPICAL = _normalised(_FREEDOM / 2 * (np.log(_RATIOS) - _RATIOS))
-_LOG_TYPICAL = _normalised(np.log(SPREADS.numpy()) - SPREADS.numpy() / _EXPECTED_SPREAD)
-
-
-@cache
-def uniforms(count: int, *shape: int) -> Tensor:
-    """Give evenly spread numbers between 0 and 1, of (count, *shape), the same at every call."""
-    with torch.inference_mode(False):
-        engine = SobolEngine(torch.Size(shape).numel(), scramble=True, seed=0)
-        return engine.draw(count, dtype=torch.float64).clamp(1e-6, 1 - 1e-6).view(count, *shape)
+# Not in torch, which would start its threads at import. A process that is forked after that hangs.
+_GRID = SPREADS.numpy()
+_RATIOS = (_GRID[:, None] / _GRID) ** 2
+_LOG_SPREAD_GIVEN_TYPICAL = torch.from_numpy(log_softmax(_DEGREES_OF_FREEDOM / 2 * (np.log(_RATIOS) - _RATIOS), -1))
+_LOG_PRIOR_OF_TYPICAL = torch.from_numpy(log_softmax(np.log(_GRID) - _GRID / _PRIOR_MEAN_SPREAD))
 
 
 def precisions(variances: Tensor, rows: Tensor) -> Tensor:
-    """Give one over the variance of a measured deviation; 0 without rows."""
+    """Return one over the variance of a measured deviation, from that of the true one. It is 0 without rows."""
     return rows / (1 + rows * variances)
 
 
 def _total(values: Tensor) -> Tensor:
-    # Adding the slices is several times as fast as torch's sum over a short last axis.
-    return reduce(torch.add, values.split(1, -1)) if values.shape[-1] <= _FEW else values.sum(-1, keepdim=True)
+    if values.shape[-1] > 4:
+        return values.sum(-1, keepdim=True)
+    # Adding the slices is several times as fast as torch's sum over so short an axis.
+    return reduce(torch.add, values.split(1, -1))
 
 
-def less_level(measured: Tensor, weights: Tensor) -> Tensor:
-    """Subtract the weighted mean over the categories."""
-    return measured - (_total(weights * measured) / _total(weights)).nan_to_num()
+def centred(values: Tensor, weights: Tensor) -> Tensor:
+    """Return the values minus their weighted mean over the categories."""
+    return values - (_total(weights * values) / _total(weights)).nan_to_num()
 
 
 def shrink(measured: Tensor, variances: Tensor, rows: Tensor) -> Tensor:
-    """Give the expected deviations, from measured ones and the variances of the true ones.
+    """Return the posterior mean of the deviations, from measured ones and the prior variances of the true ones.
 
     The gap between two categories keeps the share ``variance / (variance + sampling variance)`` of its size.
 
@@ -70,93 +61,104 @@ def shrink(measured: Tensor, variances: Tensor, rows: Tensor) -> Tensor:
     [-0.25, 0.25]
     """
     weights = precisions(variances, rows)
-    return variances * weights * less_level(measured, weights)
+    return variances * weights * centred(measured, weights)
 
 
 def _log_likelihoods(measured: Tensor, rows: Tensor) -> Tensor:
-    """Give that of each of `SPREADS`, along the last axis, whatever the level is."""
-    measured, rows, variances = measured.unsqueeze(-2), rows.unsqueeze(-2), SPREADS[:, None] ** 2
+    """Return the log-likelihood of each of `SPREADS` along the last axis, with the level integrated out."""
+    rows = rows.unsqueeze(-2)
+    variances = SPREADS[:, None] ** 2
     weights = precisions(variances, rows)
-    misfit = weights * less_level(measured, weights) ** 2 + (rows * variances).log1p()
-    return -(misfit.sum(-1) + weights.sum(-1).clamp(min=1e-300).log()) / 2
+    deviances = weights * centred(measured.unsqueeze(-2), weights) ** 2 + (rows * variances).log1p()
+    return -(deviances.sum(-1) + weights.sum(-1).clamp(min=1e-300).log()) / 2
 
 
 class Spread(nn.Module):
-    """What earlier tasks say of a new task's spread.
+    """The prior of a new task's spread, learned from earlier tasks.
 
     Attributes:
-        chances: Of each of `SPREADS`, along the last axis.
+        chances: The probability of each of `SPREADS`, along the last axis.
     """
 
     chances: Tensor
 
     def __init__(self, *shape: int) -> None:
         super().__init__()
-        self.register_buffer("chances", (_LOG_TYPICAL.exp() @ _LOG_SPREAD_GIVEN_TYPICAL.exp()).repeat(*shape, 1))
+        probabilities = _LOG_PRIOR_OF_TYPICAL.exp() @ _LOG_SPREAD_GIVEN_TYPICAL.exp()
+        self.register_buffer("chances", probabilities.repeat(*shape, 1))
 
     def fit(self, measured: Tensor, rows: Tensor) -> None:
-        """Learn from deviations of (tasks, ..., categories), which were taken from those tasks' own mean."""
-        # A task lies closer to a mean that includes it. A single task shows nothing.
-        tasks = ((rows > 0).sum(-1, keepdim=True) > 1).sum(0).double()
-        each = _log_likelihoods(measured * (tasks / (tasks - 1).clamp(min=1)).sqrt(), rows * (tasks > 1))
-        typical = (each.unsqueeze(-2) + _LOG_SPREAD_GIVEN_TYPICAL).logsumexp(-1).sum(0) + _LOG_TYPICAL
-        self.chances = typical.softmax(-1) @ _LOG_SPREAD_GIVEN_TYPICAL.exp()
+        """Learn the prior from deviations of (tasks, ..., categories), which were taken from those tasks' mean."""
+        num_tasks = ((rows > 0).sum(-1, keepdim=True) > 1).sum(0).double()
+        # Bessel's correction: a task lies closer to a mean that includes it, and a single task shows nothing.
+        unbiased = measured * (num_tasks / (num_tasks - 1).clamp(min=1)).sqrt()
+        of_spreads = _log_likelihoods(unbiased, rows * (num_tasks > 1))
+        of_typical = (of_spreads.unsqueeze(-2) + _LOG_SPREAD_GIVEN_TYPICAL).logsumexp(-1).sum(0)
+        self.chances = (of_typical + _LOG_PRIOR_OF_TYPICAL).softmax(-1) @ _LOG_SPREAD_GIVEN_TYPICAL.exp()
 
     def set_typical(self, spread: Tensor) -> None:
         """Take the typical spread as known."""
-        self.chances = _LOG_SPREAD_GIVEN_TYPICAL[(SPREADS / spread[..., None]).log().abs().argmin(-1)].exp()
+        nearest = (SPREADS / spread[..., None]).log().abs().argmin(-1)
+        self.chances = _LOG_SPREAD_GIVEN_TYPICAL[nearest].exp()
 
-    def variance(self, measured: Tensor | None = None, rows: Tensor | None = None) -> Tensor:
-        """Give a typical variance of the deviations, (..., 1), at a task with these measurements or at any."""
-        chances = self.chances if measured is None or rows is None else self.given(measured, rows)
-        return (chances @ SPREADS.log()).mul(2).exp().unsqueeze(-1)
-
-    def given(self, measured: Tensor, rows: Tensor) -> Tensor:
-        """Give `chances` at a task with these measurements."""
+    def posterior(self, measured: Tensor, rows: Tensor) -> Tensor:
+        """Return the probability of each of `SPREADS` at a task with these measurements, by Bayes' rule."""
         return (self.chances.log() + _log_likelihoods(measured, rows)).softmax(-1)
 
-    def chance_of_more(self, measured: Tensor, rows: Tensor) -> Tensor:
-        """Give the chance that a task like the earlier ones deviates as much or more, as the least of each task's."""
+    def variance(self, measured: Tensor, rows: Tensor) -> Tensor:
+        """Return the `central_variance` of the deviations at a task with these measurements."""
+        return central_variance(self.posterior(measured, rows))
+
+    def p_value(self, measured: Tensor, rows: Tensor) -> Tensor:
+        """Return the probability that a task like the earlier ones deviates as far, as each task's least."""
         weights = precisions(SPREADS[:, None] ** 2, rows.unsqueeze(-2))
-        squares = (weights * less_level(measured.unsqueeze(-2), weights) ** 2).sum(-1)
+        chi_squared = (weights * centred(measured.unsqueeze(-2), weights) ** 2).sum(-1)
         freedom = (rows > 0).sum(-1, keepdim=True).double() - 1
-        tails = torch.where(freedom > 0, torch.special.gammaincc(freedom.clamp(min=1) / 2, squares / 2), 1)
+        tails = torch.where(freedom > 0, torch.special.gammaincc(freedom.clamp(min=1) / 2, chi_squared / 2), 1)
         return (self.chances * tails).sum(-1).reshape(len(measured), -1).amin(1)
 
 
-def draw_variances(chances: Tensor, quantiles: Tensor) -> Tensor:
-    """Give (draws, ..., 1) variances, from `Spread.chances` and quantiles of (draws, ...)."""
-    quantiles = quantiles.movedim(0, -1).expand(*chances.shape[:-1], -1).contiguous()
-    places = torch.searchsorted(chances.cumsum(-1)[..., :-1].contiguous(), quantiles)
+def central_variance(probabilities: Tensor) -> Tensor:
+    """Return the geometric mean of the deviations' variance as (..., 1), from the probabilities of `SPREADS`."""
+    return (2 * (probabilities @ SPREADS.log())).exp().unsqueeze(-1)
+
+
+def draw_variances(probabilities: Tensor, quantiles: Tensor) -> Tensor:
+    """Return variances of (draws, ..., 1), from the probabilities of `SPREADS` and quantiles of (draws, ...)."""
+    quantiles = quantiles.movedim(0, -1).expand(*probabilities.shape[:-1], -1).contiguous()
+    places = torch.searchsorted(probabilities.cumsum(-1)[..., :-1].contiguous(), quantiles)
     return (SPREADS**2).take(places).movedim(-1, 0).unsqueeze(-1)
 
 
 class PooledMean(NamedTuple):
-    """The mean over tasks of some measurements of (tasks, sets, categories), each weighed by its precision.
+    """The precision-weighted mean over tasks of measurements of (tasks, sets, categories).
 
     Attributes:
-        weights: (tasks, sets, categories, categories), for `mixed`.
-        doubt: (sets, categories), the mean's variance. It adds to that of a new task's deviations.
+        weights: (tasks, sets, categories, categories).
+        variance: (sets, categories), that of the mean. It adds to the variance of a new task's deviations.
     """
 
     weights: Tensor
-    doubt: Tensor
+    variance: Tensor
 
     @classmethod
     def fit(cls, measured: Tensor, rows: Tensor, spread: Spread) -> "PooledMean":
         """Estimate the mean and ``spread`` in turns."""
-        eye, variances = torch.eye(rows.shape[-1]), torch.tensor(_EXPECTED_SPREAD**2)
-        for _ in range(3):
-            each = precisions(variances, rows).unsqueeze(-2)
-            projections = each * less_level(eye, each)
+        count = rows.shape[-1]
+        identity = torch.eye(count)
+        variances = torch.tensor(_PRIOR_MEAN_SPREAD**2)
+        for _ in range(_ALTERNATIONS):
+            weights = precisions(variances, rows).unsqueeze(-2)
+            information = weights * centred(identity, weights)
             # The identity is a prior of variance 1, which settles the level and any category without rows.
-            covariance = torch.linalg.inv(projections.sum(0) + eye)
-            weights = covariance @ projections
-            spread.fit(deviations := measured - mixed(weights, measured), rows)
+            covariance = torch.linalg.inv(information.sum(0) + identity)
+            variance = (covariance.diagonal(dim1=-2, dim2=-1) * count - 1) / (count - 1)
+            mean = cls(covariance @ information, variance)
+            deviations = measured - mean.of(measured)
+            spread.fit(deviations, rows)
             variances = spread.variance(deviations, rows)
-        return cls(weights, (covariance.diagonal(dim1=-2, dim2=-1) * len(eye) - 1) / (len(eye) - 1))
+        return mean
 
-
-def mixed(weights: Tensor, measured: Tensor) -> Tensor:
-    """Give the weighted sum, (..., sets, categories), of measurements of (..., tasks, sets, categories)."""
-    return torch.einsum("tskj,...tsj->...sk", weights, measured)
+    def of(self, measured: Tensor) -> Tensor:
+        """Return the mean, (..., sets, categories), of measurements of (..., tasks, sets, categories)."""
+        return torch.einsum("tskj,...tsj->...sk", self.weights, measured)

@@ -13,8 +13,8 @@ from lightning_fairmeta.backends.batched import BatchedNetwork
 from lightning_fairmeta.core.sums import Criterion
 from lightning_fairmeta.correction import blend, released
 from lightning_fairmeta.correction.aim import Aim, MissCost
-from lightning_fairmeta.correction.catalogue import new_correction
 from lightning_fairmeta.correction.prior import Correction, correcting
+from lightning_fairmeta.correction.regression import regression_for
 from lightning_fairmeta.correction.tasks import ScoredTasks
 from lightning_fairmeta.errors import InputError, check_amounts, check_counts, warn
 from lightning_fairmeta.features.schema import Schema
@@ -76,7 +76,8 @@ class DecisionPDFM(MetaLearner):
         capacity: Select this share of each task's rows, such as 0.15.
         miss_cost: The cost of a missed positive, in false alarms. With balanced, both labels weigh the same in all,
             which suits a rare outcome.
-        adverse: The positive label is the bad outcome. The adapted models remember it, for their impact ratio.
+        adverse: The positive label is the bad outcome. The impact ratio is then of the other decision, and min_ratio
+            bounds the ratios of both.
 
     Examples:
         >>> from pytorch_lightning import Trainer
@@ -154,10 +155,11 @@ class DecisionPDFM(MetaLearner):
         )
 
     def _reset_correction(self) -> None:
-        schema, inputs = self.schema, self.architecture.count_inputs(self.schema)
+        inputs = self.architecture.count_inputs(self.schema)
+        correction = regression_for(self.schema.label_type).correction
         # It is no submodule, so that it stays on the CPU in float64 wherever the model goes.
         with correcting():
-            vars(self)["prior"] = new_correction(inputs, schema.num_groups, self.aim, self.architecture.group_aware)
+            vars(self)["prior"] = correction(inputs, self.schema.num_groups, self.aim, self.architecture.group_aware)
 
     # The scorer, which is meta-learned free of the constraint: its multipliers stay 0
 
@@ -220,8 +222,7 @@ class DecisionPDFM(MetaLearner):
         total = self._zeros.new_zeros(())
         for support, query in (batch.to(self.device) for batch in self._tasks.validation):
             logits = self._score(scorer, self._adapt_scorer(scorer, support), query.features)
-            losses = self.schema.label_type.loss(logits, query.targets, query.mask)
-            total += (losses * query.mask.sum(1).clamp(max=100)).sum()
+            total += blend.validation_loss(logits, query.targets, query.mask, self.schema.label_type)
         return total
 
     def _constraint_figures(self, violations: Tensor) -> dict[str, Tensor]:

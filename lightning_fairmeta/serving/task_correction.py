@@ -11,12 +11,12 @@ from torch import Tensor
 from lightning_fairmeta.core.codebook import find_columns
 from lightning_fairmeta.core.sums import Criterion
 from lightning_fairmeta.correction.aim import Aim, MissCost
-from lightning_fairmeta.correction.calibration import reversed_area
-from lightning_fairmeta.correction.score_columns import fit_score_columns, score_names
+from lightning_fairmeta.correction.calibration import reversed_auc, score_names
+from lightning_fairmeta.correction.regression import regression_for
 from lightning_fairmeta.correction.scores import CorrectedScores
 from lightning_fairmeta.errors import InputError, check_flags, warn
 from lightning_fairmeta.features.schema import Schema
-from lightning_fairmeta.features.scores import read_scores
+from lightning_fairmeta.features.scores import ScoreColumn, read_scores
 from lightning_fairmeta.functional.episodes import Rows
 from lightning_fairmeta.labels.columns import upper_half
 from lightning_fairmeta.serving.adapted_tasks import AdaptedTasks
@@ -56,7 +56,8 @@ class TaskCorrection:
         capacity: Select this share of each task's rows, such as 0.15.
         miss_cost: The cost of a missed positive, in false alarms. With balanced, both labels weigh the same in all,
             which suits a rare outcome.
-        adverse: The positive label is the bad outcome, so the impact ratio is of the other decision.
+        adverse: The positive label is the bad outcome, so the impact ratio is of the other decision. min_ratio then
+            bounds the ratios of both decisions.
 
     Examples:
         >>> from lightning_fairmeta import EpisodicDataModule
@@ -124,7 +125,12 @@ class TaskCorrection:
         rows = data.task_set.rows_to_learn_from(_SPLITS)
         labels = table.labels.learned_on(table.targets[data.task_set.rows_to_learn_from(["train"])])
         scores = np.stack([read_scores(table.frame[name], table.notation)[rows] for name in names], axis=1)
-        columns = fit_score_columns(scores, labels.from_users(table.targets[rows]), list(map(str, names)), labels)
+        targets = labels.from_users(table.targets[rows])
+        curves = regression_for(labels).calibrate_scores(scores, targets, list(map(str, names)))
+        columns = [
+            ScoreColumn(str(name), "number", knots.tolist(), logits.tolist())
+            for name, (knots, logits) in zip(names, curves, strict=True)
+        ]
         kinds = {} if self.group_aware else {other: kind for other, kind in table.kinds.items() if other not in names}
         return table.fit_schema(rows, kinds, columns, labels)
 
@@ -176,20 +182,20 @@ class TaskCorrection:
         return self.fitted[0].adapt_all(rows, unlabelled, task, verbose, Dialect(**dialect))
 
     def _adapt_to(self, support: Rows, unlabelled: Rows) -> Adapted:
-        rule, rules = self.fitted[1].rules_for(support, unlabelled)
-        label_type = rule.label_type
-        logits, outcomes = (
-            label_type.constrained(self.fitted[1].logits(support), "logit"),
-            label_type.outcomes(support.targets),
-        )
-        tasks = zip(logits.numpy(), outcomes.numpy(), support.mask.numpy(), strict=True)
-        doubts = {
-            place: f"The score {self.score_column!r} looks reversed in the labelled rows (AUC {area:.2f}). Check both."
-            for place, (scores, targets, mask) in enumerate(tasks)
-            if mask.any()
-            and (area := reversed_area(scores[mask].ravel(), upper_half(targets[mask].ravel()))) is not None
-        }
-        return Adapted(rule, rules.weights, rules, doubts)
+        _, scores = self.fitted
+        rule, rules = scores.rules_for(support, unlabelled)
+        logits = rule.label_type.constrained(scores.logits(support), "logit").numpy()
+        outcomes = rule.label_type.outcomes(support.targets).numpy()
+        cautions = {}
+        for place, mask in enumerate(support.mask.numpy()):
+            if not mask.any():
+                continue
+            auc = reversed_auc(logits[place, mask].ravel(), upper_half(outcomes[place, mask].ravel()))
+            if auc is not None:
+                cautions[place] = (
+                    f"The score {self.score_column!r} looks reversed in the labelled rows (AUC {auc:.2f}). Check both."
+                )
+        return Adapted(rule, rules.weights, rules, cautions)
 
     def save(self, folder: str | PathLike[str]) -> None:
         """Write the correction as JSON and safetensors, for `load`."""

@@ -1,5 +1,7 @@
 """Tasks with a score, from a population whose true gaps are known."""
 
+from functools import cache
+
 import numpy as np
 import pandas as pd
 from scipy.special import expit
@@ -32,6 +34,12 @@ def new_task(rows=12_000, seed=1, **options):
 def corrected(table=None, score_column="risk", data=None, **options):
     module = EpisodicDataModule(tasks() if table is None else table, **ROLES | {"test_tasks": 0} | (data or {}))
     return TaskCorrection(score_column, **options).fit(module, verbose=False)
+
+
+@cache
+def shared(groups="fm", **options):
+    """Return the correction of the usual tasks, fitted once for all tests."""
+    return corrected(tasks(groups=groups), **options)
 
 
 def rates(site, rows):

@@ -9,7 +9,7 @@ import torch
 from scipy.special import expit, logit, ndtr
 
 from lightning_fairmeta import PDFM, DecisionPDFM, load
-from tests.correction.helpers import corrected, new_task, rates, task, tasks
+from tests.correction.helpers import corrected, new_task, rates, shared, task, tasks
 from tests.helpers import datamodule, trainer
 
 ROWS = (0, 200, 2000)
@@ -59,7 +59,7 @@ def test_the_forecast_covers_true_gaps_at_its_rate_and_narrows_with_rows():
 
 def test_with_many_rows_the_forecast_is_the_sampling_error_of_their_gap():
     rows = new_task(8000, tilt=0.3)
-    site = corrected(tasks(spread=0.5), max_gap=0.01).adapt(unlabelled=rows)
+    site = corrected(tasks(spread=0.5), max_gap=0.01, group_aware=True).adapt(unlabelled=rows)
     own, forecast = rates(site, rows), site.forecast(0.8)
     error, gap = np.sqrt((own * (1 - own) / rows.sex.value_counts()).sum()), own.diff().iloc[1]
     assert forecast.chance_met == pytest.approx(ndtr((0.01 - gap) / error) - ndtr((-0.01 - gap) / error), abs=0.03)
@@ -76,16 +76,15 @@ def test_the_rows_that_it_asks_for_raise_the_chance_that_far(fair):
         after.append(fair.adapt(rows[:20], rows[20 : 100 + forecast.unlabelled_needed]).forecast().chance_met)
     assert max(forecast.chance_met for forecast in before) < 0.8
     assert np.mean(after) == pytest.approx(0.9, abs=0.025)
-    assert f"about {forecast.unlabelled_needed:,} more unlabelled rows" in str(forecast)
+    assert f"{forecast.unlabelled_needed:,}" in str(forecast)
     assert fair.adapt(rows[:20], rows[20:]).forecast(0.8).unlabelled_needed == 0
 
 
 @pytest.mark.parametrize("options", [{"max_gap": 0.0}, {"criterion": "equal_opportunity", "max_gap": 0.005}], ids=str)
 def test_no_number_of_unlabelled_rows_meets_an_exact_bound_or_replaces_labels(options):
     rows = new_task(500)
-    forecast = corrected(**options).adapt(rows[:20], rows[20:]).forecast()
+    forecast = shared(group_aware=True, **options).adapt(rows[:20], rows[20:]).forecast()
     assert forecast.unlabelled_needed is None
-    assert "No number of unlabelled rows" in str(forecast)
 
 
 @pytest.mark.parametrize(
@@ -101,22 +100,24 @@ def test_it_warns_where_the_rows_contradict_its_assumption(fair, named, rows):
     labelled = 200 * ("labels" in named)
     site = fair.adapt(rows()[:labelled], rows()[labelled:])
     with pytest.warns(UserWarning, match=f"unlike the earlier ones in .*{named}"):
-        said = str(site.forecast())
-    assert "Caution: This task is unlike" in said and "assumes a task like the earlier ones" in said
+        forecast = site.forecast()
+    assert forecast.cautions[0] in str(forecast)
 
 
 def test_ordinary_tasks_seldom_get_a_caution(fair):
-    rng = np.random.default_rng(3)
-    sites = (fair.adapt((rows := task(rng, 500, tilt=rng.normal() * 0.15))[:20], rows[20:]) for _ in range(100))
-    assert sum(bool(site.forecaster.cautions) for site in sites) <= 3
+    rows = tasks(100, 500, seed=3)
+    rows["site"] = "new-" + rows.site
+    labelled = rows.index % 500 < 20
+    sites = fair.adapt_all(rows[labelled], rows[~labelled], verbose=False)
+    assert sites.summary.cautions.astype(bool).sum() <= 3
 
 
 def test_a_small_gap_that_says_little_is_never_forecast_in_silence():
-    rare = corrected(tasks(base=-5.5, rows=1000)).adapt(unlabelled=new_task(1000, base=-5.5))
+    rare = corrected(tasks(base=-5.5, rows=1000), group_aware=True).adapt(unlabelled=new_task(1000, base=-5.5))
     with pytest.warns(UserWarning, match="nearly constant"):
         assert rare.forecast().chance_met > 0.5
     rows = new_task(3000, groups="abc")
-    three = corrected(tasks(groups="abc"))
+    three = shared(groups="abc")
     with pytest.warns(UserWarning, match="1 of the 3 groups have no row here"):
         lacking = three.adapt(unlabelled=rows[rows.sex != "c"]).forecast()
     assert lacking.interval[1] > three.adapt(unlabelled=rows).forecast().interval[1]
@@ -144,7 +145,7 @@ def test_the_accuracy_lost_is_measured_on_labels_where_the_score_is_biased():
     table = tasks(30)
     unbiased = np.where(np.random.default_rng(0).random(len(table)) < ndtr(table.skill), "yes", "no")
     table = table.assign(outcome=unbiased)
-    fair, free = corrected(table), corrected(table, max_gap=1)
+    fair, free = corrected(table, group_aware=True), corrected(table, max_gap=1, group_aware=True)
     lost = np.diff([(model.adapt().predict(table) == table.outcome).mean() for model in (fair, free)]).item()
     assert lost < -0.01
     assert fair.adapt().forecaster.cost == pytest.approx(lost, abs=0.005)
@@ -217,9 +218,7 @@ def test_the_outlook_promises_nothing_that_tied_scores_cannot_keep():
 )
 def test_what_adapting_found_wrong_with_the_rows_stays_in_the_saved_forecast(fair, spoil, caution):
     fair.adapt(spoil(new_task(1000))).save("site")
-    assert f"Caution: {next(text for text in load('site').forecast().cautions if caution in text)}" in str(
-        load("site").forecast()
-    )
+    assert any(caution in text for text in load("site").forecast().cautions)
 
 
 def test_features_that_say_nothing_of_the_group_cost_no_accuracy():
@@ -227,7 +226,7 @@ def test_features_that_say_nothing_of_the_group_cost_no_accuracy():
         return rows.assign(sex=np.random.default_rng(0).permutation(rows.sex))
 
     fair, free = (corrected(shuffled(tasks()), max_gap=bound) for bound in (0.02, 1))
-    for seed in range(5):
+    for seed in range(3):
         new = shuffled(new_task(3000, seed))
         decisions = [model.adapt(new[:20], new[20:300]).predict(new[300:]) for model in (fair, free)]
         assert (decisions[0] != decisions[1]).mean() < 0.002

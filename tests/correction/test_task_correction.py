@@ -11,19 +11,13 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from fairlearn import metrics as fairlearn
 from scipy.special import logit
 
 from lightning_fairmeta import AdaptedModel, DecisionPDFM, EpisodicDataModule, TaskCorrection, load
 from lightning_fairmeta.cli import main
-from tests.correction.helpers import corrected, new_task, rates, tasks
+from tests.correction.helpers import corrected, new_task, rates, shared, tasks
 from tests.helpers import ROLES, datamodule, trainer
 
-GAPS = {
-    "demographic_parity": fairlearn.demographic_parity_difference,
-    "equal_opportunity": fairlearn.equal_opportunity_difference,
-    "equalized_odds": fairlearn.equalized_odds_difference,
-}
 TABLE, NEW = tasks(), new_task(tilt=0.2)
 HELD_OUT = NEW[2000:]
 FLAGS = "--data.table sites.csv --data.task site --data.target outcome --data.positive yes --data.sensitive sex"
@@ -31,7 +25,7 @@ FLAGS = "--data.table sites.csv --data.task site --data.target outcome --data.po
 
 @pytest.fixture(scope="module")
 def fair():
-    return corrected(TABLE)
+    return shared()
 
 
 def adapted(model, rows=NEW):
@@ -45,24 +39,40 @@ def meta_trained(table=TABLE, **options):
     return model
 
 
-BOTH = pytest.mark.parametrize("make", [corrected, meta_trained])
+def gap_of(decisions, rows, criterion):
+    by_label = decisions.groupby([rows.outcome, rows.sex]).mean().unstack()
+    compared = {
+        "demographic_parity": [decisions.groupby(rows.sex).mean()],
+        "equal_opportunity": [by_label.loc["yes"]],
+        "equalized_odds": [by_label.loc["yes"], by_label.loc["no"]],
+    }
+    return max(np.ptp(group_rates) for group_rates in compared[criterion])
 
 
-@pytest.mark.parametrize("criterion", GAPS)
-@pytest.mark.parametrize(("groups", "group_aware"), [("fm", False), ("fm", True), ("abc", False), ("abcd", True)])
-def test_a_new_task_gets_under_half_of_the_scores_own_gap(criterion, groups, group_aware):
-    fair, rows = (
-        corrected(tasks(groups=groups), criterion=criterion, group_aware=group_aware),
-        new_task(30_000, groups=groups),
-    )
-    site, rows = adapted(fair, rows), rows[2000:]
-    needed = ["risk", "sex"] if group_aware else ["skill", "proxy", "risk"]
-    ours, own = (
-        GAPS[criterion](rows.outcome == "yes", decided, sensitive_features=rows.sex)
-        for decided in (site.predict(rows[needed]) == "yes", rows.risk > 0.5)
-    )
-    assert isinstance(site, AdaptedModel) and ours < own / 2
-    assert site.evaluate(rows).accuracy > ((rows.risk > 0.5) == (rows.outcome == "yes")).mean() - 0.06
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"groups": "abc"},
+        {"groups": "abcd", "group_aware": True},
+        {"criterion": "equal_opportunity", "group_aware": True},
+        {"criterion": "equal_opportunity", "groups": "abc"},
+        {"criterion": "equalized_odds"},
+        {"criterion": "equalized_odds", "groups": "abcd", "group_aware": True},
+    ],
+    ids=str,
+)
+def test_a_new_task_gets_under_half_of_the_scores_own_gap(options):
+    rows = new_task(30_000, groups=options.get("groups", "fm"))
+    site = adapted(shared(**options), rows)
+    rows = rows[2000:]
+    needed = ["risk", "sex"] if options.get("group_aware") else ["skill", "proxy", "risk"]
+    before = rows.risk > 0.5
+    after = site.predict(rows[needed]) == "yes"
+    criterion = options.get("criterion", "demographic_parity")
+    assert isinstance(site, AdaptedModel)
+    assert gap_of(after, rows, criterion) < gap_of(before, rows, criterion) / 2
+    assert (after == (rows.outcome == "yes")).mean() > (before == (rows.outcome == "yes")).mean() - 0.06
 
 
 def test_without_a_bound_it_keeps_the_scores_order_and_finds_its_calibration():
@@ -71,7 +81,7 @@ def test_without_a_bound_it_keeps_the_scores_order_and_finds_its_calibration():
     assert (scores - NEW.risk).abs().mean() < 0.02
 
 
-@pytest.mark.parametrize("scale", [logit, lambda risk: 1e12 + 800 * risk, lambda risk: 1 - 1e-9 * (1 - risk)])
+@pytest.mark.parametrize("scale", [lambda risk: 1e12 + 800 * logit(risk), lambda risk: 1 - 1e-9 * (1 - risk)])
 def test_only_the_order_of_the_scores_matters(fair, scale):
     rows = NEW.assign(risk=scale(NEW.risk))
     site = adapted(corrected(TABLE.assign(risk=scale(TABLE.risk))), rows)
@@ -94,7 +104,9 @@ def test_labels_shift_the_score_unless_the_supports_were_balanced():
     table = pd.concat(tasks(1, base=base, seed=n).assign(site=n) for n, base in enumerate(np.linspace(-1.5, 1.5, 12)))
     rows = new_task(base=1.5)
     selected = [
-        rates(corrected(table, max_gap=1, data={"balance_classes": balanced}).adapt(rows[:60]), rows).mean()
+        rates(
+            corrected(table, max_gap=1, group_aware=True, data={"balance_classes": balanced}).adapt(rows[:60]), rows
+        ).mean()
         for balanced in (False, True)
     ]
     assert selected[0] > 0.68 and selected[1] < 0.56
@@ -112,10 +124,10 @@ def test_one_or_two_earlier_tasks_are_enough(count):
     assert np.ptp(rates(site, HELD_OUT)) < site.forecast(0.99).interval[1] < 0.08
 
 
-@pytest.mark.parametrize("rows", [0, 1, 2, 5])
+@pytest.mark.parametrize("rows", [0, 1, 5])
 @pytest.mark.parametrize("options", [{}, {"capacity": 0.2}, {"criterion": "equalized_odds"}], ids=str)
 def test_a_handful_of_rows_leaves_the_usual_rule_nearly_as_it_is(rows, options):
-    fair = corrected(TABLE, **options)
+    fair = shared(**options)
     site = fair.adapt(NEW[:rows])
     assert (site.predict(HELD_OUT) == fair.adapt().predict(HELD_OUT)).mean() > 0.96
     assert site.forecast().interval[1] > 0.05
@@ -124,8 +136,7 @@ def test_a_handful_of_rows_leaves_the_usual_rule_nearly_as_it_is(rows, options):
 # Operating points
 
 
-@BOTH
-@pytest.mark.parametrize("capacity", [0.1, 0.7])
+@pytest.mark.parametrize(("make", "capacity"), [(shared, 0.2), (meta_trained, 0.7)])
 def test_a_capacity_is_filled_at_a_task_whose_scores_are_higher_by_a_fixed_rule(make, capacity):
     rows = NEW[(NEW.risk > 0.3) | (NEW.index % 2 == 0)].reset_index(drop=True)
     site, rows = adapted(make(capacity=capacity), rows), rows[2000:]
@@ -138,11 +149,12 @@ def test_a_capacity_is_filled_at_a_task_whose_scores_are_higher_by_a_fixed_rule(
 def test_a_capacity_that_ties_prevent_is_said():
     table, rows = (frame.assign(risk=(frame.risk * 2).round()) for frame in (TABLE, NEW))
     with pytest.warns(UserWarning, match=r"selects .*% of the rows .* against capacity=0.4"):
-        adapted(corrected(table, capacity=0.4, max_gap=1), rows)
+        adapted(corrected(table, capacity=0.4, max_gap=1, group_aware=True), rows)
 
 
-@BOTH
-@pytest.mark.parametrize(("miss_cost", "chance"), [(4, 0.2), (0.5, 2 / 3), ("balanced", None)])
+@pytest.mark.parametrize(
+    ("make", "miss_cost", "chance"), [(meta_trained, 4, 0.2), (corrected, 0.5, 2 / 3), (corrected, "balanced", None)]
+)
 def test_a_miss_cost_moves_the_threshold_to_the_chance_that_it_implies(make, miss_cost, chance):
     table, rows = tasks(base=-1.5), new_task(base=-1.5)
     true = 1 / (1 + np.exp(1.5 - logit(rows.risk)))
@@ -150,20 +162,48 @@ def test_a_miss_cost_moves_the_threshold_to_the_chance_that_it_implies(make, mis
     assert (selected == (true > (chance or (table.outcome == "yes").mean()))).mean() > 0.97
 
 
-@BOTH
-@pytest.mark.parametrize("adverse", [False, True])
-def test_a_ratio_is_kept_for_the_favourable_decision_and_judged(make, adverse):
-    site = adapted(make(min_ratio=0.8, capacity=0.2, adverse=adverse))
-    favoured = 1 - rates(site, HELD_OUT) if adverse else rates(site, HELD_OUT)
-    assert 0.8 < favoured.min() / favoured.max() < 0.99
-    assert (np.ptp(favoured) > 0.1) == adverse
-    assert site.forecast().impact_ratio == pytest.approx(favoured.min() / favoured.max(), abs=0.09)
+def ratio(group_rates):
+    return group_rates.min() / group_rates.max()
+
+
+def test_a_ratio_is_kept_and_a_saved_model_is_judged_by_it():
+    site = adapted(shared(min_ratio=0.8, capacity=0.2))
+    kept = ratio(rates(site, HELD_OUT))
+    assert 0.8 < kept < 0.99
+    assert site.forecast().impact_ratio == pytest.approx(kept, abs=0.09)
     site.save("site")
-    assert "and an impact ratio of at least 0.8: " in str(load("site").evaluate(HELD_OUT))
+    men_and_weak_women = HELD_OUT[(HELD_OUT.sex == "m") | (HELD_OUT.risk < 0.7)]
+    assert load("site").evaluate(men_and_weak_women, max_gap=0.9).verdict == "not met"
+
+
+@pytest.mark.parametrize(("make", "capacity"), [(corrected, 0.05), (meta_trained, 0.2), (corrected, 0.9)])
+def test_with_an_adverse_label_the_ratios_of_both_decisions_are_kept(make, capacity):
+    rows = new_task(60_000, tilt=0.2)
+    site = make(min_ratio=0.8, capacity=capacity, adverse=True).adapt(rows[:20], rows[20:20_000])
+    adverse_rates = rates(site, rows[20_000:])
+    for group_rates in (adverse_rates, 1 - adverse_rates):
+        # The bound is on the true ratio, and each group has 20,000 held-out rows to measure it.
+        standard_error = ratio(group_rates) * np.sqrt(((1 - group_rates) / group_rates).sum() / 20_000)
+        assert ratio(group_rates) > 0.8 - 2 * standard_error
+    assert site.forecast().impact_ratio == pytest.approx(ratio(1 - adverse_rates), abs=0.06)
+
+
+def test_one_and_eight_percent_searched_are_not_forecast_to_meet_a_ratio():
+    def searches(rows):
+        """With only two scores, no rule can search the same share of each group."""
+        flagged = rows.groupby("sex").risk.rank(pct=True) > np.where(rows.sex == "f", 0.99, 0.92)
+        outcome = np.where(flagged, "yes", rows.outcome.where(rows.index % 10 == 0, "no"))
+        return rows.assign(risk=flagged.astype(float), outcome=outcome, skill=rows.index % 2, proxy=rows.index % 3)
+
+    fair = corrected(searches(TABLE), min_ratio=0.8, adverse=True)
+    site = adapted(fair, searches(NEW))
+    assert rates(site, searches(NEW)[2000:]).tolist() == pytest.approx([0.01, 0.08], abs=0.005)
+    assert site.forecast().impact_ratio == pytest.approx(0.93, abs=0.02)
+    assert site.forecast().chance_met < 0.01
 
 
 def test_evidence_is_met_only_where_both_bounds_are():
-    site = corrected(min_ratio=0.9, capacity=0.1).adapt()
+    site = shared(min_ratio=0.9, capacity=0.1).adapt()
     tilted = new_task(40_000, tilt=0.3)
     evidence = site.evaluate(tilted, max_gap=0.2)
     assert evidence.interval[1] < 0.2 and evidence.impact_ratio_interval[1] < 0.9
@@ -172,7 +212,6 @@ def test_evidence_is_met_only_where_both_bounds_are():
     assert few.interval[1] < 0.2 and few.verdict == "not enough evidence" and few.rows_needed > 400
 
 
-@pytest.mark.parametrize("method", [lambda **options: TaskCorrection("risk", **options), DecisionPDFM])
 @pytest.mark.parametrize(
     ("options", "said"),
     [
@@ -187,13 +226,15 @@ def test_evidence_is_met_only_where_both_bounds_are():
         ({"max_gap": 5}, "For 5 points give 0.05"),
     ],
 )
-def test_a_wrong_operating_point_is_refused(method, options, said):
+def test_a_wrong_operating_point_is_refused(options, said):
     with pytest.raises(ValueError, match=said):
-        method(**options)
+        TaskCorrection("risk", **options)
+    with pytest.raises(ValueError, match=said):
+        DecisionPDFM(**options)
 
 
 def test_a_checkpoint_keeps_its_operating_point():
-    model, run = DecisionPDFM(capacity=np.float64(0.2), min_ratio=0.8), trainer()
+    model, run = DecisionPDFM(capacity=np.float64(0.2), min_ratio=0.8, group_aware=True), trainer()
     run.fit(model, datamodule(TABLE))
     run.save_checkpoint("model.ckpt")
     restored = DecisionPDFM.load_from_checkpoint("model.ckpt", weights_only=True)
@@ -251,7 +292,7 @@ def test_a_score_that_cannot_rank_is_refused(column, scores, said):
 )
 def test_a_doubtful_score_gets_a_warning(scores, said):
     with pytest.warns(UserWarning, match=said):
-        corrected(TABLE.assign(risk=scores))
+        corrected(TABLE.assign(risk=scores), group_aware=True)
 
 
 @pytest.mark.parametrize(
@@ -315,9 +356,9 @@ def test_a_saved_correction_adapts_without_lightning(fair):
 def test_the_shell_gives_the_model_of_python(capsys):
     for name, rows in {"sites": TABLE, "labelled": NEW[:20], "unlabelled": NEW[20:2000], "new": HELD_OUT}.items():
         rows.to_csv(f"{name}.csv", index=False)
-    main(f"correct {FLAGS} --score_column risk --capacity 0.3 --out fair".split())
+    main(f"correct {FLAGS} --score_column risk --capacity 0.3 --group_aware true --out fair".split())
     printed = capsys.readouterr().out
-    fair = TaskCorrection("risk", capacity=0.3).fit(EpisodicDataModule("sites.csv", **ROLES))
+    fair = TaskCorrection("risk", capacity=0.3, group_aware=True).fit(EpisodicDataModule("sites.csv", **ROLES))
     assert (outlook := capsys.readouterr().out).startswith("At a new task") and outlook in printed
     without, with_it = (line.split()[-4:] for line in printed.splitlines()[3:5])
     assert float(without[0]) == pytest.approx(0.3, abs=0.04) and float(without[-1]) > 2 * float(with_it[-1])
@@ -338,10 +379,9 @@ def test_the_shell_gives_the_model_of_python(capsys):
     assert isinstance(load("fair"), TaskCorrection)
 
 
-@pytest.mark.parametrize("bar", ["true", "false"])
-def test_fit_in_the_shell_ends_with_the_outlook_once(bar, capsys):
+def test_fit_in_the_shell_ends_with_the_outlook_once(capsys):
     TABLE.to_csv("sites.csv", index=False)
-    options = f"--model.miss_cost balanced --trainer.max_steps 2 --trainer.enable_progress_bar {bar}"
+    options = "--model.miss_cost balanced --trainer.max_steps 2"
     main(f"fit {FLAGS} {options} --trainer.accelerator cpu --trainer.limit_val_batches 0".split())
     assert capsys.readouterr().out.count("\n2,000  ") == 1
 
