@@ -1,0 +1,29 @@
+from .auditing.decisions import audit as audit
+from .comparison.runner import compare as compare
+from .data.module import EpisodicDataModule as EpisodicDataModule
+from .fairbatch.callback import FairBatch as FairBatch
+from .fairbatch.classifier import FairBatchClassifier as FairBatchClassifier
+from .fairbatch.sampler import FairBatchSampler as FairBatchSampler
+from .functional.episodes import Episodes as Episodes
+from .functional.episodes import Rows as Rows
+from .methods.decision import DecisionPDFM as DecisionPDFM
+from .methods.laftr import LAFTR as LAFTR
+from .methods.pdfm import PDFM as PDFM
+from .methods.presets import FMAML as FMAML
+from .methods.presets import MAML as MAML
+from .methods.presets import FairMAML as FairMAML
+from .methods.presets import MaskedMAML as MaskedMAML
+from .methods.presets import Pretrain as Pretrain
+from .metrics import Consistency as Consistency
+from .metrics import DecisionBoundaryCovariance as DecisionBoundaryCovariance
+from .metrics import Discrimination as Discrimination
+from .metrics import EqualizedOddsGap as EqualizedOddsGap
+from .metrics import EqualOpportunityGap as EqualOpportunityGap
+from .metrics import ImpactRatio as ImpactRatio
+from .reporting.callback import FairnessReport as FairnessReport
+from .serving.adapted_tasks import AdaptedTasks as AdaptedTasks
+from .serving.loading import load as load
+from .serving.model import AdaptedModel as AdaptedModel
+from .serving.task_correction import TaskCorrection as TaskCorrection
+
+__version__: str
