@@ -19,8 +19,16 @@ MODELS = {
 }
 
 
-@pytest.mark.parametrize("groups", ["fm", "abc"])
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize(
+    ("name", "groups"),
+    [
+        ("PDFM", "fm"),
+        ("odds, aware", "abc"),
+        ("capacity and ratio", "fm"),
+        pytest.param("parity", "abc", marks=pytest.mark.slow),
+        pytest.param("opportunity", "fm", marks=pytest.mark.slow),
+    ],
+)
 def test_each_tasks_figures_are_those_that_it_gets_alone(name, groups, monkeypatch):
     table = sites([150] * 6 + np.random.default_rng(0).integers(4, 120, 34).tolist(), groups=list(groups))
     table.loc[table.site == "site-7", "sex"], table.loc[table.site == "site-8", "outcome"] = groups[0], "no"

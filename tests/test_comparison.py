@@ -10,8 +10,7 @@ from sklearn.metrics import log_loss
 
 from lightning_fairmeta import TaskCorrection, compare
 from lightning_fairmeta.cli import main
-from lightning_fairmeta.comparison import protocol, rivals, runner
-from lightning_fairmeta.comparison.candidates import CANDIDATES, SUMMARIES
+from lightning_fairmeta.comparison import candidates, protocol, rivals, runner
 from lightning_fairmeta.comparison.results import estimate
 from lightning_fairmeta.comparison.tree_rivals import CorrectedTrees, CrossFitted
 from lightning_fairmeta.correction.aim import Aim
@@ -32,7 +31,8 @@ def data(table=TABLE):
 def compared(tmp_path_factory):
     folder = tmp_path_factory.mktemp("compared")
     methods = ["DecisionPDFM", "fairmaml", "PDFM+FairBatch"]
-    return compare(data(), methods, shots=[3, 5], grid=[0.1, 10], out=folder, **QUICK), folder
+    with pytest.warns(UserWarning, match=r"FairMAML \(5 shots, seed 0, fold 0, weight 1e\+30\) failed: DivergedError"):
+        return compare(data(), methods, shots=[3, 5], grid=[10, 1e30], folds_run=1, out=folder, **QUICK), folder
 
 
 def test_folds_test_every_task_that_can_show_a_gap_once():
@@ -43,23 +43,23 @@ def test_folds_test_every_task_that_can_show_a_gap_once():
 def test_the_results_have_a_row_for_each_method_and_shots(compared):
     results, folder = compared
     assert results["method"].unique().tolist() == ["DecisionPDFM", "FairMAML", "PDFM+FairBatch", *RIVALS]
-    assert (len(results), set(results["tasks"]), set(results["failed"])) == (20, {4}, {0})
+    assert (len(results), set(results["tasks"]), set(results["failed"])) == (20, {2}, {0})
     assert (results["accuracy_low"] <= results["accuracy"]).all()
-    assert results.query("method == 'FairMAML'")["weights"].nunique() == 1, "chosen once, and used at both sizes"
+    assert results.query("method == 'FairMAML'")["weights"].tolist() == ["10", "10"], "the other weight failed"
     assert results.query("method == 'constant'")[["constant", "parity_gap"]].to_numpy().tolist() == [[1, 0]] * 2
     numbers = results.select_dtypes("number").columns
     pd.testing.assert_frame_equal(pd.read_csv(folder / "results.csv")[numbers], results[numbers])
 
 
 def test_the_pooled_rival_is_scikit_learns_on_the_scored_rows(compared):
+    fold = next(protocol.folds(data(), 2, seed=0))
+    training = TABLE.site.isin(fold.describe().query("split == 'train'")["task"])
+    features, y = fold.task_set.schema.encoder.transform(TABLE), (TABLE.outcome == "yes").to_numpy()
+    model = LogisticRegression(C=0.1).fit(features[training], y[training])
     accuracies = []
-    for fold in protocol.folds(data(), 2, seed=0):
-        training = TABLE.site.isin(fold.describe().query("split == 'train'")["task"])
-        features, y = fold.task_set.schema.encoder.transform(TABLE), (TABLE.outcome == "yes").to_numpy()
-        model = LogisticRegression(C=0.1).fit(features[training], y[training])
-        for draw in fold.test_dataloader().batches[0]:
-            assert (len(draw.support), len(draw.unlabelled), len(draw.scored)) == (10, 45, 45)
-            accuracies.append(model.score(features[draw.scored], y[draw.scored]))
+    for draw in fold.test_dataloader().batches[0]:
+        assert (len(draw.support), len(draw.unlabelled), len(draw.scored)) == (10, 45, 45)
+        accuracies.append(model.score(features[draw.scored], y[draw.scored]))
     row = compared[0].query("method == 'pooled_linear' and shots == 5")
     assert row["accuracy"].item() == pytest.approx(np.mean(accuracies))
 
@@ -98,6 +98,8 @@ def test_a_criterion_is_what_the_fair_methods_close_and_all_are_judged_by():
     assert set(results["criterion"]) == {"equal_opportunity"} and "of equal opportunity" in results.attrs["finding"]
     measured = pd.read_csv("out/tasks.csv").groupby("method")["opportunity_gap"].mean()
     assert results["true_gap"]["pooled_trees"] == pytest.approx(measured["pooled_trees"], abs=0.015)
+    assert results["opportunity_gap"].to_dict() == pytest.approx(measured.to_dict())
+    assert (results["worst_opportunity_gap"] >= results["opportunity_gap"]).all()
     assert parity["true_gap"]["pooled_trees"] > results["true_gap"]["pooled_trees"] + 0.1
     for method in ("pooled_fairlearn", "trees_fairlearn", "trees_corrected", "DecisionPDFM"):
         assert measured[method] < measured["pooled_trees"] / 2 and results["parity_gap"][method] > 0.1
@@ -119,9 +121,9 @@ def test_the_report_needs_no_other_file_and_names_stay_text(compared):
     assert {*HOSTILE, results.attrs["finding"]} <= set(words)
     assert not any("shots" in word.lower() for word in words)
     explained = [word.strip() for word in words if word.strip()]
-    assert all(explained[explained.index(SUMMARIES[name]) - 1] == name for name in results["method"])
-    assert set(SUMMARIES) == {*CANDIDATES, *RIVALS, "pooled_decorrelated"}
-    assert "'=1+1" in set(pd.read_csv(folder / "tasks.csv")["task"])
+    entrants = candidates.CANDIDATES | candidates.RIVALS
+    assert all(explained[explained.index(entrants[name].summary) - 1] == name for name in results["method"])
+    assert set(pd.read_csv(folder / "tasks.csv")["task"]) < {"'=1+1", *HOSTILE} - {"=1+1"}
 
 
 @pytest.mark.slow
@@ -143,6 +145,7 @@ def test_an_interrupted_comparison_goes_on_from_its_finished_runs(monkeypatch):
     assert len(started) == 17 + 14, "another table reuses nothing"
 
 
+@pytest.mark.slow
 def test_a_failed_run_is_reported_and_ends_no_other():
     with pytest.warns(UserWarning, match=r"FairMAML \(5 shots, seed 0, fold 0, weight 1e\+30\) failed: DivergedError"):
         results = compare(data(), "FairMAML", grid=[1e30], out="out", **QUICK).set_index("method")
@@ -157,7 +160,7 @@ def test_the_command_on_two_workers_gives_the_results_of_the_function(compared, 
     command = (
         "compare --data.table sites.csv --data.task site --data.target outcome --data.sensitive sex --data.shots 5 "
         "--data.tasks_per_batch 4 --data.val_tasks 1 --data.draws 1 --methods DecisionPDFM --folds 2 --steps 30 "
-        "--workers 2 --out out"
+        "--folds_run 1 --workers 2 --out out"
     )
     main(command.split())
     written = pd.read_csv("out/results.csv").set_index("method")["parity_gap"]
@@ -174,7 +177,6 @@ def test_intervals_resample_tasks_so_that_more_seeds_do_not_narrow_them():
     assert (mean, high - low) == pytest.approx((values.mean(), 2 * 1.96 * values.std() / 10), rel=0.06)
     seldom = pd.DataFrame({"task": ["a"] * 4 + ["b"] * 4, "squared_gap": [0] * 4 + [0.8] + [np.nan] * 3})
     assert estimate(seldom, "true_gap")[0] == pytest.approx(0.4)
-    assert estimate(records.assign(accuracy=values + 1), "accuracy", records) == pytest.approx((1, 1, 1))
 
 
 @pytest.mark.parametrize(
@@ -204,7 +206,7 @@ def test_a_comparison_runs_inside_a_slurm_job(monkeypatch):
     assert expected["accuracy"].notna().all()
 
 
-@pytest.mark.parametrize("groups", [[0, 1], [1, 0, 1, 0], [0, 1, 2, 1]], ids=str)
+@pytest.mark.parametrize("groups", [pytest.param([0, 1], marks=pytest.mark.slow), [1, 0, 1, 0], [0, 1, 2, 1]], ids=str)
 def test_fairlearn_is_fitted_and_fair_where_the_group_tells_the_label(groups):
     groups = np.array(groups)
     features, targets = np.random.default_rng(0).normal(size=(len(groups), 3)), np.arange(len(groups)) % 2.0

@@ -116,6 +116,7 @@ def test_an_audit_of_the_test_tasks_goes_to_wandb_or_to_the_loggers_folder():
         trainer(callbacks=[FairnessReport(audit="race")]).fit(PDFM(), data)
 
 
+@pytest.mark.slow
 def test_compare_logs_its_runs_as_one_group():
     results = compare(datamodule(draws=1), [], folds=2, folds_run=1, workers=1, wandb_project="trial")
     folders = written_runs()

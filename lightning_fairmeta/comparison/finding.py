@@ -5,9 +5,10 @@ from math import inf
 
 import pandas as pd
 
-from lightning_fairmeta.comparison.candidates import SIMPLE_RIVALS
+from lightning_fairmeta.comparison.candidates import RIVALS
 from lightning_fairmeta.core.bounds import FOUR_FIFTHS
 from lightning_fairmeta.core.gaps import LEAST_ROWS
+from lightning_fairmeta.core.sums import PARITY
 from lightning_fairmeta.data.splits import ROWS_TO_JUDGE
 from lightning_fairmeta.errors import as_amount, counted, in_words, quoted
 from lightning_fairmeta.labels import BINARY, LabelType
@@ -20,7 +21,7 @@ def finding(
     results: pd.DataFrame,
     untested: int = 0,
     untested_groups: Sequence[object] = (),
-    criterion: str = "demographic_parity",
+    criterion: str = PARITY,
     label_type: LabelType = BINARY,
 ) -> str:
     """Say which method to use, if the results at one number of shots can tell, and what they leave out.
@@ -29,18 +30,25 @@ def finding(
         untested: The number of tasks that are too small to be tested on.
         untested_groups: The groups that no tested task has.
     """
-    complete, sentences = results[results["failed"] == 0].set_index("method"), []
+    complete = results[results["failed"] == 0].set_index("method")
     if complete.empty:
         return "Every method had a run that failed, so there is nothing to compare."
     sampled = complete["tasks"][complete["tasks"] < complete["tasks"].max()]
     complete = complete.drop(index=sampled.index)
     # The others all get the same rows, so any of them shows what could be measured.
     counts = complete.iloc[0]
-    tasks, missed, partly = (int(counts[name]) for name in ("tasks", "tasks_without_true_gap", "tasks_partly_measured"))
-    lacks = [f"is missing for {missed:,}"] * bool(missed) + [f"leaves out a group in {partly:,}"] * bool(partly)
+    tasks = int(counts["tasks"])
+    missed = int(counts["tasks_without_true_gap"])
+    partly = int(counts["tasks_partly_measured"])
+    lacks = []
+    if missed:
+        lacks.append(f"is missing for {missed:,}")
+    if partly:
+        lacks.append(f"leaves out a group in {partly:,}")
     left_out = (
         f"true gap {' and '.join(lacks)} of {counted(tasks, 'task')}, since a group needs {LEAST_ROWS} scored rows"
     )
+    sentences = []
     if 2 * (missed + partly) > tasks:
         sentences.append(f"Most tasks could not be measured, so no winner is named: the {left_out}. Join rare groups.")
     else:
@@ -48,16 +56,13 @@ def finding(
         aware = complete[complete["needs_group"] & ~complete["needs_group"].all()]
         sentences.append(_choice(complete.drop(index=aware.index), criterion, label_type))
         sentences += [
-            f"{name}, which needs each row's group to predict, has a true gap of {row['true_gap']:.3f} "
-            f"({row['true_gap_low']:.3f} to {row['true_gap_high']:.3f}) at {_level(row, label_type)}."
+            f"{name}, which needs each row's group to predict, has {_gap_and_level(row, label_type)}."
             for name, row in aware[aware["guarded_gap"] < 1].iterrows()
         ]
         if missed + partly:
             sentences.append(f"The {left_out}. The choice rests on the guarded gap, which counts those groups too.")
-    if criterion != "demographic_parity":
-        sentences.append(
-            f"These gaps are of {criterion.replace('_', ' ')}, and only rows with the compared label count."
-        )
+    if criterion != PARITY:
+        sentences.append(f"These gaps are of {in_words(criterion)}, and only rows with the compared label count.")
     sentences += [
         f"{name} is slow, so it was tried on only {count:,} of the {tasks:,} tasks and does not compete."
         for name, count in sampled.items()
@@ -71,8 +76,10 @@ def finding(
     return " ".join(sentences)
 
 
-def _level(row: pd.Series, label_type: LabelType) -> str:
-    return f"{in_words(label_type.measures[0])} {as_amount(row[label_type.measures[0]])}"
+def _gap_and_level(row: pd.Series, label_type: LabelType) -> str:
+    measure = label_type.measures[0]
+    interval = f"{row['true_gap_low']:.3f} to {row['true_gap_high']:.3f}"
+    return f"a true gap of {row['true_gap']:.3f} ({interval}) at {in_words(measure)} {as_amount(row[measure])}"
 
 
 def _change(best: pd.Series, other: pd.Series, measure: str) -> str:
@@ -88,13 +95,12 @@ def _choice(results: pd.DataFrame, criterion: str, label_type: LabelType) -> str
     if useful.empty:
         return "No method predicted much better than a constant, so their gaps show nothing."
     merit = label_type.merit(useful)
-    name, sharpest = merit[useful["guarded_gap"] <= useful["guarded_gap"].min() + _AS_FAIR].idxmax(), merit.idxmax()
-    best, others, sharp = useful.loc[name], useful.drop(index=name), useful.loc[sharpest]
-    figures = (
-        f"a true gap of {best['true_gap']:.3f} ({best['true_gap_low']:.3f} to {best['true_gap_high']:.3f}) "
-        f"at {_level(best, label_type)}"
-    )
-    if criterion == "demographic_parity" and best["true_gap"] > (1 - FOUR_FIFTHS) * best.get("selection_rate", inf):
+    fairest = useful["guarded_gap"] <= useful["guarded_gap"].min() + _AS_FAIR
+    name = merit[fairest].idxmax()
+    best = useful.loc[name]
+    others = useful.drop(index=name)
+    figures = _gap_and_level(best, label_type)
+    if criterion == PARITY and best["true_gap"] > (1 - FOUR_FIFTHS) * best.get("selection_rate", inf):
         figures += f" (it selects {best['selection_rate']:.1%} of the rows, so check its impact ratio as well)"
     # Written so that a limit which one task cannot give, being NaN, tells nothing apart.
     as_fair = ~(others["guarded_gap_low"] > best["guarded_gap_high"])
@@ -104,9 +110,12 @@ def _choice(results: pd.DataFrame, criterion: str, label_type: LabelType) -> str
             f"These data cannot tell them apart: {', '.join([name, *tied])}. The intervals of their gaps overlap, so "
             f"no winner is named. The best estimate is that of {name}, with {figures}."
         )
-    verdict = f"{'A simple rival wins: ' if name in SIMPLE_RIVALS else 'Use '}{name}, with {figures}"
+    opening = "A simple rival wins:" if name in RIVALS and RIVALS[name].is_simple else "Use"
+    verdict = f"{opening} {name}, with {figures}"
     if as_fair.any():
         verdict += f"; {', '.join(others.index[as_fair])} may be as fair, but at a {label_type.worse}"
+    sharpest = merit.idxmax()
+    sharp = useful.loc[sharpest]
     if name == sharpest:
         return f"{verdict}. No method predicted better, so its fairness costs nothing here."
     return (

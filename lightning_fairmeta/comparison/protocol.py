@@ -9,20 +9,22 @@ from pytorch_lightning import Trainer
 from pytorch_lightning.plugins.environments import LightningEnvironment
 
 from lightning_fairmeta.comparison.rivals import Scorer
+from lightning_fairmeta.core.sums import PARITY
 from lightning_fairmeta.data.loaders import EvaluationLoader
 from lightning_fairmeta.data.module import UNLABELLED, EpisodicDataModule
-from lightning_fairmeta.data.splits import can_be_judged
+from lightning_fairmeta.data.splits import ROWS_TO_JUDGE, can_be_judged
 from lightning_fairmeta.errors import InputError
 from lightning_fairmeta.methods.base import MetaLearner
 from lightning_fairmeta.methods.figures import by_task, neighbours_of, record_episodes
 
 
 def folds(data: EpisodicDataModule, count: int, seed: int, **changes: Any) -> Iterator[EpisodicDataModule]:
-    """Give DataModules whose test tasks together are all the tasks that can show a gap, each once."""
+    """Yield DataModules whose test tasks together are all the tasks that can show a gap, each once."""
     judged = np.flatnonzero(can_be_judged(data.task_table.counts))
     if len(judged) < max(count, 3):
         raise InputError(
-            f"Only {len(judged)} tasks have 30 rows and two groups, which is too few to compare on {count} folds."
+            f"Only {len(judged)} tasks have {ROWS_TO_JUDGE} rows and two groups, which is too few to compare on "
+            f"{count} folds."
         )
     for tested in np.array_split(np.random.default_rng(seed).permutation(judged), count):
         names = [data.task_table.task_names[task] for task in tested]
@@ -30,7 +32,7 @@ def folds(data: EpisodicDataModule, count: int, seed: int, **changes: Any) -> It
 
 
 def fit(model: MetaLearner, data: EpisodicDataModule, steps: int, **options: Any) -> Trainer:
-    """Train on the CPU without output, and give the Trainer."""
+    """Train on the CPU without output, and return the Trainer."""
     quiet: Any = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
     # Inside a cluster's job, Lightning would otherwise take this run for one of the job's processes.
     alone = {"accelerator": "cpu", "devices": 1, "plugins": [LightningEnvironment()]}
@@ -40,15 +42,13 @@ def fit(model: MetaLearner, data: EpisodicDataModule, steps: int, **options: Any
 
 
 def score_method(
-    model: MetaLearner,
-    data: EpisodicDataModule,
-    trainer: Trainer,
-    split: str = "test",
-    criterion: str = "demographic_parity",
+    model: MetaLearner, data: EpisodicDataModule, trainer: Trainer, split: str, criterion: str
 ) -> pd.DataFrame:
-    """Give a fitted method's figures for each task of a split."""
-    trainer.limit_val_batches, model.evaluator.criterion = 1.0, criterion
-    (trainer.test if split == "test" else trainer.validate)(model, data, verbose=False)
+    """Return a fitted method's figures for each task of a split."""
+    trainer.limit_val_batches = 1.0
+    model.evaluator.criterion = criterion
+    evaluate = trainer.test if split == "test" else trainer.validate
+    evaluate(model, data, verbose=False)
     return model.evaluator.task_figures[split]
 
 
@@ -58,17 +58,19 @@ def rivals_loader(data: EpisodicDataModule, most_draws: int | None = None) -> Ev
 
 
 def score_rival(
-    scorer: Scorer, data: EpisodicDataModule, criterion: str = "demographic_parity", most_draws: int | None = None
+    scorer: Scorer, data: EpisodicDataModule, criterion: str = PARITY, most_draws: int | None = None
 ) -> pd.DataFrame:
-    """Give, for each test task, the figures of a rival."""
+    """Return a rival's figures for each test task."""
     return by_task(record_rival(scorer, data, criterion, most_draws))
 
 
 def record_rival(
-    scorer: Scorer, data: EpisodicDataModule, criterion: str = "demographic_parity", most_draws: int | None = None
+    scorer: Scorer, data: EpisodicDataModule, criterion: str = PARITY, most_draws: int | None = None
 ) -> list[pd.DataFrame]:
-    """Give those of each draw."""
-    loader, schema, records = rivals_loader(data, most_draws), data.task_set.schema, []
+    """Return a rival's figures for each draw of the test tasks."""
+    loader = rivals_loader(data, most_draws)
+    schema = data.task_set.schema
+    records = []
     for number, batch in enumerate(loader):
         tasks = loader.task_names(number)
         neighbours = neighbours_of(batch.query)

@@ -29,31 +29,35 @@ _MOMENTS = {
     "equal_opportunity": TruePositiveRateParity,
     "equalized_odds": EqualizedOdds,
 }
-_ROWS_OF_A_TASK, _BOUND, _STRENGTH = 1000, 0.01, 0.1
-_MOST_ROWS, _MOST_VALUES = 50_000, 2**26
-
-
-def _logistic() -> LogisticRegression:
-    return LogisticRegression(C=_STRENGTH, max_iter=1000)
+_ROWS_OF_A_TASK = 1000
+_MOST_ROWS = 50_000
+_MOST_VALUES = 2**26
+_BOUND = 0.01
+_STRENGTH = 0.1
+"""scikit-learn's C."""
 
 
 def _pooled(data: EpisodicDataModule) -> list[np.ndarray]:
-    """Give the features, targets and groups of the training tasks, at most 1,000 rows of each.
+    """Return the features, targets and groups of the training tasks, at most 1,000 rows of each.
 
     Where those are over 50,000 or would not fit in half a gigabyte, a random part of those rows.
     """
-    table, store, generator = data.task_table, data.task_set.store(), np.random.default_rng(data.seed)
+    table = data.task_table
+    store = data.task_set.store()
+    generator = np.random.default_rng(data.seed)
     starts, sizes = table.strata(by_label=False)
     tasks = data.task_set.of("train")
     places = [starts[task] + generator.permutation(sizes[task, 0])[:_ROWS_OF_A_TASK] for task in tasks]
-    chosen, most = np.concatenate(places), min(_MOST_ROWS, _MOST_VALUES // store.row_size)
-    chosen = chosen if len(chosen) <= most else generator.choice(chosen, most, replace=False)
+    chosen = np.concatenate(places)
+    most = min(_MOST_ROWS, _MOST_VALUES // store.row_size)
+    if len(chosen) > most:
+        chosen = generator.choice(chosen, most, replace=False)
     features, targets, groups, _ = store.gather(table.order[chosen])
     return [features.flatten(1).double().numpy(), targets.double().numpy(), groups.numpy()]
 
 
 def on_query(decide: Callable[[np.ndarray], np.ndarray]) -> Scorer:
-    """Give a scorer that applies a function of flat features, and adapts to nothing."""
+    """Return a scorer that applies a function of flat features, and adapts to nothing."""
 
     def scorer(batch: Episodes, unlabelled: Rows) -> Tensor:
         rows = batch.query.features.flatten(0, 1).flatten(1).double().numpy()
@@ -69,8 +73,9 @@ def _fairlearn(rows: list[np.ndarray], criterion: str, seed: int) -> Callable[[n
         return lambda new: np.full(len(new), 2.0 * targets.sum().clip(max=1) - 1)
     # Where the group tells the label, equal costs can cancel every row's weight, and fairlearn divides by their sum.
     group_tells_label = len(set(zip(groups, targets, strict=True))) == len(set(groups))
-    errors = ErrorRate(costs={"fp": 1.0, "fn": 1 + 1e-9 * group_tells_label})
-    model = ExponentiatedGradient(_logistic(), _MOMENTS[criterion](difference_bound=_BOUND), objective=errors)
+    errors = ErrorRate(costs={"fp": 1.0, "fn": 1 + 1e-9 if group_tells_label else 1.0})
+    regression = LogisticRegression(C=_STRENGTH, max_iter=1000)
+    model = ExponentiatedGradient(regression, _MOMENTS[criterion](difference_bound=_BOUND), objective=errors)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         model.fit(features, targets.astype(int), sensitive_features=groups)
@@ -97,7 +102,8 @@ def pooled_linear(data: EpisodicDataModule, criterion: str) -> Scorer:
 
 def pooled_decorrelated(data: EpisodicDataModule, criterion: str) -> Scorer:
     """That regression, on features from which fairlearn's CorrelationRemover took what goes with the group."""
-    (features, targets, groups), count = _pooled(data), data.num_groups
+    features, targets, groups = _pooled(data)
+    count = data.num_groups
 
     def with_groups(features: np.ndarray, groups: np.ndarray) -> np.ndarray:
         return np.c_[np.eye(count)[groups, 1:], features]

@@ -2,11 +2,10 @@
 
 import itertools
 import warnings
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
-from functools import partial
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
 import joblib
 import pandas as pd
@@ -14,11 +13,12 @@ from tqdm.auto import tqdm
 
 from lightning_fairmeta.atomic import atomic_write
 from lightning_fairmeta.comparison import candidates, protocol
+from lightning_fairmeta.comparison.candidates import Candidate, Entrants
 from lightning_fairmeta.comparison.finding import finding
 from lightning_fairmeta.comparison.results import choose_weight, records_of, tabulate
 from lightning_fairmeta.comparison.runs import Outcome, Run, RunCache, execute, fingerprint
 from lightning_fairmeta.core.codebook import as_list
-from lightning_fairmeta.core.sums import Criterion
+from lightning_fairmeta.core.sums import CRITERIA, GAP_NAMES, Criterion
 from lightning_fairmeta.data.module import EpisodicDataModule
 from lightning_fairmeta.data.splits import can_be_judged
 from lightning_fairmeta.errors import InputError, check_amounts, check_choice, check_counts, warn
@@ -71,11 +71,9 @@ def compare(
     """
     if not isinstance(data, EpisodicDataModule):
         raise InputError(f"compare takes an EpisodicDataModule, but got a {type(data).__name__}.")
-    check_choice("criterion", criterion, get_args(Criterion))
-    entered = candidates.resolve(methods)
-    sizes, seeds = (
-        list(dict.fromkeys(as_list(given) or [usual])) for given, usual in ((shots, data.shots), (seeds, data.seed))
-    )
+    check_choice("criterion", criterion, CRITERIA)
+    sizes = list(dict.fromkeys(as_list(shots) or [data.shots]))
+    seeds = list(dict.fromkeys(as_list(seeds) or [data.seed]))
     folds_run = folds if folds_run is None else folds_run
     check_counts(2, folds=folds)
     check_counts(1, folds_run=folds_run, steps=steps, workers=1 if workers is None else workers)
@@ -90,60 +88,39 @@ def compare(
     data.prepare_data()
     if data.task_table.splits_are_fixed:
         raise InputError("compare divides tasks anew, but N-way episodes share items. Use Trainer.test on each model.")
-    (label_type := data.task_table.labels).check_criterion(criterion)
-    entered = candidates.for_label(entered, methods, label_type)
-    names, tuned = (
-        [*entered, *candidates.rivals_for(label_type)],
-        [name for name in entered if entered[name].weight_argument],
-    )
-    parts = {
-        (size, seed, number): fold
-        for size, seed in itertools.product(sizes, seeds)
-        for number, fold in enumerate(itertools.islice(protocol.folds(data, folds, seed, shots=size), folds_run))
-    }
-    for part in parts.values():
-        part.setup("fit")
+    label_type = data.task_table.labels
+    label_type.check_criterion(criterion)
+    entered = candidates.entrants(methods, label_type)
+    tuned = [name for name, own in entered.items() if isinstance(own, Candidate) and own.weight_argument]
+    parts = _parts(data, sizes, seeds, folds, folds_run)
     first = next(iter(parts.values()))
     if tuned and not len(first.task_set.of("val")):
         raise InputError("Fixed weights are chosen on validation tasks, but val_tasks holds none. Give it some.")
 
-    ours = [name for name in names if candidates.is_built_in(name, entered)]
+    ours = [name for name, own in entered.items() if candidates.is_built_in(name, own)]
     cache = RunCache(None if out is None else Path(out) / "runs", fingerprint(first, folds, steps, criterion), ours)
     tuned_at = min(sizes, key=lambda size: abs(size - 10))
-    planned = [Run(name, *part) for name in names for part in parts]
+    planned = [Run(name, *part) for name in entered for part in parts]
     searches = {
         run: [replace(run, shots=tuned_at, weight=float(weight)) for weight in grid]
         for run in planned
         if run.method in tuned
     }
-    outcomes, sweep = _run_all(
-        planned,
-        searches,
-        label_type,
-        partial(
-            _execute_missing,
-            parts,
-            partial(execute, steps=steps, criterion=criterion, entered=entered),
-            cache,
-            workers or -1,
-        ),
-    )
+    outcomes, sweep = _Runner(parts, entered, steps, criterion, cache, workers).run_all(planned, searches, label_type)
     for run, outcome in (sweep | outcomes).items():
         if "error" in outcome:
             warn(f"The run {run} failed: {outcome['error']}")
 
-    results, untested = (
-        tabulate(outcomes, candidates.needing_the_group(entered), label_type).assign(criterion=criterion),
-        int((~can_be_judged(data.task_table.counts)).sum()),
-    )
-    results.attrs["finding"] = finding(
-        results[results["shots"] == tuned_at], untested, _untested_groups(parts), criterion, label_type
-    )
+    needing_group = [name for name, own in entered.items() if own.needs_group]
+    results = tabulate(outcomes, needing_group, label_type, criterion)
+    untested = int((~can_be_judged(data.task_table.counts)).sum())
+    main_results = results[results["shots"] == tuned_at]
+    results.attrs["finding"] = finding(main_results, untested, _untested_groups(parts), criterion, label_type)
     if out is not None:
         tasks = records_of(outcomes, "test")
         settings = {"shots": tuned_at, "folds": folds, "folds_run": folds_run, "seeds": seeds, "steps": steps}
         settings |= {"criterion": criterion}
-        summaries = {name: candidates.SUMMARIES[name] if name in ours else candidates.OWN_SUMMARY for name in names}
+        summaries = {name: own.summary for name, own in entered.items()}
         page = render_report(results, tasks, records_of(sweep, "val"), first, settings, summaries)
         for name, content in {"results.csv": as_csv(results), "tasks.csv": as_csv(tasks), "report.html": page}.items():
             with atomic_write(Path(out) / name) as file:
@@ -151,8 +128,18 @@ def compare(
     if wandb_project is not None:
         tested = {run: pd.DataFrame(got["test"]).set_index("task") for run, got in outcomes.items() if "test" in got}
         runs = [(str(run), vars(run), summarise(tasks, label_type), tasks) for run, tasks in tested.items()]
-        tracking.log_comparison(wandb_project, f"compare-{cache.key[:8]}", runs, out, label_type.measures[0])
+        group = f"compare-{cache.key[:8]}"
+        tracking.log_comparison(wandb_project, group, runs, out, label_type.measures[0], GAP_NAMES[criterion])
     return results
+
+
+def _parts(data: EpisodicDataModule, sizes: list[int], seeds: list[int], folds: int, folds_run: int) -> Parts:
+    parts = {}
+    for size, seed in itertools.product(sizes, seeds):
+        for number, fold in enumerate(itertools.islice(protocol.folds(data, folds, seed, shots=size), folds_run)):
+            fold.setup("fit")
+            parts[size, seed, number] = fold
+    return parts
 
 
 def _untested_groups(parts: Parts) -> list[object]:
@@ -161,37 +148,51 @@ def _untested_groups(parts: Parts) -> list[object]:
     return [name for name, count in zip(table.groups.names, rows, strict=True) if not count]
 
 
-def _execute_missing(
-    parts: Parts, job: Callable[..., tuple[Run, Outcome]], cache: RunCache, workers: int, runs: list[Run], bar: tqdm
-) -> Outcomes:
-    """Give the outcomes of some runs, from the cache or else by running them."""
-    done = {run: outcome for run in runs if (outcome := cache.get(run))}
-    # Kept runs leave the total, so that they do not distort the time left.
-    bar.total -= len(done)
-    calls = [joblib.delayed(job)(run, parts[run.shots, run.seed, run.fold]) for run in runs if run not in done]
-    pool = joblib.Parallel(workers if calls else 1, return_as="generator_unordered", batch_size=1, max_nbytes=None)
-    with warnings.catch_warnings():
-        # joblib replaces a worker that has grown, between two runs, and loses none.
-        warnings.filterwarnings("ignore", message="A worker stopped while some jobs")
-        for run, outcome in pool(calls):
-            cache.put(run, outcome)
-            done[run] = outcome
-            bar.update()
-    return done
+@dataclass(frozen=True)
+class _Runner:
+    """Executes runs on several processes, unless the cache has them."""
 
+    parts: Parts
+    entered: Entrants
+    steps: int
+    criterion: str
+    cache: RunCache
+    workers: int | None
 
-def _run_all(
-    planned: list[Run], searches: dict[Run, list[Run]], label_type: LabelType, finish: Callable[..., Outcomes]
-) -> list[Outcomes]:
-    """Give the outcomes of the planned runs, with their chosen weights, and those of the search for the weights."""
-    trials = list(dict.fromkeys(itertools.chain(*searches.values())))
-    total = len(trials) + sum(run not in searches or run.shots != searches[run][0].shots for run in planned)
-    with tqdm(total=total, desc="Runs", unit="run", smoothing=0) as bar:
-        done = finish([run for run in planned if run not in searches] + trials, bar)
-        weights = {
-            run: choose_weight({trial: done[trial] for trial in tried}, label_type) for run, tried in searches.items()
-        }
-        done |= {run: done[searches[run][0]] for run, weight in weights.items() if weight is None}
-        final = [replace(run, weight=weights.get(run)) for run in planned]
-        done |= finish([run for run in final if run not in done], bar)
-    return [{run: done[run] for run in runs} for runs in (final, trials)]
+    def run_all(
+        self, planned: list[Run], searches: dict[Run, list[Run]], label_type: LabelType
+    ) -> tuple[Outcomes, Outcomes]:
+        """Return the outcomes of the planned runs, with their chosen weights, and those of the search for them."""
+        trials = list(dict.fromkeys(itertools.chain(*searches.values())))
+        total = len(trials) + sum(run not in searches or run.shots != searches[run][0].shots for run in planned)
+        with tqdm(total=total, desc="Runs", unit="run", smoothing=0) as bar:
+            done = self._finish([run for run in planned if run not in searches] + trials, bar)
+            weights = {}
+            for run, tried in searches.items():
+                weights[run] = choose_weight({trial: done[trial] for trial in tried}, label_type)
+                if weights[run] is None:
+                    # Every weight failed, so the run is reported with the first of those errors.
+                    done[run] = done[tried[0]]
+            final = [replace(run, weight=weights.get(run)) for run in planned]
+            done |= self._finish([run for run in final if run not in done], bar)
+        return {run: done[run] for run in final}, {run: done[run] for run in trials}
+
+    def _finish(self, runs: list[Run], bar: tqdm) -> Outcomes:
+        done = {run: outcome for run in runs if (outcome := self.cache.get(run))}
+        # Kept runs leave the total, so that they do not distort the time left.
+        bar.total -= len(done)
+        calls = []
+        for run in runs:
+            if run not in done:
+                data = self.parts[run.shots, run.seed, run.fold]
+                calls.append(joblib.delayed(execute)(run, self.entered[run.method], data, self.steps, self.criterion))
+        workers = (self.workers or -1) if calls else 1
+        pool = joblib.Parallel(workers, return_as="generator_unordered", batch_size=1, max_nbytes=None)
+        with warnings.catch_warnings():
+            # joblib replaces a worker that has grown, between two runs, and loses none.
+            warnings.filterwarnings("ignore", message="A worker stopped while some jobs")
+            for run, outcome in pool(calls):
+                self.cache.put(run, outcome)
+                done[run] = outcome
+                bar.update()
+        return done

@@ -4,7 +4,7 @@ import hashlib
 import json
 import logging
 import warnings
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,8 +17,9 @@ import torch
 from lightning_fairmeta import __version__
 from lightning_fairmeta.atomic import atomic_write
 from lightning_fairmeta.comparison import protocol
-from lightning_fairmeta.comparison.candidates import MOST_DRAWS, RIVALS, Candidate
+from lightning_fairmeta.comparison.candidates import Candidate, Rival
 from lightning_fairmeta.data.module import EpisodicDataModule
+from lightning_fairmeta.fairbatch.callback import FairBatch
 
 Outcome = dict[str, Any]
 """A run's figures by split, each a list with a record for each task; or its ``error``."""
@@ -53,18 +54,17 @@ def _quietly(seed: int) -> Iterator[None]:
 
 
 def execute(
-    run: Run, data: EpisodicDataModule, steps: int, criterion: str, entered: Mapping[str, Candidate]
+    run: Run, entrant: Candidate | Rival, data: EpisodicDataModule, steps: int, criterion: str
 ) -> tuple[Run, Outcome]:
     """Train and score. A failure becomes the outcome, so that it ends no other run."""
     try:
         with _quietly(run.seed):
-            if run.method in RIVALS:
-                scorer = RIVALS[run.method](data, criterion)
-                figures = {"test": protocol.score_rival(scorer, data, criterion, MOST_DRAWS.get(run.method))}
+            if isinstance(entrant, Rival):
+                figures = {"test": protocol.score_rival(entrant(data, criterion), data, criterion, entrant.most_draws)}
             else:
-                candidate = entered[run.method]
-                model = candidate.build(run.weight, criterion)
-                trainer = protocol.fit(model, data, steps, callbacks=candidate.callbacks(criterion))
+                model = entrant.build(run.weight, criterion)
+                callbacks = [FairBatch(criterion=criterion)] if entrant.with_fairbatch else []
+                trainer = protocol.fit(model, data, steps, callbacks=callbacks)
                 splits = ["test"] if run.weight is None else ["val", "test"]
                 figures = {split: protocol.score_method(model, data, trainer, split, criterion) for split in splits}
     except Exception as error:
@@ -73,8 +73,9 @@ def execute(
 
 
 def fingerprint(data: EpisodicDataModule, *settings: Any) -> str:
-    """Give a hash of all that a run's outcome depends on, beside the `Run` itself."""
-    table, digest = data.task_table, hashlib.sha256()
+    """Return a hash of all that a run's outcome depends on, beside the `Run` itself."""
+    table = data.task_table
+    digest = hashlib.sha256()
     used = table.frame.drop(columns=list(table.roles.drop))
     for part in (table.cells, pd.util.hash_pandas_object(used, index=False).to_numpy()):
         digest.update(part.tobytes())
@@ -96,18 +97,22 @@ class RunCache:
     methods: Collection[str]
     """Those whose runs it keeps."""
 
-    def _path(self, run: Run) -> Path:
-        assert self.folder is not None
+    def _path(self, run: Run) -> Path | None:
+        if self.folder is None or run.method not in self.methods:
+            return None
         return self.folder / f"{hashlib.sha256(f'{self.key} {run!r}'.encode()).hexdigest()[:20]}.json"
 
     def get(self, run: Run) -> Outcome | None:
+        """Return a run's outcome, if it was kept."""
+        path = self._path(run)
         try:
-            return json.loads(self._path(run).read_bytes()) if self.folder and run.method in self.methods else None
+            return json.loads(path.read_bytes()) if path else None
         except (FileNotFoundError, ValueError):
             return None
 
     def put(self, run: Run, outcome: Outcome) -> None:
         """Keep an outcome. A failure is not kept, so the next call tries again."""
-        if self.folder and run.method in self.methods and "error" not in outcome:
-            with atomic_write(self._path(run)) as file:
+        path = self._path(run)
+        if path and "error" not in outcome:
+            with atomic_write(path) as file:
                 file.write(json.dumps(outcome | {"run": str(run)}).encode())

@@ -1,9 +1,11 @@
 """Each task's figures and the plots, beside a run's logged means."""
 
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from pytorch_lightning import LightningModule, Trainer
 
 from lightning_fairmeta._lightning import Callback, data_given_to
@@ -32,7 +34,8 @@ class FairnessReport(Callback):
     """
 
     def __init__(self, checkpoint: bool = True, *, audit: bool | str | list[str] = False) -> None:
-        self._checkpoint, self._audit = checkpoint, audit
+        self._checkpoint = checkpoint
+        self._audit = audit
 
     @staticmethod
     def log_audit(audit: Audit, logger: Any, prefix: str = "audit") -> None:
@@ -56,9 +59,8 @@ class FairnessReport(Callback):
                 "FairnessReport(audit=) reads a table's columns, so it needs an EpisodicDataModule of one."
             )
         table = data.task_table
-        return find_columns(
-            table.frame, table.roles.sensitive if self._audit is True else as_list(self._audit), "audit="
-        )
+        names = table.roles.sensitive if self._audit is True else as_list(self._audit)
+        return find_columns(table.frame, names, "audit=")
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.state.fn != "fit":
@@ -66,24 +68,25 @@ class FairnessReport(Callback):
 
     def on_test_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._report(trainer, pl_module, "test")
-        folder, data = Path(trainer.log_dir or trainer.default_root_dir), data_given_to(trainer)
+        folder = _folder_of(trainer)
+        data = data_given_to(trainer)
         if self._audit and trainer.is_global_zero:
             audit = _audit_test_tasks(pl_module, data, self._protected_columns(data))
-            for logger in (loggers := list(filter(tracking.is_wandb, trainer.loggers))):
-                self.log_audit(audit, logger, "test/audit")
-            if not loggers:
+            runs = _wandb_runs(trainer)
+            for run in runs:
+                tracking.log_audit(run, "test/audit", audit)
+            if not runs:
                 audit.save(folder / "test-audit")
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._report(trainer, pl_module, "val")
         path = getattr(trainer.checkpoint_callback, "best_model_path", "")
         if self._checkpoint and trainer.is_global_zero and Path(path).is_file():
-            for logger in filter(tracking.is_wandb, trainer.loggers):
-                tracking.log_checkpoint(logger.experiment, Path(path))  # type: ignore[attr-defined]
+            for run in _wandb_runs(trainer):
+                tracking.log_checkpoint(run, Path(path))
 
     def _report(self, trainer: Trainer, model: Any, split: str) -> None:
-        # Every process must ask for the folder, since Lightning broadcasts it.
-        folder = Path(trainer.log_dir or trainer.default_root_dir)
+        folder = _folder_of(trainer)
         if not trainer.is_global_zero or split not in model.evaluator.task_figures:
             return
         name = type(model).__name__
@@ -94,14 +97,23 @@ class FairnessReport(Callback):
             "task_gaps": plots.task_gaps(tasks[gap].to_frame(name), [name], gap),
         }
         pictures = {key: plots.as_png(figure) for key, figure in figures.items()}
-        loggers: list[Any] = [logger for logger in trainer.loggers if tracking.is_wandb(logger)]
-        for logger in loggers:
-            tracking.log_tasks(logger.experiment, split, tasks, pictures)
-        if not loggers:
+        runs = _wandb_runs(trainer)
+        for run in runs:
+            tracking.log_tasks(run, split, tasks, pictures)
+        if not runs:
             contents = {"tasks.csv": as_csv(tasks.reset_index())} | {f"{key}.png": png for key, png in pictures.items()}
             for ending, content in contents.items():
                 with atomic_write(folder / f"{split}-{ending}") as file:
                     file.write(content)
+
+
+def _folder_of(trainer: Trainer) -> Path:
+    """Return the logger's folder. Every process must ask for it, since Lightning broadcasts it."""
+    return Path(trainer.log_dir or trainer.default_root_dir)
+
+
+def _wandb_runs(trainer: Any) -> list[Any]:
+    return [logger.experiment for logger in trainer.loggers if tracking.is_wandb(logger)]
 
 
 def _audit_test_tasks(model: Any, data: EpisodicDataModule, sensitive: list[Any]) -> Audit:
@@ -110,11 +122,13 @@ def _audit_test_tasks(model: Any, data: EpisodicDataModule, sensitive: list[Any]
     share = data.unlabelled_share(model.architecture.corrected)
     loader = data.with_settings(unlabelled=share).encoded_by(model.schema).predict_dataloader()
     draws = [draw for batch in loader.batches for draw in batch]
-    rows, places = table.rows_of(loader.tasks), np.flatnonzero(np.isin(table.tasks, loader.tasks))
-    support, scored, unlabelled = (
-        rows.iloc[places.searchsorted(np.concatenate(part))] for part in list(zip(*draws, strict=True))[1:]
-    )
-    sites = model.adapt_all(
-        support, unlabelled if model.architecture.corrected else None, task=table.roles.task, verbose=False
-    )
-    return sites.audit(scored, sensitive)
+    rows = table.rows_of(loader.tasks)
+    places = np.flatnonzero(np.isin(table.tasks, loader.tasks))
+
+    def rows_at(positions: Iterable[np.ndarray]) -> pd.DataFrame:
+        return rows.iloc[places.searchsorted(np.concatenate(list(positions)))]
+
+    support = rows_at(draw.support for draw in draws)
+    unlabelled = rows_at(draw.unlabelled for draw in draws) if model.architecture.corrected else None
+    sites = model.adapt_all(support, unlabelled, task=table.roles.task, verbose=False)
+    return sites.audit(rows_at(draw.scored for draw in draws), sensitive)

@@ -64,12 +64,15 @@ def _short(name: object) -> str:
 
 
 def _as_names(names: Iterable[object]) -> dict[str, Any]:
-    """Give the style of text that is drawn as it stands, with those of this machine's fonts that its letters need."""
-    lacking, families = {ord(letter) for name in names for letter in _short(name)}, list[str]()
+    """Return the style of text that is drawn as it stands, with those of this machine's fonts that its letters need."""
+    lacking = {ord(letter) for name in names for letter in _short(name)}
+    families = []
     for font in [ttfFontProperty(get_font(findfont("DejaVu Sans"))), *fontManager.ttflist]:
         if lacking and font.style == "normal" and not font.name.startswith("Last Resort") and Path(font.fname).exists():
             found = lacking.intersection(get_font(font.fname).get_charmap())
-            lacking, families = lacking - found, families + [font.name] * bool(found)
+            if found:
+                lacking -= found
+                families.append(font.name)
     return {"parse_math": False, "family": [*families, "sans-serif"]}
 
 
@@ -90,10 +93,10 @@ def accuracy_against_gap(results: pd.DataFrame, methods: Sequence[str], measures
     return _legend(figure)
 
 
-def against_shots(results: pd.DataFrame, methods: Sequence[str]) -> Figure:
-    """Plot Disc and Cons against the labelled rows, as the paper's Figure 2 does."""
+def against_shots(results: pd.DataFrame, methods: Sequence[str], gap: str) -> Figure:
+    """Plot the measured gap and the consistency against the labelled rows, as the paper's Figure 2 does."""
     figure, axes = _figure(2)
-    for panel, measure in zip(axes, ("parity_gap", "cons"), strict=True):
+    for panel, measure in zip(axes, (gap, "cons"), strict=True):
         for method, rows in results.sort_values("shots", kind="stable").groupby("method", sort=False):
             panel.errorbar(
                 2 * rows["shots"], rows[measure], _bars(rows, measure), elinewidth=0.7, **_style(method, methods)
@@ -102,10 +105,10 @@ def against_shots(results: pd.DataFrame, methods: Sequence[str]) -> Figure:
     return _legend(figure)
 
 
-def weight_sweep(sweep: pd.DataFrame, methods: Sequence[str]) -> Figure:
+def weight_sweep(sweep: pd.DataFrame, methods: Sequence[str], gap: str) -> Figure:
     """Plot loss against fairness on the validation tasks as the fixed weight grows, as the paper's Figure 3 does."""
     figure, axes = _figure(2)
-    for panel, measure in zip(axes, ("dbc", "parity_gap"), strict=True):
+    for panel, measure in zip(axes, ("dbc", gap), strict=True):
         for method, rows in sweep.groupby("method", sort=False):
             means = rows.groupby("weight")[[measure, "loss"]].mean()
             panel.plot(means[measure], means["loss"], **_style(method, methods))
@@ -157,6 +160,6 @@ def as_png(figure: Figure) -> bytes:
 
 
 def as_address(figure: Figure) -> str:
-    """Give a figure as the ``src`` of an image that needs no other file."""
+    """Return a figure as the ``src`` of an image that needs no other file."""
     drawing = _drawn(figure, format="svg", metadata=dict.fromkeys(["Date", "Creator", "Format", "Type"]))
     return f"data:image/svg+xml;base64,{base64.b64encode(drawing).decode()}"

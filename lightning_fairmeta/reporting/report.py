@@ -6,6 +6,7 @@ from typing import Any
 import pandas as pd
 
 from lightning_fairmeta import pages
+from lightning_fairmeta.core.sums import GAP_NAMES
 from lightning_fairmeta.data.module import EpisodicDataModule
 from lightning_fairmeta.reporting import plots
 
@@ -18,23 +19,25 @@ def render_report(
     settings: dict[str, Any],
     summaries: Mapping[str, str],
 ) -> bytes:
-    """Give the page, from the results, each run's test tasks, and the validation tasks of the search for weights.
+    """Return the page, from the results, each run's test tasks, and the validation tasks of the search for weights.
 
     ``summaries`` say what each method does.
     """
     table = data.task_table
-    methods, main = list(results["method"].unique()), results[results["shots"] == settings["shots"]]
+    methods = list(results["method"].unique())
+    main = results[results["shots"] == settings["shots"]]
+    gap = GAP_NAMES[settings["criterion"]]
     figures = {}
     if len(tasks):
-        gaps = tasks[tasks["shots"] == settings["shots"]].pivot_table("parity_gap", "task", "method", dropna=False)
+        gaps = tasks[tasks["shots"] == settings["shots"]].pivot_table(gap, "task", "method", dropna=False)
         figures = {
             "accuracy": plots.accuracy_against_gap(main, methods, table.labels.measures),
-            "tasks": plots.task_gaps(gaps[[method for method in methods if method in gaps]], methods),
+            "tasks": plots.task_gaps(gaps[[method for method in methods if method in gaps]], methods, gap),
         }
         if results["shots"].nunique() > 1:
-            figures["shots"] = plots.against_shots(results, methods)
+            figures["shots"] = plots.against_shots(results, methods, gap)
     if len(sweep):
-        figures["sweep"] = plots.weight_sweep(sweep, methods)
+        figures["sweep"] = plots.weight_sweep(sweep, methods, gap)
     return pages.render(
         "report",
         methods={name: summaries[name] for name in methods},
@@ -43,9 +46,10 @@ def render_report(
         images={name: plots.as_address(figure) for name, figure in figures.items()},
         table=table,
         written=table.notation.shown(),
-        labels=table.labels.learned_on(table.targets),
+        label_type=table.labels.learned_on(table.targets),
         kinds={} if table.dataset is not None else table.kinds,
         tasks=data.describe().drop(columns=["split", "support", "note"]),
         tested=set(tasks["task"]),
         settings=settings,
+        gap=gap,
     )

@@ -17,7 +17,8 @@ CURVES = {
     "Training": [["train/loss", "val/loss"], ["train/violation"], ["train/multiplier"]],
     "Validation": [
         ["val/accuracy", "val/balanced_accuracy"],
-        ["val/true_gap", "val/true_gap_high", "val/guarded_gap", "val/parity_gap"],
+        ["val/true_gap", "val/true_gap_high", "val/guarded_gap"],
+        ["val/parity_gap", "val/opportunity_gap", "val/odds_gap"],
         ["val/constant", "val/selection_rate"],
         ["val/tasks_without_true_gap", "val/groups_without_true_gap"],
         ["val/cons"],
@@ -26,7 +27,8 @@ CURVES = {
     "FairBatch": [["fairbatch/parity_gap", "fairbatch/opportunity_gap", "fairbatch/odds_gap"]],
 }
 SHARES = "fairbatch/share/.*"
-TASKS, PICTURES = "test/tasks", ("test/trade_off", "test/task_gaps")
+TASKS = "test/tasks"
+PICTURES = ("test/trade_off", "test/task_gaps")
 TRADE_OFF = ("test/guarded_gap", "test/accuracy")
 
 
@@ -79,6 +81,7 @@ def log_comparison(
     runs: Iterable[tuple[str, dict[str, Any], dict[str, float], pd.DataFrame]],
     folder: str | Path | None,
     measure: str,
+    gap: str,
 ) -> None:
     """Log each run's name, settings, test figures and table of tasks, as one group."""
     import wandb
@@ -88,11 +91,11 @@ def log_comparison(
         place = {"project": project, "group": group, "name": name, "dir": folder}
         with wandb.init(config=settings, settings=quiet, reinit="create_new", **place) as run:  # type: ignore[arg-type]
             run.log({f"test/{key}": value for key, value in figures.items()})
-            log_tasks(run, "test", tasks, {"trade_off": plots.as_png(plots.trade_off(tasks, measure))})
+            log_tasks(run, "test", tasks, {"trade_off": plots.as_png(plots.trade_off(tasks, measure, gap))})
 
 
 def build_workspace(entity: str, project: str) -> Any:
-    """Give the workspace, which takes no server."""
+    """Return the workspace, which takes no server."""
     require_wandb("wandb_workspaces")
     from wandb_workspaces import workspaces
     from wandb_workspaces.reports import v2 as reports
@@ -118,7 +121,7 @@ def _is_offline() -> bool:
 
 
 def save_workspace(entity: str, project: str) -> str:
-    """Create the workspace on the user's W&B server, and give its address."""
+    """Create the workspace on the user's W&B server, and return its address."""
     workspace = build_workspace(entity, project)
     if _is_offline():
         raise InputError("W&B is offline, and a workspace lives on its server. Unset WANDB_MODE.")
