@@ -1,3 +1,4 @@
+import contextlib
 import json
 import re
 import shlex
@@ -11,21 +12,28 @@ import pytest
 import torch
 import yaml
 
-from lightning_fairmeta import PDFM, DecisionPDFM, load
+from lightning_fairmeta import PDFM, DecisionPDFM, audit, load
 from lightning_fairmeta.cli import main
 from lightning_fairmeta.serving import predictor
 from lightning_fairmeta.serving.classifier import Classifier
 from tests.helpers import datamodule, sites, trainer
 
 ROOT = Path(__file__).parents[1]
-CONFIGS = sorted(
-    path for path in (ROOT / "configs").rglob("*.yaml") if path.stem != "sweep" and path.parent.name != "compare"
-)
+CONFIGS = [
+    *(pytest.param(path, id=path.stem) for path in sorted(ROOT.glob("configs/*.yaml")) if path.stem != "sweep"),
+    *(pytest.param(path, id=path.stem, marks=pytest.mark.slow) for path in sorted(ROOT.glob("configs/methods/*"))),
+]
 DATA = "--data.table sites.csv --data.task site --data.target outcome --data.positive yes --data.sensitive sex"
 
 
 def fairmeta(command):
     main(shlex.split(command))
+
+
+def printed_config(command, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        fairmeta(f"{command} --print_config")
+    return yaml.safe_load(capsys.readouterr().out)
 
 
 @pytest.fixture(autouse=True)
@@ -50,9 +58,7 @@ def test_fit_prints_the_command_that_tests_its_checkpoint(capsys):
 
 @pytest.mark.parametrize("choice", ["--model PDFM", f"--config {ROOT}/configs/paper.yaml"])
 def test_another_class_gets_its_own_defaults(choice, capsys):
-    with pytest.raises(SystemExit, match="0"):
-        fairmeta(f"fit {DATA} {choice} --print_config")
-    settings = yaml.safe_load(capsys.readouterr().out)["model"]["init_args"]
+    settings = printed_config(f"fit {DATA} {choice}", capsys)["model"]["init_args"]
     assert (settings["inner_steps"], settings["inner_lr"]) == (10, 0.01)
 
 
@@ -84,9 +90,10 @@ def test_a_name_keeps_its_spelling_in_a_list_and_in_a_config(by_config, capsys):
 
 @pytest.mark.filterwarnings("always::lightning_fairmeta.errors.FairMetaWarning")
 def test_inspect_and_compare_take_the_config_of_a_fit(capsys):
-    fairmeta(f"fit {DATA} --data.test_tasks site-3 --model.hidden [4,4] --model.meta_lr 1e-2 --trainer.max_steps 1")
-    config = capsys.readouterr().out.split("--config ")[1].split()[0]
-    assert yaml.safe_load(Path(config).read_text())["model"]["init_args"]["hidden"] == [4, 4]
+    settings = printed_config(f"fit {DATA} --data.test_tasks site-3 --model.hidden [4,4] --model.meta_lr 1e-2", capsys)
+    assert settings["model"]["init_args"]["hidden"] == [4, 4]
+    config = Path("config.yaml")
+    config.write_text(yaml.safe_dump(settings))
     fairmeta(f"inspect --config {config} --json")
     assert [own["task"] for own in json.loads(capsys.readouterr().out)["tasks"] if own["split"] == "test"] == ["site-3"]
     with pytest.raises(SystemExit, match="2"):
@@ -96,26 +103,22 @@ def test_inspect_and_compare_take_the_config_of_a_fit(capsys):
 
 def test_fit_never_overwrites_a_config():
     Path("config.yaml").write_text("mine")
-    fairmeta(f"fit {DATA} --trainer.max_steps 1 --trainer.logger false")
+    fairmeta(f"fit {DATA} --model MAML --trainer.max_steps 1 --trainer.logger false --trainer.limit_val_batches 0")
     assert Path("config.yaml").read_text() == "mine"
     assert yaml.safe_load(Path("config-1.yaml").read_text())["data"]["task"] == "site"
 
 
-@pytest.mark.parametrize("config", CONFIGS, ids=lambda path: path.stem)
+@pytest.mark.parametrize("config", CONFIGS)
 def test_every_config_is_accepted(config, capsys):
-    with pytest.raises(SystemExit) as stopped:
-        fairmeta(f"fit --data.table adult --config {config} --print_config")
-    assert stopped.value.code == 0
-    printed, given = yaml.safe_load(capsys.readouterr().out), yaml.safe_load(config.read_text())
+    printed = printed_config(f"fit --data.table adult --config {config}", capsys)
+    given = yaml.safe_load(config.read_text())
     for section in given.keys() & {"data", "trainer"}:
         assert given[section].keys() <= printed[section].keys()
 
 
 @pytest.mark.parametrize("config", sorted((ROOT / "configs" / "compare").iterdir()), ids=lambda path: path.stem)
 def test_every_comparisons_config_is_accepted(config, capsys):
-    with pytest.raises(SystemExit, match="0"):
-        fairmeta(f"compare --data.table adult --config {config} --print_config")
-    assert yaml.safe_load(capsys.readouterr().out)["shots"] == [5, 10, 15, 20]
+    assert printed_config(f"compare --data.table adult --config {config}", capsys)["shots"] == [5, 10, 15, 20]
 
 
 def test_the_sweeps_command_is_accepted(monkeypatch, capsys):
@@ -144,6 +147,11 @@ def test_the_sweeps_command_is_accepted(monkeypatch, capsys):
         ("inspect sites.csv", "--data.table sites.csv"),
         ("inspect --data.table sites.csv --data.task site", "In the shell: --data.target, --data.sensitive."),
         (f"inspect {DATA} --data.drop [Smoker?,id]", "with quotes round a name that has punctuation"),
+        ("predict site sites.csv", "out"),
+        ("predict site sites.csv --out out.csv --keep [?,id]", "--keep"),
+        ("audit sites.csv --decision outcome --sensitive sex --max_gap wide", "max_gap"),
+        ("audit sites.csv --decision outcome --sensitive sex --day_first perhaps", "day_first"),
+        ("learn", "learn"),
         ("adapt . sites.csv --out site", "holds no checkpoint"),
     ],
 )
@@ -165,6 +173,7 @@ def test_a_default_run_says_only_what_to_do_next():
     assert "/-2" not in done.stdout
 
 
+@pytest.mark.slow
 def test_help_imports_none_of_the_large_libraries():
     script = [sys.executable, "-X", "importtime", "-m", "lightning_fairmeta", "--help"]
     done = subprocess.run(script, capture_output=True, text=True, check=True)
@@ -173,10 +182,28 @@ def test_help_imports_none_of_the_large_libraries():
     assert not re.search("torch|pandas|numpy", done.stderr)
 
 
+@pytest.mark.slow
+def test_the_audit_of_a_table_imports_nothing_that_learns_or_plots():
+    script = [sys.executable, "-X", "importtime", "-m", "lightning_fairmeta", "audit", "sites.csv"]
+    flags = ["--decision=outcome", "--sensitive=sex", "--task=site"]
+    done = subprocess.run([*script, *flags], capture_output=True, text=True, check=True)
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "pandas" in imported
+    assert imported.isdisjoint({"torch", "pytorch_lightning", "lightning", "sklearn", "matplotlib"})
+
+
+@pytest.fixture(scope="module")
+def logs_of_a_fit(tmp_path_factory):
+    with contextlib.chdir(tmp_path_factory.mktemp("fit")):
+        sites().to_csv("sites.csv", index=False)
+        fairmeta(f"fit {DATA} --trainer.max_steps 3 --trainer.accelerator cpu")
+        return Path("lightning_logs").resolve()
+
+
 @pytest.fixture
-def checkpoint(capsys):
-    fairmeta(f"fit {DATA} --trainer.max_steps 3")
-    return capsys.readouterr().out.split("--ckpt_path ")[1].split()[0]
+def checkpoint(logs_of_a_fit):
+    shutil.copytree(logs_of_a_fit, "lightning_logs")
+    return str(next(Path("lightning_logs").rglob("*.ckpt")))
 
 
 @pytest.mark.parametrize("rows", ["sites.csv", "sites.parquet"])
@@ -193,7 +220,7 @@ def test_adapt_and_predict_do_what_python_does_a_part_at_a_time(checkpoint, rows
     monkeypatch.setattr(
         Classifier, "predict", lambda site, part, routes: sizes.append(len(part.index)) or score(site, part, routes)
     )
-    fairmeta(f"adapt {checkpoint} labelled.csv --unlabelled others.csv --out site")
+    fairmeta(f"adapt {checkpoint} --unlabelled others.csv labelled.csv --out site")
     fairmeta(f"predict site {rows} --out out.csv")
     pd.testing.assert_frame_equal(pd.read_csv("out.csv"), expected, atol=1e-6)
     assert max(sizes) == 500
@@ -260,10 +287,49 @@ def test_a_predict_that_fails_leaves_the_files_as_they_were(checkpoint, capsys):
         assert Path("out.csv").read_text() == "earlier"
 
 
-@pytest.mark.parametrize("command", ["inspect", "fit --trainer.max_steps 1"])
-def test_a_flag_of_several_values_that_is_repeated_is_named(command, capsys):
-    fairmeta(f"{command} {DATA} --data.sensitive=colour")
-    assert capsys.readouterr().err.count("Only the last --data.sensitive counts") == 1
+def test_a_repeated_flag_adds_to_its_list(capsys):
+    fairmeta(f"inspect {DATA} --data.sensitive=colour --data.test_tasks site-1 --data.test_tasks [site-2] --json")
+    found = json.loads(capsys.readouterr().out)
+    assert [column["name"] for column in found["columns"] if column["role"] == "sensitive"] == ["colour", "sex"]
+    assert [task["task"] for task in found["tasks"] if task["split"] == "test"] == ["site-1", "site-2"]
+    assert printed_config(f"fit {DATA} --data.sensitive colour", capsys)["data"]["sensitive"] == ["sex", "colour"]
+    assert printed_config(f"compare {DATA} --shots 5 --shots 10", capsys)["shots"] == [5, 10]
+
+
+@pytest.mark.parametrize("name", ["yes", "007", "1.10", ">50K", "a: b", "#", "~", "-1"])
+def test_an_audits_names_keep_their_spelling(name):
+    rows = pd.DataFrame({name: ["f", "m"] * 4, "hired": [name, name, "other", name] * 2})
+    rows.to_csv("rows.csv", index=False)
+    main(["audit", "--decision", "hired", "--sensitive", name, "rows.csv", "--positive", name, "--max_gap", "none"])
+    assert pd.read_csv("audit/groups.csv")["selection_rate"].tolist() == [0.5, 1]
+
+
+def test_audit_takes_every_option_of_the_function_and_prints_its_notes(capsys):
+    rows = sites().assign(n=3, id=[f"p{number // 2}" for number in range(720)])
+    rows.loc[:59, "sex"] = ["null", "007", "x"] * 20
+    rows.to_csv("rows.csv", index=False)
+    common = "audit rows.csv --score_column skill --threshold -0.5 --sensitive sex --task site --title 'May: 007'"
+    for flags, options in {
+        "--count n --adverse --min_ratio 0.5": {"count": "n", "adverse": True, "min_ratio": 0.5},
+        "--person id --min_ratio auto --adverse false": {"person": "id"},
+        "--target outcome --criterion equalized_odds": {"target": "outcome", "criterion": "equalized_odds"},
+    }.items():
+        fairmeta(f"{common} --missing [null,007] --missing x {flags}")
+        named = {"sensitive": "sex", "task": "site", "missing": ["null", "007", "x"]}
+        expected = audit("rows.csv", score_column="skill", threshold=-0.5, **named, **options)
+        assert expected.notes and str(expected) in capsys.readouterr().out
+        assert pd.read_csv("audit/tasks.csv")["gap_high"].tolist() == pytest.approx(expected.tasks["gap_high"].tolist())
+    assert "May: 007" in Path("audit/audit.html").read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize("command", ["adapt", "audit", "dashboard", "evaluate", "export", "predict"])
+def test_every_flag_has_help(command, capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "1000")
+    with pytest.raises(SystemExit, match="0"):
+        fairmeta(f"{command} --help")
+    entries = re.split(r"\n  (?=--)", capsys.readouterr().out)[1:]
+    assert len(entries) >= 2
+    assert [entry for entry in entries if re.search(r"  \((type|required)", entry)] == []
 
 
 def test_test_takes_a_folder_with_one_checkpoint(checkpoint, capsys):

@@ -10,7 +10,9 @@ from importlib import import_module
 from typing import Any
 
 from lightning_fairmeta import __version__
-from lightning_fairmeta.cli.parser import PlainParser, fail
+from lightning_fairmeta.cli.parser import Parser, fail
+from lightning_fairmeta.cli.printing import with_flags
+from lightning_fairmeta.errors import DivergedError, InputError, OutOfMemoryError
 
 _COMMANDS = {
     "inspect": "show how a table is read: columns, tasks, label gaps and warnings",
@@ -26,36 +28,24 @@ _COMMANDS = {
     "export": "write an adapted model as one ONNX file",
     "dashboard": "create a W&B workspace for these runs",
 }
-_OWN_FLAGS = {
-    "adapt": ("task",),
-    "audit": ("task", "target", "positive", "positive_target", "sensitive", "decision", "threshold", "target_type"),
-}
 
 
 def main(args: Sequence[str] | None = None) -> None:
     """Run a subcommand. A user's mistake ends with one message and status 2."""
     arguments = list(sys.argv[1:] if args is None else args)
-    parser = PlainParser(
+    parser = Parser(
         prog="fairmeta",
         description="Fair learning from little data.",
         epilog="fairmeta COMMAND --help lists a command's options.",
     )
     parser.add_argument("--version", action="version", version=__version__)
-    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    commands = parser.add_subcommands(dest="command", title="commands", description=None)
     for name, summary in _COMMANDS.items():
-        commands.add_parser(name, help=summary)
+        commands.add_subcommand(name, Parser(), help=summary)
     command = parser.parse_args(arguments[:1]).command
 
-    from lightning_fairmeta.cli.printing import with_flags
-    from lightning_fairmeta.errors import DivergedError, InputError, OutOfMemoryError
-
     module = import_module(f"{__name__}.{'fit' if command in ('validate', 'test') else command}")
-    worded = partial(
-        with_flags,
-        model_prefix="--" if command == "correct" else "--model.",
-        file_prefix="--" if command in ("adapt", "evaluate", "predict", "audit") else "--data.",
-        own=_OWN_FLAGS.get(command, ()),
-    )
+    worded = partial(with_flags, command=command)
     try:
         with warnings.catch_warnings():
             _keep_output_useful(worded)

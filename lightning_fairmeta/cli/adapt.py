@@ -1,10 +1,11 @@
 """``fairmeta adapt``."""
 
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock
 
-from lightning_fairmeta.cli.parser import PlainParser, add_names, parse_with_dialect
+from lightning_fairmeta.cli.parser import Parser
 from lightning_fairmeta.cli.printing import as_argument
 from lightning_fairmeta.cli.resuming import only_checkpoint
 from lightning_fairmeta.correction.forecast import CONFIDENCE
@@ -16,37 +17,47 @@ from lightning_fairmeta.serving.model import AdaptedModel
 
 
 def run(arguments: list[str]) -> None:
-    """Adapt a checkpoint or a correction to one task's rows or to many's, and save the result."""
-    parser = PlainParser(prog="fairmeta adapt", description="Give a new task its own model, or each of many.")
-    parser.add_argument(
-        "checkpoint",
-        metavar="CHECKPOINT",
-        help="one that fairmeta fit wrote, a folder with just one, or that of fairmeta correct",
-    )
-    parser.add_argument("rows", metavar="ROWS", nargs="?", help="the task's labelled rows, if it has any")
-    parser.add_argument("--unlabelled", metavar="ROWS", help="more of its rows, with their group but no label")
-    parser.add_argument("--out", metavar="DIR", required=True, help="the folder for the model")
+    parser = Parser.of_command(adapt, skip={"rows", "each_task"})
+    parser.add_argument("rows", nargs="?", help="The task's labelled rows, if it has any.")
     parser.add_argument(
         "--each_task",
         action="store_true",
-        help="give each task in ROWS a model; labels may be empty or absent, and other tasks in DIR are kept",
+        help="Give each task in the rows a model. Labels may be empty or absent. The folder's other tasks stay.",
     )
-    add_names(parser, "--task", "with --each_task, the column of the task, if it is not that of training")
-    options, dialect = parse_with_dialect(parser, arguments[1:])
-    if options.task and not options.each_task:
+    parser.add_dialect()
+    adapt(**parser.given(arguments[1:], names=["task"]))
+
+
+def adapt(
+    checkpoint: str,
+    rows: str | None = None,
+    *,
+    out: Path,
+    unlabelled: str | None = None,
+    each_task: bool = False,
+    task: list[str] | None = None,
+    **dialect: Any,
+) -> None:
+    """Give a new task its own model, or each of many.
+
+    Args:
+        checkpoint: One that fairmeta fit wrote, the folder of its run, or the folder of fairmeta correct.
+        out: The folder for the model.
+        unlabelled: More of the task's rows, with their group but no label.
+        task: With --each_task, the column of the task, if it is not that of training.
+    """
+    if task and not each_task:
         raise InputError("--task names the column for --each_task. Give both, or neither.")
-
-    check_holds_only(options.out, "tasks" if options.each_task else "model")
-    source, given = options.checkpoint, (options.rows, options.unlabelled)
-    method = load(source) if saved_kind(source) == "correction" else load_method(only_checkpoint(source))
-    if options.each_task:
-        _merge(method.adapt_all(*given, task=options.task, **dialect), Path(options.out))
+    check_holds_only(out, "tasks" if each_task else "model")
+    method = load(checkpoint) if saved_kind(checkpoint) == "correction" else load_method(only_checkpoint(checkpoint))
+    if each_task:
+        _merge(method.adapt_all(rows, unlabelled, task=task, **dialect), out)
     else:
-        _save(method.adapt(*given, **dialect), options.out)
-    print(f"  fairmeta predict {as_argument(options.out)} ROWS --out predictions.csv")
+        _save(method.adapt(rows, unlabelled, **dialect), out)
+    print(f"  fairmeta predict {as_argument(out)} ROWS --out predictions.csv")
 
 
-def _save(site: AdaptedModel, folder: str) -> None:
+def _save(site: AdaptedModel, folder: Path) -> None:
     site.save(folder)
     if site.forecaster and site.forecaster.learned:
         print(site.forecaster.forecast(CONFIDENCE), end="\n\n")
@@ -58,10 +69,14 @@ def _merge(sites: AdaptedTasks, folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     with FileLock(folder / ".lock"):
         earlier = load(folder) if saved_kind(folder) else None
-        (merged := earlier.updated_by(sites) if earlier else sites).save(folder)
+        merged = earlier.updated_by(sites) if earlier else sites
+        merged.save(folder)
     saved = {key: member.name for key, member in sites.members.items() if merged.members[key] is member}
     replaced = [name for key, name in saved.items() if earlier and key in earlier.members]
-    changes = f" Replaced {quoted(replaced)}." * bool(replaced)
-    changes += f" Kept {counted(len(merged) - len(saved), 'other')}." * (len(merged) > len(saved))
-    print(f"\nSaved {counted(len(saved), 'model')}.{changes} Audit them on other rows, and predict, with:")
+    sentences = [f"\nSaved {counted(len(saved), 'model')}."]
+    if replaced:
+        sentences.append(f"Replaced {quoted(replaced)}.")
+    if len(merged) > len(saved):
+        sentences.append(f"Kept {counted(len(merged) - len(saved), 'other')}.")
+    print(*sentences, "Audit them on other rows, and predict, with:")
     print(f"  fairmeta audit {as_argument(folder)} ROWS --out audit")

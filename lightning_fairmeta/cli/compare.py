@@ -20,10 +20,8 @@ def run(arguments: list[str]) -> None:
             f"compare does not use the settings {quoted(unused)}: each method runs with its defaults. "
             "Choose with --methods, --steps and --seeds."
         )
-    results = compare(data := EpisodicDataModule(**options.pop("data")), **options)
-    print(
-        results[["method", "shots", *data.task_table.labels.measures, *_SHOWN]].to_string(
-            index=False, float_format="%.3f"
-        )
-    )
+    data = EpisodicDataModule(**options.pop("data"))
+    results = compare(data, **options)
+    shown = results[["method", "shots", *data.task_table.labels.measures, *_SHOWN]]
+    print(shown.to_string(index=False, float_format="%.3f"))
     print(f"\n{results.attrs['finding']}\nThe report is {options['out']}/report.html.")

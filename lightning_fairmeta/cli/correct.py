@@ -5,7 +5,7 @@ from typing import Any
 from lightning_fairmeta.cli.config_parser import data_parser, parse_options
 from lightning_fairmeta.cli.printing import as_argument
 from lightning_fairmeta.comparison.protocol import score_rival
-from lightning_fairmeta.core.sums import GAP_NAMES
+from lightning_fairmeta.core.sums import GAP_NAMES, PARITY
 from lightning_fairmeta.data.module import EpisodicDataModule
 from lightning_fairmeta.errors import InputError, counted, quoted, warn
 from lightning_fairmeta.methods.figures import summarise
@@ -18,11 +18,12 @@ def run(arguments: list[str]) -> None:
     """Fit a `TaskCorrection`, save it, and say what it does on the test tasks and what to expect at a new one."""
     parser = data_parser("correct", "Make the scores of your own model fair at each new task.")
     parser.add_class_arguments(TaskCorrection, as_group=False)
-    parser.add_argument("--out", metavar="DIR", type=str, required=True, help="the folder for the correction")
+    parser.add_argument("--out", type=str, required=True, help="The folder for the correction.")
     options, unused = parse_options(parser, arguments)
     if unused:
         warn(f"correct trains no network, so it does not use the settings {quoted(unused)}.")
-    data, out = EpisodicDataModule(**options.pop("data")), options.pop("out")
+    data = EpisodicDataModule(**options.pop("data"))
+    out = options.pop("out")
     if saved_kind(out) == "tasks":
         check_holds_only(out, "correction")
     fair = TaskCorrection(**options).fit(data, verbose=False)
@@ -40,19 +41,24 @@ def _on_test_tasks(fair: TaskCorrection, data: EpisodicDataModule) -> str:
     learned, scores = fair.fitted
     data = data.with_settings(unlabelled=data.unlabelled_share(corrected=True)).encoded_by(learned.schema)
     label_type = learned.schema.label_type
+    criterion = fair.aim.criterion
+    gap = GAP_NAMES[criterion]
 
     records: list[dict[str, Any]] = []
     for name, scorer in {"without the correction": scores.without_bound(), "with it": scores}.items():
-        figures = summarise(score_rival(scorer.query_logits, data, fair.aim.criterion), label_type=label_type)
-        shown = (label_type.variety[0], *label_type.measures)
-        gap = GAP_NAMES[fair.aim.criterion]
-        records.append({"decisions": name} | {key: figures[key] for key in shown} | {"measured_gap": figures[gap]})
-    lacking = figures["tasks_without_gap" if gap == "parity_gap" else f"tasks_without_{gap}"]
-    groups = figures["groups_without_gap" if gap == "parity_gap" else f"groups_without_{gap}"]
-    note = f"\nThe gap leaves out {counted(lacking, 'task')} and {counted(groups, 'group')} without rows to compare."
-    return (
+        figures = summarise(score_rival(scorer.query_logits, data, criterion), label_type)
+        shown = {key: figures[key] for key in (label_type.variety[0], *label_type.measures)}
+        records.append({"decisions": name} | shown | {"measured_gap": figures[gap]})
+    lines = [
         f"Means over {counted(figures['tasks'], 'test task')}, each adapted on {data.unlabelled:.0%} of its rows and "
-        f"scored on the others.\nOn few rows, noise widens a measured gap.\n{as_table(records)}"
-        + note
-        * bool(lacking + groups)
-    )
+        "scored on the others.",
+        "On few rows, noise widens a measured gap.",
+        as_table(records),
+    ]
+    counted_as = "gap" if criterion == PARITY else gap
+    tasks = figures[f"tasks_without_{counted_as}"]
+    groups = figures[f"groups_without_{counted_as}"]
+    if tasks or groups:
+        left_out = f"{counted(tasks, 'task')} and {counted(groups, 'group')}"
+        lines.append(f"The gap leaves out {left_out} without rows to compare.")
+    return "\n".join(lines)

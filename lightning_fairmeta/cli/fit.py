@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from pytorch_lightning import LightningModule, Trainer
-from pytorch_lightning.cli import LightningCLI, SaveConfigCallback
+from pytorch_lightning.cli import LightningArgumentParser, LightningCLI, SaveConfigCallback
 from pytorch_lightning.utilities.exceptions import MisconfigurationException
 
 from lightning_fairmeta._lightning import IgnoresCheckpointSettings
-from lightning_fairmeta.cli.config_parser import Parser, warn_repeated
+from lightning_fairmeta.cli import spelling
+from lightning_fairmeta.cli.parser import Parser
 from lightning_fairmeta.cli.printing import as_argument
 from lightning_fairmeta.cli.resuming import CommandStamp, only_checkpoint
 from lightning_fairmeta.data.module import EpisodicDataModule
@@ -23,6 +24,10 @@ from lightning_fairmeta.methods.catalogue import METHODS
 from lightning_fairmeta.methods.decision import DecisionPDFM
 
 _DEFAULT_METHOD = "DecisionPDFM"
+
+
+class _TrainingParser(Parser, LightningArgumentParser):
+    """The parser with the methods that LightningCLI calls."""
 
 
 class _SaveConfig(SaveConfigCallback):
@@ -42,7 +47,8 @@ class _SaveConfig(SaveConfigCallback):
         if trainer.is_global_zero and isinstance(pl_module, DecisionPDFM) and not trainer.progress_bar_callback:
             pl_module.print_outlook()
         if trainer.is_global_zero and saved:
-            config, saved = as_argument(self.path), as_argument(saved)
+            config = as_argument(self.path)
+            saved = as_argument(saved)
             print(f"Score it on unseen tasks with:\n  fairmeta test --config {config} --ckpt_path {saved}")
             print(f"Give a new task its model with:\n  fairmeta adapt {saved} ROWS --unlabelled ROWS --out DIR")
 
@@ -57,7 +63,7 @@ class _TrainingCLI(IgnoresCheckpointSettings, LightningCLI):
             save_config_callback=_SaveConfig,
             seed_everything_default=0,
             trainer_defaults={"enable_model_summary": False},
-            parser_class=Parser,
+            parser_class=_TrainingParser,
             parser_kwargs={"prog": "fairmeta"},
             # As a default of the parser, its settings would carry over to whichever class the user chooses.
             args=[arguments[0], f"--model=lightning_fairmeta.{_DEFAULT_METHOD}", *arguments[1:]],
@@ -72,7 +78,8 @@ class _TrainingCLI(IgnoresCheckpointSettings, LightningCLI):
     def parse_arguments(self, parser: Any, args: Any) -> None:
         """Take the model's class and settings from the checkpoint, except those that the user gave."""
         super().parse_arguments(parser, args)
-        command, self._checkpoint = self._arguments[0], None
+        command = self._arguments[0]
+        self._checkpoint = None
         path = self.config[command].get("ckpt_path")
         if path is None and command != "fit":
             raise InputError(f"Give --ckpt_path: without it, {command} would score a model that was never trained.")
@@ -94,12 +101,11 @@ class _TrainingCLI(IgnoresCheckpointSettings, LightningCLI):
         newest = self._stamp.newest("settings") or (None if command == "fit" else self._stamp.newest("table"))
         if newest is None and command != "fit":
             raise InputError("No checkpoint of this table was found. Give its path to --ckpt_path.")
-        print(
-            f"The last checkpoint is {newest}."
-            if newest
-            else "No checkpoint has these settings, so the run starts anew."
-        )
-        return str(newest) if newest else None
+        if newest is None:
+            print("No checkpoint has these settings, so the run starts anew.")
+            return None
+        print(f"The last checkpoint is {newest}.")
+        return str(newest)
 
     def instantiate_classes(self) -> None:
         try:
@@ -118,9 +124,8 @@ class _TrainingCLI(IgnoresCheckpointSettings, LightningCLI):
 def run(arguments: list[str]) -> None:
     """Run the subcommand with which ``arguments`` begins."""
     warnings.filterwarnings("ignore", message="LightningCLI's args parameter")
-    warn_repeated(arguments)
     try:
-        _TrainingCLI(arguments)
+        _TrainingCLI(spelling.normalised(arguments))
     except (MisconfigurationException, ValueError, RuntimeError) as error:
         # What Lightning itself refuses is one of the Trainer's settings.
         raiser = list(traceback.walk_tb(error.__traceback__))[-1][0].f_globals["__name__"]

@@ -1,10 +1,28 @@
-"""The parser of the commands that take no config. It imports nothing large, so that ``--help`` is quick."""
+"""The parser of every command. It imports nothing large, so that ``--help`` is quick."""
 
-import argparse
+import re
 import sys
+from collections.abc import Callable, Collection, Sequence
+from inspect import getdoc
 from typing import Any, NoReturn
 
-DIALECT = ("encoding", "separator", "header_row", "sheet", "decimal", "day_first")
+import yaml
+from jsonargparse import ArgumentParser, set_loader
+
+from lightning_fairmeta.cli import spelling
+
+DIALECT = {
+    "encoding": (str, "Of a text file, such as cp1250."),
+    "separator": (str, "Between a text file's cells."),
+    "header_row": (int, "The line that names the columns, counted from 1."),
+    "sheet": (str, "The name of a workbook's sheet."),
+    "decimal": (str, "The decimal mark, a point or a comma."),
+    "day_first": (bool, "Whether 01/02/2024 is the first of February."),
+}
+"""The type and the help of each option that settles an ambiguous file."""
+_MODE = "fairmeta"
+
+set_loader(_MODE, spelling.load_yaml, exceptions=(yaml.YAMLError,))
 
 
 def fail(message: object, status: int = 2) -> NoReturn:
@@ -13,41 +31,47 @@ def fail(message: object, status: int = 2) -> NoReturn:
     raise SystemExit(status)
 
 
-class PlainParser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        fail(f"{message}. See {self.prog} --help.")
+class Parser(ArgumentParser):
+    """Keeps the spelling of names, and reports a mistake without the page of usage before it."""
 
+    def __init__(self, *args: Any, **options: Any) -> None:
+        options["parser_mode"] = _MODE
+        super().__init__(*args, **options)
 
-def as_truth(text: str) -> bool | str:
-    """Read true or false. Other text is left for the argument's own check to refuse."""
-    return {"true": True, "false": False}.get(text.lower(), text)
+    @classmethod
+    def of_command(cls, function: Callable[..., None], skip: Collection[str] = ()) -> "Parser":
+        """Return the parser of the command that a function runs, from its name, signature and docstring."""
+        summary = (getdoc(function) or "").partition("\n")[0]
+        parser = cls(prog=f"fairmeta {function.__name__}", description=summary)
+        parser.add_function_arguments(function, as_group=False, as_positional=True, skip={*skip, *DIALECT})
+        return parser
 
+    def add_argument(self, *args: Any, **options: Any) -> Any:
+        if args[0] == "--adverse":
+            options |= {"nargs": "?", "const": True}
+        return super().add_argument(*args, **options)
 
-def names(text: str) -> list[str]:
-    """Read one name, or a list of them such as ``[id,site]``. Each keeps its spelling."""
-    if not (text.startswith("[") and text.endswith("]")):
-        return [text]
-    import yaml
+    def add_dialect(self) -> None:
+        """Add the options that settle an ambiguous file."""
+        group = self.add_argument_group("Where a file is ambiguous")
+        for name, (kind, summary) in DIALECT.items():
+            group.add_argument(f"--{name}", type=kind, help=summary)
 
-    try:
-        return list(map(str, yaml.load(text, yaml.BaseLoader)))
-    except yaml.YAMLError as error:
-        raise argparse.ArgumentTypeError("put double quotes round a name that has punctuation") from error
+    def given(self, arguments: Sequence[str], names: Collection[str] = ()) -> dict[str, Any]:
+        """Return only the options that were given, so that the called function's own defaults apply.
 
+        Args:
+            names: The options that take one name or a list of them, and may be repeated.
+        """
+        flags = [f"--{name}" for name in names]
+        return self.parse_args(spelling.normalised(arguments, flags), defaults=False).as_dict()
 
-def add_names(parser: Any, flag: str, summary: str) -> None:
-    """Add a flag that takes `names`, and may be repeated."""
-    parser.add_argument(flag, type=names, action="extend", help=summary)
-
-
-def parse_with_dialect(parser: PlainParser, arguments: list[str]) -> tuple[argparse.Namespace, dict[str, Any]]:
-    """Give the options, and among them those that settle an ambiguous file."""
-    group = parser.add_argument_group("where a file is ambiguous")
-    group.add_argument("--encoding", help="of a text file, such as cp1250")
-    group.add_argument("--separator", help="between a text file's cells")
-    group.add_argument("--header_row", type=int, help="the line that names the columns, counted from 1")
-    group.add_argument("--sheet", help="the name of a workbook's sheet")
-    group.add_argument("--decimal", help="the decimal mark, a point or a comma")
-    group.add_argument("--day_first", type=as_truth, help="true if 01/02/2024 is in February")
-    options = parser.parse_intermixed_args(arguments)
-    return options, {name: getattr(options, name) for name in DIALECT}
+    def error(self, message: str, ex: Exception | None = None) -> NoReturn:
+        if not self.exit_on_error:
+            super().error(message, ex)
+        if "data.table" in message and "required" in message:
+            fail("Give --data.table a file, or the name of a built-in data set.")
+        if re.match("unrecognized arguments: [^-]", message, re.IGNORECASE):
+            example = "--data.table sites.csv or --data.drop '[id,name]'"
+            fail(f"{message}. Each value follows its flag, and several make one list, as in {example}.")
+        fail(message)

@@ -4,26 +4,28 @@ import os
 import re
 import shlex
 import subprocess
-from collections.abc import Iterable
 from pathlib import Path
 
 from lightning_fairmeta.cli.parser import DIALECT
 
 _OF_DATA = [
-    "task",
-    "target",
-    "target_type",
-    "positive",
-    "sensitive",
-    "drop",
-    "kinds",
-    "val_tasks",
-    "test_tasks",
-    "min_rows",
-    "seed",
+    *("task", "target", "target_type", "positive", "sensitive", "drop", "kinds"),
+    *("val_tasks", "test_tasks", "min_rows", "seed"),
 ]
-_PREFIXES = dict.fromkeys(_OF_DATA, "--data.") | {"score_column": "--"}
 _OF_MODEL = ["group_aware", "max_grad_norm", "miss_cost"]
+_OF_EVALUATE = [*DIALECT, "person", "missing", "criterion"]
+_OF_AUDIT = [
+    *("decision", "positive", "sensitive", "task", "target", "positive_target"),
+    *("score_column", "threshold", "target_type", "count"),
+]
+_OWN_OPTIONS = {
+    "adapt": [*DIALECT, "task"],
+    "audit": _OF_EVALUATE + _OF_AUDIT,
+    "correct": [*_OF_MODEL, "score_column"],
+    "evaluate": _OF_EVALUATE,
+    "predict": [*DIALECT],
+}
+"""The arguments that a command takes with no prefix. Any other is that of a fit."""
 
 
 def as_argument(path: str | Path) -> str:
@@ -32,16 +34,14 @@ def as_argument(path: str | Path) -> str:
     return subprocess.list2cmdline([text]) if os.name == "nt" else shlex.quote(text)
 
 
-def with_flags(
-    message: object, file_prefix: str = "--data.", model_prefix: str = "--model.", own: Iterable[str] = ()
-) -> str:
+def with_flags(message: object, command: str = "fit") -> str:
     """Add the flags for the arguments that a message names as Python spells them.
 
     >>> with_flags("Leave it out with drop=.")
     'Leave it out with drop=. In the shell: --data.drop.'
     """
     named = dict.fromkeys(re.findall(r"(?<= )([a-z_]+)=", str(message)))
-    prefixes = _PREFIXES | dict.fromkeys(DIALECT, file_prefix) | dict.fromkeys(_OF_MODEL, model_prefix)
-    prefixes |= dict.fromkeys(own, "--")
+    prefixes = dict.fromkeys([*_OF_DATA, *DIALECT], "--data.") | dict.fromkeys(_OF_MODEL, "--model.")
+    prefixes |= dict.fromkeys(_OWN_OPTIONS.get(command, ()), "--")
     flags = [prefixes[name] + name for name in named if name in prefixes]
     return f"{message} In the shell: {', '.join(flags)}." if flags else str(message)

@@ -1,40 +1,114 @@
-"""YAML in which a name keeps its spelling. As it stands, YAML reads the sites ``[010, NO, 1.10]`` as 8, False, 1.1."""
+"""Arguments and YAML in which a name keeps its spelling. Plain YAML reads ``[010, NO, 1.10]`` as 8, False and 1.1."""
 
+import json
 import re
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import yaml
-from jsonargparse import get_loader, set_loader
+from jsonargparse import get_loader
 
-MODE = "fairmeta"
+from lightning_fairmeta.errors import InputError
+
 _TEXT = "tag:yaml.org,2002:str"
-_SPELLED_AS_READ = re.compile(r"0|-?[1-9][0-9]*|-?(0|[1-9][0-9]*)\.[0-9]*[1-9]|null|")
+_PLAIN_NUMBER = re.compile(r"0|-?[1-9][0-9]*|-?(0|[1-9][0-9]*)\.[0-9]*[1-9]")
+_SWITCHES = ("--each_task", "--json")
+_BOUNDS = ("--max_gap", "--min_ratio")
+# These take one value or a list, and one value may be a share, a count or null.
+_ONE_OR_SEVERAL = (
+    *(f"--data.{name}" for name in ("task", "positive", "sensitive", "drop", "val_tasks", "test_tasks")),
+    *("--methods", "--shots", "--seeds"),
+)
 
 
-def _names_in(root: yaml.Node | None) -> list[yaml.Node]:
-    """Give the nodes that may be names: a flag's value or a config's data settings, and the items of either."""
-    if not isinstance(root, yaml.MappingNode):
-        return [*root.value] if isinstance(root, yaml.SequenceNode) else [root] if root else []
-    sections = [node for key, node in root.value if key.value == "data" and isinstance(node, yaml.MappingNode)]
-    nodes = [value for section in sections for _, value in section.value]
-    items = [item for node in nodes if isinstance(node, yaml.SequenceNode) for item in node.value]
-    keys = [key for node in nodes if isinstance(node, yaml.MappingNode) for key, _ in node.value]
-    return nodes + items + keys
-
-
-def _load(text: str) -> Any:
-    """Quote what YAML would respell. An option that takes a number or a truth value still converts its text."""
+def load_yaml(text: str) -> Any:
+    """Read a flag's value or a config. An option that takes a number or a truth value still converts its text."""
     if text.startswith("#") and "\n" not in text:
         return text
     root = yaml.compose(text, yaml.SafeLoader)
-    names = [
-        node
-        for node in _names_in(root)
-        if isinstance(node, yaml.ScalarNode) and not node.style and not _SPELLED_AS_READ.fullmatch(node.value)
-    ]
-    for node in names:
-        node.tag, node.style = _TEXT, '"'
-    return get_loader("yaml")(yaml.serialize(root) if root and names else text)
+    respelled = [node for node in _possible_names(root) if _is_respelled(node)]
+    for node in respelled:
+        node.tag = _TEXT
+        node.style = '"'
+    return get_loader("yaml")(yaml.serialize(root) if root and respelled else text)
 
 
-set_loader(MODE, _load, exceptions=(yaml.YAMLError,))
+def _possible_names(root: yaml.Node | None) -> list[yaml.Node]:
+    """Return the nodes of a flag's value, or of a config's data settings, that may be names."""
+    if isinstance(root, yaml.MappingNode):
+        sections = [node for key, node in root.value if key.value == "data" and isinstance(node, yaml.MappingNode)]
+        values = [value for section in sections for _, value in section.value]
+    else:
+        values = [root] if root else []
+    nodes = []
+    for value in values:
+        if isinstance(value, yaml.SequenceNode):
+            nodes += value.value
+        elif isinstance(value, yaml.MappingNode):
+            nodes += [key for key, _ in value.value]
+        elif value.value not in ("null", ""):
+            nodes.append(value)
+    return nodes
+
+
+def _is_respelled(node: yaml.Node) -> bool:
+    return isinstance(node, yaml.ScalarNode) and not node.style and not _PLAIN_NUMBER.fullmatch(node.value)
+
+
+def normalised(arguments: Sequence[str], names: Collection[str] = ()) -> list[str]:
+    """Rewrite arguments as jsonargparse takes them: the positional ones first, and a repeated flag as one list.
+
+    Args:
+        names: The flags that always give a list of names.
+
+    Examples:
+        >>> normalised(["--keep", "007", "rows.csv", "--keep=[yes,NO]", "--min_ratio", "none"], ["--keep"])
+        ['rows.csv', '--keep=["007", "yes", "NO"]', '--min_ratio=null']
+    """
+    positional, flags = _split(arguments)
+    rewritten = []
+    for place, (flag, value) in enumerate(flags):
+        places = [other for other, pair in enumerate(flags) if pair[0] == flag]
+        if value is None:
+            rewritten.append(flag)
+        elif flag in names or (flag in _ONE_OR_SEVERAL and len(places) > 1):
+            if place == places[-1]:
+                listed = [name for other in places for name in _names_in(flag, flags[other][1] or "")]
+                rewritten.append(f"{flag}={json.dumps(listed, ensure_ascii=False)}")
+        elif flag in _BOUNDS and value.lower() == "none":
+            rewritten.append(f"{flag}=null")
+        else:
+            rewritten.append(f"{flag}={value}")
+    return positional + rewritten
+
+
+def _split(arguments: Sequence[str]) -> tuple[list[str], list[tuple[str, str | None]]]:
+    """Return the positional arguments, and each flag with its value."""
+    positional = []
+    flags: list[tuple[str, str | None]] = []
+    awaits_value = False
+    for argument in arguments:
+        if argument.startswith("--"):
+            flag, equals, value = argument.partition("=")
+            flags.append((flag, value if equals else None))
+            awaits_value = not equals and flag not in _SWITCHES
+        elif awaits_value:
+            flags[-1] = (flags[-1][0], argument)
+            awaits_value = False
+        else:
+            positional.append(argument)
+    return positional, flags
+
+
+def _names_in(flag: str, value: str) -> list[str]:
+    """Read one name, or a list of them such as ``[id,site]``."""
+    if not (value.startswith("[") and value.endswith("]")):
+        return [value]
+    refusal = InputError(f"{flag} {value} is no list of names. Put double quotes round a name that has punctuation.")
+    try:
+        listed = yaml.load(value, yaml.BaseLoader)
+    except yaml.YAMLError as error:
+        raise refusal from error
+    if not all(isinstance(name, str) for name in listed):
+        raise refusal
+    return listed

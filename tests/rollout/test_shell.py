@@ -1,7 +1,9 @@
 """The roll-out from the shell."""
 
+import contextlib
 import multiprocessing
 import shlex
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +14,7 @@ import pytest
 from lightning_fairmeta import TaskCorrection, audit, load
 from lightning_fairmeta.cli import main
 from lightning_fairmeta.serving import predictor
-from tests.helpers import datamodule, sites
+from tests.helpers import datamodule
 from tests.rollout.helpers import HOSTILE, adapt_all, fit, fitted, new_sites
 
 LATER = new_sites((400,) * 3, seed=2).reset_index(drop=True)
@@ -26,12 +28,21 @@ def contents(folder):
     return {path.name: path.read_bytes() for path in Path(folder).iterdir()}
 
 
+@pytest.fixture(scope="module")
+def rolled_out(tmp_path_factory):
+    with contextlib.chdir(tmp_path_factory.mktemp("rolled-out")):
+        fitted("TaskCorrection").save("fair")
+        fit(TaskCorrection("skill", max_gap=0.03), datamodule()).save("other")
+        new_sites().to_csv("new.csv", index=False)
+        LATER.to_csv("later.csv", index=False)
+        LATER.query("site != 'new-0'").to_csv("others.csv", index=False)
+        fairmeta("adapt fair new.csv --each_task --out sites")
+        return Path.cwd()
+
+
 @pytest.fixture(autouse=True)
-def files(isolated):
-    fitted("TaskCorrection").save("fair")
-    new_sites().to_csv("new.csv", index=False)
-    LATER.to_csv("later.csv", index=False)
-    fairmeta("adapt fair new.csv --each_task --out sites")
+def files(isolated, rolled_out):
+    shutil.copytree(rolled_out, Path.cwd(), dirs_exist_ok=True)
 
 
 def test_an_update_replaces_only_the_tasks_in_its_rows(capsys):
@@ -92,8 +103,6 @@ def test_updates_at_the_same_time_lose_no_task():
     ],
 )
 def test_a_mistake_is_refused_and_loses_nothing(command, cause, capsys):
-    fit(TaskCorrection("skill", max_gap=0.03), datamodule(sites((200,) * 8))).save("other")
-    LATER.query("site != 'new-0'").to_csv("others.csv", index=False)
     before = contents("sites"), contents("fair")
     with pytest.raises(SystemExit, match="2"):
         fairmeta(command)
