@@ -307,6 +307,7 @@ def test_an_audits_names_keep_their_spelling(name):
 def test_audit_takes_every_option_of_the_function_and_prints_its_notes(capsys):
     rows = sites().assign(n=3, id=[f"p{number // 2}" for number in range(720)])
     rows.loc[:59, "sex"] = ["null", "007", "x"] * 20
+    rows.loc[60, "skill"] = -0.5
     rows.to_csv("rows.csv", index=False)
     common = "audit rows.csv --score_column skill --threshold -0.5 --sensitive sex --task site --title 'May: 007'"
     for flags, options in {
@@ -317,7 +318,8 @@ def test_audit_takes_every_option_of_the_function_and_prints_its_notes(capsys):
         fairmeta(f"{common} --missing [null,007] --missing x {flags}")
         named = {"sensitive": "sex", "task": "site", "missing": ["null", "007", "x"]}
         expected = audit("rows.csv", score_column="skill", threshold=-0.5, **named, **options)
-        assert expected.notes and str(expected) in capsys.readouterr().out
+        printed = capsys.readouterr().out
+        assert expected.notes and all(line in printed for line in str(expected).splitlines())
         assert pd.read_csv("audit/tasks.csv")["gap_high"].tolist() == pytest.approx(expected.tasks["gap_high"].tolist())
     assert "May: 007" in Path("audit/audit.html").read_text(encoding="utf-8")
 

@@ -1,5 +1,6 @@
 """``fairmeta audit``. That of a table imports no torch."""
 
+import warnings
 from inspect import signature
 from pathlib import Path
 from typing import Any
@@ -7,8 +8,8 @@ from typing import Any
 from lightning_fairmeta.auditing.decisions import audit
 from lightning_fairmeta.auditing.result import Audit
 from lightning_fairmeta.cli.parser import DIALECT, Parser
-from lightning_fairmeta.cli.printing import as_argument
-from lightning_fairmeta.errors import InputError
+from lightning_fairmeta.cli.printing import as_argument, with_flags
+from lightning_fairmeta.errors import InputError, warn
 
 _NAMES = ("positive", "positive_target", "sensitive", "task", "person", "missing")
 
@@ -28,13 +29,14 @@ def run(arguments: list[str]) -> None:
     title = options.pop("title", None)
     out = options.pop("out", Path("audit"))
 
-    if rows is not None:
-        result = _audit_models(source, rows, options)
-    elif Path(source, "model.json").is_file():
+    if rows is None and Path(source, "model.json").is_file():
         raise InputError(f"Give the rows for the models to decide on: fairmeta audit {as_argument(source)} ROWS.")
-    else:
-        result = audit(source, **options)
-    print(result)
+    with warnings.catch_warnings(record=True) as caught:
+        result = audit(source, **options) if rows is None else _audit_models(source, rows, options)
+    # The notes are printed with the finding, and so need no warning.
+    warn(*(str(one.message) for one in caught if str(one.message) not in result.notes))
+    for line in str(result).splitlines():
+        print(with_flags(line, "audit"))
     result.save(out, title)
     print(f"\nWrote {as_argument(out / 'audit.html')}, and its tables as CSV.")
 

@@ -32,7 +32,7 @@ def run(arguments: list[str]) -> None:
         rows = loaded.rows_of(task or next(iter(loaded)), read_for(site.classifier.schema, rows, dialect))
     found = site.evaluate(rows, **options)
     shown = _OF_ALL_ROWS + _OF_LABELLED if found.labelled_rows else _OF_ALL_ROWS
-    tables = [found.groups[found.groups.columns.intersection(shown, sort=False)]]
+    tables = [found.groups.filter(shown)]
     if found.labelled_rows and len(found.gaps) > 1:
         tables.append(found.gaps.rename_axis("criterion"))
     print(found, *(as_table(table.reset_index().to_dict("records")) for table in tables), sep="\n\n")

@@ -22,7 +22,18 @@ DIALECT = {
 """The type and the help of each option that settles an ambiguous file."""
 _MODE = "fairmeta"
 
-set_loader(_MODE, spelling.load_yaml, exceptions=(yaml.YAMLError,))
+
+def _load(text: str) -> Any:
+    """Read a flag's value or a config, which may be that of a fit by an earlier release."""
+    content = spelling.load_yaml(text)
+    if not isinstance(content, dict) or "model" not in content:
+        return content
+    from lightning_fairmeta.serving.migrations import migrate_config
+
+    return migrate_config(content)
+
+
+set_loader(_MODE, _load, exceptions=(yaml.YAMLError,))
 
 
 def fail(message: object, status: int = 2) -> NoReturn:
