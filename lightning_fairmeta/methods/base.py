@@ -411,7 +411,9 @@ class MetaLearner(_lightning.QuickHooks, _lightning.LightningModule):
         checkpoints.check_structure(entry, self._structure())
         self._restore(entry, checkpoint["state_dict"])
         if _lightning.is_fitting(self):
-            self._resumed_groups = entry["optimized"] or [names_of(self._learned_parameters(), self)]
+            # The names are unknown too where moving the model off its device replaced its parameters.
+            is_recorded = entry["optimized"] and all(entry["optimized"])
+            self._resumed_groups = entry["optimized"] if is_recorded else [names_of(self._learned_parameters(), self)]
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         # Under ddp_spawn the state dict is all that returns to the parent, whose model was never sized.
