@@ -258,8 +258,7 @@ class MetaLearner(_lightning.QuickHooks, _lightning.LightningModule):
 
     def _end_training(self) -> None:
         """Finish the training loop. A fit that has no step left to take never gets here."""
-        if not self.architecture.corrected:
-            self._training.log.warn_if_constant(self.schema.label_type)
+        self._training.log.warn_if_constant(self.schema.label_type)
 
     def _end_fit(self) -> None:
         self._training.log.warn_if_unchanged(self)

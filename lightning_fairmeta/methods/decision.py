@@ -191,8 +191,8 @@ class DecisionPDFM(MetaLearner):
             self.average.rescore(self._validation_loss(self._scorer()) if validation else None)
         self._corrected_for = None
 
-    def on_train_start(self) -> None:
-        super().on_train_start()
+    def _begin_training(self) -> None:
+        super()._begin_training()
         for callback in self.trainer.callbacks:  # type: ignore[attr-defined]
             if _lightning.is_one_of(callback, *trainer_setup.CHANGE_WEIGHTS):
                 warn(
@@ -289,20 +289,20 @@ class DecisionPDFM(MetaLearner):
             rule = self.prior.rule_around(scorer, self._zeros.dtype)
         return Adapted(rule, rules.weights | {f"network.{name}": own for name, own in weights.items()}, rules)
 
-    def on_train_end(self) -> None:
+    def _end_training(self) -> None:
         # This replaces the base class's check, whose figures are of the scorer without its correction.
         self.fit_correction()
         warn(*self._remarks)
 
-    def on_fit_end(self) -> None:
-        # A run that had no step left to take never reaches on_train_end.
-        super().on_fit_end()
+    def _end_fit(self) -> None:
+        # A run that had no step left to take never reaches _end_training.
+        super()._end_fit()
         self.fit_correction()
         self._tasks = None  # type: ignore[assignment]
 
-    def teardown(self, stage: str) -> None:
+    def _report_fit(self) -> None:
         # Not earlier: in a notebook, printing while rich's bar is open recurses without end.
-        if stage == "fit" and self.fitted and self.trainer.progress_bar_callback and self.trainer.is_global_zero:
+        if self.fitted and self.trainer.progress_bar_callback and self.trainer.is_global_zero:
             self.print_outlook()
 
     def print_outlook(self) -> None:
@@ -358,8 +358,9 @@ class DecisionPDFM(MetaLearner):
 
     def _restore(self, entry: dict[str, Any], state: dict[str, Tensor]) -> None:
         super()._restore(entry, state)
-        self.average = WeightAverage(self.network, entry.get("averaged", ()))
-        self._corrected_for, self._loaded_outdated = None, bool(entry.get("outdated"))
+        self.average = WeightAverage(self.network, entry["averaged"])
+        self._corrected_for = None
+        self._loaded_outdated = entry["outdated"]
         if self._loaded_outdated:
             warn(
                 "This state_dict was taken during a fit, and its fairness correction belongs to earlier weights, so "
