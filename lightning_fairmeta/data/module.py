@@ -278,8 +278,8 @@ class EpisodicDataModule(LightningDataModule):
         table, tasks = self.task_table, self.task_set.of(split)
         if not len(tasks):
             raise InputError(f"{split}_tasks holds no task. Give it a share, a count or names.")
-        model = self.trainer.lightning_module if self.trainer else None
-        corrected = model is not None and hasattr(model, "architecture") and model.architecture.corrected
+        model: Any = self.trainer.lightning_module if self.trainer else None
+        corrected = hasattr(model, "architecture") and model.architecture.corrected
         share = self.unlabelled_share(corrected)
         sampler = EvaluationSampler(table, self.shots, self.balance_classes, share, self.max_scored_rows, self.seed)
         draws = sampler.draw(split, tasks, times or min(5, max(1, 64 // len(tasks))))

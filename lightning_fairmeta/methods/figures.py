@@ -143,7 +143,7 @@ def record_episodes(
     in_gap = ~compared.lacking
     groups = {"small_groups": small, "compared_groups": in_gap & (in_gap.sum(1, keepdims=True) > 1)}
     return pd.DataFrame(
-        {"task": [tasks[episode] for episode in kept]}
+        {"task": [tasks[episode] for episode in kept.tolist()]}
         | {name: values[kept] for name, values in figures.items()}
         | {column: [list(compress(names, row)) for row in chosen[kept]] for column, chosen in groups.items()}
     )
