@@ -7,21 +7,23 @@ from typing import Any
 import torch
 from pytorch_lightning import LightningModule, Trainer
 from torch import Tensor
-from torch.utils.data import DataLoader
 
 from lightning_fairmeta import _lightning
-from lightning_fairmeta.errors import InputError
-from lightning_fairmeta.fairbatch import tracking
-from lightning_fairmeta.fairbatch.agreement import Agreement
-from lightning_fairmeta.fairbatch.calling import Forward, Model, check_forward
-from lightning_fairmeta.fairbatch.columns import Columns, from_dataset
-from lightning_fairmeta.fairbatch.episodes import EpisodeLoader, EpisodeSteering
-from lightning_fairmeta.fairbatch.loaders import check_steerable, prefetch_depth, with_batches
+from lightning_fairmeta.errors import InputError, warn
+from lightning_fairmeta.fairbatch import summary
+from lightning_fairmeta.fairbatch.batch_labels import try_out
+from lightning_fairmeta.fairbatch.batches import BatchDriver
+from lightning_fairmeta.fairbatch.coding import TrainingRows
+from lightning_fairmeta.fairbatch.columns import MOST_COLUMNS, from_dataset
+from lightning_fairmeta.fairbatch.episodes import EpisodeDriver, EpisodeLoader
+from lightning_fairmeta.fairbatch.loaders import check_steerable, with_batches
+from lightning_fairmeta.fairbatch.logits import Forward, LoaderScorer, Model, check_forward
+from lightning_fairmeta.fairbatch.loss_check import LossCheck
+from lightning_fairmeta.fairbatch.measurement import GAP_OF
+from lightning_fairmeta.fairbatch.migrations import current_state
 from lightning_fairmeta.fairbatch.sampler import FairBatchSampler
-from lightning_fairmeta.fairbatch.scoring import LoaderScorer
 from lightning_fairmeta.fairbatch.settings import Settings
-from lightning_fairmeta.fairbatch.steering import RowSteering
-from lightning_fairmeta.fairbatch.watch import Watch
+from lightning_fairmeta.fairbatch.validation import Validator
 from lightning_fairmeta.processes import Processes
 
 
@@ -35,8 +37,8 @@ class FairBatch(_lightning.Callback):
         targets: The name of the data set's column or key that holds the label, or its place in an item's tuple. Or
             each training row's label, in order; or a function from the data set to these, or its name to import.
             Leave it and ``groups`` out with an ``EpisodicDataModule`` or a loader built on `FairBatchSampler`.
-        groups: Each row's group, likewise, and None or NaN where it is not known. Several columns give their
-            intersections.
+        groups: Each row's group, likewise. Letter case and spacing do not count, and None, NaN, "NA", "Unknown"
+            and the like say that it is not known. Several columns give their intersections.
         criterion: ``"equal_opportunity"``, ``"equalized_odds"``, ``"demographic_parity"`` or ``"loss_parity"``.
         positive: The favourable label: 1 or True by default, and required for other labels.
         forward: A function of (module, batch), or the name of a method that takes the batch, which gives the logits.
@@ -81,35 +83,30 @@ class FairBatch(_lightning.Callback):
     ) -> None:
         if (targets is None) != (groups is None):
             raise InputError("FairBatch needs both targets= and groups=; or neither, with an EpisodicDataModule.")
+        if val_groups is None and val_targets is not None:
+            raise InputError("val_targets= needs val_groups= too.")
         check_forward(forward)
         self._settings = Settings(
-            criterion,
-            positive,
-            rule,
-            tolerance,
-            alpha,
-            clean_share,
-            warmup_epochs,
-            federated,
-            seed,
-            classes,
-            max_gap,
+            criterion, positive, rule, tolerance, alpha, clean_share, warmup_epochs, federated, seed, classes, max_gap
         )
-        self._targets, self._groups, self._forward = targets, groups, forward
-        self._watch = Watch(self._settings, val_groups, val_targets, targets)
-        self._agreement: Agreement | None = None
-        self._steering: RowSteering | EpisodeSteering | None = None
+        self._targets = targets
+        self._groups = groups
+        self._forward = forward
+        self._validator = None if val_groups is None else Validator(self._settings, val_groups, val_targets, targets)
+        # The step, gap and accuracy of each validation or, without val_groups, of each epoch.
+        self._path: list[list[float]] = []
+        self._driver: BatchDriver | EpisodeDriver | None = None
         self._saved: dict[str, Any] | None = None
         self._undo: Callable[[], None] | None = None
         self._loader: Any = None
         self._refusal: InputError | None = None
-        self._scorer: LoaderScorer | None = None
-        self._advance: Callable[[], bool] | None = None
+        self._loss_check: LossCheck | None = None
+        self._connected = False
 
     @property
     def shares(self) -> dict[tuple[Any, Any], float]:
         """The share of a batch that each (label, group) should have now. Empty before a fit in this process."""
-        return self._steering.shares if self._steering else {}
+        return self._driver.shares if self._driver else {}
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage != "fit":
@@ -122,68 +119,73 @@ class FairBatch(_lightning.Callback):
             )
         self._let_go()
         if trainer.global_step == 0:
-            self._steering, self._watch.path = None, []
-        self._undo = _lightning.intercept_training_loader(trainer, lambda loader: self._intercept(trainer, loader))
+            self._driver = None
+            self._path = []
+        self._undo = _lightning.intercept_training_loader(trainer, partial(self._intercept, trainer))
 
     def _intercept(self, trainer: Trainer, loader: Any) -> Any:
-        self._advance = None
+        self._connected = False
+        self._refusal = None
         try:
-            self._loader, self._refusal = self._take_over(trainer, loader), None
+            self._loader = self._take_over(trainer, loader)
         except InputError as error:
             # Only later does it show whether this is one of several loaders, which would be the real cause. A process
             # that waited until then would leave the others in a collective.
             if trainer.world_size > 1:
                 raise
-            self._loader, self._refusal = loader, error
+            self._loader = loader
+            self._refusal = error
         return self._loader
 
     def _take_over(self, trainer: Trainer, loader: Any) -> Any:
-        """Give a loader that is steered, from where the checkpoint or the loader before it left off."""
-        saved, processes = self.state_dict(), Processes.of(trainer)
-        steering: RowSteering | EpisodeSteering
+        """Return a loader that is steered, from where the checkpoint or the loader before it left off."""
+        saved = self.state_dict()
+        processes = Processes.of(trainer)
+        sampler = _fair_sampler(loader)
+        driver: BatchDriver | EpisodeDriver
         if isinstance(loader, EpisodeLoader):
-            if self._targets is not None or self._watch.validates:
+            if self._targets is not None or self._validator:
                 raise InputError("An EpisodicDataModule knows its labels and groups. Leave targets= and groups= out.")
-            steering = EpisodeSteering(self._settings, loader, trainer.lightning_module, processes)
-        elif sampler := _fair_sampler(loader):
-            columns = None if self._targets is None else self._read_columns(loader)
-            steering = sampler.hand_over(self._settings, columns, loader, processes)
+            driver = EpisodeDriver(self._settings, loader, trainer.lightning_module, processes)
+        elif sampler:
+            rows = None if self._targets is None else self._read_rows(loader.dataset)
+            driver = sampler.hand_over(self._settings, rows, loader, processes)
         else:
             batch_size, weights = check_steerable(loader, processes.count, _lightning.users_sampler)
-            steering = RowSteering(
-                self._settings, self._read_columns(loader), batch_size, len(loader), processes, weights
-            )
-            loader = with_batches(loader, _Batches(steering))
+            rows = self._read_rows(loader.dataset)
+            driver = BatchDriver(self._settings, rows, batch_size, len(loader), processes, weights)
+            loader = with_batches(loader, _Batches(driver))
         if saved:
-            steering.load_state_dict(saved)
-        self._steering, self._saved = steering, None
+            driver.load_state_dict(saved)
+        self._driver = driver
+        self._saved = None
         return loader
 
-    def _read_columns(self, loader: DataLoader) -> Columns:
+    def _read_rows(self, data: Any) -> TrainingRows:
         if self._targets is None:
             raise InputError("With a DataLoader, give FairBatch targets= and groups=, in the data set's order.")
-        data: Any = loader.dataset
-        targets, groups = from_dataset("targets", self._targets, data), from_dataset("groups", self._groups, data)
-        return Columns.read(targets, groups, len(data))
+        targets = from_dataset("targets", self._targets, data)
+        return TrainingRows.read(targets, from_dataset("groups", self._groups, data), len(data))
 
-    def _model(self, trainer: Trainer, forward: Forward) -> Model:
-        named = (
-            own
-            for given in (self._targets, self._groups)
-            for own in (given if isinstance(given, list) else [given])[:20]
-        )
-        prepare, precision = partial(_lightning.transfer_batch, trainer), trainer.precision_plugin.forward_context
-        return Model(
-            trainer.lightning_module, forward, prepare, precision, tuple(own for own in named if isinstance(own, str))
-        )
+    def _model(self, trainer: Trainer, usual_forward: Forward = None) -> Model:
+        """Return the module, with the way in which to get its logits."""
+        sampler = _fair_sampler(self._loader)
+        forward = self._forward or (sampler.forward if sampler else usual_forward)
+        columns = [self._targets, self._groups]
+        if isinstance(self._groups, list):
+            columns += self._groups[:MOST_COLUMNS]
+        names = tuple(column for column in columns if isinstance(column, str))
+        prepare = partial(_lightning.transfer_batch, trainer)
+        return Model(trainer.lightning_module, forward, prepare, trainer.precision_plugin.forward_context, names)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._connect(trainer, pl_module)
-        tracking.log_settings(trainer, self._settings)
+        summary.log_settings(trainer, self._settings)
 
     def _connect(self, trainer: Trainer, module: LightningModule) -> None:
-        """Refuse a run that would not be steered, and tie the steering to the module."""
-        if isinstance(loaders := trainer.train_dataloader, list | tuple | Mapping):
+        """Refuse a run that would not be steered, and tie the driver to the module."""
+        loaders = trainer.train_dataloader
+        if isinstance(loaders, list | tuple | Mapping):
             raise InputError(
                 f"FairBatch steers one training loader, but got a {type(loaders).__name__} of {len(loaders)}. Give "
                 "several loaders' data sets to one DataLoader, joined with ConcatDataset."
@@ -197,75 +199,89 @@ class FairBatch(_lightning.Callback):
                     "DataLoader(data, batch_sampler=FairBatchSampler(targets, groups, batch_size))."
                 )
             self._loader = self._take_over(trainer, loaders)
-        steering, loader, forward = self._steering, self._loader, self._forward
-        assert steering is not None
-        steering.steps = int(trainer.num_training_batches)
-        if isinstance(steering, EpisodeSteering):
-            if forward is None and not hasattr(module, "query_logits"):
+        driver = self._driver
+        assert driver is not None
+        driver.steps = int(trainer.num_training_batches)
+        if isinstance(driver, EpisodeDriver):
+            if self._forward is None and not hasattr(module, "query_logits"):
                 raise InputError("Give FairBatch forward=, from (module, episodes) to the adapted query logits.")
-            model = self._model(trainer, "query_logits" if forward is None else forward)
-            self._advance = lambda: steering.advance(model)
-            return
-        if forward is None and (sampler := _fair_sampler(loader)):
-            forward = sampler.forward
-        model, labels = self._model(trainer, forward), steering.layout.labels
-        scorer, self._agreement = LoaderScorer(loader, model, len(labels)), Agreement(model, len(labels))
-        # Random transforms would otherwise use up numbers, and a resumed run twice as many.
-        with torch.random.fork_rng(devices=[]):
-            self._watch.learn(steering.layout, scorer.try_out(steering.sample_batches(), steering.pools.labels, labels))
-        self._scorer, self._advance = scorer, lambda: steering.advance(scorer, prefetch_depth(loader))
+            driver.connect(self._model(trainer, "query_logits"))
+        else:
+            labels = driver.layout.labels
+            scorer = LoaderScorer(self._loader, self._model(trainer), len(labels))
+            # Random transforms would otherwise use up numbers, and a resumed run twice as many.
+            with torch.random.fork_rng(devices=[]):
+                batch_labels = try_out(scorer, driver.sample_batches(), driver.pools.labels, labels)
+            if self._validator:
+                self._validator.training = driver.layout
+                self._validator.batch_labels = batch_labels
+            self._loss_check = LossCheck(scorer.model, len(labels))
+            driver.connect(scorer)
+        self._connected = True
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
-        if self._advance is None:
+        if not self._connected:
             self._connect(trainer, pl_module)
-        if self._agreement and isinstance(steering := self._steering, RowSteering):
-            step = steering.epoch * steering.steps + steering.position
-            if self._agreement.is_due(step) and getattr(self._loader, "in_order", True):
-                self._agreement.before_step(batch, steering.pools.labels[steering.current_rows])
+        driver = self._driver
+        if self._loss_check and isinstance(driver, BatchDriver):
+            step = driver.epoch * driver.steps + driver.position
+            if self._loss_check.is_due(step) and getattr(self._loader, "in_order", True):
+                self._loss_check.before_step(batch, driver.current_labels)
 
     def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Tensor) -> None:
-        if self._agreement and self._agreement.waiting:
-            self._agreement.after_step(loss.item() * trainer.accumulate_grad_batches)
-        if self._settings.federated and isinstance(self._steering, RowSteering) and loss.requires_grad:
-            weight = self._steering.gradient_weight
+        if self._loss_check:
+            self._loss_check.after_step(loss, trainer.accumulate_grad_batches)
+        if self._settings.federated and isinstance(self._driver, BatchDriver) and loss.requires_grad:
+            weight = self._driver.gradient_weight
             loss.register_hook(lambda gradient: gradient * weight)
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
+        if self._loss_check:
+            self._loss_check.close()
         # An epoch's work is done here too, since a checkpoint may be written before the hook at its end.
-        if self._agreement:
-            self._agreement.close()
-        if self._advance is not None:
-            self._advance()
+        if self._driver and self._connected:
+            self._driver.advance()
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._watch.validates:
-            forward = self._forward or getattr(_fair_sampler(self._loader), "forward", None)
-            self._watch.validate(trainer, self._model(trainer, forward))
+        if self._validator:
+            figures = self._validator.validate(trainer, self._model(trainer))
+            self._log(trainer, "fairbatch/val", figures, on_path=trainer.state.fn == "fit")
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if (steering := self._steering) is None:
+        driver = self._driver
+        if driver is None:
             return
         # A module cuts an epoch short by returning -1 from on_train_batch_start.
         cut_short = trainer.is_last_batch and trainer.fit_loop.batch_idx + 1 < trainer.num_training_batches
-        if isinstance(steering, RowSteering) and steering.position and cut_short:
-            steering.end_epoch(self._scorer)
-        self._watch.note_training(trainer.global_step, figures := steering.figures())
+        if isinstance(driver, BatchDriver) and driver.position and cut_short:
+            driver.end_epoch()
+        self._log(trainer, "fairbatch", driver.figures(), on_path=self._validator is None)
+        driver.controller.warn()
+
+    def _log(self, trainer: Trainer, prefix: str, figures: dict[str, float], on_path: bool) -> None:
         for name, value in figures.items():
-            pl_module.log(f"fairbatch/{name}", value, sync_dist=trainer.world_size > 1, batch_size=1)
-        steering.controller.warn()
+            trainer.lightning_module.log(f"{prefix}/{name}", value, sync_dist=trainer.world_size > 1, batch_size=1)
+        if on_path and "accuracy" in figures:
+            gap = figures[GAP_OF[self._settings.criterion]]
+            self._path.append([float(trainer.global_step), gap, figures["accuracy"]])
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if (steering := self._steering) is None or trainer.fast_dev_run:  # type: ignore[attr-defined]
+        driver = self._driver
+        if driver is None or trainer.fast_dev_run:  # type: ignore[attr-defined]
             return
-        last = steering.controller.recent
-        if isinstance(steering, RowSteering) and self._scorer:
-            with torch.random.fork_rng(devices=[]):
-                last = steering.measure_last(self._scorer)
-        steering.controller.warn(last, finished=True)
-        if last is not None:
-            self._watch.conclude(trainer, steering.controller, last, steering.shares)
+        training = driver.measure_last()
+        driver.controller.warn(training, finished=True)
+        if training is None:
+            return
+        splits = {"training": training}
+        if self._validator and self._validator.latest:
+            splits["validation"] = self._validator.latest
+        elif self._validator:
+            warn("val_groups= had no effect, since the run never validated.")
+        summary.warn_of_open_gap(driver.controller, trainer.global_step, training, splits.get("validation"))
+        summary.log_summary(trainer, self._settings, driver.shares, splits, self._path)
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._let_go()
@@ -276,39 +292,48 @@ class FairBatch(_lightning.Callback):
 
     def _let_go(self) -> None:
         """Leave the Trainer as it was, and hold on to no loader, worker or module."""
-        if self._undo is not None:
+        if self._undo:
             self._undo()
-        if isinstance(self._steering, RowSteering):
-            self._steering.release()
-        if self._agreement:
-            self._agreement.close()
-        self._watch.release()
+        if self._driver:
+            self._driver.connect(None)
+        if self._loss_check:
+            self._loss_check.close()
+        if self._validator:
+            self._validator.release()
         if sampler := _fair_sampler(self._loader):
             sampler.stepped_by_callback = False
-        self._undo = self._loader = self._refusal = self._scorer = self._advance = self._agreement = None
+        self._undo = self._loader = self._refusal = self._loss_check = None
+        self._connected = False
 
     def state_dict(self) -> dict[str, Any]:
-        return self._steering.state_dict() | {"path": list(self._watch.path)} if self._steering else self._saved or {}
+        if self._driver is None:
+            return self._saved or {}
+        return self._driver.state_dict() | {"path": list(self._path)}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._watch.path = list(state_dict.get("path", []))
-        if self._steering is not None and self._loader is not None:
-            self._steering.load_state_dict(state_dict)
+        if not state_dict:
+            return
+        saved = current_state(state_dict)
+        self._path = list(saved["path"])
+        if self._driver is not None and self._loader is not None:
+            self._driver.load_state_dict(saved)
         else:
-            self._steering, self._saved = None, state_dict
+            self._driver = None
+            self._saved = saved
 
 
 class _Batches:
     """The batch sampler that the callback puts into its copy of the user's loader."""
 
-    def __init__(self, steering: RowSteering) -> None:
-        self._steering, self._length = steering, steering.steps
+    def __init__(self, driver: BatchDriver) -> None:
+        self._driver = driver
+        self._length = driver.steps
 
     def __len__(self) -> int:
         return self._length
 
     def __iter__(self) -> Iterator[list[int]]:
-        return self._steering.batches()
+        return self._driver.batches()
 
 
 def _fair_sampler(loader: Any) -> FairBatchSampler | None:

@@ -1,8 +1,7 @@
 """FairBatch around an estimator that has no batches and no gradients."""
 
 import copy
-from dataclasses import replace
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 from sklearn.base import BaseEstimator, ClassifierMixin, MetaEstimatorMixin
@@ -10,30 +9,13 @@ from sklearn.utils import check_random_state, get_tags, indexable
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted, column_or_1d
 
-from lightning_fairmeta.errors import InputError, check_counts, warn
-from lightning_fairmeta.fairbatch.cells import code_cells
-from lightning_fairmeta.fairbatch.columns import Columns
-from lightning_fairmeta.fairbatch.measuring import (
-    GAP_OF,
-    RIGHT,
-    gaps,
-    is_nearly_constant,
-    overall_mean,
-)
-from lightning_fairmeta.fairbatch.mixing import Pools
-from lightning_fairmeta.fairbatch.refitting import Refits, Search
-from lightning_fairmeta.fairbatch.rules import BisectionRule, SecantRule
+from lightning_fairmeta.errors import InputError, check_counts, in_words, warn
+from lightning_fairmeta.fairbatch.coding import TrainingRows, distinct, places
+from lightning_fairmeta.fairbatch.measurement import GAP_OF
+from lightning_fairmeta.fairbatch.pools import Pools
+from lightning_fairmeta.fairbatch.refits import RefitDriver, Search, Trial
 from lightning_fairmeta.fairbatch.settings import Settings
 from lightning_fairmeta.processes import Processes
-
-
-class _Trial(NamedTuple):
-    """Ordered from best to worst."""
-
-    constant: bool
-    gap: float
-    error: float
-    nearly_constant: bool
 
 
 def _labels(y: Any) -> Any:
@@ -89,52 +71,47 @@ class FairBatchClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
         folds: int = 3,
         random_state: Any = 0,
     ) -> None:
-        self.estimator, self.criterion, self.positive, self.tolerance = estimator, criterion, positive, tolerance
-        self.max_rounds, self.folds, self.random_state = max_rounds, folds, random_state
+        self.estimator = estimator
+        self.criterion = criterion
+        self.positive = positive
+        self.tolerance = tolerance
+        self.max_rounds = max_rounds
+        self.folds = folds
+        self.random_state = random_state
 
     def fit(self, X: Any, y: Any, groups: Any = None) -> Self:
         """Fit on rows with their labels and their groups. Several protected columns give their intersections."""
         self._check_arguments(groups)
-        X, y = indexable(X)[0], _labels(y)
-        rows = X.shape[0] if hasattr(X, "shape") else len(X)
-        columns, positive = replace(Columns.read(y, groups, rows, X=X), order=None), self.positive
-        if positive is None and self.criterion in ("equalized_odds", "loss_parity"):
+        X = indexable(X)[0]
+        y = _labels(y)
+        given = TrainingRows.read(y, groups, X.shape[0] if hasattr(X, "shape") else len(X), X=X)
+        # The estimator gets one spelling of each label, and orders them itself.
+        labels = distinct(given.targets)
+        rows = TrainingRows([labels[place] for place in places(given.targets, labels)], given.groups)
+        y = np.array(rows.targets, dtype=np.asarray(y).dtype)
+        positive = self.positive
+        if positive is None and len(labels) == 2 and self.criterion in ("equalized_odds", "loss_parity"):
             # These treat all labels alike.
-            positive = max(columns.targets, key=str) if len(set(columns.targets)) == 2 else None
-        layout, cells = code_cells(columns, positive)
-        layout.check(self.criterion)
-        pools = Pools(layout, cells, None, Processes(), sparing=False)
-        if (fewest := np.bincount(pools.labels).min()) < max(2, self.folds):
+            positive = max(labels, key=str)
+        settings = Settings(self.criterion, positive, tolerance=self.tolerance)
+        pools = Pools(rows, settings, None, Processes(), sparing=False)
+        pools.layout.check(self.criterion)
+        fewest = np.bincount(pools.labels).min()
+        if fewest < max(2, self.folds):
             raise InputError(f"A label has {fewest} rows, too few for folds={self.folds}. Add rows, or lower folds.")
-        seed, y = int(check_random_state(self.random_state).randint(2**31)), np.asarray(y).reshape(-1)
-        search = Search(self.estimator, X, y) if Search.ends(self.estimator) else None
-        chosen, layout = search.chosen if search else self.estimator, pools.layout
-        refits = Refits(chosen, X, y, cells, pools, seed, self.criterion == "loss_parity")
 
-        rule = (SecantRule if self.folds == 1 else BisectionRule)(layout, self.criterion)
-        trials: list[_Trial] = []
-        state = rule.start()
-        for _ in range(self.max_rounds):
-            fitted, sums, constant = refits.fit_and_judge(state["shares"], self.folds)
-            # Where labels are rare even the unweighted fit may be nearly constant, and then that is no fault of a step.
-            nearly = is_nearly_constant(sums, layout)
-            constant |= nearly and bool(trials) and not trials[0].nearly_constant
-            # The correction from the folds can overshoot in a tiny cell.
-            gap = min(gaps(sums, layout)[GAP_OF[self.criterion]], np.inf if self.criterion == "loss_parity" else 1.0)
-            trials.append(trial := _Trial(constant, gap, 1 - overall_mean(sums, RIGHT, layout), nearly))
-            if trial == min(trials):
-                self.estimator_, self.shares_, self.gap_ = fitted, layout.named(state["shares"]), gap
-            before = state
-            state = rule.retreat(state) if constant and len(trials) > 1 else rule.update(state, sums)
-            if (gap <= self.tolerance and not constant) or np.array_equal(state["shares"], before["shares"]):
-                break
-        self.estimator_ = search.around(self.estimator_, self.estimator) if search else self.estimator_
+        seed = int(check_random_state(self.random_state).randint(2**31))
+        search = Search(self.estimator, X, y) if Search.ends(self.estimator) else None
+        driver = RefitDriver(settings, search.chosen if search else self.estimator, X, y, pools, self.folds, seed)
+        best, unweighted_gap = driver.search(self.max_rounds)
+        self.estimator_ = search.around(best.estimator) if search else best.estimator
+        self.shares_ = pools.layout.named(best.shares)
+        self.gap_ = best.gap
         self.classes_ = np.unique(y)
-        self._warn(min(trials), trials[0])
+        self._warn(best, unweighted_gap)
         return self
 
     def _check_arguments(self, groups: Any) -> None:
-        Settings(self.criterion, tolerance=self.tolerance)
         check_counts(1, max_rounds=self.max_rounds, folds=self.folds)
         if groups is None:
             raise InputError(
@@ -145,41 +122,38 @@ class FairBatchClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
         kind = get_tags(self.estimator).estimator_type if isinstance(self.estimator, BaseEstimator) else None
         if kind == "regressor" or not (hasattr(self.estimator, "fit") and hasattr(type(self.estimator), "predict")):
             raise InputError(f"estimator must be a classifier, but is a {type(self.estimator).__name__}.")
-        if (
-            self.criterion == "loss_parity"
-            and not hasattr(self.estimator, "predict_proba")
-            and not hasattr(self.estimator, "final_estimator")
-        ):
+        has_probabilities = hasattr(self.estimator, "predict_proba") or hasattr(self.estimator, "final_estimator")
+        if self.criterion == "loss_parity" and not has_probabilities:
             raise InputError(
                 f"criterion='loss_parity' needs probabilities, but {type(self.estimator).__name__} has no "
                 "predict_proba. Choose another criterion, or wrap it in CalibratedClassifierCV."
             )
 
-    def _warn(self, best: _Trial, unweighted: _Trial) -> None:
+    def _warn(self, best: Trial, unweighted_gap: float) -> None:
         if best.constant or best.nearly_constant:
             warn("The estimator gave every held-out row, or nearly, the same decision, so a small gap means nothing.")
         if not best.constant and not best.gap <= self.tolerance:
             warn(
-                f"The {GAP_OF[self.criterion].replace('_', ' ')} on held-out rows stays at {best.gap:.3f} (unweighted: "
-                f"{unweighted.gap:.3f}), above tolerance={self.tolerance}. Raise max_rounds, or merge very small "
+                f"The {in_words(GAP_OF[self.criterion])} on held-out rows stays at {best.gap:.3f} (unweighted: "
+                f"{unweighted_gap:.3f}), above tolerance={self.tolerance}. Raise max_rounds, or merge very small "
                 "groups. Weights cannot move an estimator that memorises its rows, so if yours is an unpruned tree, "
                 "limit its depth."
             )
 
     def predict(self, X: Any) -> np.ndarray:
-        """Give each row's label."""
+        """Return each row's label."""
         check_is_fitted(self)
         return self.estimator_.predict(X)
 
     @_inner_has("predict_proba")
     def predict_proba(self, X: Any) -> np.ndarray:
-        """Give the estimator's probabilities. The weights shift them, so they are not calibrated."""
+        """Return the estimator's probabilities. The weights shift them, so they are not calibrated."""
         check_is_fitted(self)
         return self.estimator_.predict_proba(X)
 
     @_inner_has("decision_function")
     def decision_function(self, X: Any) -> np.ndarray:
-        """Give the estimator's scores."""
+        """Return the estimator's scores."""
         check_is_fitted(self)
         return self.estimator_.decision_function(X)
 
@@ -187,7 +161,8 @@ class FairBatchClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
         tags = super().__sklearn_tags__()
         if isinstance(self.estimator, BaseEstimator):
             inner = get_tags(self.estimator)
-            tags.input_tags, tags.non_deterministic = copy.copy(inner.input_tags), inner.non_deterministic
+            tags.input_tags = copy.copy(inner.input_tags)
+            tags.non_deterministic = inner.non_deterministic
             tags.classifier_tags.multi_class = getattr(inner.classifier_tags, "multi_class", True)
         return tags
 

@@ -1,14 +1,14 @@
-"""Steering the mix of groups in the training episodes of a meta-learner."""
+"""Driving the controller from the training episodes of a meta-learner."""
 
 from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 
 from lightning_fairmeta.errors import InputError, warn
-from lightning_fairmeta.fairbatch.calling import Model
 from lightning_fairmeta.fairbatch.cells import CellLayout
-from lightning_fairmeta.fairbatch.control import Controller
-from lightning_fairmeta.fairbatch.measuring import sum_cells
+from lightning_fairmeta.fairbatch.controller import Controller
+from lightning_fairmeta.fairbatch.logits import Model
+from lightning_fairmeta.fairbatch.measurement import Measurement, sum_cells
 from lightning_fairmeta.fairbatch.settings import Settings
 from lightning_fairmeta.functional.episodes import Episodes
 from lightning_fairmeta.processes import Processes
@@ -34,7 +34,7 @@ class EpisodeLoader(Protocol):
     def __len__(self) -> int: ...
 
 
-class EpisodeSteering:
+class EpisodeDriver:
     """Measures the adapted model on unsteered episodes, pooled over their tasks, and weighs the loader's cells."""
 
     def __init__(self, settings: Settings, loader: EpisodeLoader, module: Any, processes: Processes) -> None:
@@ -44,7 +44,9 @@ class EpisodeSteering:
                     f"FairBatch's {name}= is for a DataLoader. An EpisodicDataModule draws the rows and knows their "
                     "labels, so leave it out."
                 )
-        self.settings, self._loader, self._processes = settings, loader, processes
+        self.settings = settings
+        self._loader = loader
+        self._processes = processes
         self.layout = CellLayout([0, 1], list(loader.group_names), _ENDLESS * loader.cell_shares, positive=1)
         constrained = _has_constraint(module)
         if constrained and settings.published:
@@ -53,10 +55,11 @@ class EpisodeSteering:
                 "the gap. The default rule notices that; with this one, watch the validation gap."
             )
         # The labels of all tasks together say little of the gap within each, and an episode keeps its labels.
-        self.controller = Controller(
-            settings, self.layout, constrained=constrained, starts_ahead=False, moves_labels=False
-        )
-        self.steps, self._consumed = len(loader), 0
+        rule = settings.rule_for(self.layout, may_reverse=constrained, starts_ahead=False, moves_labels=False)
+        self.controller = Controller(settings, rule, "episodes")
+        self.steps = len(loader)
+        self._consumed = 0
+        self._model: Model | None = None
         self._apply()
 
     def _apply(self) -> None:
@@ -64,27 +67,34 @@ class EpisodeSteering:
         weights = np.divide(self.controller.shares, natural, out=np.ones_like(natural), where=natural > 0)
         self._loader.steer(np.maximum(weights, _LEAST_WEIGHT))
 
-    def advance(self, model: Model) -> bool:
-        """Count one batch as consumed, measure if that is due, and say whether the epoch has ended."""
+    def connect(self, model: Model | None) -> None:
+        """Measure this model from now on."""
+        self._model = model
+
+    def advance(self) -> None:
+        """Count one batch as consumed, and measure if that is due."""
         epoch, position = divmod(self._consumed, self.steps)
         self._consumed += 1
         interval = self.steps if self.settings.published else min(self.steps, _STEPS_PER_MEASUREMENT)
         if (position + 1) % interval == 0:
             batches = _BATCHES_OF_PUBLISHED_RULE if self.settings.published else 1
             first = (self._consumed * self._processes.count + self._processes.rank) * batches
-            sums = np.sum([self._measure(model, first + number) for number in range(batches)], axis=0)
+            sums = np.sum([self._measure(first + number) for number in range(batches)], axis=0)
             self.controller.update(self._processes.add(sums), epoch)
             self._apply()
-        return position + 1 == self.steps
 
-    def _measure(self, model: Model, number: int) -> np.ndarray:
+    def _measure(self, number: int) -> np.ndarray:
+        assert self._model is not None
         episodes = self._loader.probe(number, _EPISODES)
         targets, groups, mask = (part.numpy(force=True) for part in episodes.query[1:])
-        cells = targets.astype(int) * len(self.layout.groups) + groups
-        logits = model.logits(episodes)
+        logits = self._model.logits(episodes)
         if logits.shape != mask.shape:
             raise InputError(f"forward= gave shape {logits.shape}, but must give the query's logits, {mask.shape}.")
-        return sum_cells(logits[mask][:, None], cells[mask], self.layout)
+        return sum_cells(self.layout, logits[mask][:, None], targets[mask].astype(int), groups[mask])
+
+    def measure_last(self) -> Measurement | None:
+        """Return the latest measurements, since adapting anew would cost too much."""
+        return self.controller.recent
 
     @property
     def shares(self) -> dict[tuple[Any, Any], float]:
@@ -94,12 +104,10 @@ class EpisodeSteering:
         return self.controller.figures(self.shares)
 
     def state_dict(self) -> dict[str, Any]:
-        return self.controller.state_dict() | {"source": "episodes", "consumed": self._consumed}
+        return self.controller.state_dict() | {"consumed": self._consumed}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         self.controller.load_state_dict(saved)
-        if saved["source"] != "episodes":
-            raise InputError("FairBatch's earlier state is of a run on a DataLoader. Load only the weights.")
         self._consumed = saved["consumed"]
         self._apply()
 

@@ -13,7 +13,7 @@ from lightning_fairmeta.errors import InputError
 
 
 def check_steerable(loader: Any, processes: int, unwrap: Callable[[Any], Any]) -> tuple[int, np.ndarray | None]:
-    """Give a loader's batch size and its rows' weights, or refuse it where choosing its rows would lose something.
+    """Return a loader's batch size and its rows' weights, or refuse it where choosing its rows would lose something.
 
     ``unwrap`` finds the user's sampler inside one that a framework has put round it.
     """
@@ -36,8 +36,8 @@ def check_steerable(loader: Any, processes: int, unwrap: Callable[[Any], Any]) -
     if batches is None:
         raise InputError("With batch_size=None the data set makes the batches. Give the DataLoader a batch_size.")
     sampler = batches.sampler if type(batches) is data.BatchSampler else batches
-    if type(batches) is data.BatchSampler and type(weighted := unwrap(sampler)) is data.WeightedRandomSampler:
-        return batches.batch_size, _chances(weighted, len(loader.dataset))
+    if type(batches) is data.BatchSampler and type(unwrap(sampler)) is data.WeightedRandomSampler:
+        return batches.batch_size, _chances(unwrap(sampler), len(loader.dataset))
     if not _is_plain(sampler, loader.dataset, processes):
         name = type(unwrap(sampler)).__name__
         raise InputError(
@@ -48,9 +48,9 @@ def check_steerable(loader: Any, processes: int, unwrap: Callable[[Any], Any]) -
 
 
 def _chances(sampler: data.WeightedRandomSampler, rows: int) -> np.ndarray:
-    """Give how often a sampler draws each row, up to a factor."""
+    """Return how often a sampler draws each row, up to a factor."""
     weights = sampler.weights.numpy(force=True)
-    if len(weights) != rows or not (np.isfinite(weights).all() and weights.min() >= 0 < weights.max()):
+    if len(weights) != rows or not (np.isfinite(weights).all() and weights.min() >= 0 and weights.max() > 0):
         raise InputError(
             f"The WeightedRandomSampler has {len(weights)} weights, from {weights.min():g} to {weights.max():g}, but "
             f"needs one of at least 0 for each of the {rows} rows. To weigh labels, give it weights[labels]."
@@ -78,11 +78,6 @@ def with_batches(loader: DataLoader, batches: Iterable[list[int]], **changes: An
     twin = copy.copy(loader)
     vars(twin).update(batch_sampler=batches, _iterator=None, **changes)
     return twin
-
-
-def prefetch_depth(loader: DataLoader) -> int:
-    """Give the number of batches whose rows a loader asks for before they are needed."""
-    return loader.num_workers * (loader.prefetch_factor or 0)
 
 
 class _Feed:

@@ -10,12 +10,11 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, Sampler
 
 from lightning_fairmeta.errors import InputError, check_counts, warn
-from lightning_fairmeta.fairbatch.calling import Forward, Model, check_forward
-from lightning_fairmeta.fairbatch.columns import Columns
-from lightning_fairmeta.fairbatch.loaders import prefetch_depth
-from lightning_fairmeta.fairbatch.scoring import LoaderScorer
+from lightning_fairmeta.fairbatch.batches import BatchDriver
+from lightning_fairmeta.fairbatch.coding import TrainingRows
+from lightning_fairmeta.fairbatch.logits import Forward, LoaderScorer, Model, check_forward
+from lightning_fairmeta.fairbatch.migrations import current_state
 from lightning_fairmeta.fairbatch.settings import Settings
-from lightning_fairmeta.fairbatch.steering import RowSteering
 from lightning_fairmeta.processes import Processes
 
 
@@ -64,89 +63,91 @@ class FairBatchSampler(Sampler[list[int]]):
         self._settings = Settings(
             criterion, positive, rule, tolerance, alpha, clean_share, warmup_epochs, seed=seed, classes=classes
         )
-        self._columns, self._batch_size, self.forward = Columns.read(targets, groups), int(batch_size), forward
-        self._start_steering(Processes.current())
-        self._scorer: tuple[nn.Module, DataLoader, LoaderScorer] | None = None
+        self._rows = TrainingRows.read(targets, groups)
+        self._batch_size = int(batch_size)
+        self._driver = self._new_driver(Processes.current())
+        self.forward = forward
         self.stepped_by_callback = False
         self._begun: int | None = None
         self._dealt = 0
 
-    def _start_steering(self, processes: Processes) -> RowSteering:
-        self._steering = RowSteering(self._settings, self._columns, self._batch_size, self._steps(processes), processes)
-        return self._steering
+    def _new_driver(self, processes: Processes) -> BatchDriver:
+        return BatchDriver(self._settings, self._rows, self._batch_size, self._steps(processes), processes)
 
     def _steps(self, processes: Processes) -> int:
-        return math.ceil(len(self._columns.targets) / processes.count / self._batch_size)
+        return math.ceil(len(self._rows.targets) / processes.count / self._batch_size)
 
     def hand_over(
-        self, settings: Settings, columns: Columns | None, loader: DataLoader, processes: Processes
-    ) -> RowSteering:
-        """Let a callback with these settings and rows do the steering, and refuse one that disagrees."""
+        self, settings: Settings, rows: TrainingRows | None, loader: DataLoader, processes: Processes
+    ) -> BatchDriver:
+        """Let a callback with these settings and rows do the driver, and refuse one that disagrees."""
         for field in fields(Settings):
-            theirs, ours = getattr(settings, field.name), getattr(self._settings, field.name)
-            if theirs != ours and not (theirs is None and field.default is None) and field.name != "max_gap":
+            theirs = getattr(settings, field.name)
+            ours = getattr(self._settings, field.name)
+            left_out = theirs is None and field.default is None
+            if theirs != ours and not left_out and field.name != "max_gap":
                 raise InputError(
                     f"FairBatch has {field.name}={theirs!r}, but the loader's FairBatchSampler has {ours!r}. Give "
                     "both the same, or use a DataLoader without the sampler."
                 )
-        self._columns.check_length(len(loader.dataset))  # type: ignore[arg-type]
-        if columns not in (None, self._columns):
+        self._rows.check_length(len(loader.dataset))  # type: ignore[arg-type]
+        if rows not in (None, self._rows):
             raise InputError("FairBatch and the loader's FairBatchSampler have different rows. Give them to one only.")
         self.stepped_by_callback = True
-        return self._start_steering(processes)
+        self._driver = self._new_driver(processes)
+        return self._driver
 
     def __len__(self) -> int:
-        return self._steps(self._steering.processes)
+        return self._steps(self._driver.processes)
 
     def __iter__(self) -> Iterator[list[int]]:
-        steering = self._steering
-        if self._begun == steering.epoch and not self.stepped_by_callback:
-            if self._dealt == steering.steps and steering.position == 0:
+        driver = self._driver
+        if self._begun == driver.epoch and not self.stepped_by_callback:
+            if self._dealt == driver.steps and driver.position == 0:
                 warn(
                     "FairBatchSampler dealt an epoch without being steered. Call sampler.step(model, loader) after "
                     "every batch; with a Lightning Trainer, add the FairBatch callback."
                 )
-            steering.end_epoch(None)
-        self._begun, self._dealt = steering.epoch, 0
-        for rows in steering.batches():
+            driver.begin_epoch(driver.epoch + 1)
+        self._begun = driver.epoch
+        self._dealt = 0
+        for rows in driver.batches():
             self._dealt += 1
             yield rows
 
     def step(self, model: nn.Module, loader: DataLoader) -> None:
         """Count a batch as trained on. Every few batches, measure ``model`` on rows that ``loader`` loads."""
-        steering = self._steering
-        if self._scorer is None or self._scorer[0] is not model or self._scorer[1] is not loader:
+        driver = self._driver
+        scorer = driver.scorer
+        if scorer is None or scorer.model.module is not model or scorer.loader is not loader:
             if getattr(loader, "batch_sampler", None) is not self:
                 raise InputError("step needs the loader that was built as DataLoader(data, batch_sampler=sampler).")
-            self._columns.check_length(len(loader.dataset))  # type: ignore[arg-type]
+            self._rows.check_length(len(loader.dataset))  # type: ignore[arg-type]
             scored = Model(model, self.forward, lambda batch: _beside(model, batch))
-            self._scorer = model, loader, LoaderScorer(loader, scored, len(steering.layout.labels))
-            steering.release()
-        if self._begun != steering.epoch or self._dealt == 0:
+            driver.connect(LoaderScorer(loader, scored, len(driver.layout.labels)))
+        if self._begun != driver.epoch or self._dealt == 0:
             raise InputError("step was called with no batch to count. Call it once after every batch of the loader.")
-        if steering.advance(self._scorer[2], prefetch_depth(loader)):
-            steering.controller.warn()
+        driver.advance()
+        if driver.epoch != self._begun:
+            driver.controller.warn()
 
     @property
     def shares(self) -> dict[tuple[Any, Any], float]:
         """The share of a batch that each (label, group) should have now."""
-        return self._steering.shares
+        return self._driver.shares
 
     @property
     def figures(self) -> dict[str, float]:
         """What the callback would log, without the prefix ``fairbatch/``."""
-        return self._steering.figures()
+        return self._driver.figures()
 
     def state_dict(self) -> dict[str, Any]:
-        """Give all that a new sampler needs to continue after the last `step`."""
-        return self._steering.state_dict()
+        """Return all that a new sampler needs to continue after the last `step`."""
+        return self._driver.state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._steering.load_state_dict(state_dict)
+        self._driver.load_state_dict(current_state(state_dict))
         self._begun = None
-
-    def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_scorer": None}
 
 
 def _beside(model: nn.Module, batch: Any) -> Any:

@@ -1,15 +1,15 @@
-"""The arguments that the callback and the sampler share."""
+"""The arguments that the callback, the sampler and the classifier share."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from lightning_fairmeta.errors import InputError, check_amounts, check_choice, check_counts
-from lightning_fairmeta.fairbatch.adaptive import AdaptiveRule, TurningRule
 from lightning_fairmeta.fairbatch.cells import CellLayout
+from lightning_fairmeta.fairbatch.coding import distinct
 from lightning_fairmeta.fairbatch.columns import plain_values
-from lightning_fairmeta.fairbatch.measuring import GAP_OF
-from lightning_fairmeta.fairbatch.rules import PublishedRule
+from lightning_fairmeta.fairbatch.measurement import GAP_OF
+from lightning_fairmeta.fairbatch.rules import AdaptiveRule, PublishedRule, Rule
 
 _USUAL_BOUND = 0.05
 
@@ -33,15 +33,16 @@ class Settings:
     def __post_init__(self) -> None:
         check_choice("criterion", self.criterion, GAP_OF)
         check_choice("rule", self.rule, ("adaptive", "published"))
-        check_amounts(tolerance=self.tolerance, alpha=self.alpha)
-        check_amounts(max_gap=self.max_gap or 0)
-        if self.classes is not None:
-            object.__setattr__(self, "classes", classes := plain_values("classes", self.classes))
-            if len(set(classes)) < max(2, len(classes)):
-                raise InputError(f"classes={classes!r} must name each label once, in the order of the model's outputs.")
-        if (self.max_gap or 0) >= 1 and self.criterion != "loss_parity":
-            raise InputError(f"max_gap={self.max_gap!r} would allow every gap. Give a difference of rates below 1.")
+        check_amounts(tolerance=self.tolerance, alpha=self.alpha, max_gap=self.max_gap or 0)
         check_counts(1, warmup_epochs=self.warmup_epochs)
+        if self.classes is not None:
+            classes = plain_values("classes", self.classes)
+            object.__setattr__(self, "classes", classes)
+            if len(distinct(classes)) < max(2, len(classes)):
+                raise InputError(f"classes={classes!r} must name each label once, in the order of the model's outputs.")
+        for name, gap in {"tolerance": self.tolerance, "max_gap": self.max_gap or 0}.items():
+            if gap >= 1 and self.criterion != "loss_parity":
+                raise InputError(f"{name}={gap!r} would allow every gap. Give a difference of rates below 1.")
         if self.seed is not None:
             check_counts(0, seed=self.seed)
         if not 0 < self.alpha <= 1:
@@ -50,8 +51,6 @@ class Settings:
             raise InputError("alpha is the step of rule='published'. Choose that rule, or leave alpha out.")
         if self.published and self.tolerance != Settings.tolerance:
             raise InputError("rule='published' never rests, so it has no tolerance. Leave one of the two out.")
-        if self.tolerance >= 1 and self.criterion != "loss_parity":
-            raise InputError(f"tolerance={self.tolerance!r} would allow every gap. Give a difference of rates below 1.")
         if self.clean_share is not None:
             check_amounts(clean_share=self.clean_share)
             if not 0 < self.clean_share <= 1:
@@ -70,11 +69,11 @@ class Settings:
         """The largest gap that counts as closed."""
         return max(_USUAL_BOUND, self.tolerance) if self.max_gap is None else self.max_gap
 
-    def rule_for(self, layout: CellLayout, constrained: bool = False, **options: bool) -> AdaptiveRule | PublishedRule:
-        """Give the update rule, or refuse cells that it cannot serve. ``options`` are for `AdaptiveRule`."""
+    def rule_for(self, layout: CellLayout, **options: Any) -> Rule:
+        """Return the update rule, or refuse cells that it cannot serve. ``options`` are for `AdaptiveRule`."""
         layout.check(self.criterion)
         if not self.published:
-            return (TurningRule if constrained else AdaptiveRule)(layout, self.criterion, self.tolerance, **options)
+            return AdaptiveRule(layout, self.criterion, self.tolerance, **options)
         if self.criterion == "demographic_parity" and len(layout.labels) > 2:
             raise InputError(
                 f"The published rule for demographic parity needs two classes, but targets holds {len(layout.labels)}. "

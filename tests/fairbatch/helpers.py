@@ -9,13 +9,20 @@ from torch.utils.data import DataLoader, TensorDataset
 from tests import helpers
 
 
+class Table(TensorDataset):
+    """Loads a batch in one step, which is several times as fast as row by row."""
+
+    def __getitems__(self, rows):
+        return list(zip(*(tensor[rows].unbind() for tensor in self.tensors), strict=True))
+
+
 def biased(rows=512, seed=0):
     """Features (skill, group), labels that favour group 1, the groups, and the rows' numbers."""
     generator = torch.Generator().manual_seed(seed)
     groups = (torch.rand(rows, generator=generator) < 0.6).long()
     skill, noise = torch.randn(2, rows, generator=generator)
     targets = (1.5 * skill + 1.6 * groups - 1 + noise > 0).long()
-    return TensorDataset(torch.stack([skill, 2.0 * groups - 1], 1), targets, groups, torch.arange(rows))
+    return Table(torch.stack([skill, 2.0 * groups - 1], 1), targets, groups, torch.arange(rows))
 
 
 def columns(data):
@@ -61,9 +68,12 @@ def trainer(*callbacks, epochs=2, make=helpers.trainer, **options):
     return make(**{"callbacks": list(callbacks), "max_epochs": epochs, "max_steps": -1} | options)
 
 
-def held_out_gaps(module):
+NEW_ROWS = biased(20000, seed=99)
+
+
+def held_out_gaps(module, rows=NEW_ROWS):
     """Accuracy and the gaps on new rows, by plain arithmetic."""
-    features, targets, groups, _ = biased(20000, seed=99).tensors
+    features, targets, groups, _ = rows.tensors
     decided = (module(features) > 0).float()
 
     def gap(inside):

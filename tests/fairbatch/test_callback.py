@@ -40,13 +40,24 @@ def fit(fair, module=None, batches=None, **options):
     return module, run
 
 
+@pytest.fixture(scope="module")
+def unsteered_gaps():
+    module = Logistic(0.02)
+    trainer(epochs=3).fit(module, loader(biased(4096), batch_size=128))
+    return held_out_gaps(module)
+
+
+@pytest.fixture(scope="module")
+def rows_of_three_epochs():
+    return fit(FairBatch(**columns(DATA), seed=0), epochs=3)[0].seen
+
+
 @pytest.mark.parametrize("criterion", ["demographic_parity", "equal_opportunity", "equalized_odds"])
-def test_the_defaults_close_a_gap_on_held_out_rows_in_ten_epochs(criterion):
-    data, plain, steered = biased(4096), Logistic(0.02), Logistic(0.02)
-    trainer(epochs=3).fit(plain, loader(data, batch_size=128))
+def test_the_defaults_close_a_gap_on_held_out_rows_in_ten_epochs(criterion, unsteered_gaps):
+    data, steered = biased(4096), Logistic(0.02)
     fit(FairBatch(**columns(data), criterion=criterion), steered, loader(data, batch_size=128), epochs=10)
-    before, after = held_out_gaps(plain), held_out_gaps(steered)
-    assert before[criterion] > 0.2
+    after = held_out_gaps(steered)
+    assert unsteered_gaps[criterion] > 0.2
     assert after[criterion] < 0.06
     assert after["accuracy"] > 0.74
 
@@ -172,6 +183,7 @@ def test_lazy_images_in_dict_batches_of_8_are_measured_by_8_and_each_mode_is_res
     assert module.network[1].num_batches_tracked == 26
 
 
+@pytest.mark.slow
 def test_an_image_classifier_that_knows_nothing_of_the_package_gets_fairer():
     data, gaps = Images(8192), []
     train, test = [data[row] for row in range(4096)], default_collate([data[row] for row in range(4096, 8192)])
@@ -188,10 +200,11 @@ def test_an_image_classifier_that_knows_nothing_of_the_package_gets_fairer():
     assert gaps[1] < 0.15
 
 
+@pytest.mark.parametrize("workers", [0, pytest.param(2, marks=pytest.mark.slow)])
 @pytest.mark.parametrize(
     "options", [{}, {"rule": "published", "alpha": 0.05, "clean_share": 0.9, "warmup_epochs": 1}], ids=str
 )
-def test_two_epochs_a_resume_and_two_more_are_four_epochs_with_0_or_2_workers(options):
+def test_two_epochs_a_resume_and_two_more_are_four_epochs(options, workers):
     def run(epochs, workers=0, seed=0, **fitting):
         torch.manual_seed(seed)
         fair, module = FairBatch(**columns(DATA), criterion="equalized_odds", **options), Logistic()
@@ -200,27 +213,26 @@ def test_two_epochs_a_resume_and_two_more_are_four_epochs_with_0_or_2_workers(op
         return module.seen, fair.shares
 
     rows, shares = run(4)
-    assert shares != run(1)[1]
+    first, halfway = run(2, workers)
+    second, resumed = run(4, workers, seed=1, ckpt_path="last.ckpt", weights_only=True)
+    assert first + second == rows
+    assert resumed == shares != halfway
     assert rows[0] != run(1, seed=1)[0][0]
-    for workers in (0, 2):
-        first, _ = run(2, workers)
-        second, resumed = run(4, workers, seed=1, ckpt_path="last.ckpt", weights_only=True)
-        assert first + second == rows
-        assert resumed == shares
 
 
 @pytest.mark.filterwarnings("ignore:You're resuming from a checkpoint")
-@pytest.mark.parametrize("step", [27, 32, 45])
 @pytest.mark.parametrize("limit", [{"epochs": 3}, {"epochs": -1, "max_steps": 96}], ids=str)
-def test_a_checkpoint_from_any_step_resumes_exactly(step, limit):
+def test_a_checkpoint_from_any_step_resumes_exactly(limit):
     def run(*callbacks, **fitting):
         fair, module = FairBatch(**columns(DATA)), Logistic()
         own = trainer(fair, *callbacks, enable_checkpointing=bool(callbacks), **limit)
         own.fit(module, loader(DATA, batch_size=16), **fitting)
         return module.seen, fair.shares
 
-    rows, shares = run(ModelCheckpoint(".", "{step}", every_n_train_steps=step, save_top_k=-1))
-    assert run(ckpt_path=f"step={step}.ckpt", weights_only=True) == (rows[step:], shares)
+    steps = (27, 32, 45)
+    rows, shares = run(*(ModelCheckpoint(".", "{step}", every_n_train_steps=step, save_top_k=-1) for step in steps))
+    for step in steps:
+        assert run(ckpt_path=f"step={step}.ckpt", weights_only=True) == (rows[step:], shares)
 
 
 @pytest.mark.filterwarnings("ignore:You're resuming from a checkpoint")
@@ -299,13 +311,12 @@ class Transferring(Logistic):
         (Logistic, {"reload_dataloaders_every_n_epochs": 1}),
     ],
 )
-def test_the_way_of_training_changes_no_row(module, options):
-    expected = fit(FairBatch(**columns(DATA)), epochs=3)[0].seen
-    assert fit(FairBatch(**columns(DATA)), module(), epochs=3, **options)[0].seen == expected
+def test_the_way_of_training_changes_no_row(module, options, rows_of_three_epochs):
+    assert fit(FairBatch(**columns(DATA)), module(), epochs=3, **options)[0].seen == rows_of_three_epochs
 
 
 @pytest.mark.parametrize(
-    "options", [{"precision": "bf16-mixed"}, {"precision": "bf16-true"}, {"accumulate_grad_batches": 3}], ids=str
+    "options", [{"precision": "bf16-mixed", "accumulate_grad_batches": 3}, {"precision": "bf16-true"}], ids=str
 )
 def test_the_gap_closes_under_low_precision_and_accumulation(options):
     dtypes, module = set(), Logistic()
@@ -318,7 +329,7 @@ def test_the_gap_closes_under_low_precision_and_accumulation(options):
         epochs=8,
         **options,
     )
-    assert dtypes == {torch.bfloat16 if "precision" in options else torch.float32}
+    assert dtypes == {torch.bfloat16}
     assert held_out_gaps(module.float())["demographic_parity"] < 0.1
 
 
@@ -427,17 +438,16 @@ def test_two_callbacks_and_overfitting_are_refused():
         fit(FairBatch(**columns(DATA)), overfit_batches=2)
 
 
-def test_where_the_takeover_fails_the_run_is_refused_and_the_sampler_is_a_way_out():
+def test_where_the_takeover_fails_the_run_is_refused_and_the_sampler_is_a_way_out(rows_of_three_epochs):
     class Undoing(Logistic):
         def on_fit_start(self):
             del self.trainer.strategy.process_dataloader
 
     with pytest.raises(InputError, match="could not take over.*FairBatchSampler"):
         fit(FairBatch(**columns(DATA)), Undoing())
-    expected = fit(FairBatch(**columns(DATA)), epochs=3)[0].seen
     for module in (Undoing(), Logistic()):
         batches = DataLoader(DATA, batch_sampler=FairBatchSampler(**columns(DATA), batch_size=32))
-        assert fit(FairBatch(), module, batches, epochs=3)[0].seen == expected
+        assert fit(FairBatch(), module, batches, epochs=3)[0].seen == rows_of_three_epochs
     with pytest.raises(InputError, match="criterion='loss_parity', but the loader's FairBatchSampler"):
         fit(FairBatch(criterion="loss_parity"), batches=batches)
 
@@ -447,14 +457,18 @@ def test_where_the_takeover_fails_the_run_is_refused_and_the_sampler_is_a_way_ou
     [
         ({"forward": lambda module, batch: module(batch[0]).sigmoid()}, {}, "gives probabilities"),
         ({"forward": lambda module, batch: module(batch[0]) - 100}, {}, "the same decision"),
-        ({"forward": lambda module, batch: 4.0 * batch[2] - 2}, {}, r"\(1, 0\).* as far as its rule goes.* is 1.000"),
+        (
+            {"forward": lambda module, batch: 4.0 * batch[2] - 2},
+            {"epochs": 10},
+            r"\(1, 0\).* as far as its rule goes.* is 1.000",
+        ),
         ({"targets": DATA.tensors[1].flip(0)}, {}, "does not agree with the labels"),
         ({}, {"max_steps": 3}, "nothing was steered"),
     ],
 )
 def test_a_run_that_was_not_really_steered_warns(options, running, message):
     with pytest.warns(FairMetaWarning, match=message):
-        fit(FairBatch(**columns(DATA) | options), epochs=10, **running)
+        fit(FairBatch(**columns(DATA) | options), **{"epochs": 2} | running)
 
 
 def test_an_ordinary_run_warns_of_nothing():

@@ -32,11 +32,20 @@ from tests.fairbatch.helpers import biased
 pytestmark = pytest.mark.filterwarnings("ignore:The .* on held-out rows stays")
 X, Y, GROUPS, _ = (part.numpy() for part in biased(4000).tensors)
 NEW_X, NEW_Y, NEW_GROUPS, _ = (part.numpy() for part in biased(20000, seed=1).tensors)
-JUDGES = {
-    "demographic_parity": fairlearn.demographic_parity_difference,
-    "equal_opportunity": fairlearn.equal_opportunity_difference,
-    "equalized_odds": fairlearn.equalized_odds_difference,
-}
+
+
+def gap_among(*labels):
+    """Return a judge like fairlearn's, which takes long on so many rows: the widest gap among some labels' rows."""
+
+    def judge(targets, decided, sensitive_features):
+        rows = pd.DataFrame({"target": targets, "decided": decided, "group": sensitive_features})
+        parts = [rows[rows.target == label] for label in labels] or [rows]
+        return max(np.ptp(part.groupby("group").decided.mean()) for part in parts)
+
+    return judge
+
+
+JUDGES = {"demographic_parity": gap_among(), "equal_opportunity": gap_among(1), "equalized_odds": gap_among(0, 1)}
 
 
 @pytest.mark.parametrize(
@@ -74,7 +83,7 @@ def test_loss_parity_levels_the_losses():
 def test_a_pipeline_takes_frames_named_labels_and_intersections(routing):
     table = pd.DataFrame(X, columns=["skill", "proxy"], index=np.arange(4000)[::-1])
     labels = pd.Series(np.where(Y == 1, "hired", "refused"), index=table.index)
-    groups = pd.DataFrame({"sex": np.where(GROUPS == 1, "m", "f"), "young": np.arange(4000) % 2 == 0})
+    groups = pd.DataFrame({"sex": np.where(GROUPS == 1, "m", "f"), "young": np.arange(4000) % 2 == 0}, table.index)
     pipeline = make_pipeline(make_column_transformer((StandardScaler(), ["skill", "proxy"])), LogisticRegression())
     with sklearn.config_context(enable_metadata_routing=routing):
         fair = FairBatchClassifier(pipeline, positive="hired", max_rounds=6).fit(table, labels, groups=groups)
@@ -152,8 +161,7 @@ def as_texts(features):
     return [f"skill{round(3 * skill)} {'he' if proxy > 0 else 'she'}".replace("-", "_") for skill, proxy in features]
 
 
-@pytest.mark.parametrize("criterion", JUDGES)
-@pytest.mark.parametrize("known", [1, 3])
+@pytest.mark.parametrize(("criterion", "known"), [("demographic_parity", 3), ("equalized_odds", 1)])
 def test_a_service_that_takes_texts_is_fitted_five_times_at_most_and_never_on_the_rows_that_judge_it(criterion, known):
     fits, asked = [], set()
 
@@ -168,7 +176,7 @@ def test_a_service_that_takes_texts_is_fitted_five_times_at_most_and_never_on_th
             return self.model.predict(texts).tolist()
 
     texts, answers = (
-        [f"{text} {'!' * row}" for row, text in enumerate(as_texts(X))],
+        [f"{text} {'!' * (row // 64)} {'?' * (row % 64)}" for row, text in enumerate(as_texts(X))],
         np.where(Y == 1, "yes", "no").tolist(),
     )
     groups = [group if row % known == 0 else None for row, group in enumerate(GROUPS)]

@@ -46,6 +46,7 @@ def women_among_positives(counts):
     return (late[2] / late[2:].sum()).item()
 
 
+@pytest.mark.slow
 def test_the_mix_of_training_episodes_moves_equally_on_two_processes_and_validation_stays():
     fit(Watch(), steps=40, make=two_processes)
     fit(Watch(), FairBatch(criterion="demographic_parity"), steps=40, make=two_processes)

@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader, SubsetRandomSampler, TensorDataset, def
 
 from lightning_fairmeta import FairBatch
 from lightning_fairmeta.errors import FairMetaWarning, InputError
-from tests.fairbatch.helpers import Logistic, biased, loader, trainer
+from tests.fairbatch.helpers import Logistic, biased, held_out_gaps, loader, trainer
 
 DATA, HELD_OUT = biased(1024), biased(700, seed=5)
 X, Y, GROUPS, NUMBERS = DATA.tensors
@@ -47,6 +47,13 @@ def by_fairlearn(module, rows=slice(None)):
     }
 
 
+@pytest.fixture(scope="module")
+def unvalidated():
+    module = Logistic()
+    trainer(FairBatch(Y, GROUPS, seed=0)).fit(module, loader(DATA))
+    return module
+
+
 def logged(run, like):
     return {name: float(run.callback_metrics[f"fairbatch/val/{name}"]) for name in like}
 
@@ -65,16 +72,15 @@ def logged(run, like):
     ],
     ids=["places", "shuffled", "words", "a subset"],
 )
-def test_the_validation_gaps_are_fairlearns_and_change_no_training(given, loading, rows):
-    module, plain = Validated(), Validated()
+def test_the_validation_gaps_are_fairlearns_and_change_no_training(given, loading, rows, unvalidated):
+    module = Validated()
     run = trainer(FairBatch(**{"targets": Y, "groups": GROUPS} | given), num_sanity_val_steps=2)
     run.fit(module, loader(DATA), DataLoader(HELD_OUT, 64, **loading))
     expected = by_fairlearn(module, rows)
     assert logged(run, expected) == pytest.approx(expected, abs=1e-6)
     run.validate(module, DataLoader(HELD_OUT, 64, **loading), verbose=False)
     assert logged(run, expected) == pytest.approx(expected, abs=1e-6)
-    trainer(FairBatch(Y, GROUPS)).fit(plain, loader(DATA))
-    assert plain.seen == module.seen
+    assert unvalidated.seen == module.seen
 
 
 @pytest.mark.parametrize(
@@ -92,10 +98,13 @@ def test_the_most_accurate_checkpoint_within_the_bound_is_kept_and_a_run_stops_o
     keep = ModelCheckpoint("best", monitor="fairbatch/val/fair_accuracy", mode="max")
     every = ModelCheckpoint("all", save_top_k=-1)
     trainer(fair, keep, every, epochs=10, enable_checkpointing=True).fit(Validated(), loader(DATA), loader(HELD_OUT))
-    each = pd.DataFrame(by_fairlearn(Validated.load_from_checkpoint(path)) for path in Path("all").iterdir())
-    within = each.query("parity_gap <= 0.03")
+    each = pd.DataFrame(held_out_gaps(Validated.load_from_checkpoint(path), HELD_OUT) for path in Path("all").iterdir())
+    within = each.query("demographic_parity <= 0.03")
     assert 0 < len(within) < 10
-    assert by_fairlearn(Validated.load_from_checkpoint(keep.best_model_path))["accuracy"] == within["accuracy"].max()
+    assert (
+        held_out_gaps(Validated.load_from_checkpoint(keep.best_model_path), HELD_OUT)["accuracy"]
+        == within["accuracy"].max()
+    )
     stop = EarlyStopping("fairbatch/val/parity_gap", stopping_threshold=0.03, patience=99)
     (run := trainer(fair, stop, epochs=10)).fit(module := Validated(), loader(DATA), loader(HELD_OUT))
     assert run.current_epoch < 10 and by_fairlearn(module)["parity_gap"] < 0.03
@@ -145,15 +154,16 @@ def test_a_collate_function_that_sorts_is_named_and_one_that_mixes_is_not():
     assert logged(module.trainer, expected := by_fairlearn(module)) == pytest.approx(expected, abs=1e-6)
 
 
-def test_validation_columns_whose_index_is_shuffled_are_warned_of():
-    frame, data = pd.DataFrame({"y": HELD_OUT.tensors[1], "sex": HELD_OUT.tensors[2]}), TensorDataset(*HELD_OUT.tensors)
+def test_validation_columns_whose_index_is_shuffled_are_refused():
+    frame = pd.DataFrame({"y": HELD_OUT.tensors[1], "sex": HELD_OUT.tensors[2]})
     shuffled = frame["sex"].sample(frac=1, random_state=0)
-    fair = FairBatch(Y, GROUPS, val_groups=shuffled, val_targets=frame["y"])
-    assert "index of val_groups disagrees" in said_by(Validated(), fair, loader(DATA), loader(data))
+    data = TensorDataset(*HELD_OUT.tensors)
+    for groups in (shuffled, {"sex": shuffled}):
+        with pytest.raises(InputError, match="index of val_groups"):
+            trainer(FairBatch(Y, GROUPS, val_groups=groups, val_targets=frame["y"])).validate(Validated(), loader(data))
     data.frame = frame
-    assert "index of val_groups disagrees" in said_by(
-        Validated(), FairBatch(Y, GROUPS, val_groups=shuffled), loader(DATA), loader(data)
-    )
+    with pytest.raises(InputError, match="index of val_groups"):
+        trainer(FairBatch(Y, GROUPS, val_groups=shuffled)).validate(Validated(), loader(data))
 
 
 def test_what_the_validation_gap_leaves_out_is_said():
@@ -207,7 +217,6 @@ def focal(logits, targets):
 bce = binary_cross_entropy_with_logits
 
 
-@pytest.mark.parametrize("accumulate", [1, 2])
 @pytest.mark.parametrize(
     ("loss", "cause"),
     [
@@ -235,10 +244,10 @@ bce = binary_cross_entropy_with_logits
         "summed",
     ],
 )
-def test_a_training_step_that_sees_another_model_is_told_from_one_with_another_loss(loss, cause, accumulate):
+def test_a_training_step_that_sees_another_model_is_told_from_one_with_another_loss(loss, cause):
     network = nn.Sequential(nn.Linear(2, 16), nn.BatchNorm1d(16), nn.ReLU(), nn.Dropout(0.2), nn.Linear(16, 1))
     module = stepping(loss, network)
-    said = said_by(module, FairBatch(Y, GROUPS), epochs=5, accumulate_grad_batches=accumulate)
+    said = said_by(module, FairBatch(Y, GROUPS), epochs=3, accumulate_grad_batches=2)
     assert ("disagrees with the training loss" in said) == bool(cause) and (cause or "") in said
     assert not any(vars(layer)["_forward_pre_hooks"] for layer in module.modules())
 

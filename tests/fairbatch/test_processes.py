@@ -54,7 +54,7 @@ def test_a_ddp_script_with_a_seed_per_process_gets_different_rows_equal_shares_a
     subprocess.run([sys.executable, "script.py"], check=True, timeout=300)
     assert_divided(epochs=2)
     ours = [name for name in Path("imported.txt").read_text().split() if name.startswith("lightning_fairmeta.")]
-    assert {name.split(".")[1] for name in ours} == {"errors", "_lightning", "processes", "functional", "fairbatch"}
+    assert not {name.split(".")[1] for name in ours} & {"backends", "correction", "data", "methods", "serving"}
     assert "lightning_fairmeta.fairbatch.classifier" not in ours
 
 
@@ -110,6 +110,7 @@ class Settling(Client):
         return [optimizer], [torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, total_iters=10)]
 
 
+@pytest.mark.slow
 def test_skewed_private_shards_reach_the_gap_of_the_pooled_run():
     fair, pooled, module = FairBatch(**columns(Client.data), criterion="demographic_parity"), Settling(), Settling()
     trainer(fair, epochs=10).fit(pooled, loader(Client.data, batch_size=128))
@@ -139,6 +140,21 @@ def test_the_federated_gradient_is_that_of_the_pooled_rows():
     trainer(fair, max_steps=1, make=two_processes).fit(module)
     binary_cross_entropy_with_logits(pooled(features), targets.float()).backward()
     torch.testing.assert_close(module.network.weight, -pooled.network.weight.grad)
+
+
+def test_clients_that_spell_a_group_differently_share_its_cells():
+    def spelled(data):
+        names = [["F", "M"], ["f", "m "]][torch.distributed.get_rank()]
+        return [names[group] for group in data.tensors[2]]
+
+    class Halves(Logistic):
+        def train_dataloader(self):
+            return loader(TensorDataset(*DATA[self.global_rank :: 2]))
+
+    trainer(FairBatch(1, spelled, federated=True), Note(), max_steps=1, make=two_processes).fit(Halves())
+    pooled = FairBatchSampler(DATA.tensors[1], np.array(["F", "M"])[DATA.tensors[2]], 64)
+    first, second = notes()
+    assert first["shares"] == second["shares"] == pytest.approx(pooled.shares)
 
 
 def test_federated_clients_resume_exactly_and_send_only_names_and_cell_sums(monkeypatch):

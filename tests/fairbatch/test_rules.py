@@ -1,16 +1,13 @@
+from functools import partial
+
 import fairlearn.metrics as fairlearn
 import numpy as np
-import pandas as pd
 import pytest
-import torch
 from sklearn.metrics import log_loss
 
-from lightning_fairmeta.errors import FairMetaWarning, InputError
-from lightning_fairmeta.fairbatch.adaptive import AdaptiveRule, TurningRule
-from lightning_fairmeta.fairbatch.cells import CellLayout, code_cells
-from lightning_fairmeta.fairbatch.columns import Columns
-from lightning_fairmeta.fairbatch.drawing import Deck, quotas, select_clean
-from lightning_fairmeta.fairbatch.measuring import (
+from lightning_fairmeta.errors import FairMetaWarning
+from lightning_fairmeta.fairbatch.cells import CellLayout
+from lightning_fairmeta.fairbatch.measurement import (
     FAVOURED,
     FIELDS,
     GAP_OF,
@@ -18,10 +15,11 @@ from lightning_fairmeta.fairbatch.measuring import (
     POSITIVE_LOSS,
     RIGHT,
     ROWS,
-    gaps,
+    Measurement,
     sum_cells,
 )
-from lightning_fairmeta.fairbatch.rules import BisectionRule, PublishedRule, SecantRule
+from lightning_fairmeta.fairbatch.pools import Deck, quotas, select_clean
+from lightning_fairmeta.fairbatch.rules import AdaptiveRule, PublishedRule, RefitRule
 
 
 def layout_of(sizes, positive=1):
@@ -34,7 +32,7 @@ def sums_of(layout, means):
     sums[ROWS] = layout.sizes
     for field, values in means.items():
         sums[field] = layout.sizes * np.array(values)
-    return sums
+    return Measurement(layout, sums)
 
 
 def recalls(layout, values):
@@ -123,7 +121,7 @@ def test_the_adaptive_rule_closes_a_gap_only_as_far_as_the_tolerance_even_from_a
 def test_the_fewer_rows_a_group_has_the_less_of_its_gap_is_closed(rows):
     rule = AdaptiveRule(layout_of([[rows, 10**7], [rows, 10**7]]), "equal_opportunity", 0, floor=0)
     variance = 0.2 / rows
-    expected = 0.1 * variance / (variance + 0.15 / rule.doubt)
+    expected = 0.1 * variance / (variance + 0.15 / rule.shrinkage)
     assert settled(rule, lambda moved: 0.1 - 0.15 * moved) == pytest.approx(expected, abs=0.004)
 
 
@@ -166,13 +164,15 @@ def test_the_adaptive_step_shrinks_when_the_sign_flips():
     rule = AdaptiveRule(MANY, "equal_opportunity", memory=0, tolerance=0)
     state, moves = rule.start(), []
     for turn in range(6):
-        after = rule.update(state, recalls(TWO, [[1, 1], [0.4, 0.6][:: (-1) ** turn]]))
+        after = rule.update(state, recalls(MANY, [[1, 1], [0.4, 0.6][:: (-1) ** turn]]))
         moves.append(abs(after["integral"] - state["integral"]).max())
         state = after
     assert (np.diff(moves) < 0).all()
 
 
-@pytest.mark.parametrize(("rule_class", "updates"), [(AdaptiveRule, 600), (BisectionRule, 30), (SecantRule, 8)])
+@pytest.mark.parametrize(
+    ("rule_class", "updates"), [(AdaptiveRule, 600), (RefitRule, 30), (partial(RefitRule, secant=True), 8)]
+)
 def test_a_rule_finds_the_known_shares_at_which_three_groups_are_level(rule_class, updates):
     layout, level = layout_of(10**4 * np.array([[50, 50, 50], [80, 15, 5]])), np.array([0.2, 0.3, 0.5])
     rule = rule_class(layout, "equal_opportunity")
@@ -188,8 +188,8 @@ def test_a_rule_finds_the_known_shares_at_which_three_groups_are_level(rule_clas
     [(lambda s: 0.3 - s, 1, 0.3), (lambda s: s - 0.02, -1, 0.02), (lambda s: 0.05 + 2 * abs(s - 0.1), 0, 0.1)],
     ids=["rows help", "rows harm", "every move harms"],
 )
-def test_the_turning_rule_goes_the_way_that_closes_the_gap_or_rests(gap, direction, share):
-    rule = TurningRule(MANY, "equal_opportunity", starts_ahead=False)
+def test_a_rule_that_may_reverse_goes_the_way_that_closes_the_gap_or_rests(gap, direction, share):
+    rule = AdaptiveRule(MANY, "equal_opportunity", may_reverse=True, starts_ahead=False)
     state = rule.start()
     for _ in range(800):
         state = rule.update(state, recalls(MANY, [[1, 1], [0.9 - gap(state["shares"][1, 0]), 0.9]]))
@@ -203,10 +203,10 @@ def test_the_gaps_are_those_of_fairlearn_even_on_a_sample_that_favours_a_cell(co
     rng = np.random.default_rng(0)
     targets, groups = rng.integers(2, size=300), rng.integers(3, size=300)
     scores = rng.normal(size=300) + targets - groups / 2
-    layout, cells = code_cells(Columns.read(targets, groups), positive)
+    layout = layout_of(np.bincount(3 * targets + groups).reshape(2, 3), positive)
     logits = scores[:, None] if columns == 1 else np.stack([groups, groups + scores], 1)
-    sample = np.concatenate([np.arange(300), np.flatnonzero(cells == 4)])
-    found = gaps(sum_cells(logits[sample], cells[sample], layout), layout)
+    sample = np.concatenate([np.arange(300), np.flatnonzero((targets == 1) & (groups == 1))])
+    found = Measurement(layout, sum_cells(layout, logits[sample], targets[sample], groups[sample])).gaps()
     pair, by = (targets == positive, (scores > 0) == positive), {"sensitive_features": groups}
     losses = [log_loss(targets[groups == z], 1 / (1 + np.exp(-scores[groups == z]))) for z in range(3)]
     assert found == pytest.approx(
@@ -221,50 +221,9 @@ def test_the_gaps_are_those_of_fairlearn_even_on_a_sample_that_favours_a_cell(co
 
 def test_a_gap_is_undefined_while_one_of_three_groups_is_unmeasured():
     layout = layout_of([[10, 10, 10]] * 2)
-    sums = recalls(layout, np.ones((2, 3)))
-    sums[:, 1, 2] = 0
-    assert np.isnan(list(gaps(sums, layout).values())).all()
-
-
-SEX, AGE = ["f", "f", "m", "m", "f"], [1, 2, 1, 2, 1]
-
-
-@pytest.mark.parametrize(
-    "groups",
-    [
-        pd.DataFrame({"sex": SEX, "age": AGE}),
-        {"sex": SEX, "age": torch.tensor(AGE)},
-        list(zip(SEX, AGE, strict=True)),
-        [SEX, np.array(AGE)],
-    ],
-)
-def test_several_attributes_give_their_intersections(groups):
-    layout, cells = code_cells(Columns.read(torch.tensor([[0.0], [1], [0], [1], [1]]), groups), None)
-    assert layout.groups == [("f", 1), ("f", 2), ("m", 1), ("m", 2)]
-    assert cells.tolist() == [0, 5, 2, 7, 4]
-
-
-@pytest.mark.parametrize(
-    ("targets", "groups", "options", "message"),
-    [
-        (["n", "y"], "ab", {}, "groups='ab' is no sequence"),
-        (["n", "y"], [0, 1], {}, "'n', 'y'. Say which is the favourable"),
-        (["n", "y"], [0, 1], {"positive": "Y"}, "positive='Y' never occurs"),
-        ([0, 1, 1], [0, 1], {}, "targets has 3 values and groups has 2"),
-        ([0, 1, 1], [0, np.nan, np.nan], {}, "groups holds only 0"),
-        (pd.Series([0, None, 1], dtype="Int64"), [0, 1, 1], {}, "targets has 1 missing"),
-        ([0, 1], pd.Series(["a", None], dtype="string"), {}, "groups holds only 'a'"),
-        ([1, 1], [0, 1], {}, "needs two classes"),
-        ([0, 1], ["a", "a"], {}, "at least two groups"),
-        ([0.1, 0.2, 0.3], [0, 1, 1], {}, "classifiers only"),
-        (np.eye(3), [0, 1, 1], {}, "one-hot"),
-        ([0, 1, 2] * 2, [0, 1] * 3, {}, "about one favourable label"),
-        ([0, 0, 1], ["a", "b", "a"], {}, r"\(1, 'b'\) are empty, which leaves"),
-    ],
-)
-def test_columns_without_a_meaning_are_refused(targets, groups, options, message):
-    with pytest.raises(InputError, match=message):
-        code_cells(Columns.read(targets, groups), options.get("positive"))[0].check("equal_opportunity")
+    measured = recalls(layout, np.ones((2, 3)))
+    measured.sums[:, 1, 2] = 0
+    assert np.isnan(list(measured.gaps().values())).all()
 
 
 def test_an_empty_cell_is_named_and_never_gets_a_share():
@@ -272,7 +231,7 @@ def test_an_empty_cell_is_named_and_never_gets_a_share():
     with pytest.warns(FairMetaWarning, match=r"\(1, 'c'\) are empty"):
         layout.check("equalized_odds")
     sums = recalls(layout, [[1, 0.5, 0.2], [0.3, 0.9, 0]])
-    for rule in (kind(layout, name) for kind in (AdaptiveRule, PublishedRule, BisectionRule) for name in GAP_OF):
+    for rule in (kind(layout, name) for kind in (AdaptiveRule, PublishedRule, RefitRule) for name in GAP_OF):
         shares = rule.update(rule.start(), sums)["shares"]
         assert shares[1, 2] == 0
         assert shares.sum() == pytest.approx(1)

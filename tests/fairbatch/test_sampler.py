@@ -58,6 +58,7 @@ def test_a_step_with_the_wrong_loader_or_without_a_batch_is_refused():
         sampler.step(Logistic(), DataLoader(DATA, batch_sampler=sampler))
 
 
+@pytest.mark.slow
 def test_the_published_rule_reaches_the_authors_opportunity_result_with_a_larger_step(data_folder):
     class Doubled(Logistic):
         def forward(self, features):

@@ -1,6 +1,8 @@
 """Getting logits out of a module that was written without knowledge of FairBatch."""
 
 import inspect
+import itertools
+import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
@@ -9,8 +11,10 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils.data import DataLoader
 
 from lightning_fairmeta.errors import InputError
+from lightning_fairmeta.fairbatch.loaders import SideLoader
 from lightning_fairmeta.functional.networks import evaluating
 
 Forward = Callable[[Any, Any], Any] | str | None
@@ -51,7 +55,8 @@ class Model:
     def _call(self, batch: Any) -> Any:
         if not isinstance(self.forward, str):
             return self.forward(self.module, batch)  # type: ignore[misc]
-        if not callable(method := getattr(self.module, self.forward, None)):
+        method = getattr(self.module, self.forward, None)
+        if not callable(method):
             raise InputError(f"{type(self.module).__name__} has no method {self.forward!r}. {WAY_OUT}")
         return method(batch)
 
@@ -75,49 +80,55 @@ class Model:
 
 
 def usual_calls(module: nn.Module, batch: Any, not_inputs: tuple[Any, ...]) -> Iterator[tuple[str, Call]]:
-    """Give the ways in which a training step commonly calls its model, the likeliest first, with their descriptions."""
+    """Yield the ways in which a training step commonly calls its model, the likeliest first, each described."""
     path, forward = _model_in(module)
-    parameters = list(inspect.signature(forward).parameters.values())
-    named = [own.name for own in parameters if own.kind in (own.POSITIONAL_OR_KEYWORD, own.KEYWORD_ONLY)]
-    needed = [own.name for own in parameters if own.name in named and own.default is own.empty]
-    takes_any, name = any(own.kind is own.VAR_KEYWORD for own in parameters), f"module.{path}".rstrip(".")
+    name = f"module.{path}".rstrip(".")
+    parameters = inspect.signature(forward).parameters
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    by_keyword = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
+    named = [key for key, parameter in parameters.items() if parameter.kind in by_keyword]
+    needed = [key for key in named if parameters[key].default is inspect.Parameter.empty]
 
     def by_position(*places: Any) -> tuple[str, Call]:
+        def call(module: nn.Module, batch: Any) -> Any:
+            arguments = [batch[place] for place in places] if places else [batch]
+            return module.get_submodule(path)(*arguments)
+
         text = ", ".join(f"batch[{place!r}]" for place in places) or "batch"
-        return f"{name}({text})", lambda own, given: own.get_submodule(path)(*[given[at] for at in places] or [given])
+        return f"{name}({text})", call
 
-    def by_name(inputs: Mapping[Any, Any], pick: Callable[[Any], Any]) -> Iterator[tuple[str, Call]]:
-        others = [key for key in inputs if key not in not_inputs and (key in named or isinstance(inputs[key], Tensor))]
-        keys = [key for key in inputs if key in needed or (key in others and (takes_any or key in named))]
+    def by_name(pick: Callable[[Any], Mapping[Any, Any]]) -> Iterator[tuple[str, Call]]:
+        def is_input(key: Any, value: Any) -> bool:
+            return key not in not_inputs and (key in named or (takes_any and isinstance(value, Tensor)))
+
+        def call(module: nn.Module, batch: Any) -> Any:
+            return module.get_submodule(path)(**{key: pick(batch)[key] for key in keys})
+
+        keys = [key for key, value in pick(batch).items() if key in needed or is_input(key, value)]
         if keys and set(needed) <= set(keys):
-            yield (
-                f"{name}({'=, '.join(keys)}=)",
-                lambda own, given: own.get_submodule(path)(**{key: pick(given)[key] for key in keys}),
-            )
+            yield f"{name}({'=, '.join(keys)}=)", call
 
+    count = max(1, len(needed))
     if isinstance(batch, Mapping):
-        yield from by_name(batch, lambda given: given)
+        yield from by_name(lambda batch: batch)
+        yield by_position()
         tensors = [key for key, value in batch.items() if isinstance(value, Tensor) and key not in not_inputs]
-        yield by_position()
-        if len(tensors) >= max(1, len(needed)):
-            yield by_position(*tensors[: max(1, len(needed))])
-    elif isinstance(batch, list | tuple):
-        yield by_position(*range(max(1, min(len(needed), len(batch)))))
+        if len(tensors) >= count:
+            yield by_position(*tensors[:count])
+        return
+    if isinstance(batch, list | tuple):
+        yield by_position(*range(min(count, len(batch))))
         if isinstance(batch[0], Mapping):
-            yield from by_name(batch[0], lambda given: given[0])
-        yield by_position()
-    else:
-        yield by_position()
+            yield from by_name(lambda batch: batch[0])
+    yield by_position()
 
 
 def _model_in(module: nn.Module) -> tuple[str, Callable[..., Any]]:
-    """Give the path and the ``forward`` of the module or, where it has none, of its one part with weights."""
+    """Return the path and the ``forward`` of the module or, where it has none, of its one part with weights."""
     origin = getattr(module.forward, "__module__", None) or ""
     parts = [(name, part) for name, part in module.named_children() if next(part.parameters(), None) is not None]
-    if (
-        origin.endswith(("lightning.core.module", "pytorch.core.module", "nn.modules.module", "_lightning"))
-        and len(parts) == 1
-    ):
+    is_inherited = origin.endswith(("lightning.core.module", "pytorch.core.module", "nn.modules.module", "_lightning"))
+    if is_inherited and len(parts) == 1:
         return parts[0][0], parts[0][1].forward
     return "", module.forward
 
@@ -132,3 +143,38 @@ def _logits_in(output: Any) -> Tensor:
         found = f"tensor of {output.dtype}" if isinstance(output, Tensor) else type(output).__name__
         raise InputError(f"FairBatch needs a tensor of logits, but the module gave a {found}. {WAY_OUT}")
     return output
+
+
+def by_class(logits: np.ndarray, rows: int, classes: int) -> np.ndarray:
+    """Return the logits of so many rows as (rows, 1) or (rows, classes), and refuse any others."""
+    shapes = [(rows,), (rows, 1), (rows, 2)] if classes == 2 else [(rows, classes)]
+    squeezed = [shape[1:] for shape in shapes if rows == 1]
+    if logits.shape not in shapes + squeezed:
+        raise InputError(
+            f"The logits of {rows} rows have shape {logits.shape}, but the {classes} labels in targets need "
+            f"{' or '.join(map(str, shapes))}. If the model has further classes, name them all with classes=. {WAY_OUT}"
+        )
+    return logits.reshape(rows, -1)
+
+
+class LoaderScorer:
+    """Scores rows of a training loader's data set, in batches no larger than its own.
+
+    Attributes:
+        prefetch_depth: The number of batches whose rows the loader asks for before they are needed.
+    """
+
+    def __init__(self, loader: DataLoader, model: Model, classes: int) -> None:
+        self.loader = loader
+        self.model = model
+        self.classes = classes
+        self.prefetch_depth = loader.num_workers * (loader.prefetch_factor or 0)
+        self.sample_loader = SideLoader(loader, math.ceil(loader.num_workers / 4))
+        self._whole_loader = SideLoader(loader, loader.num_workers)
+
+    def score(self, batches: Iterator[np.ndarray], whole_pass: bool = False) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Yield the rows of each batch with their logits. The batches may be endless, and are loaded ahead."""
+        asked, answered = itertools.tee(batches)
+        loader = self._whole_loader if whole_pass else self.sample_loader
+        for batch, rows in zip(loader.load(rows.tolist() for rows in asked), answered, strict=True):
+            yield rows, by_class(self.model.logits(batch), len(rows), self.classes)

@@ -1,0 +1,201 @@
+"""Each row's label and group, by the codebook. A value is named as its first row spells it."""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from lightning_fairmeta.core.codebook import MAYBE_MISSING, MISSING, UNKNOWN_GROUP, code_columns, matching, normalise
+from lightning_fairmeta.errors import InputError, check_aligned, quoted, warn
+from lightning_fairmeta.fairbatch.columns import MOST_COLUMNS, plain, plain_values
+from lightning_fairmeta.processes import Processes
+
+_MOST_CODES = 20
+_LEAST_ROWS_OF_A_CODE = 10
+
+
+def _parts(value: Any) -> tuple[Any, ...]:
+    return value if isinstance(value, tuple) else (value,)
+
+
+def _code(values: Iterable[Any], missing: Collection[str] = ()) -> np.ndarray:
+    """Number values, or tuples of them, in the order of their first rows. Null and ``missing`` ones get -1."""
+    rows, cells = pd.factorize(np.fromiter(values, dtype=object))
+    width = max(map(len, map(_parts, cells)), default=1)
+    padded = [(*parts, *[""] * (width - len(parts))) for parts in map(_parts, cells)]
+    by_key = code_columns(pd.DataFrame(padded, columns=range(width), dtype=object), range(width), missing).codes
+    by_first_row, _ = pd.factorize(np.where(by_key >= 0, by_key, np.nan))
+    return np.append(by_first_row, -1)[rows]
+
+
+def distinct(values: Sequence[Any]) -> list[Any]:
+    """Return the first spelling of each value that is not null.
+
+    >>> distinct(["M", "f", None, "m ", "F"])
+    ['M', 'f']
+    """
+    cells = list(dict.fromkeys(values))
+    codes, firsts = np.unique(_code(cells), return_index=True)
+    return [cells[first] for first in firsts[codes >= 0]]
+
+
+def places(values: Sequence[Any], names: Sequence[Any]) -> np.ndarray:
+    """Return each value's place among some `distinct` names, or -1."""
+    codes = _code([*names, *values])[len(names) :]
+    return np.where(codes < len(names), codes, -1)
+
+
+def outside(values: Sequence[Any], names: Sequence[Any]) -> list[Any]:
+    """Return the values that are not among some `distinct` names."""
+    return distinct([*names, *values])[len(names) :]
+
+
+@dataclass(frozen=True)
+class TrainingRows:
+    """Each row's label and group, as plain values. A group that is not known is None.
+
+    Attributes:
+        order: The labels in the order of a pandas Categorical, if they came as one.
+    """
+
+    targets: list[Any]
+    groups: list[Any]
+    order: list[Any] | None = None
+
+    @classmethod
+    def read(cls, targets: Any, groups: Any, rows: int | None = None, **beside: Any) -> "TrainingRows":
+        """Read sequences, arrays, tensors or frames. Several protected attributes give their intersections.
+
+        ``beside`` names other values of the same rows, such as their features.
+        """
+        check_aligned(**beside, targets=targets, **group_columns("groups", groups))
+        labels = read_labels("targets", targets)
+        categories = getattr(getattr(targets, "dtype", None), "categories", None)
+        order = None if categories is None else distinct(categories[categories.isin(labels)].tolist())
+        training_rows = cls(labels, read_groups("groups", groups, len(labels)), order)
+        if rows is not None:
+            training_rows.check_length(rows)
+        elif len(labels) != len(training_rows.groups):
+            raise InputError(
+                f"targets has {len(labels)} values and groups has {len(training_rows.groups)}. Give one of each for "
+                "every training row."
+            )
+        return training_rows
+
+    def check_length(self, rows: int) -> None:
+        """Refuse labels or groups that cannot belong to a data set of so many rows."""
+        check_length("targets", self.targets, rows, "training")
+        check_length("groups", self.groups, rows, "training")
+
+
+def group_columns(name: str, groups: Any) -> dict[str, Any]:
+    """Name the protected columns for `check_aligned`. Several come as a dict or a list."""
+    if isinstance(groups, list | tuple):
+        groups = dict(enumerate(groups[:MOST_COLUMNS]))
+    if isinstance(groups, Mapping):
+        return {f"{name}[{key!r}]": column for key, column in groups.items()}
+    return {name: groups}
+
+
+def check_length(name: str, values: list[Any], rows: int, split: str) -> None:
+    """Refuse values that are not one for each row."""
+    if len(values) != rows:
+        raise InputError(
+            f"{name} has {len(values)} values, but the {split} data has {rows} rows. Give one for every "
+            f"row, in its order; for a Subset, that is {name}[subset.indices], or the name of a column."
+        )
+
+
+def read_labels(name: str, given: Any) -> list[Any]:
+    """Return one label for each row, and refuse any that is null."""
+    labels = plain_values(name, given)
+    if labels and isinstance(labels[0], tuple):
+        raise InputError(f"A row of {name} is {labels[0]!r}. Give one label a row; use argmax on one-hot rows.")
+    null = np.flatnonzero(pd.isna(np.fromiter(labels, dtype=object)))
+    if len(null):
+        raise InputError(f"{name} has {len(null)} missing values, in rows {quoted(null)}. Drop those rows.")
+    return labels
+
+
+def read_groups(name: str, given: Any, rows: int) -> list[Any]:
+    """Return one group for each of so many rows, or None where any of its columns is not known."""
+    spelled = plain_values(name, given)
+    if len(spelled) != rows and all(isinstance(column, tuple) and len(column) == rows for column in spelled):
+        spelled = list(zip(*spelled, strict=True))
+    codes = _code(spelled, UNKNOWN_GROUP)
+    groups = [None if code < 0 else group for code, group in zip(codes.tolist(), spelled, strict=True)]
+    left_out = {part for row in np.flatnonzero(codes < 0) for part in _parts(spelled[row]) if isinstance(part, str)}
+    if words := sorted(part for part in left_out if part.strip() and normalise(part) in UNKNOWN_GROUP):
+        warn(f"Rows with {quoted(words)} in {name} have no group, and are not measured. If that is a group, rename it.")
+    for column in zip(*map(_parts, distinct(groups)), strict=False):
+        _check_group_values(name, set(column), len(groups))
+    return groups
+
+
+def _check_group_values(name: str, values: set[Any], rows: int) -> None:
+    """Refuse a measurement in place of groups, whose cells are too small to show a gap. Whole numbers may be codes."""
+    too_many = len(values) > max(_MOST_CODES, rows / _LEAST_ROWS_OF_A_CODE)
+    if len(values) > _MOST_CODES and all(isinstance(value, int | float) for value in values):
+        problem = (
+            f"{name} holds {len(values):,} different numbers, from {min(values):g} to {max(values):g}, and each "
+            "would be a group. Cut a continuous column such as age into a few bands, as with pandas.cut."
+        )
+        if too_many or any(value % 1 for value in values):
+            raise InputError(problem)
+        warn(problem)
+    elif too_many:
+        warn(
+            f"{name} holds {len(values):,} different values in {rows:,} rows, too few rows each to show a "
+            "gap. Give the protected groups, not an identifier, a date or a measurement."
+        )
+    if vague := [value for value in values if normalise(value) in MAYBE_MISSING or (value == -1 and 0 in values)]:
+        warn(f"{quoted(vague)} counts as a group in {name}. If it means that the group is not known, give None or NaN.")
+
+
+def spellings(values: Sequence[Any], processes: Processes) -> list[Any]:
+    """Return each spelling that occurs on any process, in the order of their first rows."""
+    return [value for of_process in processes.gather(list(dict.fromkeys(values))) for value in of_process]
+
+
+def ordered_labels(targets: Sequence[Any], classes: Sequence[Any] | None) -> list[Any]:
+    """Return the labels in the order of the model's outputs: that of ``classes``, or else sorted."""
+    found = distinct(targets)
+    if classes is not None and (unnamed := outside(found, classes)):
+        raise InputError(f"targets holds {quoted(unnamed)}, but classes= names only {quoted(classes)}.")
+    labels = _sorted_labels(found, set(targets)) if classes is None else list(classes)
+    if len(found) < 2:
+        raise InputError(
+            f"targets holds only {quoted(found) or 'no value'}. A classifier needs two classes, not one class."
+        )
+    if len(labels) > 2 and any(isinstance(label, float) and not label.is_integer() for label in labels):
+        raise InputError(f"targets holds {quoted(labels)}, which are no classes. FairBatch serves classifiers only.")
+    return [int(label) if isinstance(label, float) and label.is_integer() else label for label in labels]
+
+
+def _sorted_labels(labels: list[Any], spelled: set[Any]) -> list[Any]:
+    if missing := [label for label, code in zip(labels, _code(labels, MISSING), strict=True) if code < 0]:
+        raise InputError(
+            f"targets holds {quoted(missing)}, which means that a label is missing. Drop those rows or, if it is a "
+            "class, rename it."
+        )
+    try:
+        ordered = sorted(spelled)
+    except TypeError:
+        raise InputError(f"targets mixes types that have no order: {quoted(spelled)}. Give one type.") from None
+    # Where a label has several spellings, the one that happens to come first must not decide the order.
+    return ordered if len(ordered) == len(labels) else sorted(labels, key=normalise)
+
+
+def find_positive(positive: Any, labels: list[Any]) -> int | None:
+    """Return the favourable label's place, or None where there are more than two and none is named."""
+    if positive is None and len(labels) > 2:
+        return None
+    if positive is None and 1 not in labels:
+        raise InputError(f"targets holds {quoted(labels)}. Say which is the favourable label with positive=.")
+    keys = [normalise(label) for label in labels]
+    found = matching(1 if positive is None else plain(positive), keys)
+    if not found:
+        raise InputError(f"positive={positive!r} never occurs in targets. Choose among {quoted(labels)}.")
+    return keys.index(found[0])

@@ -1,0 +1,30 @@
+"""Reading FairBatch's stored states of earlier formats."""
+
+from typing import Any
+
+import torch
+
+from lightning_fairmeta.errors import InputError
+
+FORMAT_VERSION = 2
+
+
+def fairbatch_state_1_to_2(saved: dict[str, Any]) -> dict[str, Any]:
+    """Add what format 1 did not record: the run's path, and the adaptive rule's conflict between the labels."""
+    state = dict(saved["state"])
+    if saved["rule"] == "adaptive":
+        state["conflict"] = torch.zeros(len(saved["groups"]), dtype=torch.float64)
+        state["updates"] = torch.zeros((), dtype=torch.float64)
+    return saved | {"format_version": 2, "state": state, "path": []}
+
+
+def current_state(saved: dict[str, Any]) -> dict[str, Any]:
+    """Return a stored state in today's format."""
+    if saved.get("format_version") == 1:
+        saved = fairbatch_state_1_to_2(saved)
+    if saved.get("format_version") != FORMAT_VERSION:
+        raise InputError(
+            f"FairBatch's saved state has format version {saved.get('format_version')!r}, but this release reads "
+            f"up to {FORMAT_VERSION}. Upgrade lightning-fairmeta."
+        )
+    return saved

@@ -1,0 +1,123 @@
+"""What the user is told of a whole run: warnings of a gap that is still open, and a summary in Weights & Biases."""
+
+from collections.abc import Iterator
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+
+from lightning_fairmeta._lightning import is_one_of
+from lightning_fairmeta.errors import in_words, warn
+from lightning_fairmeta.fairbatch.cells import BY_LABEL
+from lightning_fairmeta.fairbatch.coding import places
+from lightning_fairmeta.fairbatch.controller import Controller
+from lightning_fairmeta.fairbatch.measurement import FAVOURED, GAP_OF, RIGHT, Measurement
+from lightning_fairmeta.fairbatch.settings import Settings
+
+_SHORT_RUN = 500
+"""With fewer steps, the rule has had only a few updates."""
+_SMALL_GROUP = 100
+_MEMORISED = 0.98
+_ONLY_IN_TRAINING = (
+    "It looks closed on the training rows, so the model may be memorising them, or the validation rows may differ. "
+    "Regularise the model, stop earlier, or add rows of the smaller groups."
+)
+
+
+def warn_of_open_gap(controller: Controller, steps: int, training: Measurement, validation: Measurement | None) -> None:
+    """Warn of an open gap, by the last validation or else by the training rows."""
+    settings = controller.settings
+    in_training = _open_gap(settings, training, "training")
+    in_validation = validation and _open_gap(settings, validation, "validation")
+    if in_training:
+        remedies = " ".join(_remedies(controller, steps))
+        default = "Train for longer, and keep the checkpoint with the best fairbatch/val/fair_accuracy."
+        warn(f"{in_validation or in_training} {remedies or default}")
+    elif in_validation:
+        warn(f"{in_validation} {_ONLY_IN_TRAINING}")
+    if validation is None and training.mean(RIGHT) > _MEMORISED:
+        warn(
+            f"The model is right on {training.mean(RIGHT):.1%} of its training rows, so FairBatch's gaps there say "
+            "little about new rows. Give it val_groups=, and a validation loader."
+        )
+
+
+def _open_gap(settings: Settings, measured: Measurement, split: str) -> str | None:
+    """Describe the criterion's gap, if that is above its bound by more than its standard error."""
+    gap = measured.gap(settings.criterion)
+    if np.isnan(gap):
+        return None
+    error = measured.standard_error(settings.criterion)
+    if gap - error <= settings.bound:
+        return None
+    name = in_words(GAP_OF[settings.criterion])
+    return f"The {name} is still open: {gap:.3f} ± {error:.3f} on {split} rows, against max_gap={settings.bound:g}."
+
+
+def _remedies(controller: Controller, steps: int) -> Iterator[str]:
+    """Yield what to change, by what held this run back."""
+    layout = controller.layout
+    sizes = layout.sizes if controller.settings.criterion in BY_LABEL else layout.sizes.sum(0)
+    small = (sizes < _SMALL_GROUP) & (layout.sizes > 0)
+    if controller.settings.published:
+        yield "The published rule needs hundreds of epochs, so try the default one."
+    if steps < _SHORT_RUN:
+        yield f"{steps:,} steps are few: train for longer, in smaller batches, or at a higher rate."
+    if small.any():
+        yield f"Merge small groups or add rows, for {layout.where(small)}."
+    if controller.rule.at_bound(controller.state).any():
+        yield "The shares can move no further, so give the model features that tell the groups apart."
+
+
+def _loggers(trainer: Any) -> list[Any]:
+    return [logger for logger in trainer.loggers if trainer.is_global_zero and is_one_of(logger, "WandbLogger")]
+
+
+def log_settings(trainer: Any, settings: Settings) -> None:
+    """Add the callback's arguments to the run's config."""
+    for logger in _loggers(trainer):
+        logger.log_hyperparams({"fairbatch": asdict(settings) | {"max_gap": settings.bound}})
+
+
+def log_summary(
+    trainer: Any,
+    settings: Settings,
+    shares: dict[tuple[Any, Any], float],
+    splits: dict[str, Measurement],
+    path: list[list[float]],
+) -> None:
+    """Log a table of the groups in each split, and a plot of a path of (step, gap, accuracy)."""
+    for logger in _loggers(trainer):
+        records = [record for split, measured in splits.items() for record in _group_records(split, measured, shares)]
+        logger.log_table("fairbatch/groups", list(records[0]), [list(record.values()) for record in records])
+        if path:
+            logger.log_image("fairbatch/trade_off", [_trade_off(settings, np.array(path), list(splits)[-1])])
+
+
+def _group_records(split: str, measured: Measurement, shares: dict[tuple[Any, Any], float]) -> Iterator[dict[str, Any]]:
+    layout = measured.layout
+    columns = {"rows": layout.sizes.sum(0), "accuracy": measured.group_means(RIGHT)}
+    if layout.positive is not None:
+        columns["selection_rate"] = measured.group_means(FAVOURED)
+    for label, recalls in zip(layout.labels, measured.cell_means(RIGHT), strict=True):
+        columns[f"recall of {label}"] = recalls
+    groups_of_shares = places([group for _, group in shares], layout.groups)
+    for place, group in enumerate(layout.groups):
+        share = np.array(list(shares.values()))[groups_of_shares == place].sum()
+        figures = {name: float(column[place]) for name, column in columns.items()}
+        yield {"split": split, "group": str(group), "share of a batch": float(share)} | figures
+
+
+def _trade_off(settings: Settings, path: np.ndarray, split: str) -> Any:
+    from matplotlib.figure import Figure
+
+    steps, gaps, accuracies = path.T
+    figure = Figure(figsize=(6, 4), layout="constrained")
+    axes = figure.subplots()
+    axes.axvline(settings.bound, color="grey", linestyle="--", label="max_gap")
+    axes.plot(gaps, accuracies, color="lightgrey", zorder=1)
+    figure.colorbar(axes.scatter(gaps, accuracies, c=steps, zorder=2), label="Step")
+    gap = in_words(GAP_OF[settings.criterion]).capitalize()
+    axes.set(xlabel=gap, ylabel="Accuracy", xlim=(0, None), title=f"Accuracy against the gap, on {split} rows")
+    axes.legend()
+    return figure
