@@ -345,7 +345,8 @@ def test_images_adapt_from_rows_and_load_with_the_users_network(method):
         return nn.Sequential(nn.Conv2d(1, 2, 3), nn.BatchNorm2d(2), nn.Flatten(), nn.Dropout(0.1), nn.Linear(8, 1))
 
     images, (targets, groups) = torch.randn(240, 1, 4, 4), torch.randint(2, (2, 240))
-    data = EpisodicDataModule.from_dataset(images, torch.arange(240) % 4, targets, groups, shots=4, tasks_per_batch=2)
+    options = {"shots": 4, "tasks_per_batch": 2, "unlabelled": 0}
+    data = EpisodicDataModule.from_dataset(images, torch.arange(240) % 4, targets, groups, **options)
     model = method(network=network(), inner_steps=1)
     trainer().fit(model, data)
     (batch,) = data.predict_dataloader()
