@@ -2,6 +2,7 @@ import hashlib
 import io
 import threading
 import zipfile
+from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import numpy as np
@@ -57,6 +58,7 @@ def zipped(name, content):
 
 CONTENT = b"a,b\n1,2\n"
 ARCHIVE = zipped("inner.zip", zipped("folder/rows.csv", CONTENT))
+TRUNCATED = ARCHIVE[: len(ARCHIVE) // 2]
 PACKED = zipped("rows.csv", CONTENT)
 
 
@@ -69,7 +71,7 @@ def publisher(tmp_path, monkeypatch):
         def do_GET(self):
             status, body = answers.pop(0)
             self.send_response(status)
-            self.send_header("Content-Length", str(max(len(body), len(ARCHIVE) // 2 + 1)))
+            self.send_header("Content-Length", str(len(body) + 1 if body == TRUNCATED else len(body)))
             self.end_headers()
             self.wfile.write(body)
 
@@ -82,7 +84,7 @@ def publisher(tmp_path, monkeypatch):
     with HTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         url = f"http://127.0.0.1:{server.server_port}/rows.zip"
-        yield answers, RemoteFile("rows.csv", hashlib.sha256(CONTENT).hexdigest(), url)
+        yield answers, RemoteFile("rows.csv", hashlib.sha256(CONTENT).hexdigest(), url, "inner.zip")
         server.shutdown()
 
 
@@ -94,16 +96,23 @@ def test_a_file_downloads_once_with_a_progress_bar(publisher, capsys):
     assert "100%" in capsys.readouterr().err
 
 
+def test_a_file_may_lie_in_the_archive_itself(publisher):
+    answers, remote = publisher
+    answers.append((200, PACKED))
+    assert replace(remote, inner_archive=None).fetch().read_bytes() == CONTENT
+
+
 @pytest.mark.parametrize(
     "answer",
     [
         (404, b""),
-        (200, ARCHIVE[: len(ARCHIVE) // 2]),
+        (200, TRUNCATED),
         (200, b"<html>" * 99),
-        (200, zipped("rows.csv", b"other" * 99)),
+        (200, zipped("inner.zip", zipped("rows.csv", b"other" * 99))),
+        (200, zipped("other.zip", PACKED * 9)),
         (200, PACKED[:38] + b"\xff" * 4 + PACKED[42:]),
     ],
-    ids=["absent", "truncated", "no archive", "other content", "garbled"],
+    ids=["absent", "truncated", "no archive", "other content", "other archive", "garbled"],
 )
 def test_a_broken_download_leaves_nothing_and_says_which_file_goes_where(publisher, answer, tmp_path):
     answers, remote = publisher

@@ -18,6 +18,7 @@ _BANK = RemoteFile(
     name="bank-additional-full.csv",
     sha256="74adfc578bf77a7ff4bb1ba4a9f8709d9e3c6907342959c2c8416847e0afb4d8",
     url="https://archive.ics.uci.edu/static/public/222/bank+marketing.zip",
+    inner_archive="bank-additional.zip",
 )
 _COMMUNITIES = RemoteFile(
     name="CommViolPredUnnormalizedData.txt",
@@ -90,7 +91,8 @@ def _read_bank() -> pd.DataFrame:
 
 
 def _read_communities() -> pd.DataFrame:
-    columns, races = _COMMUNITIES_HEADER.split(), ["racepctblack", "racePctWhite", "racePctAsian", "racePctHisp"]
+    columns = _COMMUNITIES_HEADER.split()
+    races = ["racepctblack", "racePctWhite", "racePctAsian", "racePctHisp"]
     table = pd.read_csv(_COMMUNITIES.fetch(), names=columns, na_values="?").dropna(subset="ViolentCrimesPerPop")
     rate = table["ViolentCrimesPerPop"]
     above = rate > rate.groupby(table["state"]).transform("median")

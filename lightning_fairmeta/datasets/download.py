@@ -1,13 +1,12 @@
 """Finding or downloading a publisher's file."""
 
 import hashlib
-import io
 import os
 import zlib
 from dataclasses import dataclass
-from pathlib import Path, PurePosixPath
-from typing import IO
-from zipfile import BadZipFile, ZipFile
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from zipfile import BadZipFile
 
 from lightning_fairmeta.atomic import atomic_write
 from lightning_fairmeta.errors import InputError
@@ -17,17 +16,24 @@ FOLDER_VARIABLE = "FAIRMETA_DATA"
 
 @dataclass(frozen=True)
 class RemoteFile:
-    """A file inside a zip archive. The checksum is the file's own, since publishers repack their archives."""
+    """A file inside a zip archive. The checksum is the file's own, since publishers repack their archives.
+
+    Attributes:
+        inner_archive: The archive within that archive which holds the file, if there is one.
+    """
 
     name: str
     sha256: str
     url: str
+    inner_archive: str | None = None
 
     def fetch(self) -> Path:
-        """Give the file's path: in the folder of ``FAIRMETA_DATA``, or in the cache, after one download."""
+        """Return the file's path: in the folder of ``FAIRMETA_DATA``, or in the cache, after one download."""
         folder = os.environ.get(FOLDER_VARIABLE)
-        if folder and (local := Path(folder).expanduser() / self.name).is_file():
-            if (found := _checksum(local.read_bytes())) != self.sha256:
+        local = Path(folder or "").expanduser() / self.name
+        if folder and local.is_file():
+            found = _checksum(local)
+            if found != self.sha256:
                 raise InputError(
                     f"{local} is not the publisher's file: its sha256 is {found}, not {self.sha256}. "
                     f"Replace it with the one in {self.url}."
@@ -37,7 +43,7 @@ class RemoteFile:
         import pooch
 
         cached = Path(pooch.os_cache("lightning-fairmeta")) / self.name
-        if not cached.is_file() or _checksum(cached.read_bytes()) != self.sha256:
+        if not cached.is_file() or _checksum(cached) != self.sha256:
             try:
                 self._download(cached)
             except (OSError, BadZipFile, ValueError, EOFError, zlib.error) as error:
@@ -50,27 +56,19 @@ class RemoteFile:
     def _download(self, destination: Path) -> None:
         import pooch
 
-        archive = io.BytesIO()
-        pooch.HTTPDownloader(progressbar=True, timeout=30)(self.url, archive, None)
-        content = _extract(archive, self.name)
-        if content is None:
-            raise ValueError("the archive does not hold it")
-        if _checksum(content) != self.sha256:
-            raise ValueError("its checksum is wrong")
-        with atomic_write(destination) as file:
-            file.write(content)
+        with TemporaryDirectory() as scratch:
+            archive = str(Path(scratch, "archive.zip"))
+            pooch.HTTPDownloader(progressbar=True, timeout=30)(self.url, archive, None)
+            if self.inner_archive:
+                pooch.Unzip(extract_dir="outer")(archive, "download", None)
+                archive = str(Path(scratch, "outer", self.inner_archive))
+            members = [Path(member) for member in pooch.Unzip()(archive, "download", None)]
+            matching = [member for member in members if _checksum(member) == self.sha256]
+            if not matching:
+                raise ValueError("the archive holds no file with its checksum")
+            with atomic_write(destination) as file:
+                file.write(matching[0].read_bytes())
 
 
-def _checksum(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()
-
-
-def _extract(archive: IO[bytes], name: str) -> bytes | None:
-    with ZipFile(archive) as opened:
-        for member in map(PurePosixPath, opened.namelist()):
-            if member.name == name:
-                return opened.read(str(member))
-            nested = member.suffix == ".zip" and not member.name.startswith(".")
-            if nested and (content := _extract(io.BytesIO(opened.read(str(member))), name)) is not None:
-                return content
-    return None
+def _checksum(path: Path) -> str:
+    return hashlib.sha256(path.read_bytes()).hexdigest()

@@ -1,1 +1,1 @@
-"""From a file or a DataFrame to typed and encoded columns, with warnings about those that look wrong."""
+"""From a file or a DataFrame to cells, and from cells to numbers and dates. Nothing here imports torch."""

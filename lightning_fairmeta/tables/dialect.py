@@ -77,7 +77,7 @@ class Notation:
     orders: Mapping[str, bool | None] = field(default_factory=dict)
 
     def shown(self) -> dict[str, Any]:
-        """Give what is known, with the one decimal mark that applies."""
+        """Return the known facts, with the one decimal mark that applies."""
         facts = vars(self) | {"decimal": self.decimal or self.usual_decimal, "usual_decimal": None, "orders": None}
         return {name: fact for name, fact in facts.items() if fact is not None}
 

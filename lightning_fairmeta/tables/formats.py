@@ -1,6 +1,6 @@
 """The formats whose cells have types of their own. A library reads each in one call."""
 
-import json
+import io
 import re
 from collections.abc import Iterable, Iterator
 from itertools import chain
@@ -9,23 +9,24 @@ from typing import Any
 
 import pandas as pd
 import pyarrow as pa
-from pyarrow import feather
 
 from lightning_fairmeta.errors import InputError
 from lightning_fairmeta.tables import limits
-from lightning_fairmeta.tables.streams import open_lines
+from lightning_fairmeta.tables.streams import detect_encoding, read_blocks
 
 
 def in_parts(blocks: Iterable[pa.Table], rows: int | None) -> Iterator[pa.Table]:
     """Join one or more blocks, and cut them into parts of so many rows, or with None into one."""
-    held, count = [], 0
+    held = []
+    count = 0
     for block in blocks:
         held.append(block)
         count += len(block)
         while rows and count > rows:
-            yield (joined := pa.concat_tables(held))[:rows]
-            held, count = [joined[rows:]], count - rows
-            del joined
+            held = [pa.concat_tables(held)]
+            yield held[0][:rows]
+            held = [held[0][rows:]]
+            count -= rows
     yield pa.concat_tables(held)
 
 
@@ -50,7 +51,8 @@ def from_arrow(table: Any) -> pd.DataFrame:
         else field
         for field in columns.schema
     ]
-    frame = with_index_as_columns(columns.cast(pa.schema(signed, columns.schema.metadata)).to_pandas())
+    columns = columns.cast(pa.schema(signed, columns.schema.metadata))
+    frame = with_index_as_columns(columns.to_pandas())
     for name in _rounded(frame):
         if name in columns.column_names and pa.types.is_integer(columns[name].type):
             frame[name] = columns[name].cast(pa.string()).to_pandas().array
@@ -58,7 +60,7 @@ def from_arrow(table: Any) -> pd.DataFrame:
 
 
 def _by_number(file: str) -> list[str]:
-    """Put part 2 before part 10."""
+    """Return a sorting key that puts part 2 before part 10."""
     return [piece.zfill(20) if piece.isdigit() else piece for piece in re.split(r"(\d+)", file)]
 
 
@@ -74,10 +76,10 @@ def read_parquet(path: Path, rows: int | None) -> Iterator[pd.DataFrame]:
     unpacked = sum(group.total_byte_size for part in found.values() for group in part.row_groups)
     limits.check_expansion(path.name, sum(Path(file).stat().st_size for file in found), unpacked)
     schema = pa.unify_schemas([part.physical_schema for part in found.values()], promote_options="permissive")
-    # Left to itself, pyarrow would read those values as numbers.
-    folders = (folder for file in found for folder in Path(file).relative_to(path).parts[:-1] if "=" in folder)
-    keys = dict.fromkeys(key for folder in folders if (key := folder.partition("=")[0]) not in schema.names)
-    hive = dataset.partitioning(pa.schema((key, pa.string()) for key in keys), flavor="hive")
+    # Left to itself, pyarrow would read the values in the folders' names as numbers.
+    folders = (folder for file in found for folder in Path(file).relative_to(path).parts[:-1])
+    keys = dict.fromkeys(folder.partition("=")[0] for folder in folders if "=" in folder)
+    hive = dataset.partitioning(pa.schema((key, pa.string()) for key in keys if key not in schema.names), flavor="hive")
     schema = pa.unify_schemas([schema, hive.schema])
     parts = dataset.dataset(
         sorted(found, key=_by_number), schema, "parquet", partitioning=hive, partition_base_dir=str(path)
@@ -88,23 +90,26 @@ def read_parquet(path: Path, rows: int | None) -> Iterator[pd.DataFrame]:
 
 
 def read_feather(path: Path) -> pd.DataFrame:
+    """Read Arrow's file format."""
+    from pyarrow import feather
+
     return from_arrow(feather.read_table(path))
 
 
 def read_stata(path: Path) -> pd.DataFrame:
-    """A value with a label becomes that label, and is then judged like a text file's cell."""
+    """Read a Stata file. A value with a label becomes that label, and is then judged like a text file's cell."""
     table = pd.read_stata(path)
     return table.astype(dict.fromkeys(table.select_dtypes("category"), object))
 
 
 def read_json(path: Path, encoding: str | None) -> pd.DataFrame:
     """Read one record to a line, or one list of records. No text is taken for a number or a date here."""
-    with open_lines(path, encoding) as lines:
-        text = "".join(lines)
-    if not text.lstrip().startswith("["):
-        # As one list, with each record still in its own line for the sake of messages.
-        text = "[" + re.sub(r"\}(\s*\n\s*)(?=\{)", r"},\1", text) + "]"
-    if not (records := json.loads(text)) or not all(isinstance(record, dict) for record in records):
+    text = "".join(read_blocks(path, encoding or detect_encoding(path))).strip()
+    # As a frame, pandas would guess at dates and round long codes.
+    records = pd.read_json(
+        io.StringIO(text), typ="series", lines=not text.startswith("["), dtype=False, precise_float=True
+    ).tolist()
+    if not records or not all(isinstance(record, dict) for record in records):
         raise InputError(f"{path.name} is empty, or holds something other than records with named values.")
     as_written = pd.DataFrame(records, dtype=object)
     table = as_written.infer_objects()

@@ -12,12 +12,13 @@ from lightning_fairmeta.tables.dialect import Dialect, Notation, Table
 
 HEAD = 100
 """The header is looked for in so many lines."""
-Record = tuple[int, list[Any]]
-"""A line's number, from 1, and its cells."""
 
 
-def _filled(cells: Sequence[Any]) -> list[Any]:
-    return [cell for cell in cells if str(cell).strip()]
+class Line(NamedTuple):
+    """A line's number, from 1, and its cells."""
+
+    number: int
+    cells: list[Any]
 
 
 class Header(NamedTuple):
@@ -29,96 +30,109 @@ class Header(NamedTuple):
     title: list[Any]
 
 
-def find_header(head: Sequence[Record], wanted: Collection[str], line: int | None) -> Header | None:
-    """Give the first line with the most of the wanted names, or failing those the first that is wide enough."""
-    widest, best, rank = max((len(_filled(cells)) for _, cells in head), default=0), None, (-1, False)
+def filled(cells: Iterable[Any]) -> list[Any]:
+    """Return the cells that hold more than spaces."""
+    return [cell for cell in cells if str(cell).strip()]
+
+
+def find_header(head: Sequence[Line], wanted: Collection[str], header_row: int | None) -> Header | None:
+    """Return the first line with the most of the wanted names, preferring one that is over half filled."""
+    widest = 0
+    for _, cells in head:
+        if len(cells) > widest:
+            widest = max(widest, len(filled(cells)))
+    best = None
+    best_merit = (-1, False)
     title: list[Any] = []
     for number, cells in head:
-        if (filled := _filled(cells)) and line in (None, number):
-            matches = sum(normalise(cell) in wanted for cell in filled)
-            if (merit := (matches, 2 * len(filled) > widest)) > rank:
-                best, rank = Header(number, cells, matches, title.copy()), merit
-            if rank >= (len(wanted), True):
+        names = filled(cells)
+        if names and header_row in (None, number):
+            matches = sum(normalise(name) in wanted for name in names)
+            merit = (matches, len(names) > widest / 2)
+            if merit > best_merit:
+                best = Header(number, cells, matches, title.copy())
+                best_merit = merit
+            if merit >= (len(wanted), True):
                 break
-        title += filled[:1]
+        title += names[:1]
     return best
 
 
 def empty_file(name: str, dialect: Dialect) -> InputError:
+    """Return the error for a file without a header."""
     where = "" if dialect.header_row is None else f" at header_row={dialect.header_row}"
     return InputError(f"{name} is empty{where}.")
 
 
 class Grid:
-    """The lines below a header. Empty ones are passed over, and all else that is left out or filled in is said."""
+    """The table under a header. It counts the empty rows, and warns of all else that is left out.
+
+    Attributes:
+        name: The file's name.
+        names: The columns' names, of which some may be empty.
+        named_width: The number of columns up to the last that has a name.
+    """
 
     def __init__(self, name: str, header: Header, notation: Notation, dialect: Dialect) -> None:
-        self.name, self.header, self.names = name, header, [str(cell).strip() for cell in header.cells]
-        self._notation, self._empty, self._empty_at_end = replace(notation, header_row=header.line), 0, 0
-        self._short: list[int] = []
-        self._repeated: list[int] = []
+        self.name = name
+        self.header = header
+        self.names = [str(cell).strip() for cell in header.cells]
+        self.named_width = max(place for place, name in enumerate(self.names, 1) if name)
+        self._notation = replace(notation, header_row=header.line)
+        self._rows = 0
+        self._empty_rows = 0
+        self._empty_at_end = range(0)
+        self._repeated_headers: list[int] = []
+        self._unnamed_columns: set[int] = set()
         if header.title and dialect.header_row is None:
             warn(
                 f"The header of {name} is in line {header.line}, and the text above it is left out: "
                 f"{quoted(header.title, 2)}. Give header_row={header.line} to confirm that."
             )
 
-    def tables(self, parts: Iterable[pd.DataFrame]) -> Iterator[Table]:
-        """Give parts of the rows the header's names, and number their rows."""
-        unnamed, start = set[int](), 0
+    def is_row(self, line: int, cells: Sequence[Any]) -> bool:
+        """Say whether a line is a row, and note it if it is empty or repeats the header."""
+        # In a table of one column, an empty cell is a row with a missing value.
+        if not cells or (len(self.names) > 1 and not any(str(cell).strip() for cell in cells)):
+            self._empty_rows += 1
+            first = self._empty_at_end.start if line == self._empty_at_end.stop else line
+            self._empty_at_end = range(first, line + 1)
+            return False
+        self.note_row()
+        if all(str(cell).strip() == name for cell, name in zip(cells, self.names, strict=False)):
+            self._repeated_headers.append(line)
+            return False
+        return True
 
-        def named(cells: pd.DataFrame) -> Table:
-            nonlocal start
-            nameless = [place for place, name in enumerate(self.names) if not name]
-            unnamed.update(place + 1 for place in nameless if _filled(cells.iloc[:, place].unique()))
-            cells.columns, cells.index = self.names, pd.RangeIndex(start, start := start + len(cells))
-            return Table(cells.drop(columns="") if nameless else cells, replace(self._notation, empty_rows=self._empty))
+    def note_row(self) -> None:
+        """Note that a row follows the empty ones so far, which therefore count."""
+        self._empty_at_end = range(0)
 
-        # Unlike a loop, map does not keep one part in memory while the next is read.
-        yield from map(named, parts)
-        self._warn(sorted(unnamed))
-
-    def keep_row(self) -> None:
-        """Note that the empty rows so far were not the file's last."""
-        self._empty, self._empty_at_end = self._empty + self._empty_at_end, 0
-
-    def rows(self, records: Iterable[Record]) -> Iterator[list[Any]]:
-        """Give the records that are rows, each as wide as the header."""
-        header, width = self.header.cells, len(self.names)
-        last_named = max(place for place, name in enumerate(self.names) if name)
-        for line, cells in records:
-            # In a table of one column, an empty cell is a row with a missing value.
-            if not cells or (not str(cells[0]).strip() and width > 1 and not _filled(cells)):
-                self._empty_at_end += 1
-                continue
-            self.keep_row()
-            if cells == header:
-                self._repeated.append(line)
-                continue
-            if len(cells) != width:
-                if _filled(cells[width:]):
-                    raise self._too_wide(line, cells)
-                if len(cells) <= last_named and self._notation.separator:
-                    self._short.append(line)
-                cells = [*cells, *[""] * width][:width]
-            yield cells
-
-    def _too_wide(self, line: int, cells: list[Any]) -> InputError:
-        width, separator = len(self.names), self._notation.separator
-        quoting = f"Put quotes round a cell that holds {separator!r}" if separator else ""
+    def too_wide(self, line: int, surplus: Iterable[Any]) -> InputError:
+        """Return the error for a line with cells beyond the header's."""
+        separator = self._notation.separator
+        remedy = f"Put quotes round a cell that holds {separator!r}" if separator else "Name or empty that column"
         return InputError(
-            f"Line {line:,} of {self.name} has more cells than the {width} of the header in line {self.header.line}: "
-            f"it goes on with {quoted(_filled(cells[width:]), 3)}. {quoting or 'Name or empty that column'}, "
-            "or check separator= and header_row=."
+            f"Line {line:,} of {self.name} has more cells than the {len(self.names)} of the header in line "
+            f"{self.header.line}: it goes on with {quoted(filled(surplus), 3)}. {remedy}, or check separator= and "
+            "header_row=."
         )
 
-    def _warn(self, unnamed: list[int]) -> None:
-        if self._short:
-            warn(
-                f"Line {quoted(self._short, 5)} of {self.name} has fewer cells than the header, and the last ones "
-                "count as missing. Check that the file is not cut off, and that no separator is lost."
-            )
-        if self._repeated:
-            warn(f"Line {quoted(self._repeated, 5)} of {self.name} repeats the header, and is left out.")
-        if unnamed:
-            warn(f"Column {quoted(unnamed)} of {self.name} has no name, and is left out. Name it to use it.")
+    def tables(self, parts: Iterable[pd.DataFrame]) -> Iterator[Table]:
+        """Yield parts of the rows under the header's names, with an index that counts the rows."""
+        # Unlike a loop, map does not keep one part in memory while the next is read.
+        yield from map(self._named, parts)
+        if self._repeated_headers:
+            warn(f"Line {quoted(self._repeated_headers, 5)} of {self.name} repeats the header, and is left out.")
+        if self._unnamed_columns:
+            places = quoted(sorted(self._unnamed_columns))
+            warn(f"Column {places} of {self.name} has no name, and is left out. Name it to use it.")
+
+    def _named(self, cells: pd.DataFrame) -> Table:
+        unnamed = [place for place, name in enumerate(self.names) if not name]
+        self._unnamed_columns.update(place + 1 for place in unnamed if filled(cells.iloc[:, place].unique()))
+        cells.columns = self.names
+        cells.index = pd.RangeIndex(self._rows, self._rows + len(cells))
+        self._rows += len(cells)
+        notation = replace(self._notation, empty_rows=self._empty_rows - len(self._empty_at_end))
+        return Table(cells.drop(columns="") if unnamed else cells, notation)

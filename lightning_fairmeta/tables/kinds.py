@@ -61,9 +61,12 @@ def detect_kind(column: pd.Series, notation: Notation = UNKNOWN) -> Kind:
 
 def _is_plainly_numbers(sample: pd.Series, notation: Notation) -> bool:
     # pyarrow is slow to fail on many words, so a few cells go first.
-    if plain_numbers(sample.iloc[:10], notation) is None or (plain := plain_numbers(sample, notation)) is None:
+    if plain_numbers(sample.iloc[:10], notation) is None:
         return False
-    return np.isfinite(plain).any() and not pc.any(pc.match_substring_regex(pa.array(sample), _CODE_OR_MONTH)).as_py()
+    numbers = plain_numbers(sample, notation)
+    if numbers is None or not np.isfinite(numbers).any():
+        return False
+    return not pc.any(pc.match_substring_regex(pa.array(sample), _CODE_OR_MONTH)).as_py()
 
 
 def depends_on_notation(column: pd.Series, kind: Kind, notation: Notation) -> bool:
@@ -76,32 +79,38 @@ def depends_on_notation(column: pd.Series, kind: Kind, notation: Notation) -> bo
 
 
 def typed(column: pd.Series, kind: Kind, notation: Notation = UNKNOWN, advice: str = "") -> pd.Series:
-    """Give a column of numbers or dates that type. Refuses a cell that is neither such a value nor missing."""
-    if kind == "category" or (types.is_numeric_dtype if kind == "number" else types.is_datetime64_any_dtype)(column):
+    """Convert a column to numbers or dates. Refuses a cell that is neither such a value nor missing."""
+    if kind == "category" or (kind == "date" and types.is_datetime64_any_dtype(column)):
         return column
-    if kind == "number" and types.is_timedelta64_dtype(column):
-        return column.dt.total_seconds()
-    if kind == "number" and (plain := plain_numbers(column, notation)) is not None:
-        return pd.Series(plain, column.index, name=column.name, copy=False)
+    if kind == "number":
+        if types.is_numeric_dtype(column):
+            return column
+        if types.is_timedelta64_dtype(column):
+            return column.dt.total_seconds()
+        numbers = plain_numbers(column, notation)
+        if numbers is not None:
+            return pd.Series(numbers, column.index, name=column.name, copy=False)
     codes, spellings = factorize(column)
     cells = pd.Series(spellings)
-    parsed = (
-        _numbers(cells, column.name, notation)
-        if kind == "number"
-        else parse_dates(_texts(cells), column.name, notation)
-    )
-    if wrong := [cell for cell in cells[parsed.isna()].iloc[:1000] if normalise(cell) not in _NO_NUMBER]:
+    parse = _numbers if kind == "number" else _dates
+    parsed = parse(cells, column.name, notation)
+    wrong = [cell for cell in cells[parsed.isna()].iloc[:1000] if normalise(cell) not in _NO_NUMBER]
+    if wrong:
         usual = f"{_HOW[kind]}, or train with kinds={{{column.name!r}: 'category'}} or with the column in drop="
         found = "no numbers, but" if kind == "number" and parsed.isna().all() else f"{kind}s, but also"
+        places = column.index[(column == wrong[0]).to_numpy(dtype=bool, na_value=False)]
         raise InputError(
-            f"Column {column.name!r} holds {found} {quoted(wrong, 3)}, first at index "
-            f"{quoted(column.index[(column == wrong[0]).to_numpy(dtype=bool, na_value=False)][:1])}. {advice or usual}."
+            f"Column {column.name!r} holds {found} {quoted(wrong, 3)}, first at index {quoted(places[:1])}. "
+            f"{advice or usual}."
         )
     return pd.Series(parsed.array.take(codes, allow_fill=True), column.index, name=column.name)
 
 
-def _texts(cells: pd.Series) -> pd.Series:
-    return (cells.astype("int64") if types.is_float_dtype(cells) else cells).astype("string")
+def _dates(cells: pd.Series, name: Any, notation: Notation) -> pd.Series:
+    # Beside a missing value, 20240131 is a float.
+    if types.is_float_dtype(cells):
+        cells = cells.astype("int64")
+    return parse_dates(cells.astype("string"), name, notation)
 
 
 def _numbers(cells: pd.Series, name: Any, notation: Notation) -> pd.Series:
@@ -116,11 +125,12 @@ def _numbers(cells: pd.Series, name: Any, notation: Notation) -> pd.Series:
 
 
 def as_numbers(column: pd.Series, kind: Kind, notation: Notation = UNKNOWN) -> np.ndarray:
-    """Give a column as floats, NaN where missing. A date counts the days since 1970."""
+    """Return a column as floats, NaN where missing. A date counts the days since 1970."""
     numbers = plain_numbers(column, notation) if kind == "number" else None
     if numbers is None:
         numbers = _as_floats(typed(column, kind, notation), kind)
-    if (endless := (numbers > _LARGEST) | (numbers < -_LARGEST)).any():
+    endless = (numbers > _LARGEST) | (numbers < -_LARGEST)
+    if endless.any():
         raise InputError(
             f"Column {column.name!r} holds {numbers[endless][0]}, for one at index "
             f"{quoted(column.index[endless][:1])}. Mend such cells."

@@ -17,16 +17,19 @@ CLASSES_BY_GROUPS = 200
 """A correction holds a value for each of these in each row, and solves for as many multipliers."""
 GROUPS_FOR_ODDS = 20
 """`DecisionPDFM` searches for these multipliers, in a time that grows with the square of the groups."""
-TASKS, TOO_MANY_TASKS = 200_000, "Check that task= names no identifier."
+TASKS = 200_000
+TOO_MANY_TASKS = "Check that task= names no identifier."
 CELLS = 2 * TASKS * GROUPS
 """Rows are counted by task, class and group."""
-AUDITED_COLUMNS, INTERSECTIONS = 5, 1000
+AUDITED_COLUMNS = 5
+INTERSECTIONS = 1000
 """An audit judges every combination of its protected columns, and every pair of groups in each."""
 VALUES_IN_A_CALL = 2**30
 """Encoded values of the rows in one call of ``adapt``, ``predict`` or ``evaluate``."""
 LINE = 2**24
 """Characters in a line of text."""
-EXPANDED_BYTES, EXPANSION = 10**9, 200
+EXPANDED_BYTES = 10**9
+EXPANSION = 200
 """A compressed file may expand to so many bytes, or to so many times its size if that is more."""
 
 _SPELLINGS_OF_A_VALUE = 10
@@ -36,6 +39,11 @@ def check_limit(count: int, limit: int, what: str, advice: str) -> None:
     """Refuse a count above its limit."""
     if count > limit:
         raise InputError(f"There are {count:,} {what}, but the limit is {limit:,}. {advice}")
+
+
+def check_columns(count: int) -> None:
+    """Refuse a table with too many columns."""
+    check_limit(count, COLUMNS, "columns", "Keep those that describe a row best.")
 
 
 def check_expansion(name: str, size: int, expanded: int) -> None:
@@ -49,7 +57,9 @@ def check_expansion(name: str, size: int, expanded: int) -> None:
 
 def check_distinct(table: pd.DataFrame, names: Sequence[Any], limit: int, what: str, advice: str) -> None:
     """Refuse a column with more values than a limit, without the work of coding millions of them."""
-    for name in names if len(table) > limit else ():
+    if len(table) <= limit:
+        return
+    for name in names:
         column = table[name]
         try:
             spellings = pd.Series(column.unique(), name=name)

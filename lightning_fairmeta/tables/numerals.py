@@ -1,4 +1,8 @@
-"""Numbers as people write them: with a decimal comma, thousands separators, a currency or a percent sign."""
+"""Numbers as people write them: with a decimal comma, thousands separators, a currency or a percent sign.
+
+This file takes off the dress and chooses the decimal mark, and pandas or pyarrow converts the digits. A locale's parser
+would have to be told the locale, and either refuses ``1'234.5`` and ``1,23,456`` or reads ``2,5`` as 25.
+"""
 
 import re
 from typing import Any
@@ -20,65 +24,81 @@ NUMERAL = re.compile(
 """What may be a number, once normalised."""
 _SIGNS = {"": "", "+": "", "-": "-", "()": "-"}
 # Flags, and the dash by which accountants write an amount of nothing.
-_IN_WORDS = {"true": "1", "false": "0"} | {form.format(unit): "0" for unit in "$€£" for form in ("{}-", "-{}")}
-_OTHER = {".": ",", ",": "."}
-_PLAINLY_MISSING = pa.array([spell(text) for text in MISSING for spell in (str.lower, str.upper)])
-_HEAD, _ENOUGH_COLUMNS = 1000, 20
+_IN_WORDS = {"true": "1", "false": "0"} | dict.fromkeys(["$-", "-$", "€-", "-€", "£-", "-£"], "0")
+# For each decimal mark, the whole part: ungrouped, in thousands, or as in India.
+_WHOLE = {
+    ".": r"[0-9]+|[1-9][0-9]{0,2}(?:[,' ][0-9]{3})+|[1-9][0-9]?(?:,[0-9]{2})+,[0-9]{3}",
+    ",": r"[0-9]+|[1-9][0-9]{0,2}(?:[.' ][0-9]{3})+",
+}
+_GROUPING = {".": ",' ", ",": ".' "}
+_PLAINLY_MISSING = sorted(MISSING | {text.upper() for text in MISSING})
+_FIRST_ROWS = 1000
+_ENOUGH_COLUMNS = 20
 
 
-def _pattern(decimal: str) -> str:
-    """Match a number with that decimal mark, and with its thousands in threes or as in India."""
-    between = f"[{_OTHER[decimal]}' ]"
-    whole = f"[0-9]+|[1-9][0-9]?[0-9]?(?:{between}[0-9]{{3}})+|[1-9][0-9]?(?:,[0-9][0-9])+,[0-9]{{3}}"
-    whole = whole if decimal == "." else whole.rpartition("|")[0]
-    return f"-?(?:(?:{whole})(?:[{decimal}][0-9]*)?|[{decimal}][0-9]+)(?:e[-+]?[0-9]+)?"
-
-
-_VALID = {decimal: _pattern(decimal) for decimal in _OTHER}
-
-
-def _undressed(text: str) -> tuple[str, str]:
-    """Give a numeral's signed digits and its unit; no digits for what is no numeral."""
+def _undress(text: str) -> tuple[str, str]:
+    """Return a numeral's signed digits and its unit, or two empty texts for what is no numeral."""
     text = normalise(text, trim_zeros=False)
     found = NUMERAL.fullmatch(_IN_WORDS.get(text.replace(" ", ""), text))
-    sign = found and _SIGNS.get(found["before"] + found["inner"] + found["after"])
-    if not found or sign is None or (found["first"] and found["last"]):
+    if not found or (found["first"] and found["last"]):
+        return "", ""
+    sign = _SIGNS.get(found["before"] + found["inner"] + found["after"])
+    if sign is None:
         return "", ""
     return sign + found["digits"], found["first"] or found["last"]
 
 
-def _digits(texts: pd.Series) -> tuple[pd.Series, np.ndarray]:
-    """Give `_undressed` of each text."""
-    digits, units = texts.str.strip(), np.full(len(texts), "")
-    if (dressed := ~digits.str.fullmatch("-?[0-9.,]+").to_numpy(dtype=bool)).any():
-        bare, units[dressed] = zip(*map(_undressed, digits[dressed].tolist()), strict=True)
-        digits[dressed] = np.array(bare, dtype=object)
+def _digits_and_units(texts: pd.Series) -> tuple[pd.Series, np.ndarray]:
+    """Undress those of some texts that are more than digits and marks."""
+    digits = texts.str.strip()
+    units = np.full(len(texts), "")
+    dressed = ~digits.str.fullmatch("-?[0-9.,]+").to_numpy(dtype=bool)
+    if dressed.any():
+        undressed = np.array([_undress(text) for text in digits[dressed].tolist()], dtype=object)
+        digits[dressed] = undressed[:, 0]
+        units[dressed] = undressed[:, 1]
     return digits, units
 
 
 def _validity(digits: pd.Series) -> dict[str, np.ndarray]:
     """Say, for each decimal mark, which digits are a number with it."""
-    return {decimal: digits.str.fullmatch(pattern).to_numpy(dtype=bool) for decimal, pattern in _VALID.items()}
+    valid = {}
+    for mark, whole in _WHOLE.items():
+        number = f"-?(?:(?:{whole})(?:[{mark}][0-9]*)?|[{mark}][0-9]+)(?:e[-+]?[0-9]+)?"
+        valid[mark] = digits.str.fullmatch(number).to_numpy(dtype=bool)
+    return valid
 
 
 def _shown_mark(valid: dict[str, np.ndarray]) -> str | None:
-    """Give the mark with which more digits are numbers, where some can be read in only one way."""
-    return max(valid, key=lambda decimal: valid[decimal].sum()) if (valid["."] != valid[","]).any() else None
+    """Return the decimal mark with which more digits are numbers, or None if all can be read with either."""
+    if (valid["."] == valid[","]).all():
+        return None
+    return max(valid, key=lambda mark: valid[mark].sum())
+
+
+def _column_mark(column: pd.Series) -> str | None:
+    """Return the decimal mark that a column shows, unless it holds codes or words."""
+    texts = {cell for cell in column.tolist() if isinstance(cell, str) and ("." in cell or "," in cell)}
+    if not texts:
+        return None
+    digits, _ = _digits_and_units(pd.Series(list(texts), dtype="string"))
+    valid = _validity(digits)
+    if digits.str.match("0[0-9]").any() or (valid["."] | valid[","]).mean() <= 0.9:
+        return None
+    return _shown_mark(valid)
 
 
 def usual_decimal(table: pd.DataFrame, notation: Notation) -> str | None:
-    """Give the decimal mark that the first rows show, if their columns of numbers agree on it."""
+    """Return the decimal mark that the first rows show, if their columns of numbers agree on it."""
     shown: dict[Any, str] = {}
-    for name, column in table.iloc[:_HEAD].select_dtypes(exclude="number").items():
-        texts = {cell for cell in column.tolist() if isinstance(cell, str) and ("." in cell or "," in cell)}
-        if texts:
-            digits, _ = _digits(pd.Series(list(texts), dtype="string"))
-            valid, is_code = _validity(digits), digits.str.match("0[0-9]").any()
-            if not is_code and (valid["."] | valid[","]).mean() > 0.9 and (mark := _shown_mark(valid)):
-                shown[name] = mark
+    for name, column in table.iloc[:_FIRST_ROWS].select_dtypes(exclude="number").items():
+        mark = _column_mark(column)
+        if mark:
+            shown[name] = mark
         if len(shown) == _ENOUGH_COLUMNS:
             break
-    if len(marks := set(shown.values())) != 1:
+    marks = set(shown.values())
+    if len(marks) != 1:
         return None
     if notation.separator in marks:
         warn(
@@ -89,26 +109,30 @@ def usual_decimal(table: pd.DataFrame, notation: Notation) -> str | None:
 
 
 def _trusted_mark(notation: Notation) -> str | None:
-    """Give the table's decimal mark, unless it is a point among semicolons, where points often part thousands."""
-    doubtful = (notation.usual_decimal, notation.separator) == (".", ";")
-    return notation.decimal or (None if doubtful else notation.usual_decimal)
+    """Return the table's decimal mark, unless it is a point among semicolons, where points often part thousands."""
+    if notation.usual_decimal == "." and notation.separator == ";":
+        return notation.decimal
+    return notation.decimal or notation.usual_decimal
 
 
 def plain_numbers(column: pd.Series, notation: Notation) -> np.ndarray | None:
     """Have pyarrow read text in which every cell is missing or as a program writes numbers. None for other text."""
     if not isinstance(column.dtype, pd.StringDtype):
         return None
-    texts, mark = pa.array(column), _trusted_mark(notation)
+    texts = pa.array(column)
+    mark = _trusted_mark(notation)
     if mark is None and notation.usual_decimal == "." and _shown_mark(_validity(column.iloc[:100].dropna())) == ".":
         mark = "."
     if mark != "." and pc.any(pc.match_substring(texts, ".")).as_py():
         return None
     pointed = pc.replace_substring(texts, ",", ".") if mark == "," else texts
-    numbers = _cast(pointed)
-    return _cast(pc.if_else(pc.is_in(texts, _PLAINLY_MISSING), None, pointed)) if numbers is None else numbers
+    numbers = _finite_floats(pointed)
+    if numbers is None:
+        numbers = _finite_floats(pc.if_else(pc.is_in(texts, pa.array(_PLAINLY_MISSING)), None, pointed))
+    return numbers
 
 
-def _cast(texts: Any) -> np.ndarray | None:
+def _finite_floats(texts: Any) -> np.ndarray | None:
     try:
         numbers = pc.cast(texts, pa.float64()).to_numpy(zero_copy_only=False)
     except pa.ArrowInvalid:
@@ -116,41 +140,52 @@ def _cast(texts: Any) -> np.ndarray | None:
     return None if np.isinf(numbers).any() else numbers
 
 
-def _decimal(digits: pd.Series, valid: dict[str, np.ndarray], name: Any, notation: Notation) -> str:
+def _choose_mark(digits: pd.Series, valid: dict[str, np.ndarray], name: Any, notation: Notation) -> str:
     """Choose a column's decimal mark: as it was given, as the column shows it, or as the rest of its table does."""
     if notation.decimal:
         return notation.decimal
-    usual, separator = notation.usual_decimal, notation.separator
-    if shown := _shown_mark(valid):
+    usual = notation.usual_decimal
+    shown = _shown_mark(valid)
+    if shown:
         if usual not in (None, shown):
             warn(f"Column {name!r} is read with the decimal mark {shown!r}, though the others have {usual!r}.")
         return shown
-    doubtful = digits[valid["."] & digits.str.contains("[.,]")].tolist()
-    if not doubtful or _trusted_mark(notation):
+    ambiguous = digits[valid["."] & digits.str.contains("[.,]")].tolist()
+    if not ambiguous or _trusted_mark(notation):
         return usual or "."
     # Whoever writes decimal commas seldom puts commas between the cells.
-    doubt = f"Column {name!r} holds {quoted(doubtful[:2])}, where the mark may begin decimals or part thousands."
-    if not usual and separator != "," and notation.header_row:
-        raise InputError(f"{doubt} Say which mark begins decimals with decimal='.' or decimal=','.")
-    if separator != "," or any("," in text for text in doubtful):
-        warn(f"{doubt} A point is taken to begin decimals. Give decimal='.' to confirm that, or decimal=','.")
+    cause = f"Column {name!r} holds {quoted(ambiguous[:2])}, where the mark may begin decimals or part thousands."
+    if not usual and notation.separator != "," and notation.header_row:
+        raise InputError(f"{cause} Say which mark begins decimals with decimal='.' or decimal=','.")
+    if notation.separator != "," or any("," in text for text in ambiguous):
+        warn(f"{cause} A point is taken to begin decimals. Give decimal='.' to confirm that, or decimal=','.")
     return "."
+
+
+def _hundredth(digits: str) -> float:
+    """Return a percentage as the float nearest to its decimal. Dividing would make 33.3% less than 0.333."""
+    mantissa, _, exponent = digits.partition("e")
+    return float(f"{mantissa}e{int(exponent or 0) - 2}")
 
 
 def parse_numbers(texts: pd.Series, name: Any, notation: Notation) -> np.ndarray:
     """Read the distinct texts of a column. What is no number becomes NaN, and 5% becomes .05."""
-    digits, units = _digits(texts)
-    decimal = _decimal(digits, validity := _validity(digits), name, notation)
-    valid = validity[decimal]
-    plain = digits[valid]
-    for mark in (_OTHER[decimal], "'", " "):
-        plain = plain.str.replace(mark, "", regex=False)
+    digits, units = _digits_and_units(texts)
+    validity = _validity(digits)
+    mark = _choose_mark(digits, validity, name, notation)
+    for grouping in _GROUPING[mark]:
+        digits = digits.str.replace(grouping, "", regex=False)
+    digits = digits.str.replace(",", ".", regex=False)
+
+    valid = validity[mark]
+    percent = valid & (units == "%")
     numbers = np.full(len(texts), np.nan)
-    numbers[valid] = plain.str.replace(",", ".", regex=False).astype(float)
+    numbers[valid] = digits[valid].astype(float)
+    numbers[percent] = [_hundredth(text) for text in digits[percent].tolist()]
 
     # A currency is often left off, but 45 beside 45% may be either.
-    counted = valid & (numbers != 0) & ((units != "") | (units == "%").any())
+    counted = valid & (numbers != 0) & ((units != "") | percent.any())
     _, firsts = np.unique(units[counted], return_index=True)
     if len(firsts) > 1:
         raise InputError(f"Column {name!r} mixes units: {quoted(texts[counted].iloc[firsts])}. Keep to one.")
-    return np.where(units == "%", numbers / 100, numbers)
+    return numbers

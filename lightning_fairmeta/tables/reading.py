@@ -40,12 +40,12 @@ _UNREADABLE = (".xls", ".xlsb", ".ods", ".numbers", ".sav", ".sas7bdat", ".rds",
 
 
 def read_table(table: TableLike, dialect: Dialect, wanted: ExpectedColumns) -> Table:
-    """Give a table's cells, and how they are written."""
+    """Return a table's cells, and how they are written."""
     if isinstance(table, str | PathLike):
         (whole,) = read_in_parts(table, dialect, wanted, rows=None)
         return whole
     if not isinstance(table, pd.DataFrame | ArrowTable):
-        way_out = " Call its collect() first." * hasattr(table, "collect")
+        way_out = " Call its collect() first." if hasattr(table, "collect") else ""
         raise InputError(
             f"Give a path, or a table of pandas, polars or pyarrow. This is a {type(table).__name__}.{way_out}"
         )
@@ -54,11 +54,10 @@ def read_table(table: TableLike, dialect: Dialect, wanted: ExpectedColumns) -> T
 
 
 def stream_table(table: TableLike, dialect: Dialect, wanted: ExpectedColumns, rows: int) -> Iterator[Table]:
-    """Give a file, or a table in memory, so many rows at a time."""
+    """Yield a file, or a table in memory, so many rows at a time."""
     if isinstance(table, str | PathLike):
         return read_in_parts(table, dialect, wanted, rows)
-    cells, notation = read_table(table, dialect, wanted)
-    return (Table(cells.iloc[first : first + rows], notation) for first in range(0, len(cells) or 1, rows))
+    return _cut(read_table(table, dialect, wanted), rows)
 
 
 def read_in_parts(
@@ -82,6 +81,7 @@ def read_in_parts(
 
 
 def _parts(path: Path, dialect: Dialect, wanted: Collection[str], rows: int | None) -> Iterator[Table]:
+    """Choose the reader by the file's ending."""
     ending = path.suffix.lower()
     if path.is_dir() or ending in (".parquet", ".pq"):
         return _numbered(formats.read_parquet(path, rows), rows)
@@ -89,37 +89,58 @@ def _parts(path: Path, dialect: Dialect, wanted: Collection[str], rows: int | No
         return _numbered([formats.read_feather(path)], rows)
     if ending == ".dta":
         return _numbered([formats.read_stata(path)], rows)
-    if (Path(path.stem).suffix.lower() if ending in OPENERS else ending) in (".jsonl", ".ndjson", ".json"):
+    unpacked_ending = Path(path.stem).suffix.lower() if ending in OPENERS else ending
+    if unpacked_ending in (".jsonl", ".ndjson", ".json"):
         return _numbered([formats.read_json(path, dialect.encoding)], rows)
     if ending in _UNREADABLE:
         raise InputError(f"{path.name} is in a format that cannot be read. Save it as xlsx or CSV.")
-    return (read_workbook if ending in (".xlsx", ".xlsm") else read_text)(path, dialect, wanted, rows)
+    if ending in (".xlsx", ".xlsm"):
+        return read_workbook(path, dialect, wanted, rows)
+    return read_text(path, dialect, wanted, rows)
 
 
 def _numbered(frames: Iterable[pd.DataFrame], rows: int | None) -> Iterator[Table]:
     """Cut frames into parts whose index counts the rows. A whole table keeps its own."""
+    if rows is None:
+        yield from map(Table, frames)
+        return
     start = 0
     for frame in frames:
-        for first in range(0, len(frame) or 1, rows or len(frame) or 1):
-            part = frame.iloc[first : first + (rows or len(frame))]
-            yield Table(part.set_axis(pd.RangeIndex(start, start := start + len(part))) if rows else part)
+        frame.index = pd.RangeIndex(start, start + len(frame))
+        start += len(frame)
+        yield from _cut(Table(frame), rows)
+
+
+def _cut(table: Table, rows: int) -> Iterator[Table]:
+    """Cut a table into one part or more."""
+    for first in range(0, max(1, len(table.cells)), rows):
+        yield Table(table.cells.iloc[first : first + rows], table.notation)
 
 
 def _checked(parts: Iterator[Table], dialect: Dialect, wanted: ExpectedColumns) -> Iterator[Table]:
     """Check the columns, and tell every part what the earlier ones showed of the table's numbers and dates."""
     first = next(parts)
-    limits.check_limit(first.cells.shape[1], limits.COLUMNS, "columns", "Keep those that describe a row best.")
+    limits.check_columns(first.cells.shape[1])
     keys = list(map(normalise, first.cells.columns))
     counts = Counter(keys)
-    if repeated := [header for header, key in zip(first.cells.columns, keys, strict=True) if counts[key] > 1]:
+    repeated = [header for header, key in zip(first.cells.columns, keys, strict=True) if counts[key] > 1]
+    if repeated:
         raise InputError(f"The table has more than one column named {quoted(repeated)}. Rename them.")
     is_number = list(map(wanted.is_number, keys))
     usual = None if dialect.decimal else usual_decimal(first.cells.loc[:, is_number], first.notation)
     orders: dict[str, bool | None] = dict.fromkeys(key for key in keys if key in wanted.dates)
 
     def noted(part: Table) -> Table:
-        orders.update({key: shown_order(part.cells.iloc[:, keys.index(key)]) for key in orders if orders[key] is None})
-        given: Any = {"decimal": dialect.decimal, "day_first": dialect.day_first}
-        return Table(part.cells, replace(part.notation, **given, usual_decimal=usual, orders=dict(orders)))
+        for key, order in orders.items():
+            if order is None:
+                orders[key] = shown_order(part.cells.iloc[:, keys.index(key)])
+        notation = replace(
+            part.notation,
+            decimal=dialect.decimal,
+            day_first=dialect.day_first,
+            usual_decimal=usual,
+            orders=dict(orders),
+        )
+        return Table(part.cells, notation)
 
     return map(noted, itertools.chain(iter([first]), parts))

@@ -7,10 +7,12 @@ import pyarrow.compute as pc
 from lightning_fairmeta.core.codebook import factorize
 
 # Text that a spreadsheet would run. A plain negative number is none.
-_FORMULA, _NEGATIVE = r"^ *[=+\-@\t\r\n]", r"^-\d+([.,]\d+)?([eE][-+]?\d+)?$"
+_FORMULA = r"^ *[=+\-@\t\r\n]"
+_NEGATIVE = r"^-\d+([.,]\d+)?([eE][-+]?\d+)?$"
 
 
 def _text_cells(texts: pa.Array) -> pa.Array:
+    """Disarm the texts that are formulas, and quote those that hold a separator."""
     is_formula = pc.and_not(pc.match_substring_regex(texts, _FORMULA), pc.match_substring_regex(texts, _NEGATIVE))
     texts = pc.if_else(is_formula, pc.binary_join_element_wise("'", texts, ""), texts)
     in_quotes = pc.binary_join_element_wise('"', pc.replace_substring(texts, '"', '""'), '"', "")
@@ -19,18 +21,21 @@ def _text_cells(texts: pa.Array) -> pa.Array:
 
 
 def _cells(column: pd.Series) -> pa.Array:
+    """Return a column as the text of its cells."""
     if column.dtype == float:
         texts = pc.cast(pa.array(column, from_pandas=True), pa.string())
-        return pc.if_else(
-            pc.ascii_is_decimal(pc.ascii_ltrim(texts, "-")), pc.binary_join_element_wise(texts, ".0", ""), texts
-        )
+        is_whole = pc.ascii_is_decimal(pc.ascii_ltrim(texts, "-"))
+        return pc.if_else(is_whole, pc.binary_join_element_wise(texts, ".0", ""), texts)
     codes, values = factorize(column)
     texts = pa.array(list(map(str, values.tolist())), pa.string())
     return _text_cells(texts).take(pa.array(codes, mask=codes < 0))
 
 
 def as_csv(table: pd.DataFrame, header: bool = True) -> bytes:
-    """Give a table as UTF-8. Text that a spreadsheet would run as a formula gets a leading apostrophe."""
-    names = ",".join(_text_cells(pa.array(map(str, table.columns), pa.string())).to_pylist())
-    lines = pc.binary_join_element_wise(*(_cells(table[name]) for name in table), ",", null_handling="replace")
-    return "\n".join([*[names] * header, *lines.to_pylist(), ""]).encode()
+    """Return a table as UTF-8. Text that a spreadsheet would run as a formula gets a leading apostrophe."""
+    columns = [_cells(table[name]) for name in table]
+    lines = pc.binary_join_element_wise(*columns, ",", null_handling="replace").to_pylist()
+    if header:
+        names = _text_cells(pa.array(map(str, table.columns), pa.string()))
+        lines.insert(0, ",".join(names.to_pylist()))
+    return "\n".join([*lines, ""]).encode()

@@ -1,25 +1,21 @@
-"""From a file's bytes, compressed or not, to its lines of text."""
+"""From a file's bytes, compressed or not, to blocks of text."""
 
 import bz2
 import gzip
 import io
 import lzma
-import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Generator
 from pathlib import Path, PurePosixPath
 from typing import IO, Any
 from zipfile import ZipFile
 
-import chardet
-
-from lightning_fairmeta.errors import InputError, quoted, warn
+from lightning_fairmeta.errors import InputError, quoted
 from lightning_fairmeta.tables import limits
 
-# One Windows code page cannot be told from another by a table's few names, so the others need encoding=.
-_WINDOWS = "cp1252"
-_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", _WINDOWS)
-_SAMPLE, _BLOCK = 2**16, 2**23
+DETECTED_BYTES = 2**24
+"""The encoding is detected from so much of a file."""
+BLOCK = 2**23
+"""The characters in a block. Smaller ones take less memory, but slow down all work on a whole table's columns."""
 
 
 def _open_zip(path: Path) -> IO[bytes]:
@@ -34,71 +30,62 @@ OPENERS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open,
 
 
 def _open(path: Path) -> IO[bytes]:
-    return OPENERS[path.suffix.lower()](path) if path.suffix.lower() in OPENERS else path.open("rb")
+    opener = OPENERS.get(path.suffix.lower())
+    return opener(path) if opener else path.open("rb")
 
 
-def _sample(path: Path) -> bytes:
-    """Refuse a file that expands too far before any of it is kept. Give its first bytes beyond plain ASCII."""
-    sample, size = b"", path.stat().st_size
+def detect_encoding(path: Path) -> str:
+    """Return the encoding that chardet finds, or UTF-8 where it finds nothing beyond ASCII."""
+    import chardet
+
     with _open(path) as file:
-        while block := file.read(_SAMPLE) + file.readline(_SAMPLE):
+        found = chardet.detect(
+            file.read(DETECTED_BYTES + 1),
+            max_bytes=DETECTED_BYTES,
+            encoding_era=chardet.EncodingEra.MODERN_WEB,
+            compat_names=False,
+        )["encoding"]
+    return "utf-8" if found is None or found == "ascii" else found
+
+
+def _check_expansion(path: Path) -> None:
+    """Refuse a compressed file that expands too far, before any of it is kept."""
+    size = path.stat().st_size
+    with _open(path) as file:
+        while file.read(BLOCK):
             limits.check_expansion(path.name, size, file.tell())
-            sample = sample or block * (b"\0" in block or not block.isascii())
-    return sample
 
 
-def _encoding(sample: bytes, name: str) -> str:
-    encoding = chardet.detect(sample, include_encodings=_ENCODINGS, compat_names=False)["encoding"]
-    if encoding is None:
+def _finish_line(block: str, file: IO[str], name: str) -> str:
+    """Extend a block to the end of its last line."""
+    room = limits.LINE - (len(block) - 1 - block.rfind("\n"))
+    rest = file.readline(room + 1)
+    if len(rest) > room:
         raise InputError(
-            f"{name} is no text file. Give Parquet, Feather, Stata or xlsx under its usual ending, save any other "
-            "format as CSV, or name its encoding=."
+            f"A line of {name} is longer than the limit of {limits.LINE:,} characters. "
+            "Check that it is a table with one row to a line."
         )
-    if encoding == _WINDOWS:
-        words = dict.fromkeys(re.findall(r"\w{0,20}[^\0-\x7f]\w{0,20}", sample.decode(encoding, "replace")))
-        warn(
-            f"{name} is not in UTF-8. Read as Windows-1252, it holds {quoted(list(words)[:3])}. "
-            f"Give encoding={_WINDOWS!r} to confirm that, or another such as 'cp1250'."
-        )
-    return encoding
+    return block + rest
 
 
-class Lines:
-    """A text file, to be read by the line or by the block. No line may exceed `limits.LINE`."""
-
-    def __init__(self, file: io.TextIOWrapper, name: str) -> None:
-        self._file, self.name, self.encoding = file, name, file.encoding
-
-    def _rest_of_line(self, read: int = 0) -> str:
-        rest = self._file.readline(limits.LINE + 1 - read)
-        if read + len(rest) > limits.LINE:
-            raise InputError(
-                f"A line of {self.name} is longer than the limit of {limits.LINE:,} characters. "
-                "Check that it is a table with one row to a line."
-            )
-        return rest
-
-    def __iter__(self) -> Iterator[str]:
-        return (line.lstrip("\ufeff") for line in iter(self._rest_of_line, ""))
-
-    def blocks(self, small: bool) -> Iterator[str]:
-        """Give many whole lines at a time. Small blocks take less memory, and a little more time."""
-        while block := self._file.read(max(1, _BLOCK // 2) if small else _BLOCK):
-            yield block + self._rest_of_line(len(block) - 1 - max(block.rfind("\n"), block.rfind("\r")))
-
-    def rewind(self) -> None:
-        self._file.seek(0)
-
-
-@contextmanager
-def open_lines(path: Path, encoding: str | None) -> Iterator[Lines]:
-    """Open a text file in the given encoding, or else in the one that chardet finds."""
-    sample = _sample(path)
-    encoding = encoding or _encoding(sample, path.name)
+def read_blocks(path: Path, encoding: str, small: bool = False) -> Generator[str, None, None]:
+    """Yield a file's text in blocks of whole lines, with line feeds, and without the blank lines at its end."""
+    if path.suffix.lower() in OPENERS:
+        _check_expansion(path)
+    blank_lines = 0
     try:
-        with io.TextIOWrapper(_open(path), encoding=encoding, newline="") as file:
-            yield Lines(file, path.name)
+        with io.TextIOWrapper(_open(path), encoding=encoding) as file:
+            while block := file.read(BLOCK // 2 if small else BLOCK):
+                # Exports that were joined have a byte-order mark each.
+                lines = _finish_line(block, file, path.name).replace("\ufeff", "")
+                length = len(lines.rstrip("\n"))
+                if length:
+                    yield "\n" * blank_lines + lines[: length + 1]
+                    blank_lines = len(lines) - length - 1
+                else:
+                    blank_lines += len(lines)
     except UnicodeError as error:
         raise InputError(
-            f"{path.name} is not in {encoding} throughout. Name its encoding=, or save it as UTF-8."
+            f"{path.name} is not in {encoding} throughout, or is no text file. Name its encoding=, or save it as CSV "
+            "in UTF-8. Parquet, Feather, Stata and xlsx need their usual endings."
         ) from error

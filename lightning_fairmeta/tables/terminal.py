@@ -6,18 +6,18 @@ import pandas as pd
 
 
 def printable(cell: Any) -> str:
-    """Give a cell as one line."""
-    text = "" if cell is None else f"{cell:.3f}" if isinstance(cell, float) else str(cell)
-    # A name from the table must not steer the terminal.
+    """Return a cell as one line of text, in which nothing can steer a terminal."""
+    if cell is None:
+        return ""
+    text = f"{cell:.3f}" if isinstance(cell, float) else str(cell)
     return text if text.isprintable() else repr(text)
 
 
 def as_table(records: list[dict[str, Any]]) -> str:
-    """Lay out records with text to the left and numbers to the right."""
-    columns = []
-    for name, cells in pd.DataFrame(records, dtype=object).items():
-        texts = [printable(name), *map(printable, cells)]
-        pad = str.ljust if any(isinstance(cell, str) for cell in cells) else str.rjust
-        width = max(map(len, texts))
-        columns.append([pad(text, width) for text in texts])
-    return "\n".join("  ".join(line).rstrip() for line in zip(*columns, strict=True))
+    """Lay out records under their keys."""
+    if not records:
+        return ""
+    texts = pd.DataFrame(records, dtype=object).map(printable).rename(columns=printable)
+    # A second space parts the columns, since a cell may hold one.
+    widths = [max(len(name), *map(len, cells)) + 1 for name, cells in texts.items()]
+    return texts.to_string(index=False, col_space=widths)

@@ -1,174 +1,214 @@
-"""CSV and its kin.
+"""CSV and its kin: the separator, the header, and the rows under it."""
 
-pyarrow splits the lines that a program wrote. It cannot name a faulty line and accepts stray quotes, so a block with
-anything irregular in it goes to Python's csv module instead.
-"""
-
-import csv
-import io
 import itertools
 import re
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import closing, suppress
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from pyarrow import csv as arrow_csv
 
 from lightning_fairmeta.errors import InputError, quoted, warn
-from lightning_fairmeta.processes import GLOBAL_SETTINGS
 from lightning_fairmeta.tables import limits
 from lightning_fairmeta.tables.dialect import Dialect, Notation, Table
 from lightning_fairmeta.tables.formats import in_parts
-from lightning_fairmeta.tables.grid import HEAD, Grid, Header, Record, empty_file, find_header
-from lightning_fairmeta.tables.streams import Lines, open_lines
+from lightning_fairmeta.tables.grid import HEAD, Grid, Header, Line, empty_file, find_header
+from lightning_fairmeta.tables.records import Record, Syntax, text_schema
+from lightning_fairmeta.tables.streams import detect_encoding, read_blocks
 
 _SEPARATORS = ",;\t|"
-_DECLARED = re.compile(r'"?sep=(.)"?\s*', re.IGNORECASE)
-# Threads share a block in so many pieces. More would slow down all later work on the columns.
-_SHARES = 2
+_DECLARATION = re.compile(r'"?sep=([^"\n])"?[^\S\n]*(?=\n|\Z)', re.IGNORECASE)
 _QUOTING = 'Put quotes round the whole cell, and write a quote inside it as "".'
 
 
-@contextmanager
-def _long_cells() -> Iterator[None]:
-    with GLOBAL_SETTINGS:
-        before = csv.field_size_limit(limits.LINE)
-        try:
-            yield
-        finally:
-            csv.field_size_limit(before)
+def read_text(path: Path, dialect: Dialect, wanted: Collection[str], rows: int | None) -> Iterator[Table]:
+    """Yield the table under a text file's header. Its cells stay text, so that ``007`` is not 7."""
+    encoding = dialect.encoding or detect_encoding(path)
+    head_lines = HEAD + (dialect.header_row or 0)
+    with closing(read_blocks(path, encoding, small=rows is not None)) as blocks:
+        lines = [""]
+        for block in blocks:
+            lines = ("\n".join(lines) + block).split("\n", head_lines)
+            if len(lines) > head_lines:
+                break
+        syntax, header = _find_layout("\n".join(lines[:head_lines]), dialect, wanted)
+        if header is None:
+            raise empty_file(path.name, dialect)
+        grid = Grid(path.name, header, Notation(encoding=encoding, separator=syntax.separator), dialect)
+        body = _Body(syntax, grid, confirmed=dialect.separator is not None)
+        first_block = "\n".join(lines[body.line - 1 :])
+        tables = body.tables(itertools.chain([first_block], blocks))
+        yield from grid.tables(map(pa.Table.to_pandas, in_parts(tables, rows)))
 
 
-def _reader(lines: Iterable[str], separator: str, strict: bool) -> "csv._reader":  # type: ignore[name-defined]
-    padding = re.compile(f'" +(?=[{re.escape(separator)}\r\n]|$)')
-    trimmed = (padding.sub('"', line) if '" ' in line and separator != " " else line for line in lines)
-    return csv.reader(trimmed, delimiter=separator, skipinitialspace=True, strict=strict)
-
-
-def _head(lines: list[str], separator: str) -> list[Record]:
-    reader = _reader(lines, separator, strict=False)
-    with _long_cells():
-        return list(zip(iter(lambda: reader.line_num + 1, None), reader, strict=False))
-
-
-def _layout(head: list[str], dialect: Dialect, wanted: Collection[str]) -> tuple[str, Header | None]:
-    """Choose the separator that shows the most of the wanted names, and then the most even lines."""
-    declared = _DECLARED.fullmatch(head[0]) if head else None
+def _find_layout(head: str, dialect: Dialect, wanted: Collection[str]) -> tuple[Syntax, Header | None]:
+    """Choose the separator that shows the most of the wanted names, and then the most lines as wide as its header."""
+    separators = [separator for separator in _SEPARATORS if separator in head] or [","]
+    declaration = _DECLARATION.match(head)
+    if declaration:
+        separators = [declaration[1]]
+        head = head[declaration.end() :]
     candidates = []
-    for separator in dialect.separator or (declared[1] if declared else _SEPARATORS):
-        records = _head(head, separator)[bool(declared) :]
-        header, widths = find_header(records, wanted, dialect.header_row), Counter(len(cells) for _, cells in records)
-        width = len(header.cells) if header else 0
-        candidates.append(((header.matches if header else 0, widths[width] * (width > 1), width), separator, header))
-    _, separator, header = max(candidates, key=lambda candidate: candidate[0])
-    # R numbers the rows, and writes no header for those numbers.
-    if header and (first := _head(head[header.line - 1 :], separator)[1:6]):
-        numbered = (cells[:1] == [str(row)] and cells[-1] for row, (_, cells) in enumerate(first, 1))
-        if all(numbered) and {len(cells) for _, cells in first} == {len(header.cells) + 1}:
-            header = header._replace(cells=["", *header.cells])
-    return separator, header
+    widest = 0
+    for syntax in map(Syntax, dialect.separator or separators):
+        records = list(syntax.records(head))
+        widest = max([widest, *(record.filled for record in records)])
+        # A row may also have a cell for its number.
+        lines = _as_lines([record for record in records if record.filled <= limits.COLUMNS + 1], syntax)
+        header = find_header(lines, wanted, dialect.header_row)
+        if header:
+            width = len(header.cells)
+            alike = Counter(record.width for record in records)[width] if width > 1 else 0
+            candidates.append(((header.matches, alike, width), syntax, _with_row_numbers(header, lines)))
+    _, syntax, header = max(candidates, key=lambda candidate: candidate[0], default=(None, syntax, None))
+    if header is None or not header.matches:
+        limits.check_columns(widest)
+    return syntax, header
 
 
-class _Splitter:
-    """Splits the lines under a header into columns of text.
+def _as_lines(records: Sequence[Record], syntax: Syntax) -> list[Line]:
+    """Parse a few records of any widths."""
+    table = syntax.parse_padded(records, max((record.filled for record in records), default=1))
+    return [
+        Line(record.line, [*cells[: record.filled], *[""] * (record.width - record.filled)])
+        for record, cells in zip(records, _as_rows(table), strict=True)
+    ]
+
+
+def _as_rows(table: pa.Table) -> Iterator[tuple[str, ...]]:
+    return zip(*(column.to_numpy() for column in table.itercolumns()), strict=True)
+
+
+def _with_row_numbers(header: Header, lines: Sequence[Line]) -> Header:
+    """Add an unnamed first column where R has numbered the rows, since it writes no header for those numbers."""
+    rows = [cells for number, cells in lines if number > header.line][:5]
+    numbered = all(
+        len(cells) == len(header.cells) + 1 and cells[0] == str(number) and cells[-1]
+        for number, cells in enumerate(rows, 1)
+    )
+    return header._replace(cells=["", *header.cells]) if rows and numbered else header
+
+
+class _Body:
+    """The lines under a header. None is lost or joined to another without an error or a warning.
 
     Attributes:
-        read: The number of lines so far.
+        line: The number of the next line to parse.
 
     Args:
         confirmed: The user named the separator, and so may mean a quoted cell that looks like several rows.
     """
 
-    def __init__(self, lines: Lines, separator: str, grid: Grid, confirmed: bool) -> None:
+    def __init__(self, syntax: Syntax, grid: Grid, confirmed: bool) -> None:
+        self._syntax = syntax
+        self._grid = grid
         self._confirmed = confirmed
-        self.lines, self.separator, self.grid, self.read = lines, separator, grid, grid.header.line - 1
-        self.schema = pa.schema((str(place), pa.large_string()) for place in range(len(grid.header.cells)))
-        self._doubtful: list[int] = []
+        self._width = len(grid.names)
+        self._open_record = ""
+        self._short_lines: list[int] = []
+        self._doubtful_lines: list[int] = []
+        header = syntax.separator.join(grid.header.cells)
+        self._check_not_joined(grid.header.line, header)
+        self.line = grid.header.line + header.count("\n") + 1
 
-    def blocks(self, small: bool) -> Iterator[pa.Table]:
-        self.lines.rewind()
-        self._records(list(itertools.islice(self.lines, self.read, self.read + 1)))
-        yield self.schema.empty_table()
-        for block in self.lines.blocks(small):
-            if (cells := self._regular(block)) is not None:
-                self.read += len(cells)
-                self.grid.keep_row()
-            else:
-                lines = [line.lstrip("\ufeff") for line in io.StringIO(block, newline="")]
-                rows = list(self.grid.rows(self._records(lines)))
-                cells = pa.table(list(zip(*rows, strict=True)) or [()] * len(self.schema), self.schema)
-            yield cells
-        if self._doubtful:
+    def tables(self, blocks: Iterable[str]) -> Iterator[pa.Table]:
+        """Yield the rows of each block of lines."""
+        yield text_schema(self._width).empty_table()
+        for block in filter(None, blocks):
+            table, lines = self._parse(self._open_record + block)
+            yield self._without_non_rows(table, lines)
+            if len(self._open_record) > limits.LINE:
+                break
+        name = self._grid.name
+        if self._open_record:
+            raise InputError(
+                f"Line {self.line:,} of {name} has a quote that is not closed where its cell ends. {_QUOTING}"
+            )
+        if self._short_lines:
             warn(
-                f"Line {quoted(self._doubtful, 5)} of {self.lines.name} has a quoted cell that runs over lines which "
+                f"Line {quoted(self._short_lines, 5)} of {name} has fewer cells than the header, and the last ones "
+                "count as missing. Check that no separator is lost."
+            )
+        if self._doubtful_lines:
+            warn(
+                f"Line {quoted(self._doubtful_lines, 5)} of {name} has a quoted cell that runs over lines which "
                 f"look like rows. If they are, they are lost. {_QUOTING}"
             )
 
-    def _regular(self, text: str) -> pa.Table | None:
-        """Split a block in which each line is one whole row. None for any other."""
-        if "\ufeff" in text:
-            return None
-        block, ends = text.encode(), f"{re.escape(self.separator)}\r\n"
-        cell = f'(?:"(?:[^"\r\n]|"")*"| *(?:[^" {ends}][^{ends}]*)?)'
-        if b'"' in block and not pc.match_substring_regex(block, f"^{cell}(?:[{ends}]{cell})*$").as_py():
-            return None
-        try:
-            cells = arrow_csv.read_csv(
-                pa.py_buffer(block),
-                arrow_csv.ReadOptions(column_names=self.schema.names, block_size=len(block) // _SHARES + 2**16),
-                arrow_csv.ParseOptions(delimiter=self.separator, ignore_empty_lines=False),
-                arrow_csv.ConvertOptions(column_types=self.schema, check_utf8=False),
+    def _parse(self, block: str) -> tuple[pa.Table, Sequence[int]]:
+        """Return a block's cells, and the line of each row. A record whose quote is open waits for the next block."""
+        encoded = block.encode()
+        if self._syntax.has_plain_quotes(encoded):
+            with suppress(pa.ArrowInvalid):
+                table = self._syntax.parse(encoded, self._width)
+                self.line += len(table)
+                return table, range(self.line - len(table), self.line)
+
+        records = list(itertools.takewhile(lambda one: not one.stray_quote, self._syntax.records(block, self.line)))
+        for record in records:
+            if "\n" in record.text:
+                self._check_not_joined(record.line, self._syntax.padded(record, record.width))
+            if record.width != self._width:
+                self._check_width(record, has_line_break=block[record.end - 1] == "\n")
+        end = records[-1].end if records else 0
+        self.line += block.count("\n", 0, end)
+        self._open_record = block[end:]
+        return self._syntax.parse_padded(records, self._width), [record.line for record in records]
+
+    def _check_width(self, record: Record, has_line_break: bool) -> None:
+        """Refuse a record with too many cells, or one that the file's end cuts off. Note any other short one."""
+        if record.filled > self._width:
+            surplus = record.text.rsplit(self._syntax.separator, record.filled - self._width)[1:]
+            raise self._grid.too_wide(record.line, surplus)
+        if record.width >= self._grid.named_width or not record.text.strip():
+            return
+        if not has_line_break:
+            raise InputError(
+                f"{self._grid.name} is cut off: its last line, {record.line:,}, has {record.width} of the header's "
+                f"{self._width} cells. Export it again, or remove that line. If it is whole, end it with a line break."
             )
-        except ValueError:
-            return None
-        blank_or_header = pa.scalar(True)
-        for column, name in zip(cells.itercolumns(), self.grid.names, strict=True):
-            alike = pc.is_in(pc.utf8_trim_whitespace(column), pa.array(["", name]))
-            if not pc.any(blank_or_header := pc.and_(blank_or_header, alike)).as_py():
-                return cells
-        return None
+        self._short_lines.append(record.line)
 
-    def _records(self, lines: list[str]) -> list[Record]:
-        """Split some lines, and those further ones over which their last cell runs."""
-        records, before = [], self.read
-        reader = _reader(itertools.chain(lines, self.lines), self.separator, strict=True)
-        try:
-            with _long_cells():
-                while reader.line_num < len(lines):
-                    records.append((self.read + 1, cells := next(reader)))
-                    if before + reader.line_num > self.read + 1:
-                        self._check_one_row(cells)
-                    self.read = before + reader.line_num
-        except csv.Error as error:
+    def _check_not_joined(self, line: int, text: str) -> None:
+        """Refuse two stray quotes, which make one cell of the rows between them."""
+        separators = [part.count(self._syntax.separator) for part in text.split("\n") if part]
+        if len(separators) < 2:
+            return
+        in_a_row = self._width - 1
+        if separators.count(in_a_row) > len(separators) / 2 and not self._confirmed:
             raise InputError(
-                f"Line {self.read + 1:,} of {self.lines.name} has a quote that is not closed where its cell ends. "
-                + _QUOTING
-            ) from error
-        return records
-
-    def _check_one_row(self, cells: list[str]) -> None:
-        """Catch two stray quotes, which make one cell of the rows between them."""
-        lines = filter(None, re.split("[\r\n]", self.separator.join(cells)))
-        widths, width = [line.count(self.separator) + 1 for line in lines], len(self.schema)
-        if len(widths) > 1 and set(widths) == {width} and not self._confirmed:
-            raise InputError(
-                f"Line {self.read + 1:,} of {self.lines.name} opens a quote that makes one cell of {len(widths):,} "
-                f"rows. {_QUOTING} If they are one cell, confirm that with separator={self.separator!r}."
+                f"Line {line:,} of {self._grid.name} opens a quote that makes one cell of {len(separators):,} rows. "
+                f"{_QUOTING} If they are one cell, confirm that with separator={self._syntax.separator!r}."
             )
         # Short rows leave fewer separators in the cell than whole ones would.
-        if 2 * sum(cell.count(self.separator) for cell in cells) >= (len(widths) - 1) * (width - 1) > 0:
-            self._doubtful.append(self.read + 1)
+        in_the_cell = sum(separators) - in_a_row
+        if in_a_row and in_the_cell >= (len(separators) - 1) * in_a_row / 2:
+            self._doubtful_lines.append(line)
+
+    def _without_non_rows(self, table: pa.Table, lines: Sequence[int]) -> pa.Table:
+        """Drop the empty rows and repeated headers. The grid sees only the rows that may be such."""
+        suspects = _blank_or_header(table, self._grid.names)
+        keep = np.ones(len(table), dtype=bool)
+        if len(suspects):
+            for row, cells in zip(suspects.tolist(), _as_rows(table.take(suspects)), strict=True):
+                keep[row] = self._grid.is_row(lines[row], cells)
+        if keep[-1:].any():
+            self._grid.note_row()
+        return table if keep.all() else table.filter(keep)
 
 
-def read_text(path: Path, dialect: Dialect, wanted: Collection[str], rows: int | None) -> Iterator[Table]:
-    """Give the table under a text file's header. Its cells stay text, so that ``007`` is not 7."""
-    with open_lines(path, dialect.encoding) as lines:
-        separator, header = _layout(list(itertools.islice(lines, HEAD + (dialect.header_row or 0))), dialect, wanted)
-        if header is None:
-            raise empty_file(path.name, dialect)
-        grid = Grid(path.name, header, Notation(encoding=lines.encoding, separator=separator), dialect)
-        blocks = _Splitter(lines, separator, grid, bool(dialect.separator)).blocks(small=rows is not None)
-        yield from grid.tables(map(pa.Table.to_pandas, in_parts(blocks, rows)))
+def _blank_or_header(table: pa.Table, names: Sequence[str]) -> np.ndarray:
+    """Return the places of the rows in which every cell is blank or its column's name."""
+    # How its first cell begins rules out nearly every row, at a third of the cost of trimming that cell.
+    first = table.column(0)
+    may_be_blank = pc.or_(pc.less(first, "!"), pc.utf8_is_space(first))
+    places = np.flatnonzero(pc.or_(may_be_blank, pc.starts_with(first, names[0])).to_numpy())
+    for column, name in zip(table.itercolumns(), names, strict=True):
+        if not len(places):
+            break
+        cells = pc.utf8_trim_whitespace(column.take(places))
+        places = places[pc.or_(pc.equal(cells, ""), pc.equal(cells, name)).to_numpy()]
+    return places

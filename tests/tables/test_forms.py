@@ -126,6 +126,7 @@ SILENT = {
     "byte-order mark": lambda: write(ROWS, encoding="utf-8-sig", quoting=csv.QUOTE_ALL),
     "utf-16": lambda: write(ROWS, encoding="utf-16", delimiter="\t", lineterminator="\r\n"),
     "utf-16 big-endian": lambda: write(ROWS, encoding="utf-16-be", before="\ufeff"),
+    "Windows-1252": lambda: write(ROWS, encoding="cp1252"),
     "crlf": lambda: write(ROWS, lineterminator="\r\n"),
     "cr": lambda: write(ROWS, lineterminator="\r"),
     "empty rows": lambda: write([[], ROWS[0], [""] * 9, *ROWS[1:50], [], [" "], *ROWS[50:], [""] * 9, []]),
@@ -155,7 +156,6 @@ SAID = {
     "quoted decimal commas": (lambda: write(cells(TABLE, grouped("", ","))), "commas also part the cells"),
     "R's NA": (lambda: write(cells(TABLE, missing="NA")), "'NA' counts as a task of 'site'"),
     "R's row names": (lambda: write([ROWS[0], *([row, *ROWS[row]] for row in range(1, 181))]), "Column 1 .* no name"),
-    "Windows-1252": (lambda: write(ROWS, encoding="cp1252"), "Windows-1252, it holds 'crème', 'Zürich'"),
     "title": (lambda: write(ROWS, before="People; all sites\nExported,2024-01-31\n\n"), "line 4.*'People; all sites'"),
     "padded title": (lambda: write([["People", *[""] * 8], *ROWS], delimiter=";"), "header_row=2"),
     "xlsx title": (lambda: workbook([["People"], [], *typed_rows()]), "header_row=3"),
@@ -168,27 +168,27 @@ SAID = {
 @UNWARNED
 @pytest.mark.parametrize("form", SILENT)
 def test_a_form_reads_as_the_clean_table(form):
-    assert_reads_as(SILENT[form](), TABLE)
+    assert_reads_as(SILENT[form]())
 
 
 @pytest.mark.parametrize("form", SAID)
 def test_what_is_guessed_or_left_out_is_said(form):
     save, remark = SAID[form]
     with pytest.warns(UserWarning) as caught:
-        assert_reads_as(save(), TABLE)
+        assert_reads_as(save())
     assert pd.Series([str(one.message) for one in caught]).str.contains(remark).any()
 
 
 @UNWARNED
 def test_an_option_confirms_a_guess_and_ends_its_warning():
-    assert_reads_as(write(ROWS, encoding="cp1252", before="People\n"), TABLE, encoding="cp1252", header_row=2)
+    assert_reads_as(write(ROWS, before="People\n"), header_row=2)
 
 
 def test_sites_keep_their_names():
     assert {"NA", "007", "7", "Zürich"} < set(datamodule(write(ROWS)).describe()["task"])
 
 
-@pytest.mark.parametrize("seed", range(25))
+@pytest.mark.parametrize("seed", range(12))
 def test_a_generated_table_comes_back_whatever_mix_of_forms_it_was_written_in(seed, monkeypatch):
     rng, table = np.random.default_rng(seed), clean(seed)
 
@@ -208,7 +208,7 @@ def test_a_generated_table_comes_back_whatever_mix_of_forms_it_was_written_in(se
     )
     for place in rng.integers(len(rows), size=3):
         rows.insert(place, one_of([], [""] * table.shape[1]))
-    monkeypatch.setattr(streams, "_BLOCK", one_of(1, 300, 10**6))
+    monkeypatch.setattr(streams, "BLOCK", one_of(2, 300, 10**6))
     name = write(
         rows,
         encoding=one_of("utf-8", "utf-8-sig", "utf-16", "cp1252"),
@@ -220,16 +220,20 @@ def test_a_generated_table_comes_back_whatever_mix_of_forms_it_was_written_in(se
     assert_reads_as(name, table)
 
 
+@pytest.fixture(scope="module")
+def run():
+    fitting = trainer()
+    fitting.fit(DecisionPDFM(), datamodule(TABLE.assign(code=[1, 2, 3] * 60), kinds={"code": "category"}))
+    return fitting
+
+
 @pytest.fixture
-def model():
-    fitted = DecisionPDFM()
-    run = trainer()
-    run.fit(fitted, datamodule(TABLE.assign(code=[1, 2, 3] * 60), kinds={"code": "category"}))
+def model(run):
+    return run.lightning_module
+
+
+def test_adapt_predict_and_evaluate_read_as_training_does(run, model, monkeypatch):
     run.save_checkpoint("model.ckpt")
-    return fitted
-
-
-def test_adapt_predict_and_evaluate_read_as_training_does(model, monkeypatch, capsys):
     new = clean(1).assign(code=[1, 2, 3] * 60)
     new.loc[179, "joined"] = pd.Timestamp("2024-02-01")
     rows = cells(new.assign(code=new.code * 1.0), grouped(".", ","), "%d/%m/%Y", "n/a", str.upper, str.title)

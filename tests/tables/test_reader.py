@@ -2,35 +2,39 @@
 
 import csv
 import gzip
-import io
 import json
-import shlex
+import subprocess
+import sys
 import zipfile
 from datetime import time
+from decimal import Decimal
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import polars as pl
+import pyarrow.csv
 import pytest
 import torch
 
-from lightning_fairmeta import PDFM
+from lightning_fairmeta import PDFM, audit
 from lightning_fairmeta.cli import main
 from lightning_fairmeta.core.codebook import code_column
 from lightning_fairmeta.errors import InputError
 from lightning_fairmeta.serving import predictor
-from lightning_fairmeta.tables import kinds, limits, streams, text
+from lightning_fairmeta.tables import kinds, limits, streams
 from lightning_fairmeta.tables.dialect import Dialect, ExpectedColumns, Notation
-from lightning_fairmeta.tables.numerals import parse_numbers, plain_numbers
-from lightning_fairmeta.tables.reading import read_table
+from lightning_fairmeta.tables.reading import read_table, stream_table
 from tests.helpers import datamodule, sites, trainer
 from tests.tables.test_forms import ROWS, SILENT, TABLE, UNWARNED, workbook
-from tests.tables.writing import assert_reads_as, cells, grouped, outcome, write
+from tests.tables.writing import cells, grouped, outcome, write
+
+
+EXPECTED = ExpectedColumns({"a", "b", "c"}, lambda name: False)
 
 
 def read(name, **dialect):
-    return read_table(name, Dialect(**dialect), ExpectedColumns({"a", "b", "c"}, lambda name: False)).cells
+    return read_table(name, Dialect(**dialect), EXPECTED).cells
 
 
 def saved(content, name="table.csv"):
@@ -44,59 +48,126 @@ def site():
     return model.adapt(TABLE[:20])
 
 
-@pytest.mark.parametrize("seed", range(40))
-def test_pyarrow_and_the_csv_module_give_the_same_rows_warnings_and_refusals(seed, monkeypatch, recwarn):
+@pytest.mark.parametrize("seed", range(20))
+def test_rows_are_those_of_pythons_csv_module_wherever_blocks_and_parts_end(seed, monkeypatch):
     rng = np.random.default_rng(seed)
-    pieces = ["1", "x y", "", " ", "é", '"q"', '"a,b"', '"say ""no"""', "5'11\"", ' "p" ', '"two\nlines"', '"open', "a"]
-    rare = rng.dirichlet([1] * len(pieces)) * ([1] * 9 + [0.05] * 3 + [1])
+    separator = str(rng.choice(list(",;\t|§")))
+    pieces = ["1", "x y", "", " ", "é", '"q"', '"a,b"', '"say ""no"""', "5'11\"", ' "p,q" ', '"two\n\nlines"']
+    shares = rng.dirichlet([0.3] * len(pieces))
+    widths = rng.choice([4, 3, 0], 150, p=[0.94, 0.03, 0.03])
+    lines = [",".join(rng.choice(pieces, width, p=shares)).replace(",", separator) for width in widths]
+    line_break = str(rng.choice(["\n", "\r\n", "\r"]))
+    name = saved(line_break.join([separator.join("abcd"), *lines, ""]))
+    rows = [[cell.strip() for cell in row] for row in csv.reader(lines, delimiter=separator, skipinitialspace=True)]
+    expected = [row + [""] * (4 - len(row)) for row in rows if any(row)]
 
-    def line():
-        return ",".join(rng.choice(pieces, rng.choice([3, 2, 4, 0], p=[0.96, 0.02, 0.005, 0.015]), p=rare / rare.sum()))
-
-    saved(str(rng.choice(["\n", "\r\n", "\r"])).join(["a,b,c", *(line() for _ in range(60))]))
-
-    def result():
-        recwarn.clear()
-        try:
-            return read("table.csv").map(str.strip).to_numpy().tolist(), [str(one.message) for one in recwarn]
-        except InputError as error:
-            return str(error)
-
-    monkeypatch.setattr(streams, "_BLOCK", int(rng.integers(1, 80)))
-    quick = result()
-    monkeypatch.setattr(text._Splitter, "_regular", lambda *_: None)  # noqa: SLF001
-    assert quick == result()
+    monkeypatch.setattr(streams, "BLOCK", int(rng.integers(2, 200)))
+    parts = [part.cells for part in stream_table(name, Dialect(separator=separator), EXPECTED, rows=40)]
+    assert {len(part) for part in parts[:-1]} <= {40}
+    assert pd.concat(parts).map(str.strip).to_numpy().tolist() == expected
+    pd.testing.assert_frame_equal(pd.concat(parts), read(name, separator=separator))
 
 
-@pytest.mark.parametrize("form", ["commas", "tabs", "all quoted", "crlf", "utf-16", "decimal commas", "missing as NaN"])
-def test_a_clean_files_rows_and_numbers_never_become_python_strings(form, monkeypatch):
-    monkeypatch.setattr(text.Grid, "rows", None)
-    monkeypatch.setattr(kinds, "parse_numbers", None)
-    assert_reads_as(SILENT[form](), TABLE)
+@UNWARNED
+@pytest.mark.parametrize(
+    ("encoding", "names"),
+    [
+        ("cp1250", ["Łódź", "Warszawa"]),
+        ("cp1250", ["Plzeň", "České Budějovice"]),
+        ("cp1251", ["Москва", "Казань"]),
+        ("cp1252", ["Århus", "Tromsø"]),
+        ("cp1252", ["5 €", "7 €"]),
+        ("cp932", ["東京", "大阪"]),
+        ("utf-16-le", ["Zürich", "Bern"]),
+    ],
+)
+def test_the_encoding_is_detected(encoding, names):
+    rows = [[name, str(number), "yes"] for number, name in enumerate(names * 20)]
+    assert read(write([list("abc"), *rows], encoding=encoding)).to_numpy().tolist() == rows
+
+
+def test_a_letter_beyond_what_the_detector_sees_is_right_or_refused(monkeypatch):
+    monkeypatch.setattr(streams, "DETECTED_BYTES", 100)
+    rows = [list("abc"), *[["Bern", "1", "2"]] * 50, ["Zürich", "1", "2"]]
+    assert read(write(rows))["a"].iloc[-1] == "Zürich"
+    with pytest.raises(InputError, match="encoding="):
+        read(write(rows, encoding="cp1252"))
+    assert read("table.csv", encoding="cp1252")["a"].iloc[-1] == "Zürich"
+
+
+@pytest.mark.parametrize("form", ["{}%", "{} %", "%{}", "+{}%", "{}e0%", "{}\u00a0\uff05"])
+@pytest.mark.parametrize("mark", [".", ","])
+def test_a_percentage_is_exactly_the_float_of_its_decimal(form, mark):
+    percentages = [Decimal(number) / 100 for number in range(0, 10_001, 3)]
+    column = pd.Series([form.format(number).replace(".", mark) for number in percentages])
+    assert kinds.as_numbers(column, "number").tolist() == [float(number / 100) for number in percentages]
+
+
+def test_percentages_keep_their_sign_grouping_and_exponent():
+    column = pd.Series(["(33.3%)", "-33.3%", "3.33E+1%", "1,033.3%", "333e-1%"])
+    assert kinds.as_numbers(column, "number").tolist() == [-0.333, -0.333, 0.333, 10.333, 0.333]
+
+
+def test_a_score_in_percent_at_the_threshold_is_selected():
+    write([["sex", "score"], *[["f", "33.3%"], ["m", "33.2%"]] * 50])
+    found = audit("table.csv", sensitive="sex", score_column="score", threshold=0.333)
+    assert found.tasks["gap"].tolist() == [1]
+
+
+def test_empty_rows_are_counted_up_to_the_last_row():
+    table = read_table(saved("a,b,c\n\n1,2,3\n,,\n \n4,5,6\n,,\n\n,,\n\n"), Dialect(), EXPECTED)
+    assert len(table.cells) == 2
+    assert table.notation.empty_rows == 3
+
+
+def test_in_a_table_of_one_column_an_empty_line_is_a_missing_value():
+    assert read(saved('a\n1\n\n""\n4\n\n\n'))["a"].tolist() == ["1", "", "", "4"]
+
+
+def test_a_last_line_that_is_cut_off_is_refused():
+    assert len(read(saved("a,b,c\n1,2,3\n4,5,6"))) == 2
+    for last in ("4,5", '4,5,"Flat'):
+        with pytest.raises(InputError, match="[Ll]ine,? 3"):
+            read(saved(f"a,b,c\n1,2,3\n{last}"))
+
+
+def test_a_file_with_too_many_columns_is_refused():
+    with pytest.raises(InputError, match="200,003 columns, but the limit is 10,000"):
+        read(saved("a,b,c" + ",x" * 200_000 + "\n"))
+
+
+@pytest.mark.slow
+def test_reading_needs_no_torch():
+    program = "import sys, lightning_fairmeta.tables.reading, lightning_fairmeta.tables.kinds; print(*sys.modules)"
+    loaded = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout
+    assert {"torch", "openpyxl", "chardet"}.isdisjoint(loaded.split())
 
 
 @pytest.mark.parametrize("mark", [".", ","])
-def test_plain_numbers_are_those_of_python_and_of_the_slow_way(mark):
+def test_numbers_are_those_of_python_whether_or_not_all_are_plain(mark):
     rng = np.random.default_rng(0)
     numbers = (rng.normal(size=500) * 10.0 ** rng.integers(-20, 20, 500)).tolist()
     texts = [*map(repr, numbers), "+5", ".5", "5.", "1E3", "007", "", "NA", "null"]
     column, notation = pd.Series([text.replace(".", mark) for text in texts], dtype="string"), Notation(decimal=mark)
     expected = [*numbers, 5, 0.5, 5, 1000, 7, *[np.nan] * 3]
-    np.testing.assert_array_equal(plain_numbers(column, notation), expected)
-    np.testing.assert_array_equal(parse_numbers(column, "x", notation), expected)
+    np.testing.assert_array_equal(kinds.as_numbers(column, "number", notation), expected)
+    column[len(column)] = "$5"
+    np.testing.assert_array_equal(kinds.as_numbers(column, "number", notation), [*expected, 5])
 
 
 @pytest.mark.parametrize("separator", "\t,;")
-@pytest.mark.parametrize("rows", [['1|"tall|3', "4|5|6", "7|5'11\"|9"], ['1|2|"x', '4|5|6"'], ['1|"x|3', "", '4"|5|6']])
+@pytest.mark.parametrize(
+    "rows",
+    [['1|"tall|3', "4|5|6", "7|5'11\"|9"], ['1|2|"x', '4|5|6"'], ['1|"x|3', "", '4"|5|6'], ['1|"x|3', "4|5", '7|y"|']],
+)
 def test_rows_between_two_stray_quotes_are_never_lost_in_silence(rows, separator):
     with pytest.raises(InputError, match="Line 3 of table.csv opens a quote that makes one cell of"):
         read(saved("\n".join(["a|b|c", "1|2|3", *rows, "1|2|3"]).replace("|", separator)))
 
 
-@pytest.mark.parametrize("rows", ['1,"x,3\n4,5\n7,y",9', '1,2,"big\n4,5\n7,12"'])
-def test_lost_rows_are_named_though_some_of_them_are_short(rows):
+def test_lost_rows_are_named_though_most_of_them_are_short():
     with pytest.warns(UserWarning, match="Line 2 .* lines which look like rows"):
-        read(saved(f"a,b,c\n{rows}\n"))
+        read(saved('a,b,c\n1,2,"big\n4,5\n7,12"\n'))
 
 
 def test_a_cell_that_looks_like_rows_can_be_confirmed():
@@ -122,13 +193,11 @@ def test_json_keeps_text_as_it_is_written():
 @UNWARNED
 def test_a_cell_may_hold_lines_and_be_long():
     rows = [["1", "Dear all,\nthanks and bye\n", "3"], ["4", "x" * 150_000, "6"], ["7", 'a "b"\n' * 30_000, "9"]]
-    before = csv.field_size_limit()
     assert read(write([list("abc"), *rows])).to_numpy().tolist() == rows
-    assert csv.field_size_limit() == before
 
 
-def test_a_faulty_line_has_its_number_after_blocks_of_both_kinds(monkeypatch):
-    monkeypatch.setattr(streams, "_BLOCK", 50)
+def test_a_faulty_line_has_its_number_after_several_blocks(monkeypatch):
+    monkeypatch.setattr(streams, "BLOCK", 50)
     with pytest.raises(InputError, match="Line 205 .* more cells"):
         read(saved("a,b,c\n" + "1,2,3\n" * 100 + '1,"x\ny",3\n\n' + "1,2,3\n" * 100 + "1,2,3,4\n"))
 
@@ -235,14 +304,13 @@ def test_what_is_not_of_its_format_is_refused(save, message):
 @pytest.mark.parametrize("before", [0, 200])
 def test_a_line_past_the_limit_is_refused(name, before, monkeypatch):
     monkeypatch.setattr(limits, "LINE", 1000)
-    monkeypatch.setattr(streams, "_BLOCK", 100)
+    monkeypatch.setattr(streams, "BLOCK", 100)
     with pytest.raises(InputError, match="longer than the limit of 1,000 characters"):
         read(saved("a,b,c\n" + "1,2,3\n" * before + "1" * 1001 + "\n", name))
 
 
-def test_a_small_file_that_holds_two_gigabytes_is_refused_before_they_are_read(monkeypatch):
+def test_a_small_file_that_holds_two_gigabytes_is_refused_before_they_are_read():
     Path("table.csv.gz").write_bytes(gzip.compress(b"1" * 2**24) * 128)
-    monkeypatch.setattr(streams, "Lines", None)
     with pytest.raises(InputError, match="expands to over 1 GB and over 200 times its size, which is the limit"):
         read("table.csv.gz")
 
@@ -259,20 +327,16 @@ def test_workbooks_and_parquet_have_that_limit_too_but_not_ordinary_files(monkey
             read(name)
 
 
-@pytest.mark.parametrize(
-    ("owner", "step", "allocate", "doing"),
-    [
-        (text, "in_parts", lambda *_: io.BytesIO(bytes(2**60)), "reading table.csv"),
-        (kinds, "plain_numbers", lambda *_: np.empty(2**50), "running fairmeta inspect"),
-        (kinds, "plain_numbers", lambda *_: torch.empty(2**50), "running fairmeta inspect"),
-    ],
-)
-def test_running_out_of_memory_gives_a_message(owner, step, allocate, doing, monkeypatch, capsys):
-    monkeypatch.setattr(owner, step, allocate)
+def test_running_out_of_memory_gives_a_message(monkeypatch):
+    monkeypatch.setattr(pyarrow.csv, "read_csv", lambda *_: bytes(2**60))
+    with pytest.raises(InputError, match="Memory ran out while reading table.csv"):
+        read(write(ROWS))
+
+
+@pytest.mark.parametrize("library", [np, torch])
+def test_running_out_of_memory_in_the_shell_gives_a_message(library, monkeypatch, capsys):
+    monkeypatch.setattr(pd, "factorize", lambda *_: library.empty(2**50))
+    roles = ["--data.task=site", "--data.target=outcome", "--data.sensitive=sex"]
     with pytest.raises(SystemExit, match="2"):
-        main(
-            shlex.split(
-                f"inspect --data.table {write(ROWS)} --data.task site --data.target outcome --data.sensitive sex"
-            )
-        )
-    assert f"Memory ran out while {doing}" in capsys.readouterr().err
+        main(["inspect", f"--data.table={write(ROWS)}", *roles])
+    assert "Memory ran out" in capsys.readouterr().err

@@ -2,6 +2,7 @@
 
 import csv
 import io
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -60,8 +61,15 @@ def outcome(table, **options):
     )
 
 
-def assert_reads_as(table, expected, **options):
-    (rows, keys, tasks), (right_rows, right_keys, right_tasks) = outcome(table, **options), outcome(expected)
+@cache
+def _clean_outcome():
+    return outcome(clean())
+
+
+def assert_reads_as(table, expected=None, **options):
+    """Check that training gets the same from a table as from another, by default the clean one."""
+    rows, keys, tasks = outcome(table, **options)
+    right_rows, right_keys, right_tasks = _clean_outcome() if expected is None else outcome(expected)
     torch.testing.assert_close(rows, right_rows, rtol=0, atol=1e-6)
     assert keys == right_keys
     assert tasks.iloc[:, 1:].to_numpy().tolist() == right_tasks.iloc[:, 1:].to_numpy().tolist()
