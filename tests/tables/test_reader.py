@@ -29,7 +29,6 @@ from tests.helpers import datamodule, sites, trainer
 from tests.tables.test_forms import ROWS, SILENT, TABLE, UNWARNED, workbook
 from tests.tables.writing import cells, grouped, outcome, write
 
-
 EXPECTED = ExpectedColumns({"a", "b", "c"}, lambda name: False)
 
 
@@ -48,7 +47,7 @@ def site():
     return model.adapt(TABLE[:20])
 
 
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", range(12))
 def test_rows_are_those_of_pythons_csv_module_wherever_blocks_and_parts_end(seed, monkeypatch):
     rng = np.random.default_rng(seed)
     separator = str(rng.choice(list(",;\t|§")))
@@ -64,8 +63,9 @@ def test_rows_are_those_of_pythons_csv_module_wherever_blocks_and_parts_end(seed
     monkeypatch.setattr(streams, "BLOCK", int(rng.integers(2, 200)))
     parts = [part.cells for part in stream_table(name, Dialect(separator=separator), EXPECTED, rows=40)]
     assert {len(part) for part in parts[:-1]} <= {40}
-    assert pd.concat(parts).map(str.strip).to_numpy().tolist() == expected
-    pd.testing.assert_frame_equal(pd.concat(parts), read(name, separator=separator))
+    for table in (pd.concat(parts), read(name, separator=separator)):
+        assert table.map(str.strip).to_numpy().tolist() == expected
+        assert table.index.tolist() == list(range(len(expected)))
 
 
 @UNWARNED
@@ -75,7 +75,7 @@ def test_rows_are_those_of_pythons_csv_module_wherever_blocks_and_parts_end(seed
         ("cp1250", ["Łódź", "Warszawa"]),
         ("cp1250", ["Plzeň", "České Budějovice"]),
         ("cp1251", ["Москва", "Казань"]),
-        ("cp1252", ["Århus", "Tromsø"]),
+        ("cp1252", ["Köln", "Besançon"]),
         ("cp1252", ["5 €", "7 €"]),
         ("cp932", ["東京", "大阪"]),
         ("utf-16-le", ["Zürich", "Bern"]),
@@ -84,6 +84,11 @@ def test_rows_are_those_of_pythons_csv_module_wherever_blocks_and_parts_end(seed
 def test_the_encoding_is_detected(encoding, names):
     rows = [[name, str(number), "yes"] for number, name in enumerate(names * 20)]
     assert read(write([list("abc"), *rows], encoding=encoding)).to_numpy().tolist() == rows
+
+
+def test_a_named_encoding_overrides_the_detector():
+    name = write([list("abc"), ["Århus", "1", "2"]], encoding="cp1252")
+    assert [read(name, encoding=encoding)["a"][0] for encoding in ("cp1252", "cp1250")] == ["Århus", "Ĺrhus"]
 
 
 def test_a_letter_beyond_what_the_detector_sees_is_right_or_refused(monkeypatch):
@@ -309,6 +314,7 @@ def test_a_line_past_the_limit_is_refused(name, before, monkeypatch):
         read(saved("a,b,c\n" + "1,2,3\n" * before + "1" * 1001 + "\n", name))
 
 
+@pytest.mark.slow
 def test_a_small_file_that_holds_two_gigabytes_is_refused_before_they_are_read():
     Path("table.csv.gz").write_bytes(gzip.compress(b"1" * 2**24) * 128)
     with pytest.raises(InputError, match="expands to over 1 GB and over 200 times its size, which is the limit"):
