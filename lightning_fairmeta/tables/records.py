@@ -46,10 +46,11 @@ class Syntax:
         mark = re.escape(separator)
         in_quotes = '"(?:[^"]++|"")*+"'
         cell_start = f"(?<![^{mark}\n])"
-        cell_end = f"(?![^{mark}\n])"
-        cell = f'(?: *{in_quotes} *{cell_end}|(?! *")[^{mark}\n]*+)'
+        after_quotes = "" if separator == " " else " *"
+        cell_end = f"{after_quotes}(?![^{mark}\n])"
+        cell = f'(?: *{in_quotes}{cell_end}|(?! *")[^{mark}\n]*+)'
         self._record = re.compile(f'([^"\n]*+|{cell}(?:{mark}{cell})*+)(?:\n|\\Z)')
-        self._padding = re.compile(f"{cell_start}(?: *({in_quotes}) *{cell_end}| +)")
+        self._padding = re.compile(f"{cell_start}(?: *({in_quotes}){cell_end}| +)")
         self._quoted = re.compile(f'"(?<![^{mark}\n]")(?:[^"]++|"")*+"')
         plain_cell = f'(?:"(?:[^"\n]|"")*"| *(?:[^" {mark}\n][^{mark}\n]*)?)'
         self._plain_block = f"^{plain_cell}(?:[{mark}\n]{plain_cell})*$"

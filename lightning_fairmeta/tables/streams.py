@@ -35,7 +35,10 @@ def _open(path: Path) -> IO[bytes]:
 
 
 def detect_encoding(path: Path) -> str:
-    """Return the encoding that chardet finds, or UTF-8 where it finds nothing beyond ASCII."""
+    """Return the encoding that chardet finds, or UTF-8 where it finds nothing beyond ASCII.
+
+    Unicode is recognised for certain. A code page is a guess, which a table's few accented names often mislead.
+    """
     import chardet
 
     with _open(path) as file:

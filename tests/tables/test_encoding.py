@@ -90,8 +90,7 @@ def test_a_dash_is_missing_except_beside_a_plus():
     assert signs.transform(pd.DataFrame({"c": ["-"]})).tolist() == [[0, 0, 1]]
 
 
-def test_a_group_that_may_mean_missing_is_named_either_way():
-    with pytest.warns(UserWarning, match="'Unknown' counts as a group"):
-        assert datamodule(sites(groups=["f", "m", "Unknown"])).num_groups == 3
-    with pytest.warns(UserWarning, match="'NA' counts as missing; rename it"):
-        assert datamodule(sites(groups=["f", "m", "NA"])).num_groups == 2
+@pytest.mark.parametrize("spelling", ["Unknown", "NA"])
+def test_a_group_that_means_missing_is_named(spelling):
+    with pytest.warns(UserWarning, match=f"'{spelling}' counts as missing"):
+        assert datamodule(sites(groups=["f", "m", spelling])).num_groups == 2

@@ -238,13 +238,14 @@ def test_adapt_predict_and_evaluate_read_as_training_does(run, model, monkeypatc
     new.loc[179, "joined"] = pd.Timestamp("2024-02-01")
     rows = cells(new.assign(code=new.code * 1.0), grouped(".", ","), "%d/%m/%Y", "n/a", str.upper, str.title)
     write([*rows[:9], [], *rows[9:]], encoding="cp1252", before="New site\n", delimiter=";")
-    right, site = model.adapt(new), model.adapt("table.csv")
-    pd.testing.assert_series_equal(site.predict_proba("table.csv"), right.predict_proba(new))
-    pd.testing.assert_frame_equal(site.evaluate("table.csv").groups, right.evaluate(new).groups)
+    right = model.adapt(new)
+    site = model.adapt("table.csv", encoding="cp1252")
+    pd.testing.assert_series_equal(site.predict_proba("table.csv", encoding="cp1252"), right.predict_proba(new))
+    pd.testing.assert_frame_equal(site.evaluate("table.csv", encoding="cp1252").groups, right.evaluate(new).groups)
 
     monkeypatch.setattr(predictor, "_CELLS_AT_ONCE", 1)
     monkeypatch.setattr(predictor, "_LEAST_ROWS_AT_ONCE", 179)
-    main(shlex.split("adapt model.ckpt table.csv --out site"))
+    main(shlex.split("adapt model.ckpt table.csv --out site --encoding cp1252"))
     main(shlex.split("predict site table.csv --out out.csv --encoding cp1252"))
     np.testing.assert_allclose(pd.read_csv("out.csv")["score"], right.predict_proba(new), atol=1e-6)
 

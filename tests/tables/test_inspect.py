@@ -126,10 +126,12 @@ def test_a_code_for_missing_among_numbers_is_named_until_the_kind_is_confirmed(i
     assert "lies apart" not in inspect(table, f"--data.kinds.{column} {'date' if column == 'joined' else 'number'}")
 
 
-def test_a_label_that_may_mean_missing_is_named(inspect):
+def test_a_label_that_may_mean_missing_is_refused(inspect, capsys):
     table = sites()
     table.loc[::9, "outcome"] = "Unknown"
-    assert "The label 'unknown' counts as unfavourable" in inspect(table, "--data.positive [yes]")
+    with pytest.raises(SystemExit, match="2"):
+        inspect(table, "--data.positive [yes]")
+    assert "'Unknown'" in capsys.readouterr().err
 
 
 def test_a_hash_sign_can_be_the_separator(inspect):

@@ -119,6 +119,11 @@ def test_a_score_in_percent_at_the_threshold_is_selected():
     assert found.tasks["gap"].tolist() == [1]
 
 
+def test_columns_may_be_aligned_with_spaces():
+    name = saved('a   b       c\n1   "x y"   3\n')
+    assert read(name, separator=" ").to_dict("records") == [{"a": "1", "b": "x y", "c": "3"}]
+
+
 def test_empty_rows_are_counted_up_to_the_last_row():
     table = read_table(saved("a,b,c\n\n1,2,3\n,,\n \n4,5,6\n,,\n\n,,\n\n"), Dialect(), EXPECTED)
     assert len(table.cells) == 2
