@@ -101,6 +101,27 @@ def test_inspect_and_compare_take_the_config_of_a_fit(capsys):
     assert re.search("does not use the settings 'model', 'trainer'.*\n.*on 9 folds", capsys.readouterr().err)
 
 
+@pytest.mark.parametrize(
+    ("method", "stamp"),
+    [
+        ("MAML", "01509cfc99ad5423"),
+        pytest.param("Pretrain", "066da774d3cacb91", marks=pytest.mark.slow),
+        pytest.param("LAFTR", "916da389f2f21550", marks=pytest.mark.slow),
+    ],
+)
+def test_last_finds_the_checkpoint_that_version_0_3_marked_for_the_same_command(method, stamp, capsys):
+    fairmeta(f"fit {DATA} --model {method} --trainer.limit_val_batches 0 --trainer.max_steps 1")
+    (path,) = Path("lightning_logs").rglob("*.ckpt")
+    stored = torch.load(path, weights_only=True)
+    stored["fairmeta_command"]["settings"] = stamp
+    torch.save(stored, path)
+    config = yaml.safe_load(Path("lightning_logs/version_0/config.yaml").read_text())
+    config["model"]["init_args"] |= {} if method == "LAFTR" else {"tolerance": 0.05}
+    Path("stored.yaml").write_text(yaml.safe_dump(config))
+    fairmeta("fit --config stored.yaml --ckpt_path last --trainer.max_steps 2")
+    assert str(path) in capsys.readouterr().out
+
+
 def test_fit_never_overwrites_a_config():
     Path("config.yaml").write_text("mine")
     fairmeta(f"fit {DATA} --model MAML --trainer.max_steps 1 --trainer.logger false --trainer.limit_val_batches 0")

@@ -2,50 +2,43 @@
 
 import glob
 import hashlib
+import pkgutil
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from jsonargparse import Namespace
 from pytorch_lightning import Callback, LightningModule, Trainer
 
 from lightning_fairmeta.core.codebook import as_list
+from lightning_fairmeta.data.module import EpisodicDataModule
 from lightning_fairmeta.errors import InputError, quoted
 from lightning_fairmeta.methods import checkpoints
+from lightning_fairmeta.serving.migrations import identifying_arguments
 
 _KEY = "fairmeta_command"
 _DEPTH = 5
-# Settings that 0.1.0 lacked. At their defaults they stay out of the hash, so that its checkpoints are still found.
-_ADDED = [
-    *((f"init_args.{name}", None) for name in ("adapt_only", "loss", "outer_term", "optimizer", "scheduler")),
-    ("init_args.adverse", False),
-    ("init_args.min_ratio", None),
-    ("init_args.capacity", None),
-    ("init_args.miss_cost", 1.0),
-    ("init_args.target_type", None),
-    ("init_args.num_classes", None),
-    ("episode_seed", None),
-    ("target_type", "binary"),
-]
 
 
 class CommandStamp(Callback):
     """Marks checkpoints with hashes of a command's table, and of all its settings for the model and the data."""
 
     def __init__(self, config: Any) -> None:
-        parts = {"table": config["data"]["table"], "settings": [_settled(config[part]) for part in ("model", "data")]}
-        self._stamp = {name: hashlib.sha256(repr(part).encode()).hexdigest()[:16] for name, part in parts.items()}
+        method = pkgutil.resolve_name(config["model"]["class_path"])
+        settings = [_settled(config["model"], method, "init_args."), _settled(config["data"], EpisodicDataModule)]
+        self._stamp = {"table": _hash(config["data"]["table"]), "settings": _hash(settings)}
         trainer = config["trainer"]
-        plugins = [
-            item for item in (*_listed(trainer["callbacks"]), *_listed(trainer["logger"])) if hasattr(item, "get")
-        ]
-        named = [item.get(f"init_args.{name}") for item in plugins for name in ("dirpath", "save_dir")]
-        self._folders = [str(trainer["default_root_dir"] or "."), *(str(folder) for folder in named if folder)]
+        self._folders = [str(trainer["default_root_dir"] or ".")]
+        for plugin in (*_listed(trainer["callbacks"]), *_listed(trainer["logger"])):
+            if isinstance(plugin, Namespace):
+                named = [plugin.get("init_args.dirpath"), plugin.get("init_args.save_dir")]
+                self._folders += [str(folder) for folder in named if folder]
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         checkpoint[_KEY] = self._stamp
 
     def newest(self, same: str) -> Path | None:
-        """Give the newest checkpoint under the command's folders that has the same "table" or "settings"."""
+        """Return the newest checkpoint under the command's folders that has the same "table" or "settings"."""
         for path in _newest_first(self._folders):
             with suppress(InputError):
                 content = checkpoints.read_file(path)
@@ -55,7 +48,7 @@ class CommandStamp(Callback):
 
 
 def only_checkpoint(path: str) -> Path:
-    """Give a file as it is, and for a folder the checkpoint of its one run, which may have been resumed."""
+    """Return a file as it is, and for a folder the checkpoint of its one run, which may have been resumed."""
     if not Path(path).is_dir():
         return Path(path)
     found = _newest_first([path])
@@ -69,7 +62,7 @@ def only_checkpoint(path: str) -> Path:
 
 
 def _end_of_run(found: list[Path]) -> tuple[str, Path] | None:
-    """Give the newest of some checkpoints, or the best where a metric chose one, if all are of one command."""
+    """Return the newest of some checkpoints, or the best where a metric chose one, if all are of one command."""
     newest = checkpoints.read_file(found[0])
     if _KEY not in newest or any(checkpoints.read_file(path).get(_KEY) != newest[_KEY] for path in found[1:]):
         return None
@@ -89,7 +82,18 @@ def _listed(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value]
 
 
-def _settled(section: Any) -> list[tuple[str, str]]:
-    """Give a section's settings in one form, whether they came from flags, a config or the defaults."""
-    given = [(name, value) for name, value in section.items() if "__" not in name and (name, value) not in _ADDED]
-    return sorted((name, str(as_list(value))) for name, value in given)
+def _hash(settings: object) -> str:
+    return hashlib.sha256(repr(settings).encode()).hexdigest()[:16]
+
+
+def _settled(section: Namespace, owner: type, prefix: str = "") -> list[tuple[str, str]]:
+    """Return a section's settings in one form, whether they came from flags, a config or the defaults.
+
+    Args:
+        owner: The class whose arguments they are, each under ``prefix``.
+    """
+    given = {name: value for name, value in section.items() if "__" not in name}
+    arguments = {name.removeprefix(prefix): value for name, value in given.items() if name.startswith(prefix)}
+    settings = {name: value for name, value in given.items() if not name.startswith(prefix)}
+    settings |= {prefix + name: value for name, value in identifying_arguments(owner, arguments).items()}
+    return sorted((name, str(as_list(value))) for name, value in settings.items())

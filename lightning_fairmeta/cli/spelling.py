@@ -17,7 +17,7 @@ _BOUNDS = ("--max_gap", "--min_ratio")
 # These take one value or a list, and one value may be a share, a count or null.
 _ONE_OR_SEVERAL = (
     *(f"--data.{name}" for name in ("task", "positive", "sensitive", "drop", "val_tasks", "test_tasks")),
-    *("--methods", "--shots", "--seeds"),
+    *("--methods", "--shots", "--seeds", "--score_column"),
 )
 
 

@@ -13,7 +13,7 @@ from torch.nn.functional import pad
 
 from lightning_fairmeta.core import gaps
 from lightning_fairmeta.core.codebook import places_by_code
-from lightning_fairmeta.core.sums import GAP_NAMES, GroupMeans, GroupSums
+from lightning_fairmeta.core.sums import GAP_NAMES, PARITY, GroupMeans, GroupSums
 from lightning_fairmeta.features.schema import Schema
 from lightning_fairmeta.functional.episodes import Rows, join_rows, map_rows
 from lightning_fairmeta.functional.neighbours import (
@@ -34,7 +34,8 @@ WORKING_COLUMNS = ["squared_gap", "gap_variance", "guarded_square"]
 _MAY_BE_UNDEFINED = {"gap": "parity_gap", "true_gap": "squared_gap"} | {
     name: name for name in ("opportunity_gap", "odds_gap", "balanced_accuracy", "correlation", "cons")
 }
-_NEIGHBOURS, _MOST_TRAINING_BATCHES = 5, 50
+_NEIGHBOURS = 5
+_MOST_TRAINING_BATCHES = 50
 _OTHER = "_by_other_estimate"
 
 
@@ -104,9 +105,9 @@ def record_episodes(
     neighbours: Neighbours,
     tasks: Sequence[object],
     has_group: Tensor,
-    criterion: str = "demographic_parity",
+    criterion: str = PARITY,
 ) -> pd.DataFrame:
-    """Give one record for each episode that has rows: its task, its figures, and the groups that they leave out.
+    """Return one record for each episode that has rows: its task, its figures, and the groups that they leave out.
 
     Args:
         has_group: (episodes, groups), whether the task has any row of the group, scored or not.
@@ -151,18 +152,19 @@ def record_episodes(
 
 def by_task(records: Sequence[pd.DataFrame]) -> pd.DataFrame:
     """Average each task's episodes. A group counts as left out if any of them left it out."""
-    tasks = (episodes := pd.concat(records)).groupby("task", sort=False)
-    figures, small = tasks.mean(numeric_only=True), defaultdict(set)
-    # Each estimate errs upward on average, so the one with the smaller mean is the closer.
-    if len((others := figures.filter(like=_OTHER)).columns):
-        figures, others = (
-            figures.drop(columns=others.columns),
-            others.rename(columns=lambda name: name.removesuffix(_OTHER)),
-        )
+    episodes = pd.concat(records)
+    tasks = episodes.groupby("task", sort=False)
+    figures = tasks.mean(numeric_only=True)
+    others = figures.filter(like=_OTHER)
+    if len(others.columns):
+        figures = figures.drop(columns=others.columns)
+        others = others.rename(columns=lambda name: name.removesuffix(_OTHER))
+        # Each estimate errs upward on average, so the one with the smaller mean is the closer.
         if others["squared_gap"].mean() < figures["squared_gap"].mean():
             figures[others.columns] = others
     counts = list(figures.filter(like="groups_without"))
     figures[counts] = tasks[counts].max()
+    small = defaultdict(set)
     for task, names in zip(episodes["task"].tolist(), episodes["small_groups"], strict=True):
         small[task].update(names)
     return figures.assign(small_groups=[", ".join(sorted(small[task])) for task in figures.index.tolist()])
@@ -175,19 +177,19 @@ def never_compared(records: Sequence[pd.DataFrame], schema: Schema) -> list[str]
 
 
 def root(square: Any) -> Any:
-    """Give a gap from an estimate of its square, which noise can make negative."""
+    """Return a gap from an estimate of its square, which noise can make negative."""
     return np.sqrt(np.maximum(square, 0))
 
 
 def noise_limit(tasks: pd.DataFrame, label_type: LabelType = BINARY) -> float:
-    """Give the upper limit of the true gap of these very tasks. Draws share their rows, so each task counts once."""
+    """Return the upper limit of the true gap of these very tasks. Draws share their rows, so each task counts once."""
     measured = tasks[["squared_gap", "gap_variance"]].dropna()
     squares, variances = measured.to_numpy(float).T
     return gaps.true_gap_limit(squares, variances, label_type.widest_gap) if len(measured) else np.nan
 
 
 def predicts_nothing(tasks: pd.DataFrame, label_type: LabelType = BINARY) -> bool:
-    """Say whether a model is mostly constant, nearly constant or no better than chance, so that its gaps are idle."""
+    """Return whether a model is mostly constant, nearly constant or no better than chance, so its gaps are idle."""
     variety = (tasks[name].tolist() for name in label_type.variety)
     by_chance = tasks[label_type.measures[1]].mean() < label_type.chance + NEAR_CHANCE
     return bool(tasks["constant"].mean() >= MOSTLY or by_chance or label_type.is_nearly_constant(*variety))
@@ -196,7 +198,8 @@ def predicts_nothing(tasks: pd.DataFrame, label_type: LabelType = BINARY) -> boo
 def summarise(tasks: pd.DataFrame, label_type: LabelType = BINARY) -> dict[str, float]:
     """Weigh tasks equally. Count the tasks that stay out of each mean, and the groups that stay out of each gap."""
     means = {str(name): float(value) for name, value in tasks.mean(numeric_only=True).items()}
-    true_gap, guarded = float(root(means["squared_gap"])), float(root(means["guarded_square"]))
+    true_gap = float(root(means["squared_gap"]))
+    guarded = float(root(means["guarded_square"]))
     # Without any gap there is no evidence, and that must not win either.
     idle = predicts_nothing(tasks, label_type) or np.isnan(guarded)
     guarded = float(np.nanmax([true_gap, guarded, float(idle)]))
@@ -245,7 +248,7 @@ class TrainingFigures:
         return all(total.isfinite().all() for total in self._totals.values())
 
     def measure(self, schema: Schema) -> Tensor:
-        """Give the sums for `report`, which can be averaged over the processes."""
+        """Return the sums for `report`, which can be averaged over the processes."""
         width = max(rows.mask.shape[1] for rows in self._scored)
         padded = (map_rows(rows, lambda part: _widened(part, width)) for rows in self._scored)
         scored = map_rows(join_rows(padded), Tensor.cpu)
@@ -256,7 +259,7 @@ class TrainingFigures:
         return torch.stack([values.nansum(1), (~values.isnan()).sum(1), values.isnan().sum(1)]).float()
 
     def report(self, sums: Tensor) -> dict[str, Tensor]:
-        """Give the figures so far, with the ``violations`` of each constraint."""
+        """Return the figures so far, with the ``violations`` of each constraint."""
         totals, counts, undefined = sums.cpu().float()
         means = {name: (total / self._steps).cpu() for name, total in self._totals.items()}
         left_out = dict(zip(self._keys, undefined / (counts + undefined), strict=True))

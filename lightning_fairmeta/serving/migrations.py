@@ -1,6 +1,7 @@
 """Brings the stored dictionaries of earlier releases to the newest format. No function changes its argument."""
 
 from collections.abc import Mapping, Sequence
+from inspect import signature
 from math import prod
 from typing import Any
 
@@ -19,6 +20,15 @@ _REMOVED_ARGUMENTS = {
     "Pretrain": ("tolerance", "first_order"),
     "MaskedMAML": ("tolerance", "score", "constraint"),
     "MAML": ("tolerance", "score", "constraint"),
+}
+_DEFAULTS_OF_REMOVED = {"tolerance": 0.05, "first_order": False, "score": "logit", "constraint": None}
+_ARGUMENTS_OF_FORMAT_1 = {
+    *("network", "num_groups", "hidden", "group_aware", "criterion", "max_gap", "tolerance", "score", "constraint"),
+    *("group", "initial_multiplier", "adversary_weight", "reconstruction_weight", "inner_steps", "primal_steps"),
+    *("inner_lr", "inner_dual_lr", "meta_lr", "meta_dual_lr", "weight_decay", "first_order", "max_grad_norm"),
+    *("backend", "table", "task", "target", "positive", "sensitive", "drop", "kinds", "shots", "tasks_per_batch"),
+    *("steps_per_epoch", "val_tasks", "test_tasks", "seed", "balance_classes", "min_rows", "unlabelled", "draws"),
+    *("max_scored_rows", "encoding", "separator", "header_row", "sheet", "decimal", "day_first"),
 }
 
 
@@ -105,6 +115,24 @@ def migrate_config(config: Mapping[str, Any]) -> dict[str, Any]:
         return dict(config)
     arguments = _without_removed_arguments(method, model["init_args"])
     return {**config, "model": {**model, "init_args": arguments}}
+
+
+def identifying_arguments(owner: type, arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Return those arguments of a method or a DataModule whose hash marks a command's checkpoints, in every format.
+
+    An argument that format 1 lacked counts only away from its default, so adding one changes no hash.
+    """
+    ours = [cls for cls in owner.__mro__ if cls.__module__.startswith("lightning_fairmeta.")]
+    defaults = {name: own.default for cls in reversed(ours) for name, own in signature(cls).parameters.items()}
+    kept = {
+        name: value
+        for name, value in arguments.items()
+        if name in _ARGUMENTS_OF_FORMAT_1 or name not in defaults or value != defaults[name]
+    }
+    if kept.get("unlabelled", 0.0) is None:
+        kept["unlabelled"] = 0.0
+    removed = _REMOVED_ARGUMENTS.get(owner.__name__, ()) if owner in ours else ()
+    return {name: _DEFAULTS_OF_REMOVED[name] for name in removed} | kept
 
 
 def _without_removed_arguments(method: str, arguments: Mapping[str, Any]) -> dict[str, Any]:
