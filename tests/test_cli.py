@@ -261,7 +261,7 @@ def test_evaluate_prints_the_gap_of_the_predictions(checkpoint, capsys):
     printed = capsys.readouterr().out
     assert "equal opportunity gap of at most 0.9: met" in printed
     assert f"the gap is {abs(rates['f'] - rates['m']):.3f} (80% interval" in printed
-    assert re.search(rf"\nf +{(rows['sex'] == 'f').sum()} +\S+ +{rates['f']:.3f} ", printed)
+    assert re.search(rf"\n *f +{(rows['sex'] == 'f').sum()} +\S+ +{rates['f']:.3f} ", printed)
     assert "demographic_parity" in printed
     fairmeta("evaluate site labelled.csv --max_gap 0.99")
     assert "in-sample" in capsys.readouterr().out
