@@ -16,7 +16,7 @@ seed_everything(0)
 print("Training. The first run also compiles the inner loop, which takes about a minute.")
 
 # At each held-out task, 20 rows have labels, half of the others may be used without, and the rest are scored.
-data = EpisodicDataModule("adult-occupation", test_tasks=["Sales", "Tech-support"], unlabelled=0.5)
+data = EpisodicDataModule("adult-occupation", test_tasks=["Sales", "Tech-support"])
 model = DecisionPDFM(max_gap=0.02)
 # A network this small is quick on the CPU. The plugin keeps Lightning from joining a cluster's job.
 trainer = Trainer(
