@@ -132,8 +132,8 @@ def _trees_corrected(data: EpisodicDataModule, options: dict[str, Any]) -> Adapt
     rival = CorrectedTrees(data, _trees(data, aim.needs_labels), aim)
 
     def adapt(support: Rows, unlabelled: Rows) -> Any:
-        shared, rules = rival.scores.rules_for(*(as_batch(rival.with_score(rows)) for rows in (support, unlabelled)))
-        rule = sharing_weights(shared.double(), rules.weights)
+        rules = rival.scores.rules_for(*(as_batch(rival.with_score(rows)) for rows in (support, unlabelled)))
+        rule = sharing_weights(rules.around(rival.scores.scorer).double(), rules.weights)
         return lambda query: rule(rival.with_score(query).features.double()), rules.forecasters[0]
 
     return adapt

@@ -21,9 +21,9 @@ from .metrics import EqualizedOddsGap as EqualizedOddsGap
 from .metrics import EqualOpportunityGap as EqualOpportunityGap
 from .metrics import ImpactRatio as ImpactRatio
 from .reporting.callback import FairnessReport as FairnessReport
-from .serving.adapted_tasks import AdaptedTasks as AdaptedTasks
+from .serving.adapted import AdaptedModel as AdaptedModel
+from .serving.adapted import AdaptedTasks as AdaptedTasks
 from .serving.loading import load as load
-from .serving.model import AdaptedModel as AdaptedModel
 from .serving.task_correction import TaskCorrection as TaskCorrection
 
 __version__: str

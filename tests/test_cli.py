@@ -14,8 +14,7 @@ import yaml
 
 from lightning_fairmeta import PDFM, DecisionPDFM, audit, load
 from lightning_fairmeta.cli import main
-from lightning_fairmeta.serving import predictor
-from lightning_fairmeta.serving.classifier import Classifier
+from lightning_fairmeta.serving.model import Model
 from tests.helpers import datamodule, sites, trainer
 
 ROOT = Path(__file__).parents[1]
@@ -236,11 +235,9 @@ def test_adapt_and_predict_do_what_python_does_a_part_at_a_time(checkpoint, rows
     expected = DecisionPDFM.load_from_checkpoint(checkpoint).adapt(new[:20], new[20:])
     expected = pd.concat([expected.predict(sites()), expected.predict_proba(sites())], axis=1)
 
-    sizes, score = [], Classifier.predict
-    monkeypatch.setattr(predictor, "_CELLS_AT_ONCE", 2500)
-    monkeypatch.setattr(
-        Classifier, "predict", lambda site, part, routes: sizes.append(len(part.index)) or score(site, part, routes)
-    )
+    sizes, score = [], Model.predictions
+    monkeypatch.setattr("lightning_fairmeta.serving.model._CELLS_AT_ONCE", 2500)
+    monkeypatch.setattr(Model, "predictions", lambda site, part: sizes.append(len(part.cells)) or score(site, part))
     fairmeta(f"adapt {checkpoint} --unlabelled others.csv labelled.csv --out site")
     fairmeta(f"predict site {rows} --out out.csv")
     pd.testing.assert_frame_equal(pd.read_csv("out.csv"), expected, atol=1e-6)

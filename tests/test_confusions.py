@@ -182,7 +182,7 @@ def test_predicting_another_tasks_rows_gives_the_warning_of_evaluate(capsys, mon
 
     site.save("site")
     table.to_csv("rows.csv", index=False)
-    monkeypatch.setattr("lightning_fairmeta.serving.predictor._CELLS_AT_ONCE", 3000)
+    monkeypatch.setattr("lightning_fairmeta.serving.model._CELLS_AT_ONCE", 3000)
     with warnings.catch_warnings():
         warnings.simplefilter("always")
         main(["predict", "site", "rows.csv", "--out", "out.csv"])

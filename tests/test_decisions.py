@@ -97,11 +97,24 @@ def test_it_is_not_tested_on_the_tasks_that_tuned_it():
         trainer().test(model, datamodule(test_tasks=["site-1"]))
 
 
-def test_tasks_of_another_column_may_hold_training_rows_and_that_is_said():
+def test_training_rows_are_not_tested_under_another_column_or_name_but_new_rows_are():
     model = DecisionPDFM()
     trainer().fit(model, datamodule())
-    with pytest.warns(UserWarning, match="other columns than 'region'.*flatter"):
-        trainer().test(model, datamodule(sites().assign(region=np.arange(720) % 5), task="region"))
+    regions = sites().assign(region=np.arange(720) % 5)
+    renamed = sites().assign(site=lambda rows: "new " + rows["site"])
+    for data in (datamodule(regions, task="region"), datamodule(renamed, test_tasks=5, val_tasks=0)):
+        with pytest.raises(ValueError, match="learned from the test tasks"):
+            trainer().test(model, data)
+    new_rows = sites(seed=9).rename(columns={"site": "region"}).assign(region=lambda rows: "new " + rows["region"])
+    assert trainer().test(model, datamodule(new_rows, task="region"))[0]["test/accuracy"] > 0
+
+
+def test_a_model_that_cannot_tell_its_rows_refuses_tasks_of_another_column():
+    alike = sites().round(0)
+    model = DecisionPDFM()
+    trainer().fit(model, datamodule(alike))
+    with pytest.raises(ValueError, match="cannot tell whether it learned from these rows"):
+        trainer().test(model, datamodule(alike.assign(region=np.arange(720) % 5), task="region"))
 
 
 @pytest.mark.parametrize("val_tasks", [0, 1])

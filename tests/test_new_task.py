@@ -16,8 +16,8 @@ from torch import nn
 
 from lightning_fairmeta import PDFM, DecisionPDFM, EpisodicDataModule, Rows, load
 from lightning_fairmeta.cli import main
-from lightning_fairmeta.serving import files
-from lightning_fairmeta.serving.independence import are_copies, fingerprint, overlaps, row_hashes
+from lightning_fairmeta.features.hashing import row_hashes
+from lightning_fairmeta.serving.independence import are_copies, fingerprint, overlaps
 from tests.helpers import assert_same_state, datamodule, sites, trainer
 
 NEW = sites((3000,), seed=5).assign(site="new").set_axis([f"person-{number}" for number in range(3000)])
@@ -80,20 +80,18 @@ def test_adapting_says_when_the_rows_are_of_a_task_that_shaped_the_model_or_of_s
         model.adapt(first[:20], unlabelled=first[20:])
 
 
-def test_evidence_says_when_its_rows_are_of_several_tasks_or_of_another(model, site, tmp_path):
+def test_evidence_judges_each_task_apart_and_says_when_it_is_another(model, site, tmp_path):
     site.save(tmp_path / "site")
-    assert "new" not in json.loads((tmp_path / "site" / "model.json").read_text())["task"]["tasks"]
+    assert '"new"' not in (tmp_path / "site" / "model.json").read_text()
     # One task selects only women and the other only men, so each gap is 1 and the pooled one is near 0.
     opposed = HELD_OUT.assign(sex=np.resize(["F", "M"], len(HELD_OUT)))
     opposed["site"] = np.where((site.predict(opposed) == "yes") == (opposed["sex"] == "F"), "north", "south")
     opposed.to_csv(tmp_path / "opposed.csv", index=False)
     for judged in (site, load(tmp_path / "site")):
-        with pytest.warns(UserWarning, match="of 2 tasks: 'north', 'south'. Their gaps can cancel"):
-            assert judged.evaluate(tmp_path / "opposed.csv").gap < 0.05
-        with pytest.warns(UserWarning, match="of 2 tasks"):
-            judged.evaluate(opposed.set_index("site"))
-        with pytest.warns(UserWarning, match="of 'north', but the model adapted to another task"):
-            assert judged.evaluate(opposed[opposed["site"] == "north"]).gap == 1
+        for rows in (tmp_path / "opposed.csv", opposed.set_index("site"), opposed[opposed["site"] == "north"]):
+            evidence = judged.evaluate(rows)
+            assert (evidence.gap, evidence.verdict) == (1, "not met")
+            assert "other_task" in evidence.caution_codes
         with warnings.catch_warnings():
             warnings.simplefilter("error")
             judged.evaluate(HELD_OUT.assign(site=" NEW"))
@@ -145,7 +143,7 @@ def rewrite(path, change):
         ("*.json", lambda text: text[:200], "no valid JSON"),
         ("*.json", lambda text: b"[]", "no format version"),
         ("*.json", lambda text: text.replace(b'"red"', b'"rad"'), "changed after it was saved"),
-        ("*.json", lambda text: text.replace(b'"format_version": 2', b'"format_version": 3'), "version 3.*Upgrade"),
+        ("*.json", lambda text: text.replace(b'"format_version": 3', b'"format_version": 4'), "version 4.*Upgrade"),
         ("*.safetensors", lambda content: content[:-1], "does not match its checksum"),
         ("*.safetensors", lambda content: content[:-1] + bytes([content[-1] ^ 1]), "does not match its checksum"),
     ],
@@ -187,7 +185,7 @@ def test_saving_never_replaces_somebody_elses_file(site):
 def test_files_of_the_first_format_still_open():
     stored = Path(__file__).parent / "stored" / "format-1"
     rows = pd.read_csv(stored / "rows.csv")
-    assert files.FORMAT_VERSION >= json.loads((stored / "site" / "model.json").read_text())["format_version"] == 1
+    assert json.loads((stored / "site" / "model.json").read_text())["format_version"] == 1
     np.testing.assert_allclose(load(stored / "site").predict_proba(rows), rows["DecisionPDFM"], atol=1e-5)
     with_task = load(stored / "site-with-task")
     np.testing.assert_allclose(with_task.predict_proba(rows), rows["DecisionPDFM"], atol=1e-5)
@@ -345,8 +343,8 @@ def test_images_adapt_from_rows_and_load_with_the_users_network(method):
         return nn.Sequential(nn.Conv2d(1, 2, 3), nn.BatchNorm2d(2), nn.Flatten(), nn.Dropout(0.1), nn.Linear(8, 1))
 
     images, (targets, groups) = torch.randn(240, 1, 4, 4), torch.randint(2, (2, 240))
-    options = {"shots": 4, "tasks_per_batch": 2, "unlabelled": 0}
-    data = EpisodicDataModule.from_dataset(images, torch.arange(240) % 4, targets, groups, **options)
+    tasks = torch.arange(240) % 4
+    data = EpisodicDataModule.from_dataset(images, tasks, targets, groups, shots=4, tasks_per_batch=2, unlabelled=0)
     model = method(network=network(), inner_steps=1)
     trainer().fit(model, data)
     (batch,) = data.predict_dataloader()

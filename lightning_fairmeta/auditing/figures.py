@@ -54,7 +54,7 @@ def group_table(batch: TaskBatch, comparison: Comparison, names: np.ndarray) -> 
     means = mean_limits(batch.parity, tail)
 
     # Each column is (tasks, groups), or (tasks, classes, groups).
-    columns: dict[str, Any] = {"task": batch.tasks[:, None], "group": np.append(names, None)[batch.groups]}
+    columns: dict[str, Any] = {"task": batch.tasks[:, None], "group": np.append(names, np.array([None]))[batch.groups]}
     if label_type.has_favourable:
         columns |= {"rows": sums.sizes.astype(int), "selected": sums.sums.sum((2, 3)).astype(int)}
         columns |= means.columns("selection_rate")

@@ -100,7 +100,7 @@ class _Judging:
             )
             for place, caution in found:
                 cautions[place].append(caution)
-            for place in np.flatnonzero(np.isin(batch.tasks, list(as_spelled)) & (comparison.excess <= 0)):
+            for place in np.flatnonzero(np.isin(batch.tasks, list(as_spelled)) & (comparison.excess <= 0)).tolist():
                 gap, gap_low = as_spelled[batch.tasks[place]]
                 if gap_low > comparison.gap.value[place]:
                     cautions[place].append(Caution.of("spellings_differ", gap=gap))

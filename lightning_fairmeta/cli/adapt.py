@@ -11,9 +11,9 @@ from lightning_fairmeta.cli.resuming import only_checkpoint
 from lightning_fairmeta.correction.forecast import CONFIDENCE
 from lightning_fairmeta.errors import InputError, counted, quoted
 from lightning_fairmeta.methods.catalogue import load_method
-from lightning_fairmeta.serving.adapted_tasks import AdaptedTasks
-from lightning_fairmeta.serving.loading import check_holds_only, load, saved_kind
-from lightning_fairmeta.serving.model import AdaptedModel
+from lightning_fairmeta.serving.adapted import AdaptedModel, AdaptedTasks
+from lightning_fairmeta.serving.files import saved_kind
+from lightning_fairmeta.serving.loading import check_holds_only, load
 
 
 def run(arguments: list[str]) -> None:
@@ -71,8 +71,8 @@ def _merge(sites: AdaptedTasks, folder: Path) -> None:
         earlier = load(folder) if saved_kind(folder) else None
         merged = earlier.updated_by(sites) if earlier else sites
         merged.save(folder)
-    saved = {key: member.name for key, member in sites.members.items() if merged.members[key] is member}
-    replaced = [name for key, name in saved.items() if earlier and key in earlier.members]
+    saved = {key: member.name for key, member in sites.tasks.items() if merged.tasks[key] is member}
+    replaced = [name for key, name in saved.items() if earlier and key in earlier.tasks]
     sentences = [f"\nSaved {counted(len(saved), 'model')}."]
     if replaced:
         sentences.append(f"Replaced {quoted(replaced)}.")

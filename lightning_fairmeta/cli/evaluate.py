@@ -1,9 +1,8 @@
 """``fairmeta evaluate``."""
 
 from lightning_fairmeta.cli.parser import DIALECT, Parser
-from lightning_fairmeta.serving.adapted_tasks import AdaptedTasks
+from lightning_fairmeta.serving.adapted import AdaptedModel, AdaptedTasks
 from lightning_fairmeta.serving.loading import choose_one, load_adapted
-from lightning_fairmeta.serving.model import AdaptedModel
 from lightning_fairmeta.serving.rows import read_for
 from lightning_fairmeta.tables.dialect import Dialect
 from lightning_fairmeta.tables.terminal import as_table
@@ -29,7 +28,7 @@ def run(arguments: list[str]) -> None:
     site = choose_one(loaded, folder, task)
     if isinstance(loaded, AdaptedTasks):
         dialect = Dialect(**{name: options[name] for name in DIALECT if name in options})
-        rows = loaded.rows_of(task or next(iter(loaded)), read_for(site.classifier.schema, rows, dialect))
+        rows = loaded.rows_of(task or next(iter(loaded)), read_for(site.schema, rows, dialect))
     found = site.evaluate(rows, **options)
     shown = _OF_ALL_ROWS + _OF_LABELLED if found.labelled_rows else _OF_ALL_ROWS
     tables = [found.groups.filter(shown)]

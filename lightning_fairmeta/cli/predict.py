@@ -40,7 +40,7 @@ def predict(folder: str, rows: Path, *, out: Path, keep: list[str] | None = None
         raise InputError(f"--out names the CSV file to write, which {out} cannot be. End it in .csv.")
 
     model = load_adapted(folder)
-    label_type = model.classifier.schema.label_type
+    label_type = model.schema.label_type
     keep = list({normalise(name): name for name in keep or ()}.values())
     own = set(map(normalise, label_type.table(torch.zeros(0, *label_type.shape))))
     if taken := [name for name in keep if normalise(name) in own]:
@@ -54,7 +54,7 @@ def predict(folder: str, rows: Path, *, out: Path, keep: list[str] | None = None
             with warnings.catch_warnings(record=True) as caught:
                 warnings.simplefilter("always", FairMetaWarning)
                 routed = model.route(part)
-                predictions = model.classifier.predict(routed.rows, routed.routes)
+                predictions = model.predictions(routed)
             kept = routed.cells[find_columns(routed.cells, keep, "--keep")].set_axis(predictions.index)
             tasks |= routed.named
             remarks += [f"Rows {written + 1:,} to {written + len(predictions):,}: {one.message}" for one in caught]

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from lightning_fairmeta.core import gaps
+from lightning_fairmeta.core.bounds import Bounds
 from lightning_fairmeta.core.sums import CRITERIA, PARITY
 from lightning_fairmeta.errors import InputError, check_amounts, check_choice, check_flags, warn
 from lightning_fairmeta.labels import BINARY, LabelType
@@ -18,6 +19,8 @@ PRICE_OF_ACCURACY = 0.25
 """The bound wins, but not at any price: a point beyond it is worth four points of accuracy."""
 # Any excess counts this much more. Otherwise a task with endless rows would often miss its bound by a hair.
 _PRICE_OF_ANY_EXCESS = 0.005
+# An aim may accept any gap, but a bound that is judged must be below 1.
+_WIDEST_BOUND = 0.999
 
 
 @dataclass(frozen=True)
@@ -106,6 +109,11 @@ class Aim:
     def bound(self) -> str:
         """The argument that sets the bound, as the user would write it."""
         return f"max_gap={self.max_gap}" if self.min_ratio is None else f"min_ratio={self.min_ratio}"
+
+    def bounds(self, confidence: float = 0.95, slack: float = 0.0) -> Bounds:
+        """Return what decisions that keep this aim are judged against. ``slack`` widens a bound on the gap."""
+        max_gap = min(self.max_gap + slack, _WIDEST_BOUND) if self.min_ratio is None else None
+        return Bounds(max_gap, self.min_ratio, confidence, self.adverse, self.criterion, self.label_type.gap_unit)
 
     def __str__(self) -> str:
         if self.min_ratio is None:

@@ -1,6 +1,5 @@
 """What the correction learns about tasks in general, and how that becomes one task's rule."""
 
-import copy
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -15,16 +14,11 @@ from lightning_fairmeta.correction.decisions import Decisions
 from lightning_fairmeta.correction.forecast import Forecaster
 from lightning_fairmeta.correction.gaps import GapPrior, Solution
 from lightning_fairmeta.correction.groups import fit_group_model
-from lightning_fairmeta.correction.posterior import DRAWS
 from lightning_fairmeta.correction.rule import FairRule
 from lightning_fairmeta.correction.shifts import Counted, Shares, Shift
 from lightning_fairmeta.correction.tasks import Adjustments, ScoredTasks, Tasks
 from lightning_fairmeta.correction.variation import SPREADS
 from lightning_fairmeta.functional.episodes import Rows, unpadded
-from lightning_fairmeta.functional.networks import Weights
-
-# Tasks are adapted in chunks of about so many values, which bounds the memory that the search needs.
-_VALUES_AT_ONCE = 2**18
 
 
 @contextmanager
@@ -44,25 +38,19 @@ class Shifted(NamedTuple):
     group_probabilities: Tensor
 
 
-class _Adapted(NamedTuple):
+class Solved(NamedTuple):
+    """How some new tasks' rules differ from that of an unknown task, and how that was found."""
+
     adjustments: Adjustments
     shifted: Shifted
     decisions: Decisions
     solution: Solution
 
 
-class TaskRules(NamedTuple):
-    """For each of some tasks: the tensors in which its rule differs, its forecaster, and its decisions on its rows."""
-
-    weights: Weights
-    forecasters: list[Forecaster]
-    decisions: Tensor
-
-
 class Correction(nn.Module, ABC):
     """Makes a scorer's decisions fair at each task. It works on the CPU in float64, inside `correcting`.
 
-    Call `fit_groups` once, and `fit` whenever the scorer has changed. `rules_for` then gives tasks their rules. Each
+    Call `fit_groups` once, and `fit` whenever the scorer has changed. `TaskRules` then gives tasks their rules. Each
     type of label has a subclass.
 
     Attributes:
@@ -238,12 +226,6 @@ class Correction(nn.Module, ABC):
 
     # New tasks
 
-    def rule_around(self, network: nn.Module, dtype: torch.dtype) -> FairRule:
-        """Return the whole classifier of a task without rows."""
-        rule = copy.deepcopy(self.rule).to(dtype)
-        rule.network = network
-        return rule
-
     def forecaster(self, solution: Solution | None = None, rows: int = 0) -> Forecaster:
         """Return the forecaster of a task's solution, or of a task without rows."""
         response, posterior = solution or self.gaps.without_rows(self.mixes.usual)
@@ -251,30 +233,8 @@ class Correction(nn.Module, ABC):
         extra_cost = float(self.extra_cost)
         return Forecaster(self.aim, posterior, response, row_weights, rows, [], extra_cost, bool(self.learned))
 
-    def rules_for(self, scored: ScoredTasks) -> TaskRules:
-        """Adapt to each task, and return its rule."""
-        adjustments = []
-        decisions = []
-        forecasters: list[Forecaster] = []
-        for tasks in self._chunks(scored):
-            adapted = self._adapt(tasks)
-            decided = self.label_type.decide(adapted.decisions.final(adapted.solution.response.multipliers))
-            adjustments.append(adapted.adjustments)
-            decisions.append(decided)
-            forecasters += self._forecasters(adapted, decided)
-        return TaskRules(Adjustments.joined(adjustments).weights(self.rule), forecasters, torch.cat(decisions))
-
-    def query_logits(self, scored: ScoredTasks, query: ScoredTasks) -> Tensor:
-        """Adapt to each task on some of its rows, and return the corrected logits of others."""
-        adjustments = Adjustments.joined([self._adapt(tasks).adjustments for tasks in self._chunks(scored)])
-        return adjustments.logits(Tasks.of(query, self.rule), self.rule)
-
-    def _chunks(self, scored: ScoredTasks) -> list[Tasks]:
-        length = self.gaps.slopes.numel() + scored.rows.mask.shape[1] + DRAWS
-        values_of_a_task = length * self.num_groups * self.label_type.num_outputs
-        return Tasks.of(scored, self.rule).split(max(1, _VALUES_AT_ONCE // values_of_a_task))
-
-    def _adapt(self, tasks: Tasks) -> _Adapted:
+    def adapt(self, tasks: Tasks) -> Solved:
+        """Estimate each task's shifts, and solve for its multipliers."""
         shifted = self._shifted(tasks)
         decisions, shares, units = self._decisions(shifted, known=tasks.support)
         decisions = self._with_threshold_prior(decisions)
@@ -288,11 +248,11 @@ class Correction(nn.Module, ABC):
             multipliers * units,
             decisions.thresholds(multipliers),
         )
-        return _Adapted(adjustments, shifted, decisions, solution)
+        return Solved(adjustments, shifted, decisions, solution)
 
-    def _forecasters(self, adapted: _Adapted, decided: Tensor) -> Iterator[Forecaster]:
+    def forecasters(self, solved: Solved, decided: Tensor) -> Iterator[Forecaster]:
         """Yield each task's forecaster, with its cautions."""
-        _, shifted, decisions, solution = adapted
+        _, shifted, decisions, solution = solved
         checks = self._p_values(shifted, decisions)
         checks["mix of groups"] = self.mixes.p_value_of_counts(self._group_totals(shifted))
         checks["gap"] = self.gaps.spread.p_value(solution.posterior.measured, solution.posterior.rows)

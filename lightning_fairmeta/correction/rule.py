@@ -8,8 +8,6 @@ With several classes, each has its multipliers, and their term is taken from its
 from the prediction.
 """
 
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 
@@ -119,9 +117,3 @@ class FairRule(nn.Module):
         correction = apply_rule(torch.zeros_like(logits), influences, self.multipliers, logits.new_zeros(()))
         final = apply_rule(logits, influences, self.multipliers, self.threshold)
         return torch.stack([logits - self.shift, of_task, correction, final], dim=1)
-
-    def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *args: Any) -> None:
-        # Format version 1 has no threshold, and its shift is part of the linear bias.
-        for name in ("threshold", "shift"):
-            state.setdefault(prefix + name, torch.zeros(()))
-        super()._load_from_state_dict(state, prefix, *args)

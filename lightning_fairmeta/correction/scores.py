@@ -4,16 +4,25 @@ import copy
 from collections.abc import Sequence
 from dataclasses import replace
 
-import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from lightning_fairmeta.correction.aim import Aim
-from lightning_fairmeta.correction.prior import TaskRules, correcting
+from lightning_fairmeta.correction.prior import correcting
 from lightning_fairmeta.correction.regression import regression_for
-from lightning_fairmeta.correction.rule import FairRule
+from lightning_fairmeta.correction.task_rules import TaskRules
 from lightning_fairmeta.correction.tasks import ScoredTasks
 from lightning_fairmeta.functional.episodes import Episodes, Rows, append_groups, count_constraints, join_rows
-from lightning_fairmeta.functional.networks import build_mlp
+
+
+class ScoreColumns(nn.Module):
+    """The scorer of rows whose last features are calibrated logits. Columns for the group may follow those."""
+
+    def __init__(self, features: int, outputs: int) -> None:
+        super().__init__()
+        self.columns = slice(features - outputs, features)
+
+    def forward(self, features: Tensor) -> Tensor:
+        return features[..., self.columns]
 
 
 class CorrectedScores:
@@ -23,16 +32,11 @@ class CorrectedScores:
         inputs = features + count_constraints(num_groups) if group_aware else features
         with correcting():
             self.correction = regression_for(aim.label_type).correction(inputs, num_groups, aim, group_aware)
-        # In place of a network stands one layer that picks out the logits.
-        outputs = aim.label_type.num_outputs
-        self._network = build_mlp(inputs, [], outputs, initialise=False).requires_grad_(False).double()
-        picks = torch.arange(inputs) == torch.arange(features - outputs, features)[:, None]
-        self._network.load_state_dict({"0.weight": picks, "0.bias": torch.zeros(outputs)})
+        self.scorer = ScoreColumns(features, aim.label_type.num_outputs)
 
     def logits(self, rows: Rows) -> Tensor:
         """Return the uncorrected logits of some tasks' rows."""
-        label_type = self.correction.label_type
-        return rows.features[..., -label_type.num_outputs :].double().reshape(*rows.mask.shape, *label_type.shape)
+        return self.scorer(rows.features).double().reshape(*rows.mask.shape, *self.correction.label_type.shape)
 
     def _scored(self, *parts: Rows) -> ScoredTasks:
         """Join the support, which comes first, with the same tasks' other rows."""
@@ -57,13 +61,10 @@ class CorrectedScores:
         unbounded.correction.gaps.aim = replace(aim, max_gap=aim.label_type.widest_gap, min_ratio=None)
         return unbounded
 
-    def rules_for(self, support: Rows, unlabelled: Rows) -> tuple[FairRule, TaskRules]:
-        """Return the whole classifier of a task without rows, and how the rules of some tasks differ from it."""
-        with correcting():
-            rule = self.correction.rule_around(copy.deepcopy(self._network).float(), torch.float32)
-            return rule, self.correction.rules_for(self._scored(support, unlabelled))
+    def rules_for(self, support: Rows, unlabelled: Rows) -> TaskRules:
+        """Adapt to each task."""
+        return TaskRules(self.correction, self._scored(support, unlabelled))
 
     def query_logits(self, batch: Episodes, unlabelled: Rows) -> Tensor:
         """Adapt to each task, and return the corrected logits of its query rows."""
-        with correcting():
-            return self.correction.query_logits(self._scored(batch.support, unlabelled), self._scored(batch.query))
+        return self.rules_for(batch.support, unlabelled).logits(self._scored(batch.query))

@@ -79,9 +79,9 @@ class Trees(nn.Module):
         return embedding_bag(places, self.leaves.flatten(0, 1).to(features.dtype), mode="sum")
 
     def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *args: Any) -> None:
-        # Make room for as many trees as were stored. Format version 1 has none.
-        for name, none in Trees(self.leaves.shape[2]).named_buffers():
-            setattr(self, name, getattr(self, name).new_zeros(state.setdefault(prefix + name, none).shape))
+        # Make room for as many trees as were stored.
+        for name, buffer in list(self.named_buffers()):
+            setattr(self, name, buffer.new_zeros(state.get(prefix + name, buffer).shape))
         super()._load_from_state_dict(state, prefix, *args)
 
 

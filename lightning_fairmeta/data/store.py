@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from lightning_fairmeta.errors import InputError
 from lightning_fairmeta.features.encoding import CompactRows
+from lightning_fairmeta.features.hashing import row_hashes
 from lightning_fairmeta.features.schema import Schema
 from lightning_fairmeta.functional.episodes import Rows
 
@@ -72,6 +74,13 @@ class RowStore:
     def row_size(self) -> int:
         """The number of values in one row's features."""
         return self.features.shape[1] if isinstance(self.features, Tensor) else self.features.width
+
+    @cached_property
+    def hashes(self) -> np.ndarray:
+        """The hash of each row of a table."""
+        assert not isinstance(self.features, DatasetFeatures)
+        features = self.features.cpu() if isinstance(self.features, Tensor) else self.features
+        return row_hashes(features)[: len(self.targets) - 1]
 
     def resident_on(self, device: torch.device) -> "RowStore":
         """Move a spread-out table to a device that reports room for it, so that a step copies no rows."""

@@ -16,7 +16,6 @@ from lightning_fairmeta.core.codebook import (
     CodedColumn,
     code_columns,
     digest,
-    joint_key,
     normalise,
 )
 from lightning_fairmeta.data.store import DatasetFeatures, RowStore
@@ -167,11 +166,6 @@ class TaskTable:
     def hashes(self, tasks: Iterable[int]) -> dict[str, Any]:
         """Map the hash by which a model remembers each of some tasks to the task's name."""
         return {digest(self.task_keys[task]): self.task_names[task] for task in tasks}
-
-    @property
-    def task_columns_hash(self) -> str:
-        """The hash by which a model remembers which columns made up its tasks."""
-        return digest(joint_key(self.roles.task))
 
     def fit_schema(
         self,

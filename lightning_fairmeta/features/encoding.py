@@ -42,7 +42,7 @@ def _far_code(numbers: np.ndarray, distances: np.ndarray) -> np.ndarray:
 class NumberColumn:
     """``(value - mean) * scale``, 0 where missing, then a flag for missing if training had such rows.
 
-    ``tails`` tames the value first. A column that never varied has none, and nor has one of format version 1.
+    ``tails`` tames the value first. A column that never varied has none, and an old file may have none.
     """
 
     name: str
@@ -139,7 +139,7 @@ class CategoryColumn:
     """One indicator for each of ``keys``. Missing is a category like the others.
 
     Attributes:
-        names: Each key as training first spelled it. Format version 1 has none.
+        names: Each key as training first spelled it. Without them, the keys serve.
     """
 
     name: str

@@ -80,7 +80,7 @@ class Schema:
 
     @classmethod
     def from_plain(cls, plain: dict[str, Any]) -> "Schema":
-        label_type = label_from_plain(plain["labels"]) if plain["labels"] else BINARY
+        label_type = label_from_plain(plain["labels"])
         encoder = Encoder.from_plain(plain["encoder"]) if plain["encoder"] else None
         groups = plain["group_keys"], plain["group_names"], plain["sensitive"]
         return cls(plain["feature_shape"], *groups, label_type, encoder)

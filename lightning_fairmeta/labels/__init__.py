@@ -37,7 +37,7 @@ def label_class(target_type: str) -> type[LabelType]:
 def label_from_plain(plain: dict[str, Any]) -> LabelType:
     """Undo `LabelType.to_plain`."""
     fields = dict(plain)
-    return label_class(fields.pop("target_type", BinaryLabel.name))(**fields)
+    return label_class(fields.pop("target_type"))(**fields)
 
 
 def label_of_loader(target_type: str | None, num_classes: int | None) -> LabelType:

@@ -230,10 +230,6 @@ class LabelType(ABC):
         """Return the chance that each row counts toward each set of `compared_matrix`."""
         return logits.new_ones(self.constrained(logits, "logit").shape)
 
-    def pushes(self, pressures: Tensor, multipliers: Tensor) -> Tensor:
-        """Return what multipliers of (..., constraints) take from the logits of (..., rows, constraints)."""
-        return (pressures @ multipliers.unsqueeze(-1)).squeeze(-1)
-
     # Measuring decisions. ``index``, ``shape`` and ``weights`` are as in `GroupSums.of_values`, without the labels.
 
     def sum_decisions(

@@ -114,9 +114,6 @@ class ClassLabel(LabelType):
 
         return (decisions.unsqueeze(-1) == arange(self.num_classes, device=decisions.device)).double()
 
-    def pushes(self, pressures: Tensor, multipliers: Tensor) -> Tensor:
-        return (pressures * multipliers.unsqueeze(-2)).unflatten(-1, (self.num_classes, -1)).sum(-1)
-
     def variety_in(self, sums: GroupSums) -> np.ndarray:
         return 1 - sums.pooled().compared().means[..., 0].max(-1)
 

@@ -23,11 +23,10 @@ from lightning_fairmeta.methods.evaluation import Evaluator
 from lightning_fairmeta.methods.loader_arguments import LoaderArguments, first_batch
 from lightning_fairmeta.methods.optimizer import Descent, build_optimizer, names_by_group, names_of
 from lightning_fairmeta.methods.training import Training
-from lightning_fairmeta.serving.adapted_tasks import AdaptedTasks
+from lightning_fairmeta.serving.adapted import AdaptedModel, AdaptedTasks
 from lightning_fairmeta.serving.adapting import Adapted, Learned
-from lightning_fairmeta.serving.classifier import Architecture
-from lightning_fairmeta.serving.model import AdaptedModel
-from lightning_fairmeta.serving.task_identity import SeenTasks
+from lightning_fairmeta.serving.architecture import Architecture
+from lightning_fairmeta.serving.seen import SeenTasks
 from lightning_fairmeta.tables.dialect import Dialect
 from lightning_fairmeta.tables.reading import TableLike
 
@@ -38,8 +37,8 @@ _NOT_FITTED = "The model has not been fitted. Call Trainer.fit, or load_from_che
 class MetaLearner(_lightning.QuickHooks, _lightning.LightningModule):
     """A method that learns on some tasks and is judged, after adapting, on others.
 
-    A subclass gives `_meta_gradient` and `_update` for training, `query_logits` for evaluating, and
-    `_adapt_to` for new tasks. The work at the start and end of Lightning's loops is run by `callbacks.MethodHooks`.
+    A subclass gives `_meta_gradient` and `_update` for training, and `_adapt_to` for held-out and new tasks alike.
+    The work at the start and end of Lightning's loops is run by `callbacks.MethodHooks`.
 
     Attributes:
         schema: How the data of the first fit was encoded. Like the default ``network``, it is None until then.
@@ -202,9 +201,9 @@ class MetaLearner(_lightning.QuickHooks, _lightning.LightningModule):
         self._has_begun_fit = True
         self._frozen = frozen_names(self.network)
         if data := self._episodic_data():
-            self.seen_tasks.add_columns(data.task_table.task_columns_hash)
+            store = data.task_set.store(self.schema)
             for split in self.learns_from:
-                self.seen_tasks.add(split, data.task_set.hashes(split))
+                self.seen_tasks.add(split, data.task_table, data.task_set.of(split), store)
             if seen := self.seen_tasks.among(data.task_set.hashes("val"), ["train"]):
                 warn(f"The model trained on the validation tasks {quoted(seen)}, so their figures flatter it.")
 
@@ -279,8 +278,13 @@ class MetaLearner(_lightning.QuickHooks, _lightning.LightningModule):
     # Held-out tasks
 
     def query_logits(self, batch: Episodes, unlabelled: Rows | None = None) -> Tensor:
-        """Adapt to each task and give the logits of its query rows."""
-        raise NotImplementedError
+        """Adapt to each task as `adapt` does, and return the logits of its query rows."""
+        support, query = batch
+        if unlabelled is None:
+            unlabelled = map_rows(support, lambda part: part[:, :0])
+        # Users get their model in full precision, whatever the Trainer's.
+        with torch.autocast(self.device.type, enabled=False):
+            return self._adapt_to(support, unlabelled).logits(self._on_device(query), self.schema.label_type)
 
     def validation_step(self, batch: Episodes, batch_idx: int, dataloader_idx: int = 0) -> None:
         # The Tuner runs Lightning's loops before on_fit_start.
@@ -348,13 +352,13 @@ class MetaLearner(_lightning.QuickHooks, _lightning.LightningModule):
         if not self.fitted:
             raise InputError(_NOT_FITTED)
         most = self._copies_at_once()
-        return Learned(self.schema, self.architecture, self.seen_tasks, self.learns_from, self._adapt_to, most)
+        return Learned(self.schema, self.architecture, self.seen_tasks, self._adapt_to, most)
 
-    def _on_device(self, support: Rows) -> Rows:
-        return self._network_rows(map_rows(support, lambda part: part.to(self.device)))
+    def _on_device(self, rows: Rows) -> Rows:
+        return self._network_rows(map_rows(rows, lambda part: part.to(self.device)))
 
     def _adapt_to(self, support: Rows, unlabelled: Rows) -> Adapted:
-        """Adapt to a batch of new tasks, whose rows are on the CPU.
+        """Adapt to a batch of tasks, whose rows may be on any device.
 
         Threads may call this at once, so it works on a copy: running a network on other weights swaps its own out.
         """
@@ -385,7 +389,7 @@ class MetaLearner(_lightning.QuickHooks, _lightning.LightningModule):
     def _restore(self, entry: dict[str, Any], state: dict[str, Tensor]) -> None:
         """Take over an entry, and make room for the tensors of ``state``."""
         self.fitted = entry["fitted"]
-        self.seen_tasks = SeenTasks(entry["seen_tasks"])
+        self.seen_tasks = SeenTasks.from_plain(entry["seen_tasks"])
         self._step_seed = entry["step_seed"]
         self._build(Schema.from_plain(entry["schema"]))
         frozen_now = frozen_names(self.network)

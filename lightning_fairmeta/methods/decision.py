@@ -11,10 +11,11 @@ from lightning_fairmeta import _lightning
 from lightning_fairmeta.backends.adapter import Adapter, BackendName
 from lightning_fairmeta.backends.batched import BatchedNetwork
 from lightning_fairmeta.core.sums import Criterion
-from lightning_fairmeta.correction import blend, released
+from lightning_fairmeta.correction import blend
 from lightning_fairmeta.correction.aim import Aim, MissCost
 from lightning_fairmeta.correction.prior import Correction, correcting
 from lightning_fairmeta.correction.regression import regression_for
+from lightning_fairmeta.correction.task_rules import TaskRules
 from lightning_fairmeta.correction.tasks import ScoredTasks
 from lightning_fairmeta.errors import InputError, check_amounts, check_counts, warn
 from lightning_fairmeta.features.schema import Schema
@@ -126,7 +127,8 @@ class DecisionPDFM(MetaLearner):
         )
         self._tasks: _WholeTasks = None  # type: ignore[assignment]
         self._corrected_for: Tensor | None = None
-        self._loaded_outdated, self._remarks = False, list[str]()
+        self._loaded_outdated = False
+        self._remarks: list[str] = []
 
     @property
     def multipliers(self) -> Tensor:
@@ -270,24 +272,14 @@ class DecisionPDFM(MetaLearner):
             self._remarks = self.prior.fit(scored, tasks.balanced_support)
         self._corrected_for = self.average.chosen_vector.cpu()
 
-    def _adapted_scorer(self, support: Rows) -> tuple[nn.Module, Weights]:
+    def _adapt_to(self, support: Rows, unlabelled: Rows) -> Adapted:
         self.fit_correction()
         scorer = self._scorer()
-        return scorer, self._adapt_scorer(scorer, support)
-
-    def query_logits(self, batch: Episodes, unlabelled: Rows | None = None) -> Tensor:
-        support, query, *others = map(self._network_rows, batch if unlabelled is None else [*batch, unlabelled])
-        scorer, weights = self._adapted_scorer(support)
+        support = self._on_device(support)
+        weights = self._adapt_scorer(scorer, support)
         with correcting():
-            scored = self._scored(scorer, weights, support, *others), self._scored(scorer, weights, query)
-            return self.prior.query_logits(*scored).to(self._zeros)
-
-    def _adapt_to(self, support: Rows, unlabelled: Rows) -> Adapted:
-        scorer, weights = self._adapted_scorer(support := self._on_device(support))
-        with correcting():
-            rules = self.prior.rules_for(self._scored(scorer, weights, support, self._network_rows(unlabelled)))
-            rule = self.prior.rule_around(scorer, self._zeros.dtype)
-        return Adapted(rule, rules.weights | {f"network.{name}": own for name, own in weights.items()}, rules)
+            scored = self._scored(scorer, weights, support, self._network_rows(unlabelled))
+        return Adapted(scorer, weights, TaskRules(self.prior, scored))
 
     def _end_training(self) -> None:
         # This replaces the base class's check, whose figures are of the scorer without its correction.
@@ -328,10 +320,7 @@ class DecisionPDFM(MetaLearner):
         if self.schema:
             keys = [key for key in state if key.startswith(prefix + _PRIOR)]
             stored = {key.removeprefix(prefix + _PRIOR): state.pop(key) for key in keys}
-            if released.MARK in stored:
-                self._reset_correction()
-                released.convert(stored, self.prior)  # type: ignore[arg-type]
-            elif stored:
+            if stored:
                 self.prior.load_state_dict(stored)
             else:
                 missing += self.prior.state_dict(prefix=prefix + _PRIOR)

@@ -7,6 +7,7 @@ from itertools import chain
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
+import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
@@ -27,6 +28,7 @@ from lightning_fairmeta.methods.figures import (
     summarise,
 )
 from lightning_fairmeta.processes import Processes
+from lightning_fairmeta.serving.seen import SeenTasks
 
 if TYPE_CHECKING:
     from lightning_fairmeta.methods.base import MetaLearner
@@ -208,13 +210,25 @@ def _check_held_out(model: "MetaLearner", split: str, learned_from: Sequence[str
             continue
         if model.schema.encoder and loader.store.schema != model.schema:
             raise InputError("This loader encodes rows unlike the model. Give the Trainer the DataModule itself.")
-        if not model.seen_tasks.knows_columns(loader.table.task_columns_hash):
-            model.warn_once(
-                f"The model's tasks were of other columns than {quoted(loader.table.roles.task)}. If it learned "
-                "from these rows, their figures flatter it. Give the same task= as in training."
-            )
-        if seen := model.seen_tasks.among(loader.table.hashes(loader.tasks), learned_from):
-            raise InputError(
-                f"The model learned from the {split} tasks {quoted(seen)}, so its figures there would flatter it. "
-                f"Use the split and seed of its training, or name unseen tasks in {split}_tasks."
-            )
+        _check_unseen(model.seen_tasks, loader, split, learned_from)
+
+
+def _check_unseen(seen: SeenTasks, loader: EvaluationLoader, split: str, learned_from: Sequence[str]) -> None:
+    """Refuse tasks that the model learned from, under the same name or under another."""
+    table = loader.table
+    has_other_columns = bool(seen.columns) and not seen.has_columns(table.roles.task)
+    names = seen.among(table.hashes(loader.tasks), learned_from)
+    if not names and loader.store.schema.encoder:
+        rows = np.isin(table.tasks, loader.tasks)
+        found = seen.has_rows(loader.store.hashes[rows], table.tasks[rows], len(table.task_names), learned_from)
+        names = [table.task_names[task] for task in loader.tasks if found[task]]
+    if names:
+        raise InputError(
+            f"The model learned from the {split} tasks {quoted(names)}, so its figures there would flatter it. "
+            f"Use the task=, split and seed of its training, or name unseen tasks in {split}_tasks."
+        )
+    if has_other_columns and not seen.can_tell_rows:
+        raise InputError(
+            f"The model's tasks were not those of {quoted(table.roles.task)}, and it cannot tell whether it learned "
+            "from these rows. Give the task column the name that it had in training."
+        )

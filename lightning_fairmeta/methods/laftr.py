@@ -12,7 +12,7 @@ from lightning_fairmeta.correction.regression import regression_for
 from lightning_fairmeta.errors import InputError, check_amounts
 from lightning_fairmeta.features.schema import Schema
 from lightning_fairmeta.functional.episodes import Episodes, Rows, append_groups, clear_padding, join_rows, membership
-from lightning_fairmeta.functional.networks import build_mlp, copied, flatten, trainable, with_weights
+from lightning_fairmeta.functional.networks import build_mlp, flatten, trainable, with_weights
 from lightning_fairmeta.functional.primal_dual import MetaGradient
 from lightning_fairmeta.labels import TargetType
 from lightning_fairmeta.methods.base import MetaLearner
@@ -123,46 +123,32 @@ class LAFTR(MetaLearner):
         logits = self.schema.label_type.read_output(classifier(codes).flatten(0, -2), rows.numel())
         return logits.unflatten(0, rows).to(self.dtype)
 
-    def _classifiers(self, layers: Any, support: Rows) -> list[nn.Linear]:
-        """Return a classifier for each task. One whose support can teach nothing keeps the network's."""
-        support = clear_padding(support)
-        masks = support.mask & self.schema.label_type.can_learn_from(support.targets, support.mask).unsqueeze(1)
-        tasks = zip(_codes(layers, support.features), support.targets, masks, strict=True)
-        return [self._refitted(layers[-1], codes[mask], targets[mask]) for codes, targets, mask in tasks]
-
-    def _refitted(self, last_layer: nn.Linear, codes: Tensor, targets: Tensor) -> nn.Linear:
-        """Return a copy of the last layer that holds the regression of some targets on their codes."""
-        classifier: Any = copied(last_layer)
-        if len(targets) == 0:
-            return classifier
-        weights = torch.atleast_2d(regression_for(self.schema.label_type).fit(codes.cpu(), targets.cpu()))
-        if not _is_plain(classifier):
-            classifier = build_mlp(codes.shape[1], (), len(weights), initialise=False)[0].to(codes)
-        classifier.weight = nn.Parameter(weights[:, :-1].to(classifier.weight))
-        if classifier.bias is not None:
-            classifier.bias = nn.Parameter(weights[:, -1].to(classifier.weight))
-        return classifier
-
-    @torch.no_grad()
-    def query_logits(self, batch: Episodes, unlabelled: Rows | None = None) -> Tensor:
-        support, query = map(self._network_rows, batch)
-        tasks = zip(self._classifiers(self._layers, support), _codes(self._layers, query.features), strict=True)
-        return torch.stack([self._logits(classifier, codes) for classifier, codes in tasks])
-
     @torch.no_grad()
     def _adapt_to(self, support: Rows, unlabelled: Rows) -> Adapted:
+        """Fit each task's last layer. A task whose support can teach nothing keeps the network's."""
+        label_type = self.schema.label_type
         network: Any = with_weights(self.network, {})
-        if not _is_plain(network[-1]):
-            raise InputError(
-                "LAFTR fits its last layer anew at each task, so that one cannot be pruned or parametrised."
-            )
+        network[-1] = _plain_copy(network[-1])
         last = next(name for name, layer in network.named_children() if layer is network[-1])
-        each = [dict(layer.named_parameters(last)) for layer in self._classifiers(network, self._on_device(support))]
-        return Adapted(network, {name: torch.stack([own[name] for own in each]) for name in each[0]})
+        support = clear_padding(self._on_device(support))
+        codes = _codes(network, support.features)
+        weights = network[-1].weight.repeat(len(codes), 1, 1)
+        biases = network[-1].bias.repeat(len(codes), 1)
+        for task in label_type.can_learn_from(support.targets, support.mask).nonzero()[:, 0]:
+            mask = support.mask[task]
+            fitted = regression_for(label_type).fit(codes[task, mask].cpu(), support.targets[task, mask].cpu())
+            weights[task] = fitted[..., :-1]
+            biases[task] = fitted[..., -1]
+        return Adapted(network, {f"{last}.weight": weights, f"{last}.bias": biases})
 
 
-def _is_plain(layer: nn.Module) -> bool:
-    return set(dict(layer.named_parameters())) <= {"weight", "bias"}
+def _plain_copy(layer: nn.Linear) -> nn.Linear:
+    """Return a layer with the same outputs, that has a bias and is neither pruned nor parametrised."""
+    # Pruning's hook updates the weight only when the layer runs.
+    bias = layer(layer.weight.new_zeros(layer.in_features))
+    plain = nn.utils.skip_init(nn.Linear, layer.in_features, layer.out_features).to(bias)
+    plain.load_state_dict({"weight": layer.weight, "bias": bias})
+    return plain
 
 
 def _codes(layers: nn.Sequential, features: Tensor) -> Tensor:

@@ -10,7 +10,6 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from lightning_fairmeta.backends.adapter import Adapter, BackendName
-from lightning_fairmeta.backends.batched import BatchedNetwork
 from lightning_fairmeta.core.codebook import as_list
 from lightning_fairmeta.errors import InputError, check_amounts, check_choice, check_counts
 from lightning_fairmeta.functional.constraints import (
@@ -207,12 +206,6 @@ class PDFM(MetaLearner):
 
     def _constraint_figures(self, violations: Tensor) -> dict[str, Tensor]:
         return {"violation": violations.max(), "multiplier": self.multipliers.max().cpu()}
-
-    def query_logits(self, batch: Episodes, unlabelled: Rows | None = None) -> Tensor:
-        support, query = map(self._network_rows, batch)
-        network = self.network if trainable(self.network) else self._copy_to_adapt()
-        weights = self.adapter.adapt(network, self._inner_loop(network), support, self.multipliers)
-        return BatchedNetwork(network, self.schema.label_type).score(weights, query.features)
 
     def _copy_to_adapt(self) -> nn.Module:
         """Where the whole model has been frozen for inference, the layers that learned in training still adapt."""

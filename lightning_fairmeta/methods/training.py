@@ -48,8 +48,9 @@ class Training:
         self.schedules = Schedules()
         self.schedules.follow(model)
         warn(*trainer_setup.idle_tools(model.trainer, model))
-        if loader := _episodic_loader(model):
-            model.seen_tasks.add("train", loader.sampler.table.hashes(loader.sampler.tasks))
+        loader = _episodic_loader(model)
+        if loader and model._episodic_data() is None:
+            model.seen_tasks.add("train", loader.sampler.table, loader.sampler.tasks, loader.store)
 
     def follow_changes(self, model: "MetaLearner") -> None:
         """Catch up with callbacks that change layers, and with the Tuner, which trains without any callback."""

@@ -9,18 +9,19 @@ import json
 import re
 import uuid
 from contextlib import suppress
+from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import safetensors.torch
 from torch import Tensor
 
 from lightning_fairmeta.atomic import atomic_write, pending_writes
 from lightning_fairmeta.errors import InputError
+from lightning_fairmeta.serving.migrations import MODEL_VERSION, kind_of, migrate_model
 
-FORMAT, FORMAT_VERSION = "lightning-fairmeta model", 2
-"""Version 1 lacks ``adverse``, the encoder's ``tails`` and ``names``, the forecast, the profile, and a rule's trees,
-shift and threshold. It holds only one task."""
+Kind = Literal["model", "tasks", "correction"]
+FORMAT = "lightning-fairmeta model"
 _ATTEMPTS_TO_READ = 100
 DESCRIPTION = "model.json"
 _WEIGHTS = re.compile(r"weights-[0-9a-f]{16}\.safetensors")
@@ -34,7 +35,7 @@ def _weights_name(content: bytes) -> str:
     return f"weights-{hashlib.sha256(content).hexdigest()[:16]}.safetensors"
 
 
-def write_model(folder: Path, description: dict[str, Any], tensors: dict[str, Tensor]) -> None:
+def write_model(folder: Path, kind: Kind, description: dict[str, Any], tensors: dict[str, Tensor]) -> None:
     """Save a model, in place of an earlier one but never of somebody else's file."""
     target = folder / DESCRIPTION
     if folder.is_file() or (target.exists() and FORMAT.encode() not in target.read_bytes()):
@@ -45,7 +46,7 @@ def write_model(folder: Path, description: dict[str, Any], tensors: dict[str, Te
     copies = {name: tensor.detach().contiguous().clone() for name, tensor in tensors.items()}
     content = safetensors.torch.save(copies, metadata={"save": uuid.uuid4().hex})
     name = _weights_name(content)
-    description = {"format": FORMAT, "format_version": FORMAT_VERSION, "weights": name} | description
+    description = {"format": FORMAT, "format_version": MODEL_VERSION, "kind": kind, "weights": name} | description
     with atomic_write(target) as file:
         # The pending description claims the weights before they appear.
         file.write(json.dumps(description | {"sha256": _checksum(description)}, indent=1).encode())
@@ -71,7 +72,7 @@ def _damaged(folder: Path, how: str) -> InputError:
 
 
 def read_model(folder: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    """Give a saved model's description and tensors, and refuse one that is damaged or too new."""
+    """Return a saved model's description and tensors in the newest format. Refuse one that is damaged or too new."""
     for _ in range(_ATTEMPTS_TO_READ):
         description = _read_description(folder)
         try:
@@ -81,8 +82,19 @@ def read_model(folder: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
             continue
         if _weights_name(content) != description["weights"]:
             break
-        return description, safetensors.torch.load(content)
+        return migrate_model(description, safetensors.torch.load(content))
     raise _damaged(folder, f"{description['weights']} is missing or does not match its checksum")
+
+
+def saved_kind(folder: str | PathLike[str]) -> Kind | None:
+    """Say what was saved in a folder. One that is too damaged to tell counts as a model, and can be replaced by one."""
+    path = Path(folder) / DESCRIPTION
+    if not path.is_file():
+        return None
+    try:
+        return kind_of(json.loads(path.read_bytes()))
+    except (ValueError, TypeError):
+        return "model"
 
 
 def _read_description(folder: Path) -> dict[str, Any]:
@@ -96,9 +108,9 @@ def _read_description(folder: Path) -> dict[str, Any]:
         raise _damaged(folder, f"{DESCRIPTION} is no valid JSON") from error
     if not isinstance(description, dict) or not isinstance(version := description.get("format_version"), int):
         raise _damaged(folder, f"{DESCRIPTION} has no format version")
-    if version > FORMAT_VERSION:
+    if version > MODEL_VERSION:
         raise InputError(
-            f"The model in {folder} has format version {version}, but this release reads up to {FORMAT_VERSION}. "
+            f"The model in {folder} has format version {version}, but this release reads up to {MODEL_VERSION}. "
             "Upgrade lightning-fairmeta."
         )
     if description.pop("sha256", None) != _checksum(description) or not _WEIGHTS.fullmatch(description["weights"]):

@@ -56,30 +56,15 @@ def _alike_beyond_chance(in_small: np.ndarray, totals: np.ndarray) -> bool:
     return bool(np.minimum(in_small, totals - in_small)[repeated].sum() > by_chance.max())
 
 
-def row_hashes(features: Tensor) -> np.ndarray:
-    """Return a 64-bit hash of each row's encoded features."""
-    # Adding 0 turns a negative zero into a plain one.
-    bits = (features.flatten(1).float().numpy() + np.float32(0)).view(np.uint32)
-    multipliers = _mixed(np.arange(1, bits.shape[1] + 1, dtype=np.uint64)) | np.uint64(1)
-    return _mixed(np.einsum("rc,c->r", bits, multipliers, dtype=np.uint64))
-
-
-def _mixed(values: np.ndarray) -> np.ndarray:
-    """The last steps of SplitMix64, which spread every bit over all."""
-    values = (values ^ (values >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
-    values = (values ^ (values >> 27)) * np.uint64(0x94D049BB133111EB)
-    return values ^ (values >> 31)
-
-
 def are_copies(hashes: np.ndarray, groups: np.ndarray, targets: np.ndarray) -> bool:
     """Say whether rows repeat more than different people with equal features explain, given their `row_hashes`."""
     _, kinds, sizes = np.unique(hashes, return_inverse=True, return_counts=True)
     groups = groups - groups.min(initial=0)
     values, labels = np.unique(targets, return_inverse=True)
-    # The visits of one person share a group, and may differ in their label. It takes many to tell them from people.
-    candidates = (
-        [len(values) * groups + labels, groups] if 2 * len(sizes) <= len(kinds) else [len(values) * groups + labels]
-    )
+    candidates = [len(values) * groups + labels]
+    if 2 * len(sizes) <= len(kinds):
+        # The visits of one person share a group, and may differ in their label. It takes many to tell them from people.
+        candidates.append(groups)
     for cells in candidates:
         width = cells.max(initial=0) + 1
         distinct, copies = np.unique(kinds * width + cells, return_counts=True)
@@ -88,9 +73,14 @@ def are_copies(hashes: np.ndarray, groups: np.ndarray, targets: np.ndarray) -> b
     return False
 
 
-def repeat_evenly(fingerprints: Tensor) -> bool:
-    """Say whether many rows occur equally often. That shows copies even where the rows have no labels."""
-    return _are_multiplied(np.unique(fingerprints[:, 0].numpy(), return_counts=True)[1])
+def one_row_a_person(people: np.ndarray) -> np.ndarray:
+    """Return the places of as many rows as some people's are worth, spread evenly over all (Kish).
+
+    Where everybody has equally many rows, that is one of each.
+    """
+    sizes = np.unique(people, return_counts=True)[1]
+    worth = max(1, round(len(people) ** 2 / (sizes**2).sum()))
+    return people.argsort(kind="stable")[((np.arange(worth) + 0.5) * len(people) / worth).astype(int)]
 
 
 def _are_multiplied(copies: np.ndarray) -> bool:

@@ -2,16 +2,14 @@
 
 from os import PathLike
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from torch import nn
 
 from lightning_fairmeta.errors import InputError, quoted
-from lightning_fairmeta.serving.adapted_tasks import AdaptedTasks
-from lightning_fairmeta.serving.files import DESCRIPTION, read_model
-from lightning_fairmeta.serving.model import AdaptedModel
+from lightning_fairmeta.serving.adapted import AdaptedModel, AdaptedTasks
+from lightning_fairmeta.serving.files import Kind, read_model, saved_kind
 
-Kind = Literal["model", "tasks", "correction"]
 _DESCRIBED: dict[Kind, str] = {
     "model": "the model of one task",
     "tasks": "the models of many tasks",
@@ -26,29 +24,22 @@ def load(folder: str | PathLike[str], network: nn.Module | None = None) -> Any:
         network: Needed where the method had a network of your own. Only its architecture is used.
     """
     description, tensors = read_model(Path(folder))
-    if "correction" in description:
+    if description["kind"] == "correction":
         # It brings scikit-learn, which a model that only predicts does not need.
         from lightning_fairmeta.serving.task_correction import TaskCorrection
 
         return TaskCorrection.from_files(description, tensors)
     try:
-        return (AdaptedTasks if "tasks" in description else AdaptedModel).from_files(description, tensors, network)
+        model_class = AdaptedTasks if description["kind"] == AdaptedTasks.kind else AdaptedModel
+        return model_class.from_files(description, tensors, network)
     except RuntimeError as error:
         raise InputError(f"The given network is not the one that was saved in {folder}. {error}") from error
-
-
-def saved_kind(folder: str | PathLike[str]) -> Kind | None:
-    """Say what was saved in a folder, even if it has been damaged since."""
-    if not (path := Path(folder) / DESCRIPTION).is_file():
-        return None
-    content = path.read_bytes()
-    return "correction" if b'\n "correction": {' in content else "tasks" if b'\n "tasks": {' in content else "model"
 
 
 def check_holds_only(folder: str | PathLike[str], kind: Kind) -> None:
     """Refuse a command's folder where saving would replace another kind of thing."""
     if (found := saved_kind(folder)) not in (None, kind):
-        way_out = "Choose another" + ", or update some of them with --each_task" * (found == "tasks")
+        way_out = "Choose another, or update some of them with --each_task" if found == "tasks" else "Choose another"
         raise InputError(f"--out {folder} holds {_DESCRIBED[found]}, which would be lost. {way_out}.")
 
 

@@ -9,11 +9,18 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from lightning_fairmeta.correction.aim import Aim
+from lightning_fairmeta.correction.binary import BinaryCorrection
+from lightning_fairmeta.correction.prior import correcting
+from lightning_fairmeta.correction.trees import Trees
+from lightning_fairmeta.correction.variation import SPREADS
 from lightning_fairmeta.features.schema import Schema
+from lightning_fairmeta.labels import BINARY
 
 CHECKPOINT_KEY = "fairmeta"
 """The key of this package's entry in a Lightning checkpoint, and in the metadata of a method's state dict."""
 CHECKPOINT_VERSION = 3
+MODEL_VERSION = 3
 
 _REMOVED_ARGUMENTS = {
     "FairMAML": ("tolerance",),
@@ -45,8 +52,61 @@ def migrate_checkpoint(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _checkpoint_1_to_2(checkpoint: dict[str, Any]) -> dict[str, Any]:
-    """Format 2 gave the encoder's numbers ``tails``, and replaced the correction. Their readers take either form."""
-    return checkpoint | {CHECKPOINT_KEY: checkpoint[CHECKPOINT_KEY] | {"format_version": 2}}
+    """Format 2 replaced the correction."""
+    entry = checkpoint[CHECKPOINT_KEY]
+    migrated = checkpoint | {CHECKPOINT_KEY: entry | {"format_version": 2}}
+    stored = _under("prior.", checkpoint["state_dict"])
+    if not stored:
+        return migrated
+    state = {name: tensor for name, tensor in checkpoint["state_dict"].items() if not name.startswith("prior.")}
+    with correcting():
+        converted = _converted_correction(stored, entry["structure"]).state_dict(prefix="prior.")
+    return migrated | {"state_dict": state | converted}
+
+
+def _under(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
+
+
+def _rule_1_to_2(rule: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Format 2 gave a rule trees, a threshold, and a shift that had been part of the linear bias."""
+    no_trees = Trees(len(rule["groups.bias"])).state_dict(prefix="trees.")
+    return {**rule, **no_trees, "threshold": torch.zeros(()), "shift": torch.zeros(())}
+
+
+def _converted_correction(stored: Mapping[str, Tensor], structure: Mapping[str, Any]) -> BinaryCorrection:
+    """Keep the stored rule with its linear group model, and the spreads between tasks that format 1 had.
+
+    What it did not store keeps its default, such as a rate of positive decisions of one half, at which a contrast is
+    twice a difference of rates.
+    """
+    groups, inputs = stored["rule.groups.weight"].shape
+    aim = Aim(structure["criterion"], structure["max_gap"])
+    correction = BinaryCorrection(inputs, groups, aim, structure["group_aware"])
+    rule = correction.rule
+    gaps = correction.gaps
+    rule.load_state_dict(_rule_1_to_2(_under("rule.", stored)))
+
+    def of_each_group(columns: Tensor, total: float) -> Tensor:
+        return torch.cat([total - columns, columns], dim=1) if groups == 2 else columns
+
+    correction.mixes.usual = of_each_group(rule.shares, 1).clamp(min=1e-6).log().softmax(1)
+    gaps.limit_multipliers(correction.mixes.usual, rule.compared.mean(0))
+    # Its spreads were those of one group's rate less the others'. Two groups each get half of that variance.
+    spreads = stored["spreads"].to(rule.shares).view_as(rule.shares)
+    halved = 0.5 if groups == 2 else 1
+    gaps.spread.set_typical(2 * halved**0.5 * spreads.mean(1))
+    correction.label_shift.set_typical((stored["offset_variance"].to(spreads) / 2).sqrt().clamp(min=1e-3))
+    # Wherever a multiplier was needed, it held the mean gap one spread inside the limit.
+    limit = aim.max_gap * (1 if groups == 2 else 0.5)
+    left = rule.multipliers.view_as(spreads).sign() * (limit - spreads).clamp(min=0)
+    gaps.multipliers = rule.multipliers.clone()
+    gaps.contrasts = of_each_group(2 * halved * left, 0)
+    if aim.needs_labels:
+        logit, surprise, bias = stored["label_model"].to(spreads).split([1, rule.columns, 1])
+        correction.stand_in_shift.set_typical(SPREADS[0].expand(groups))
+        correction.label_model[-1] = torch.cat([logit, surprise, -surprise, bias])
+    return correction
 
 
 def _checkpoint_2_to_3(checkpoint: dict[str, Any]) -> dict[str, Any]:
@@ -54,6 +114,8 @@ def _checkpoint_2_to_3(checkpoint: dict[str, Any]) -> dict[str, Any]:
     # None says that the names were not recorded, so those of the receiving network hold.
     defaults = {"fitted": True, "frozen": None, "optimized": None}
     entry = defaults | checkpoint[CHECKPOINT_KEY] | {"format_version": 3}
+    entry["schema"] = _schema_2_to_3(entry["schema"])
+    entry["seen_tasks"] = _seen_tasks_2_to_3(entry["seen_tasks"])
     if "max_gap" in entry["structure"]:
         entry = {"averaged": [], "outdated": False} | entry
     migrated = checkpoint | {CHECKPOINT_KEY: entry}
@@ -72,6 +134,68 @@ def _without_users_constraint(checkpoint: dict[str, Any]) -> dict[str, Any]:
     state = dict(checkpoint["state_dict"])
     state["multipliers"] = state["multipliers"].new_zeros(schema.num_constraints * schema.label_type.num_outputs)
     return checkpoint | {CHECKPOINT_KEY: entry | {"structure": structure}, "state_dict": state}
+
+
+def _schema_2_to_3(schema: dict[str, Any]) -> dict[str, Any]:
+    """Format 3 always stores the label, and names its type."""
+    return schema | {"labels": {"target_type": "binary"} | (schema["labels"] or BINARY.to_plain())}
+
+
+def _seen_tasks_2_to_3(hashes: dict[str, list[str]]) -> dict[str, Any]:
+    """Format 3 stores the task columns' names, for which their hash must stand in, and sketches of the rows."""
+    splits = {split: stored for split, stored in hashes.items() if split != "task columns"}
+    return {"columns": hashes.get("task columns", [])[:1], "hashes": splits, "sketches": {}}
+
+
+Saved = tuple[dict[str, Any], dict[str, Tensor]]
+
+
+def migrate_model(description: dict[str, Any], tensors: dict[str, Tensor]) -> Saved:
+    """Return the description and the tensors of a saved model or correction in the newest format."""
+    for version, step in ((1, _model_1_to_2), (2, _model_2_to_3)):
+        if description["format_version"] == version:
+            description, tensors = step(description, tensors)
+    return description, tensors
+
+
+def kind_of(description: Mapping[str, Any]) -> Any:
+    """Say what a description of any format is of. Before format 3, only its keys tell."""
+    if "kind" in description:
+        return description["kind"]
+    return next((kind for kind in ("correction", "tasks") if kind in description), "model")
+
+
+def _model_1_to_2(description: dict[str, Any], tensors: dict[str, Tensor]) -> Saved:
+    task = {"columns": [], "tasks": [], "learned_from": []} | description.get("task", {})
+    tensors = _rule_1_to_2(tensors) if description["blueprint"]["corrected"] else tensors
+    return description | {"format_version": 2, "task": task}, tensors
+
+
+def _model_2_to_3(description: dict[str, Any], tensors: dict[str, Tensor]) -> Saved:
+    """Format 3 stores the model of one task as it does those of many, and no network that only picks out a score."""
+    kind = kind_of(description)
+    common = {"format_version": 3, "kind": kind, "schema": _schema_2_to_3(description["schema"])}
+    if kind == "correction":
+        return description | common | {"seen_tasks": _seen_tasks_2_to_3(description["seen_tasks"])}, tensors
+
+    architecture = description["blueprint"] | {"reads_scores": description["blueprint"]["method"] == "TaskCorrection"}
+    of_one_task = ("fairmeta.used_rows", "fairmeta.profile")
+    dropped = (*of_one_task, "network.") if architecture["reads_scores"] else of_one_task
+    migrated = {name: tensor for name, tensor in tensors.items() if not name.startswith(dropped)}
+    tasks = description.get("tasks")
+    if tasks is None:
+        tasks = {"": description}
+        for name in tensors.keys() & of_one_task:
+            migrated[f"fairmeta.tasks.{name}"] = tensors[name].flatten()
+            migrated[f"fairmeta.sizes.{name}"] = torch.tensor([tensors[name].numel()])
+    empty: dict[str, Any] = {"name": None, "labelled": 0, "unlabelled": 0, "cautions": [], "forecast": None}
+    tasks = {
+        key: {name: task.get(name, default) for name, default in empty.items()} | {"hashes": task["task"]["tasks"]}
+        for key, task in tasks.items()
+    }
+    columns = description.get("task_columns", description["task"]["columns"][:1])
+    seen = {"columns": columns, "hashes": {"train": description["task"]["learned_from"]}, "sketches": {}}
+    return common | {"architecture": architecture, "seen_tasks": seen, "tasks": tasks}, migrated
 
 
 def migrate_optimizer_state(stored: dict[str, Any], shapes: Sequence[Sequence[torch.Size]]) -> dict[str, Any]:

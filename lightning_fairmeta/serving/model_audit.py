@@ -16,11 +16,13 @@ from lightning_fairmeta.core.bounds import Bounds
 from lightning_fairmeta.core.cautions import Caution
 from lightning_fairmeta.core.codebook import as_list, code_tasks, digest, normalise, places_by_code
 from lightning_fairmeta.errors import InputError, counted, quoted, warn
+from lightning_fairmeta.features.hashing import row_hashes
 from lightning_fairmeta.features.schema import Schema
 from lightning_fairmeta.serving import drift
-from lightning_fairmeta.serving.independence import are_copies, fingerprint, overlaps, row_hashes
-from lightning_fairmeta.serving.record import TaskRecord
+from lightning_fairmeta.serving.independence import are_copies, fingerprint, overlaps
 from lightning_fairmeta.serving.rows import EncodedRows
+from lightning_fairmeta.serving.seen import SeenTasks
+from lightning_fairmeta.serving.task import Task
 from lightning_fairmeta.tables.dialect import Dialect
 
 # The cautions that are also notes of the whole audit.
@@ -39,15 +41,15 @@ class Decided(NamedTuple):
 class Audited(Protocol):
     """What an audit needs of a model."""
 
-    @property
-    def schema(self) -> Schema: ...
+    schema: Schema
+    seen: SeenTasks
 
     @property
     def aim(self) -> Bounds | None: ...
 
     def decide_in_parts(self, rows: Any, dialect: Dialect) -> Iterable[Decided]: ...
 
-    def record_of(self, key: str) -> TaskRecord: ...
+    def task_for(self, key: str) -> Task: ...
 
     def strangers(self, named: Mapping[str, Any]) -> list[Any]: ...
 
@@ -95,11 +97,19 @@ def audit_model(
     tasks = code_tasks(cells, tally.tasks)
     named = dict(zip(tasks.keys, tasks.names, strict=True))
     strangers = model.strangers(named) if tally.tasks else []
-    records = [model.record_of(key) for key in tasks.keys]
+    records = [model.task_for(key) for key in tasks.keys]
+    has_task = tasks.codes >= 0
+    of_training = model.seen.has_rows(values["features"].to_numpy()[has_task], tasks.codes[has_task], len(named))
     cautions = {}
     for task, places in enumerate(places_by_code(tasks.codes, len(named))[1:]):
         key = tasks.keys[task]
-        cautions[task] = list(_about_rows(records[task], key, values.iloc[places], has_people=bool(tally.person)))
+        # Rows that name no task are taken to be of the model's own.
+        hashes = [digest(key)] if tally.tasks else records[task].hashes
+        cautions[task] = list(_about_rows(records[task], values.iloc[places], has_people=bool(tally.person)))
+        if of_training[task]:
+            cautions[task].append(Caution.of("training_rows"))
+        elif not model.seen.can_tell_rows and model.seen.among(dict.fromkeys(hashes)):
+            cautions[task].append(Caution.of("maybe_training_rows"))
         if named[key] in strangers:
             cautions[task].append(Caution.of("other_task", task=named[key]))
 
@@ -140,14 +150,12 @@ def _values_of(rows: EncodedRows, decisions: np.ndarray) -> dict[str, np.ndarray
     }
 
 
-def _about_rows(record: TaskRecord, key: str, rows: pd.DataFrame, has_people: bool) -> Iterator[Caution]:
+def _about_rows(record: Task, rows: pd.DataFrame, has_people: bool) -> Iterator[Caution]:
     """Yield the reasons why one task's rows may be no evidence about its model."""
     if overlaps(record.used_rows, torch.tensor(rows[["content", "content and index"]].to_numpy())):
         yield Caution.of("in_sample")
     elif (rows["group"] < 0).all() and len(record.used_rows):
         yield Caution.of("overlap_unchecked")
-    if digest(key) in record.task.learned_from:
-        yield Caution.of("maybe_training_rows")
     if not has_people and are_copies(*(rows[name].to_numpy() for name in ("features", "group", "label"))):
         yield Caution.of("copies")
 

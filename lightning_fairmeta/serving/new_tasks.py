@@ -11,21 +11,24 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from lightning_fairmeta.auditing.people import PersonFinder, looks_like_ids
 from lightning_fairmeta.core import codebook
-from lightning_fairmeta.core.codebook import CodedColumn
-from lightning_fairmeta.errors import InputError, quoted, warn
+from lightning_fairmeta.core.codebook import CodedColumn, code_column, code_tasks, places_by_code
+from lightning_fairmeta.errors import InputError, counted, quoted, warn
 from lightning_fairmeta.features.checks import lookalikes, warn_left_out
+from lightning_fairmeta.features.hashing import row_hashes
 from lightning_fairmeta.features.schema import Schema
 from lightning_fairmeta.functional.episodes import VALUES_AT_ONCE, Rows, join_rows, map_rows
 from lightning_fairmeta.serving import drift
-from lightning_fairmeta.serving.independence import fingerprint
+from lightning_fairmeta.serving.independence import are_copies, fingerprint, one_row_a_person
 from lightning_fairmeta.serving.rows import EncodedRows, encode_rows, read_for
-from lightning_fairmeta.serving.task_identity import code_tasks
 from lightning_fairmeta.tables.dialect import Dialect
 from lightning_fairmeta.tables.formats import with_index_as_columns
 from lightning_fairmeta.tables.reading import TableLike
 
 Given = TableLike | Rows | None
+_TASK = "fairmeta task"
+_GROUP = "fairmeta group"
 
 
 def _tables(rows: Given, unlabelled: Given) -> list[tuple[TableLike | Rows, bool]]:
@@ -114,10 +117,49 @@ def read_tasks(
     return ManyTasks(_joined(schema, parts), tasks, columns, far)
 
 
+def _repeats(rows: EncodedRows, tasks: np.ndarray, kept: np.ndarray, count: int) -> np.ndarray:
+    """Mark those ``kept`` rows that add nothing to a task's people, and would make a forecast too sure."""
+    groups = rows.groups.numpy()
+    targets = rows.targets.numpy()
+    people = _identifiers(rows, tasks)
+    is_named = people is not None
+    if people is None:
+        people = row_hashes(rows.features)
+    is_repeat = np.zeros(len(tasks), dtype=bool)
+    duplicated = pd.DataFrame({"task": tasks[kept], "person": people[kept]}).duplicated().to_numpy()
+    of_tasks = places_by_code(tasks[kept], count)[1:]
+    for task in np.unique(tasks[kept][duplicated]):
+        places = kept[of_tasks[task]]
+        if not is_named and not are_copies(people[places], groups[places], targets[places]):
+            continue
+        is_repeat[places] = True
+        # Apart, so that the few labelled rows are not thinned out with the others.
+        for alike in (places[~np.isnan(targets[places])], places[np.isnan(targets[places])]):
+            if len(alike):
+                is_repeat[alike[one_row_a_person(people[alike])]] = False
+    return is_repeat
+
+
+def _identifiers(rows: EncodedRows, tasks: np.ndarray) -> np.ndarray | None:
+    """Code the column that tells people apart, if the rows have one in which people repeat."""
+    if not rows.unread:
+        return None
+    cells = pd.concat(rows.unread, ignore_index=True)
+    cells = cells[[name for name in cells if looks_like_ids(cells[name])]]
+    finder = PersonFinder()
+    finder.add(cells.assign(**{_TASK: tasks, _GROUP: rows.groups.numpy()}), [_TASK, _GROUP])
+    found = finder.find([_TASK], [_GROUP])
+    if not found:
+        return None
+    codes = code_column(cells[found[0]]).codes
+    return np.where(codes >= 0, codes, -1 - np.arange(len(codes)))
+
+
 class NewTasks:
     """Some tasks' rows, sorted by task. Those without a task or a known group are not adapted on.
 
     Attributes:
+        repeats: How many of each task's rows were left out, because they were of people who have others.
         counts: The other rows by (task, group, label), where the last label is that of rows without one.
         used_rows: The `fingerprint` of the rows that each task adapts on.
         profiles: Each task's, of all its rows. It is empty where they are too few.
@@ -134,18 +176,23 @@ class NewTasks:
         groups, classes = rows.groups.numpy(), schema.label_type.num_classes
         labels = schema.label_type.classes_of(rows.targets.numpy()) % (classes + 1)
         kept = np.flatnonzero((tasks >= 0) & (groups >= 0) & (groups < schema.num_groups))
+        self.left_out = np.bincount(tasks + 1, minlength=count + 1)[1:] - np.bincount(tasks[kept], minlength=count)
+        seen = kept if with_unlabelled else kept[labels[kept] < classes]
+        seen = seen[np.lexsort((labels[seen] == classes, tasks[seen]))]
+        prints = fingerprint(rows.features[seen], rows.groups[seen], rows.index[seen])
+        self.used_rows = prints.split(np.bincount(tasks[seen], minlength=count).tolist())
+        is_repeat = _repeats(rows, tasks, kept, count)
+        self.repeats = np.bincount(tasks[is_repeat], minlength=count)
+        kept = kept[~is_repeat[kept]]
+
         shape = count, schema.num_groups, classes + 1
         cells = np.ravel_multi_index((tasks[kept], groups[kept], labels[kept]), shape)
         self.counts = np.bincount(cells, minlength=np.prod(shape)).reshape(shape)
         self.labelled, self.unlabelled = self.counts[..., :-1].sum((1, 2)), self.counts[..., -1].sum(1)
-        self.left_out = np.bincount(tasks + 1, minlength=count + 1)[1:] - self.labelled - self.unlabelled
 
-        used = kept if with_unlabelled else kept[labels[kept] < classes]
-        self._order = used[np.lexsort((labels[used] == classes, tasks[used]))]
+        self._order = seen[~is_repeat[seen]]
         self._sizes = self.labelled + self.unlabelled * with_unlabelled
         self._starts = self._sizes.cumsum() - self._sizes
-        hashes = fingerprint(rows.features[used], rows.groups[used], rows.index[used])
-        self.used_rows = hashes[used.searchsorted(self._order)].split(self._sizes.tolist())
         profiles = drift.count_profiles(schema, rows.features, groups, tasks, count)
         self.profiles = [torch.from_numpy(own if own[0] >= drift.LEAST_ROWS else own[:0]) for own in profiles]
 
@@ -171,6 +218,11 @@ class NewTasks:
     def shortcomings(self, task: int) -> Iterator[str]:
         """Say where a task's rows are too few to adapt on, and what is done instead."""
         counts, names = self.counts[task], self._schema.group_names
+        if repeats := self.repeats[task]:
+            yield (
+                f"Many rows look like copies of others, or like visits of the same people. {counted(repeats, 'row')} "
+                "are left out, so that people count and not their rows."
+            )
         if wild := self._wild[task]:
             yield f"The label {wild[0]}. Such labels, {len(wild):,} in all, count as missing. Mend them, or their unit."
         if (classes := np.count_nonzero(counts[:, :-1].sum(0))) < min(2, counts.shape[1] - 1):

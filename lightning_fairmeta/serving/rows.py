@@ -9,14 +9,13 @@ from torch import Tensor
 
 from lightning_fairmeta.core.codebook import UNKNOWN_GROUP, code_columns, find_columns, missing_beside, normalise
 from lightning_fairmeta.errors import InputError, warn
+from lightning_fairmeta.features.encoding import Encoder
 from lightning_fairmeta.features.schema import Schema
 from lightning_fairmeta.functional.episodes import Rows, check_rows, map_rows
 from lightning_fairmeta.tables import limits
 from lightning_fairmeta.tables.dialect import Dialect, Table
 from lightning_fairmeta.tables.formats import with_index_as_columns
 from lightning_fairmeta.tables.reading import TableLike, read_table
-
-_NO_TABLE = "This model was not fitted on a table. Give it Rows, or a tensor to predict, one task at a time."
 
 
 class EncodedRows(NamedTuple):
@@ -36,18 +35,20 @@ class EncodedRows(NamedTuple):
     unread: tuple[pd.DataFrame, ...] = ()
     empty_rows: int = 0
 
-    def select(self, kept: Tensor) -> "EncodedRows":
-        features, targets, groups = self.features[kept], self.targets[kept], self.groups[kept]
-        return self._replace(features=features, targets=targets, groups=groups, index=self.index[kept.numpy()])
-
     def as_rows(self) -> Rows:
         return Rows(self.features, self.targets, self.groups, torch.ones(len(self.index), dtype=torch.bool))
 
 
+def require_table(schema: Schema) -> Encoder:
+    """Return the encoder of a model, and refuse a model that has none."""
+    if schema.encoder is None:
+        raise InputError("This model was not fitted on a table. Give it one task's Rows, or a tensor to predict.")
+    return schema.encoder
+
+
 def read_for(schema: Schema, rows: Any, dialect: Dialect) -> Table:
     """Read a table whose rows a model is to encode."""
-    if schema.encoder is None:
-        raise InputError(_NO_TABLE)
+    require_table(schema)
     return read_table(rows, dialect, schema.expected_columns)
 
 
@@ -62,8 +63,7 @@ def encode_rows(
     """Encode rows, with their labels and groups where asked. None asks for them if the rows have any."""
     if isinstance(rows, Rows | Tensor):
         return _from_tensors(schema, rows, labels, groups)
-    if schema.encoder is None:
-        raise InputError(_NO_TABLE)
+    encoder = require_table(schema)
     frame, notation = rows if isinstance(rows, Table) else read_for(schema, rows, dialect)
     unread, headers = (
         with_index_as_columns(frame.loc[:, frame.columns.isin(schema.other_columns(frame))]),
@@ -71,7 +71,7 @@ def encode_rows(
     )
     labels = normalise(schema.label_type.column) in headers if labels is None else labels
     groups = headers.issuperset(map(normalise, schema.sensitive)) if groups is None else groups
-    features = torch.from_numpy(schema.encoder.transform(frame, notation))
+    features = torch.from_numpy(encoder.transform(frame, notation))
     targets, codes, names = np.full(len(frame), np.nan), np.full(len(frame), -1), list(schema.group_names)
     if labels:
         (column,) = find_columns(frame, [schema.label_type.column], "the label")

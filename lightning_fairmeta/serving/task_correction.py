@@ -19,12 +19,11 @@ from lightning_fairmeta.features.schema import Schema
 from lightning_fairmeta.features.scores import ScoreColumn, read_scores
 from lightning_fairmeta.functional.episodes import Rows
 from lightning_fairmeta.labels.columns import upper_half
-from lightning_fairmeta.serving.adapted_tasks import AdaptedTasks
+from lightning_fairmeta.serving.adapted import AdaptedModel, AdaptedTasks
 from lightning_fairmeta.serving.adapting import Adapted, Learned
-from lightning_fairmeta.serving.classifier import Architecture
+from lightning_fairmeta.serving.architecture import Architecture
 from lightning_fairmeta.serving.files import write_model
-from lightning_fairmeta.serving.model import AdaptedModel
-from lightning_fairmeta.serving.task_identity import SeenTasks
+from lightning_fairmeta.serving.seen import SeenTasks
 from lightning_fairmeta.tables.dialect import Dialect
 from lightning_fairmeta.tables.reading import TableLike
 
@@ -88,7 +87,8 @@ class TaskCorrection:
                 "Add the scores to the table as a column."
             )
         check_flags(group_aware=group_aware)
-        self.score_column, self.group_aware = score_column, bool(group_aware)
+        self.score_column = score_column
+        self.group_aware = bool(group_aware)
         self.aim = Aim.checked(criterion, max_gap, min_ratio, adverse, capacity, miss_cost)
         self._fitted: tuple[Learned, CorrectedScores] | None = None
 
@@ -108,10 +108,18 @@ class TaskCorrection:
 
     def _parts(self, schema: Schema, seen_tasks: SeenTasks) -> tuple[Learned, CorrectedScores]:
         aim = self.aim.for_label(schema.label_type)
-        architecture = Architecture("TaskCorrection", [], self.group_aware, aim.criterion, True, aim.adverse)
+        architecture = Architecture(
+            "TaskCorrection",
+            [],
+            self.group_aware,
+            aim.criterion,
+            corrected=True,
+            adverse=aim.adverse,
+            reads_scores=True,
+        )
         assert schema.feature_shape is not None
         scores = CorrectedScores(schema.feature_shape[0], schema.num_groups, aim, self.group_aware)
-        return Learned(schema, architecture, seen_tasks, _SPLITS, self._adapt_to), scores
+        return Learned(schema, architecture, seen_tasks, self._adapt_to), scores
 
     def _fit_schema(self, data: "EpisodicDataModule") -> Schema:
         """Encode the features, unless the group is known, and after them the calibrated score."""
@@ -146,10 +154,10 @@ class TaskCorrection:
         data.prepare_data()
         data.setup("predict")
         learned, scores = self._parts(self._fit_schema(data), SeenTasks())
-        learned.seen_tasks.add_columns(data.task_table.task_columns_hash)
-        encoded, batches = data.encoded_by(learned.schema), []
+        encoded = data.encoded_by(learned.schema)
+        batches = []
         for split in _SPLITS:
-            learned.seen_tasks.add(split, data.task_set.hashes(split))
+            learned.seen_tasks.add(split, data.task_table, data.task_set.of(split), encoded.task_set.store())
             batches += encoded.whole_tasks(split, self.aim.rows_of_a_task)
         warn(*scores.fit(batches, data.balance_classes))
         self._fitted = learned, scores
@@ -183,9 +191,9 @@ class TaskCorrection:
 
     def _adapt_to(self, support: Rows, unlabelled: Rows) -> Adapted:
         _, scores = self.fitted
-        rule, rules = scores.rules_for(support, unlabelled)
-        logits = rule.label_type.constrained(scores.logits(support), "logit").numpy()
-        outcomes = rule.label_type.outcomes(support.targets).numpy()
+        label_type = scores.correction.label_type
+        logits = label_type.constrained(scores.logits(support), "logit").numpy()
+        outcomes = label_type.outcomes(support.targets).numpy()
         cautions = {}
         for place, mask in enumerate(support.mask.numpy()):
             if not mask.any():
@@ -195,7 +203,7 @@ class TaskCorrection:
                 cautions[place] = (
                     f"The score {self.score_column!r} looks reversed in the labelled rows (AUC {auc:.2f}). Check both."
                 )
-        return Adapted(rule, rules.weights, rules, cautions)
+        return Adapted(scores.scorer, {}, scores.rules_for(support, unlabelled), cautions)
 
     def save(self, folder: str | PathLike[str]) -> None:
         """Write the correction as JSON and safetensors, for `load`."""
@@ -204,12 +212,13 @@ class TaskCorrection:
         names = given if isinstance(given, str | int) else score_names(given, learned.schema.label_type)
         settings = {"score_column": names, "group_aware": self.group_aware} | self.aim.to_plain()
         known = {"schema": learned.schema.to_plain(), "seen_tasks": learned.seen_tasks.to_plain()}
-        write_model(Path(folder), {"correction": settings} | known, scores.correction.state_dict())
+        write_model(Path(folder), "correction", {"correction": settings} | known, scores.correction.state_dict())
 
     @classmethod
     def from_files(cls, description: dict[str, Any], tensors: dict[str, Tensor]) -> "TaskCorrection":
         """Build what `save` wrote."""
         fair = cls(**description["correction"])
-        fair._fitted = fair._parts(Schema.from_plain(description["schema"]), SeenTasks(description["seen_tasks"]))
+        seen_tasks = SeenTasks.from_plain(description["seen_tasks"])
+        fair._fitted = fair._parts(Schema.from_plain(description["schema"]), seen_tasks)
         fair._fitted[1].correction.load_state_dict(tensors)
         return fair

@@ -9,7 +9,7 @@ from scipy.stats import binom
 
 from lightning_fairmeta import PDFM, audit, load
 from lightning_fairmeta.core.intervals import p_value_of_change
-from lightning_fairmeta.serving import predictor
+from lightning_fairmeta.serving import model as serving_model
 from tests.helpers import datamodule, sites
 from tests.rollout.helpers import Page, adapt_all, fit, fitted, new_sites
 
@@ -56,7 +56,7 @@ def test_the_audit_of_models_is_that_of_their_predictions_whatever_they_were_tra
     table = rows.assign(decision=together.predict(rows))
     expected = audit(table, "decision", "yes", ["sex", "race"], "site", "outcome", **LOOSE)
     rows.to_csv("rows.csv", index=False)
-    monkeypatch.setattr(predictor, "_CELLS_AT_ONCE", 1)
+    monkeypatch.setattr(serving_model, "_CELLS_AT_ONCE", 1)
     found = together.audit("rows.csv", ["sex", "race"], **LOOSE)
     pd.testing.assert_frame_equal(found.groups, expected.groups)
     figures = found.tasks.columns.drop(["cautions", "caution_codes"])
@@ -163,7 +163,7 @@ def test_a_model_of_few_rows_or_of_the_first_release_has_no_profile_and_says_so(
     few = adapt_all(at_work, working((9,), 1))["new-0"]
     for site, rows in [(few, working((50,), 2)), (load(stored / "site"), stored / "rows.csv")]:
         with pytest.warns(UserWarning, match="Drift could not be checked"):
-            assert site.audit(rows).drift_checked == len(site.record.profile) == 0
+            assert site.audit(rows).drift_checked == len(site.task.profile) == 0
 
 
 def test_an_audit_says_when_it_cannot_check_for_reused_rows(together):
@@ -177,4 +177,7 @@ def test_a_model_is_not_met_where_a_group_of_training_has_no_row():
     rows.loc[::3, "sex"] = "other"
     site, later = fit(PDFM(), datamodule(rows)).adapt(rows[:30]), new_sites((3000,), seed=4).drop(columns="site")
     (row,) = site.audit(later, max_gap=0.9, min_ratio=None).tasks.itertuples()
-    assert row.verdict == site.evaluate(later, 0.9, min_ratio=None).verdict == "not enough evidence" and "'other'" in row.cautions
+    assert (
+        row.verdict == site.evaluate(later, 0.9, min_ratio=None).verdict == "not enough evidence"
+        and "'other'" in row.cautions
+    )

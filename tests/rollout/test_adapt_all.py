@@ -46,7 +46,7 @@ def test_each_task_gets_the_model_of_adapt_and_keeps_it_in_its_files(name, monke
         assert isinstance(loaded[task], AdaptedModel)
         np.testing.assert_allclose(together[task].predict_proba(later), alone.predict_proba(later), atol=1e-5, rtol=0)
         assert loaded[task].predict_proba(later).equals(together[task].predict_proba(later))
-        assert loaded[task].record.used_rows.equal(alone.record.used_rows)
+        assert loaded[task].task.used_rows.equal(alone.task.used_rows)
         row = loaded.summary.set_index("task").loc[task]
         said = [str(one.message) for one in caught if "rows have no" not in str(one.message)]
         assert [one for one in said if one not in row["cautions"]] == []

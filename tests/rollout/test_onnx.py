@@ -96,7 +96,7 @@ def test_onnxruntime_gives_the_same_scores_with_missing_values_and_unseen_catego
     np.testing.assert_allclose(scores, site.predict_proba(rows), atol=1e-5, rtol=0)
     assert list(predictions) == list(site.predict(rows)) and scores.dtype == float and scores.std() > 0.005
     if case == "DecisionPDFM":
-        assert len(site.export().trees.leaves) and site.classifier.schema.encoder.columns[5].tails.unit
+        assert len(site.export().trees.leaves) and site.schema.encoder.columns[5].tails.unit
 
 
 @pytest.mark.parametrize("labels", [(0, 1), (False, True), (1.5, 2)])
@@ -126,7 +126,7 @@ def test_it_runs_in_a_process_without_torch():
     new = table((300,), 1)
     site, rows = fit(DecisionPDFM(), datamodule(table((250,) * 8, 0))).adapt(new[:20], new[20:]), awkward(new)
     site.export_onnx("site.onnx")
-    given = feeds(rows, [column.name for column in site.classifier.schema.encoder.columns])
+    given = feeds(rows, [column.name for column in site.schema.encoder.columns])
     script = """
 import json, sys
 sys.modules.update(torch=None, lightning_fairmeta=None, onnx=None)

@@ -13,7 +13,6 @@ import pytest
 
 from lightning_fairmeta import TaskCorrection, audit, load
 from lightning_fairmeta.cli import main
-from lightning_fairmeta.serving import predictor
 from tests.helpers import datamodule
 from tests.rollout.helpers import HOSTILE, adapt_all, fit, fitted, new_sites
 
@@ -110,7 +109,7 @@ def test_a_mistake_is_refused_and_loses_nothing(command, cause, capsys):
 
 
 def test_predictions_keep_the_named_columns_as_text_and_name_a_stranger_once(monkeypatch, capsys):
-    monkeypatch.setattr(predictor, "_CELLS_AT_ONCE", 1)
+    monkeypatch.setattr("lightning_fairmeta.serving.model._CELLS_AT_ONCE", 1)
     rows = LATER.assign(
         id=[f"{number:05}" for number in LATER.index], note=np.resize(["-2.5", 'a,"b"', "", "x;=1"], 1200)
     )

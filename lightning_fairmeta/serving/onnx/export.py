@@ -8,18 +8,20 @@ import torch
 from torch import nn
 
 from lightning_fairmeta.correction.rule import FairRule
+from lightning_fairmeta.correction.scores import ScoreColumns
 from lightning_fairmeta.correction.trees import LEAVES, Trees
 from lightning_fairmeta.errors import InputError
+from lightning_fairmeta.features.schema import Schema
 from lightning_fairmeta.functional.networks import copied
-from lightning_fairmeta.serving.classifier import Classifier
+from lightning_fairmeta.serving.architecture import Architecture
 from lightning_fairmeta.serving.onnx import columns
 from lightning_fairmeta.serving.onnx.graph import OPSET, Graph
 from lightning_fairmeta.serving.onnx.heads import Head, head_of
 
 
-def as_onnx(classifier: Classifier) -> bytes:
+def as_onnx(classifier: nn.Module, architecture: Architecture, schema: Schema) -> bytes:
     """Give the whole classifier, from a table's columns to scores and decisions."""
-    schema, architecture, graph = classifier.schema, classifier.architecture, Graph()
+    graph = Graph()
     if schema.encoder is None:
         raise InputError(
             "This model was not fitted on a table, so it has no columns. Give export() to torch.onnx.export."
@@ -29,9 +31,11 @@ def as_onnx(classifier: Classifier) -> bytes:
     )
     features = graph.cast(graph.cast(graph("Concat", *blocks, axis=1), np.float32), float)
 
-    rule: Any = classifier.network
+    rule: Any = classifier
     network = rule.network if architecture.corrected else rule
-    if architecture.users_network:
+    if isinstance(network, ScoreColumns):
+        logits = graph("Slice", features, [network.columns.start], [network.columns.stop], [1])
+    elif architecture.users_network:
         logits = _traced(graph, network, features, architecture.count_inputs(schema), schema.label_type.num_outputs)
     else:
         logits = features

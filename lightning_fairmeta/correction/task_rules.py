@@ -1,0 +1,64 @@
+"""The rules that a correction finds for a batch of new tasks."""
+
+import copy
+from functools import cached_property
+
+import torch
+from torch import Tensor, nn
+
+from lightning_fairmeta.correction.forecast import Forecaster
+from lightning_fairmeta.correction.posterior import DRAWS
+from lightning_fairmeta.correction.prior import Correction, correcting
+from lightning_fairmeta.correction.rule import FairRule
+from lightning_fairmeta.correction.tasks import Adjustments, ScoredTasks, Tasks
+from lightning_fairmeta.functional.networks import Weights
+
+# Tasks are adapted in chunks of about so many values, which bounds the memory that the search needs.
+_VALUES_AT_ONCE = 2**18
+
+
+class TaskRules:
+    """Adapts a correction to each of some tasks. Validation needs only `logits`, so the rest waits to be asked for."""
+
+    @correcting()
+    def __init__(self, correction: Correction, scored: ScoredTasks) -> None:
+        length = correction.gaps.slopes.numel() + scored.rows.mask.shape[1] + DRAWS
+        values_of_a_task = length * correction.num_groups * correction.label_type.num_outputs
+        chunks = Tasks.of(scored, correction.rule).split(max(1, _VALUES_AT_ONCE // values_of_a_task))
+        self._correction = correction
+        self._solved = [correction.adapt(tasks) for tasks in chunks]
+        self._adjustments = Adjustments.joined([solved.adjustments for solved in self._solved])
+
+    @correcting()
+    def around(self, scorer: nn.Module) -> FairRule:
+        """Return the whole classifier of a task without rows, in the scorer's precision."""
+        dtype = next((weight.dtype for weight in scorer.parameters()), torch.float32)
+        rule = copy.deepcopy(self._correction.rule).to(dtype)
+        rule.network = scorer
+        return rule
+
+    @property
+    def weights(self) -> Weights:
+        """The tensors that turn that classifier into each task's, with a leading axis of tasks."""
+        return self._adjustments.weights(self._correction.rule)
+
+    @correcting()
+    def logits(self, query: ScoredTasks) -> Tensor:
+        """Return the corrected logits of other rows of the same tasks."""
+        rule = self._correction.rule
+        return self._adjustments.logits(Tasks.of(query, rule), rule)
+
+    @cached_property
+    def decisions(self) -> Tensor:
+        """Each task's decisions on the rows that it adapted on."""
+        decide = self._correction.label_type.decide
+        with correcting():
+            return torch.cat([decide(one.decisions.final(one.solution.response.multipliers)) for one in self._solved])
+
+    @cached_property
+    def forecasters(self) -> list[Forecaster]:
+        """Each task's forecaster, with its cautions."""
+        chunks = self.decisions.split([len(solved.shifted.logits) for solved in self._solved])
+        with correcting():
+            pairs = zip(self._solved, chunks, strict=True)
+            return [one for solved, decided in pairs for one in self._correction.forecasters(solved, decided)]

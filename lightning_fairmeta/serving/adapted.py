@@ -1,0 +1,268 @@
+"""The two forms in which users get a model: that of one task, and a mapping of many."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from functools import cached_property
+from importlib.util import find_spec
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+from torch import Tensor, nn
+
+from lightning_fairmeta.atomic import atomic_write
+from lightning_fairmeta.core.codebook import code_tasks, digest, find_columns, joint_key, normalise
+from lightning_fairmeta.correction.forecast import CONFIDENCE, Forecast, Forecaster
+from lightning_fairmeta.errors import InputError, check_amounts, counted, quoted, warn
+from lightning_fairmeta.functional.episodes import Rows
+from lightning_fairmeta.functional.networks import copied
+from lightning_fairmeta.labels import NumberLabel
+from lightning_fairmeta.serving.model import Model
+from lightning_fairmeta.serving.task import Task
+from lightning_fairmeta.tables.dialect import Table
+from lightning_fairmeta.tables.formats import with_index_as_columns
+from lightning_fairmeta.tables.reading import TableLike
+from lightning_fairmeta.tables.terminal import as_table, printable
+
+_MOST_SHOWN = 20
+
+
+def _about_zeros(names: list[Any]) -> str:
+    return " A leading zero counts: 041 is not 41." if any(str(name).isdigit() for name in names) else ""
+
+
+class InUnit(nn.Module):
+    """Gives a network's predictions in the label's unit."""
+
+    def __init__(self, network: nn.Module, mean: float, scale: float) -> None:
+        super().__init__()
+        self.network = network
+        self.mean = mean
+        self.scale = scale
+
+    def forward(self, features: Tensor) -> Tensor:
+        return self.network(features) * self.scale + self.mean
+
+
+class AdaptedModel(Model):
+    """One task's classifier, from ``adapt`` or `load`. All that it gives includes the fairness correction.
+
+    Rows are a DataFrame or a path. They need neither the label nor the task, nor the protected column unless the
+    method was group-aware. For data that is no table they are a tensor of (rows, ...), or `Rows`.
+    ``dialect`` takes the options of `EpisodicDataModule` that settle an ambiguous file, such as ``decimal=","``.
+
+    Examples:
+        >>> from pytorch_lightning import Trainer
+        >>> from lightning_fairmeta import PDFM, EpisodicDataModule
+        >>> data, model = EpisodicDataModule("adult-occupation", test_tasks=["Sales"]), PDFM()
+        >>> Trainer(max_steps=2, devices=1, barebones=True).fit(model, data)
+        >>> rows = data.rows_of("Sales")
+        >>> site = model.adapt(rows[:20])
+        >>> site.predict(rows[20:25]).shape, site.evaluate(rows[20:520]).rows
+        ((5,), 500)
+    """
+
+    kind = "model"
+    KEY = ""
+    """That of its one task."""
+
+    @property
+    def task(self) -> Task:
+        return self.tasks[self.KEY]
+
+    @property
+    def forecaster(self) -> Forecaster | None:
+        return self.task.forecaster
+
+    def __repr__(self) -> str:
+        return f"<AdaptedModel: {self.architecture.method} adapted on {len(self.task.used_rows):,} rows>"
+
+    def task_columns_in(self, cells: pd.DataFrame) -> list[Any]:
+        return self.seen.columns_among(self.schema.other_columns(cells)) if self.schema.encoder else []
+
+    def key_for(self, key: str | None) -> str:
+        return self.KEY
+
+    def strangers(self, named: Mapping[str, Any]) -> list[Any]:
+        """One whose rows named no task may be of any."""
+        return [name for key, name in named.items() if self.task.hashes and digest(key) not in self.task.hashes]
+
+    def remarks_on(self, named: Mapping[str, Any]) -> list[str]:
+        if len(named) > 1:
+            return [
+                f"The rows are of {len(named):,} tasks: {quoted(named.values(), 3)}. A model that is fair at one need "
+                "not be at another, so give each task its own with adapt_all."
+            ]
+        if strangers := self.strangers(named):
+            return [
+                f"The rows are of {quoted(strangers)}, but the model adapted to another task. Being fair at one says "
+                f"nothing of the other, so give each task its own model and rows.{_about_zeros(strangers)}"
+            ]
+        return []
+
+    def encode(self, rows: TableLike | Rows | Tensor, **dialect: Any) -> Tensor:
+        """Return rows as the input of the module from `export`."""
+        return self.inputs(self._read(rows, dialect).rows)
+
+    def export(self) -> nn.Module:
+        """Return a copy of the whole classifier as a plain module, from `encode`'s tensor to logits or numbers."""
+        classifier = copied(self.classifier_for(None))
+        label_type = self.schema.label_type
+        if isinstance(label_type, NumberLabel):
+            return InUnit(classifier, label_type.mean, label_type.scale).eval()
+        return classifier
+
+    def export_onnx(self, path: str | PathLike[str]) -> None:
+        """Write one ONNX file, from a table's raw columns to ``score`` and ``prediction``. It needs the extra ``onnx``.
+
+        It has an input of shape (rows,) for each column: float64 for numbers, with NaN where missing, and for dates, in
+        seconds since 1970; and strings for categories, empty where missing. For classes, ``score`` has a column for
+        each. For a number, both outputs are the prediction.
+        """
+        if find_spec("onnx") is None:
+            raise InputError("This needs onnx. Install lightning-fairmeta with its extra 'onnx'.")
+        from lightning_fairmeta.serving.onnx.export import as_onnx
+
+        content = as_onnx(self.classifier_for(None), self.architecture, self.schema)
+        with atomic_write(Path(path)) as file:
+            file.write(content)
+
+    def forecast(self, confidence: float = CONFIDENCE) -> Forecast:
+        """Predict this task's true gap from the rows that the model adapted on, before any held-out row exists.
+
+        The result has ``gap``, ``interval``, ``chance_met``, ``unlabelled_needed`` and ``cautions``; print it for a
+        summary. It assumes a task like those of training, and warns where the rows contradict that.
+
+        Args:
+            confidence: Of the interval. It is also the chance that ``unlabelled_needed`` is to reach.
+        """
+        check_amounts(confidence=confidence)
+        if not 0 < confidence < 1:
+            raise InputError(f"confidence={confidence} must be a share below 1, such as 0.9.")
+        self.architecture.require_correction("A forecast", ", or evaluate this model on held-out rows")
+        if self.forecaster is None or not self.forecaster.learned:
+            raise InputError(
+                "This model was fitted by release 0.1.0, which did not store what a forecast needs. Refit it, or "
+                "resume its checkpoint for a step, and adapt again."
+            )
+        warn(*self.forecaster.cautions)
+        return self.forecaster.forecast(float(confidence))
+
+
+class AdaptedTasks(Model, Mapping[Any, AdaptedModel]):
+    """A mapping from each task's name to its `AdaptedModel`, from ``adapt_all`` or `load`. Print it for a summary.
+
+    Rows are a DataFrame or a path, with the task column. Each is scored by its own task's model. A task without one
+    gets the rule that was learned for an unknown task, and a warning names it.
+
+    Examples:
+        >>> from lightning_fairmeta import EpisodicDataModule, TaskCorrection
+        >>> data = EpisodicDataModule("adult-occupation", test_tasks=["Sales", "Tech-support"])
+        >>> fair = TaskCorrection("education-num", group_aware=True).fit(data, verbose=False)
+        >>> rows = pd.concat([data.rows_of("Sales"), data.rows_of("Tech-support")])
+        >>> sites = fair.adapt_all(rows[::2], verbose=False)
+        >>> list(sites), sites.predict(rows[1::2]).shape
+        (['Sales', 'Tech-support'], (3475,))
+    """
+
+    kind = "tasks"
+    __eq__ = object.__eq__
+    __hash__ = object.__hash__
+
+    @cached_property
+    def _keys(self) -> dict[str, str]:
+        # The name of a task of several columns joins its parts.
+        return {normalise(task.name): key for key, task in self.tasks.items()} | {key: key for key in self.tasks}
+
+    def __len__(self) -> int:
+        return len(self.tasks)
+
+    def __iter__(self) -> Iterator[Any]:
+        return (task.name for task in self.tasks.values())
+
+    def __contains__(self, name: object) -> bool:
+        return joint_key(name) in self._keys
+
+    def __getitem__(self, name: Any) -> AdaptedModel:
+        if name not in self:
+            raise KeyError(f"There is no model of {name!r}. The tasks are {quoted(self)}.")
+        task = replace(self.tasks[self._keys[joint_key(name)]], name=None, cautions=[])
+        return AdaptedModel(self.network, self.architecture, self.schema, self.seen, {AdaptedModel.KEY: task})
+
+    @cached_property
+    def summary(self) -> pd.DataFrame:
+        """A row for each task: the rows that it had, its forecast if the method gives one, and its ``cautions``."""
+        return pd.DataFrame([task.figures() | {"cautions": " ".join(task.cautions)} for task in self.tasks.values()])
+
+    def __repr__(self) -> str:
+        shown = sorted(self.tasks.values(), key=lambda task: not task.cautions)[:_MOST_SHOWN]
+        cautions = dict.fromkeys(caution for task in shown for caution in task.cautions)
+        numbers = {caution: str(number) for number, caution in enumerate(cautions, 1)}
+        rows = [task.figures() | {"cautions": ", ".join(numbers[said] for said in task.cautions)} for task in shown]
+        doubted = sum(bool(task.cautions) for task in self.tasks.values())
+        lines = [
+            f"{self.architecture.method} at {counted(len(self), 'task')}, {doubted:,} with cautions:",
+            as_table(rows),
+        ]
+        if len(self) > len(shown):
+            lines.append(f"The summary has {len(self) - len(shown):,} more.")
+        return "\n".join(lines + [f"{number}: {printable(caution)}" for caution, number in numbers.items()])
+
+    def task_columns_in(self, cells: pd.DataFrame) -> list[Any]:
+        return find_columns(cells, self.seen.columns, "the task, which chooses a row's model")
+
+    def key_for(self, key: str | None) -> str | None:
+        return key if key in self.tasks else None
+
+    def strangers(self, named: Mapping[str, Any]) -> list[Any]:
+        return [name for key, name in named.items() if key not in self.tasks]
+
+    def remarks_on(self, named: Mapping[str, Any]) -> list[str]:
+        strangers = self.strangers(named)
+        if not strangers:
+            return []
+        return [
+            f"There is no model of {quoted(strangers)}, so the rule for an unknown task decides there, and may leave "
+            f"a wider gap.{_about_zeros(strangers)}"
+        ]
+
+    def updated_by(self, newer: "AdaptedTasks") -> "AdaptedTasks":
+        """Return these models, with those of ``newer`` added or in their place. Both must be of one checkpoint.
+
+        A task keeps its model, with a warning, if ``newer`` had no row of it that could be used.
+        """
+        way_out = "Adapt all tasks together, into a new folder."
+        if not self._has_origin_of(newer):
+            raise InputError(f"The earlier models are of another checkpoint. {way_out}")
+        if not self.seen.has_columns(newer.seen.columns):
+            raise InputError(
+                f"The earlier tasks are of {quoted(self.seen.columns)}, not of {quoted(newer.seen.columns)}. {way_out}"
+            )
+        idle = [key for key, task in newer.tasks.items() if not len(task.used_rows)]
+        kept = {key: self.tasks[key] for key in idle if key in self.tasks}
+        if kept:
+            names = quoted(task.name for task in kept.values())
+            warn(f"No new row of {names} could be used, so the earlier model stays.")
+        return AdaptedTasks(self.network, self.architecture, self.schema, newer.seen, self.tasks | newer.tasks | kept)
+
+    def _has_origin_of(self, other: "AdaptedTasks") -> bool:
+        def settings(models: AdaptedTasks) -> tuple[Any, ...]:
+            forecaster = next(iter(models.tasks.values())).forecaster
+            return models.architecture, models.schema, forecaster and forecaster.aim
+
+        tensors = other.network.state_dict()
+        same_tensors = (tensor.equal(tensors[name]) for name, tensor in self.network.state_dict().items())
+        return settings(self) == settings(other) and all(same_tensors)
+
+    def rows_of(self, name: Any, table: Table) -> Table:
+        """Return one task's rows. A table without the task column is taken to be all of that task."""
+        cells = with_index_as_columns(table.cells)
+        columns = self.seen.columns_among(cells.columns)
+        if not columns:
+            return table
+        tasks = code_tasks(cells, columns)
+        key = self._keys[joint_key(name)]
+        if key not in tasks.keys:
+            raise InputError(f"No row is of {name!r}. The rows are of {quoted(tasks.names)}.")
+        return table._replace(cells=table.cells[tasks.codes == tasks.keys.index(key)])
