@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Sequence
 from itertools import chain
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -27,11 +27,9 @@ from lightning_fairmeta.methods.figures import (
     record_episodes,
     summarise,
 )
+from lightning_fairmeta.methods.method import Method
 from lightning_fairmeta.processes import Processes
 from lightning_fairmeta.serving.seen import SeenTasks
-
-if TYPE_CHECKING:
-    from lightning_fairmeta.methods.base import MetaLearner
 
 _FLATTERED_BY_CONSTANTS = {
     f"val/{key}" for key in (*GAP_NAMES.values(), "dbc", "true_gap", "true_gap_high", "distribution_gap", "cons")
@@ -58,19 +56,19 @@ class Evaluator:
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _neighbours=WeakKeyDictionary())
 
-    def criterion_for(self, model: "MetaLearner") -> str:
+    def criterion_for(self, model: Method) -> str:
         """Return the criterion of the true gap and the guarded gap: the model's own, unless ``criterion`` is set."""
         own = model.hparams.get("criterion")
         return self.criterion or (own if own in model.schema.label_type.criteria else PARITY)
 
-    def start(self, model: "MetaLearner", split: str) -> None:
+    def start(self, model: Method, split: str) -> None:
         self._records = []
         _check_monitors(model.trainer)
         _check_unlabelled_rows(model)
         if model.trainer.state.fn != "fit":
             _check_held_out(model, split, ["train"] if split == "val" else model.learns_from)
 
-    def add(self, model: "MetaLearner", batch: Episodes, batch_idx: int, dataloader_idx: int) -> None:
+    def add(self, model: Method, batch: Episodes, batch_idx: int, dataloader_idx: int) -> None:
         loaders = _lightning.evaluation_loaders(model.trainer)
         loader = loaders[dataloader_idx]
         logits = _logits(model, loader, batch, batch_idx)
@@ -94,7 +92,7 @@ class Evaluator:
         records = record_episodes(logits, query, model.schema, neighbours, tasks, has_group, self.criterion_for(model))
         self._records.append((dataloader_idx, records))
 
-    def predict(self, model: "MetaLearner", batch: Episodes, batch_idx: int, dataloader_idx: int) -> pd.DataFrame:
+    def predict(self, model: Method, batch: Episodes, batch_idx: int, dataloader_idx: int) -> pd.DataFrame:
         loader = _lightning.evaluation_loaders(model.trainer)[dataloader_idx]
         logits = _logits(model, loader, batch, batch_idx)
         mask = batch.query.mask.cpu()
@@ -104,7 +102,7 @@ class Evaluator:
             rows = pd.DataFrame(mask.nonzero().flip(1).numpy(), columns=["index", "task"])
         return rows.assign(**model.schema.label_type.table(logits[mask]))
 
-    def finish(self, model: "MetaLearner", split: str) -> None:
+    def finish(self, model: Method, split: str) -> None:
         trainer: Any = model.trainer
         gathered = chain.from_iterable(Processes.of(trainer).gather(self._records))
         self._records = []
@@ -136,7 +134,7 @@ class Evaluator:
         _lightning.keep_logged_in_place(model, f"{split}/")
 
 
-def _warn_of_flattery(model: "MetaLearner", split: str, tasks: pd.DataFrame) -> None:
+def _warn_of_flattery(model: Method, split: str, tasks: pd.DataFrame) -> None:
     trainer: Any = model.trainer
     keys = _FLATTERED_BY_CONSTANTS & {getattr(callback, "monitor", None) for callback in trainer.callbacks}
     # Early in a fit this is normal, and matters only if it can decide which checkpoint is kept.
@@ -149,7 +147,7 @@ def _warn_of_flattery(model: "MetaLearner", split: str, tasks: pd.DataFrame) -> 
 
 
 def _warn_of_groups_left_out(
-    model: "MetaLearner", split: str, tasks: pd.DataFrame, uncompared: list[str], criterion: str
+    model: Method, split: str, tasks: pd.DataFrame, uncompared: list[str], criterion: str
 ) -> None:
     rows = "scored rows" if criterion == PARITY else "scored rows of a compared label"
     small = tasks["small_groups"][tasks["small_groups"] != ""]
@@ -177,7 +175,7 @@ def _check_monitors(trainer: Any) -> None:
                 )
 
 
-def _check_unlabelled_rows(model: "MetaLearner") -> None:
+def _check_unlabelled_rows(model: Method) -> None:
     """Refuse a loader that would withhold the unlabelled rows on which the model corrects its decisions."""
     for loader in _lightning.evaluation_loaders(model.trainer):
         if model.architecture.corrected and isinstance(loader, EvaluationLoader) and not loader.suits_correction:
@@ -187,7 +185,7 @@ def _check_unlabelled_rows(model: "MetaLearner") -> None:
             )
 
 
-def _logits(model: "MetaLearner", loader: Any, batch: Episodes, batch_idx: int) -> Tensor:
+def _logits(model: Method, loader: Any, batch: Episodes, batch_idx: int) -> Tensor:
     unlabelled = None
     if not isinstance(loader, EvaluationLoader):
         check_episodes(batch, model.schema.num_groups, model.schema.label_type)
@@ -201,7 +199,7 @@ def _logits(model: "MetaLearner", loader: Any, batch: Episodes, batch_idx: int) 
     return logits
 
 
-def _check_held_out(model: "MetaLearner", split: str, learned_from: Sequence[str]) -> None:
+def _check_held_out(model: Method, split: str, learned_from: Sequence[str]) -> None:
     """Refuse an evaluation whose figures would mislead."""
     if not model.fitted:
         raise InputError("The model has not been fitted. Call Trainer.fit, or give ckpt_path=.")

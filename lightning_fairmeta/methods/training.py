@@ -1,10 +1,10 @@
 """The part of a method that takes the steps of one fit."""
 
-# ruff: noqa: SLF001 (Training is a part of MetaLearner)
+# ruff: noqa: SLF001 (Training is a part of a method)
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,16 +12,14 @@ from torch import Tensor
 
 from lightning_fairmeta import _lightning
 from lightning_fairmeta.data.loaders import TrainingLoader
-from lightning_fairmeta.errors import warn
+from lightning_fairmeta.errors import DivergedError, warn
 from lightning_fairmeta.functional.episodes import Episodes
 from lightning_fairmeta.functional.networks import build_of
 from lightning_fairmeta.methods import trainer_setup
 from lightning_fairmeta.methods.batch_checks import BatchChecks
+from lightning_fairmeta.methods.method import Method
 from lightning_fairmeta.methods.schedules import Schedules
 from lightning_fairmeta.methods.training_log import TrainingLog
-
-if TYPE_CHECKING:
-    from lightning_fairmeta.methods.base import MetaLearner
 
 
 class Training:
@@ -39,7 +37,7 @@ class Training:
         # A copy of a model connects to its own optimiser and layers when it trains.
         return vars(self) | {"_optimizer": None, "_layers": [], "_build": []}
 
-    def start(self, model: "MetaLearner") -> None:
+    def start(self, model: Method) -> None:
         """Prepare the steps, once the optimiser and the training loader exist."""
         if not model._has_begun_fit:
             model._begin_fit()
@@ -52,20 +50,20 @@ class Training:
         if loader and model._episodic_data() is None:
             model.seen_tasks.add("train", loader.sampler.table, loader.sampler.tasks, loader.store)
 
-    def follow_changes(self, model: "MetaLearner") -> None:
+    def follow_changes(self, model: Method) -> None:
         """Catch up with callbacks that change layers, and with the Tuner, which trains without any callback."""
         if self._optimizer is not model.optimizers():
             self.start(model)
         elif build_of(self._layers) != self._build:
             self._connect(model)
 
-    def _connect(self, model: "MetaLearner") -> None:
+    def _connect(self, model: Method) -> None:
         model._connect()
         self._optimizer = model.optimizers()
         self._layers = list(model.modules())
         self._build = build_of(self._layers)
 
-    def step(self, model: "MetaLearner", batch: Episodes, batch_idx: int) -> Tensor:
+    def step(self, model: Method, batch: Episodes, batch_idx: int) -> Tensor:
         """Take one step on a batch of episodes, and return its mean loss."""
         loader = _episodic_loader(model)
         if loader is None:
@@ -87,8 +85,19 @@ class Training:
             self._log_figures(model)
         return meta.loss
 
-    def _log_figures(self, model: "MetaLearner") -> None:
-        model._check_finite()
+    def check_finite(self, model: Method) -> None:
+        """Stop a run whose loss or weights are no longer finite."""
+        self.batch_checks.finish(model.schema)
+        learned = [*model.parameters(), *model.buffers(recurse=False)]
+        if not self.log.is_finite() or not all(tensor.isfinite().all() for tensor in learned):
+            raise DivergedError(
+                f"The loss or the weights were not finite by step {model.global_step}, so the run stops; earlier "
+                "checkpoints stay as they are. Lower inner_lr or meta_lr, set max_grad_norm, or look for NaN in "
+                "the features, the network or the constraint."
+            )
+
+    def _log_figures(self, model: Method) -> None:
+        self.check_finite(model)
         figures = self.log.report()
         figures |= model._constraint_figures(figures.pop("violations"))
         for name, value in figures.items():
@@ -96,14 +105,14 @@ class Training:
         _lightning.keep_logged_in_place(model, "train/")
 
 
-def _episodic_loader(model: "MetaLearner") -> TrainingLoader | None:
+def _episodic_loader(model: Method) -> TrainingLoader | None:
     """Return the loader that trains, unless it is the user's own."""
     loader = model.trainer.train_dataloader
     return loader if isinstance(loader, TrainingLoader) else None
 
 
 @contextmanager
-def _seeded_dropout(model: "MetaLearner") -> Iterator[None]:
+def _seeded_dropout(model: Method) -> Iterator[None]:
     """Make dropout on the CPU a function of the step, so that a resumed run repeats it and processes differ."""
     key = np.random.SeedSequence([model._step_seed, model.global_step, model.global_rank])
     with torch.random.fork_rng(devices=[]):
