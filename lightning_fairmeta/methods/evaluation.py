@@ -58,8 +58,7 @@ class Evaluator:
 
     def criterion_for(self, model: Method) -> str:
         """Return the criterion of the true gap and the guarded gap: the model's own, unless ``criterion`` is set."""
-        own = model.hparams.get("criterion")
-        return self.criterion or (own if own in model.schema.label_type.criteria else PARITY)
+        return self.criterion or model.architecture.criterion
 
     def start(self, model: Method, split: str) -> None:
         self._records = []

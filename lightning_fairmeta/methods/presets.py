@@ -255,13 +255,13 @@ class FMAML(PDFM):
             **self._fixed,
         )
         check_choice("criterion", criterion, ("demographic_parity", "equal_opportunity"))
-        self._criterion = criterion
+        self.architecture = replace(self.architecture, criterion=criterion)
         self._group = group
 
     def _constraint(self) -> LowGroupScore:
         self.schema.label_type.require_favourable("FMAML", "Use FairMAML or PDFM.")
         count = self.schema.num_groups
-        positives_only = self._criterion == "equal_opportunity"
+        positives_only = self.architecture.criterion == "equal_opportunity"
         if self._group is None:
             self._group = self._disadvantaged()
         if not 0 <= self._group < count:

@@ -88,7 +88,7 @@ class Learned:
                 found = code_tasks(cells, columns)
                 named |= zip(map(digest, found.keys), found.names, strict=True)
         tasks = NewTasks(self.schema, encoded, np.zeros(len(encoded.index), dtype=int), 1, self.architecture.corrected)
-        ((_, network, task),) = self._adapt(tasks, [named])
+        ((_, network, task),) = self._adapt(tasks, [named], rows is not None)
         warn(*task.cautions)
         seen = self.seen_tasks.with_columns(self.seen_tasks.columns)
         return AdaptedModel(
@@ -100,7 +100,9 @@ class Learned:
         read = read_tasks(self.schema, rows, unlabelled, dialect, lambda cells: self._task_columns(cells, task))
         codes, keys, names = read.tasks
         tasks = NewTasks(self.schema, read.rows, codes, len(keys), self.architecture.corrected)
-        each = self._adapt(tasks, [{digest(key): name} for key, name in zip(keys, names, strict=True)])
+        each = self._adapt(
+            tasks, [{digest(key): name} for key, name in zip(keys, names, strict=True)], rows is not None
+        )
         adapted = {}
         for place, network, one in tqdm(each, "Adapting", len(keys), leave=False, unit="task", disable=not verbose):  # noqa: B007
             cautions = [*_about_reading(tasks.left_out[place], read.far.get(place, [])), *one.cautions]
@@ -128,7 +130,9 @@ class Learned:
             f"Their columns are {quoted(cells.columns, 30)}."
         )
 
-    def _adapt(self, tasks: NewTasks, named: Sequence[Mapping[str, Any]]) -> Iterator[tuple[int, nn.Module, Task]]:
+    def _adapt(
+        self, tasks: NewTasks, named: Sequence[Mapping[str, Any]], expects_labels: bool
+    ) -> Iterator[tuple[int, nn.Module, Task]]:
         """Adapt in batches, and yield each task with its place and the classifier that its weights go into.
 
         Args:
@@ -144,7 +148,7 @@ class Learned:
             for index, place in enumerate(batch.tolist()):
                 # These concern the forecast too.
                 doubts = [*_about_names(named[place]), *(found[index] for found in said if index in found)]
-                cautions = [*tasks.shortcomings(place), *doubts]
+                cautions = [*tasks.shortcomings(place, expects_labels), *doubts]
                 if seen := self.seen_tasks.among(named[place]):
                     cautions.append(
                         f"The model learned from {quoted(seen, 3)}. Judge it on rows collected since, or try it on one "

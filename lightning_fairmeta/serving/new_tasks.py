@@ -215,7 +215,7 @@ class NewTasks:
 
         return map_rows(self._rows, padded)
 
-    def shortcomings(self, task: int) -> Iterator[str]:
+    def shortcomings(self, task: int, expects_labels: bool) -> Iterator[str]:
         """Say where a task's rows are too few to adapt on, and what is done instead."""
         counts, names = self.counts[task], self._schema.group_names
         if repeats := self.repeats[task]:
@@ -225,7 +225,10 @@ class NewTasks:
             )
         if wild := self._wild[task]:
             yield f"The label {wild[0]}. Such labels, {len(wild):,} in all, count as missing. Mend them, or their unit."
-        if (classes := np.count_nonzero(counts[:, :-1].sum(0))) < min(2, counts.shape[1] - 1):
+        classes = np.count_nonzero(counts[:, :-1].sum(0))
+        # A correction works on unlabelled rows alone.
+        needs_no_label = self._with_unlabelled and self.unlabelled[task] and not expects_labels
+        if classes < min(2, counts.shape[1] - 1) and not needs_no_label:
             problem = "The labelled rows hold only one class" if classes else "There are no labelled rows"
             yield f"{problem}, so the scores stay as they were learned from earlier tasks."
         present = (counts if self._with_unlabelled else counts[:, :-1]).any(1)
