@@ -5,7 +5,7 @@ site_dir: build/site
 use_directory_urls: false
 # The hook makes the README the home page, and so the paths under nav start at the repository's root.
 hooks: [docs/hooks.py]
-watch: [README.md, CONTRIBUTING.md, lightning_fairmeta]
+watch: [README.md, CHANGELOG.md, CONTRIBUTING.md, lightning_fairmeta]
 
 # Do not build with --quiet: it hides the warnings, and a broken link then passes.
 strict: true
@@ -77,4 +77,5 @@ nav:
       - docs/maths.md
       - docs/metrics.md
       - docs/reference.md
+  - Changelog: CHANGELOG.md
   - Contributing: CONTRIBUTING.md

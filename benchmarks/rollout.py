@@ -2,10 +2,12 @@
 
     python -m benchmarks.rollout [PART ...]
 
-Each time and peak is that of a new process, after its imports. Run nothing else meanwhile.
+Each time and peak is that of a new process, after its imports unless it is a command's. Run nothing else meanwhile.
 """
 
 import argparse
+import subprocess
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -80,6 +82,23 @@ def audit_file(path: Path) -> list[float]:
     return [time.perf_counter() - start, _peak()]
 
 
+def _command_against_pandas(path: Path, sensitive: list[str], others: list[str]) -> list[float]:
+    """Give the median seconds of ``fairmeta audit``, and of a program that only reads and groups the same columns."""
+    flags = ["--decision", "hired", "--task", "site", "--out", str(path.parent / "audit")]
+    flags += [f"--sensitive={name}" for name in sensitive] + [f"--target={name}" for name in others]
+    grouping = f"import pandas; pandas.read_csv({str(path)!r}).groupby({['site', 'hired', *sensitive, *others]}).size()"
+
+    def seconds(*arguments: str) -> float:
+        start = time.perf_counter()
+        subprocess.run([sys.executable, *arguments], check=True, capture_output=True, cwd=ROOT)
+        return time.perf_counter() - start
+
+    runs = [
+        (seconds("-m", "lightning_fairmeta", "audit", str(path), *flags), seconds("-c", grouping)) for _ in range(5)
+    ]
+    return np.median(runs, axis=0).tolist()
+
+
 def streaming(folder: Path) -> None:
     generator, path = np.random.default_rng(0), folder / "decisions.csv"
     values = {"site": np.char.add("site-", np.arange(1000).astype(str)), "sex": ["f", "m"], "race": list("abcde")}
@@ -90,6 +109,10 @@ def streaming(folder: Path) -> None:
         table.assign(id=table.index + million * 10**6).to_csv(path, mode="a", header=million == 1, index=False)
         if million in (1, 5):
             row(f"{million} million", *(f"{figure:.0f}" for figure in measure(ROOT, audit_file, path)))
+    header("Audited", "`fairmeta audit`", "pandas", "Times as long")
+    for sensitive, others in [(["sex"], []), (["sex", "race"], ["good"])]:
+        ours, theirs = _command_against_pandas(path, sensitive, others)
+        row(", ".join(sensitive + others), f"{ours:.1f} s", f"{theirs:.1f} s", f"{ours / theirs:.1f}")
 
 
 def errors(folder: Path) -> None:

@@ -19,7 +19,7 @@ def linked_files(page: Path) -> set[Path]:
 
 def on_files(files: Files, config: MkDocsConfig) -> Files:
     """Keep the theme's files, and add the pages, their style and what they link to, under the repository's paths."""
-    pages = {ROOT / "README.md", ROOT / "CONTRIBUTING.md", *DOCS.glob("*.md")}
+    pages = {ROOT / "README.md", ROOT / "CHANGELOG.md", ROOT / "CONTRIBUTING.md", *DOCS.glob("*.md")}
     paths = sorted(pages.union(DOCS.glob("*.css"), *map(linked_files, pages)))
     theme = [file for file in files if Path(file.src_dir or ROOT).resolve() != DOCS]
     content = [

@@ -19,7 +19,7 @@ from lightning_fairmeta.cli import main
 
 ROOT = Path(__file__).parents[1]
 DOCS = ROOT / "docs"
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(DOCS.glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", ROOT / "CHANGELOG.md", *sorted(DOCS.glob("*.md"))]
 EXAMPLE = re.compile(r"^```(python|sh)\n(.*?)^```\n(?:\n```text\n(.*?)^```$)?", re.DOTALL | re.MULTILINE)
 # A decimal, or an estimate such as "about 3,930" or "is 78%".
 FIGURE = re.compile(r"(-?\d+\.\d+|(?<=about )\d[\d,]*|(?<=is )\d+(?=%))")
