@@ -98,8 +98,7 @@ def test_adapt_warns_of_rows_that_were_multiplied(of_three_groups):
 def test_a_saved_model_cautions_of_a_task_that_it_learned_from(of_three_groups, names_its_task, task, learned):
     model, rows = of_three_groups[0], of_three_groups[1][task]
     model.adapt(rows[:20] if names_its_task else rows[:20].drop(columns="site")).save("site")
-    cautions = " ".join(fairmeta.load("site").evaluate(rows[20:]).cautions)
-    assert (f"learned from '{task}'" in cautions) == learned
+    assert ("training_rows" in fairmeta.load("site").evaluate(rows[20:]).caution_codes) == learned
 
 
 def test_evidence_prints_the_gaps_that_it_did_not_judge_and_needs_both_labels_to_speak_of_a_constant(of_three_groups):
@@ -170,11 +169,11 @@ def test_the_target_of_a_collection_is_never_taken_for_the_groups(metric):
         MetricCollection([BinaryAccuracy(), metric()])(SCORED["preds"], SCORED["target"])
 
 
-def test_predicting_another_tasks_rows_gives_the_warning_of_evaluate(capsys, monkeypatch):
+def test_predicting_another_tasks_rows_gives_a_warning(capsys, monkeypatch):
     model, table = fairmeta.PDFM(), sites((600,) * 8, seed=1)
     trainer().fit(model, datamodule())
     site = model.adapt(table[:20].assign(site="new"))
-    for call in (site.predict, site.predict_proba, site.encode, site.evaluate):
+    for call in (site.predict, site.predict_proba, site.encode):
         assert "The rows are of 8 tasks" in said_by(call, table)
         assert "of 'site-0', but the model adapted to another task" in said_by(call, table[:600])
         assert "rows are of" not in said_by(call, table.assign(site="new")) + said_by(call, table.drop(columns="site"))

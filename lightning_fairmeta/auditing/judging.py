@@ -140,7 +140,7 @@ class _Judging:
         found: dict[int, tuple[float, float]] = {}
         cells, merged_into = self.attribute.as_spelled
         for batch in in_batches(cells, len(merged_into), self.rows.scale):
-            comparison = batch.comparison(self.bounds)
+            comparison = batch.comparison(self.bounds, len(merged_into))
             for place in np.flatnonzero(comparison.excess > 0):
                 task = merged_into[batch.tasks[place]]
                 gap = comparison.gap.value[place], comparison.gap.low[place]

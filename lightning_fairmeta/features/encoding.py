@@ -258,6 +258,17 @@ class Encoder:
         places, starts = np.flatnonzero(numeric.repeat(widths)), widths.cumsum() - widths
         return CompactRows(numbers, places, categories, starts[~numeric], self.width)
 
+    def are_capped(self, features: np.ndarray) -> np.ndarray:
+        """Say which encoded rows hold a number that was capped."""
+        capped = np.zeros(len(features), dtype=bool)
+        place = 0
+        for column in self.columns:
+            if isinstance(column, NumberColumn) and column.tails and column.scale:
+                caps = (column.tails.tame(np.array([-np.inf, np.inf])) - column.mean) * column.scale
+                capped |= np.isin(features[:, place], caps.astype(features.dtype))
+            place += column.width
+        return capped
+
     def far_tasks(self, table: pd.DataFrame, tasks: np.ndarray, notation: Notation) -> dict[int, list[str]]:
         """Map the codes of tasks to those of their columns that seem to have another unit than in training."""
         found: dict[int, list[str]] = {}

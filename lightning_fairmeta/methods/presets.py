@@ -282,7 +282,7 @@ class FMAML(PDFM):
         return int(rates.argmin())
 
     def _structure(self) -> dict[str, Any]:
-        return super()._structure() | {"criterion": self._criterion}
+        return super()._structure() | {"criterion": self.architecture.criterion}
 
     def _checkpoint_entry(self) -> dict[str, Any]:
         return super()._checkpoint_entry() | {"group": self._constraint().group}

@@ -175,6 +175,14 @@ class AdaptedTasks(Model, Mapping[Any, AdaptedModel]):
         # The name of a task of several columns joins its parts.
         return {normalise(task.name): key for key, task in self.tasks.items()} | {key: key for key in self.tasks}
 
+    @cached_property
+    def _models(self) -> dict[str, AdaptedModel]:
+        shared = self.network, self.architecture, self.schema, self.seen
+        return {
+            key: AdaptedModel(*shared, {AdaptedModel.KEY: replace(task, name=None, cautions=[])})
+            for key, task in self.tasks.items()
+        }
+
     def __len__(self) -> int:
         return len(self.tasks)
 
@@ -187,8 +195,7 @@ class AdaptedTasks(Model, Mapping[Any, AdaptedModel]):
     def __getitem__(self, name: Any) -> AdaptedModel:
         if name not in self:
             raise KeyError(f"There is no model of {name!r}. The tasks are {quoted(self)}.")
-        task = replace(self.tasks[self._keys[joint_key(name)]], name=None, cautions=[])
-        return AdaptedModel(self.network, self.architecture, self.schema, self.seen, {AdaptedModel.KEY: task})
+        return self._models[self._keys[joint_key(name)]]
 
     @cached_property
     def summary(self) -> pd.DataFrame:

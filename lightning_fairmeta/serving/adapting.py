@@ -100,9 +100,8 @@ class Learned:
         read = read_tasks(self.schema, rows, unlabelled, dialect, lambda cells: self._task_columns(cells, task))
         codes, keys, names = read.tasks
         tasks = NewTasks(self.schema, read.rows, codes, len(keys), self.architecture.corrected)
-        each = self._adapt(
-            tasks, [{digest(key): name} for key, name in zip(keys, names, strict=True)], rows is not None
-        )
+        named = [{digest(key): name} for key, name in zip(keys, names, strict=True)]
+        each = self._adapt(tasks, named, rows is not None)
         adapted = {}
         for place, network, one in tqdm(each, "Adapting", len(keys), leave=False, unit="task", disable=not verbose):  # noqa: B007
             cautions = [*_about_reading(tasks.left_out[place], read.far.get(place, [])), *one.cautions]

@@ -117,6 +117,18 @@ def read_tasks(
     return ManyTasks(_joined(schema, parts), tasks, columns, far)
 
 
+def _slips(schema: Schema, rows: EncodedRows, tasks: np.ndarray) -> np.ndarray:
+    """Return the places of labelled rows with a capped cell, on which a gradient step would go far astray.
+
+    Where most of a task's rows have one, the task has another unit, and keeps its labels.
+    """
+    if schema.encoder is None:
+        return np.zeros(0, dtype=int)
+    capped = schema.encoder.are_capped(rows.features.float().numpy())
+    is_rare = pd.Series(capped).groupby(tasks).transform("mean").to_numpy() < 0.5
+    return np.flatnonzero(capped & is_rare & (tasks >= 0) & ~rows.targets.isnan().numpy())
+
+
 def _repeats(rows: EncodedRows, tasks: np.ndarray, kept: np.ndarray, count: int) -> np.ndarray:
     """Mark those ``kept`` rows that add nothing to a task's people, and would make a forecast too sure."""
     groups = rows.groups.numpy()
@@ -134,7 +146,8 @@ def _repeats(rows: EncodedRows, tasks: np.ndarray, kept: np.ndarray, count: int)
             continue
         is_repeat[places] = True
         # Apart, so that the few labelled rows are not thinned out with the others.
-        for alike in (places[~np.isnan(targets[places])], places[np.isnan(targets[places])]):
+        labelled = places[~np.isnan(targets[places])]
+        for alike in (labelled, places[~np.isin(people[places], people[labelled])]):
             if len(alike):
                 is_repeat[alike[one_row_a_person(people[alike])]] = False
     return is_repeat
@@ -171,6 +184,9 @@ class NewTasks:
         for place, what in wild.items():
             self._wild[tasks[place]].append(f"at index {quoted([rows.index[place]])} is {what}")
         targets[list(wild)] = torch.nan
+        slips = _slips(schema, rows, tasks)
+        targets[slips] = torch.nan
+        self._slips = np.bincount(tasks[slips], minlength=count)
         rows = rows._replace(targets=targets)
         self._schema, self._rows, self._with_unlabelled = schema, rows.as_rows(), with_unlabelled
         groups, classes = rows.groups.numpy(), schema.label_type.num_classes
@@ -240,5 +256,5 @@ class NewTasks:
         elif present.any() and not present.all():
             absent = (name for name, there in zip(names, present, strict=True) if not there)
             yield f"No row is of {quoted(absent)}, so this task's gap is not closed for them."
-        if self.unlabelled[task] > len(wild) and not self._with_unlabelled:
+        if self.unlabelled[task] > len(wild) + self._slips[task] and not self._with_unlabelled:
             yield "This method makes no use of unlabelled rows. DecisionPDFM does."

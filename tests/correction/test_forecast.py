@@ -208,10 +208,16 @@ def test_the_outlook_promises_nothing_that_tied_scores_cannot_keep():
     assert site.forecast().unlabelled_needed is None
 
 
+def test_copies_of_rows_add_nothing_to_a_forecast(fair):
+    rows = new_task(50)
+    copied, once = fair.adapt(pd.concat([rows] * 20)).forecast(), fair.adapt(rows).forecast()
+    assert copied.rows == 50
+    assert copied.interval == pytest.approx(once.interval, abs=1e-3)
+
+
 @pytest.mark.parametrize(
     ("spoil", "caution"),
     [
-        (lambda rows: pd.concat([rows[:50]] * 20), "copies of others"),
         (lambda rows: rows.assign(site=rows.index % 2), "of 2 tasks"),
         (lambda rows: rows.assign(risk=1 - rows.risk), "looks reversed"),
     ],

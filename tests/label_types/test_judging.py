@@ -242,7 +242,9 @@ def test_far_values_at_one_task_make_no_other_task_met(fault):
     outcome = 50_000 + 10_000 * rng.normal(size=len(site)) + 4500 * sex * (site != 2)
     outcome[-1 if fault == "one cell" else site == 3] *= 150
     result = audited(pd.DataFrame({"site": site, "sex": sex, "outcome": outcome}), "continuous", task="site")
-    assert result.tasks["verdict"][:3].tolist() == ["not met", "not met", "met"]
+    # One cell cannot inflate the unit. A whole task can, and then the others' own spread keeps them from passing.
+    unfair = "not met" if fault == "one cell" else "not enough evidence"
+    assert result.tasks["verdict"][:3].tolist() == [unfair, unfair, "met"]
     assert any("A few values" in note for note in result.notes) == (fault == "one cell")
 
 

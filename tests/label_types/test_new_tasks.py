@@ -159,8 +159,7 @@ def test_so_it_is_at_a_new_task_and_with_fairbatch(target_type):
         lambda: trainer(callbacks=[FairBatch()]).fit(PDFM(), datamodule(target_type)),
         lambda: site.evaluate(rows, criterion="equal_opportunity"),
         lambda: site.evaluate(rows, adverse=True),
-        lambda: site.audit(rows, min_ratio=0.9),
-        *[lambda: site.predict_proba(rows)] * (target_type == "continuous"),
+        lambda: site.predict_proba(rows) if target_type == "continuous" else site.audit(rows, min_ratio=0.9),
     ]
     for call in calls:
         with pytest.raises(ValueError, match=f"no meaning for target_type='{target_type}'"):

@@ -83,7 +83,7 @@ def test_the_shell_goes_from_a_table_to_an_audit(target_type, capsys):
     printed("predict site later.csv --out predicted.csv --keep sex")
     written = pd.read_csv("predicted.csv")
     assert written["prediction"].tolist() == pytest.approx(load("site").predict("later.csv").tolist())
-    assert "Bounds: a gap of at most 0.1" in printed(
+    assert "gap of at most 0.1" in printed(
         f"audit predicted.csv --decision prediction --sensitive sex --target_type {target_type}"
     )
 

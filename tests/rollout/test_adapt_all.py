@@ -172,7 +172,7 @@ def test_names_never_form_a_path_and_save_replaces_all_models(tmp_path):
     adapt_all(fitted("PDFM"), new_sites(names=HOSTILE)).save("in/sites")
     assert sorted(load("in/sites")) == sorted(HOSTILE)
     assert sorted(path.suffix for path in tmp_path.rglob("*") if path.is_file()) == [".json", ".safetensors"]
-    assert json.loads(Path("in/sites/model.json").read_text())["format_version"] == 2
+    assert json.loads(Path("in/sites/model.json").read_text())["format_version"] == 3
 
 
 @pytest.mark.parametrize("call", ["fsync", "replace", "unlink"])
