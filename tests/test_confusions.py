@@ -177,7 +177,7 @@ def test_predicting_another_tasks_rows_gives_a_warning(capsys, monkeypatch):
         assert "The rows are of 8 tasks" in said_by(call, table)
         assert "of 'site-0', but the model adapted to another task" in said_by(call, table[:600])
         assert "rows are of" not in said_by(call, table.assign(site="new")) + said_by(call, table.drop(columns="site"))
-    assert any("8 tasks" in caution for caution in site.evaluate(table).cautions)
+    assert site.evaluate(table).tasks["caution_codes"].str.contains("other_task").sum() == 8
 
     site.save("site")
     table.to_csv("rows.csv", index=False)

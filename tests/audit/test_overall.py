@@ -175,12 +175,13 @@ def test_the_manuals_query_gives_the_audit_of_all_rows():
     page = (Path(__file__).parents[2] / "docs" / "audit.md").read_text(encoding="utf-8")
     query = re.search(r"SELECT .*?GROUP BY [\w, ]+", page, re.DOTALL)[0]
     rows = people_of(*drawn(0, [(0.3, 0.5), (0.5, 0.5)], 700)).rename(columns={"hired": "outcome"})
+    rows["site"] = rows["site"].map({0: "north", 1: "south"})
     rows.assign(sex=rows["sex"].where(rows.index % 40 > 0)).to_csv("sites.csv", index=False)
     counts = duckdb.sql(query).df()
     found = audit(counts, "outcome", sensitive="sex", task="site", count="n")
     expected = audit("sites.csv", "outcome", sensitive="sex", task="site")
     assert len(counts) == 12
-    pd.testing.assert_frame_equal(found.tasks.astype({"task": str}), expected.tasks.astype({"task": str}))
+    pd.testing.assert_frame_equal(found.tasks, expected.tasks)
     pd.testing.assert_frame_equal(found.overall, expected.overall)
 
 
