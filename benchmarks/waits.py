@@ -162,7 +162,7 @@ def main() -> None:
     parts = {part.__name__: part for part in (reading, testing, training)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(parts), help=", ".join(parts))
-    parser.add_argument("--released", default="75645a3", help="the commit to compare with")
+    parser.add_argument("--released", default="0cbed2a", help="the commit to compare with")
     options, root = parser.parse_args(), Path(__file__).parents[1]
     released = root / "build" / options.released
     if not released.exists():

@@ -138,7 +138,7 @@ def test_a_file_in_parts_gives_what_a_frame_does(monkeypatch):
     table = random_table(1).sort_values(["race", "site"], ascending=False)
     expected = audit(table, **BOTH, target="good")
     messy = table.assign(hired=np.where(table["hired"], "Offer ", "NONE"), good=table["good"].astype(int))
-    messy.loc[messy.index[71::2], "sex"] = messy["sex"].str.upper()
+    messy.loc[messy.index[11::2], "sex"] = messy["sex"].str.upper()
     messy.rename(columns={"good": "Good"}).to_csv("rows.csv", sep=";", index=False, encoding="utf-16")
     monkeypatch.setattr(decisions, "_ROWS_AT_ONCE", 70)
     found = audit("rows.csv", **BOTH, positive="offer", target="good", positive_target=1)
