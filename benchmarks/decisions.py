@@ -1,6 +1,6 @@
 """The correction with its defaults against its rivals, on tasks that none of them saw.
 
-    python -m benchmarks.decisions [--seeds 21 22 23] [--keep DIR] [--released DIR] [--plot FILE] [PART ...]
+    python -m benchmarks.decisions [--seeds 21 22 23] [--keep DIR] [--plot FILE] [PART ...]
 
 The defaults were chosen on seeds 0 and 1. Finished runs stay in DIR, and a second call goes on from them. The tables
 that are not built in are read from $FAIRMETA_DATA/tables.
@@ -31,7 +31,6 @@ RESAMPLES = 2000
 class Results:
     seeds: Sequence[int]
     keep: Path
-    released: Path | None = None
     execute: Callable[[Sequence[Run], Path], None] = execute
 
     def need(self, tables: Iterable[str], methods: Iterable[str], aims: Iterable[str] = ("parity",)) -> None:
@@ -43,10 +42,7 @@ class Results:
     def records(self, table: str, method: str, aim: str = "parity") -> pd.DataFrame:
         """Give one row for each task and seed."""
         folds = product(self.seeds, range(FOLDS))
-        if method == "released" and self.released:
-            paths = [self.released / f"{table}-DecisionPDFM-{seed}-{fold}.csv" for seed, fold in folds]
-        else:
-            paths = [Run(table, seed, fold, method, aim).path(self.keep) for seed, fold in folds]
+        paths = [Run(table, seed, fold, method, aim).path(self.keep) for seed, fold in folds]
         return pd.concat(pd.read_csv(path, dtype={"task": str}) for path in paths)
 
     def figure(self, tables: Sequence[str], method: str, column: str, aim: str = "parity") -> np.ndarray:
@@ -107,7 +103,8 @@ def parity(results: Results) -> None:
 
 def small_tasks(results: Results) -> None:
     results.need(SMALL_TASKS, ("pooled_fairlearn", "DecisionPDFM"))
-    rivals, groups = ("pooled_fairlearn", *["released"] * bool(results.released)), each_and_all(SMALL_TASKS)[:-1]
+    rivals = ("pooled_fairlearn",)
+    groups = each_and_all(SMALL_TASKS)[:-1]
     _levels(results, groups, (*rivals, "DecisionPDFM"))
     _differences(results, groups, product(["DecisionPDFM"], rivals))
 
@@ -175,10 +172,9 @@ def main() -> None:
     parser.add_argument("parts", nargs="*", default=list(parts), help=", ".join(parts))
     parser.add_argument("--seeds", type=int, nargs="+", default=[21, 22, 23])
     parser.add_argument("--keep", type=Path, default=Path("build/decisions"))
-    parser.add_argument("--released", type=Path, help="the folder that this benchmark of version 0.1.0 kept")
     parser.add_argument("--plot", type=Path, help="an image file for the part parity")
     options = parser.parse_args()
-    results = Results(options.seeds, options.keep, options.released)
+    results = Results(options.seeds, options.keep)
     for part in options.parts:
         parts[part](results)
     if options.plot:

@@ -1,8 +1,6 @@
-"""Tabulate and plot benchmarks/results/table-2.csv beside the PDFM paper's Table II, in build/paper.
+"""Tabulate and plot three comparisons beside the PDFM paper's Table II, in build/paper.
 
-    python -m benchmarks.paper [--collect DIR --hardware TEXT]
-
---collect first makes that file from the three comparisons in DIR.
+python -m benchmarks.paper --collect DIR --hardware TEXT
 """
 
 import argparse
@@ -13,7 +11,8 @@ from matplotlib.figure import Figure
 
 ROOT = Path(__file__).parents[1]
 PAGE, PLOT = ROOT / "build" / "paper" / "summary.md", ROOT / "build" / "paper" / "summary.png"
-RESULTS, PUBLISHED = (ROOT / "benchmarks" / "results" / name for name in ("table-2.csv", "table-2-published.csv"))
+RESULTS = PAGE.with_name("table-2.csv")
+PUBLISHED = ROOT / "benchmarks" / "results" / "table-2-published.csv"
 DATA_SETS = ("adult", "communities", "bank")
 COMMAND = "fairmeta compare --config configs/compare/table-2.yaml --data.table DATA --out build/paper/DATA"
 SUMMARISED = ("MAML", "PDFM", "DecisionPDFM", "pooled_fairlearn")
@@ -88,12 +87,11 @@ def plot() -> Figure:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--collect", type=Path, metavar="DIR")
-    parser.add_argument("--hardware", help="what the comparisons ran on")
+    parser.add_argument("--collect", type=Path, metavar="DIR", required=True, help="the folder of the three comparisons")
+    parser.add_argument("--hardware", required=True, help="what the comparisons ran on")
     options = parser.parse_args()
-    if options.collect:
-        collect(options.collect, options.hardware or parser.error("--collect needs --hardware"))
     PAGE.parent.mkdir(parents=True, exist_ok=True)
+    collect(options.collect, options.hardware)
     PAGE.write_text(summary(), encoding="utf-8")
     plot().savefig(PLOT, dpi=100)
 
