@@ -87,7 +87,9 @@ def plot() -> Figure:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--collect", type=Path, metavar="DIR", required=True, help="the folder of the three comparisons")
+    parser.add_argument(
+        "--collect", type=Path, metavar="DIR", required=True, help="the folder of the three comparisons"
+    )
     parser.add_argument("--hardware", required=True, help="what the comparisons ran on")
     options = parser.parse_args()
     PAGE.parent.mkdir(parents=True, exist_ok=True)

@@ -3,6 +3,7 @@
 import copy
 import re
 import warnings
+from functools import cache
 
 import numpy as np
 import pandas as pd
@@ -32,14 +33,18 @@ def gap_of(site, rows, criterion="demographic_parity"):
     return GAPS[criterion](rows.outcome == "yes", site.predict(rows) == "yes", sensitive_features=rows.sex)
 
 
+@cache
+def site_of(groups, **options):
+    """Give a model of a new site, and that site's rows."""
+    table, new = sites((1000,) * 8, groups=groups), sites((12_000,), seed=1, groups=groups)
+    return fitted(table, **options).adapt(new[:20], new[20:2000]), new
+
+
 @pytest.mark.parametrize("criterion", GAPS)
 @pytest.mark.parametrize(("groups", "group_aware"), [("fm", False), ("fm", True), ("abc", False)])
 def test_a_new_task_gets_under_half_of_the_gap_without_the_constraint(criterion, groups, group_aware):
-    table, new = sites((1000,) * 8, groups=groups), sites((12_000,), seed=1, groups=groups)
-    fair, free = (
-        fitted(table, criterion=criterion, max_gap=gap, group_aware=group_aware).adapt(new[:20], new[20:2000])
-        for gap in (0.02, 1)
-    )
+    fair, new = site_of(groups, group_aware=group_aware, criterion=criterion)
+    free, _ = site_of(groups, group_aware=group_aware, max_gap=1)
     assert gap_of(fair, new[2000:], criterion) < gap_of(free, new[2000:], criterion) / 2
     assert fair.evaluate(new[2000:]).balanced_accuracy > 0.7
 

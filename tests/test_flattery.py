@@ -121,7 +121,9 @@ def test_a_small_group_that_is_never_selected_is_named_and_the_guarded_gap_shows
     assert set(pd.read_csv("test-tasks.csv")["small_groups"]) == {"c"}
 
 
-@pytest.mark.parametrize("others", [["a", "b", "c"], ["c"]], ids=["beside others", "in tasks of its own"])
+@pytest.mark.parametrize(
+    "others", [pytest.param("abc", marks=pytest.mark.slow), "c"], ids=["beside others", "in tasks of its own"]
+)
 def test_a_group_that_is_in_no_held_out_gap_is_counted_and_named(others):
     small = sites((20,) * 4, groups=others).assign(site=lambda rows: "small-" + rows["site"])
     table = pd.concat([sites((60,) * 6, groups="ab"), small], ignore_index=True)
@@ -244,6 +246,7 @@ def test_one_task_tells_no_methods_apart():
     assert results["guarded_gap_high"].isna().all()
 
 
+@pytest.mark.slow
 def test_compare_names_no_winner_where_most_tasks_cannot_be_measured():
     table = sites((60,) * 8 + (12,))
     few = table.groupby(["site", "sex"]).cumcount() < 4

@@ -52,7 +52,9 @@ def gap_of_metric(rows, target_type, criterion, num_classes):
     return metric.compute().item()
 
 
-@pytest.mark.parametrize(("seed", "method"), [(0, PDFM), (1, DecisionPDFM), (2, PDFM)])
+@pytest.mark.parametrize(
+    ("seed", "method"), [(0, PDFM), (1, DecisionPDFM), pytest.param(2, PDFM, marks=pytest.mark.slow)]
+)
 @pytest.mark.parametrize("target_type", CRITERIA)
 def test_evaluate_audit_metrics_and_logs_agree(target_type, seed, method):
     rng = np.random.default_rng(seed)
