@@ -120,9 +120,14 @@ def errors(folder: Path) -> None:
     generator = np.random.default_rng(0)
 
     def flagged(rates: np.ndarray, rows: int) -> np.ndarray:
-        site, sex = np.arange(100).repeat(rows), generator.integers(2, size=100 * rows)
-        table = pd.DataFrame({"site": site, "sex": sex, "hired": generator.random(len(site)) < rates[site, sex]})
-        tasks = audit(table, "hired", sensitive="sex", task="site").tasks
+        women = generator.binomial(rows, 0.5, len(rates))
+        sizes = np.stack([women, rows - women], axis=1)
+        hired = generator.binomial(sizes, rates)
+        cells = pd.MultiIndex.from_product(
+            [range(len(rates)), ["f", "m"], [False, True]], names=["site", "sex", "hired"]
+        )
+        table = cells.to_frame(index=False).assign(n=np.stack([sizes - hired, hired], axis=-1).ravel())
+        tasks = audit(table, "hired", sensitive="sex", task="site", count="n").tasks
         return tasks["task"][tasks["verdict"] == "not met"].to_numpy()
 
     header("Rates", "Rows of a task", "Audits that flag any task", "Audits that flag the wide one")
