@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
-from lightning_fairmeta.auditing.batches import TaskBatch, compare, in_batches
+from lightning_fairmeta.auditing.batches import Scale, TaskBatch, compare, in_batches
 from lightning_fairmeta.core import gaps
 from lightning_fairmeta.core.bounds import FOUR_FIFTHS, Bounds
 from lightning_fairmeta.core.cautions import Caution
@@ -22,6 +22,7 @@ _RARE = 0.02
 # In standard errors. Guessing falls this far below chance in about one audit of fifty.
 _CLEARLY_WORSE = -2
 _WIDE_DISTANCE = 0.1
+_NEXT_TO_NOBODY = 0.005
 _KOLMOGOROV_SMIRNOV_95 = 1.36
 
 
@@ -81,12 +82,13 @@ def check_labels(batch: TaskBatch, bounds: Bounds) -> Found:
     labelled = batch.sums.counts[..., :-1]
     for task in _where(((labelled > 0).sum(2) <= 1).all(1) & labelled.sum(1).all(1)):
         yield task, Caution.of("labels_are_groups")
-    if bounds.criterion != PARITY:
-        selected = batch.sums.sums[..., :-1, 0].sum(1)
-        turned_down = labelled.sum(1) - selected
-        many = (selected[:, 1] >= ROWS_TO_JUDGE) & (turned_down[:, 0] >= ROWS_TO_JUDGE)
-        for task in _where(many & (turned_down[:, 1] == 0) & (selected[:, 0] > 0)):
-            yield task, Caution.of("labels_follow_decisions")
+    selected = batch.sums.sums[..., :-1, 0].sum(1)
+    turned_down = labelled.sum(1) - selected
+    many = (selected[:, 1] >= ROWS_TO_JUDGE) & (turned_down[:, 0] >= ROWS_TO_JUDGE)
+    for task in _where(many & (turned_down[:, 1] <= _NEXT_TO_NOBODY * selected[:, 1])):
+        # Decisions without any error may simply be good.
+        is_judged = bounds.criterion != PARITY and selected[task, 0] > _NEXT_TO_NOBODY * selected[task, 1]
+        yield task, Caution.of("labels_follow_decisions" if is_judged else "labels_may_follow_decisions")
 
 
 def check_missing_decisions(batch: TaskBatch, names: np.ndarray, bounds: Bounds) -> Found:
@@ -128,11 +130,13 @@ def check_unknown_groups(batch: TaskBatch, unknown: pd.DataFrame, spellings: np.
         pairs = [batch.compared(name)[tasks].paired_with(strays.compared(name)) for name in (bounds.criterion, PARITY)]
         comparison = compare(batch.scale, pairs[0], pairs[1], bounds)
         rows = strays.sums.sizes[:, 0]
+        is_certain = comparison.is_beyond()
         differs = (comparison.excess > 0) & ((rows >= ROWS_TO_JUDGE) | (comparison.gap.low > 0))
         for place, task in enumerate(tasks.tolist()):
             code = "unknown_group_differs" if differs[place] else "unknown_group"
             spelling = spellings[keys[strays.tasks[place], 1]]
-            yield task, Caution.of(code, rows=rows[place], spelling=spelling, outcome=_outcome(strays, place))
+            values = {"rows": rows[place], "outcome": _outcome(strays, place), "is_certain": is_certain[place]}
+            yield task, Caution.of(code, spelling=spelling, **values)
 
 
 def _outcome(batch: TaskBatch, task: int) -> str:
@@ -158,11 +162,28 @@ def _check_selections(batch: TaskBatch, names: np.ndarray, bounds: Bounds) -> Fo
     ratios = gaps.impact_ratio(favoured[:, None], skip_lacking=True)
     for task in _where(ratios == 0):
         yield task, Caution.of("nobody_favoured", groups=names[batch.groups[task, favoured[task] == 0]])
-    for task in _where((ratios > 0) & (ratios < FOUR_FIFTHS - 1e-12)):
-        ends = [np.nanargmin(favoured[task]), np.nanargmax(favoured[task])]
+    yield from _under_four_fifths("under_four_fifths", np.where(ratios[:, None] > 0, favoured, np.nan), batch, names)
+    if bounds.adverse:
+        yield from _under_four_fifths("adverse_under_four_fifths", rates, batch, names)
+
+
+def _under_four_fifths(code: str, rates: np.ndarray, batch: TaskBatch, names: np.ndarray) -> Found:
+    for task in _where(gaps.impact_ratio(rates[:, None], skip_lacking=True) < FOUR_FIFTHS - 1e-12):
+        ends = [np.nanargmin(rates[task]), np.nanargmax(rates[task])]
         lowest, highest = names[batch.groups[task, ends]]
-        low, high = favoured[task, ends]
-        yield task, Caution.of("under_four_fifths", lowest=lowest, highest=highest, low=low, high=high)
+        low, high = rates[task, ends]
+        yield task, Caution.of(code, lowest=lowest, highest=highest, low=low, high=high)
+
+
+def check_nameless_rows(cells: pd.DataFrame, scale: Scale, bounds: Bounds) -> list[Caution]:
+    """Judge the rows that name no task as one, and return a caution for every task if they show a disparity."""
+    if cells["decision"].isna().all():
+        return []
+    (batch,) = in_batches(cells.assign(task=0), 1, scale)
+    comparison = batch.comparison(bounds)
+    if comparison.excess[0] > 0 and comparison.gap.low[0] > 0:
+        return [Caution.of("nameless_rows_differ", rows=batch.sums.sizes.sum())]
+    return []
 
 
 def _check_classes(batch: TaskBatch, names: np.ndarray, bounds: Bounds) -> Found:

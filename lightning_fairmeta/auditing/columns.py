@@ -1,7 +1,6 @@
 """Reading the decisions, labels and counts of an audited table."""
 
 import math
-import re
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any
@@ -10,22 +9,19 @@ import numpy as np
 import pandas as pd
 
 from lightning_fairmeta.auditing.tally import Tally
-from lightning_fairmeta.core.codebook import MISSING, as_list, code_column, find_columns, normalise
+from lightning_fairmeta.core.codebook import as_list, code_column, find_columns
 from lightning_fairmeta.errors import InputError, counted, quoted
 from lightning_fairmeta.labels import BINARY, BinaryLabel, ClassLabel, LabelType, NumberLabel
 from lightning_fairmeta.labels.classes import about_letter_case
 from lightning_fairmeta.labels.numbers import robust_spread
 from lightning_fairmeta.tables import limits
 from lightning_fairmeta.tables.dialect import Notation
-from lightning_fairmeta.tables.kinds import as_numbers, detect_kind, typed
+from lightning_fairmeta.tables.kinds import as_numbers, typed
 
 _MOST_ANSWERS = 20
 _NO_ANSWERS = (
     "Give a column of yes and no, or give scores as score_column= with a threshold=. For predicted classes or numbers, "
     "give target_type='multiclass' or 'continuous'."
-)
-_NAMES_A_COUNT = re.compile(
-    r"n|cnt|(\w+_)?count\W*\w*\W*|freq(uency)?|(n_|num_)?(rows|people|persons|applicants)|total"
 )
 
 
@@ -160,20 +156,3 @@ def read_counts(part: pd.DataFrame, name: Any, notation: Notation) -> np.ndarray
             "Survey weights are no counts."
         )
     return counts.astype(np.int64)
-
-
-def refuse_unnamed_counts(part: pd.DataFrame, roles: list[Any], notation: Notation) -> None:
-    """Refuse the result of a GROUP BY, whose rows would each count as one person."""
-    for name in part.columns.drop(roles):
-        if not _NAMES_A_COUNT.fullmatch(normalise(name)) or detect_kind(part[name], notation) != "number":
-            continue
-        counts = as_numbers(part[name], "number", notation)
-        others = part.drop(columns=name)
-        keys = [key for key in others if key in roles or detect_kind(others[key], notation) != "number"]
-        # People differ in columns such as an identifier, where the keys of counts repeat.
-        are_keys = all(len(code_column(others[key], MISSING).keys) <= max(2, len(part) // 2) for key in keys)
-        if are_keys and (counts == counts.round()).all() and counts.max() > 1 and not others.duplicated(keys).any():
-            raise InputError(
-                f"The table looks like counts: no two rows are alike, and {name!r} holds whole numbers. Give "
-                f"count={name!r}, or remove that column if each row is one person."
-            )

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from lightning_fairmeta.auditing.columns import DecisionColumns, read_counts, refuse_unnamed_counts
+from lightning_fairmeta.auditing.columns import DecisionColumns, read_counts
+from lightning_fairmeta.auditing.counts import refuse_unnamed_counts
 from lightning_fairmeta.auditing.judging import OfModel, judge_rows
 from lightning_fairmeta.auditing.people import PersonFinder, count_people
 from lightning_fairmeta.auditing.result import Audit, Subject
@@ -84,7 +85,9 @@ def audit(
     if criterion != "demographic_parity" and target is None:
         raise InputError(f"criterion={criterion!r} compares rows by their true label. Name its column with target=.")
     protected = protected_columns(sensitive)
-    named = [*columns.names, *as_list(task), *protected, *as_list(count), *as_list(person)]
+    # Each task may number its people anew.
+    ids = [name for name in as_list(person) if name not in as_list(task)]
+    named = [*columns.names, *as_list(task), *protected, *as_list(count), *ids]
     if len(set(map(normalise, named))) < len(named):
         raise InputError(f"Among {quoted(named)}, a column has more than one role. Each must be another column.")
     amounts = set(map(normalise, [*columns.amounts, *as_list(count)]))

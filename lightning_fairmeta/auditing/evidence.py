@@ -1,4 +1,4 @@
-"""The result of ``evaluate``: the audit of one attribute, with a shorter printout."""
+"""The result of ``evaluate``: an audit with a shorter printout."""
 
 import math
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from lightning_fairmeta.core.cautions import Caution
 from lightning_fairmeta.core.intervals import ENDS
 from lightning_fairmeta.core.judge import UNDECIDED, Verdict
 from lightning_fairmeta.core.sums import GAP_NAMES
-from lightning_fairmeta.errors import as_amount, in_words, quoted
+from lightning_fairmeta.errors import as_amount, counted, in_words, quoted
 
 # No task that needs few-shot learning can collect more rows than this.
 _REALISTIC_ROWS = 100_000
@@ -38,11 +38,12 @@ class Evidence:
         cautions: Reasons not to rely on the verdict alone, as sentences. ``caution_codes`` names each.
         groups: For each group, its counts by label and decision, and its rates with their limits.
         gaps: The gap and its limits under each criterion, since closing one gap can open another.
-        tasks: The audit's row for each task.
+        tasks: The audit's row for each task and attribute.
     """
 
     bounds: Bounds
     task: Any
+    attribute: str
     verdict: Verdict
     gap: float
     interval: tuple[float, float]
@@ -65,9 +66,12 @@ class Evidence:
 
     @classmethod
     def of(cls, audit: Audit) -> "Evidence":
-        """Take an audit of one attribute."""
-        row = audit.judged.tasks.loc[audit.worst.index[0]]
-        groups = audit.judged.groups[audit.judged.groups["task"] == row["task"]].drop(columns=["task", "attribute"])
+        """Take an audit's worst row. It is of all protected columns together, unless another's verdict is worse."""
+        worst = audit.ranked[audit.ranked["verdict"] == audit.ranked["verdict"].iloc[0]]
+        of_all_columns = worst[worst["attribute"] == audit.tasks["attribute"].iloc[-1]]
+        row = audit.judged.tasks.loc[(of_all_columns if len(of_all_columns) else worst).index[0]]
+        keys = ["task", "attribute"]
+        groups = audit.judged.groups[audit.judged.groups[keys].eq(row[keys]).all(axis=1)].drop(columns=keys)
         rows_needed = None if math.isnan(row["rows_needed"]) else int(row["rows_needed"])
 
         def estimate(name: str) -> list[float]:
@@ -90,6 +94,7 @@ class Evidence:
         return cls(
             bounds=audit.bounds,
             task=row["task"],
+            attribute=row["attribute"],
             verdict=str(row["verdict"]),  # type: ignore[arg-type]
             gap=gap,
             interval=(gap_low, gap_high),
@@ -124,8 +129,10 @@ class Evidence:
     def __repr__(self) -> str:
         bounds = str(self.bounds)
         lines = [f"{bounds[0].upper()}{bounds[1:]}: {self.verdict}."]
-        if len(self.tasks) > 1:
-            lines.append(f"Each of the {len(self.tasks):,} tasks is judged alone. The worst is {quoted([self.task])}.")
+        if (count := self.tasks["task"].nunique()) > 1:
+            lines.append(f"Each of the {count:,} tasks is judged alone. The worst is {quoted([self.task])}.")
+        if self.tasks["attribute"].nunique() > 1:
+            lines.append(f"The figures are by {self.attribute}.")
         lines += [f"Caution: {caution}" for caution in self.cautions]
 
         measures = {name: getattr(self, name) for name in _MEASURES}
@@ -133,7 +140,8 @@ class Evidence:
         low, high = self.interval
         level = f"{self.bounds.confidence * 100:g}%"
         lines.append(
-            f"On {self.rows:,} rows the gap is {as_figure(self.gap)} ({level} interval {low:.3f} to {high:.3f}){known}."
+            f"On {counted(self.rows, 'row')} the gap is {as_figure(self.gap)} "
+            f"({level} interval {low:.3f} to {high:.3f}){known}."
         )
         if pd.notna(self.impact_ratio):
             low, high = self.impact_ratio_interval

@@ -39,13 +39,19 @@ def _about_all(overall: pd.DataFrame, num_tasks: int, naming: Naming) -> Iterato
     if num_tasks == 1:
         return
     ranked = overall.sort_values("verdict", key=lambda verdicts: verdicts.map(WORST_FIRST.index), kind="stable")
+    row: Any
     for row in ranked.head(3).itertuples():
         figures = ""
         if pd.notna(row.gap):
             figures = f" Within {naming.plural}, the gap is {row.gap:.3f} ({row.gap_low:.3f} to {row.gap_high:.3f})"
             ratio = getattr(row, "impact_ratio", None)
             figures += f" and the impact ratio {ratio:.2f}." if pd.notna(ratio) else "."
-        yield f"All {num_tasks:,} {naming.plural} together, by {row.attribute}: {row.verdict}.{figures}"
+            adverse_ratio = getattr(row, "adverse_ratio", None)
+            figures += f" The ratio of adverse decisions is {adverse_ratio:.2f}." if pd.notna(adverse_ratio) else ""
+        # Where the figures are within their bounds, it is a caution that stands in the way.
+        blocking = [caution for caution in row.cautions if caution.blocks and not row.excess > 0]
+        reason = f" {blocking[0]}" if blocking else ""
+        yield f"All {num_tasks:,} {naming.plural} together, by {row.attribute}: {row.verdict}.{figures}{reason}"
 
 
 def _about_tasks(judged: Tables, worst: pd.DataFrame, naming: Naming) -> Iterator[str]:
@@ -68,7 +74,7 @@ def _about_tasks(judged: Tables, worst: pd.DataFrame, naming: Naming) -> Iterato
     if len(undecided):
         yield f"There is {UNDECIDED}{where(undecided)}, which is no sign of fairness."
         if suspects := undecided["task"].isin(tasks["task"][tasks["excess"] > 0]).sum():
-            at = f"At {suspects:,} of those" if len(undecided) > 1 else "There"
+            at = f"At {suspects:,} of those" if len(undecided) > 1 else "Even so,"
             yield f"{at} a measured figure is beyond a bound, though chance could explain it."
         blocking = [(row.task, caution) for row in tasks.itertuples() for caution in row.cautions if caution.blocks]
         first = next((pair for pair in blocking if pair[0] in set(undecided["task"])), None)

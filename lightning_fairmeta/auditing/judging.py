@@ -20,7 +20,16 @@ from lightning_fairmeta.core.judge import NOT_MET
 from lightning_fairmeta.core.sums import PARITY, GroupMeans
 
 # With one of these at any task, the figures of all tasks together cannot be trusted either.
-_SPOIL_THE_WHOLE = {"in_sample", "training_rows", "maybe_training_rows", "copies", "spellings_differ"}
+_SPOIL_THE_WHOLE = {
+    "in_sample",
+    "training_rows",
+    "maybe_training_rows",
+    "overlap_unchecked",
+    "copies",
+    "spellings_differ",
+}
+# From so many rows on, one decision for all is no accident, and would only dilute the gaps of other tasks.
+_ROWS_OF_A_CONSTANT = 100
 
 
 class Tables(NamedTuple):
@@ -48,8 +57,8 @@ class OfModel:
     cautions: Mapping[int, Sequence[Caution]] = field(default_factory=dict)
 
 
-def judge_rows(rows: CountedRows, bounds: Bounds, model: OfModel, only_trained_for: bool = False) -> Tables:
-    """Judge every task, and all together, by every attribute or only by the one that a model was trained for."""
+def judge_rows(rows: CountedRows, bounds: Bounds, model: OfModel) -> Tables:
+    """Judge every task, and all together, by every attribute."""
     attributes = []
     for size in range(1, len(rows.sensitive) + 1):
         for columns in itertools.combinations(rows.sensitive, size):
@@ -59,8 +68,6 @@ def judge_rows(rows: CountedRows, bounds: Bounds, model: OfModel, only_trained_f
 
     # Half of the error that is allowed is at the end of an interval that decides "not met".
     tests = max(1, sum(attribute.tasks_with_a_gap for attribute, _ in attributes) / 2)
-    if only_trained_for:
-        attributes = attributes[-1:]
     known = {task: [*rows.cautions.get(task, ()), *model.cautions.get(task, ())] for task in range(len(rows.tasks))}
     each = [
         _Judging(rows, attribute, bounds, aim, known).tables(tests, len(attributes)) for attribute, aim in attributes
@@ -88,11 +95,13 @@ class _Judging:
         attribute = self.attribute
         pairs = {criterion: PairSums(len(attribute.names)) for criterion in self.rows.scale.label_type.criteria}
         as_spelled = self._gaps_as_spelled()
+        of_all = checks.check_nameless_rows(attribute.nameless, self.rows.scale, self.bounds)
         groups, tasks = [], []
+        is_compared = np.ones(len(self.rows.tasks), dtype=bool)
         inflation = np.ones(len(self.rows.tasks))
         for batch in in_batches(attribute.cells, len(self.rows.tasks), self.rows.scale):
             comparison = batch.comparison(self.bounds, tests)
-            cautions = [list(self.known[task]) for task in batch.tasks]
+            cautions = [self.known[task] + of_all for task in batch.tasks]
             found = itertools.chain(
                 self._about_rows(batch, attribute.unknown),
                 checks.check_disparities(batch, attribute.names, self.bounds),
@@ -101,22 +110,26 @@ class _Judging:
             for place, caution in found:
                 cautions[place].append(caution)
             for place in np.flatnonzero(np.isin(batch.tasks, list(as_spelled)) & (comparison.excess <= 0)).tolist():
-                gap, gap_low = as_spelled[batch.tasks[place]]
-                if gap_low > comparison.gap.value[place]:
+                gap, sure_gap = as_spelled[batch.tasks[place]]
+                if sure_gap > comparison.gap.value[place]:
                     cautions[place].append(Caution.of("spellings_differ", gap=gap))
             columns = task_columns(batch, comparison, batch.in_one_part, cautions)
             tasks.append(pd.DataFrame({"task": batch.tasks} | columns))
             groups.append(group_table(batch, comparison, attribute.names))
             inflation[batch.tasks] = batch.inflation
+            is_constant = np.array([Caution.of("constant") in found for found in cautions])
+            kept = ~is_constant | (columns["rows"] < _ROWS_OF_A_CONSTANT)
+            is_compared[batch.tasks] = kept & ((batch.sums.sizes > 0).sum(1) > 1)
             for criterion, sums in pairs.items():
-                sums.add(batch.compared(criterion), batch.groups)
+                sums.add(batch.compared(criterion)[kept], batch.groups[kept])
 
         of_tasks = pd.concat(tasks).sort_values("task", ignore_index=True)
         unknown = attribute.unknown.dropna(subset="decision")
         of_tasks.insert(2, "unknown_rows", np.bincount(unknown["task"], unknown["rows"], len(of_tasks)).astype(int))
         overall = of_tasks.copy()
         if len(of_tasks) > 1:
-            overall = self._overall(of_tasks, pairs, inflation, max(1, num_attributes / 2))
+            known = [*of_all, *self._inherited(of_tasks), *_about_uncompared(of_tasks["rows"], is_compared)]
+            overall = self._overall(of_tasks, pairs, inflation, max(1, num_attributes / 2), known)
         tables = Tables(pd.concat(groups), of_tasks, overall)
         for table in tables:
             table.insert(1, "attribute", attribute.name)
@@ -136,19 +149,23 @@ class _Judging:
                 yield place, Caution.of("misses_aim", aim=self.aim)
 
     def _gaps_as_spelled(self) -> dict[int, tuple[float, float]]:
-        """Judge merged spellings of tasks and groups apart. Return each task's widest such gap and lower limit."""
+        """Judge merged spellings of tasks and groups apart. Return each task's widest such gap, and its lower limit.
+
+        That limit is infinite where a part surely breaks a bound, which may be that of the ratio.
+        """
         found: dict[int, tuple[float, float]] = {}
         cells, merged_into = self.attribute.as_spelled
         for batch in in_batches(cells, len(merged_into), self.rows.scale):
             comparison = batch.comparison(self.bounds, len(merged_into))
+            sure_gaps = np.where(comparison.is_beyond(), np.inf, comparison.gap.low)
             for place in np.flatnonzero(comparison.excess > 0):
                 task = merged_into[batch.tasks[place]]
-                gap = comparison.gap.value[place], comparison.gap.low[place]
+                gap = comparison.gap.value[place], sure_gaps[place]
                 found[task] = max(found.get(task, gap), gap, key=lambda pair: pair[1])
         return found
 
     def _overall(
-        self, tasks: pd.DataFrame, pairs: dict[str, PairSums], inflation: np.ndarray, tests: float
+        self, tasks: pd.DataFrame, pairs: dict[str, PairSums], inflation: np.ndarray, tests: float, known: list[Caution]
     ) -> pd.DataFrame:
         attribute = self.attribute
         scale = self.rows.scale
@@ -166,7 +183,7 @@ class _Judging:
             scale, compared(self.bounds.criterion), compared(PARITY), self.bounds, tests, mean_inflation
         )
         cautions = [caution for _, caution in self._about_rows(pooled, attribute.unknown.assign(task=0))]
-        cautions += self._inherited(tasks)
+        cautions += known
         if len(never_compared := np.setdiff1d(pooled.groups[pooled.groups >= 0], shared)):
             cautions.append(Caution.of("lacks_group", groups=attribute.names[never_compared]))
         if len(shared) and comparison.excess[0] <= 0:
@@ -182,12 +199,19 @@ class _Judging:
         names = np.array(self.rows.tasks, dtype=object)
         if len(failed := names[(tasks["verdict"] == NOT_MET).to_numpy()]):
             yield Caution.of("task_not_met", tasks=failed)
+        if all(Caution.of("constant") in found for found in tasks["cautions"]):
+            yield Caution.of("task_unfit", tasks=names, reason=Caution.of("constant"))
         concerned = defaultdict(list)
         first: dict[str, Caution] = {}
         for name, cautions in zip(names, tasks["cautions"], strict=True):
             for caution in cautions:
-                if caution.code in _SPOIL_THE_WHOLE:
+                if caution.code in _SPOIL_THE_WHOLE or (caution.blocks and caution.values.get("is_certain")):
                     concerned[caution.code].append(name)
                     first.setdefault(caution.code, caution)
         for code, caution in first.items():
             yield Caution.of("task_unfit", tasks=list(dict.fromkeys(concerned[code])), reason=caution)
+
+
+def _about_uncompared(rows: pd.Series, is_compared: np.ndarray) -> Iterator[Caution]:
+    if left_out := rows[~is_compared].sum():
+        yield Caution.of("mostly_uncompared" if 2 * left_out > rows.sum() else "partly_uncompared", rows=left_out)

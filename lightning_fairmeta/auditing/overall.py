@@ -20,7 +20,7 @@ class PairSums:
 
     def add(self, compared: GroupMeans, groups: np.ndarray) -> None:
         """Add some tasks' means of (tasks, sets, groups), given the codes of each one's groups."""
-        if groups.shape[1] < 2:
+        if groups.shape[1] < 2 or not len(groups):
             return
         sides = np.stack(np.triu_indices(groups.shape[1], 1), axis=-1)
         # Each is (tasks, pairs, sets, 2).

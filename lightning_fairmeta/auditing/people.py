@@ -8,17 +8,22 @@ import numpy as np
 import pandas as pd
 
 from lightning_fairmeta.auditing.tally import Tally
-from lightning_fairmeta.core.codebook import MISSING, factorize, normalise
+from lightning_fairmeta.core.codebook import MISSING, UNKNOWN_GROUP, code_column, factorize, normalise
 from lightning_fairmeta.errors import quoted
 from lightning_fairmeta.tables.kinds import detect_kind
 
-_NAMES_PEOPLE = re.compile(
-    r"(?i:(^|[\W_])(id|uid|uuid|guid|key|no|nr|number|ref|name|ssn|mrn)([\W_]|$)|e-?mail)|[a-z]I[dD]$"
-    r"|(?i:^(person|people|patient|applicant|candidate|student|pupil|customer|client|employee|member|user|subject)"
-    r"(id|s)?$)"
+_PERSON = (
+    r"person|people|patient|applicant|candidate|student|pupil|customer|client|emp(loyee)?|member|user|subject|account"
 )
-# A finer coding of a protected column never mixes its groups either.
-_NAMES_GROUPS = re.compile(r"(?i)race|ethnic|sex|gender|relig|nation|countr|language|(^|[\W_])age|group")
+_NAMES_PEOPLE = re.compile(
+    r"(?i:(^|[\W_])(id|[pu]id|uuid|guid|key|no|nr|number|ref|ssn|mrn)([\W_]|$)|e-?mail)|[a-z]I[dD]$"
+    rf"|(?i:^({_PERSON}|full|case|record)?[\W_]?(id|s|no|nr|num|number|code|key|ref|name)?$)"
+)
+# These never mix the groups either: a finer coding of a protected column, a given name, and a place for one sex.
+_NAMES_GROUPS = re.compile(
+    r"(?i)(^|[\W_])(race|ethnic\w*|sex|gender|religion|nationality|country|language|age|group|first|given"
+    r"|ward|room|dorm|team|school|prison)([\W_]|id|$)"
+)
 _LIKE_A_CODE = re.compile(r"\S*(\d|@)\S*")
 _WATCHED = 2000
 # Identifiers must be expected to mix groups at least this often by chance, and do so under a tenth as often.
@@ -50,8 +55,9 @@ class PersonFinder:
     def find(self, tasks: Sequence[Any], sensitive: Sequence[Any]) -> list[Any]:
         """Return the column whose repeated values keep to one group, as a person does, if there is one."""
         rows = pd.concat(self._parts, ignore_index=True)
-        groups = [factorize(rows[name])[0] for name in sensitive]
-        for name in sorted(self._others, key=lambda name: name not in self._watched):
+        groups = [code_column(rows[name], UNKNOWN_GROUP).codes for name in sensitive]
+        found = {}
+        for name in self._others:
             codes, cells = factorize(rows[name])
             repeats = np.bincount(codes[codes >= 0], minlength=len(cells))
             is_copied = len(cells) >= _LEAST_COPIED and np.gcd.reduce(repeats) > 1
@@ -65,9 +71,11 @@ class PersonFinder:
             named = (codes >= 0) & ~np.isin(codes, blank)
             # Each task may number its people anew.
             within_tasks = rows.groupby([*tasks, name], sort=False, dropna=False, observed=True).ngroup().to_numpy()
-            if any(_keep_to_one(people[named], group[named]) for people in (codes, within_tasks) for group in groups):
-                return [name]
-        return []
+            for people in (codes, within_tasks):
+                if any(_keep_to_one(people[named & (group >= 0)], group[named & (group >= 0)]) for group in groups):
+                    # Of a visit's ID and a person's, the latter has fewer values.
+                    found[name] = name not in self._watched, len(cells)
+        return sorted(found, key=found.__getitem__)[:1]
 
 
 def count_people(
@@ -93,6 +101,8 @@ def _is_plain(column: pd.Series) -> bool:
 
 
 def looks_like_ids(column: pd.Series) -> bool:
+    if not _is_plain(column):
+        return False
     if _NAMES_PEOPLE.search(str(column.name)):
         return True
     first = column.iloc[:100]
@@ -102,7 +112,7 @@ def looks_like_ids(column: pd.Series) -> bool:
 def _keep_to_one(people: np.ndarray, groups: np.ndarray) -> bool:
     """Say whether the rows of one person differ in their group far less often than chance would have it."""
     sizes = np.bincount(people)
-    shares = np.bincount(groups + 1) / len(groups)
+    shares = np.bincount(groups) / max(1, len(groups))
     sizes, counts = np.unique(sizes[sizes > 1], return_counts=True)
     by_chance = counts @ (1 - (shares ** sizes[:, None]).sum(1))
     mixed = (pd.Series(groups).groupby(people).nunique() > 1).sum()

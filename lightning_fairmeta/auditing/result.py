@@ -109,8 +109,8 @@ class Audit:
         return self._without_unused_labels(table)
 
     @cached_property
-    def worst(self) -> pd.DataFrame:
-        """Each task's worst row of ``tasks``, the worst first: by verdict, and then by the strength of the evidence."""
+    def ranked(self) -> pd.DataFrame:
+        """The rows of ``tasks``, the worst first: by verdict, and then by the strength of the evidence."""
         tasks = self.judged.tasks
         gap_low = tasks.get("distribution_gap_low", tasks["gap_low"])
         ratio_high = tasks.filter(like="ratio_high").min(axis=1)
@@ -120,7 +120,12 @@ class Audit:
             "measured": -tasks["excess"],
         }
         order = pd.DataFrame(keys).sort_values(list(keys), kind="stable").index
-        return self.tasks.loc[order].drop_duplicates("task")
+        return self.tasks.loc[order]
+
+    @cached_property
+    def worst(self) -> pd.DataFrame:
+        """Each task's worst row, the worst first."""
+        return self.ranked.drop_duplicates("task")
 
     @property
     def finding(self) -> list[str]:

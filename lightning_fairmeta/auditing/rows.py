@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from lightning_fairmeta.auditing.batches import Scale
+from lightning_fairmeta.auditing.selective import find_selective_labels
 from lightning_fairmeta.auditing.tally import TOO_MANY_GROUPS, Tally
 from lightning_fairmeta.core.bounds import FOUR_FIFTHS, Bounds, MinRatio
 from lightning_fairmeta.core.cautions import Caution
@@ -22,8 +23,7 @@ from lightning_fairmeta.core.codebook import (
     missing_beside,
     normalise,
 )
-from lightning_fairmeta.core.intervals import p_value_of_change
-from lightning_fairmeta.core.sums import CRITERIA, PARITY, GroupSums, divide
+from lightning_fairmeta.core.sums import CRITERIA, PARITY
 from lightning_fairmeta.errors import InputError, check_choice, counted, quoted
 from lightning_fairmeta.labels import LabelType
 from lightning_fairmeta.tables import limits
@@ -31,9 +31,6 @@ from lightning_fairmeta.tables.spellings import lookalikes, measurement_as_group
 
 # Amounts count as positive if the negative ones, such as refunds, add up to less than this share of the others.
 _NEGATIVE_SHARE = 0.05
-# Labels depend on the decision where one decision has them this much more rarely, at a p-value below the second.
-_LABELLED_RATIO = 0.8
-_SELECTIVE = 0.001
 
 
 def unknown_spellings(missing: Any) -> frozenset[str]:
@@ -80,6 +77,7 @@ class Attribute:
         unknown: The cells of unknown group. Their ``group`` is a place in ``unknown_names``.
         as_spelled: The cells of the tasks in which spellings were merged, coded by their exact spelling, and the real
             code of each such task.
+        nameless: The cells that name no task, with their own codes of groups.
     """
 
     name: str
@@ -88,6 +86,7 @@ class Attribute:
     unknown_names: np.ndarray
     unknown: pd.DataFrame
     as_spelled: tuple[pd.DataFrame, np.ndarray]
+    nameless: pd.DataFrame
 
     @property
     def tasks_with_a_gap(self) -> int:
@@ -117,8 +116,11 @@ class CountedRows:
         limits.check_limit(len(tasks.keys), limits.TASKS, "tasks", limits.TOO_MANY_TASKS)
         self.tasks = tasks.names
         people = code_columns(table, tally.person, MISSING).codes if tally.person else -1
+        if tally.person and np.max(people, initial=-1) < 0:
+            raise InputError(f"person={quoted(tally.person)} names nobody in any row. Give the column of IDs.")
         cells = values[["decision", "label", "rows"]].assign(task=tasks.codes, person=people)
         self.notes = list(_left_out(cells))
+        self._nameless = table[tasks.codes < 0], cells[tasks.codes < 0]
         self._table = table[tasks.codes >= 0]
         self._cells = cells[tasks.codes >= 0]
         if self._cells["decision"].isna().all():
@@ -142,30 +144,12 @@ class CountedRows:
     def _withhold_selective_labels(self) -> None:
         """Drop the labels of each task where having one depends on the decision, overall or within a group."""
         decided = self._cells["decision"].notna().to_numpy()
-        cells = self._cells[decided]
-        has_label = cells["label"].notna().to_numpy()
-        if has_label.all() or not has_label.any():
-            return
-        withheld = set()
-        for groups in (0, *(code_column(self._table[name]).codes[decided] + 1 for name in self.sensitive)):
-            keys, units = np.unique(cells["task"].to_numpy() * 2**32 + groups, return_inverse=True)
-            index = units, cells["decision"].to_numpy(dtype=int)
-            sums = GroupSums.of_decisions(has_label, index, (len(keys), 2), cells["rows"].to_numpy())
-            labelled, rows = sums.sums[..., 0], sums.counts
-            shares = divide(labelled, rows)
-            p_values = p_value_of_change(labelled[:, 0], rows[:, 0], labelled[:, 1], rows[:, 1])
-            differs = (p_values < _SELECTIVE) & (shares.min(1) < _LABELLED_RATIO * shares.max(1))
-            # A small task shows it too, if all rows of one decision have a label and none of the other.
-            for unit in np.flatnonzero(differs | ((shares.min(1) == 0) & (shares.max(1) == 1) & (rows.min(1) > 2))):
-                task = int(keys[unit] >> 32)
-                if task not in withheld:
-                    withheld.add(task)
-                    of_others, of_selected = shares[unit]
-                    self.cautions[task].append(
-                        Caution.of("selective_labels", of_selected=of_selected, of_others=of_others)
-                    )
+        groupings = [code_column(self._table[name]).codes[decided] for name in self.sensitive]
+        withheld = find_selective_labels(self._cells[decided], groupings)
+        for task, cautions in withheld.items():
+            self.cautions[task] += cautions
         if withheld:
-            self._cells = self._cells.assign(label=self._cells["label"].mask(self._cells["task"].isin(withheld)))
+            self._cells = self._cells.assign(label=self._cells["label"].mask(self._cells["task"].isin(list(withheld))))
             self.notes.append(
                 "No error rates are given where having a label depends on the decision. See the cautions."
             )
@@ -192,6 +176,7 @@ class CountedRows:
             placeholders = every.to_frame(index=False).assign(decision=np.nan, label=np.nan, rows=0, person=-1)
             cells = pd.concat([cells, placeholders], ignore_index=True)
 
+        nameless = self._nameless[1].assign(group=code_columns(self._nameless[0], columns, missing).codes)
         unknown = code_columns(self._table[~known], columns, missing=())
         return Attribute(
             name=" x ".join(map(str, columns)),
@@ -200,6 +185,7 @@ class CountedRows:
             unknown_names=np.array(unknown.names, dtype=object),
             unknown=self._cells[~known].assign(group=unknown.codes),
             as_spelled=as_spelled,
+            nameless=nameless[nameless["group"] >= 0],
         )
 
 

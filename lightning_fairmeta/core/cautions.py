@@ -12,20 +12,24 @@ _BLOCKING = {
     "nothing_to_compare": "Fewer than two groups have rows, so there is nothing to compare.",
     "lacks_group": "There are no rows to compare for {groups:names}.",
     "unknown_group_differs": "The {rows:row} of unknown group, written {spelling:name}, {outcome}, which breaks a "
-    "bound. If they are a group, leave that spelling out of missing=.",
+    "bound. If they are a group, rename them or set missing=.",
     "missing_decisions_could_hide": "The missing decisions could put a figure beyond its bound: {share:.1%} of "
     "{group:name} have none.",
-    "labels_follow_decisions": "Nobody who was turned down has a positive label. If their outcome was never seen, the "
-    "error rates mean nothing: empty those labels.",
+    "labels_follow_decisions": "Next to nobody who was turned down has a positive label. If their outcome was never "
+    "seen, the error rates mean nothing: empty those labels.",
     "spellings_differ": "Values that count as one here, though spelled in different ways, have different figures: by "
     "their own spelling the gap is {gap:.3f}. Rename them if they are not the same.",
     "in_sample": "This is in-sample: the model adapted on these rows. Judge it on others.",
     "training_rows": "These are rows of the training table, which flatters the model. Judge it on others.",
     "maybe_training_rows": "The model learned from this task, and cannot tell whether these are its rows of the "
     "training table. Judge it at a task that training did not see.",
+    "overlap_unchecked": "The rows lack the protected column of training, so it is not known whether the model adapted "
+    "on them, which would flatter it. Add that column.",
     "copies": "Many rows look like copies of others, so the intervals are too narrow. Give each person once, or name "
     "the column that tells people apart with person=.",
     "task_not_met": "A bound is not met at {tasks:names}, which a figure for all together cannot make up for.",
+    "nameless_rows_differ": "The {rows:row} that name no task break a bound, and could be of any. Name their task.",
+    "mostly_uncompared": "Most rows, {rows:,}, are of tasks with one group or one decision for all, and are left out.",
     "task_unfit": "At {tasks:names}: {reason}",
     "gaps_cancel": "The gaps point in different directions, and cancel in this figure. A typical one is {gap:.3f}.",
 }
@@ -51,6 +55,11 @@ _OTHERS = {
     "missing_decisions": "Left out: {rows:row} without a decision.",
     "selective_labels": "No error rates are given, because having a label depends on the decision: {of_selected:.0%} "
     "of the selected rows have one, and {of_others:.0%} of the others. Label a random sample of all rows.",
+    "partly_uncompared": "Left out: {rows:row} of tasks with one group or one decision for all.",
+    "labels_may_follow_decisions": "Next to nobody who was turned down has a positive label. If their outcome was "
+    "never seen, the error rates mean nothing.",
+    "adverse_under_four_fifths": "The ratio of adverse decisions is under four fifths: their rate is {low:.3f} for "
+    "{lowest:name}, and {high:.3f} for {highest:name}.",
     "labels_are_groups": "Each group has only one label. Check that the groups are not the labels.",
     "no_labels": "No row has a label, so the figures that need one must wait. Parity and the impact ratio need none.",
     "some_unlabelled": "Of these, {rows:row} have no label. They count only for parity and the impact ratio.",
@@ -58,8 +67,6 @@ _OTHERS = {
     "its bound, or a group is too rare.",
     "misses_aim": "The model misses its own aim, {aim}.",
     "other_task": "The model was not adapted to {task:name}. Being fair at one task says nothing of another.",
-    "overlap_unchecked": "The rows lack the protected column of training, so it is not known whether the model adapted "
-    "on them, which would flatter it.",
 }
 
 

@@ -5,6 +5,9 @@ from torch import Tensor
 
 from lightning_fairmeta.features.encoding import CompactRows
 
+# Values are rounded to so many steps of a standard deviation, so that a row is still known after a trip through text.
+_STEPS = np.float32(2**17)
+
 
 def row_hashes(features: Tensor | CompactRows) -> np.ndarray:
     """Return a 64-bit hash of each row, which is the same in both forms of the rows."""
@@ -13,7 +16,7 @@ def row_hashes(features: Tensor | CompactRows) -> np.ndarray:
         return _mixed(_weighted_bits(values, _multipliers(values.shape[1])))
     multipliers = _multipliers(features.width)
     totals = _weighted_bits(features.numbers, multipliers[features.number_places])
-    of_indicators = np.append(multipliers * np.uint64(np.float32(1).view(np.uint32)), np.uint64(0))
+    of_indicators = np.append(multipliers * np.uint64(_STEPS.view(np.uint32)), np.uint64(0))
     for codes, start in zip(features.categories.T, features.starts, strict=True):
         totals += of_indicators[np.where(codes >= 0, start + codes, -1)]
     return _mixed(totals)
@@ -24,7 +27,8 @@ def _multipliers(width: int) -> np.ndarray:
 
 
 def _weighted_bits(values: np.ndarray, multipliers: np.ndarray) -> np.ndarray:
-    return np.einsum("rc,c->r", values.view(np.uint32), multipliers, dtype=np.uint64)
+    rounded = np.rint(values * _STEPS) + np.float32(0)
+    return np.einsum("rc,c->r", rounded.view(np.uint32), multipliers, dtype=np.uint64)
 
 
 def _mixed(values: np.ndarray) -> np.ndarray:

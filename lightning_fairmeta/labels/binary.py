@@ -23,16 +23,19 @@ if TYPE_CHECKING:
 
 _COMPARED = {"demographic_parity": [[1], [1]], "equal_opportunity": [[0], [1]], "equalized_odds": [[1, 0], [0, 1]]}
 _YES = frozenset({"yes", "y", "true", "t", "1"})
-_STILL_OPEN = NO_ANSWER | {"pending", "undecided", "tbd"}
+_STILL_OPEN = NO_ANSWER | {"pending", "undecided", "tbd", "unk", "don't know", "not stated", "not reported"}
 
 
 def _may_mean(key: str, positive: str) -> bool:
     """Say whether a value looks like another spelling of a positive one: Y for yes, or a slip of the keyboard."""
-    if key in _YES and positive in _YES:
+    if key in (_YES if positive in _YES else ("yes", "true")):
         return True
     if not positive.isalpha() or key.endswith(positive) or positive.endswith(key):
         # Grades such as A and A-, and opposites such as hired and unhired.
         return False
+    stem, longer = sorted((key, positive), key=len)
+    if len(stem) > 3 and longer in (stem + "ed", stem + stem[-1] + "ed"):
+        return True
     return len(positive) > 2 and key[0] == positive[0] and SequenceMatcher(None, key, positive).ratio() > 0.85
 
 
@@ -107,7 +110,8 @@ class BinaryLabel(LabelType):
                 f"{found}, of which {quoted(alike)} would count as negative, though it looks like the positive value. "
                 f"List it in {argument}= if it is that, or else rename it."
             )
-        if unknown := [name_of[key] for key in others if key in _STILL_OPEN]:
+        still_open = _STILL_OPEN - {f"not {key}" for key in favourable}
+        if unknown := [name_of[key] for key in others if key in still_open]:
             raise InputError(
                 f"{found}, of which {quoted(unknown)} would count as negative. Empty those cells if their answer is "
                 "not known, or else write the negative value in them."

@@ -126,6 +126,8 @@ class Model(ABC):
         """Encode some rows. Those that are to be ``judged`` get their labels and groups, where they have any."""
         wanted = None if judged else False
         groups = True if self.architecture.group_aware else wanted
+        if judged and isinstance(table, Table):
+            table = table._replace(cells=with_index_as_columns(table.cells))
         rows = encode_rows(self.schema, table, Dialect(), labels=wanted, groups=groups)
         if isinstance(table, Table):
             cells = with_index_as_columns(table.cells)
@@ -297,7 +299,7 @@ class Model(ABC):
             missing: The spellings of an unknown group, in place of the usual ones such as NA and Unknown.
         """
         request = self._request(max_gap, min_ratio, confidence, adverse, criterion)
-        found = audit_model(self, rows, None, request, person, missing, Dialect(**dialect), True)
+        found = audit_model(self, rows, None, request, person, missing, Dialect(**dialect), with_drift=False)
         return Evidence.of(found)
 
     # Files

@@ -9,7 +9,7 @@ import torch
 
 from lightning_fairmeta.auditing.judging import OfModel, judge_rows
 from lightning_fairmeta.auditing.people import PersonFinder, count_people, looks_like_ids
-from lightning_fairmeta.auditing.result import Audit, Subject
+from lightning_fairmeta.auditing.result import DRIFT_COLUMNS, Audit, Subject
 from lightning_fairmeta.auditing.rows import CountedRows, Request, unknown_spellings
 from lightning_fairmeta.auditing.tally import Tally, protected_columns
 from lightning_fairmeta.core.bounds import Bounds
@@ -62,9 +62,9 @@ def audit_model(
     person: Any,
     missing: Any,
     dialect: Dialect,
-    only_trained_for: bool = False,
+    with_drift: bool = True,
 ) -> Audit:
-    """Predict a table a part at a time, and audit the decisions, by every attribute or only by that of training."""
+    """Predict a table a part at a time, and audit the decisions. Without ``with_drift``, no note is about that."""
     schema = model.schema
     label_type = schema.label_type
     request.check(label_type)
@@ -91,6 +91,9 @@ def audit_model(
 
     tally, notes = count_people(read, as_list(person))
     cells, values = tally.counted()
+    if (code_tasks(cells, tally.tasks).codes < 0).all():
+        # An empty column of tasks is as good as none.
+        tally.tasks = []
     rows = CountedRows(tally, cells, values, label_type, unknown_spellings(missing))
     bounds = request.bounds(rows.scale)
 
@@ -118,14 +121,16 @@ def audit_model(
     groups = dict(zip(schema.group_keys, schema.group_names, strict=True))
     of_model = OfModel(columns if len(columns) == len(trained_for) else [], groups, model.aim, cautions)
 
-    checked = [task for task, record in enumerate(records) if len(record.profile)]
-    now = np.array(list(map(profiles.get, tasks.keys)))[checked]
-    before = np.array([records[task].profile.numpy() for task in checked]).reshape(now.shape)
-    moved = drift.find_drift(schema, [tasks.names[task] for task in checked], before, now, bounds.confidence)
+    checked = [task for task, record in enumerate(records) if len(record.profile) and tasks.keys[task] in profiles]
+    moved = pd.DataFrame(columns=DRIFT_COLUMNS)
+    if checked:
+        now = np.array([profiles[tasks.keys[task]] for task in checked])
+        before = np.array([records[task].profile.numpy() for task in checked])
+        moved = drift.find_drift(schema, [tasks.names[task] for task in checked], before, now, bounds.confidence)
 
     notes += [*rows.notes, *_noted(tasks.names, cautions)]
     unchecked = [name for name, record in zip(tasks.names, records, strict=True) if not len(record.profile)]
-    if unchecked := [name for name in unchecked if name not in strangers and not only_trained_for]:
+    if unchecked := [name for name in unchecked if name not in strangers and with_drift]:
         notes.append(
             f"Drift could not be checked at {counted(len(unchecked), 'task')} ({quoted(unchecked, 5)}). That takes a "
             f"model which adapted on {drift.LEAST_ROWS} rows or more, and kept their counts."
@@ -133,9 +138,7 @@ def audit_model(
     warn(*notes)
     subject = Subject.of(table, f"the model predicts {label_type.predicted}", tally, label_type)
     again = list(dict.fromkeys([*moved["task"], *strangers]))
-    return Audit(
-        judge_rows(rows, bounds, of_model, only_trained_for), bounds, subject, notes, moved, len(checked), again
-    )
+    return Audit(judge_rows(rows, bounds, of_model), bounds, subject, notes, moved, len(checked), again)
 
 
 def _values_of(rows: EncodedRows, decisions: np.ndarray) -> dict[str, np.ndarray]:

@@ -284,7 +284,11 @@ def test_an_audit_imports_no_torch():
         ([[[600, 100], [200, 100]]] * 2, {}, {"no_better_than_constant"}),
         ([[[800, 0], [200, 0]]] * 2, {}, {"constant"}),
         ([[[112, 0], [14, 0]], [[354, 0], [20, 1]]], {}, {"nearly_constant", "nobody_favoured"}),
-        ([[[600, 100], [100, 200]], [[0, 7], [0, 3]]], {"adverse": True}, {"nobody_favoured", "small_groups"}),
+        (
+            [[[600, 100], [100, 200]], [[0, 7], [0, 3]]],
+            {"adverse": True},
+            {"nobody_favoured", "adverse_under_four_fifths", "small_groups"},
+        ),
         ([[[520, 480], [0, 0]], [[0, 0], [480, 520]]], {}, {"labels_are_groups"}),
     ],
 )
