@@ -29,6 +29,8 @@ def pytest_collection_finish():
     """Lightning's Tuner collects garbage often, and need not search all that was imported each time."""
     gc.collect()
     gc.freeze()
+    # The many short-lived frames of pandas would otherwise start a collection all the time.
+    gc.set_threshold(50_000)
 
 
 def pytest_runtest_setup(item):

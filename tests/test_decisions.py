@@ -233,7 +233,7 @@ def test_fit_says_when_the_gap_costs_much_accuracy_and_its_advice_helps():
     assert aware > blind + 0.1
 
 
-@pytest.mark.parametrize("group_aware", [False, True])
+@pytest.mark.parametrize("group_aware", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_many_rare_groups_get_a_smaller_gap(group_aware):
     table, new = sites((300,) * 12, groups="abcdefgh"), sites((20_000,), seed=1, groups="abcdefgh")
     fair, free = (fitted(table, max_gap=gap, group_aware=group_aware).adapt(new[:20], new[20:520]) for gap in (0.02, 1))

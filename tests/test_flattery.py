@@ -121,17 +121,25 @@ def test_a_small_group_that_is_never_selected_is_named_and_the_guarded_gap_shows
     assert set(pd.read_csv("test-tasks.csv")["small_groups"]) == {"c"}
 
 
-@pytest.mark.parametrize(
-    "others", [pytest.param("abc", marks=pytest.mark.slow), "c"], ids=["beside others", "in tasks of its own"]
-)
+def with_a_group_at_small_sites(groups):
+    small = sites((20,) * 4, groups=groups).assign(site=lambda rows: "small-" + rows["site"])
+    return pd.concat([sites((60,) * 6, groups="ab"), small], ignore_index=True)
+
+
+@pytest.mark.parametrize("others", ["abc", "c"], ids=["beside others", "in tasks of its own"])
 def test_a_group_that_is_in_no_held_out_gap_is_counted_and_named(others):
-    small = sites((20,) * 4, groups=others).assign(site=lambda rows: "small-" + rows["site"])
-    table = pd.concat([sites((60,) * 6, groups="ab"), small], ignore_index=True)
+    table = with_a_group_at_small_sites(others)
     model, data = MaskedMAML(), datamodule(table, val_tasks=["site-0"], test_tasks=["site-1"], draws=1, shots=3)
     trainer(max_steps=1).fit(model, data)
     with pytest.warns(UserWarning, match="No 'test/' gap says anything of 'c':"):
         assert trainer().test(model, data, verbose=False)[0]["test/groups_never_compared"] == 1
-    said = compare(datamodule(table, draws=1, shots=3), [], folds=2, workers=1).attrs["finding"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("others", ["abc", "c"], ids=["beside others", "in tasks of its own"])
+def test_a_comparison_names_that_group_too(others):
+    data = datamodule(with_a_group_at_small_sites(others), draws=1, shots=3)
+    said = compare(data, [], folds=2, workers=1).attrs["finding"]
     assert "No gap says anything of 'c', which no tested task has" in said
 
 

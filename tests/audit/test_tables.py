@@ -34,7 +34,7 @@ def table_of(*cells):
     return pd.DataFrame(rows, columns=["site", "sex", "race", "hired"])
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", [0, 1, 2, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(3, 8))])
 def test_rates_gaps_and_ratios_equal_fairlearns(seed):
     table, adverse = random_table(seed), bool(seed % 2)
     result = audit(table, **BOTH, target="good", adverse=adverse)

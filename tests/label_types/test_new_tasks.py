@@ -31,7 +31,7 @@ def adapted(model, rows):
 
 
 @each_type
-@pytest.mark.parametrize("groups", [("f", "m"), THREE])
+@pytest.mark.parametrize("groups", [("f", "m"), pytest.param(THREE, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("aware", [False, True])
 def test_the_correction_closes_most_of_the_gap_on_later_rows(target_type, groups, aware):
     rows = new_site(target_type, 30_000, groups=groups, scored=True)
