@@ -6,7 +6,7 @@ from typing import Any, Literal
 import numpy as np
 
 from lightning_fairmeta.core.sums import CRITERIA, PARITY
-from lightning_fairmeta.errors import InputError, check_amounts, check_choice, check_flags, in_words, warn
+from lightning_fairmeta.errors import InputError, check_amounts, check_choice, check_flags, in_words
 
 FOUR_FIFTHS = 0.8
 MinRatio = float | Literal["auto"] | None
@@ -41,7 +41,9 @@ class Bounds:
         if self.max_gap is None and self.min_ratio is None:
             raise InputError("With neither max_gap nor min_ratio there is nothing to judge. Give one of them.")
         if self.confidence < 0.5:
-            warn(f"With confidence={self.confidence}, a verdict says little. Did you mean {1 - self.confidence:g}?")
+            raise InputError(
+                f"With confidence={self.confidence}, luck could give 'met'. Did you mean {1 - self.confidence:g}?"
+            )
 
     def excess(self, gap: Any, ratio: Any) -> Any:
         """Return how far some figures lie beyond the bound that they miss most. It is at most 0 within all."""

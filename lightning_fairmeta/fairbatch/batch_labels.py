@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from lightning_fairmeta.errors import quoted, warn
+from lightning_fairmeta.errors import InputError, quoted, warn
 from lightning_fairmeta.fairbatch.logits import LABEL_KEYS, LoaderScorer, by_class
 
 Candidates = dict[Any, list[Any]]
@@ -98,8 +98,8 @@ def try_out(
     found = joined([candidates(batch, len(first)) for batch in loaded])
     labels = row_labels[np.concatenate(asked)].tolist()
     if reorders(loaded[0], backward, len(first)):
-        warn(f"The loader's {REORDERED} Until then its figures mean nothing.")
-    elif contradict(found, labels, len(names)):
+        raise InputError(f"The loader's {REORDERED}")
+    if contradict(found, labels, len(names)):
         warn(
             "targets does not agree with the labels in the loader's batches. If targets and groups are not in "
             "the data set's order, FairBatch steers by the wrong rows and its figures mean nothing."

@@ -251,8 +251,8 @@ def test_missing_decisions_cannot_hide_a_gap(women, verdict, said):
     assert "nan" not in Page(Path("audit/audit.html")).text.split()
 
 
-def test_a_confidence_that_looks_like_a_level_of_error_is_questioned():
-    with pytest.warns(UserWarning, match="Did you mean 0.95"):
+def test_a_confidence_that_looks_like_a_level_of_error_is_refused():
+    with pytest.raises(ValueError, match="Did you mean 0.95"):
         audit(with_blanks(f=(50, 50, 0), m=(50, 50, 0)), "hired", sensitive="sex", confidence=0.05)
 
 

@@ -144,8 +144,9 @@ def mixing(items):
     return [share * own + (1 - share) * own[partners] for own in (features, targets.float())] + others
 
 
-def test_a_collate_function_that_sorts_is_named_and_one_that_mixes_is_not():
-    assert "collate_fn changes the order" in said_by(Logistic(), FairBatch(1, 2), loader(DATA, collate_fn=sorting))
+def test_a_collate_function_that_sorts_is_refused_and_one_that_mixes_is_not():
+    with pytest.raises(InputError, match="The loader's collate_fn changes the order"):
+        trainer(FairBatch(1, 2)).fit(Logistic(), loader(DATA, collate_fn=sorting))
     with pytest.raises(InputError, match="validation loader's collate_fn changes the order"):
         trainer(FairBatch(1, 2, val_groups=2)).fit(Validated(), loader(DATA), loader(HELD_OUT, collate_fn=sorting))
     fair = FairBatch(Y, GROUPS, val_groups=2)
