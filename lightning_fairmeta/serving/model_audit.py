@@ -64,7 +64,7 @@ def audit_model(
     dialect: Dialect,
     with_drift: bool = True,
 ) -> Audit:
-    """Predict a table a part at a time, and audit the decisions. Without ``with_drift``, no note is about that."""
+    """Predict a table a part at a time, and audit the decisions, and if asked the drift."""
     schema = model.schema
     label_type = schema.label_type
     request.check(label_type)
@@ -83,6 +83,8 @@ def audit_model(
                 # Copies without an identifier are found from the encoded rows instead.
                 others = [name for name in cells if not looks_like_ids(cells[name])]
                 finder.add(cells, [*tally.tasks, *tally.sensitive, *others])
+            if not with_drift:
+                continue
             tasks = code_tasks(cells, tally.tasks)
             counts = drift.count_profiles(schema, rows.features, rows.groups.numpy(), tasks.codes, len(tasks.keys))
             for key, profile in zip(tasks.keys, counts, strict=True):
@@ -91,13 +93,14 @@ def audit_model(
 
     tally, notes = count_people(read, as_list(person))
     cells, values = tally.counted()
-    if (code_tasks(cells, tally.tasks).codes < 0).all():
+    tasks = code_tasks(cells, tally.tasks)
+    if (tasks.codes < 0).all():
         # An empty column of tasks is as good as none.
         tally.tasks = []
+        tasks = code_tasks(cells, tally.tasks)
     rows = CountedRows(tally, cells, values, label_type, unknown_spellings(missing))
     bounds = request.bounds(rows.scale)
 
-    tasks = code_tasks(cells, tally.tasks)
     named = dict(zip(tasks.keys, tasks.names, strict=True))
     strangers = model.strangers(named) if tally.tasks else []
     records = [model.task_for(key) for key in tasks.keys]
