@@ -20,7 +20,7 @@ from lightning_fairmeta.data.store import RowStore
 from lightning_fairmeta.data.table import TaskTable, built_in_named
 from lightning_fairmeta.data.tasks import TaskSet, warn_thin_tasks
 from lightning_fairmeta.data.ways import WaysTable, draw_tasks, ways_options
-from lightning_fairmeta.errors import InputError, check_aligned, check_amounts, check_counts
+from lightning_fairmeta.errors import InputError, check_aligned, check_amounts, check_counts, check_flags
 from lightning_fairmeta.features.roles import Roles
 from lightning_fairmeta.features.schema import Schema
 from lightning_fairmeta.functional.episodes import Episodes
@@ -55,6 +55,10 @@ class EpisodicDataModule(LightningDataModule):
         drop: Columns that are no features.
         target_type: binary; multiclass, where each value of the label is a class; or continuous, for a number.
         kinds: Overrides what a column is taken for: number, category or date.
+        missing: Codes that stand for a missing value, such as -999: a list for all features, or a list for each of
+            some columns.
+        check: Refuse a table that would give a misleading model, such as one with a copy of the label or of the
+            protected column. It holds for every fit on this data.
         shots: Half the number of support rows.
         tasks_per_batch: Episodes in a training batch, on each process. Evaluation may use larger batches.
         steps_per_epoch: Batches between two validations.
@@ -94,6 +98,8 @@ class EpisodicDataModule(LightningDataModule):
         *,
         target_type: TargetType = "binary",
         kinds: Mapping[str, Kind] | None = None,
+        missing: Value | list[Value] | Mapping[str, Value | list[Value]] | None = None,
+        check: bool = True,
         shots: int = 10,
         tasks_per_batch: int = 8,
         steps_per_epoch: int = 200,
@@ -122,13 +128,17 @@ class EpisodicDataModule(LightningDataModule):
             check_amounts(unlabelled=unlabelled)
             if unlabelled >= 1:
                 raise InputError(f"unlabelled={unlabelled} would leave no row to score. Give a share below 1.")
+        check_flags(check=check)
         check_held_out("val_tasks", val_tasks)
         check_held_out("test_tasks", test_tasks)
         self._source, self.dataset = table, None
         self._table_class: type[TaskTable] = TaskTable
         self._dialect = Dialect(encoding, separator, header_row, sheet, decimal, day_first)
         (labels := label_class(target_type)).check_settings(positive, balance_classes)
-        self._roles = Roles(as_list(task), target, positive, as_list(sensitive), as_list(drop), kinds or {}, labels)
+        self._roles = Roles(
+            as_list(task), target, positive, as_list(sensitive), as_list(drop), kinds or {}, labels, missing
+        )
+        self.check = check
         self.shots, self.tasks_per_batch, self.steps_per_epoch = int(shots), int(tasks_per_batch), int(steps_per_epoch)
         self.val_tasks, self.test_tasks, self.seed = val_tasks, test_tasks, int(seed)
         self.episode_seed, self.balance_classes, self.min_rows = episode_seed, balance_classes, min_rows

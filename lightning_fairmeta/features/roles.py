@@ -25,6 +25,7 @@ class Roles:
     drop: Sequence[Any] = ()
     kinds: Mapping[Any, Kind] = field(default_factory=dict)
     labels: type[LabelType] = BinaryLabel
+    missing: Any = None
 
     @property
     def expected_columns(self) -> ExpectedColumns:

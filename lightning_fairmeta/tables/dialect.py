@@ -46,11 +46,14 @@ class ExpectedColumns(NamedTuple):
         names: Some that it should have, by which its header and its sheet are found.
         is_number: Whether one may be used as a number. No other may show the table's decimal mark.
         dates: Those that are known to hold dates.
+        keeps_empty_rows: Whether a file's empty rows keep their places, as rows to score must. Blank lines at its end,
+            and those of a double-spaced file, are never rows.
     """
 
     names: Collection[str]
     is_number: Callable[[str], bool]
     dates: Collection[str] = ()
+    keeps_empty_rows: bool = False
 
 
 @dataclass(frozen=True)

@@ -73,12 +73,23 @@ class Grid:
         named_width: The number of columns up to the last that has a name.
     """
 
-    def __init__(self, name: str, header: Header, notation: Notation, dialect: Dialect) -> None:
+    def __init__(
+        self,
+        name: str,
+        header: Header,
+        notation: Notation,
+        dialect: Dialect,
+        keeps_empty_rows: bool,
+        double_spaced: bool = False,
+    ) -> None:
         self.name = name
         self.header = header
         self.names = [str(cell).strip() for cell in header.cells]
         self.named_width = max(place for place, name in enumerate(self.names, 1) if name)
         self._notation = replace(notation, header_row=header.line)
+        self._keeps_empty_rows = keeps_empty_rows
+        self._double_spaced = double_spaced
+        self._last_spacing = -1
         self._rows = 0
         self._empty_rows = 0
         self._empty_at_end = range(0)
@@ -94,6 +105,11 @@ class Grid:
         """Say whether a line is a row, and note it if it is empty or repeats the header."""
         # In a table of one column, an empty cell is a row with a missing value.
         if not cells or (len(self.names) > 1 and not any(str(cell).strip() for cell in cells)):
+            if self._double_spaced and line != self._last_spacing + 1:
+                self._last_spacing = line
+                return False
+            if self._keeps_empty_rows:
+                return True
             self._empty_rows += 1
             first = self._empty_at_end.start if line == self._empty_at_end.stop else line
             self._empty_at_end = range(first, line + 1)

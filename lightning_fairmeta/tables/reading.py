@@ -5,7 +5,7 @@ import lzma
 import struct
 import zlib
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
@@ -68,7 +68,7 @@ def read_in_parts(
     if not path.is_file() and not path.is_dir():
         raise InputError(f"There is no file {str(path)!r}.")
     try:
-        yield from _checked(_parts(path, dialect, wanted.names, rows), dialect, wanted)
+        yield from _checked(_parts(path, dialect, wanted, rows), dialect, wanted)
     except InputError:
         raise
     except MemoryError as error:
@@ -80,7 +80,7 @@ def read_in_parts(
         raise InputError(f"Could not read {path.name} as {kind}: {str(error).strip()}") from error
 
 
-def _parts(path: Path, dialect: Dialect, wanted: Collection[str], rows: int | None) -> Iterator[Table]:
+def _parts(path: Path, dialect: Dialect, wanted: ExpectedColumns, rows: int | None) -> Iterator[Table]:
     """Choose the reader by the file's ending."""
     ending = path.suffix.lower()
     if path.is_dir() or ending in (".parquet", ".pq"):

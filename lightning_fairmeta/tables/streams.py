@@ -81,12 +81,13 @@ def read_blocks(path: Path, encoding: str, small: bool = False) -> Generator[str
             while block := file.read(BLOCK // 2 if small else BLOCK):
                 # Exports that were joined have a byte-order mark each.
                 lines = _finish_line(block, file, path.name).replace("\ufeff", "")
-                length = len(lines.rstrip("\n"))
+                length = len(lines.rstrip(" \n"))
                 if length:
-                    yield "\n" * blank_lines + lines[: length + 1]
-                    blank_lines = len(lines) - length - 1
+                    end = lines.find("\n", length) + 1 or len(lines)
+                    yield "\n" * blank_lines + lines[:end]
+                    blank_lines = lines.count("\n", end)
                 else:
-                    blank_lines += len(lines)
+                    blank_lines += lines.count("\n")
     except UnicodeError as error:
         raise InputError(
             f"{path.name} is not in {encoding} throughout, or is no text file. Name its encoding=, or save it as CSV "

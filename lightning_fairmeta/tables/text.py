@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 
 from lightning_fairmeta.errors import InputError, quoted, warn
 from lightning_fairmeta.tables import limits
-from lightning_fairmeta.tables.dialect import Dialect, Notation, Table
+from lightning_fairmeta.tables.dialect import Dialect, ExpectedColumns, Notation, Table
 from lightning_fairmeta.tables.formats import in_parts
 from lightning_fairmeta.tables.grid import HEAD, Grid, Header, Line, empty_file, find_header
 from lightning_fairmeta.tables.records import Record, Syntax, text_schema
@@ -24,7 +24,7 @@ _DECLARATION = re.compile(r'"?sep=([^"\n])"?[^\S\n]*(?=\n|\Z)', re.IGNORECASE)
 _QUOTING = 'Put quotes round the whole cell, and write a quote inside it as "".'
 
 
-def read_text(path: Path, dialect: Dialect, wanted: Collection[str], rows: int | None) -> Iterator[Table]:
+def read_text(path: Path, dialect: Dialect, wanted: ExpectedColumns, rows: int | None) -> Iterator[Table]:
     """Yield the table under a text file's header. Its cells stay text, so that ``007`` is not 7."""
     encoding = dialect.encoding or detect_encoding(path)
     head_lines = HEAD + (dialect.header_row or 0)
@@ -34,10 +34,12 @@ def read_text(path: Path, dialect: Dialect, wanted: Collection[str], rows: int |
             lines = ("\n".join(lines) + block).split("\n", head_lines)
             if len(lines) > head_lines:
                 break
-        syntax, header = _find_layout("\n".join(lines[:head_lines]), dialect, wanted)
+        syntax, header = _find_layout("\n".join(lines[:head_lines]), dialect, wanted.names)
         if header is None:
             raise empty_file(path.name, dialect)
-        grid = Grid(path.name, header, Notation(encoding=encoding, separator=syntax.separator), dialect)
+        notation = Notation(encoding=encoding, separator=syntax.separator)
+        double_spaced = not any(lines[header.line : head_lines : 2])
+        grid = Grid(path.name, header, notation, dialect, wanted.keeps_empty_rows, double_spaced)
         body = _Body(syntax, grid, confirmed=dialect.separator is not None)
         first_block = "\n".join(lines[body.line - 1 :])
         tables = body.tables(itertools.chain([first_block], blocks))
@@ -189,7 +191,7 @@ class _Body:
             self._doubtful_lines.append(line)
 
     def _without_non_rows(self, table: pa.Table, lines: Sequence[int]) -> pa.Table:
-        """Drop the empty rows and repeated headers. The grid sees only the rows that may be such."""
+        """Drop the lines that are no rows. The grid sees only those that are empty or may repeat the header."""
         suspects = _blank_or_header(table, self._grid.names)
         keep = np.ones(len(table), dtype=bool)
         if len(suspects):

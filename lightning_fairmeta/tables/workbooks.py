@@ -15,14 +15,14 @@ import pandas as pd
 from lightning_fairmeta.core.codebook import normalise
 from lightning_fairmeta.errors import InputError, quoted
 from lightning_fairmeta.tables import limits
-from lightning_fairmeta.tables.dialect import Dialect, Notation, Table
+from lightning_fairmeta.tables.dialect import Dialect, ExpectedColumns, Notation, Table
 from lightning_fairmeta.tables.grid import HEAD, Grid, Header, Line, empty_file, filled, find_header
 
 _MERGED = re.compile(rb'mergeCell ref="([A-Z0-9:]+)"')
 _BARE_FORMULA = re.compile(rb'<c r="(\w+)"(?![^>]*t="str")[^>]*><f[^<]*(?:</f>)?(?:<v ?/>|<v></v>)?</c>')
 
 
-def read_workbook(path: Path, dialect: Dialect, wanted: Collection[str], rows: int | None) -> Iterator[Table]:
+def read_workbook(path: Path, dialect: Dialect, wanted: ExpectedColumns, rows: int | None) -> Iterator[Table]:
     """Yield the table of the one sheet that has the wanted columns."""
     from openpyxl import load_workbook
 
@@ -31,8 +31,8 @@ def read_workbook(path: Path, dialect: Dialect, wanted: Collection[str], rows: i
     # These are about styles and extensions, which hold no data. catch_warnings would not be safe among threads.
     warnings.filterwarnings("ignore", ".*(default style|no stylesheet|extension is not supported)", module="openpyxl")
     with closing(load_workbook(path, read_only=True, data_only=True)) as book:
-        sheet, header = _find_sheet(book, path.name, dialect, wanted)
-        grid = Grid(path.name, header, Notation(sheet=sheet.title), dialect)
+        sheet, header = _find_sheet(book, path.name, dialect, wanted.names)
+        grid = Grid(path.name, header, Notation(sheet=sheet.title), dialect, wanted.keeps_empty_rows)
         lines = _unmerged(_lines(sheet, header.line + 1), _merged_ranges(sheet, path.name))
         yield from grid.tables(_frames(_rows(lines, grid), len(grid.names), rows))
 
@@ -110,14 +110,21 @@ def _unmerged(lines: Iterable[Line], ranges: list[tuple[int, int, int, int]]) ->
 
 
 def _rows(lines: Iterable[Line], grid: Grid) -> Iterator[list[Any]]:
-    """Yield the lines that are rows, each as wide as the header."""
+    """Yield the lines that are rows, each as wide as the header. A sheet ends at its last filled cell."""
     width = len(grid.names)
+    empty_rows = 0
     for number, cells in lines:
         if filled(cells[width:]):
             raise grid.too_wide(number, cells[width:])
         row = cells[:width] + [""] * (width - len(cells))
-        if grid.is_row(number, row if cells else []):
+        if not grid.is_row(number, row if cells else []):
+            continue
+        if filled(row):
+            yield from itertools.repeat([""] * width, empty_rows)
             yield row
+            empty_rows = 0
+        else:
+            empty_rows += 1
 
 
 def _frames(rows: Iterator[list[Any]], width: int, size: int | None) -> Iterator[pd.DataFrame]:

@@ -130,6 +130,27 @@ def test_empty_rows_are_counted_up_to_the_last_row():
     assert table.notation.empty_rows == 3
 
 
+@pytest.mark.parametrize(
+    ("content", "column"),
+    [
+        ("a,b,c\n1,2,3\n,,\n4,5,6\n", ["1", "", "4"]),
+        ("a,b,c\n1,2,3\n\n4,5,6\n\n \n\n", ["1", "", "4"]),
+        ("a,b,c\n\n1,2,3\n4,5,6\n,,\n", ["", "1", "4", ""]),
+        ("a,b,c\r\r\n1,2,3\r\r\n,,\r\r\n4,5,6\r\r\n", ["1", "", "4"]),
+    ],
+)
+def test_empty_rows_keep_their_places_on_request(content, column):
+    parts = stream_table(saved(content), Dialect(), EXPECTED._replace(keeps_empty_rows=True), rows=2)
+    assert pd.concat(part.cells for part in parts)["a"].to_dict() == dict(enumerate(column))
+    assert read("table.csv")["a"].tolist() == ["1", "4"]
+
+
+def test_a_sheets_empty_rows_keep_their_places_up_to_its_last_filled_one():
+    pd.DataFrame({"a": [1, None, 4, None], "b": [2, None, 5, None]}).to_excel("table.xlsx", index=False)
+    table = read_table("table.xlsx", Dialect(), EXPECTED._replace(keeps_empty_rows=True))
+    assert table.cells["a"].tolist() == [1, "", 4]
+
+
 def test_in_a_table_of_one_column_an_empty_line_is_a_missing_value():
     assert read(saved('a\n1\n\n""\n4\n\n\n'))["a"].tolist() == ["1", "", "", "4"]
 
