@@ -24,11 +24,13 @@ from lightning_fairmeta.core.codebook import (
     normalise,
 )
 from lightning_fairmeta.core.sums import CRITERIA, PARITY
-from lightning_fairmeta.errors import InputError, check_choice, counted, quoted
+from lightning_fairmeta.errors import InputError, check_choice, check_counts, counted, quoted
 from lightning_fairmeta.labels import LabelType
 from lightning_fairmeta.tables import limits
 from lightning_fairmeta.tables.spellings import lookalikes, measurement_as_groups
 
+MIN_CELL = 10
+"""By default, no figure of fewer people is shown."""
 # Amounts count as positive if the negative ones, such as refunds, add up to less than this share of the others.
 _NEGATIVE_SHARE = 0.05
 
@@ -48,10 +50,12 @@ class Request:
     adverse: bool
     criterion: str
     usual_ratio: float = FOUR_FIFTHS
+    min_cell: int = MIN_CELL
 
     def check(self, label_type: LabelType | type[LabelType]) -> None:
         """Refuse what has no meaning for the type of label, before any row is read."""
         check_choice("criterion", self.criterion, CRITERIA)
+        check_counts(0, min_cell=self.min_cell)
         label_type.check_criterion(self.criterion)
         if self.adverse:
             label_type.require_favourable("adverse=")

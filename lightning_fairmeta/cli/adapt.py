@@ -12,8 +12,8 @@ from lightning_fairmeta.correction.forecast import CONFIDENCE
 from lightning_fairmeta.errors import InputError, counted, quoted
 from lightning_fairmeta.methods.catalogue import load_method
 from lightning_fairmeta.serving.adapted import AdaptedModel, AdaptedTasks
-from lightning_fairmeta.serving.files import saved_kind
-from lightning_fairmeta.serving.loading import check_holds_only, load
+from lightning_fairmeta.serving.files import check_holds_only, saved_kind
+from lightning_fairmeta.serving.loading import load
 
 
 def run(arguments: list[str]) -> None:

@@ -9,8 +9,7 @@ from lightning_fairmeta.core.sums import GAP_NAMES, PARITY
 from lightning_fairmeta.data.module import EpisodicDataModule
 from lightning_fairmeta.errors import InputError, counted, quoted, warn
 from lightning_fairmeta.methods.figures import summarise
-from lightning_fairmeta.serving.files import saved_kind
-from lightning_fairmeta.serving.loading import check_holds_only
+from lightning_fairmeta.serving.files import check_holds_only, saved_kind
 from lightning_fairmeta.serving.task_correction import TaskCorrection
 from lightning_fairmeta.tables.terminal import as_table
 

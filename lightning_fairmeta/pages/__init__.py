@@ -6,6 +6,13 @@ from typing import Any
 import jinja2
 
 from lightning_fairmeta.errors import as_amount
+from lightning_fairmeta.outputs import FileKind
+
+PAGE = FileKind(
+    "a page of lightning-fairmeta",
+    r"<!doctype html>.*img-src data:; style-src 'unsafe-inline'\">\s<title>[^<]*</title>\s<style>\s[^\n]*#1c2430",
+)
+"""The head of ``base.html.jinja``."""
 
 
 def _shown(pattern: str) -> Any:

@@ -17,14 +17,21 @@ import safetensors.torch
 from torch import Tensor
 
 from lightning_fairmeta.atomic import atomic_write, pending_writes
-from lightning_fairmeta.errors import InputError
-from lightning_fairmeta.serving.migrations import MODEL_VERSION, kind_of, migrate_model
+from lightning_fairmeta.errors import InputError, check_flags
+from lightning_fairmeta.outputs import check_folder, would_be_lost
+from lightning_fairmeta.serving.migrations import MODEL_VERSION, Saved, kind_of, migrate_model
+from lightning_fairmeta.serving.replacing import what_would_be_lost
 
 Kind = Literal["model", "tasks", "correction"]
 FORMAT = "lightning-fairmeta model"
 _ATTEMPTS_TO_READ = 100
 DESCRIPTION = "model.json"
 _WEIGHTS = re.compile(r"weights-[0-9a-f]{16}\.safetensors")
+_DESCRIBED: dict[Kind, str] = {
+    "model": "the model of one task",
+    "tasks": "the models of many tasks",
+    "correction": "a correction for all tasks",
+}
 
 
 def _checksum(description: dict[str, Any]) -> str:
@@ -35,13 +42,14 @@ def _weights_name(content: bytes) -> str:
     return f"weights-{hashlib.sha256(content).hexdigest()[:16]}.safetensors"
 
 
-def write_model(folder: Path, kind: Kind, description: dict[str, Any], tensors: dict[str, Tensor]) -> None:
-    """Save a model, in place of an earlier one but never of somebody else's file."""
+def write_model(
+    folder: Path, kind: Kind, description: dict[str, Any], tensors: dict[str, Tensor], overwrite: bool = False
+) -> None:
+    """Save a model. Without ``overwrite`` it replaces only an earlier version of itself."""
+    check_holds_only(folder, kind, overwrite)
     target = folder / DESCRIPTION
-    if folder.is_file() or (target.exists() and FORMAT.encode() not in target.read_bytes()):
-        raise InputError(
-            f"{target if target.exists() else folder} exists and is no saved model. Choose another folder."
-        )
+    if not overwrite and saved_kind(folder):
+        _check_is_earlier_version(folder, (description, tensors))
     # No two saves share a file of weights, so one that has been replaced is never needed again.
     copies = {name: tensor.detach().contiguous().clone() for name, tensor in tensors.items()}
     content = safetensors.torch.save(copies, metadata={"save": uuid.uuid4().hex})
@@ -56,6 +64,34 @@ def write_model(folder: Path, kind: Kind, description: dict[str, Any], tensors: 
     _remove_replaced_weights(folder)
 
 
+def check_holds_only(folder: str | PathLike[str], kind: Kind, overwrite: bool = False) -> None:
+    """Refuse a folder where saving would replace another kind of thing. This much is known before any work."""
+    check_flags(overwrite=overwrite)
+    check_folder(Path(folder))
+    found = saved_kind(folder)
+    if overwrite or found == kind:
+        return
+    if found:
+        raise would_be_lost(folder, _DESCRIBED[found])
+    if Path(folder, DESCRIPTION).exists():
+        raise would_be_lost(folder, f"a {DESCRIPTION} that is no saved model")
+
+
+def _check_is_earlier_version(folder: Path, new: Saved) -> None:
+    try:
+        is_old_format = _read_description(folder)["format_version"] < MODEL_VERSION
+        earlier = read_model(folder)
+    except InputError as error:
+        raise would_be_lost(folder, "a model that is damaged or of a later release") from error
+    if lost := what_would_be_lost(earlier, new, is_old_format):
+        raise would_be_lost(folder, lost)
+
+
+def files_of(folder: str | PathLike[str]) -> list[Path]:
+    """Return the files of the model in a folder."""
+    return [Path(folder, DESCRIPTION), *Path(folder).glob("weights-*.safetensors")]
+
+
 def _remove_replaced_weights(folder: Path) -> None:
     """Remove the weights that no description names. The order of looking is the order in which a save moves on."""
     present, claims = [path for path in folder.iterdir() if _WEIGHTS.fullmatch(path.name)], b""
@@ -68,10 +104,10 @@ def _remove_replaced_weights(folder: Path) -> None:
 
 
 def _damaged(folder: Path, how: str) -> InputError:
-    return InputError(f"The model in {folder} is damaged: {how}. Copy it again, or adapt and save it anew.")
+    return InputError(f"The model in {folder} is damaged: {how}. Copy it again, or save it anew with overwrite=True.")
 
 
-def read_model(folder: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
+def read_model(folder: Path) -> Saved:
     """Return a saved model's description and tensors in the newest format. Refuse one that is damaged or too new."""
     for _ in range(_ATTEMPTS_TO_READ):
         description = _read_description(folder)
@@ -87,14 +123,12 @@ def read_model(folder: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
 
 
 def saved_kind(folder: str | PathLike[str]) -> Kind | None:
-    """Say what was saved in a folder. One that is too damaged to tell counts as a model, and can be replaced by one."""
-    path = Path(folder) / DESCRIPTION
-    if not path.is_file():
-        return None
-    try:
-        return kind_of(json.loads(path.read_bytes()))
-    except (ValueError, TypeError):
-        return "model"
+    """Say what was saved in a folder, if it holds a description that can tell."""
+    with suppress(FileNotFoundError, NotADirectoryError, ValueError):
+        description = json.loads(Path(folder, DESCRIPTION).read_bytes())
+        if isinstance(description, dict) and description.get("format") == FORMAT:
+            return kind_of(description)
+    return None
 
 
 def _read_description(folder: Path) -> dict[str, Any]:

@@ -8,13 +8,7 @@ from torch import nn
 
 from lightning_fairmeta.errors import InputError, quoted
 from lightning_fairmeta.serving.adapted import AdaptedModel, AdaptedTasks
-from lightning_fairmeta.serving.files import Kind, read_model, saved_kind
-
-_DESCRIBED: dict[Kind, str] = {
-    "model": "the model of one task",
-    "tasks": "the models of many tasks",
-    "correction": "a correction for all tasks",
-}
+from lightning_fairmeta.serving.files import read_model
 
 
 def load(folder: str | PathLike[str], network: nn.Module | None = None) -> Any:
@@ -34,13 +28,6 @@ def load(folder: str | PathLike[str], network: nn.Module | None = None) -> Any:
         return model_class.from_files(description, tensors, network)
     except RuntimeError as error:
         raise InputError(f"The given network is not the one that was saved in {folder}. {error}") from error
-
-
-def check_holds_only(folder: str | PathLike[str], kind: Kind) -> None:
-    """Refuse a command's folder where saving would replace another kind of thing."""
-    if (found := saved_kind(folder)) not in (None, kind):
-        way_out = "Choose another, or update some of them with --each_task" if found == "tasks" else "Choose another"
-        raise InputError(f"--out {folder} holds {_DESCRIBED[found]}, which would be lost. {way_out}.")
 
 
 def load_adapted(folder: str | PathLike[str]) -> AdaptedModel | AdaptedTasks:

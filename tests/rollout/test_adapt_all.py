@@ -167,8 +167,7 @@ def test_shared_weights_are_stored_once_and_no_row_is():
     assert load("one", own_network()).predict_proba(LATER).equals(together["new-3"].predict_proba(LATER))
 
 
-def test_names_never_form_a_path_and_save_replaces_all_models(tmp_path):
-    adapt_all(fitted("PDFM"), new_sites()).save("in/sites")
+def test_names_never_form_a_path(tmp_path):
     adapt_all(fitted("PDFM"), new_sites(names=HOSTILE)).save("in/sites")
     assert sorted(load("in/sites")) == sorted(HOSTILE)
     assert sorted(path.suffix for path in tmp_path.rglob("*") if path.is_file()) == [".json", ".safetensors"]

@@ -1,0 +1,61 @@
+"""Whether a saved model is an earlier version of the one that is to take its place.
+
+A correction is, if it has the same settings and was fitted on the same table. Adapted models are, if they come from
+the same fit and the new ones cover all their tasks.
+"""
+
+from typing import Any
+
+from torch import Tensor
+
+from lightning_fairmeta.errors import quoted
+from lightning_fairmeta.features.schema import Schema
+from lightning_fairmeta.serving.architecture import Architecture
+from lightning_fairmeta.serving.migrations import Saved
+
+_OF_TASKS = "fairmeta.tasks."
+
+
+def what_would_be_lost(earlier: Saved, new: Saved, is_old_format: bool) -> str | None:
+    """Describe what an earlier model has that a new one of its kind does not take over, if there is anything."""
+    if earlier[0]["kind"] == "correction":
+        return _other_correction(earlier[0], new[0], is_old_format)
+    if _design(earlier[0]) != _design(new[0]) or not _share_weights(earlier[1], new[1]):
+        return "a model of another checkpoint or correction"
+    for_tasks = new[0]["tasks"]
+    lost = [
+        task["name"]
+        for key, task in earlier[0]["tasks"].items()
+        if key not in for_tasks or not set(task["hashes"]) <= set(for_tasks[key]["hashes"])
+    ]
+    if lost == [None]:
+        return "the model of another task"
+    return f"a model of {quoted(lost)}" if lost else None
+
+
+def _other_correction(earlier: dict[str, Any], new: dict[str, Any], is_old_format: bool) -> str | None:
+    for name, value in earlier["correction"].items():
+        if new["correction"][name] != value:
+            return f"a correction whose {name} is {value!r}"
+
+    def table_of(description: dict[str, Any]) -> tuple[Any, ...]:
+        schema = Schema.from_plain(description["schema"])
+        # An earlier release encoded the same rows in another way.
+        encoder = None if is_old_format else schema.encoder
+        return description["seen_tasks"]["hashes"], schema.sensitive, schema.label_type.column, encoder
+
+    return None if table_of(earlier) == table_of(new) else "a correction of another table"
+
+
+def _design(description: dict[str, Any]) -> tuple[Architecture, Schema]:
+    return Architecture(**description["architecture"]), Schema.from_plain(description["schema"])
+
+
+def _share_weights(earlier: dict[str, Tensor], new: dict[str, Tensor]) -> bool:
+    """Compare the networks from which the tasks adapted.
+
+    Before format 3, the model of one task had its own weights in the place of those, so they are passed over.
+    """
+    adapted = {name.removeprefix(_OF_TASKS) for name in new.keys() - earlier.keys()}
+    shared = [name for name in earlier.keys() - adapted if not name.startswith("fairmeta.")]
+    return all(name in new and earlier[name].equal(new[name]) for name in shared)
