@@ -113,8 +113,10 @@ class CountedRows:
         values: pd.DataFrame,
         label_type: LabelType,
         missing: frozenset[str],
+        min_cell: int = MIN_CELL,
     ) -> None:
         self.sensitive = tally.sensitive
+        self.min_cell = min_cell
         self._missing = missing
         tasks = code_tasks(table, tally.tasks)
         limits.check_limit(len(tasks.keys), limits.TASKS, "tasks", limits.TOO_MANY_TASKS)

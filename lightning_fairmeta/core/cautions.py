@@ -27,6 +27,8 @@ _BLOCKING = {
     "on them, which would flatter it. Add that column.",
     "copies": "Many rows look like copies of others, so the intervals are too narrow. Give each person once, or name "
     "the column that tells people apart with person=.",
+    "broken_rows": "predict refuses rows like these, since {columns:names} look broken. Mend them, or pass check=False "
+    "if they are right.",
     "task_not_met": "A bound is not met at {tasks:names}, which a figure for all together cannot make up for.",
     "nameless_rows_differ": "The {rows:row} that name no task break a bound, and could be of any. Name their task.",
     "mostly_uncompared": "Most rows, {rows:,}, are of tasks with one group or one decision for all, and are left out.",
