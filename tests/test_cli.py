@@ -87,7 +87,6 @@ def test_a_name_keeps_its_spelling_in_a_list_and_in_a_config(by_config, capsys):
     assert [column["name"] for column in found["columns"] if column["role"] == "dropped"] == ["No", "2020", "010"]
 
 
-@pytest.mark.filterwarnings("always::lightning_fairmeta.errors.FairMetaWarning")
 def test_inspect_and_compare_take_the_config_of_a_fit(capsys):
     settings = printed_config(f"fit {DATA} --data.test_tasks site-3 --model.hidden [4,4] --model.meta_lr 1e-2", capsys)
     assert settings["model"]["init_args"]["hidden"] == [4, 4]
@@ -97,7 +96,19 @@ def test_inspect_and_compare_take_the_config_of_a_fit(capsys):
     assert [own["task"] for own in json.loads(capsys.readouterr().out)["tasks"] if own["split"] == "test"] == ["site-3"]
     with pytest.raises(SystemExit, match="2"):
         fairmeta(f"compare --config {config} --out comparison --folds 9")
-    assert re.search("does not use the settings 'model', 'trainer'.*\n.*on 9 folds", capsys.readouterr().err)
+    assert "on 9 folds" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("settings", "added"), [("", []), (", max_gap: 0.1", ["DecisionPDFM (config)"])])
+def test_compare_uses_the_criterion_and_the_settings_of_a_configs_model(settings, added):
+    Path("config.yaml").write_text(f"model: {{init_args: {{criterion: equal_opportunity{settings}}}}}")
+    short = "--methods MaskedMAML --steps 2 --folds 8 --folds_run 1 --data.draws 1 --workers 1"
+    fairmeta(f"compare {DATA} --config config.yaml --out comparison {short}")
+    results = pd.read_csv("comparison/results.csv")
+    assert set(results["criterion"]) == {"equal_opportunity"}
+    assert results["method"].tolist()[: len(added) + 2] == ["MaskedMAML", *added, "constant"]
+    assert not results["failed"].any()
 
 
 @pytest.mark.parametrize(
@@ -312,6 +323,19 @@ def test_a_repeated_flag_adds_to_its_list(capsys):
     assert [task["task"] for task in found["tasks"] if task["split"] == "test"] == ["site-1", "site-2"]
     assert printed_config(f"fit {DATA} --data.sensitive colour", capsys)["data"]["sensitive"] == ["sex", "colour"]
     assert printed_config(f"compare {DATA} --shots 5 --shots 10", capsys)["shots"] == [5, 10]
+    assert printed_config(f"compare {DATA} --grid 1 --grid 10", capsys)["grid"] == [1, 10]
+
+
+@pytest.mark.parametrize(
+    ("flags", "missing"),
+    [
+        ("--data.missing -999 --data.missing n.d.", ["-999", "n.d."]),
+        ("--data.missing.skill -1 --data.missing.skill 99", {"skill": ["-1", "99"]}),
+        ("--data.missing '{skill: -1}' --data.missing '{proxy: [8, 9]}'", {"skill": -1, "proxy": [8, 9]}),
+    ],
+)
+def test_repeated_codes_for_missing_values_all_count(flags, missing, capsys):
+    assert printed_config(f"inspect {DATA} {flags}", capsys)["data"]["missing"] == missing
 
 
 @pytest.mark.parametrize("name", ["yes", "007", "1.10", ">50K", "a: b", "#", "~", "-1"])

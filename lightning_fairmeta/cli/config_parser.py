@@ -7,6 +7,7 @@ from lightning_fairmeta.cli import spelling
 from lightning_fairmeta.cli.parser import Parser
 from lightning_fairmeta.data.module import EpisodicDataModule
 
+DEFAULT_MODEL = "lightning_fairmeta.DecisionPDFM"
 _OF_A_FIT = ("model", "trainer", "seed_everything", "ckpt_path", "weights_only")
 
 
@@ -20,9 +21,9 @@ def data_parser(command: str, description: str) -> Parser:
     return parser
 
 
-def parse_options(parser: Parser, arguments: list[str]) -> tuple[dict[str, Any], list[str]]:
-    """Return the options that follow the subcommand, and the names of a fit's settings, which are left out."""
+def parse_options(parser: Parser, arguments: list[str]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Return the options that follow the subcommand, and apart from them the sections of a fit's config."""
     options = parser.parse_args(spelling.normalised(arguments[1:])).as_dict()
     options.pop("config", None)
-    unused = [name for name in _OF_A_FIT if options.pop(name, None) is not None]
-    return options, unused
+    sections = {name: options.pop(name, None) for name in _OF_A_FIT}
+    return options, {name: section for name, section in sections.items() if section is not None}

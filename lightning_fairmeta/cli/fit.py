@@ -13,6 +13,7 @@ from pytorch_lightning.utilities.exceptions import MisconfigurationException
 
 from lightning_fairmeta._lightning import IgnoresCheckpointSettings
 from lightning_fairmeta.cli import spelling
+from lightning_fairmeta.cli.config_parser import DEFAULT_MODEL
 from lightning_fairmeta.cli.parser import Parser
 from lightning_fairmeta.cli.printing import as_argument
 from lightning_fairmeta.cli.resuming import CommandStamp, only_checkpoint
@@ -22,8 +23,6 @@ from lightning_fairmeta.methods import checkpoints
 from lightning_fairmeta.methods.base import MetaLearner
 from lightning_fairmeta.methods.catalogue import METHODS
 from lightning_fairmeta.methods.decision import DecisionPDFM
-
-_DEFAULT_METHOD = "DecisionPDFM"
 
 
 class _TrainingParser(Parser, LightningArgumentParser):
@@ -66,7 +65,7 @@ class _TrainingCLI(IgnoresCheckpointSettings, LightningCLI):
             parser_class=_TrainingParser,
             parser_kwargs={"prog": "fairmeta"},
             # As a default of the parser, its settings would carry over to whichever class the user chooses.
-            args=[arguments[0], f"--model=lightning_fairmeta.{_DEFAULT_METHOD}", *arguments[1:]],
+            args=[arguments[0], f"--model={DEFAULT_MODEL}", *arguments[1:]],
             auto_configure_optimizers=False,
             load_from_checkpoint_support=False,
         )

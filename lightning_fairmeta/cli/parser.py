@@ -58,7 +58,7 @@ class Parser(ArgumentParser):
         return parser
 
     def add_argument(self, *args: Any, **options: Any) -> Any:
-        if args[0] == "--adverse":
+        if args[0] in spelling.SWITCHES_WITH_VALUE:
             options |= {"nargs": "?", "const": True}
         return super().add_argument(*args, **options)
 

@@ -8,16 +8,19 @@ from typing import Any
 import yaml
 from jsonargparse import get_loader
 
-from lightning_fairmeta.errors import InputError
+from lightning_fairmeta.errors import InputError, quoted
 
 _TEXT = "tag:yaml.org,2002:str"
 _PLAIN_NUMBER = re.compile(r"0|-?[1-9][0-9]*|-?(0|[1-9][0-9]*)\.[0-9]*[1-9]")
 _SWITCHES = ("--each_task", "--json")
+SWITCHES_WITH_VALUE = ("--adverse", "--overwrite")
+"""These stand alone, or before true or false."""
+_MAPPINGS = ("--data.kinds", "--data.missing")
 _BOUNDS = ("--max_gap", "--min_ratio")
 # These take one value or a list, and one value may be a share, a count or null.
 _ONE_OR_SEVERAL = (
-    *(f"--data.{name}" for name in ("task", "positive", "sensitive", "drop", "val_tasks", "test_tasks")),
-    *("--methods", "--shots", "--seeds", "--score_column"),
+    *(f"--data.{name}" for name in ("task", "positive", "sensitive", "drop", "missing", "val_tasks", "test_tasks")),
+    *("--methods", "--shots", "--seeds", "--grid", "--score_column"),
 )
 
 
@@ -69,17 +72,32 @@ def normalised(arguments: Sequence[str], names: Collection[str] = ()) -> list[st
     rewritten = []
     for place, (flag, value) in enumerate(flags):
         places = [other for other, pair in enumerate(flags) if pair[0] == flag]
+        values = [flags[other][1] or "" for other in places]
         if value is None:
             rewritten.append(flag)
-        elif flag in names or (flag in _ONE_OR_SEVERAL and len(places) > 1):
+        elif flag in _MAPPINGS and len(places) > 1 and any(own.startswith("{") for own in values):
             if place == places[-1]:
-                listed = [name for other in places for name in _names_in(flag, flags[other][1] or "")]
+                rewritten.append(f"{flag}={_merged(flag, values)}")
+        elif flag in names or (len(places) > 1 and _takes_several(flag)):
+            if place == places[-1]:
+                listed = [name for own in values for name in _names_in(flag, own)]
                 rewritten.append(f"{flag}={json.dumps(listed, ensure_ascii=False)}")
         elif flag in _BOUNDS and value.lower() == "none":
             rewritten.append(f"{flag}=null")
         else:
             rewritten.append(f"{flag}={value}")
     return positional + rewritten
+
+
+def _takes_several(flag: str) -> bool:
+    return flag in _ONE_OR_SEVERAL or flag.startswith("--data.missing.")
+
+
+def _merged(flag: str, values: Sequence[str]) -> str:
+    """Join mappings such as ``{zip: category}`` into one."""
+    if not all(value.startswith("{") and value.endswith("}") for value in values):
+        raise InputError(f"{flag} is given both for some columns and for all: {quoted(values)}. Keep to one form.")
+    return "{" + ", ".join(value[1:-1] for value in values) + "}"
 
 
 def _split(arguments: Sequence[str]) -> tuple[list[str], list[tuple[str, str | None]]]:
@@ -92,11 +110,12 @@ def _split(arguments: Sequence[str]) -> tuple[list[str], list[tuple[str, str | N
             flag, equals, value = argument.partition("=")
             flags.append((flag, value if equals else None))
             awaits_value = not equals and flag not in _SWITCHES
-        elif awaits_value:
+        elif awaits_value and (flags[-1][0] not in SWITCHES_WITH_VALUE or argument.lower() in ("true", "false")):
             flags[-1] = (flags[-1][0], argument)
             awaits_value = False
         else:
             positional.append(argument)
+            awaits_value = False
     return positional, flags
 
 

@@ -178,7 +178,7 @@ def entrants(methods: Any, label_type: LabelType) -> Entrants:
     if isinstance(methods, Mapping):
         asked = {str(name): _own_candidate(str(name), method) for name, method in methods.items()}
     else:
-        asked = _by_names(methods)
+        asked = by_names(methods)
     named = {str(name).casefold() for name in (methods if isinstance(methods, Mapping) else as_list(methods))}
     entered: Entrants = {}
     for name, candidate in asked.items():
@@ -196,7 +196,8 @@ def is_built_in(name: str, entrant: Candidate | Rival) -> bool:
     return name in RIVALS or entrant is CANDIDATES.get(name)
 
 
-def _by_names(names: Any) -> dict[str, Candidate]:
+def by_names(names: Any) -> dict[str, Candidate]:
+    """Return the methods that some names stand for."""
     known = {name.casefold(): [name] for name in CANDIDATES} | {"all": list(CANDIDATES)}
     known |= {name: [] for name in RIVALS}
     if unknown := [name for name in as_list(names) if str(name).casefold() not in known]:
@@ -211,7 +212,7 @@ def _own_candidate(name: str, method: Any) -> Candidate:
     if name in RIVALS:
         raise InputError(f"{name!r} is the name of a rival, which always takes part. Give your method another.")
     if isinstance(method, str):
-        found = list(_by_names(method).values())
+        found = list(by_names(method).values())
         if len(found) == 1:
             return found[0]
     if method in METHODS.values():

@@ -11,7 +11,7 @@ import joblib
 import pandas as pd
 from tqdm.auto import tqdm
 
-from lightning_fairmeta.atomic import atomic_write
+from lightning_fairmeta.atomic import write_together
 from lightning_fairmeta.comparison import candidates, protocol
 from lightning_fairmeta.comparison.candidates import Candidate, Entrants
 from lightning_fairmeta.comparison.finding import finding
@@ -24,11 +24,15 @@ from lightning_fairmeta.data.splits import can_be_judged
 from lightning_fairmeta.errors import InputError, check_amounts, check_choice, check_counts, warn
 from lightning_fairmeta.labels import LabelType
 from lightning_fairmeta.methods.figures import summarise
+from lightning_fairmeta.outputs import FileKind
+from lightning_fairmeta.pages import PAGE
 from lightning_fairmeta.reporting import tracking
 from lightning_fairmeta.reporting.report import render_report
 from lightning_fairmeta.tables.spreadsheet import as_csv
 
 GRID = (0.001, 0.01, 0.1, 1.0, 10.0, 100.0, 1000.0)
+_TABLE = FileKind.of_table("a table of a comparison", "method", "shots")
+_FILES = {"results.csv": _TABLE, "tasks.csv": _TABLE, "report.html": PAGE}
 Outcomes = dict[Run, Outcome]
 Parts = dict[tuple[int, int, int], EpisodicDataModule]
 """The data of each number of shots, seed and fold."""
@@ -46,6 +50,7 @@ def compare(
     steps: int = 1000,
     grid: Sequence[float] = GRID,
     out: str | Path | None = None,
+    overwrite: bool = False,
     workers: int | None = None,
     wandb_project: str | None = None,
 ) -> pd.DataFrame:
@@ -66,6 +71,7 @@ def compare(
         steps: Training steps of a run.
         grid: The fixed weights to choose from on validation tasks, at the number of shots nearest to 10.
         out: A folder for results.csv, tasks.csv and report.html. A second call goes on from the runs in it.
+        overwrite: Replace files of those names that no comparison wrote.
         workers: Processes. By default one for each core.
         wandb_project: Also log the runs to this W&B project, as one group.
     """
@@ -85,6 +91,9 @@ def compare(
         check_amounts(grid=weight)
     if wandb_project is not None:
         tracking.require_wandb()
+    if out is not None:
+        for name, kind in _FILES.items():
+            kind.check(Path(out, name), overwrite)
     data.prepare_data()
     if data.task_table.splits_are_fixed:
         raise InputError("compare divides tasks anew, but N-way episodes share items. Use Trainer.test on each model.")
@@ -122,9 +131,8 @@ def compare(
         settings |= {"criterion": criterion}
         summaries = {name: own.summary for name, own in entered.items()}
         page = render_report(results, tasks, records_of(sweep, "val"), first, settings, summaries)
-        for name, content in {"results.csv": as_csv(results), "tasks.csv": as_csv(tasks), "report.html": page}.items():
-            with atomic_write(Path(out) / name) as file:
-                file.write(content)
+        contents = {"results.csv": as_csv(results), "tasks.csv": as_csv(tasks), "report.html": page}
+        write_together({Path(out, name): content for name, content in contents.items()})
     if wandb_project is not None:
         tested = {run: pd.DataFrame(got["test"]).set_index("task") for run, got in outcomes.items() if "test" in got}
         runs = [(str(run), vars(run), summarise(tasks, label_type), tasks) for run, tasks in tested.items()]
@@ -138,6 +146,8 @@ def _parts(data: EpisodicDataModule, sizes: list[int], seeds: list[int], folds: 
     for size, seed in itertools.product(sizes, seeds):
         for number, fold in enumerate(itertools.islice(protocol.folds(data, folds, seed, shots=size), folds_run)):
             fold.setup("fit")
+            # The table has passed its checks. A rule that a fit would refuse is a result to report.
+            fold.check = False
             parts[size, seed, number] = fold
     return parts
 

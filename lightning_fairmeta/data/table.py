@@ -66,6 +66,8 @@ class TaskTable:
         self.dialect, self.dataset = dialect, dataset
         if frame.empty:
             raise InputError("The table has no rows.")
+        if self.notation.unnamed_columns:
+            warn(f"Column {quoted(self.notation.unnamed_columns)} has no name, and is left out. Name it to use it.")
 
         tasks = _code(frame, roles.task, NO_TASK, limits.TASKS, "tasks", limits.TOO_MANY_TASKS)
         advice = "Join rare groups, or cut a number such as age into bands."

@@ -33,7 +33,7 @@ class Roles:
         names = set(map(normalise, [*self.task, *as_list(self.target), *self.sensitive, *self.drop]))
         others = names | {normalise(name) for name, kind in self.kinds.items() if kind != "number"}
         others -= {normalise(self.target)} if self.labels.is_amount else set()
-        return ExpectedColumns(names, lambda name: name not in others)
+        return ExpectedColumns(names, lambda name: name not in others, dropped=set(map(normalise, self.drop)))
 
     def completed_by(self, built_in: BuiltIn) -> "Roles":
         """Fill in what was left unsaid from a built-in data set."""

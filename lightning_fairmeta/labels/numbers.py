@@ -50,10 +50,14 @@ class NumberLabel(LabelType):
     """Numbers, which the network predicts under the squared error. The gap is that of the groups' mean predictions.
 
     A target is the label less ``mean``, over ``scale``. A model has the mean and standard deviation of training.
+
+    Attributes:
+        nonnegative: No label of training was negative, so no prediction is.
     """
 
     mean: float = 0.0
     scale: float = 1.0
+    nonnegative: bool = False
 
     name = "continuous"
     link = Link.IDENTITY
@@ -93,7 +97,9 @@ class NumberLabel(LabelType):
         if targets.min() == targets.max():
             raise InputError(f"The label {self.column!r} is {targets[0]:g} in every training row. Check target=.")
         warn(*self.about_extremes(targets))
-        return replace(self, mean=float(targets.mean()), scale=float(targets.std()))
+        return replace(
+            self, mean=float(targets.mean()), scale=float(targets.std()), nonnegative=bool(targets.min() >= 0)
+        )
 
     def about_extremes(self, targets: np.ndarray) -> list[str]:
         """Say so if a few values set the unit."""
@@ -146,7 +152,7 @@ class NumberLabel(LabelType):
         return mask.any(-1)
 
     def decide(self, logits: Tensor) -> Tensor:
-        return logits
+        return logits.clamp(min=self.from_users(0.0)) if self.nonnegative else logits
 
     def performance(
         self,
@@ -192,7 +198,8 @@ class NumberLabel(LabelType):
         return ~(others["rmse_low"] > best["rmse_high"])
 
     def predictions(self, logits: Tensor) -> Any:
-        return self.to_users(logits.double().numpy())
+        amounts = self.to_users(logits.double().numpy())
+        return amounts.clip(min=0) if self.nonnegative else amounts
 
     def scores(self, logits: Tensor) -> Columns:
         return {}

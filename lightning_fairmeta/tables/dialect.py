@@ -48,12 +48,18 @@ class ExpectedColumns(NamedTuple):
         dates: Those that are known to hold dates.
         keeps_empty_rows: Whether a file's empty rows keep their places, as rows to score must. Blank lines at its end,
             and those of a double-spaced file, are never rows.
+        dropped: Where all other columns are used, as in training, those that are not. By default only ``names`` are.
     """
 
     names: Collection[str]
     is_number: Callable[[str], bool]
     dates: Collection[str] = ()
     keeps_empty_rows: bool = False
+    dropped: Collection[str] | None = None
+
+    def is_used(self, name: str) -> bool:
+        """Say whether a column's cells matter."""
+        return name in self.names if self.dropped is None else name not in self.dropped
 
 
 @dataclass(frozen=True)
@@ -63,6 +69,7 @@ class Notation:
     Attributes:
         header_row: Only a text file or a workbook has one. Its labels have no type of their own.
         empty_rows: How many were passed over, up to the last row so far.
+        unnamed_columns: The places, from 1, of those that hold values, but are left out for lack of a name.
         decimal: The decimal mark that the user gave.
         day_first: The order of dates that the user gave.
         usual_decimal: The mark that the first rows show.
@@ -74,6 +81,7 @@ class Notation:
     sheet: str | None = None
     header_row: int | None = None
     empty_rows: int | None = None
+    unnamed_columns: list[int] | None = None
     decimal: str | None = None
     day_first: bool | None = None
     usual_decimal: str | None = None

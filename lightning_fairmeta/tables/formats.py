@@ -2,7 +2,7 @@
 
 import io
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -10,8 +10,10 @@ from typing import Any
 import pandas as pd
 import pyarrow as pa
 
+from lightning_fairmeta.core.codebook import normalise
 from lightning_fairmeta.errors import InputError
 from lightning_fairmeta.tables import limits
+from lightning_fairmeta.tables.dialect import ExpectedColumns
 from lightning_fairmeta.tables.streams import detect_encoding, read_blocks
 
 
@@ -57,6 +59,39 @@ def from_arrow(table: Any) -> pd.DataFrame:
         if name in columns.column_names and pa.types.is_integer(columns[name].type):
             frame[name] = columns[name].cast(pa.string()).to_pandas().array
     return frame
+
+
+def from_records(records: Sequence[Mapping[Any, Any]]) -> pd.DataFrame:
+    """Convert rows that each map columns to values."""
+    as_written = pd.DataFrame(list(map(dict, records)), dtype=object)
+    table = as_written.infer_objects()
+    for name in _rounded(table):
+        table[name] = as_written[name]
+    return table
+
+
+def with_text_for_bytes(table: pd.DataFrame, encoding: str | None, wanted: ExpectedColumns) -> pd.DataFrame:
+    """Decode the columns of bytes, as which Impala, older Spark and SAS store text. Unused ones may be no text."""
+    for name, dtype in table.dtypes.items():
+        if dtype.kind not in "OS" or isinstance(dtype, pd.StringDtype) or not _holds_bytes(table[name]):
+            continue
+        try:
+            texts = table[name].astype(object).str.decode(encoding or "utf-8")
+        except UnicodeError as error:
+            if wanted.is_used(normalise(name)):
+                raise InputError(
+                    f"Column {name!r} holds bytes that are no text in {encoding or 'utf-8'}. "
+                    "Name their encoding=, or train with the column in drop=."
+                ) from error
+        else:
+            table = table.copy(deep=False)
+            table[name] = texts
+    return table
+
+
+def _holds_bytes(column: pd.Series) -> bool:
+    values = column.cat.categories if isinstance(column.dtype, pd.CategoricalDtype) else column
+    return pd.api.types.infer_dtype(values) == "bytes"
 
 
 def _by_number(file: str) -> list[str]:
@@ -111,8 +146,4 @@ def read_json(path: Path, encoding: str | None) -> pd.DataFrame:
     ).tolist()
     if not records or not all(isinstance(record, dict) for record in records):
         raise InputError(f"{path.name} is empty, or holds something other than records with named values.")
-    as_written = pd.DataFrame(records, dtype=object)
-    table = as_written.infer_objects()
-    for name in _rounded(table):
-        table[name] = as_written[name]
-    return table
+    return from_records(records)

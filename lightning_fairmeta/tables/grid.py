@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 import pandas as pd
 
 from lightning_fairmeta.core.codebook import normalise
-from lightning_fairmeta.errors import InputError, quoted, warn
+from lightning_fairmeta.errors import InputError, quoted
 from lightning_fairmeta.tables.dialect import Dialect, Notation, Table
+from lightning_fairmeta.tables.numerals import NUMERAL
 
 HEAD = 100
 """The header is looked for in so many lines."""
@@ -22,12 +23,12 @@ class Line(NamedTuple):
 
 
 class Header(NamedTuple):
-    """A line that may name the columns, the number of wanted names in it, and the text above it."""
+    """A line that may name the columns, the number of wanted names in it, and the lines above it."""
 
     line: int
     cells: list[Any]
     matches: int
-    title: list[Any]
+    above: Sequence[Line]
 
 
 def filled(cells: Iterable[Any]) -> list[Any]:
@@ -43,18 +44,16 @@ def find_header(head: Sequence[Line], wanted: Collection[str], header_row: int |
             widest = max(widest, len(filled(cells)))
     best = None
     best_merit = (-1, False)
-    title: list[Any] = []
-    for number, cells in head:
+    for place, (number, cells) in enumerate(head):
         names = filled(cells)
         if names and header_row in (None, number):
             matches = sum(normalise(name) in wanted for name in names)
             merit = (matches, len(names) > widest / 2)
             if merit > best_merit:
-                best = Header(number, cells, matches, title.copy())
+                best = Header(number, cells, matches, head[:place])
                 best_merit = merit
             if merit >= (len(wanted), True):
                 break
-        title += names[:1]
     return best
 
 
@@ -65,7 +64,7 @@ def empty_file(name: str, dialect: Dialect) -> InputError:
 
 
 class Grid:
-    """The table under a header. It counts the empty rows, and warns of all else that is left out.
+    """The table under a header. Titles, repeated headers and columns without a name are no part of it.
 
     Attributes:
         name: The file's name.
@@ -93,16 +92,23 @@ class Grid:
         self._rows = 0
         self._empty_rows = 0
         self._empty_at_end = range(0)
-        self._repeated_headers: list[int] = []
-        self._unnamed_columns: set[int] = set()
-        if header.title and dialect.header_row is None:
-            warn(
-                f"The header of {name} is in line {header.line}, and the text above it is left out: "
-                f"{quoted(header.title, 2)}. Give header_row={header.line} to confirm that."
-            )
+        if dialect.header_row is None:
+            self._check_no_rows_above()
+
+    def _check_no_rows_above(self) -> None:
+        """Refuse a header that was sorted in among its rows. Unlike a title, a row is wide and holds a number."""
+        enough = max(3, len(filled(self.names)) * 3 / 4)
+        for number, cells in self.header.above:
+            values = filled(cells)
+            if len(values) >= enough and any(NUMERAL.fullmatch(normalise(value)) for value in values):
+                raise InputError(
+                    f"Line {number} of {self.name} looks like a row, but stands above the header in line "
+                    f"{self.header.line}. Move the header up, or leave out all above it with "
+                    f"header_row={self.header.line}."
+                )
 
     def is_row(self, line: int, cells: Sequence[Any]) -> bool:
-        """Say whether a line is a row, and note it if it is empty or repeats the header."""
+        """Say whether a line is a row, rather than empty or the header again."""
         # In a table of one column, an empty cell is a row with a missing value.
         if not cells or (len(self.names) > 1 and not any(str(cell).strip() for cell in cells)):
             if self._double_spaced and line != self._last_spacing + 1:
@@ -115,10 +121,7 @@ class Grid:
             self._empty_at_end = range(first, line + 1)
             return False
         self.note_row()
-        if all(str(cell).strip() == name for cell, name in zip(cells, self.names, strict=False)):
-            self._repeated_headers.append(line)
-            return False
-        return True
+        return any(str(cell).strip() != name for cell, name in zip(cells, self.names, strict=False))
 
     def note_row(self) -> None:
         """Note that a row follows the empty ones so far, which therefore count."""
@@ -135,20 +138,16 @@ class Grid:
         )
 
     def tables(self, parts: Iterable[pd.DataFrame]) -> Iterator[Table]:
-        """Yield parts of the rows under the header's names, with an index that counts the rows."""
+        """Return parts of the rows under the header's names, with an index that counts the rows."""
         # Unlike a loop, map does not keep one part in memory while the next is read.
-        yield from map(self._named, parts)
-        if self._repeated_headers:
-            warn(f"Line {quoted(self._repeated_headers, 5)} of {self.name} repeats the header, and is left out.")
-        if self._unnamed_columns:
-            places = quoted(sorted(self._unnamed_columns))
-            warn(f"Column {places} of {self.name} has no name, and is left out. Name it to use it.")
+        return map(self._named, parts)
 
     def _named(self, cells: pd.DataFrame) -> Table:
         unnamed = [place for place, name in enumerate(self.names) if not name]
-        self._unnamed_columns.update(place + 1 for place in unnamed if filled(cells.iloc[:, place].unique()))
+        with_values = [place + 1 for place in unnamed if filled(cells.iloc[:, place].unique())]
         cells.columns = self.names
         cells.index = pd.RangeIndex(self._rows, self._rows + len(cells))
         self._rows += len(cells)
         notation = replace(self._notation, empty_rows=self._empty_rows - len(self._empty_at_end))
+        notation = replace(notation, unnamed_columns=with_values or None)
         return Table(cells.drop(columns="") if unnamed else cells, notation)

@@ -26,8 +26,8 @@ _CODE_OR_MONTH = r"^(0\d|1[0-2]\.(19|20)\d\d$)"
 _SLOTS_OF_A_DAY = 48
 _LARGEST = 1e150
 _HOW = {
-    "number": "Mend or empty those cells, check decimal=",
-    "date": "Write them as YYYY-MM-DD, check day_first=",
+    "number": "Mend those cells, list them in missing=, check decimal=",
+    "date": "Write them as YYYY-MM-DD, list them in missing=, check day_first=",
 }
 
 
@@ -50,7 +50,7 @@ def detect_kind(column: pd.Series, notation: Notation = UNKNOWN) -> Kind:
     def share_like(pattern: re.Pattern[str]) -> float:
         return sizes[[pattern.fullmatch(key) is not None for key in coded.keys]].sum() / max(1, sizes.sum())
 
-    if share_like(DATE) > 0.5 or (len(coded.keys) > _SLOTS_OF_A_DAY and share_like(CLOCK) == 1):
+    if share_like(DATE) > 0.5 or (len(coded.keys) > _SLOTS_OF_A_DAY and share_like(CLOCK) > 0.5):
         return "date"
     if isinstance(column.dtype, pd.CategoricalDtype) or share_like(_CODE) > 0:
         return "category"

@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from lightning_fairmeta.core.codebook import MISSING, normalise
-from lightning_fairmeta.errors import InputError, quoted, warn
+from lightning_fairmeta.errors import InputError, quoted
 from lightning_fairmeta.tables.dialect import Notation
 
 _UNIT = "[$€£¥₹%]?"
@@ -88,7 +88,7 @@ def _column_mark(column: pd.Series) -> str | None:
     return _shown_mark(valid)
 
 
-def usual_decimal(table: pd.DataFrame, notation: Notation) -> str | None:
+def usual_decimal(table: pd.DataFrame) -> str | None:
     """Return the decimal mark that the first rows show, if their columns of numbers agree on it."""
     shown: dict[Any, str] = {}
     for name, column in table.iloc[:_FIRST_ROWS].select_dtypes(exclude="number").items():
@@ -98,19 +98,12 @@ def usual_decimal(table: pd.DataFrame, notation: Notation) -> str | None:
         if len(shown) == _ENOUGH_COLUMNS:
             break
     marks = set(shown.values())
-    if len(marks) != 1:
-        return None
-    if notation.separator in marks:
-        warn(
-            f"Column {quoted(shown, 3)} is read with decimal commas, though commas also part the cells. Give "
-            "decimal=',' to confirm that. If it lists codes, name it in kinds= or drop=."
-        )
-    return marks.pop()
+    return marks.pop() if len(marks) == 1 else None
 
 
 def _trusted_mark(notation: Notation) -> str | None:
-    """Return the table's decimal mark, unless it is a point among semicolons, where points often part thousands."""
-    if notation.usual_decimal == "." and notation.separator == ";":
+    """Return the table's decimal mark, unless it is unusual beside its separator, and so may be that of some codes."""
+    if (notation.usual_decimal, notation.separator) in ((".", ";"), (",", ",")):
         return notation.decimal
     return notation.decimal or notation.usual_decimal
 
@@ -144,22 +137,25 @@ def _choose_mark(digits: pd.Series, valid: dict[str, np.ndarray], name: Any, not
     """Choose a column's decimal mark: as it was given, as the column shows it, or as the rest of its table does."""
     if notation.decimal:
         return notation.decimal
-    usual = notation.usual_decimal
-    shown = _shown_mark(valid)
+    shown = _shown_mark(valid) or _trusted_mark(notation)
     if shown:
-        if usual not in (None, shown):
-            warn(f"Column {name!r} is read with the decimal mark {shown!r}, though the others have {usual!r}.")
         return shown
-    ambiguous = digits[valid["."] & digits.str.contains("[.,]")].tolist()
-    if not ambiguous or _trusted_mark(notation):
-        return usual or "."
-    # Whoever writes decimal commas seldom puts commas between the cells.
-    cause = f"Column {name!r} holds {quoted(ambiguous[:2])}, where the mark may begin decimals or part thousands."
-    if not usual and notation.separator != "," and notation.header_row:
-        raise InputError(f"{cause} Say which mark begins decimals with decimal='.' or decimal=','.")
-    if notation.separator != "," or any("," in text for text in ambiguous):
-        warn(f"{cause} A point is taken to begin decimals. Give decimal='.' to confirm that, or decimal=','.")
-    return "."
+    ambiguous = digits[valid["."] & digits.str.contains("[.,]")]
+    if ambiguous.empty:
+        return "."
+    # Whoever writes decimal commas seldom puts commas between the cells, and a DataFrame's text is Python's.
+    by_convention = notation.separator == "," or not notation.header_row
+    mark = notation.usual_decimal or ("." if by_convention else None)
+    if mark == "." and notation.separator == ",":
+        return mark
+    # Beside 950, the mark in 1.234 may well part thousands.
+    has_hundreds = digits.str.fullmatch("-?[1-9][0-9]{2}").any()
+    if mark is None or (has_hundreds and ambiguous.str.contains(mark, regex=False).any()):
+        raise InputError(
+            f"Column {name!r} holds {quoted(ambiguous[:2])}, where the mark may begin decimals or part thousands. "
+            "Say which mark begins decimals with decimal='.' or decimal=','."
+        )
+    return mark
 
 
 def _hundredth(digits: str) -> float:

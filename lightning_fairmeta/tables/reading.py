@@ -4,9 +4,9 @@ import itertools
 import lzma
 import struct
 import zlib
-from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import Any, Protocol, TypeAlias, runtime_checkable
@@ -17,7 +17,7 @@ import pandas as pd
 import pyarrow as pa
 
 from lightning_fairmeta.core.codebook import normalise
-from lightning_fairmeta.errors import InputError, OutOfMemoryError, quoted
+from lightning_fairmeta.errors import InputError, OutOfMemoryError
 from lightning_fairmeta.tables import formats, limits
 from lightning_fairmeta.tables.dates import shown_order
 from lightning_fairmeta.tables.dialect import Dialect, ExpectedColumns, Table
@@ -34,7 +34,9 @@ class ArrowTable(Protocol):
     def __arrow_c_stream__(self, requested_schema: Any = None) -> Any: ...
 
 
-TableLike: TypeAlias = str | PathLike[str] | pd.DataFrame | ArrowTable
+TableLike: TypeAlias = (
+    str | PathLike[str] | pd.DataFrame | ArrowTable | pd.Series | Mapping[Any, Any] | Sequence[Mapping[Any, Any]]
+)
 _DAMAGE = (OSError, ValueError, EOFError, KeyError, BadZipFile, ParseError, zlib.error, lzma.LZMAError, struct.error)
 _UNREADABLE = (".xls", ".xlsb", ".ods", ".numbers", ".sav", ".sas7bdat", ".rds", ".rdata", ".pkl")
 
@@ -44,13 +46,31 @@ def read_table(table: TableLike, dialect: Dialect, wanted: ExpectedColumns) -> T
     if isinstance(table, str | PathLike):
         (whole,) = read_in_parts(table, dialect, wanted, rows=None)
         return whole
-    if not isinstance(table, pd.DataFrame | ArrowTable):
-        way_out = " Call its collect() first." if hasattr(table, "collect") else ""
-        raise InputError(
-            f"Give a path, or a table of pandas, polars or pyarrow. This is a {type(table).__name__}.{way_out}"
-        )
-    cells = table if isinstance(table, pd.DataFrame) else formats.from_arrow(table)
-    return next(_checked(iter([Table(cells)]), dialect, wanted))
+    return next(_checked(iter([Table(_as_frame(table, wanted))]), dialect, wanted))
+
+
+def _as_frame(table: Any, wanted: ExpectedColumns) -> pd.DataFrame:
+    """Convert a table in memory. A Series, or a mapping of single values, is one row."""
+    if isinstance(table, pd.DataFrame):
+        return table
+    if isinstance(table, pd.Series):
+        is_column = isinstance(table.name, str) and normalise(table.name) in wanted.names
+        return table.to_frame() if is_column else pd.DataFrame([table])
+    try:
+        if isinstance(table, ArrowTable):
+            return formats.from_arrow(table)
+        if isinstance(table, Mapping):
+            is_row = not any(map(pd.api.types.is_list_like, table.values()))
+            return formats.from_records([table]) if is_row else pd.DataFrame(dict(table))
+    except (ValueError, pa.ArrowException) as error:
+        raise InputError(f"This {type(table).__name__} is no table of named columns: {error}.") from error
+    if isinstance(table, Sequence) and all(isinstance(row, Mapping) for row in table):
+        return formats.from_records(table)
+    way_out = " Call its collect() first." if hasattr(table, "collect") else ""
+    raise InputError(
+        "Give a path, a table of pandas, polars or pyarrow, or dicts from column to value. "
+        f"This is a {type(table).__name__}.{way_out}"
+    )
 
 
 def stream_table(table: TableLike, dialect: Dialect, wanted: ExpectedColumns, rows: int) -> Iterator[Table]:
@@ -117,17 +137,32 @@ def _cut(table: Table, rows: int) -> Iterator[Table]:
         yield Table(table.cells.iloc[first : first + rows], table.notation)
 
 
+def _tidied(part: Table, dialect: Dialect, wanted: ExpectedColumns) -> Table:
+    """Return a part with one column of each name, and with text in place of bytes."""
+    limits.check_columns(part.cells.shape[1])
+    cells = _without_repeats(part.cells, wanted)
+    return Table(formats.with_text_for_bytes(cells, dialect.encoding, wanted), part.notation)
+
+
+def _without_repeats(cells: pd.DataFrame, wanted: ExpectedColumns) -> pd.DataFrame:
+    """Keep the first column of each name. Refuses a choice between different cells that matter."""
+    firsts: dict[str, int] = {}
+    for place, header in enumerate(cells.columns):
+        key = normalise(header)
+        first = firsts.setdefault(key, place)
+        if first != place and wanted.is_used(key) and not cells.iloc[:, first].equals(cells.iloc[:, place]):
+            way_out = "Rename one" if wanted.dropped is None else "Rename one, or leave both out with drop="
+            raise InputError(f"The table has more than one column named {header!r}, and they differ. {way_out}.")
+    return cells if len(firsts) == cells.shape[1] else cells.iloc[:, list(firsts.values())]
+
+
 def _checked(parts: Iterator[Table], dialect: Dialect, wanted: ExpectedColumns) -> Iterator[Table]:
     """Check the columns, and tell every part what the earlier ones showed of the table's numbers and dates."""
+    parts = map(partial(_tidied, dialect=dialect, wanted=wanted), parts)
     first = next(parts)
-    limits.check_columns(first.cells.shape[1])
     keys = list(map(normalise, first.cells.columns))
-    counts = Counter(keys)
-    repeated = [header for header, key in zip(first.cells.columns, keys, strict=True) if counts[key] > 1]
-    if repeated:
-        raise InputError(f"The table has more than one column named {quoted(repeated)}. Rename them.")
     is_number = list(map(wanted.is_number, keys))
-    usual = None if dialect.decimal else usual_decimal(first.cells.loc[:, is_number], first.notation)
+    usual = None if dialect.decimal else usual_decimal(first.cells.loc[:, is_number])
     orders: dict[str, bool | None] = dict.fromkeys(key for key in keys if key in wanted.dates)
 
     def noted(part: Table) -> Table:

@@ -79,6 +79,10 @@ class Syntax:
             yield Record(line, text, width - (len(written) - len(text)), width, start, stray_quote=not match)
             line += written.count("\n") + 1
 
+    def without_short_quotes(self, text: str) -> str:
+        """Return a record's text without those of its quoted cells that lie within one line."""
+        return self._quoted.sub(lambda cell: cell[0] if "\n" in cell[0] else "", text)
+
     def padded(self, record: Record, width: int) -> str:
         """Return a record's text with empty cells up to a width."""
         return record.text + self.separator * (width - record.filled)

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from lightning_fairmeta.errors import InputError, quoted, warn
+from lightning_fairmeta.errors import InputError, quoted
 from lightning_fairmeta.tables import limits
 from lightning_fairmeta.tables.dialect import Dialect, ExpectedColumns, Notation, Table
 from lightning_fairmeta.tables.formats import in_parts
@@ -95,13 +95,13 @@ def _with_row_numbers(header: Header, lines: Sequence[Line]) -> Header:
 
 
 class _Body:
-    """The lines under a header. None is lost or joined to another without an error or a warning.
+    """The lines under a header. None is lost, joined to another or shifted.
 
     Attributes:
         line: The number of the next line to parse.
 
     Args:
-        confirmed: The user named the separator, and so may mean a quoted cell that looks like several rows.
+        confirmed: The user named the separator, and so may mean short lines, or a cell that looks somewhat like rows.
     """
 
     def __init__(self, syntax: Syntax, grid: Grid, confirmed: bool) -> None:
@@ -111,7 +111,6 @@ class _Body:
         self._width = len(grid.names)
         self._open_record = ""
         self._short_lines: list[int] = []
-        self._doubtful_lines: list[int] = []
         header = syntax.separator.join(grid.header.cells)
         self._check_not_joined(grid.header.line, header)
         self.line = grid.header.line + header.count("\n") + 1
@@ -129,16 +128,18 @@ class _Body:
             raise InputError(
                 f"Line {self.line:,} of {name} has a quote that is not closed where its cell ends. {_QUOTING}"
             )
-        if self._short_lines:
-            warn(
-                f"Line {quoted(self._short_lines, 5)} of {name} has fewer cells than the header, and the last ones "
-                "count as missing. Check that no separator is lost."
-            )
-        if self._doubtful_lines:
-            warn(
-                f"Line {quoted(self._doubtful_lines, 5)} of {name} has a quoted cell that runs over lines which "
-                f"look like rows. If they are, they are lost. {_QUOTING}"
-            )
+        self._check_short_lines()
+
+    def _check_short_lines(self) -> None:
+        """Refuse lines that may have lost a cell. A program that omits their last, empty cells does so repeatedly."""
+        is_habit = len(self._short_lines) > 1
+        if not self._short_lines or (is_habit and self._confirmed):
+            return
+        confirm = f" If only empty cells at their ends are omitted, say so with separator={self._syntax.separator!r}."
+        raise InputError(
+            f"Line {quoted(self._short_lines, 5)} of {self._grid.name} has fewer cells than the header's "
+            f"{self._width}, so it may be cut off or shifted. Complete or remove it.{confirm if is_habit else ''}"
+        )
 
     def _parse(self, block: str) -> tuple[pa.Table, Sequence[int]]:
         """Return a block's cells, and the line of each row. A record whose quote is open waits for the next block."""
@@ -167,28 +168,29 @@ class _Body:
             raise self._grid.too_wide(record.line, surplus)
         if record.width >= self._grid.named_width or not record.text.strip():
             return
-        if not has_line_break:
+        if not has_line_break and not self._short_lines:
             raise InputError(
                 f"{self._grid.name} is cut off: its last line, {record.line:,}, has {record.width} of the header's "
-                f"{self._width} cells. Export it again, or remove that line. If it is whole, end it with a line break."
+                f"{self._width} cells. Export it again, or remove that line."
             )
         self._short_lines.append(record.line)
 
     def _check_not_joined(self, line: int, text: str) -> None:
         """Refuse two stray quotes, which make one cell of the rows between them."""
-        separators = [part.count(self._syntax.separator) for part in text.split("\n") if part]
-        if len(separators) < 2:
-            return
+        lines = self._syntax.without_short_quotes(text).split("\n")
+        separators = [part.count(self._syntax.separator) for part in lines if part]
         in_a_row = self._width - 1
-        if separators.count(in_a_row) > len(separators) / 2 and not self._confirmed:
+        whole_rows = len(separators) > 1 and separators.count(in_a_row) > len(separators) / 2
+        short_rows = len(separators) > 2 and min(separators) >= in_a_row / 2 > 0
+        if not whole_rows and not short_rows:
+            return
+        cause = f"Line {line:,} of {self._grid.name} opens a quote that makes one cell of {len(separators):,} rows."
+        if whole_rows and len(separators) > 2 and in_a_row:
+            raise InputError(f"{cause} {_QUOTING}")
+        if not self._confirmed:
             raise InputError(
-                f"Line {line:,} of {self._grid.name} opens a quote that makes one cell of {len(separators):,} rows. "
-                f"{_QUOTING} If they are one cell, confirm that with separator={self._syntax.separator!r}."
+                f"{cause} {_QUOTING} If they are one cell, confirm that with separator={self._syntax.separator!r}."
             )
-        # Short rows leave fewer separators in the cell than whole ones would.
-        in_the_cell = sum(separators) - in_a_row
-        if in_a_row and in_the_cell >= (len(separators) - 1) * in_a_row / 2:
-            self._doubtful_lines.append(line)
 
     def _without_non_rows(self, table: pa.Table, lines: Sequence[int]) -> pa.Table:
         """Drop the lines that are no rows. The grid sees only those that are empty or may repeat the header."""

@@ -134,6 +134,12 @@ SILENT = {
     "stray spaces": lambda: write([[f" {cell}\u00a0 " for cell in row] for row in ROWS]),
     "spaces round quotes": lambda: write([], before="\n".join(",".join(f' "{cell}" ' for cell in row) for row in ROWS)),
     "letter case": lambda: write(cells(TABLE, text=cycling(str.upper, str.title, " {}".format), header=str.upper)),
+    "quoted decimal commas": lambda: write(cells(TABLE, grouped("", ","))),
+    "title": lambda: write(ROWS, before="People; all sites\nExported,2024-01-31\n\n"),
+    "padded title": lambda: write([["People", *[""] * 8], *ROWS], delimiter=";"),
+    "xlsx title": lambda: workbook([["People"], [], *typed_rows()]),
+    "joined files": lambda: write([*ROWS[:90], ROWS[0], *ROWS[90:]]),
+    "a column twice": lambda: write([[*row, row[1], row[4]] for row in ROWS]),
     "day first": lambda: write(cells(TABLE, date="%d/%m/%Y")),
     "month first": lambda: write(cells(TABLE, date="%m/%d/%Y %H:%M")),
     "dotted dates": lambda: write(cells(TABLE, date="%d.%m.%Y")),
@@ -153,14 +159,9 @@ SILENT = {
     for spelling in ("N/A", "n/a", "NaN", "NULL", "?", "-", "\u2014", "#N/A", ".")
 }
 SAID = {
-    "quoted decimal commas": (lambda: write(cells(TABLE, grouped("", ","))), "commas also part the cells"),
     "R's NA": (lambda: write(cells(TABLE, missing="NA")), "'NA' counts as a task of 'site'"),
     "R's row names": (lambda: write([ROWS[0], *([row, *ROWS[row]] for row in range(1, 181))]), "Column 1 .* no name"),
-    "title": (lambda: write(ROWS, before="People; all sites\nExported,2024-01-31\n\n"), "line 4.*'People; all sites'"),
-    "padded title": (lambda: write([["People", *[""] * 8], *ROWS], delimiter=";"), "header_row=2"),
-    "xlsx title": (lambda: workbook([["People"], [], *typed_rows()]), "header_row=3"),
     "row numbers": (lambda: write([[place or "", *row] for place, row in enumerate(ROWS)]), "Column 1 .* no name"),
-    "joined files": (lambda: write([*ROWS[:90], ROWS[0], *ROWS[90:]]), "Line 91 .* repeats the header"),
     "total": (lambda: write([*ROWS, ["", "Total", *[""] * 7]]), "1 rows have no value in"),
 }
 
@@ -180,8 +181,8 @@ def test_what_is_guessed_or_left_out_is_said(form):
 
 
 @UNWARNED
-def test_an_option_confirms_a_guess_and_ends_its_warning():
-    assert_reads_as(write(ROWS, before="People\n"), header_row=2)
+def test_two_columns_of_one_name_can_be_dropped():
+    assert_reads_as(write([[*ROWS[0], "note", "note"], *([*row, "a", "b"] for row in ROWS[1:])]), drop="note")
 
 
 def test_sites_keep_their_names():

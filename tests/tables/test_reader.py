@@ -13,9 +13,11 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import polars as pl
+import pyarrow as pa
 import pyarrow.csv
 import pytest
 import torch
+from pyarrow import parquet
 
 from lightning_fairmeta import PDFM, audit
 from lightning_fairmeta.cli import main
@@ -196,18 +198,73 @@ def test_rows_between_two_stray_quotes_are_never_lost_in_silence(rows, separator
         read(saved("\n".join(["a|b|c", "1|2|3", *rows, "1|2|3"]).replace("|", separator)))
 
 
-def test_lost_rows_are_named_though_most_of_them_are_short():
-    with pytest.warns(UserWarning, match="Line 2 .* lines which look like rows"):
-        read(saved('a,b,c\n1,2,"big\n4,5\n7,12"\n'))
+@pytest.mark.parametrize("options", [{}, {"separator": ","}])
+@pytest.mark.parametrize("rows", ['"p,q",2,"big\n' + "4,5,6\n" * 50 + '7,8,9"', "1,2", "1,3\n4,5,6"])
+def test_rows_that_would_be_lost_or_shifted_are_refused(rows, options):
+    with pytest.raises(InputError, match="Line 2 "):
+        read(saved(f"a,b,c\n{rows}\n"), **options)
 
 
-def test_a_cell_that_looks_like_rows_can_be_confirmed():
-    assert read(saved('a,b,c\n1,2,"Flat 1\nHigh St, Soho, London"\n'), separator=",").shape == (1, 3)
+@pytest.mark.parametrize("cell", ["Flat 1\nHigh St, Soho, London", "big\n4,5\n7,12"])
+def test_a_cell_that_looks_like_rows_can_be_confirmed(cell):
+    name = saved(f'a,b,c\n1,2,"{cell}"\n')
+    with pytest.raises(InputError, match="Line 2 .*separator=','"):
+        read(name)
+    assert read(name, separator=",").to_numpy().tolist() == [["1", "2", cell]]
 
 
+def test_lines_without_their_last_empty_cells_can_be_confirmed():
+    name = saved("a,b,c\n1,2\n3,4,5\n6\n")
+    with pytest.raises(InputError, match="Line 2, 4 .*separator=','"):
+        read(name)
+    assert read(name, separator=",").to_numpy().tolist() == [["1", "2", ""], ["3", "4", "5"], ["6", "", ""]]
+
+
+def test_a_header_that_was_sorted_in_among_the_rows_is_refused():
+    name = saved("1,2,3\na,b,c\nx,5,6\n")
+    with pytest.raises(InputError, match="Line 1 .*header_row=2"):
+        read(name)
+    assert len(read(name, header_row=2)) == 1
+
+
+@UNWARNED
 def test_joined_exports_may_each_begin_with_a_byte_order_mark():
-    with pytest.warns(UserWarning, match="Line 202 .* repeats the header"):
-        assert read(saved(("\ufeffa,b,c\n" + "1,2,3\n" * 200) * 2)).shape == (400, 3)
+    assert read(saved(("\ufeffa,b,c\n" + "1,2,3\n" * 200) * 2)).shape == (400, 3)
+
+
+def test_a_name_may_stand_twice_unless_its_cells_matter_and_differ():
+    table = read(saved("a,note,b,note,A\n1,x,2,y,1\n"))
+    assert table.to_dict("records") == [{"a": "1", "note": "x", "b": "2"}]
+    with pytest.raises(InputError, match="more than one column named 'a'"):
+        list(stream_table(saved("a,b,a\n1,2,1\n3,4,5\n"), Dialect(), EXPECTED, rows=1))
+
+
+@pytest.mark.parametrize("kind", [pa.binary(), pa.large_binary(), pa.dictionary(pa.int32(), pa.binary())])
+def test_text_that_is_stored_as_bytes_is_text(kind):
+    names = pa.array([b"North", "Łódź".encode(), None]).cast(kind)
+    parquet.write_table(pa.table({"a": names, "photo": [b"\xff\xd8"] * 3}), "table.parquet")
+    for table in ("table.parquet", pd.read_parquet("table.parquet")):
+        assert read(table)["a"].dropna().tolist() == ["North", "Łódź"]
+
+
+def test_bytes_in_a_code_page_need_its_name():
+    table = pd.DataFrame({"a": ["Łódź".encode("cp1250")]})
+    with pytest.raises(InputError, match="'a' holds bytes.*encoding="):
+        read(table)
+    assert read(table, encoding="cp1250")["a"].tolist() == ["Łódź"]
+    assert isinstance(table["a"][0], bytes)
+
+
+def test_a_model_takes_a_series_and_dicts(site):
+    rows = TABLE[:4]
+    scores = site.predict_proba(rows).to_numpy()
+    for table in (rows.to_dict("records"), rows.to_dict("list"), rows.to_dict()):
+        np.testing.assert_allclose(site.predict_proba(table), scores, atol=1e-6)
+    for row in (rows.iloc[1], rows.iloc[1].to_dict()):
+        np.testing.assert_allclose(site.predict_proba(row), scores[1:2], atol=1e-6)
+    for table in ({"skill": [1, 2], "proxy": [1]}, [1, 2], pl.Series([1.0])):
+        with pytest.raises(InputError, match="dict|Series"):
+            site.predict(table)
 
 
 @pytest.mark.parametrize("form", ["parquet", "ipc", "ndjson"])

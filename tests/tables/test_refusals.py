@@ -79,8 +79,9 @@ def test_a_mark_that_nothing_explains_needs_decimal():
     with pytest.raises(InputError, match=r"'visits' holds '\d\.\d{3}'.*decimal=','"):
         outcome("table.csv")
     assert_reads_as("table.csv", table, decimal=",")
-    with pytest.warns(UserWarning, match="taken to begin decimals. Give decimal='.'"):
-        assert_reads_as(write(cells(table, grouped(",", "."))), table)
+    with pytest.raises(InputError, match="'visits' holds .*decimal=','"):
+        outcome(pd.read_csv("table.csv", sep=";", dtype=str))
+    assert_reads_as(write(cells(table, grouped(",", "."))), table)
 
 
 def test_a_column_that_is_not_used_as_a_number_does_not_explain_the_mark():
@@ -88,7 +89,7 @@ def test_a_column_that_is_not_used_as_a_number_does_not_explain_the_mark():
     write(cells(table.assign(icd="250.01", month="01.2024"), grouped(".", ",")), delimiter=";")
     with pytest.raises(InputError, match="'visits' holds .*decimal=','"):
         outcome("table.csv", drop="icd")
-    with pytest.warns(UserWarning, match="'visits' holds .* A point is taken to begin decimals"):
+    with pytest.raises(InputError, match="'visits' holds .*decimal=','"):
         outcome("table.csv")
     with pytest.raises(InputError, match="'visits' holds .*decimal=','"):
         outcome(workbook(cells(table, grouped(".", ","))))
@@ -129,8 +130,8 @@ def test_a_windows_letter_far_down_a_file_is_found():
     assert_reads_as("table.csv", table)
 
 
-def test_a_line_that_is_cut_short_is_named():
-    with pytest.warns(UserWarning, match="Line 181 of table.csv has fewer cells"):
+def test_a_line_that_is_cut_short_is_refused():
+    with pytest.raises(InputError, match="Line 181 of table.csv has fewer cells"):
         outcome(write([*ROWS[:-1], ROWS[-1][:-1]]))
 
 
@@ -157,7 +158,7 @@ def text():
         (lambda: saved("table.csv", b"\n\n"), {}, "table.csv is empty"),
         (lambda: write(ROWS[:1]), {}, "no rows"),
         (lambda: write(ROWS[1:]), {}, "no column 'site'|more than one column"),
-        (lambda: write([[*row, row[1].upper()] for row in ROWS]), {}, "more than one column named 'skill', 'SKILL'"),
+        (lambda: write([[*ROWS[0], "SKILL"], *([*row, 1] for row in ROWS[1:])]), {}, "named 'SKILL'.*drop="),
         (lambda: workbook([[*ROWS[0], "twice"], [*ROWS[1], "=B2*2"]]), {}, "Cell J2 .* formula without"),
         (lambda: workbook(ROWS, Later=cells(TABLE.rename(columns={"sex": "gender"}))), {}, "sheets 'Later', 'People'"),
         (lambda: workbook(ROWS), {"sheet": "Other"}, "no sheet='Other'. Its sheets are 'People'"),
