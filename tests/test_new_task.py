@@ -17,7 +17,7 @@ from torch import nn
 from lightning_fairmeta import PDFM, DecisionPDFM, EpisodicDataModule, Rows, load
 from lightning_fairmeta.cli import main
 from lightning_fairmeta.features.hashing import row_hashes
-from lightning_fairmeta.serving.independence import are_copies, fingerprint, overlaps
+from lightning_fairmeta.serving.independence import are_copies
 from tests.helpers import assert_same_state, datamodule, sites, trainer
 
 NEW = sites((3000,), seed=5).assign(site="new").set_axis([f"person-{number}" for number in range(3000)])
@@ -184,7 +184,7 @@ def test_saving_never_replaces_somebody_elses_file(site):
 
 def test_files_of_the_first_format_still_open():
     stored = Path(__file__).parent / "stored" / "format-1"
-    rows = pd.read_csv(stored / "rows.csv")
+    rows = pd.read_csv(stored / "rows.csv").drop(columns="site")
     assert json.loads((stored / "site" / "model.json").read_text())["format_version"] == 1
     np.testing.assert_allclose(load(stored / "site").predict_proba(rows), rows["DecisionPDFM"], atol=1e-5)
     with_task = load(stored / "site-with-task")
@@ -227,17 +227,14 @@ def test_rows_without_a_label_or_a_known_group_are_named(model):
     assert "1 rows are of 'x'" in said
 
 
-def test_an_unseen_category_gets_a_prediction_and_a_warning(site):
-    with pytest.warns(UserWarning, match="'colour' holds 'mauve' in 30 rows"):
-        assert site.predict(HELD_OUT[:30].assign(colour="mauve")).nunique() == 2
-
-
 def test_a_group_aware_model_needs_the_group_and_takes_no_unseen_one_for_the_first():
     aware, rows = fitted(group_aware=True).adapt(SUPPORT), HELD_OUT[:30]
     with pytest.raises(ValueError, match="no column 'sex'"):
         aware.predict(rows.drop(columns="sex"))
-    with pytest.warns(UserWarning, match="did not see: 'x'"):
-        unseen = aware.predict_proba(rows.assign(sex="x"))
+    for spelled in (rows.assign(sex="x"), rows[:1].assign(sex="Female"), rows.assign(sex=None)):
+        with pytest.raises(ValueError, match="check=False"):
+            aware.predict(spelled)
+    unseen = aware.predict_proba(rows.assign(sex="x"), check=False)
     assert all((unseen != aware.predict_proba(rows.assign(sex=known))).all() for known in "fm")
 
 
@@ -328,7 +325,7 @@ def test_several_values_in_a_class_predict_0_and_1():
     table = sites().assign(outcome=lambda table: np.where(table.skill > 0, "high", table.colour))
     model = PDFM(meta_lr=0.03)
     trainer(max_steps=10).fit(model, datamodule(table, positive=["high"]))
-    assert set(model.adapt(table[:20]).predict(table)) == {0, 1}
+    assert set(model.adapt(table[:20]).predict(table[:90])) == {0, 1}
 
 
 def test_a_copy_of_the_label_is_named():
@@ -359,21 +356,8 @@ def test_images_adapt_from_rows_and_load_with_the_users_network(method):
     assert site.evaluate(Rows(*(part[0] for part in batch.query))).rows == 52
 
 
-@pytest.mark.parametrize("levels", [5, 20, 600])
-def test_overlap_is_found_among_few_kinds_of_rows_and_not_imagined(levels):
-    kinds = torch.randint(levels, (6000, 1)).float()
-
-    def prints(rows, index=None):
-        return fingerprint(kinds[rows], torch.zeros(len(rows), dtype=torch.long), pd.Index(index or range(len(rows))))
-
-    used = prints(range(3000))
-    assert overlaps(used, prints(torch.randperm(3000)))
-    assert overlaps(used, prints(range(1800, 6000), index=range(1800, 6000)))
-    assert not overlaps(used, prints(range(3000, 6000)))
-
-
 def test_labels_keep_their_type_and_a_files_get_the_type_that_pandas_gives_them():
     table = sites().assign(outcome=lambda table: table.outcome.map({"yes": "1", "no": "0"}))
     table.to_csv("sites.csv", index=False)
     for source, expected in ((table, {"0", "1"}), ("sites.csv", {0, 1})):
-        assert set(fitted(source, steps=2).adapt(table[:20]).predict(table)) == expected
+        assert set(fitted(source, steps=2).adapt(table[:20]).predict(table[:90])) == expected

@@ -1,6 +1,5 @@
 """``fairmeta predict``."""
 
-import warnings
 from pathlib import Path
 from typing import Any
 
@@ -10,13 +9,10 @@ import torch
 from lightning_fairmeta.atomic import atomic_write
 from lightning_fairmeta.cli.parser import Parser
 from lightning_fairmeta.core.codebook import find_columns, normalise
-from lightning_fairmeta.errors import FairMetaWarning, InputError, quoted, warn
+from lightning_fairmeta.errors import InputError, quoted
 from lightning_fairmeta.serving.loading import load_adapted
-from lightning_fairmeta.serving.rows import warn_unscored
 from lightning_fairmeta.tables.dialect import Dialect
 from lightning_fairmeta.tables.spreadsheet import as_csv
-
-_MOST_WARNINGS = 5
 
 
 def run(arguments: list[str]) -> None:
@@ -47,23 +43,9 @@ def predict(folder: str, rows: Path, *, out: Path, keep: list[str] | None = None
         raise InputError(f"--keep cannot copy {quoted(taken)}, since the output has its own column of that name.")
 
     written = 0
-    remarks = []
-    tasks: dict[str, object] = {}
     with atomic_write(out) as file:
-        for part in model.parts(rows, Dialect(**dialect)):
-            with warnings.catch_warnings(record=True) as caught:
-                warnings.simplefilter("always", FairMetaWarning)
-                routed = model.route(part)
-                predictions = model.predictions(routed)
-            kept = routed.cells[find_columns(routed.cells, keep, "--keep")].set_axis(predictions.index)
-            tasks |= routed.named
-            remarks += [f"Rows {written + 1:,} to {written + len(predictions):,}: {one.message}" for one in caught]
+        for cells, predictions in model.predict_in_parts(rows, Dialect(**dialect)):
+            kept = cells[find_columns(cells, keep, "--keep")].set_axis(predictions.index)
             file.write(as_csv(pd.concat([kept, predictions], axis=1), header=not file.tell()))
             written += len(predictions)
-            empty_rows = routed.rows.empty_rows
-            del part, routed, kept
-    warn_unscored(empty_rows)
-    warn(*model.remarks_on(tasks), *remarks[:_MOST_WARNINGS])
-    if len(remarks) > _MOST_WARNINGS:
-        warn(f"Later rows gave {len(remarks) - _MOST_WARNINGS:,} more such warnings.")
     print(f"Wrote {written:,} predictions to {out}.")

@@ -214,11 +214,15 @@ def digest(key: str) -> str:
     return hashlib.sha256(key.encode()).hexdigest()[:16]
 
 
-def find_columns(table: pd.DataFrame, names: Sequence[Any], role: str) -> list[Any]:
-    """Give the table's own headers for some names, whatever their letter case and spacing."""
+def find_columns(table: pd.DataFrame, names: Sequence[Any], role: str, taken: Sequence[Any] = ()) -> list[Any]:
+    """Give the table's own headers for some names, whatever their letter case and spacing.
+
+    Args:
+        taken: Columns with another role, which an error does not suggest.
+    """
     headers = {normalise(header): header for header in table.columns}
     if absent := [name for name in names if normalise(name) not in headers]:
-        close = get_close_matches(normalise(absent[0]), headers, n=1)
+        close = get_close_matches(normalise(absent[0]), headers.keys() - set(map(normalise, [*names, *taken])), n=1)
         hint = f" Did you mean {headers[close[0]]!r}?" if close else ""
         if "," in str(absent[0]):
             hint = """ Give several as a list, with quotes round a name that has punctuation: '[id,"Smoker?"]'."""

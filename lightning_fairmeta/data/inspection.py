@@ -26,7 +26,7 @@ def inspect_table(data: EpisodicDataModule) -> dict[str, Any]:
         data.setup("test")
         kinds = {name: kind for name, kind in table.kinds.items() if _is_within_limit(table, name)}
         schema = table.fit_schema(data.task_set.rows_to_learn_from(["train"]), kinds)
-        table.compact(schema.encoder)  # type: ignore[arg-type]
+        table.compact(schema)
     remarks = [str(one.message) for one in caught if issubclass(one.category, FairMetaWarning)]
     protected = {name: code_column(table.frame[name], ()) for name in table.roles.sensitive}
     remarks += proxies(table.features(kinds), kinds, protected)

@@ -16,16 +16,20 @@ from lightning_fairmeta.core.codebook import (
     CodedColumn,
     code_columns,
     digest,
+    key_parts,
     normalise,
 )
 from lightning_fairmeta.data.store import DatasetFeatures, RowStore
 from lightning_fairmeta.datasets.catalogue import BUILT_IN, BuiltIn
 from lightning_fairmeta.errors import InputError, quoted, warn
 from lightning_fairmeta.features import checks
+from lightning_fairmeta.features.checking import warn_of_wild_cells
+from lightning_fairmeta.features.columns import spellings_of
 from lightning_fairmeta.features.encoding import CompactRows, Encoder
 from lightning_fairmeta.features.roles import Roles
 from lightning_fairmeta.features.schema import Schema
 from lightning_fairmeta.features.scores import ScoreColumn
+from lightning_fairmeta.features.usual import learn_usual, sample_of
 from lightning_fairmeta.labels import BINARY, LabelType
 from lightning_fairmeta.processes import in_threads
 from lightning_fairmeta.tables import limits
@@ -181,11 +185,13 @@ class TaskTable:
         It encodes the columns of ``kinds``, by default all features, and after them ``scores``.
         """
         encoder = None
+        usual = []
         if self.dataset is None:
             kinds = self.kinds if kinds is None else kinds
             self.check_categories(kinds)
             features = self.features(kinds)
-            encoder = Encoder([*Encoder.fit(features, kinds, rows).columns, *scores])
+            fitted = Encoder.fit(features, kinds, rows, groups=self.groups.codes, tasks=self.tasks)
+            encoder = Encoder([*fitted.columns, *scores])
             if not encoder.width:
                 raise InputError(
                     f"No feature is left: the table's columns are {quoted(self.frame.columns)}. "
@@ -193,11 +199,17 @@ class TaskTable:
                 )
             advice = "Each category counts as one. Leave out the columns with the most categories, with drop=."
             limits.check_limit(encoder.width, limits.ENCODED_COLUMNS, "encoded columns", advice)
+            sample = sample_of(rows)
+            read = zip(
+                encoder.columns, encoder.read(self.features(encoder.headers(self.frame)).iloc[sample]), strict=True
+            )
+            usual = [learn_usual(column, values, self.tasks[sample]) for column, (_, values) in read]
             guessed = {name: kind for name, kind in kinds.items() if name not in self.roles.kinds}
             warn(*checks.unfit_features(features, kinds, self.targets, rows))
             warn(*checks.missing_codes(features, {} if self.quiet else guessed))
         shape = [encoder.width] if encoder else list(DatasetFeatures(self.dataset, self.positions).shape)
         sensitive = [str(name) for name in self.roles.sensitive]
+        parts = [part for key in self.groups.keys for part in key_parts(key)]
         return Schema(
             shape,
             self.groups.keys,
@@ -205,6 +217,8 @@ class TaskTable:
             sensitive,
             labels or self.labels.learned_on(self.targets[rows]),
             encoder,
+            usual,
+            [spelling for name in self.roles.sensitive for spelling in spellings_of(self.frame[name], parts)],
         )
 
     def encode(self, schema: Schema) -> RowStore:
@@ -214,16 +228,21 @@ class TaskTable:
         unnamed = schema.label_type == BINARY and self.labels.name == BINARY.name
         own = self.targets if unnamed else schema.label_type.recode(self.targets, self.labels)
         features: Tensor | CompactRows | DatasetFeatures
-        features = self.compact(schema.encoder) if schema.encoder else DatasetFeatures(self.dataset, self.positions)
+        features = self.compact(schema) if schema.encoder else DatasetFeatures(self.dataset, self.positions)
         if isinstance(features, CompactRows) and len(self.targets) * features.width <= _MOST_SPREAD_VALUES:
             features = torch.from_numpy(features.spread_all(padding=1))
         targets, groups = torch.from_numpy(np.c_[[own, self.groups.recode(schema.group_keys)], [0, 0]])
         codes = list(map(schema.group_keys.index, self.groups.keys))
         return RowStore(features, targets.float(), groups.long(), schema, codes)
 
-    def compact(self, encoder: Encoder) -> CompactRows:
+    def compact(self, schema: Schema) -> CompactRows:
         """Encode the features of a table."""
-        return encoder.compact(self.features(encoder.headers(self.frame)).set_axis(self.frame.index), quiet=self.quiet)
+        encoder = schema.encoder
+        assert encoder
+        read = encoder.read(self.features(encoder.headers(self.frame)).set_axis(self.frame.index))
+        if not self.quiet:
+            warn_of_wild_cells(schema, read)
+        return encoder.compact(read)
 
     def _check_fits(self, schema: Schema) -> None:
         if (schema.encoder is None) != (self.dataset is not None):

@@ -13,17 +13,26 @@ def row_hashes(features: Tensor | CompactRows) -> np.ndarray:
     """Return a 64-bit hash of each row, which is the same in both forms of the rows."""
     if isinstance(features, Tensor):
         values = features.flatten(1).float().numpy()
-        return _mixed(_weighted_bits(values, _multipliers(values.shape[1])))
+        return mixed(_weighted_bits(values, _multipliers(values.shape[1])))
     multipliers = _multipliers(features.width)
     totals = _weighted_bits(features.numbers, multipliers[features.number_places])
     of_indicators = np.append(multipliers * np.uint64(_STEPS.view(np.uint32)), np.uint64(0))
     for codes, start in zip(features.categories.T, features.starts, strict=True):
         totals += of_indicators[np.where(codes >= 0, start + codes, -1)]
-    return _mixed(totals)
+    return mixed(totals)
+
+
+def run_hashes(hashes: np.ndarray, run: int) -> np.ndarray:
+    """Return a hash of every ``run`` consecutive rows, a power of two, from the rows' own."""
+    length = 1
+    while length < run:
+        hashes = mixed(hashes[:-length] * np.uint64(3) + hashes[length:])
+        length *= 2
+    return hashes
 
 
 def _multipliers(width: int) -> np.ndarray:
-    return _mixed(np.arange(1, width + 1, dtype=np.uint64)) | np.uint64(1)
+    return mixed(np.arange(1, width + 1, dtype=np.uint64)) | np.uint64(1)
 
 
 def _weighted_bits(values: np.ndarray, multipliers: np.ndarray) -> np.ndarray:
@@ -31,7 +40,7 @@ def _weighted_bits(values: np.ndarray, multipliers: np.ndarray) -> np.ndarray:
     return np.einsum("rc,c->r", rounded.view(np.uint32), multipliers, dtype=np.uint64)
 
 
-def _mixed(values: np.ndarray) -> np.ndarray:
+def mixed(values: np.ndarray) -> np.ndarray:
     """The last steps of SplitMix64, which spread every bit over all."""
     values = (values ^ (values >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
     values = (values ^ (values >> 27)) * np.uint64(0x94D049BB133111EB)

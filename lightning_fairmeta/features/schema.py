@@ -1,12 +1,16 @@
 """What a model must remember about its data to read more of it."""
 
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
+from functools import cached_property
 from typing import Any
 
 import pandas as pd
 
 from lightning_fairmeta.core.codebook import normalise
-from lightning_fairmeta.features.encoding import Encoder
+from lightning_fairmeta.features.columns import CategoryColumn
+from lightning_fairmeta.features.encoding import Column, Encoder
+from lightning_fairmeta.features.profile import Usual
+from lightning_fairmeta.features.usual import assume_usual
 from lightning_fairmeta.functional.episodes import count_constraints
 from lightning_fairmeta.labels import BINARY, LabelType, label_from_plain
 from lightning_fairmeta.tables.dialect import ExpectedColumns
@@ -20,6 +24,8 @@ class Schema:
         feature_shape: Of one encoded row; None where a user's own loader was never looked at.
         group_keys: The normalised groups, in the order of their codes.
         encoder: None for data that is no table.
+        usual: What the training tasks showed of each of the encoder's columns. An old file has none.
+        group_spellings: Every way in which the table wrote the groups, for ONNX.
     """
 
     feature_shape: list[int] | None
@@ -28,6 +34,8 @@ class Schema:
     sensitive: list[str] = field(default_factory=list)
     label_type: LabelType = BINARY
     encoder: Encoder | None = None
+    usual: list[Usual] = field(default_factory=list)
+    group_spellings: list[str] = field(default_factory=list, compare=False)
 
     @classmethod
     def of_codes(cls, feature_shape: list[int] | None, num_groups: int, label_type: LabelType = BINARY) -> "Schema":
@@ -47,6 +55,14 @@ class Schema:
     @property
     def num_constraints(self) -> int:
         return count_constraints(self.num_groups)
+
+    @cached_property
+    def profiled(self) -> tuple[list[Column], list[Usual]]:
+        """The columns of a profile, which are the encoder's and then the group, and what is usual for each."""
+        columns = self.encoder.columns if self.encoder else []
+        names = list(map(str, self.group_names))
+        group = CategoryColumn(" / ".join(self.protected_columns), "category", self.group_keys, names)
+        return [*columns, group], [*(self.usual or map(assume_usual, columns)), Usual({})]
 
     @property
     def sizes(self) -> tuple[Any, ...]:
@@ -76,6 +92,8 @@ class Schema:
             "sensitive": self.sensitive,
             "labels": self.label_type.to_plain(),
             "encoder": self.encoder and self.encoder.to_plain(),
+            "usual": list(map(asdict, self.usual)),
+            "group_spellings": self.group_spellings,
         }
 
     @classmethod
@@ -83,4 +101,5 @@ class Schema:
         label_type = label_from_plain(plain["labels"])
         encoder = Encoder.from_plain(plain["encoder"]) if plain["encoder"] else None
         groups = plain["group_keys"], plain["group_names"], plain["sensitive"]
-        return cls(plain["feature_shape"], *groups, label_type, encoder)
+        usual = [Usual(**fields) for fields in plain["usual"]]
+        return cls(plain["feature_shape"], *groups, label_type, encoder, usual, plain["group_spellings"])

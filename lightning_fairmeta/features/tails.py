@@ -1,5 +1,7 @@
 """Keeping a column's extreme numbers from setting the scale of all others."""
 
+import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,6 +15,18 @@ _LEAST_REACH = 10
 # A tail is heavy where the standard deviation is this many typical distances from the median, and the furthest value
 # this many standard deviations. A normal column has 1.5 and 4, and a column with two clusters passes only the first.
 _SPREAD_OF_HEAVY, _EXTREME_OF_HEAVY = 5, 8
+
+
+def rounded(value: float, direction: Callable[[float], int]) -> float:
+    """Round to one significant digit, so that a stored limit does not give away the extreme row that set it.
+
+    >>> rounded(123_456.0, math.ceil), rounded(0.0271, math.floor)
+    (200000.0, 0.02)
+    """
+    if not value:
+        return 0.0
+    exponent = math.floor(math.log10(abs(value)))
+    return float(f"{direction(value / 10.0**exponent)}e{exponent}")
 
 
 def _median(ordered: np.ndarray) -> float:
@@ -44,14 +58,14 @@ class Tails:
         ordinary, typical = numbers[distances <= extreme] if len(beyond) else numbers, _median(within)
         spread = float(ordinary.std())
         if len(np.unique(beyond)) > _MOST_WILD_VALUES:
-            return cls(centre, _JUMP * float(ranked[-1]), typical), numbers
+            return cls(centre, rounded(_JUMP * ranked[-1], math.ceil), typical), numbers
         if spread > _SPREAD_OF_HEAVY * typical and extreme > _EXTREME_OF_HEAVY * spread:
-            return cls(centre, _JUMP * extreme, typical), ordinary
+            return cls(centre, rounded(_JUMP * extreme, math.ceil), typical), ordinary
         # Twice as far, since any long tail sets a new record now and then.
-        return cls(centre, max(2 * extreme, _LEAST_REACH * spread), None), ordinary
+        return cls(centre, max(rounded(2 * extreme, math.ceil), _LEAST_REACH * spread), None), ordinary
 
     def tame(self, numbers: np.ndarray) -> np.ndarray:
-        capped = numbers.clip(self.centre - self.reach, self.centre + self.reach)
+        capped = np.minimum(np.maximum(numbers, self.centre - self.reach), self.centre + self.reach)
         return capped if self.unit is None else self.centre + self.unit * np.arcsinh((capped - self.centre) / self.unit)
 
     def restore(self, tamed: float) -> float:
@@ -59,6 +73,3 @@ class Tails:
         return (
             tamed if self.unit is None else self.centre + self.unit * float(np.sinh((tamed - self.centre) / self.unit))
         )
-
-    def are_wild(self, numbers: np.ndarray) -> np.ndarray:
-        return np.abs(numbers - self.centre) > self.reach

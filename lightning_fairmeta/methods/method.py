@@ -213,7 +213,12 @@ class Method(_lightning.QuickHooks, _lightning.LightningModule):
         )
 
     def adapt(
-        self, rows: TableLike | Rows | None = None, unlabelled: TableLike | Rows | None = None, **dialect: Any
+        self,
+        rows: TableLike | Rows | None = None,
+        unlabelled: TableLike | Rows | None = None,
+        *,
+        check: bool = True,
+        **dialect: Any,
     ) -> AdaptedModel:
         """Give a new task its own model. This needs no Trainer and no training data.
 
@@ -223,9 +228,10 @@ class Method(_lightning.QuickHooks, _lightning.LightningModule):
         Args:
             rows: The task's labelled rows: a DataFrame or a path, or `Rows` for data that is no table.
             unlabelled: More rows of the task, with their group. `DecisionPDFM` measures the task's gap on them.
+            check: Refuse rows that are plainly unlike those of training.
             dialect: The options of `EpisodicDataModule` that settle an ambiguous file, such as ``decimal=","``.
         """
-        return self._learned().adapt(rows, unlabelled, Dialect(**dialect))
+        return self._learned().adapt(rows, unlabelled, Dialect.of(dialect), check)
 
     def adapt_all(
         self,
@@ -234,6 +240,7 @@ class Method(_lightning.QuickHooks, _lightning.LightningModule):
         *,
         task: str | int | Sequence[str | int] | None = None,
         verbose: bool = True,
+        check: bool = True,
         **dialect: Any,
     ) -> AdaptedTasks:
         """Give each task of a table the model that `adapt` would, in batches of tasks.
@@ -245,9 +252,10 @@ class Method(_lightning.QuickHooks, _lightning.LightningModule):
             unlabelled: More such rows, whose labels are not read.
             task: The column, or columns, that name a row's task. By default those of training.
             verbose: Show a progress bar, and print the summary. Otherwise one warning names the tasks with cautions.
+            check: Refuse rows that are plainly unlike those of training.
             dialect: The options of `EpisodicDataModule` that settle an ambiguous file, such as ``decimal=","``.
         """
-        return self._learned().adapt_all(rows, unlabelled, task, verbose, Dialect(**dialect))
+        return self._learned().adapt_all(rows, unlabelled, task, verbose, Dialect.of(dialect), check)
 
     def _learned(self) -> Learned:
         if not self.fitted:

@@ -1,5 +1,6 @@
 """The two forms in which users get a model: that of one task, and a mapping of many."""
 
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property
@@ -8,41 +9,40 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
+import torch
 from torch import Tensor, nn
 
 from lightning_fairmeta.atomic import atomic_write
 from lightning_fairmeta.core.codebook import code_tasks, digest, find_columns, joint_key, normalise
 from lightning_fairmeta.correction.forecast import CONFIDENCE, Forecast, Forecaster
 from lightning_fairmeta.errors import InputError, check_amounts, counted, quoted, warn
-from lightning_fairmeta.functional.episodes import Rows
 from lightning_fairmeta.functional.networks import copied
 from lightning_fairmeta.labels import NumberLabel
-from lightning_fairmeta.serving.model import Model
+from lightning_fairmeta.outputs import ONNX_MODEL
+from lightning_fairmeta.serving.model import AnyRows, Model
+from lightning_fairmeta.serving.routing import check_many_tasks, check_one_task
 from lightning_fairmeta.serving.task import Task
 from lightning_fairmeta.tables.dialect import Table
 from lightning_fairmeta.tables.formats import with_index_as_columns
-from lightning_fairmeta.tables.reading import TableLike
 from lightning_fairmeta.tables.terminal import as_table, printable
 
 _MOST_SHOWN = 20
 
 
-def _about_zeros(names: list[Any]) -> str:
-    return " A leading zero counts: 041 is not 41." if any(str(name).isdigit() for name in names) else ""
-
-
 class InUnit(nn.Module):
     """Gives a network's predictions in the label's unit."""
 
-    def __init__(self, network: nn.Module, mean: float, scale: float) -> None:
+    def __init__(self, network: nn.Module, label: NumberLabel) -> None:
         super().__init__()
         self.network = network
-        self.mean = mean
-        self.scale = scale
+        self.mean = label.mean
+        self.scale = label.scale
+        self.least = 0.0 if label.nonnegative else -math.inf
 
     def forward(self, features: Tensor) -> Tensor:
-        return self.network(features) * self.scale + self.mean
+        return (self.network(features) * self.scale + self.mean).clamp(min=self.least)
 
 
 class AdaptedModel(Model):
@@ -75,8 +75,13 @@ class AdaptedModel(Model):
     def forecaster(self) -> Forecaster | None:
         return self.task.forecaster
 
+    @property
+    def rows_used(self) -> int:
+        """The number of rows that it adapted on."""
+        return self.task.rows_used(self.architecture.corrected)
+
     def __repr__(self) -> str:
-        return f"<AdaptedModel: {self.architecture.method} adapted on {len(self.task.used_rows):,} rows>"
+        return f"<AdaptedModel: {self.architecture.method} adapted on {self.rows_used:,} rows>"
 
     def task_columns_in(self, cells: pd.DataFrame) -> list[Any]:
         return self.seen.columns_among(self.schema.other_columns(cells)) if self.schema.encoder else []
@@ -88,38 +93,43 @@ class AdaptedModel(Model):
         """One whose rows named no task may be of any."""
         return [name for key, name in named.items() if self.task.hashes and digest(key) not in self.task.hashes]
 
-    def remarks_on(self, named: Mapping[str, Any]) -> list[str]:
-        if len(named) > 1:
-            return [
-                f"The rows are of {len(named):,} tasks: {quoted(named.values(), 3)}. A model that is fair at one need "
-                "not be at another, so give each task its own with adapt_all."
-            ]
-        if strangers := self.strangers(named):
-            return [
-                f"The rows are of {quoted(strangers)}, but the model adapted to another task. Being fair at one says "
-                f"nothing of the other, so give each task its own model and rows.{_about_zeros(strangers)}"
-            ]
-        return []
+    def check_tasks(self, named: Mapping[str, Any], nameless: int) -> None:
+        # A model without rows is the rule for any task.
+        if self.rows_used:
+            check_one_task(named, self.strangers(named), knows_its_task=bool(self.task.hashes))
 
-    def encode(self, rows: TableLike | Rows | Tensor, **dialect: Any) -> Tensor:
-        """Return rows as the input of the module from `export`."""
-        return self.inputs(self._read(rows, dialect).rows)
+    def encode(self, rows: AnyRows, *, check: bool = True, **dialect: Any) -> Tensor:
+        """Return rows as the input of the module from `export`. An empty row is all NaN."""
+        routed = self._read(rows, check, dialect)
+        count = len(routed.rows.index)
+        if self.schema.encoder:
+            self.schema.encoder.check_size(count)
+        inputs = self.inputs(routed.rows, np.arange(count))
+        if routed.empty is None:
+            return inputs
+        placed = inputs.new_full((len(routed.empty), inputs.shape[1]), torch.nan)
+        placed[np.flatnonzero(~routed.empty)] = inputs
+        return placed
 
     def export(self) -> nn.Module:
         """Return a copy of the whole classifier as a plain module, from `encode`'s tensor to logits or numbers."""
         classifier = copied(self.classifier_for(None))
         label_type = self.schema.label_type
         if isinstance(label_type, NumberLabel):
-            return InUnit(classifier, label_type.mean, label_type.scale).eval()
+            return InUnit(classifier, label_type).eval()
         return classifier
 
-    def export_onnx(self, path: str | PathLike[str]) -> None:
+    def export_onnx(self, path: str | PathLike[str], *, overwrite: bool = False) -> None:
         """Write one ONNX file, from a table's raw columns to ``score`` and ``prediction``. It needs the extra ``onnx``.
 
         It has an input of shape (rows,) for each column: float64 for numbers, with NaN where missing, and for dates, in
         seconds since 1970; and strings for categories, empty where missing. For classes, ``score`` has a column for
         each. For a number, both outputs are the prediction.
+
+        Args:
+            overwrite: Also replace a file that is no earlier export.
         """
+        ONNX_MODEL.check(Path(path), overwrite)
         if find_spec("onnx") is None:
             raise InputError("This needs onnx. Install lightning-fairmeta with its extra 'onnx'.")
         from lightning_fairmeta.serving.onnx.export import as_onnx
@@ -225,19 +235,13 @@ class AdaptedTasks(Model, Mapping[Any, AdaptedModel]):
     def strangers(self, named: Mapping[str, Any]) -> list[Any]:
         return [name for key, name in named.items() if key not in self.tasks]
 
-    def remarks_on(self, named: Mapping[str, Any]) -> list[str]:
-        strangers = self.strangers(named)
-        if not strangers:
-            return []
-        return [
-            f"There is no model of {quoted(strangers)}, so the rule for an unknown task decides there, and may leave "
-            f"a wider gap.{_about_zeros(strangers)}"
-        ]
+    def check_tasks(self, named: Mapping[str, Any], nameless: int) -> None:
+        check_many_tasks(named, nameless, {key: task.name for key, task in self.tasks.items()})
 
     def updated_by(self, newer: "AdaptedTasks") -> "AdaptedTasks":
         """Return these models, with those of ``newer`` added or in their place. Both must be of one checkpoint.
 
-        A task keeps its model, with a warning, if ``newer`` had no row of it that could be used.
+        A task keeps its model, with a warning, if ``newer`` had too few of its rows to make one as good.
         """
         way_out = "Adapt all tasks together, into a new folder."
         if not self._has_origin_of(newer):
@@ -246,11 +250,17 @@ class AdaptedTasks(Model, Mapping[Any, AdaptedModel]):
             raise InputError(
                 f"The earlier tasks are of {quoted(self.seen.columns)}, not of {quoted(newer.seen.columns)}. {way_out}"
             )
-        idle = [key for key, task in newer.tasks.items() if not len(task.used_rows)]
-        kept = {key: self.tasks[key] for key in idle if key in self.tasks}
+        corrected = self.architecture.corrected
+        kept = {
+            key: self.tasks[key]
+            for key, task in newer.tasks.items()
+            if key in self.tasks and not task.can_replace(self.tasks[key], corrected)
+        }
         if kept:
-            names = quoted(task.name for task in kept.values())
-            warn(f"No new row of {names} could be used, so the earlier model stays.")
+            warn(
+                f"There are too few new rows of {quoted(task.name for task in kept.values())}, so the earlier model "
+                "stays. To replace it, include the older rows that still apply."
+            )
         return AdaptedTasks(self.network, self.architecture, self.schema, newer.seen, self.tasks | newer.tasks | kept)
 
     def _has_origin_of(self, other: "AdaptedTasks") -> bool:

@@ -79,7 +79,7 @@ class Learned:
     adapt_to: Callable[[Rows, Rows], Adapted]
     tasks_at_once: int = _TASKS_AT_ONCE
 
-    def adapt(self, rows: Given, unlabelled: Given, dialect: Dialect) -> AdaptedModel:
+    def adapt(self, rows: Given, unlabelled: Given, dialect: Dialect, check: bool) -> AdaptedModel:
         """Give one task its model, and warn of all that is amiss."""
         encoded = read_task(self.schema, rows, unlabelled, dialect)
         named: dict[str, Any] = {}
@@ -87,7 +87,8 @@ class Learned:
             if columns := self.seen_tasks.columns_among(cells.columns):
                 found = code_tasks(cells, columns)
                 named |= zip(map(digest, found.keys), found.names, strict=True)
-        tasks = NewTasks(self.schema, encoded, np.zeros(len(encoded.index), dtype=int), 1, self.architecture.corrected)
+        one_task = code_tasks(pd.DataFrame(index=encoded.index), [])
+        tasks = NewTasks(self.schema, encoded, one_task, self.architecture.corrected, check)
         ((_, network, task),) = self._adapt(tasks, [named], rows is not None)
         warn(*task.cautions)
         seen = self.seen_tasks.with_columns(self.seen_tasks.columns)
@@ -95,16 +96,18 @@ class Learned:
             network, self.architecture, self.schema, seen, {AdaptedModel.KEY: replace(task, cautions=[])}
         )
 
-    def adapt_all(self, rows: Given, unlabelled: Given, task: Any, verbose: bool, dialect: Dialect) -> AdaptedTasks:
+    def adapt_all(
+        self, rows: Given, unlabelled: Given, task: Any, verbose: bool, dialect: Dialect, check: bool
+    ) -> AdaptedTasks:
         """Give each task its model, with what is amiss in its row of the summary."""
         read = read_tasks(self.schema, rows, unlabelled, dialect, lambda cells: self._task_columns(cells, task))
-        codes, keys, names = read.tasks
-        tasks = NewTasks(self.schema, read.rows, codes, len(keys), self.architecture.corrected)
+        _, keys, names = read.tasks
+        tasks = NewTasks(self.schema, read.rows, read.tasks, self.architecture.corrected, check)
         named = [{digest(key): name} for key, name in zip(keys, names, strict=True)]
         each = self._adapt(tasks, named, rows is not None)
         adapted = {}
         for place, network, one in tqdm(each, "Adapting", len(keys), leave=False, unit="task", disable=not verbose):  # noqa: B007
-            cautions = [*_about_reading(tasks.left_out[place], read.far.get(place, [])), *one.cautions]
+            cautions = [*_about_reading(tasks.left_out[place]), *one.cautions]
             cautions += one.forecaster.cautions if one.forecaster else []
             adapted[keys[place]] = replace(one, name=names[place], cautions=list(dict.fromkeys(cautions)))
         sites = AdaptedTasks(
@@ -203,11 +206,9 @@ def _about_names(named: Mapping[str, Any]) -> Iterator[str]:
         )
 
 
-def _about_reading(left_out: int, far: list[str]) -> Iterator[str]:
+def _about_reading(left_out: int) -> Iterator[str]:
     if left_out:
         yield f"Left out: {counted(left_out, 'row')} whose group is missing, or was not seen in training."
-    if far:
-        yield f"The values of {quoted(far)} are far from those of training. Check their unit, and decimal=."
 
 
 def _missed_bounds(decisions: Tensor, rows: Rows, aim: Aim, group_aware: bool) -> dict[int, str]:

@@ -16,6 +16,7 @@ from lightning_fairmeta.correction.trees import Trees
 from lightning_fairmeta.correction.variation import SPREADS
 from lightning_fairmeta.features.schema import Schema
 from lightning_fairmeta.labels import BINARY
+from lightning_fairmeta.serving.old_tasks import convert_tasks
 
 CHECKPOINT_KEY = "fairmeta"
 """The key of this package's entry in a Lightning checkpoint, and in the metadata of a method's state dict."""
@@ -137,8 +138,9 @@ def _without_users_constraint(checkpoint: dict[str, Any]) -> dict[str, Any]:
 
 
 def _schema_2_to_3(schema: dict[str, Any]) -> dict[str, Any]:
-    """Format 3 always stores the label, and names its type."""
-    return schema | {"labels": {"target_type": "binary"} | (schema["labels"] or BINARY.to_plain())}
+    """Format 3 always stores the label, names its type, and has more of what training saw."""
+    labels = {"target_type": "binary"} | (schema["labels"] or BINARY.to_plain())
+    return schema | {"labels": labels, "usual": [], "group_spellings": []}
 
 
 def _seen_tasks_2_to_3(hashes: dict[str, list[str]]) -> dict[str, Any]:
@@ -193,6 +195,7 @@ def _model_2_to_3(description: dict[str, Any], tensors: dict[str, Tensor]) -> Sa
         key: {name: task.get(name, default) for name, default in empty.items()} | {"hashes": task["task"]["tasks"]}
         for key, task in tasks.items()
     }
+    migrated = convert_tasks(tasks, migrated, Schema.from_plain(common["schema"]))
     columns = description.get("task_columns", description["task"]["columns"][:1])
     seen = {"columns": columns, "hashes": {"train": description["task"]["learned_from"]}, "sketches": {}}
     return common | {"architecture": architecture, "seen_tasks": seen, "tasks": tasks}, migrated

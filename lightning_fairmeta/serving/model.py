@@ -1,7 +1,7 @@
 """The one model: a schema, a scorer, and the rules of any number of tasks."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict
 from os import PathLike
 from pathlib import Path
@@ -15,47 +15,54 @@ from torch.nn.utils import prune
 
 from lightning_fairmeta.auditing.evidence import Evidence
 from lightning_fairmeta.auditing.result import Audit
-from lightning_fairmeta.auditing.rows import Request
+from lightning_fairmeta.auditing.rows import MIN_CELL, Request
 from lightning_fairmeta.core.bounds import FOUR_FIFTHS, Bounds, MinRatio
-from lightning_fairmeta.core.codebook import code_tasks, places_by_code
+from lightning_fairmeta.core.codebook import CodedColumn, code_tasks, joint_key, normalise, places_by_code
 from lightning_fairmeta.core.sums import Criterion
 from lightning_fairmeta.correction.rule import FairRule
-from lightning_fairmeta.errors import InputError, quoted, warn
+from lightning_fairmeta.errors import InputError, check_flags, quoted
+from lightning_fairmeta.features.checking import RowCheck
 from lightning_fairmeta.features.schema import Schema
-from lightning_fairmeta.functional.episodes import VALUES_AT_ONCE, Rows
+from lightning_fairmeta.functional.episodes import Rows
 from lightning_fairmeta.functional.networks import sharing_weights
 from lightning_fairmeta.labels.base import Terms
 from lightning_fairmeta.serving.architecture import Architecture
 from lightning_fairmeta.serving.files import Kind, write_model
 from lightning_fairmeta.serving.model_audit import Decided, audit_model
-from lightning_fairmeta.serving.rows import EncodedRows, encode_rows, read_for, require_table, warn_unscored
+from lightning_fairmeta.serving.routing import check_groups
+from lightning_fairmeta.serving.rows import EncodedRows, are_empty, encode_ordinary_row, encode_rows, require_table
 from lightning_fairmeta.serving.seen import SeenTasks
 from lightning_fairmeta.serving.task import Task, pack_tasks, unpack_tasks
 from lightning_fairmeta.tables.dialect import Dialect, Table
 from lightning_fairmeta.tables.formats import with_index_as_columns
-from lightning_fairmeta.tables.reading import TableLike, stream_table
+from lightning_fairmeta.tables.reading import TableLike, read_table, stream_table
 
 _CELLS_AT_ONCE = 18_000_000
 _LEAST_ROWS_AT_ONCE = 500
-# Narrow rows still widen inside a network or its trees.
-_MOST_ROWS_AT_ONCE = 2**14
 
-AnyRows = TableLike | Table | Rows | Tensor
+AnyRows = TableLike | Rows | Tensor
 
 
 class Routed(NamedTuple):
-    """Encoded rows with their cells, the columns that name their tasks, and each row's classifier.
+    """Encoded rows, each with its classifier.
 
     Attributes:
-        named: The names of the tasks that the rows name, by key.
         routes: The places of some rows, each with the classifier that scores them.
+        empty: Where their table has empty rows, which get no decision, a mark for each of its rows.
     """
 
     rows: EncodedRows
-    cells: pd.DataFrame
-    task_columns: list[Any]
-    named: dict[str, Any]
     routes: list[tuple[np.ndarray, nn.Module]]
+    empty: pd.Series | None = None
+
+    def with_empty_rows(self, results: Any) -> Any:
+        """Return the rows' Series or DataFrame of results with the empty rows in their places."""
+        if self.empty is None:
+            return results
+        # Whole numbers would turn into floats beside a missing value.
+        results = results.convert_dtypes(convert_string=False, convert_floating=False)
+        placed = results.set_axis(np.flatnonzero(~self.empty)).reindex(range(len(self.empty)))
+        return placed.set_axis(self.empty.index)
 
 
 class Model(ABC):
@@ -91,12 +98,17 @@ class Model(ABC):
         """Name those of some tasks, given by key, that the model was not adapted to."""
 
     @abstractmethod
-    def remarks_on(self, named: Mapping[str, Any]) -> list[str]:
-        """Say where rows of these tasks are scored by a rule that was not made for them."""
+    def check_tasks(self, named: Mapping[str, Any], nameless: int) -> None:
+        """Refuse rows of these tasks, and so many of none, where a rule that was made for another would decide."""
 
     def task_for(self, key: str) -> Task:
         chosen = self.key_for(key)
         return Task() if chosen is None else self.tasks[chosen]
+
+    def profiles_for(self, keys: Iterable[str]) -> dict[str, np.ndarray]:
+        """Return the profile of the rows from which each of some tasks got its rule, where there is one."""
+        profiles = {key: self.task_for(key).profile for key in keys}
+        return {key: profile.numpy() for key, profile in profiles.items() if len(profile)}
 
     def classifier_for(self, key: str | None) -> nn.Module:
         chosen = self.key_for(key)
@@ -112,109 +124,143 @@ class Model(ABC):
 
     # From rows to logits
 
-    def parts(self, rows: TableLike | Table, dialect: Dialect) -> Iterator[Table]:
+    def _parts(self, rows: TableLike, dialect: Dialect, keeps_empty_rows: bool = False) -> Iterator[Table]:
         """Read a table a part at a time, so that memory does not grow with its rows."""
         require_table(self.schema)
-        if isinstance(rows, Table):
-            return iter([rows])
-        expected = self.schema.expected_columns
+        expected = self.schema.expected_columns._replace(keeps_empty_rows=keeps_empty_rows)
         # A cell's text takes the room of about two encoded values more.
-        room = (self.schema.feature_shape or [1])[0] + 2 * len(expected.names)
+        room = 3 * len(expected.names)
         return stream_table(rows, dialect, expected, max(_LEAST_ROWS_AT_ONCE, _CELLS_AT_ONCE // room))
 
-    def route(self, table: Table | Rows | Tensor, *, judged: bool = False) -> Routed:
-        """Encode some rows. Those that are to be ``judged`` get their labels and groups, where they have any."""
-        wanted = None if judged else False
-        groups = True if self.architecture.group_aware else wanted
-        if judged and isinstance(table, Table):
-            table = table._replace(cells=with_index_as_columns(table.cells))
-        rows = encode_rows(self.schema, table, Dialect(), labels=wanted, groups=groups)
-        if isinstance(table, Table):
-            cells = with_index_as_columns(table.cells)
-        else:
-            names = pd.Categorical.from_codes(rows.groups.numpy(), pd.Index(self.schema.group_names, dtype=object))
-            cells = pd.DataFrame({self.schema.protected_columns[0]: names})
-        columns = self.task_columns_in(cells)
-        tasks = code_tasks(cells, columns)
+    def _routes(self, tasks: CodedColumn) -> list[tuple[np.ndarray, nn.Module]]:
         keys = [self.key_for(key) for key in (None, *tasks.keys)]
-        if keys[0] is None and (nameless := (tasks.codes < 0).sum()):
-            warn(f"No task is named in {nameless:,} rows. They get the rule for an unknown task.")
         chosen, distinct = pd.factorize(np.array(keys, dtype=object), use_na_sentinel=True)
         places = places_by_code(chosen[tasks.codes + 1], len(distinct))
-        routes = [
-            (own, self.classifier_for(key)) for own, key in zip(places, [None, *distinct], strict=True) if len(own)
-        ]
-        named = dict(zip(tasks.keys, tasks.names, strict=True)) if columns else {}
-        return Routed(rows, cells, columns, named, routes)
+        return [(own, self.classifier_for(key)) for own, key in zip(places, [None, *distinct], strict=True) if len(own)]
 
-    def _read(self, rows: AnyRows, dialect: dict[str, Any]) -> Routed:
-        routed = self.route(
-            rows if isinstance(rows, Rows | Tensor) else read_for(self.schema, rows, Dialect(**dialect))
-        )
-        warn_unscored(routed.rows.empty_rows)
-        warn(*self.remarks_on(routed.named))
+    def _checked(self, tables: Iterable[Table], check: bool) -> Iterator[tuple[pd.DataFrame, Routed]]:
+        """Yield the cells and the rows of each part of a table. After the last, refuse a table that is broken."""
+        check_flags(check=check)
+        group_aware = self.architecture.group_aware
+        row_check = RowCheck(self.schema, group_aware)
+        named: dict[str, Any] = {}
+        nameless = 0
+        for table in tables:
+            cells = with_index_as_columns(table.cells)
+            empty = are_empty(cells)
+            filled = table._replace(cells=table.cells[~empty]) if empty.any() else table
+            rows = encode_rows(self.schema, filled, Dialect(), labels=False, groups=group_aware)
+            columns = self.task_columns_in(cells)
+            tasks = code_tasks(cells[columns][~empty], columns)
+            if check:
+                check_groups(rows.group_names[self.schema.num_groups :], self.schema.group_names)
+                row_check.add(rows.read, tasks)
+                named |= zip(tasks.keys, tasks.names, strict=True) if columns else {}
+                nameless += (tasks.codes < 0).sum()
+            yield cells, Routed(rows, self._routes(tasks), pd.Series(empty, table.cells.index) if empty.any() else None)
+        if check:
+            self.check_tasks(named, nameless)
+            row_check.refuse_faults(self.profiles_for(row_check.profiles))
+
+    def _ordinary_row(self, row: Mapping[Any, Any] | pd.Series) -> Routed | None:
+        """Route one row quickly, if it is of a known task and no check could object to it."""
+        cells = {normalise(header): cell for header, cell in row.items()}
+        rows = encode_ordinary_row(self.schema, cells, self.architecture.group_aware)
+        columns = self.seen.columns_among(cells)
+        key = joint_key([cells[column] for column in columns]) if columns else None
+        if rows is None or len(cells) < len(row) or self.key_for(key) is None or (key and self.strangers({key: key})):
+            return None
+        return Routed(rows, [(np.zeros(1, dtype=int), self.classifier_for(key))])
+
+    def _read(self, rows: AnyRows, check: bool, options: dict[str, Any]) -> Routed:
+        dialect = Dialect.of(options)
+        if isinstance(rows, Rows | Tensor):
+            encoded = encode_rows(self.schema, rows, dialect, labels=False, groups=self.architecture.group_aware)
+            cells = self._cells_of(encoded)
+            return Routed(encoded, self._routes(code_tasks(cells, self.task_columns_in(cells))))
+        routed = self._ordinary_row(rows) if isinstance(rows, Mapping | pd.Series) else None
+        if routed is None:
+            require_table(self.schema)
+            table = read_table(rows, dialect, self.schema.expected_columns._replace(keeps_empty_rows=True))
+            ((_, routed),) = self._checked([table], check)
         return routed
 
-    def inputs(self, rows: EncodedRows) -> Tensor:
-        """Return rows as a classifier takes them."""
+    def _cells_of(self, rows: EncodedRows) -> pd.DataFrame:
+        """Return the one column that ready tensors have, which is their group."""
+        names = pd.Categorical.from_codes(rows.groups.numpy(), pd.Index(self.schema.group_names, dtype=object))
+        return pd.DataFrame({self.schema.protected_columns[0]: names})
+
+    def inputs(self, rows: EncodedRows, places: np.ndarray) -> Tensor:
+        """Return some rows as a classifier takes them. An unknown group is midway between the known ones."""
         count = self.schema.num_groups
-        inputs = self.architecture.inputs(rows.features, rows.groups, count, self.network)
-        unknown = (rows.groups < 0) | (rows.groups >= count)
-        if self.architecture.group_aware and unknown.any():
-            inputs[unknown, -self.schema.num_constraints :] = 1 / count
-            names = rows.group_names[count:] + ([""] if (rows.groups < 0).any() else [])
-            warn(
-                f"{int(unknown.sum()):,} rows have a missing group or one that training did not see: {quoted(names)}. "
-                "They are scored as midway between the known groups."
-            )
+        groups = rows.groups[places]
+        inputs = self.architecture.inputs(rows.take(places), groups, count, self.network)
+        if self.architecture.group_aware:
+            inputs[(groups < 0) | (groups >= count), -self.schema.num_constraints :] = 1 / count
         return inputs
 
     def _run(self, routed: Routed, run: Callable[[Any, Tensor], Tensor], shape: tuple[int, ...]) -> Tensor:
         """Run each row through its classifier, to an output of ``shape``."""
         if not routed.routes:
             return torch.zeros(0, *shape)
-        inputs = self.inputs(routed.rows)
-        step = min(max(1, VALUES_AT_ONCE // max(1, inputs[0].numel())), _MOST_ROWS_AT_ONCE)
+        rows = routed.rows
         parts = []
         with torch.no_grad():
             for places, classifier in routed.routes:
-                own = inputs if len(places) == len(inputs) else inputs[places]
-                parts += [run(classifier, part) for part in own.split(step)]
+                parts += [run(classifier, self.inputs(rows, chunk)) for chunk in rows.in_chunks(places)]
         outputs = torch.cat(parts)[np.concatenate([places for places, _ in routed.routes]).argsort(kind="stable")]
-        broken = outputs.isnan().reshape(len(inputs), -1).any(1).numpy()
+        broken = outputs.isnan().reshape(len(outputs), -1).any(1).numpy()
         if broken.any():
-            raise InputError(f"The rows at index {quoted(routed.rows.index[broken])} hold values too large to score.")
+            raise InputError(f"The rows at index {quoted(rows.index[broken])} hold values too large to score.")
         return outputs
 
-    def logits(self, routed: Routed) -> Tensor:
+    def _logits(self, routed: Routed) -> Tensor:
         label_type = self.schema.label_type
         return self._run(routed, lambda network, x: label_type.read_output(network(x), len(x)), label_type.shape)
 
-    def predictions(self, routed: Routed) -> pd.DataFrame:
-        """Return each row's ``prediction``, as the table spells it, and its scores."""
-        return pd.DataFrame(self.schema.label_type.table(self.logits(routed)), routed.rows.index)
+    def predict_in_parts(
+        self, rows: TableLike, dialect: Dialect, check: bool = True
+    ) -> Iterator[tuple[pd.DataFrame, pd.DataFrame]]:
+        """Yield each part of a table, with its ``prediction`` and scores. A refusal may follow the last."""
+        for cells, routed in self._checked(self._parts(rows, dialect, keeps_empty_rows=True), check):
+            predictions = pd.DataFrame(self.schema.label_type.table(self._logits(routed)), routed.rows.index)
+            yield cells, routed.with_empty_rows(predictions)
 
-    def decide_in_parts(self, rows: AnyRows, dialect: Dialect) -> Iterator[Decided]:
-        for part in [rows] if isinstance(rows, Rows | Tensor) else self.parts(rows, dialect):
-            routed = self.route(part, judged=True)
-            decisions = self.schema.label_type.decide(self.logits(routed)).double().numpy()
-            yield Decided(routed.cells, routed.task_columns, routed.rows, decisions)
+    def decide_in_parts(self, rows: AnyRows | Table, dialect: Dialect) -> Iterator[Decided]:
+        """Decide rows for an audit, with their labels and groups where they have any."""
+        groups = True if self.architecture.group_aware else None
+        for part in [rows] if isinstance(rows, Rows | Tensor | Table) else self._parts(rows, dialect):
+            table = part._replace(cells=with_index_as_columns(part.cells)) if isinstance(part, Table) else part
+            encoded = encode_rows(self.schema, table, dialect, labels=None, groups=groups)
+            cells = table.cells if isinstance(table, Table) else self._cells_of(encoded)
+            columns = self.task_columns_in(cells)
+            logits = self._logits(Routed(encoded, self._routes(code_tasks(cells, columns))))
+            yield Decided(cells, columns, encoded, self.schema.label_type.decide(logits).double().numpy())
 
     # What users call
 
-    def predict(self, rows: TableLike | Rows | Tensor, **dialect: Any) -> pd.Series:
-        """Return each row's decision as the table's own label, or as 0 and 1 where several values made up a class."""
-        return self.predictions(self._read(rows, dialect))["prediction"]
+    def predict(self, rows: AnyRows, *, check: bool = True, **dialect: Any) -> pd.Series:
+        """Return each row's decision as the table's own label, or as 0 and 1 where several values made up a class.
 
-    def predict_proba(self, rows: TableLike | Rows | Tensor, **dialect: Any) -> Any:
+        An empty row gets no decision.
+
+        Args:
+            rows: A DataFrame, a path, or one row as a dict.
+            check: Refuse rows that are plainly unlike those that the model saw, or are of another task.
+        """
+        routed = self._read(rows, check, dialect)
+        decisions = self.schema.label_type.predictions(self._logits(routed))
+        return routed.with_empty_rows(pd.Series(decisions, routed.rows.index, name="prediction"))
+
+    def predict_proba(self, rows: AnyRows, *, check: bool = True, **dialect: Any) -> Any:
         """Return each row's score from 0 to 1. The decision is positive exactly where it is above .5.
 
         Classes give a DataFrame with a column for each. A number has no probability, and is refused.
         """
-        routed = self._read(rows, dialect)
-        return self.schema.label_type.probabilities(self.logits(routed), routed.rows.index)
+        routed = self._read(rows, check, dialect)
+        return routed.with_empty_rows(self.schema.label_type.probabilities(self._logits(routed), routed.rows.index))
 
-    def explain(self, rows: TableLike | Rows | Tensor, **dialect: Any) -> pd.DataFrame:
+    def explain(self, rows: AnyRows, *, check: bool = True, **dialect: Any) -> pd.DataFrame:
         """Show what the fairness correction does to each row, where
 
             logit(score) = logit(score_before) + task_shift + correction
@@ -227,17 +273,26 @@ class Model(ABC):
         """
         self.architecture.require_correction("An explanation")
         label_type = self.schema.label_type
-        routed = self._read(rows, dialect)
+        routed = self._read(rows, check, dialect)
         terms = self._run(routed, FairRule.explain, (len(Terms._fields), *label_type.shape))
-        return pd.DataFrame(label_type.explain(Terms(*terms.double().transpose(0, 1).contiguous())), routed.rows.index)
+        columns = label_type.explain(Terms(*terms.double().transpose(0, 1).contiguous()))
+        return routed.with_empty_rows(pd.DataFrame(columns, routed.rows.index))
 
     def _request(
-        self, max_gap: float | None, min_ratio: MinRatio, confidence: float, adverse: bool | None, criterion: str | None
+        self,
+        max_gap: float | None,
+        min_ratio: MinRatio,
+        confidence: float,
+        adverse: bool | None,
+        criterion: str | None,
+        min_cell: int,
     ) -> Request:
         architecture = self.architecture
         adverse = architecture.adverse if adverse is None else adverse
         usual_ratio = max(FOUR_FIFTHS, (self.aim and self.aim.min_ratio) or 0)
-        return Request(max_gap, min_ratio, confidence, adverse, criterion or architecture.criterion, usual_ratio)
+        return Request(
+            max_gap, min_ratio, confidence, adverse, criterion or architecture.criterion, usual_ratio, min_cell=min_cell
+        )
 
     def audit(
         self,
@@ -251,6 +306,8 @@ class Model(ABC):
         criterion: Criterion | None = None,
         person: str | int | Sequence[str | int] | None = None,
         missing: Any = None,
+        min_cell: int = MIN_CELL,
+        check: bool = True,
         **dialect: Any,
     ) -> Audit:
         """Predict some rows, and judge the decisions as `audit` does, with ``drift`` and ``adapt_again``.
@@ -268,9 +325,11 @@ class Model(ABC):
             criterion: Which gap to judge. By default the one that the model was made to close.
             person: The column, or columns, that tell people apart, where one person has several rows.
             missing: The spellings of an unknown group, in place of the usual ones such as NA and Unknown.
+            min_cell: No figure of fewer people is shown, though they count in the verdict.
+            check: Rows that `predict` would refuse are never *met*.
         """
-        request = self._request(max_gap, min_ratio, confidence, adverse, criterion)
-        return audit_model(self, rows, sensitive, request, person, missing, Dialect(**dialect))
+        request = self._request(max_gap, min_ratio, confidence, adverse, criterion, min_cell)
+        return audit_model(self, rows, sensitive, request, person, missing, Dialect.of(dialect), check)
 
     def evaluate(
         self,
@@ -283,6 +342,8 @@ class Model(ABC):
         adverse: bool | None = None,
         person: str | int | Sequence[str | int] | None = None,
         missing: Any = None,
+        min_cell: int = MIN_CELL,
+        check: bool = True,
         **dialect: Any,
     ) -> Evidence:
         """Do what `audit` does for the groups of training, and return the worst task's figures, ready to print.
@@ -297,15 +358,21 @@ class Model(ABC):
             adverse: The positive label is the bad outcome. By default as the model was told.
             person: The column, or columns, that tell people apart, where one person has several rows.
             missing: The spellings of an unknown group, in place of the usual ones such as NA and Unknown.
+            min_cell: No figure of fewer people is shown, though they count in the verdict.
+            check: Rows that `predict` would refuse are never *met*.
         """
-        request = self._request(max_gap, min_ratio, confidence, adverse, criterion)
-        found = audit_model(self, rows, None, request, person, missing, Dialect(**dialect), with_drift=False)
+        request = self._request(max_gap, min_ratio, confidence, adverse, criterion, min_cell)
+        found = audit_model(self, rows, None, request, person, missing, Dialect.of(dialect), check, with_drift=False)
         return Evidence.of(found)
 
     # Files
 
-    def save(self, folder: str | PathLike[str]) -> None:
-        """Write the model as one JSON and one safetensors file. An earlier one there stays whole until this one is."""
+    def save(self, folder: str | PathLike[str], *, overwrite: bool = False) -> None:
+        """Write the model as one JSON and one safetensors file. An earlier one there stays whole until this one is.
+
+        Args:
+            overwrite: Also replace what is no earlier version of this model.
+        """
         tasks, packed = pack_tasks(self.tasks)
         description = {
             "architecture": asdict(self.architecture),
@@ -313,7 +380,7 @@ class Model(ABC):
             "seen_tasks": self.seen.to_plain(),
             "tasks": tasks,
         }
-        write_model(Path(folder), self.kind, description, self.network.state_dict() | packed)
+        write_model(Path(folder), self.kind, description, self.network.state_dict() | packed, overwrite)
 
     @classmethod
     def from_files(cls, description: dict[str, Any], tensors: dict[str, Tensor], network: nn.Module | None) -> Self:

@@ -5,7 +5,6 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import pandas as pd
-import torch
 
 from lightning_fairmeta.auditing.judging import OfModel, judge_rows
 from lightning_fairmeta.auditing.people import PersonFinder, count_people, looks_like_ids
@@ -15,13 +14,18 @@ from lightning_fairmeta.auditing.tally import Tally, protected_columns
 from lightning_fairmeta.core.bounds import Bounds
 from lightning_fairmeta.core.cautions import Caution
 from lightning_fairmeta.core.codebook import as_list, code_tasks, digest, normalise, places_by_code
-from lightning_fairmeta.errors import InputError, counted, quoted, warn
+from lightning_fairmeta.errors import InputError, counted, quoted
+from lightning_fairmeta.features.checking import RowCheck
 from lightning_fairmeta.features.hashing import row_hashes
+from lightning_fairmeta.features.profile import LEAST_ROWS
 from lightning_fairmeta.features.schema import Schema
-from lightning_fairmeta.serving import drift
-from lightning_fairmeta.serving.independence import are_copies, fingerprint, overlaps
+from lightning_fairmeta.serving.architecture import Architecture
+from lightning_fairmeta.serving.drift import find_drift
+from lightning_fairmeta.serving.independence import are_copies
+from lightning_fairmeta.serving.old_tasks import old_row_hashes
 from lightning_fairmeta.serving.rows import EncodedRows
 from lightning_fairmeta.serving.seen import SeenTasks
+from lightning_fairmeta.serving.sketch import UsedRows
 from lightning_fairmeta.serving.task import Task
 from lightning_fairmeta.tables.dialect import Dialect
 
@@ -43,6 +47,8 @@ class Audited(Protocol):
 
     schema: Schema
     seen: SeenTasks
+    architecture: Architecture
+    tasks: dict[str, Task]
 
     @property
     def aim(self) -> Bounds | None: ...
@@ -50,6 +56,8 @@ class Audited(Protocol):
     def decide_in_parts(self, rows: Any, dialect: Dialect) -> Iterable[Decided]: ...
 
     def task_for(self, key: str) -> Task: ...
+
+    def profiles_for(self, keys: Iterable[str]) -> dict[str, np.ndarray]: ...
 
     def strangers(self, named: Mapping[str, Any]) -> list[Any]: ...
 
@@ -62,6 +70,7 @@ def audit_model(
     person: Any,
     missing: Any,
     dialect: Dialect,
+    check: bool,
     with_drift: bool = True,
 ) -> Audit:
     """Predict a table a part at a time, and audit the decisions, and if asked the drift."""
@@ -72,23 +81,19 @@ def audit_model(
     protected = protected_columns(trained_for if sensitive is None else sensitive)
     if normalise(label_type.column) in map(normalise, protected):
         raise InputError(f"sensitive= names the label, {label_type.column!r}. Name the protected columns.")
-    profiles: dict[str, np.ndarray] = {}
+    row_check = RowCheck(schema, model.architecture.group_aware)
+    has_old_hashes = any(task.used_rows.is_of_old_file for task in model.tasks.values())
 
     def read(people: list[Any], finder: PersonFinder | None) -> Tally:
-        profiles.clear()
+        row_check.profiles.clear()
         tally = Tally([], protected, people, merge=False)
         for cells, tally.tasks, rows, decisions in model.decide_in_parts(table, dialect):
-            tally.add(cells, _values_of(rows, decisions))
+            tally.add(cells, _values_of(rows, decisions, has_old_hashes))
             if finder:
                 # Copies without an identifier are found from the encoded rows instead.
                 others = [name for name in cells if not looks_like_ids(cells[name])]
                 finder.add(cells, [*tally.tasks, *tally.sensitive, *others])
-            if not with_drift:
-                continue
-            tasks = code_tasks(cells, tally.tasks)
-            counts = drift.count_profiles(schema, rows.features, rows.groups.numpy(), tasks.codes, len(tasks.keys))
-            for key, profile in zip(tasks.keys, counts, strict=True):
-                profiles[key] = profiles.get(key, 0) + profile
+            row_check.add(rows.read, code_tasks(cells, tally.tasks))
         return tally
 
     tally, notes = count_people(read, as_list(person))
@@ -98,7 +103,8 @@ def audit_model(
         # An empty column of tasks is as good as none.
         tally.tasks = []
         tasks = code_tasks(cells, tally.tasks)
-    rows = CountedRows(tally, cells, values, label_type, unknown_spellings(missing))
+        row_check.profiles = dict(zip(tasks.keys, row_check.profiles.values(), strict=False))
+    rows = CountedRows(tally, cells, values, label_type, unknown_spellings(missing), request.min_cell)
     bounds = request.bounds(rows.scale)
 
     named = dict(zip(tasks.keys, tasks.names, strict=True))
@@ -106,16 +112,20 @@ def audit_model(
     records = [model.task_for(key) for key in tasks.keys]
     has_task = tasks.codes >= 0
     of_training = model.seen.has_rows(values["features"].to_numpy()[has_task], tasks.codes[has_task], len(named))
+    earlier = model.profiles_for(row_check.profiles)
+    faults = row_check.faults(earlier) if check else []
     cautions = {}
     for task, places in enumerate(places_by_code(tasks.codes, len(named))[1:]):
         key = tasks.keys[task]
         # Rows that name no task are taken to be of the model's own.
         hashes = [digest(key)] if tally.tasks else records[task].hashes
-        cautions[task] = list(_about_rows(records[task], values.iloc[places], has_people=bool(tally.person)))
+        cautions[task] = list(_about_rows(records[task].used_rows, values.iloc[places], has_people=bool(tally.person)))
         if of_training[task]:
             cautions[task].append(Caution.of("training_rows"))
         elif not model.seen.can_tell_rows and model.seen.among(dict.fromkeys(hashes)):
             cautions[task].append(Caution.of("maybe_training_rows"))
+        if broken := [fault.column for fault in faults if key in fault.tasks]:
+            cautions[task].append(Caution.of("broken_rows", columns=broken))
         if named[key] in strangers:
             cautions[task].append(Caution.of("other_task", task=named[key]))
 
@@ -124,44 +134,49 @@ def audit_model(
     groups = dict(zip(schema.group_keys, schema.group_names, strict=True))
     of_model = OfModel(columns if len(columns) == len(trained_for) else [], groups, model.aim, cautions)
 
-    checked = [task for task, record in enumerate(records) if len(record.profile) and tasks.keys[task] in profiles]
+    checked = [key for key in named if key in earlier and with_drift]
     moved = pd.DataFrame(columns=DRIFT_COLUMNS)
     if checked:
-        now = np.array([profiles[tasks.keys[task]] for task in checked])
-        before = np.array([records[task].profile.numpy() for task in checked])
-        moved = drift.find_drift(schema, [tasks.names[task] for task in checked], before, now, bounds.confidence)
+        before = np.array([earlier[key] for key in checked])
+        now = np.array([row_check.profiles[key] for key in checked])
+        moved = find_drift(row_check.columns, [named[key] for key in checked], before, now, bounds.confidence)
 
     notes += [*rows.notes, *_noted(tasks.names, cautions)]
     unchecked = [name for name, record in zip(tasks.names, records, strict=True) if not len(record.profile)]
     if unchecked := [name for name in unchecked if name not in strangers and with_drift]:
         notes.append(
             f"Drift could not be checked at {counted(len(unchecked), 'task')} ({quoted(unchecked, 5)}). That takes a "
-            f"model which adapted on {drift.LEAST_ROWS} rows or more, and kept their counts."
+            f"model which adapted on {LEAST_ROWS} rows or more, and kept their counts."
         )
-    warn(*notes)
     subject = Subject.of(table, f"the model predicts {label_type.predicted}", tally, label_type)
     again = list(dict.fromkeys([*moved["task"], *strangers]))
     return Audit(judge_rows(rows, bounds, of_model), bounds, subject, notes, moved, len(checked), again)
 
 
-def _values_of(rows: EncodedRows, decisions: np.ndarray) -> dict[str, np.ndarray]:
-    prints = fingerprint(rows.features, rows.groups, rows.index).numpy()
-    return {
+def _values_of(rows: EncodedRows, decisions: np.ndarray, with_old_hashes: bool) -> dict[str, np.ndarray]:
+    values = {
         "decision": decisions,
         "label": rows.targets.double().numpy(),
         "group": rows.groups.numpy(),
         "features": row_hashes(rows.features),
-        "content": prints[:, 0],
-        "content and index": prints[:, 1],
     }
+    if with_old_hashes:
+        chunks = rows.in_chunks(np.arange(len(decisions)))
+        hashes = [own for places in chunks for own in old_row_hashes(rows.take(places), rows.groups[places])]
+        values["old hash"] = np.array(hashes, dtype=np.uint64)
+    return values
 
 
-def _about_rows(record: Task, rows: pd.DataFrame, has_people: bool) -> Iterator[Caution]:
+def _about_rows(used: UsedRows, rows: pd.DataFrame, has_people: bool) -> Iterator[Caution]:
     """Yield the reasons why one task's rows may be no evidence about its model."""
-    if overlaps(record.used_rows, torch.tensor(rows[["content", "content and index"]].to_numpy())):
+    groups = rows["group"].to_numpy()
+    if used.is_of_old_file:
+        if used.overlap(rows["old hash"].to_numpy(), np.zeros_like(groups)):
+            yield Caution.of("in_sample")
+        elif (groups < 0).all():
+            yield Caution.of("overlap_unchecked")
+    elif used.overlap(rows["features"].to_numpy(), groups):
         yield Caution.of("in_sample")
-    elif (rows["group"] < 0).all() and len(record.used_rows):
-        yield Caution.of("overlap_unchecked")
     if not has_people and are_copies(*(rows[name].to_numpy() for name in ("features", "group", "label"))):
         yield Caution.of("copies")
 

@@ -14,14 +14,16 @@ from torch import Tensor
 from lightning_fairmeta.auditing.people import PersonFinder, looks_like_ids
 from lightning_fairmeta.core import codebook
 from lightning_fairmeta.core.codebook import CodedColumn, code_column, code_tasks, places_by_code
-from lightning_fairmeta.errors import InputError, counted, quoted, warn
+from lightning_fairmeta.errors import InputError, check_flags, counted, quoted, warn
+from lightning_fairmeta.features.checking import RowCheck
 from lightning_fairmeta.features.checks import lookalikes, warn_left_out
 from lightning_fairmeta.features.hashing import row_hashes
+from lightning_fairmeta.features.profile import LEAST_ROWS
 from lightning_fairmeta.features.schema import Schema
-from lightning_fairmeta.functional.episodes import VALUES_AT_ONCE, Rows, join_rows, map_rows
-from lightning_fairmeta.serving import drift
-from lightning_fairmeta.serving.independence import are_copies, fingerprint, one_row_a_person
+from lightning_fairmeta.functional.episodes import VALUES_AT_ONCE, Rows
+from lightning_fairmeta.serving.independence import are_copies, one_row_a_person
 from lightning_fairmeta.serving.rows import EncodedRows, encode_rows, read_for
+from lightning_fairmeta.serving.sketch import UsedRows
 from lightning_fairmeta.tables.dialect import Dialect
 from lightning_fairmeta.tables.formats import with_index_as_columns
 from lightning_fairmeta.tables.reading import TableLike
@@ -57,11 +59,7 @@ def _joined(schema: Schema, parts: list[EncodedRows]) -> EncodedRows:
                 f"{int(unseen.sum()):,} rows are of {quoted(part.group_names[schema.num_groups :])}, which training "
                 "did not see. They are left out of adapting, and no gap is closed for them."
             )
-    if len(parts) == 1:
-        return parts[0]
-    features, targets, groups, _ = join_rows(part.as_rows() for part in parts)
-    index, unread = parts[0].index.append(parts[1].index), parts[0].unread + parts[1].unread
-    return EncodedRows(features, targets, groups, index, schema.group_names, unread)
+    return parts[0] if len(parts) == 1 else parts[0].followed_by(parts[1])
 
 
 def read_task(schema: Schema, rows: Given, unlabelled: Given, dialect: Dialect) -> EncodedRows:
@@ -85,12 +83,11 @@ def read_task(schema: Schema, rows: Given, unlabelled: Given, dialect: Dialect) 
 
 
 class ManyTasks(NamedTuple):
-    """Rows with their tasks, the columns that name those, and each task's columns that look unlike training's."""
+    """Rows with their tasks, and the columns that name those."""
 
     rows: EncodedRows
     tasks: CodedColumn
     columns: list[Any]
-    far: dict[int, list[str]]
 
 
 def read_tasks(
@@ -107,14 +104,11 @@ def read_tasks(
     warn(*lookalikes(tasks, columns))
 
     parts = []
-    far: dict[int, list[str]] = {}
     for (table, labels), codes in zip(tables, np.split(tasks.codes, [len(cells[0])]), strict=False):
         if (codes < 0).any():
             warn_left_out(table.cells.index[codes < 0], columns)
         parts.append(encode_rows(schema, table, dialect, labels=None if labels else False, groups=True))
-        assert schema.encoder
-        far |= schema.encoder.far_tasks(table.cells, codes, table.notation)
-    return ManyTasks(_joined(schema, parts), tasks, columns, far)
+    return ManyTasks(_joined(schema, parts), tasks, columns)
 
 
 def _slips(schema: Schema, rows: EncodedRows, tasks: np.ndarray) -> np.ndarray:
@@ -122,9 +116,9 @@ def _slips(schema: Schema, rows: EncodedRows, tasks: np.ndarray) -> np.ndarray:
 
     Where most of a task's rows have one, the task has another unit, and keeps its labels.
     """
-    if schema.encoder is None:
-        return np.zeros(0, dtype=int)
-    capped = schema.encoder.are_capped(rows.features.float().numpy())
+    capped = np.zeros(len(tasks), dtype=bool)
+    for usual, (_, values) in zip(schema.profiled[1], rows.read, strict=False):
+        capped |= usual.are_wild(values)
     is_rare = pd.Series(capped).groupby(tasks).transform("mean").to_numpy() < 0.5
     return np.flatnonzero(capped & is_rare & (tasks >= 0) & ~rows.targets.isnan().numpy())
 
@@ -168,17 +162,37 @@ def _identifiers(rows: EncodedRows, tasks: np.ndarray) -> np.ndarray | None:
     return np.where(codes >= 0, codes, -1 - np.arange(len(codes)))
 
 
+def _checked_profiles(schema: Schema, rows: EncodedRows, tasks: CodedColumn, check: bool) -> list[Tensor]:
+    """Return each task's profile, and refuse rows that are plainly unlike those of training."""
+    check_flags(check=check)
+    row_check = RowCheck(schema)
+    row_check.add(rows.read, tasks)
+    if check:
+        row_check.refuse_faults()
+    sizes = np.bincount(tasks.codes + 1, minlength=len(tasks.keys) + 1)[1:]
+    profiles = [
+        row_check.profiles.get(key, []) if size >= LEAST_ROWS else []
+        for key, size in zip(tasks.keys, sizes, strict=True)
+    ]
+    return [torch.tensor(profile, dtype=torch.int32) for profile in profiles]
+
+
 class NewTasks:
     """Some tasks' rows, sorted by task. Those without a task or a known group are not adapted on.
 
     Attributes:
         repeats: How many of each task's rows were left out, because they were of people who have others.
         counts: The other rows by (task, group, label), where the last label is that of rows without one.
-        used_rows: The `fingerprint` of the rows that each task adapts on.
+        used_rows: By which the rows that each task adapts on are recognised.
         profiles: Each task's, of all its rows. It is empty where they are too few.
     """
 
-    def __init__(self, schema: Schema, rows: EncodedRows, tasks: np.ndarray, count: int, with_unlabelled: bool) -> None:
+    def __init__(
+        self, schema: Schema, rows: EncodedRows, coded: CodedColumn, with_unlabelled: bool, check: bool
+    ) -> None:
+        tasks = coded.codes
+        count = len(coded.keys)
+        self.profiles = _checked_profiles(schema, rows, coded, check)
         wild, targets = schema.label_type.wild(rows.targets.numpy()), rows.targets.clone()
         self._wild = defaultdict[int, list[str]](list)
         for place, what in wild.items():
@@ -188,15 +202,18 @@ class NewTasks:
         targets[slips] = torch.nan
         self._slips = np.bincount(tasks[slips], minlength=count)
         rows = rows._replace(targets=targets)
-        self._schema, self._rows, self._with_unlabelled = schema, rows.as_rows(), with_unlabelled
+        self._schema, self._rows, self._with_unlabelled = schema, rows, with_unlabelled
         groups, classes = rows.groups.numpy(), schema.label_type.num_classes
         labels = schema.label_type.classes_of(rows.targets.numpy()) % (classes + 1)
         kept = np.flatnonzero((tasks >= 0) & (groups >= 0) & (groups < schema.num_groups))
         self.left_out = np.bincount(tasks + 1, minlength=count + 1)[1:] - np.bincount(tasks[kept], minlength=count)
         seen = kept if with_unlabelled else kept[labels[kept] < classes]
         seen = seen[np.lexsort((labels[seen] == classes, tasks[seen]))]
-        prints = fingerprint(rows.features[seen], rows.groups[seen], rows.index[seen])
-        self.used_rows = prints.split(np.bincount(tasks[seen], minlength=count).tolist())
+        hashes = row_hashes(rows.features)
+        self.used_rows = [
+            UsedRows.of(hashes[seen[own]], groups[seen[own]], (labels[seen[own]] < classes).sum())
+            for own in places_by_code(tasks[seen], count)[1:]
+        ]
         is_repeat = _repeats(rows, tasks, kept, count)
         self.repeats = np.bincount(tasks[is_repeat], minlength=count)
         kept = kept[~is_repeat[kept]]
@@ -209,12 +226,10 @@ class NewTasks:
         self._order = seen[~is_repeat[seen]]
         self._sizes = self.labelled + self.unlabelled * with_unlabelled
         self._starts = self._sizes.cumsum() - self._sizes
-        profiles = drift.count_profiles(schema, rows.features, groups, tasks, count)
-        self.profiles = [torch.from_numpy(own if own[0] >= drift.LEAST_ROWS else own[:0]) for own in profiles]
 
     def batches(self, most_tasks: int) -> Iterator[tuple[np.ndarray, Rows, Rows]]:
         """Give tasks of a similar size, with their labelled and their unlabelled rows."""
-        rest, row_size = np.argsort(-self._sizes, kind="stable"), self._rows.features.shape[1:].numel()
+        rest, row_size = np.argsort(-self._sizes, kind="stable"), self._rows.row_size
         while len(rest):
             size = max(1, min(most_tasks, VALUES_AT_ONCE // max(1, self._sizes[rest[0]] * row_size)))
             batch, rest = np.split(rest, [size])
@@ -224,12 +239,14 @@ class NewTasks:
     def _padded(self, starts: np.ndarray, sizes: np.ndarray) -> Rows:
         steps = np.arange(max(1, sizes.max()))
         mask = steps < sizes[:, None]
-        places, chosen = (torch.from_numpy(mask),), torch.from_numpy(self._order[(starts[:, None] + steps)[mask]])
+        places = (torch.from_numpy(mask),)
+        chosen = self._order[(starts[:, None] + steps)[mask]]
+        rows = self._rows
 
         def padded(part: Tensor) -> Tensor:
-            return part.new_zeros(*mask.shape, *part.shape[1:]).index_put_(places, part[chosen])
+            return part.new_zeros(*mask.shape, *part.shape[1:]).index_put_(places, part)
 
-        return map_rows(self._rows, padded)
+        return Rows(*map(padded, (rows.take(chosen), rows.targets[chosen], rows.groups[chosen])), places[0])
 
     def shortcomings(self, task: int, expects_labels: bool) -> Iterator[str]:
         """Say where a task's rows are too few to adapt on, and what is done instead."""

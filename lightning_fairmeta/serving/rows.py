@@ -1,5 +1,6 @@
 """Reading the rows of a new task by a model's schema."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -7,36 +8,76 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from lightning_fairmeta.core.codebook import UNKNOWN_GROUP, code_columns, find_columns, missing_beside, normalise
-from lightning_fairmeta.errors import InputError, warn
-from lightning_fairmeta.features.encoding import Encoder
+from lightning_fairmeta.core.codebook import (
+    UNKNOWN_GROUP,
+    code_columns,
+    find_columns,
+    joint_key,
+    missing_beside,
+    normalise,
+)
+from lightning_fairmeta.errors import InputError
+from lightning_fairmeta.features.columns import EMPTY, UNSEEN, is_empty
+from lightning_fairmeta.features.encoding import CompactRows, Encoder, ReadColumn
 from lightning_fairmeta.features.schema import Schema
-from lightning_fairmeta.functional.episodes import Rows, check_rows, map_rows
+from lightning_fairmeta.functional.episodes import VALUES_AT_ONCE, Rows, check_rows, map_rows
 from lightning_fairmeta.tables import limits
 from lightning_fairmeta.tables.dialect import Dialect, Table
 from lightning_fairmeta.tables.formats import with_index_as_columns
 from lightning_fairmeta.tables.reading import TableLike, read_table
+
+# Narrow rows still widen inside a network or its trees.
+_MOST_ROWS_AT_ONCE = 2**14
 
 
 class EncodedRows(NamedTuple):
     """Rows without padding. A missing target is NaN, and a missing group -1.
 
     Attributes:
+        features: Those of a table stay compact, so take them a few at a time.
         group_names: Those of the model, and after them any that it has not seen.
         unread: The other columns of the rows' tables, which may name their task.
-        empty_rows: How many of a file's were passed over.
+        read: The columns of a profile, as far as they were read.
     """
 
-    features: Tensor
+    features: Tensor | CompactRows
     targets: Tensor
     groups: Tensor
     index: pd.Index
     group_names: list[Any]
     unread: tuple[pd.DataFrame, ...] = ()
-    empty_rows: int = 0
+    read: Sequence[ReadColumn] = ()
 
-    def as_rows(self) -> Rows:
-        return Rows(self.features, self.targets, self.groups, torch.ones(len(self.index), dtype=torch.bool))
+    @property
+    def row_size(self) -> int:
+        return self.features.shape[1:].numel() if isinstance(self.features, Tensor) else self.features.width
+
+    def take(self, places: np.ndarray) -> Tensor:
+        """Return the features of some rows, as a network takes them."""
+        if isinstance(self.features, Tensor):
+            return self.features[places]
+        return torch.from_numpy(self.features.spread(places))
+
+    def in_chunks(self, places: np.ndarray) -> list[np.ndarray]:
+        """Cut some rows' places into as many at a time as memory allows."""
+        step = min(max(1, VALUES_AT_ONCE // max(1, self.row_size)), _MOST_ROWS_AT_ONCE)
+        return [places[start : start + step] for start in range(0, len(places), step)]
+
+    def followed_by(self, other: "EncodedRows") -> "EncodedRows":
+        """Join the rows of two tables. Groups that the model has not seen lose their names."""
+        if isinstance(self.features, CompactRows) and isinstance(other.features, CompactRows):
+            features: Tensor | CompactRows = self.features.followed_by(other.features)
+        else:
+            features = torch.cat([rows.take(np.arange(len(rows.index))) for rows in (self, other)])
+        read = [
+            ReadColumn(pd.concat([first.cells, second.cells]), np.r_[first.values, second.values])
+            for first, second in zip(self.read, other.read, strict=False)
+            if len(self.read) == len(other.read)
+        ]
+        targets = torch.cat([self.targets, other.targets])
+        groups = torch.cat([self.groups, other.groups])
+        index = self.index.append(other.index)
+        return EncodedRows(features, targets, groups, index, self.group_names, self.unread + other.unread, read)
 
 
 def require_table(schema: Schema) -> Encoder:
@@ -71,7 +112,10 @@ def encode_rows(
     )
     labels = normalise(schema.label_type.column) in headers if labels is None else labels
     groups = headers.issuperset(map(normalise, schema.sensitive)) if groups is None else groups
-    features = torch.from_numpy(encoder.transform(frame, notation))
+    roles = [schema.label_type.column, *schema.sensitive]
+    find_columns(frame, [column.name for column in encoder.columns], "the model's inputs", taken=roles)
+    read = encoder.read(frame, notation)
+    features = encoder.compact(read)
     targets, codes, names = np.full(len(frame), np.nan), np.full(len(frame), -1), list(schema.group_names)
     if labels:
         (column,) = find_columns(frame, [schema.label_type.column], "the label")
@@ -84,16 +128,42 @@ def encode_rows(
         )
         codes = coded.recode([*schema.group_keys, *(key for key in coded.keys if key not in schema.group_keys)])
         names += coded.outside(schema.group_keys)
+        read.append(_read_groups(codes, names, schema.num_groups, frame.index))
     known = torch.tensor(targets).float()
-    return EncodedRows(
-        features, known, torch.from_numpy(codes).long(), frame.index, names, (unread,), notation.empty_rows or 0
-    )
+    return EncodedRows(features, known, torch.from_numpy(codes).long(), frame.index, names, (unread,), read)
 
 
-def warn_unscored(empty: int) -> None:
-    """Warn that a file's empty rows put its predictions out of step with it."""
-    if empty:
-        warn(f"{empty:,} empty rows got no prediction. Remove them before setting the predictions beside the file.")
+def _read_groups(codes: np.ndarray, names: list[Any], num_groups: int, index: pd.Index) -> ReadColumn:
+    cells = pd.Series(np.array([*names, None], dtype=object)[codes], index, dtype=object)
+    return ReadColumn(cells, np.select([codes < 0, codes >= num_groups], [EMPTY, UNSEEN], codes))
+
+
+def encode_ordinary_row(schema: Schema, cells: Mapping[str, Any], with_group: bool) -> EncodedRows | None:
+    """Encode one row, by normalised header, without pandas. Return None if any cell needs parsing or a check."""
+    encoder = require_table(schema)
+    values = []
+    for key, column, usual in zip(encoder.keys, *schema.profiled, strict=False):
+        value = column.read_ordinary(cells[key]) if key in cells else None
+        if value is None or usual.are_wild(value):
+            return None
+        values.append(value)
+    group = joint_key([cells.get(normalise(name)) for name in schema.sensitive]) if with_group else None
+    if (with_group and group not in schema.group_keys) or all(map(is_empty, cells.values())):
+        return None
+    groups = torch.tensor([schema.group_keys.index(group) if group else -1])
+    features = torch.from_numpy(encoder.transform_one(values))
+    return EncodedRows(features, torch.tensor([torch.nan]), groups, pd.RangeIndex(1), schema.group_names)
+
+
+def are_empty(cells: pd.DataFrame) -> np.ndarray:
+    """Mark the rows that hold nothing at all."""
+    empty = np.ones(len(cells), dtype=bool)
+    for _, column in cells.items():
+        if not empty.any():
+            break
+        rest = column[empty]
+        empty[empty] = (rest.isna() | rest.isin([""])).to_numpy()
+    return empty
 
 
 def _from_tensors(schema: Schema, rows: Rows | Tensor, labels: bool | None, groups: bool | None) -> EncodedRows:

@@ -1,63 +1,21 @@
 """What a model remembers of its training table, so that it is never judged on it. It holds no row or task name."""
 
-import base64
 import copy
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import scipy
 
 from lightning_fairmeta.core.codebook import digest, joint_key, normalise
+from lightning_fairmeta.serving.sketch import RowSketch
 
 if TYPE_CHECKING:
     from lightning_fairmeta.data.store import RowStore
     from lightning_fairmeta.data.table import TaskTable
 
-_BITS_FOR_A_ROW = 2
 # Small enough that an audit of thousands of tasks seldom has a false alarm.
 _SIGNIFICANT = 1e-6
-
-
-class RowSketch(NamedTuple):
-    """A Bloom filter of the rows that stand only once in a table.
-
-    It is so small that two in five of all other rows pass it too. So it cannot show that one person was in the table,
-    and only the share of many rows that pass shows an overlap.
-
-    Attributes:
-        bits: In base 64.
-        by_chance: At most this share of other people equal one of those rows.
-        is_telling: Whether most rows are among them. Of people who all look alike, it can tell nothing.
-    """
-
-    bits: str
-    by_chance: float
-    is_telling: bool
-
-    @classmethod
-    def of(cls, hashes: np.ndarray) -> "RowSketch":
-        kinds, copies = np.unique(hashes, return_counts=True)
-        single = kinds[copies == 1]
-        bits = np.zeros(8 * (1 + _BITS_FOR_A_ROW * len(single) // 8), dtype=bool)
-        bits[single % np.uint64(len(bits))] = True
-        # Three times Good and Turing's estimate, since another task may have more of the common rows. A row that is
-        # drawn with any fixed chance stands exactly once in at most 1 / e of all tables.
-        in_pairs = 2 * (copies == 2).sum()
-        by_chance = min(3 * in_pairs / max(1, len(single) + in_pairs), 1 / np.e)
-        packed = base64.b64encode(np.packbits(bits).tobytes()).decode()
-        return cls(packed, float(by_chance), bool(2 * len(single) > len(hashes)))
-
-    def overlaps(self, hashes: np.ndarray, sets: np.ndarray, num_sets: int) -> np.ndarray:
-        """Say which of some sets of rows share more with the table than chance explains."""
-        bits = np.unpackbits(np.frombuffer(base64.b64decode(self.bits), dtype=np.uint8))
-        # Each distinct row of a set is one trial.
-        _, firsts = np.unique(hashes + sets.astype(np.uint64), return_index=True)
-        passed = np.bincount(sets[firsts], bits[hashes[firsts] % np.uint64(len(bits))], num_sets)
-        trials = np.bincount(sets[firsts], minlength=num_sets)
-        chance = 1 - (1 - bits.mean()) * (1 - self.by_chance)
-        return (passed > 0) & (scipy.special.bdtrc(passed - 1, trials, chance) < _SIGNIFICANT)
 
 
 @dataclass
@@ -117,10 +75,10 @@ class SeenTasks:
         found = np.zeros(num_tasks, dtype=bool)
         for split in splits or self.sketches:
             for sketch in self.sketches.get(split, []):
-                alone = sketch.overlaps(hashes, tasks, num_tasks)
+                alone = sketch.p_values(hashes, tasks, num_tasks) < _SIGNIFICANT
                 # Tasks that are each too small to show it may do so together.
                 others = ~alone[tasks]
-                found |= alone | sketch.overlaps(hashes[others], np.zeros(others.sum(), dtype=int), 1)
+                found |= alone | (sketch.p_values(hashes[others], np.zeros(others.sum(), dtype=int), 1) < _SIGNIFICANT)
         return found
 
     def to_plain(self) -> dict[str, Any]:

@@ -10,16 +10,19 @@ from torch import Tensor
 from lightning_fairmeta.correction.forecast import Forecaster
 from lightning_fairmeta.functional.networks import Weights
 from lightning_fairmeta.labels import LabelType
+from lightning_fairmeta.serving.sketch import UsedRows
 
 _PLAIN = ("name", "hashes", "labelled", "unlabelled", "cautions")
-_USED_ROWS = "fairmeta.used_rows"
 _PROFILE = "fairmeta.profile"
 _VALUES = "fairmeta.tasks."
 _SIZES = "fairmeta.sizes."
+# So many rows make a model of their own, however many an earlier one had. Fewer are strays from another export.
+_ENOUGH_TO_CORRECT = 100
+_ENOUGH_LABELS = 10
 
 
 def _nothing() -> Tensor:
-    return torch.zeros(0, dtype=torch.long)
+    return torch.zeros(0, dtype=torch.int32)
 
 
 @dataclass(frozen=True)
@@ -31,8 +34,8 @@ class Task:
         labelled: The rows that it adapted on with their label, and ``unlabelled`` those without.
         cautions: What was amiss with them.
         weights: The tensors in which its classifier differs from that of a task without rows.
-        used_rows: The `fingerprint` of its rows.
-        profile: Their counts for `drift`; empty where they were too few.
+        used_rows: By which they are recognised.
+        profile: Their counts, as `features.profile` lays them out; empty where they were too few.
     """
 
     name: Any = None
@@ -42,8 +45,18 @@ class Task:
     cautions: list[str] = field(default_factory=list)
     weights: Weights = field(default_factory=dict)
     forecaster: Forecaster | None = None
-    used_rows: Tensor = field(default_factory=lambda: _nothing().view(0, 2))
+    used_rows: UsedRows = field(default_factory=UsedRows)
     profile: Tensor = field(default_factory=_nothing)
+
+    def rows_used(self, corrected: bool) -> int:
+        """Count the rows that it adapted on. Only a correction uses the unlabelled ones."""
+        return self.labelled + self.unlabelled if corrected else self.labelled
+
+    def can_replace(self, earlier: "Task", corrected: bool) -> bool:
+        """Say whether it adapted on enough rows to take an earlier model's place."""
+        rows = self.rows_used(corrected)
+        enough = _ENOUGH_TO_CORRECT if corrected else _ENOUGH_LABELS
+        return rows > 0 and rows >= min(enough, earlier.rows_used(corrected) / 2)
 
     def figures(self) -> dict[str, Any]:
         """Return its row of a summary."""
@@ -55,10 +68,12 @@ def pack_tasks(tasks: Mapping[str, Task]) -> tuple[dict[str, Any], dict[str, Ten
     """Return some tasks in JSON's types, and their tensors. Those of one name are joined, with each task's size."""
     plain = {}
     each = []
-    for key, task in tasks.items():
+    # By key, since a JSON object need not keep its order.
+    for key, task in sorted(tasks.items()):
         plain[key] = {name: getattr(task, name) for name in _PLAIN}
         plain[key]["forecast"] = task.forecaster and task.forecaster.to_plain()
-        each.append(task.weights | {_USED_ROWS: task.used_rows, _PROFILE: task.profile})
+        plain[key]["used_rows"] = task.used_rows
+        each.append(task.weights | {_PROFILE: task.profile})
     packed = {}
     for name in dict.fromkeys(name for tensors in each for name in tensors):
         packed[_VALUES + name] = torch.cat([tensors[name].reshape(-1) for tensors in each if name in tensors])
@@ -71,9 +86,9 @@ def unpack_tasks(plain: Mapping[str, Any], tensors: dict[str, Tensor], label_typ
     names = [name.removeprefix(_VALUES) for name in tensors if name.startswith(_VALUES)]
     parts = {name: tensors.pop(_VALUES + name).split(tensors.pop(_SIZES + name).tolist()) for name in names}
     tasks = {}
-    for place, (key, fields) in enumerate(plain.items()):
+    for place, (key, fields) in enumerate(sorted(plain.items())):
         weights = {name: of_tasks[place] for name, of_tasks in parts.items() if len(of_tasks[place])}
-        used_rows = weights.pop(_USED_ROWS, _nothing()).view(-1, 2)
+        used_rows = UsedRows.from_plain(fields["used_rows"])
         profile = weights.pop(_PROFILE, _nothing())
         forecaster = fields["forecast"] and Forecaster.from_plain(fields["forecast"], label_type)
         known = {name: fields[name] for name in _PLAIN}

@@ -166,16 +166,22 @@ class TaskCorrection:
         return self
 
     def adapt(
-        self, rows: TableLike | Rows | None = None, unlabelled: TableLike | Rows | None = None, **dialect: Any
+        self,
+        rows: TableLike | Rows | None = None,
+        unlabelled: TableLike | Rows | None = None,
+        *,
+        check: bool = True,
+        **dialect: Any,
     ) -> AdaptedModel:
         """Give a new task its own model. Threads may call it at once.
 
         Args:
             rows: The task's labelled rows, with their scores and groups: a DataFrame or a path.
             unlabelled: More such rows, without labels. The task's gap is measured on them.
+            check: Refuse rows that are plainly unlike those of training.
             dialect: The options of `EpisodicDataModule` that settle an ambiguous file, such as ``decimal=","``.
         """
-        return self.fitted[0].adapt(rows, unlabelled, Dialect(**dialect))
+        return self.fitted[0].adapt(rows, unlabelled, Dialect.of(dialect), check)
 
     def adapt_all(
         self,
@@ -184,10 +190,11 @@ class TaskCorrection:
         *,
         task: str | int | Sequence[str | int] | None = None,
         verbose: bool = True,
+        check: bool = True,
         **dialect: Any,
     ) -> AdaptedTasks:
         """Give each task of a table the model that `adapt` would. The arguments are those of `PDFM.adapt_all`."""
-        return self.fitted[0].adapt_all(rows, unlabelled, task, verbose, Dialect(**dialect))
+        return self.fitted[0].adapt_all(rows, unlabelled, task, verbose, Dialect.of(dialect), check)
 
     def _adapt_to(self, support: Rows, unlabelled: Rows) -> Adapted:
         _, scores = self.fitted
@@ -205,14 +212,16 @@ class TaskCorrection:
                 )
         return Adapted(scores.scorer, {}, scores.rules_for(support, unlabelled), cautions)
 
-    def save(self, folder: str | PathLike[str]) -> None:
-        """Write the correction as JSON and safetensors, for `load`."""
+    def save(self, folder: str | PathLike[str], *, overwrite: bool = False) -> None:
+        """Write the correction as JSON and safetensors, for `load`. ``overwrite`` also replaces another model."""
         learned, scores = self.fitted
         given: Any = self.score_column
         names = given if isinstance(given, str | int) else score_names(given, learned.schema.label_type)
         settings = {"score_column": names, "group_aware": self.group_aware} | self.aim.to_plain()
         known = {"schema": learned.schema.to_plain(), "seen_tasks": learned.seen_tasks.to_plain()}
-        write_model(Path(folder), "correction", {"correction": settings} | known, scores.correction.state_dict())
+        write_model(
+            Path(folder), "correction", {"correction": settings} | known, scores.correction.state_dict(), overwrite
+        )
 
     @classmethod
     def from_files(cls, description: dict[str, Any], tensors: dict[str, Tensor]) -> "TaskCorrection":

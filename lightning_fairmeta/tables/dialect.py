@@ -21,6 +21,18 @@ class Dialect:
     decimal: Literal[".", ","] | None = None
     day_first: bool | None = None
 
+    @classmethod
+    def of(cls, options: Mapping[str, Any]) -> "Dialect":
+        """Take the further keyword arguments of a call."""
+        known = list(cls.__annotations__)
+        unknown = [name for name in options if name not in known]
+        if unknown:
+            raise InputError(
+                f"This call takes no {unknown[0]}=. A setting of the model goes to its constructor. The options for "
+                f"reading a file are {', '.join(known)}."
+            )
+        return cls(**options)
+
     def __post_init__(self) -> None:
         if self.encoding is not None:
             try:

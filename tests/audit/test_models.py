@@ -72,8 +72,7 @@ def test_a_task_is_never_met_on_reused_rows_or_copies(together):
     rows = pd.concat(
         [used.query("site == 'new-0'"), *[fresh.query("site == 'new-1'")] * 2, fresh.query("site == 'new-2'")]
     )
-    with pytest.warns(UserWarning, match=r"At 1 task \('new-0'\).* in-sample"):
-        tasks = together.audit(rows, **LOOSE).tasks
+    tasks = together.audit(rows, **LOOSE).tasks
     assert list(tasks["verdict"]) == ["not enough evidence", "not enough evidence", "met"]
     assert "in-sample" in tasks["cautions"][0] and "copies" in tasks["cautions"][1]
 
@@ -162,14 +161,14 @@ def test_a_model_of_few_rows_or_of_the_first_release_has_no_profile_and_says_so(
     stored = Path(__file__).parents[1] / "stored" / "format-1"
     few = adapt_all(at_work, working((9,), 1))["new-0"]
     for site, rows in [(few, working((50,), 2)), (load(stored / "site"), stored / "rows.csv")]:
-        with pytest.warns(UserWarning, match="Drift could not be checked"):
-            assert site.audit(rows).drift_checked == len(site.task.profile) == 0
+        result = site.audit(rows)
+        assert result.drift_checked == len(site.task.profile) == 0
+        assert any("Drift could not be checked" in note for note in result.notes)
 
 
-def test_an_audit_says_when_it_cannot_check_for_reused_rows(together):
-    with pytest.warns(UserWarning, match="not known whether the model adapted"):
-        found = together.audit(with_race(new_sites((500,) * 3)).drop(columns="sex"), "race", **LOOSE)
-    assert found.tasks["cautions"].str.contains("not known whether the model adapted").all()
+def test_reused_rows_are_found_without_their_protected_column(together):
+    found = together.audit(with_race(new_sites((500,) * 3)).drop(columns="sex"), "race", **LOOSE)
+    assert all("in_sample" in codes for codes in found.tasks["caution_codes"])
 
 
 def test_a_model_is_not_met_where_a_group_of_training_has_no_row():

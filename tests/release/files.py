@@ -82,6 +82,8 @@ def adapt_all(name, model):
 def figures(name, adapted):
     """Give what the models of two tasks, or that of one, make of new rows."""
     rows = new_rows(name, 2)[::20]
+    if isinstance(adapted, fairmeta.AdaptedModel):
+        rows = rows.drop(columns="site")
     scores = adapted.predict(rows) / 1e4 if MODELS[name][0] == "continuous" else adapted.predict_proba(rows)
     found = {"scores": np.ravel(scores).tolist()}
     if not name.startswith(("PDFM", "LAFTR")):

@@ -65,7 +65,7 @@ def test_a_model_still_knows_its_rows_its_profile_and_its_tasks():
     later = files.new_rows("scores", 2)
     assert not models["new-0"].evaluate(later[:100]).in_sample
     assert set(models.audit(later.assign(skill=later["skill"] + 2)).drift["column"]) == {"skill"}
-    with pytest.warns(UserWarning, match="new-1"):
+    with pytest.raises(ValueError, match="new-1"):
         fairmeta.load(RELEASE / "scores-task").predict(later[100:])
 
 

@@ -46,7 +46,7 @@ def test_each_task_gets_the_model_of_adapt_and_keeps_it_in_its_files(name, monke
         assert isinstance(loaded[task], AdaptedModel)
         np.testing.assert_allclose(together[task].predict_proba(later), alone.predict_proba(later), atol=1e-5, rtol=0)
         assert loaded[task].predict_proba(later).equals(together[task].predict_proba(later))
-        assert loaded[task].task.used_rows.equal(alone.task.used_rows)
+        assert loaded[task].task.used_rows == alone.task.used_rows
         row = loaded.summary.set_index("task").loc[task]
         said = [str(one.message) for one in caught if "rows have no" not in str(one.message)]
         assert [one for one in said if one not in row["cautions"]] == []
@@ -75,8 +75,9 @@ def test_one_table_takes_the_place_of_a_warning_for_each_task(capsys):
 def test_one_tasks_wrong_unit_is_not_lost_among_the_others(name, column, factor):
     rows = new_sites((100,) * 40, labelled=100)
     rows.loc[rows["site"] == "new-5", column] *= factor
-    summary = adapt_all(fitted(name), rows).summary
-    assert list(summary["task"][summary["cautions"].str.contains(f"{column!r} are far from")]) == ["new-5"]
+    with pytest.raises(ValueError, match=f"'{column}' is far .* rows of 'new-5', such as.*check=False"):
+        adapt_all(fitted(name), rows)
+    assert len(adapt_all(fitted(name), rows, check=False)) == 40
 
 
 def test_the_summary_counts_the_rows_left_out_and_names_a_task_of_training():
@@ -102,10 +103,12 @@ def test_each_row_goes_to_its_tasks_model_and_a_stranger_gets_the_learned_rule(n
     model, later = fitted(name), new_sites((50,) * 5, seed=3)
     later = later.assign(site=later["site"].mask(later["site"] == "new-4")).set_axis(later.index // 2)
     together = adapt_all(model, new_sites())
-    with pytest.warns(UserWarning) as caught:
-        scores, decisions = together.predict_proba(later), together.predict(later)
-    said = " ".join(str(one.message) for one in caught)
-    assert "no model of 'new-3'," in said and "No task is named in 50 rows" in said
+    with pytest.raises(ValueError, match="task is empty in 50 rows"):
+        together.predict(later)
+    with pytest.warns(UserWarning, match="no model of 'new-3',"):
+        together.predict(later.dropna(subset="site"))
+    scores = together.predict_proba(later, check=False)
+    decisions = together.predict(later, check=False)
     assert scores.index.equals(later.index) and (decisions == "yes").equals(scores > 0.5)
     for task in ("new-0", "new-1", "new-2", "new-3", None):
         own = (later["site"].isna() if task is None else later["site"] == task).to_numpy()
@@ -135,7 +138,7 @@ def test_a_task_may_be_of_other_columns_than_in_training():
     together, own = load("sites"), rows.query("place == 'new-1' and year == 2021")
     assert len(together) == 6 and together["new-1", 2021] is together["new-1 / 2021"]
     np.testing.assert_allclose(together.predict_proba(own), fitted("PDFM").adapt(own).predict_proba(own), atol=1e-5)
-    with pytest.warns(UserWarning, match="adapted to another task"):
+    with pytest.raises(ValueError, match="adapted to another task"):
         together["new-1", 2020].predict(own)
 
 
@@ -160,7 +163,7 @@ def test_shared_weights_are_stored_once_and_no_row_is():
     (weights,) = Path("sites").glob("*.safetensors")
     frozen, adapted = (together["new-3"].export().network[place].weight.numpy(force=True).tobytes() for place in (0, 3))
     assert weights.read_bytes().count(frozen) == weights.read_bytes().count(adapted) == 1
-    encoded = together["new-3"].encode(rows).numpy()
+    encoded = together["new-3"].encode(rows, check=False).numpy()
     assert not any(row[:2].tobytes() in weights.read_bytes() for row in encoded[::10])
     assert not any(str(value)[:9] in Path("sites/model.json").read_text() for value in rows["skill"])
     together["new-3"].save("one")

@@ -109,17 +109,43 @@ def test_predictions_keep_the_type_of_the_labels(labels):
 
 @pytest.mark.parametrize("method", ["PDFM", "MAML", "DecisionPDFM-equalized_odds"])
 def test_a_model_of_the_first_release_exports_too(method):
-    site, rows = load(STORED / "0.1.0" / method), sites()
+    site, rows = load(STORED / "0.1.0" / method), sites().drop(columns="site")
     np.testing.assert_allclose(served(site, rows)[0], site.predict_proba(rows), atol=1e-5, rtol=0)
 
 
-def test_a_column_named_as_an_output_is_renamed_and_a_missing_score_gives_nan():
+@pytest.mark.parametrize("labels", [("no", "yes"), (0, 1), (False, True)])
+def test_a_column_named_as_an_output_is_renamed_and_a_missing_score_gets_no_decision(labels):
     rows = sites().rename(columns={"skill": "score"})
-    site = fit(TaskCorrection("score"), datamodule(rows)).adapt()
-    with pytest.warns(UserWarning, match="The column's input is 'score_'"):
-        scores, _ = served(site, rows.assign(score_=rows["score"].mask(rows.index == 0)))
-    assert np.isnan(scores[0])
-    np.testing.assert_allclose(scores[1:], site.predict_proba(rows)[1:], atol=1e-5, rtol=0)
+    rows["outcome"] = np.array(labels)[(rows["outcome"] == "yes").astype(int)]
+    site = fit(TaskCorrection("score"), datamodule(rows, positive=labels[1])).adapt()
+    scores, decisions = served(site, rows.assign(score_=rows["score"].mask(rows.index == 0)))
+    assert np.isnan(scores[0]) and decisions[0] not in labels
+    assert decisions[1:].tolist() == site.predict(rows)[1:].tolist()
+
+
+@pytest.mark.parametrize("source", ["frame", "file"])
+def test_every_spelling_of_the_training_table_gives_pythons_decisions(source):
+    rows, rng = sites((200,) * 6), np.random.default_rng(0)
+    jobs = [" Clerk", "clerk  ", "CLERK", "Sales\u00a0rep", " sales  Rep", "\uff23ook", "cook", " ?", "N/A", "no idea"]
+    rows = rows.assign(
+        job=rng.choice(jobs, len(rows)),
+        owner=rng.random(len(rows)) < 0.5,
+        grade=rng.choice([1.0, 2.0, 3.0, np.nan], len(rows)),
+        sex=rows["sex"].where(rows.index % 3 > 0, "  " + rows["sex"].str.upper()),
+    )
+    rows.to_csv("rows.csv", index=False)
+    given = rows if source == "frame" else "rows.csv"
+    site = fit(MAML(), datamodule(given, kinds={"grade": "category"}, missing=["no idea"])).adapt()
+    site.export_onnx("site.onnx")
+    session = onnxruntime.InferenceSession("site.onnx")
+    cells = rows if source == "frame" else pd.read_csv("rows.csv")
+    inputs = {
+        one.name: cells[one.name].to_numpy(float)
+        if one.type == "tensor(double)"
+        else cells[one.name].astype("string").fillna("").to_numpy(object)
+        for one in session.get_inputs()
+    }
+    np.testing.assert_allclose(session.run(["score"], inputs)[0], site.predict_proba(given), atol=1e-5, rtol=0)
 
 
 def test_it_runs_in_a_process_without_torch():

@@ -29,19 +29,17 @@ def test_held_out_tasks_do_not_shape_the_encoder():
     options = {"val_tasks": ["site-0"], "test_tasks": ["site-1"]}
     changed = sites()
     changed.loc[changed.site <= "site-1", ["skill", "colour"]] = [1000.0, "pink"]
-    with pytest.warns(UserWarning, match="'colour' holds 'pink' in 180 rows"):
-        batch = next(iter(datamodule(changed, **options).train_dataloader()))
+    batch = next(iter(datamodule(changed, **options).train_dataloader()))
     torch.testing.assert_close(batch, next(iter(datamodule(**options).train_dataloader())))
 
 
 def test_missing_values_get_a_flag_or_a_category():
-    table = pd.DataFrame({"n": [1.0, 3, None] * 3, "c": ["a", None, "a"] * 3})
+    table = pd.DataFrame({"n": [1.0, 3, None] * 10, "c": ["a", None, "a"] * 10})
     assert fitted(table).transform(table)[:3].tolist() == [[-1, 0, 0, 1], [1, 0, 1, 0], [0, 1, 0, 1]]
 
 
-def test_a_value_missing_for_the_first_time_is_filled_with_a_warning():
-    with pytest.warns(UserWarning, match="'n' is empty in 1 rows"):
-        assert fitted(pd.DataFrame({"n": [1, 3]})).transform(pd.DataFrame({"N ": [None]})).tolist() == [[0]]
+def test_a_value_missing_for_the_first_time_gets_the_mean():
+    assert fitted(pd.DataFrame({"n": [1, 3]})).transform(pd.DataFrame({"N ": [None]})).tolist() == [[0]]
 
 
 def test_a_constant_column_stays_silent_when_it_changes():
@@ -85,8 +83,8 @@ def test_a_table_too_large_to_spread_out_gives_the_same_batches(monkeypatch):
 
 
 def test_a_dash_is_missing_except_beside_a_plus():
-    assert fitted(pd.DataFrame({"c": ["-", "a", ""] * 3})).columns[0].keys == ["", "a"]
-    signs = fitted(pd.DataFrame({"c": ["-", "+", ""] * 3}))
+    assert fitted(pd.DataFrame({"c": ["-", "a", ""] * 10})).columns[0].keys == ["", "a"]
+    signs = fitted(pd.DataFrame({"c": ["-", "+", ""] * 10}))
     assert signs.transform(pd.DataFrame({"c": ["-"]})).tolist() == [[0, 0, 1]]
 
 

@@ -36,12 +36,11 @@ def test_an_ordinary_column_is_only_standardised(name):
 
 @pytest.mark.parametrize("name", COLUMNS | HEAVY)
 @pytest.mark.parametrize("wild", [[1e12], [-1e12], [1e12, 1e12, 1e30]], ids=str)
-def test_wild_cells_are_named_and_capped_and_the_others_keep_their_encoding(name, wild):
+def test_wild_cells_are_capped_and_the_others_keep_their_encoding(name, wild):
     clean = pd.DataFrame({"n": (COLUMNS | HEAVY)[name]})
     table = pd.concat([clean, pd.DataFrame({"n": wild})], ignore_index=True)
     for encoder in (fitted(table), fitted(clean)):
-        with pytest.warns(UserWarning, match=r"'n' is -?1000000000000\.0 in .* at index 2000.* are capped"):
-            encoded = encoder.transform(table)[:, 0]
+        encoded = encoder.transform(table)[:, 0]
         np.testing.assert_allclose(encoded[:2000], fitted(clean).transform(clean)[:, 0], atol=0.02)
         assert np.abs(encoded[2000]) / np.abs(encoded[:2000]).max() >= 1 and np.abs(encoded).max() < 50
         assert np.sign(encoded[2000]) == np.sign(wild[0])
@@ -69,10 +68,9 @@ def test_a_second_scale_of_many_different_values_is_compressed_and_both_scales_k
     assert (np.diff(encoded) > 0).all() and encoded[:1840].std() > 0.3
 
 
-def test_an_encoder_of_the_first_format_computes_what_it_did_and_names_the_cell():
+def test_an_encoder_of_the_first_format_computes_what_it_did():
     stored = [{"name": "n", "kind": "number", "mean": 5.0, "scale": 0.5, "flags_missing": False}]
-    with pytest.warns(UserWarning, match="at index 500, count as they stand"):
-        encoded = Encoder.from_plain(stored).transform(pd.DataFrame({"n": [3.0, 7.0] * 250 + [2e6 + 5]}))
+    encoded = Encoder.from_plain(stored).transform(pd.DataFrame({"n": [3.0, 7.0] * 250 + [2e6 + 5]}))
     assert encoded[-3:, 0].tolist() == [-1, 1, 1e6]
 
 
@@ -113,7 +111,7 @@ def test_one_wild_cell_costs_no_accuracy_in_training_or_in_adapt_and_is_named(me
             model.adapt(rows[:20], rows[20:500] if model.architecture.corrected else None).evaluate(new[500:]).accuracy
         )
 
-    named = r"'income' is 999999999\.0 in 1 rows.*at index 'p7'"
+    named = r"'income' is far out.* 999999999\.0 at index 'p7'"
     assert any(re.search(named, remark) for remark in inspect_table(data(spoiled(table)))["warnings"])
     with warnings.catch_warnings():
         warnings.filterwarnings("error", message=".*income")

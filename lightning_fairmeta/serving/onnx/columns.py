@@ -1,39 +1,34 @@
 """The encoder in ONNX: from a table's raw columns to the network's input, in float64."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
-from lightning_fairmeta.core.codebook import key_parts, matching, missing_beside, normalise
-from lightning_fairmeta.errors import warn
-from lightning_fairmeta.features.encoding import CategoryColumn, Encoder, NumberColumn
+from lightning_fairmeta.core.codebook import key_parts, normalise
+from lightning_fairmeta.features.columns import EMPTY, SECONDS_A_DAY, CategoryColumn, NumberColumn
+from lightning_fairmeta.features.encoding import Encoder
 from lightning_fairmeta.features.schema import Schema
 from lightning_fairmeta.features.scores import ScoreColumn
 from lightning_fairmeta.serving.onnx.graph import Graph
 
 OUTPUTS = ("score", "prediction")
-_SECONDS_A_DAY = 86_400.0
-_FLAGS = ("true", "false", "yes", "no", "1", "0")
 
 
 def _input(graph: Graph, name: str, dtype: Any) -> str:
-    if name in OUTPUTS:
-        warn(f"An output is named {name!r}, and ONNX allows a name only once. The column's input is '{name}_'.")
-    return graph.input(name + "_" * (name in OUTPUTS), dtype)
+    # ONNX allows a name only once.
+    return graph.input(f"{name}_" if name in OUTPUTS else name, dtype)
 
 
-def _spellings(keys: Sequence[str], names: Iterable[str]) -> dict[str, int]:
-    """Map the usual spellings of some keys to their places. ONNX cannot normalise text."""
-    meant = {key: key for key in keys}
-    if len(set(keys) - {""}) <= 2:
-        meant |= {flag: found[0] for flag in _FLAGS if (found := matching(flag, keys))}
-    if "" in keys:
-        meant |= dict.fromkeys(sorted(missing_beside(keys)), "")
-    places = {key: place for place, key in enumerate(keys)}
-    cases = (str.upper, str.title, str.capitalize, str)
-    spelled = {case(text): places[key] for case in cases for text, key in meant.items()}
-    return spelled | {name: places[normalise(name)] for name in names if normalise(name) in places}
+def _spellings(places: Mapping[str, int], written: Iterable[str]) -> dict[str, int]:
+    """Map texts to the places of their normalised keys: those ``written`` in training, and the usual variants.
+
+    ONNX cannot normalise text.
+    """
+    texts = {*places, *written, *(f"{key}.0" for key in places)}
+    texts |= {case(text) for text in texts for case in (str.upper, str.title, str.capitalize)}
+    texts |= {spaced for text in texts for spaced in (f" {text}", f"{text} ")}
+    return {text: places[normalise(text)] for text in sorted(texts) if normalise(text) in places}
 
 
 def _indicators(graph: Graph, texts: str, spellings: dict[str, int], places: Any) -> str:
@@ -49,7 +44,10 @@ def _asinh(graph: Graph, value: str) -> str:
 
 def _number(graph: Graph, column: NumberColumn) -> list[str]:
     raw = graph.column(_input(graph, column.name, float))
-    value, missing = graph("Div", raw, _SECONDS_A_DAY) if column.kind == "date" else raw, graph("IsNaN", raw)
+    value = graph("Div", raw, SECONDS_A_DAY) if column.kind == "date" else raw
+    missing = graph("IsNaN", raw)
+    for code in column.missing_numbers:
+        missing = graph("Or", missing, graph("Equal", value, code))
     if tails := column.tails:
         value = graph("Min", graph("Max", value, tails.centre - tails.reach), tails.centre + tails.reach)
         if tails.unit is not None:
@@ -69,9 +67,10 @@ def _score(graph: Graph, column: ScoreColumn) -> list[str]:
 
 def _category(graph: Graph, column: CategoryColumn) -> list[str]:
     texts = _input(graph, column.name, object)
-    return (
-        [_indicators(graph, texts, _spellings(column.keys, column.names), range(column.width))] if column.width else []
-    )
+    if not column.width:
+        return []
+    places = {key: column.place_of_empty if place == EMPTY else place for key, place in column.places.items()}
+    return [_indicators(graph, texts, _spellings(places, [*column.names, *column.spellings]), range(column.width))]
 
 
 def encoded(graph: Graph, encoder: Encoder) -> list[str]:
@@ -83,11 +82,11 @@ def encoded(graph: Graph, encoder: Encoder) -> list[str]:
 def membership(graph: Graph, schema: Schema) -> str:
     """Give the columns that a group-aware network gets. An unknown group is midway between the known ones."""
     members: Any = 1.0
-    spelled = [part for name in map(str, schema.group_names) for part in (name, *name.split(" / "))]
+    written = [part for name in map(str, schema.group_names) for part in (name, *name.split(" / "))]
     for name, parts in zip(schema.sensitive, zip(*map(key_parts, schema.group_keys), strict=True), strict=True):
-        keys, texts = sorted(set(parts)), _input(graph, name, object)
-        members = graph(
-            "Mul", members, _indicators(graph, texts, _spellings(keys, spelled), list(map(keys.index, parts)))
-        )
+        keys = sorted(set(parts))
+        spellings = _spellings(CategoryColumn(name, "category", keys).places, [*written, *schema.group_spellings])
+        indicators = _indicators(graph, _input(graph, name, object), spellings, list(map(keys.index, parts)))
+        members = graph("Mul", members, indicators)
     unknown = graph("Div", graph("Sub", 1.0, graph("ReduceSum", members, [1])), float(schema.num_groups))
     return graph("Slice", graph("Add", members, unknown), [-schema.num_constraints], [schema.num_groups], [1])

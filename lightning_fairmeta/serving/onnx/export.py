@@ -33,15 +33,17 @@ def as_onnx(classifier: nn.Module, architecture: Architecture, schema: Schema) -
 
     rule: Any = classifier
     network = rule.network if architecture.corrected else rule
+    missing = None
     if isinstance(network, ScoreColumns):
         logits = graph("Slice", features, [network.columns.start], [network.columns.stop], [1])
+        missing = graph("IsNaN", graph("ReduceSum", logits, [1], keepdims=0))
     elif architecture.users_network:
         logits = _traced(graph, network, features, architecture.count_inputs(schema), schema.label_type.num_outputs)
     else:
         logits = features
         for layer in network:
             logits = _linear(graph, layer, logits) if isinstance(layer, nn.Linear) else graph("Relu", logits)
-    head = head_of(graph, schema.label_type)
+    head = head_of(graph, schema.label_type, missing)
     head.write(_corrected(graph, rule, features, logits, head) if architecture.corrected else logits)
     return graph.to_bytes()
 

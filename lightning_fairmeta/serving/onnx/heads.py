@@ -14,8 +14,16 @@ _SCORE, _PREDICTION = OUTPUTS
 
 
 class Head(ABC):
-    def __init__(self, graph: Graph, labels: Any) -> None:
-        self.graph, self.labels = graph, labels
+    """Writes the outputs.
+
+    Attributes:
+        missing: Where the inputs hold scores, the mark of each row that lacks one. It gets no decision.
+    """
+
+    def __init__(self, graph: Graph, labels: Any, missing: str | None) -> None:
+        self.graph = graph
+        self.labels = labels
+        self.missing = missing
 
     def pushes(self, logits: str, surplus: str, compared: Tensor) -> str:
         """Give what a correction takes from the logits, from its term for each compared set."""
@@ -26,14 +34,16 @@ class Head(ABC):
 
     def _write_classes(self, places: str) -> None:
         values = self.labels.values
-        names = (
-            np.array(list(map(str, values)), object) if any(isinstance(v, str) for v in values) else np.array(values)
-        )
+        is_text = any(isinstance(value, str) for value in values)
+        if self.missing:
+            places = self.graph("Where", self.missing, len(values), places)
+            values = [*values, "" if is_text else np.nan]
+        names = np.array(list(map(str, values)), object) if is_text else np.array(values)
         self.graph.output(_PREDICTION, self.graph("Gather", names, places), names.dtype)
 
-    def _keeping_nan(self, logits: str, scores: str) -> str:
-        # Not every runtime passes on the NaN of a missing score.
-        return self.graph("Where", self.graph("IsNaN", logits), logits, scores)
+    def _keeping_nan(self, scores: str) -> str:
+        """Make scores of (rows, outputs) NaN where one is missing. Not every runtime passes a NaN on."""
+        return self.graph("Where", self.graph.column(self.missing), np.nan, scores) if self.missing else scores
 
 
 class _Binary(Head):
@@ -43,14 +53,14 @@ class _Binary(Head):
         return graph("ReduceSum", graph("Mul", relevance, surplus), [1])
 
     def write(self, logits: str) -> None:
-        graph, logits = self.graph, self.graph("Reshape", logits, [-1])
-        graph.output(_SCORE, self._keeping_nan(logits, graph("Sigmoid", logits)), float)
-        self._write_classes(graph.cast(graph("Greater", logits, 0.0), np.int64))
+        graph = self.graph
+        graph.output(_SCORE, graph("Reshape", self._keeping_nan(graph("Sigmoid", logits)), [-1]), float)
+        self._write_classes(graph.cast(graph("Greater", graph("Reshape", logits, [-1]), 0.0), np.int64))
 
 
 class _Classes(Head):
     def write(self, logits: str) -> None:
-        scores = self._keeping_nan(logits, self.graph("Softmax", logits, axis=1))
+        scores = self._keeping_nan(self.graph("Softmax", logits, axis=1))
         self.graph.output(_SCORE, scores, float, self.labels.shape)
         self._write_classes(self.graph("ArgMax", logits, axis=1, keepdims=0))
 
@@ -58,7 +68,10 @@ class _Classes(Head):
 class _Number(Head):
     def write(self, logits: str) -> None:
         graph = self.graph
-        numbers = graph("Add", graph("Mul", graph("Reshape", logits, [-1]), self.labels.scale), self.labels.mean)
+        numbers = graph("Add", graph("Mul", logits, self.labels.scale), self.labels.mean)
+        if self.labels.nonnegative:
+            numbers = graph("Max", numbers, 0.0)
+        numbers = graph("Reshape", self._keeping_nan(numbers), [-1])
         for name in OUTPUTS:
             graph.output(name, numbers, float)
 
@@ -66,5 +79,5 @@ class _Number(Head):
 _HEADS: dict[str, type[Head]] = {"binary": _Binary, "multiclass": _Classes, "continuous": _Number}
 
 
-def head_of(graph: Graph, labels: LabelType) -> Head:
-    return _HEADS[labels.name](graph, labels)
+def head_of(graph: Graph, labels: LabelType, missing: str | None) -> Head:
+    return _HEADS[labels.name](graph, labels, missing)

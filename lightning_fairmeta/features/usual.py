@@ -1,0 +1,106 @@
+"""Learning from the training tasks how far the columns of an ordinary task may stray."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+
+from lightning_fairmeta.features import profile
+from lightning_fairmeta.features.columns import EMPTY, UNSEEN, CategoryColumn, NumberColumn, differ_within
+from lightning_fairmeta.features.encoding import Column
+from lightning_fairmeta.features.profile import Usual
+from lightning_fairmeta.features.scores import ScoreColumn
+from lightning_fairmeta.features.tails import rounded
+
+# A number is small or large beyond this share of training's, and beyond this factor of every task's median.
+_TAIL = 0.02
+_FACTOR = 2
+# Around 0 a factor says little, so a large number also lies this many standard deviations above those medians.
+_DEVIATIONS = 4
+# Where a row equals its task's row before it this often, the column describes the task and not the person.
+_OF_THE_TASK = 0.9
+_LEAST_CELLS_OF_A_TASK = 5
+# A linear model's probabilities stray a little beyond 0 and 1.
+_PROBABILITIES = [-0.25, 1.25]
+# In widths of the scores' range in training. Even a long tail seldom sets such a record.
+_REACH_OF_SCORES = 3
+# So many rows are enough for these shares, and keep the work small on a large table.
+_MOST_ROWS = 200_000
+
+
+def sample_of(rows: np.ndarray) -> np.ndarray:
+    """Choose the rows to learn from."""
+    return rows if len(rows) <= _MOST_ROWS else np.sort(np.random.default_rng(0).choice(rows, _MOST_ROWS, False))
+
+
+def learn_usual(column: Column, values: np.ndarray, tasks: np.ndarray) -> Usual:
+    """Learn what is usual from a column's values, and the codes of their tasks."""
+    names, tasks = np.unique(tasks, return_inverse=True)
+    describes_task = profile.repeated(values, tasks).sum() > _OF_THE_TASK * (len(tasks) - len(names))
+    if isinstance(column, CategoryColumn):
+        usual = Usual({})
+        # A category that only one task has would be unseen if that task were new.
+        is_shared = differ_within(values - EMPTY, tasks, profile.size_of(column))[values - EMPTY] & ~describes_task
+        values = np.where(is_shared | (values == EMPTY), values, UNSEEN)
+    else:
+        is_score = isinstance(column, ScoreColumn)
+        limits = _limits_of_scores(values) if is_score else _limits_of_numbers(column)
+        has_no_unit = describes_task or limits == _PROBABILITIES or column.kind == "date"
+        usual = Usual({}, limits=limits) if has_no_unit else Usual({}, *_sizes(values, tasks), limits)
+    counts = profile.count(column, usual, values, tasks, len(names))
+    highest = {}
+    for name, (hits, cells) in profile.shares(column, counts).items():
+        is_telling = cells >= _LEAST_CELLS_OF_A_TASK
+        share = (hits[is_telling] / cells[is_telling]).max(initial=hits.sum() / max(1, cells.sum()))
+        highest[name] = math.ceil(100 * share) / 100
+    return replace(usual, shares=highest)
+
+
+def assume_usual(column: Column) -> Usual:
+    """Say what is surely usual, where a file has only the encoding of a column."""
+    if isinstance(column, CategoryColumn):
+        return Usual({"empty": float(column.place_of_empty >= 0), "unseen": 1.0})
+    if isinstance(column, ScoreColumn):
+        # Its points are quantiles of the scores, and the tails have more than their share.
+        scores = np.array(column.scores)
+        shares = {"probability": float(((scores >= 0) & (scores <= 1)).mean()), "repeated": 1 / len(scores)}
+        return Usual(shares, limits=_limits_of_scores(scores))
+    lowest = abs(column.mean) - _DEVIATIONS / 2 / column.scale if column.scale else 0.0
+    shares = {"empty": float(column.flags_missing), "zero": float(lowest <= 0)}
+    return Usual(shares, max(0.0, lowest / _DEVIATIONS), limits=_limits_of_numbers(column))
+
+
+def _limits_of_numbers(column: Column) -> list[float] | None:
+    """Return where a number is capped, or further out for a year or a date, which only goes on."""
+    assert isinstance(column, NumberColumn)
+    if column.tails is None:
+        return None
+    centre = column.tails.centre
+    reach = max(column.tails.reach, abs(centre) / _FACTOR)
+    return [centre - reach, centre + reach]
+
+
+def _limits_of_scores(scores: np.ndarray) -> list[float]:
+    lowest = rounded(scores.min(), math.floor)
+    highest = rounded(scores.max(), math.ceil)
+    if lowest >= 0 and highest <= 1:
+        return _PROBABILITIES
+    reach = _REACH_OF_SCORES * (highest - lowest)
+    # Points that keep far from 0, such as a credit score's, are never a probability.
+    keeps_from_zero = lowest > max(10, highest / 10)
+    return [1.0 if keeps_from_zero else lowest - reach, highest + reach]
+
+
+def _sizes(values: np.ndarray, tasks: np.ndarray) -> tuple[float, float | None]:
+    """Return the sizes below which a number is small, and above which it is large."""
+    has_size = np.abs(values) > 0
+    if has_size.sum() < profile.LEAST_ROWS:
+        return 0.0, None
+    sizes = np.abs(values[has_size])
+    medians = pd.Series(sizes).groupby(tasks[has_size]).median()
+    low, high = np.quantile(sizes, [_TAIL, 1 - _TAIL])
+    deviation = values[has_size][sizes <= high].std()
+    small = min(low, medians.min() / _FACTOR)
+    large = max(high, _FACTOR * medians.max(), medians.max() + _DEVIATIONS * deviation)
+    return rounded(small, math.floor), rounded(large, math.ceil)
