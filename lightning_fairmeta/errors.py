@@ -9,8 +9,20 @@ from typing import Any
 from lightning_utilities.core.rank_zero import rank_zero_only
 
 
+def escaped(text: str) -> str:
+    r"""Spell out the characters that could steer a terminal. Line breaks stay.
+
+    >>> print(escaped("\x1b[31mred"))
+    \x1b[31mred
+    """
+    return "".join(letter if letter.isprintable() or letter == "\n" else repr(letter)[1:-1] for letter in text)
+
+
 class InputError(ValueError):
     """A mistake that the user can mend. The command line prints it without a traceback."""
+
+    def __str__(self) -> str:
+        return escaped(super().__str__())
 
 
 class OutOfMemoryError(InputError, MemoryError):
@@ -31,7 +43,7 @@ class FairMetaWarning(UserWarning):
 def warn(*messages: str) -> None:
     """Give a warning for each message, on the first process only."""
     for message in messages if getattr(rank_zero_only, "rank", 0) == 0 else ():
-        warnings.warn(message, FairMetaWarning, stacklevel=2)
+        warnings.warn(escaped(message), FairMetaWarning, stacklevel=2)
 
 
 class WarnOnce:

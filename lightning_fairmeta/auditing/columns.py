@@ -1,6 +1,7 @@
 """Reading the decisions, labels and counts of an audited table."""
 
 import math
+import re
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any
@@ -9,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from lightning_fairmeta.auditing.tally import Tally
-from lightning_fairmeta.core.codebook import as_list, code_column, find_columns
+from lightning_fairmeta.core.codebook import as_list, code_column, find_columns, normalise
 from lightning_fairmeta.errors import InputError, counted, quoted
 from lightning_fairmeta.labels import BINARY, BinaryLabel, ClassLabel, LabelType, NumberLabel
 from lightning_fairmeta.labels.classes import about_letter_case
@@ -19,6 +20,8 @@ from lightning_fairmeta.tables.dialect import Notation
 from lightning_fairmeta.tables.kinds import as_numbers, typed
 
 _MOST_ANSWERS = 20
+# As surveys and registers write an answer that is missing: -1, -9, 9, 77, 98, 999 and the like.
+_MISSING_CODE = re.compile(r"-\d+|(?:7+|8+|9+)[7-9]?")
 _NO_ANSWERS = (
     "Give a column of yes and no, or give scores as score_column= with a threshold=. For predicted classes or numbers, "
     "give target_type='multiclass' or 'continuous'."
@@ -36,6 +39,7 @@ class DecisionColumns:
     positive_target: Any
     score_column: Any
     threshold: Any
+    missing: Any
 
     def __post_init__(self) -> None:
         for argument in ("positive", "positive_target", "score_column", "threshold"):
@@ -64,7 +68,7 @@ class DecisionColumns:
         arguments = ("score_column=" if self.decision is None else "decision=", "target=")
         values: dict[str, Any] = {"label": np.full(len(part), np.nan)}
         for role, name, argument in zip(("decision", "label"), self.names, arguments, strict=False):
-            column = part[find_columns(part, [name], argument)[0]]
+            column = self._without_missing(part[find_columns(part, [name], argument)[0]])
             values[role] = NumberLabel("").transform(column, notation) if self.label_class.is_amount else column
         if self.decision is None:
             scores = typed(values["decision"], "number", notation, "Mend or empty those cells, or check decimal=")
@@ -74,6 +78,11 @@ class DecisionColumns:
             values["decision"] = np.where(np.isnan(numbers), np.nan, numbers >= threshold)
             values["at_threshold"] = numbers == threshold
         return values
+
+    def _without_missing(self, column: pd.Series) -> pd.Series:
+        """Empty the cells that ``missing`` names. A 0 or 1 there is the code of a group, and no missing answer."""
+        spellings = set(map(normalise, as_list(self.missing))) - {"0", "1"}
+        return column.mask(code_column(column, spellings).codes < 0) if spellings else column
 
     def check_limits(self, tally: Tally) -> None:
         """Refuse a column with more values than its type of label has."""
@@ -138,10 +147,30 @@ def _read_answers(values: pd.DataFrame, role: str, name: Any, positive: Any, arg
             "compare the rate of each, give target_type='multiclass'."
         )
     label = BinaryLabel.of_values(str(name), coded, positive, argument=argument)
+    if codes := _missing_codes(coded.keys, label.negative):
+        raise InputError(
+            f"Column {name!r} holds {quoted(coded.names)}, of which {', '.join(codes)} would count as negative, though "
+            f"it looks like a code for a missing answer. List it in missing= or in {argument}=, or write the negative "
+            "value in those cells."
+        )
     values[role] = label.transform(values[role])
     if len(label.negative) > 1:
         notes.append(f"In {name!r}, all of {quoted(coded.outside(label.positive), _MOST_ANSWERS)} count as negative.")
     return " or ".join(map(str, coded.outside(label.negative) or as_list(positive) or ["yes"]))
+
+
+def _missing_codes(keys: list[str], negative: list[str]) -> list[str]:
+    """Return the negative answers that look like such a code, and do not continue a scale such as 1 to 9 or -2 to 2."""
+    codes = [key for key in negative if _MISSING_CODE.fullmatch(key)]
+    numbers = {int(key) for key in keys if key.removeprefix("-").isdecimal()}
+    scale = {int(key) for key in keys if key.isdecimal() and key not in codes}
+    for number in sorted(numbers):
+        if number > 0 and number - 1 in scale:
+            scale.add(number)
+    is_symmetric = -2 in numbers and numbers == {-number for number in numbers}
+    if is_symmetric or set(keys) == {"-1", "1"}:
+        return []
+    return [key for key in codes if int(key) not in scale]
 
 
 def read_counts(part: pd.DataFrame, name: Any, notation: Notation) -> np.ndarray:

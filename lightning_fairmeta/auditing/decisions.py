@@ -5,15 +5,15 @@ from typing import Any
 
 from lightning_fairmeta.auditing.columns import DecisionColumns, read_counts
 from lightning_fairmeta.auditing.counts import refuse_unnamed_counts
-from lightning_fairmeta.auditing.judging import OfModel, judge_rows
+from lightning_fairmeta.auditing.judging import judge_rows
 from lightning_fairmeta.auditing.people import PersonFinder, count_people
 from lightning_fairmeta.auditing.result import Audit, Subject
-from lightning_fairmeta.auditing.rows import CountedRows, Request, unknown_spellings
+from lightning_fairmeta.auditing.rows import MIN_CELL, CountedRows, Request, unknown_spellings
 from lightning_fairmeta.auditing.tally import Tally, protected_columns
 from lightning_fairmeta.core.bounds import MinRatio
 from lightning_fairmeta.core.codebook import as_list, find_columns, normalise
 from lightning_fairmeta.core.sums import Criterion
-from lightning_fairmeta.errors import InputError, quoted, warn
+from lightning_fairmeta.errors import InputError, quoted
 from lightning_fairmeta.labels import TargetType, label_class
 from lightning_fairmeta.tables.dialect import Dialect, ExpectedColumns
 from lightning_fairmeta.tables.formats import with_index_as_columns
@@ -42,6 +42,7 @@ def audit(
     count: str | int | None = None,
     person: str | int | Sequence[str | int] | None = None,
     missing: Any = None,
+    min_cell: int = MIN_CELL,
     **dialect: Any,
 ) -> Audit:
     """Judge a table of decisions at each task, for each protected column and their intersections. It needs no labels.
@@ -68,7 +69,9 @@ def audit(
         criterion: Which gap to judge. Any but demographic parity needs a target.
         count: The column that says how many people each row stands for, as after a GROUP BY.
         person: The column, or columns, that tell people apart. The intervals then allow for several rows of one person.
-        missing: The spellings of an unknown group, in place of the usual ones such as NA and Unknown.
+        missing: The spellings of an unknown group, in place of the usual ones such as NA and Unknown. They also stand
+            for a missing decision or label, as a code such as -9 does.
+        min_cell: What is printed or saved has no figure of fewer people. They still count in the verdict.
         dialect: The options of `EpisodicDataModule` that settle an ambiguous file, such as ``decimal=","``.
 
     Examples:
@@ -79,8 +82,8 @@ def audit(
         0  0.33           0.5  not met
     """
     kind = label_class(target_type)
-    columns = DecisionColumns(kind, decision, target, positive, positive_target, score_column, threshold)
-    request = Request(max_gap, min_ratio, confidence, adverse, criterion)
+    columns = DecisionColumns(kind, decision, target, positive, positive_target, score_column, threshold, missing)
+    request = Request(max_gap, min_ratio, confidence, adverse, criterion, min_cell=min_cell)
     request.check(kind)
     if criterion != "demographic_parity" and target is None:
         raise InputError(f"criterion={criterion!r} compares rows by their true label. Name its column with target=.")
@@ -109,8 +112,7 @@ def audit(
     tally, notes = count_people(read, as_list(person)) if count is None else (read(as_list(person), None), [])
     cells, values = tally.counted()
     label_type, decided, of_reading = columns.interpret(values)
-    rows = CountedRows(tally, cells, values, label_type, unknown_spellings(missing))
+    rows = CountedRows(tally, cells, values, label_type, unknown_spellings(missing), min_cell)
     bounds = request.bounds(rows.scale)
     notes += of_reading + rows.notes
-    warn(*notes)
-    return Audit(judge_rows(rows, bounds, OfModel()), bounds, Subject.of(table, decided, tally, label_type), notes)
+    return Audit(judge_rows(rows, bounds), bounds, Subject.of(table, decided, tally, label_type), notes)

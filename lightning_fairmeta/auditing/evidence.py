@@ -1,11 +1,12 @@
 """The result of ``evaluate``: an audit with a shorter printout."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import pandas as pd
 
+from lightning_fairmeta.auditing.redaction import has_partial_gap
 from lightning_fairmeta.auditing.result import Audit
 from lightning_fairmeta.core.bounds import Bounds
 from lightning_fairmeta.core.cautions import Caution
@@ -13,6 +14,7 @@ from lightning_fairmeta.core.intervals import ENDS
 from lightning_fairmeta.core.judge import UNDECIDED, Verdict
 from lightning_fairmeta.core.sums import GAP_NAMES
 from lightning_fairmeta.errors import as_amount, counted, in_words, quoted
+from lightning_fairmeta.tables.terminal import printable
 
 # No task that needs few-shot learning can collect more rows than this.
 _REALISTIC_ROWS = 100_000
@@ -39,6 +41,7 @@ class Evidence:
         groups: For each group, its counts by label and decision, and its rates with their limits.
         gaps: The gap and its limits under each criterion, since closing one gap can open another.
         tasks: The audit's row for each task and attribute.
+        redacted: What is printed: the same, with figures that leave out the groups under ``min_cell``.
     """
 
     bounds: Bounds
@@ -63,26 +66,38 @@ class Evidence:
     groups: pd.DataFrame
     gaps: pd.DataFrame
     tasks: pd.DataFrame
+    redacted: "Evidence | None" = None
 
     @classmethod
     def of(cls, audit: Audit) -> "Evidence":
         """Take an audit's worst row. It is of all protected columns together, unless another's verdict is worse."""
         worst = audit.ranked[audit.ranked["verdict"] == audit.ranked["verdict"].iloc[0]]
         of_all_columns = worst[worst["attribute"] == audit.tasks["attribute"].iloc[-1]]
-        row = audit.judged.tasks.loc[(of_all_columns if len(of_all_columns) else worst).index[0]]
+        place = (of_all_columns if len(of_all_columns) else worst).index[0]
+        return replace(cls._of_row(audit, place), redacted=cls._of_row(audit.redacted, place))
+
+    @classmethod
+    def _of_row(cls, audit: Audit, place: int) -> "Evidence":
+        judged = audit.judged.whole
+        row = judged.tasks.iloc[place]
         keys = ["task", "attribute"]
-        groups = audit.judged.groups[audit.judged.groups[keys].eq(row[keys]).all(axis=1)].drop(columns=keys)
+        groups = judged.groups[judged.groups[keys].eq(row[keys]).all(axis=1)].drop(columns=keys)
         rows_needed = None if math.isnan(row["rows_needed"]) else int(row["rows_needed"])
 
         def estimate(name: str) -> list[float]:
             return [float(row.get(name + end, math.nan)) for end in ENDS]
 
         cautions = list(row["cautions"])
+        codes = [caution.code for caution in cautions]
         unlabelled = row["rows"] - row["labelled_rows"]
-        if unlabelled and "selective_labels" not in [caution.code for caution in cautions]:
+        if unlabelled and "selective_labels" not in codes and "hidden_labels" not in codes:
             cautions.append(Caution.of("some_unlabelled" if row["labelled_rows"] else "no_labels", rows=unlabelled))
         is_open = row["verdict"] == UNDECIDED and not any(caution.blocks for caution in cautions)
-        if is_open and (rows_needed or math.inf) > _REALISTIC_ROWS:
+        if (
+            is_open
+            and not has_partial_gap(codes, audit.bounds.criterion)
+            and (rows_needed or math.inf) > _REALISTIC_ROWS
+        ):
             cautions.append(Caution.of("out_of_reach"))
 
         gap, gap_low, gap_high = estimate("gap")
@@ -127,6 +142,9 @@ class Evidence:
         return "copies" in self.caution_codes
 
     def __repr__(self) -> str:
+        return repr(self.redacted) if self.redacted else "\n".join(map(printable, self._lines()))
+
+    def _lines(self) -> list[str]:
         bounds = str(self.bounds)
         lines = [f"{bounds[0].upper()}{bounds[1:]}: {self.verdict}."]
         if (count := self.tasks["task"].nunique()) > 1:
@@ -134,6 +152,8 @@ class Evidence:
         if self.tasks["attribute"].nunique() > 1:
             lines.append(f"The figures are by {self.attribute}.")
         lines += [f"Caution: {caution}" for caution in self.cautions]
+        if "hidden_groups" in self.caution_codes and math.isnan(self.gap):
+            return lines
 
         measures = {name: getattr(self, name) for name in _MEASURES}
         known = "".join(f", {in_words(name)} {as_amount(value)}" for name, value in measures.items() if pd.notna(value))
@@ -157,7 +177,7 @@ class Evidence:
             lines.append(f"Other gaps, not judged: {listed}.")
         if self.rows_needed and self.rows_needed <= _REALISTIC_ROWS:
             lines.append(f"At these rates, about {self.rows_needed:,} rows in all would settle it.")
-        return "\n".join(lines)
+        return lines
 
 
 def as_figure(value: float) -> str:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -12,6 +12,14 @@ from lightning_fairmeta.core.cautions import Caution
 from lightning_fairmeta.core.intervals import Estimate, mean_limits
 from lightning_fairmeta.core.judge import ROWS_TO_JUDGE, Comparison
 from lightning_fairmeta.core.sums import GAP_NAMES, GroupMeans
+
+
+class Tables(NamedTuple):
+    """An audit's tables with all their columns. Each cell of ``cautions`` is a list of `Caution`."""
+
+    groups: pd.DataFrame
+    tasks: pd.DataFrame
+    overall: pd.DataFrame
 
 
 def task_columns(
@@ -47,7 +55,10 @@ def task_columns(
 
 
 def group_table(batch: TaskBatch, comparison: Comparison, names: np.ndarray) -> pd.DataFrame:
-    """Return a row for each task and group, and for each class if there are several. Labels' columns come last."""
+    """Return a row for each task and group, and for each class if there are several, under the group's code.
+
+    The columns that need labels come last.
+    """
     label_type = batch.label_type
     tail = (1 - comparison.bounds.confidence) / 2
     sums = batch.sums
@@ -85,4 +96,5 @@ def group_table(batch: TaskBatch, comparison: Comparison, names: np.ndarray) -> 
         spread_out = np.broadcast_to(column if column.ndim == 3 else column[:, None], means.value.shape)
         return spread_out.swapaxes(1, 2).ravel()
 
-    return pd.DataFrame({name: flat(column) for name, column in columns.items()})[flat(batch.groups) >= 0]
+    codes = flat(batch.groups)
+    return pd.DataFrame({name: flat(column) for name, column in columns.items()}, codes)[codes >= 0]

@@ -5,8 +5,10 @@ from typing import Any, Protocol
 
 import pandas as pd
 
-from lightning_fairmeta.auditing.judging import Tables
+from lightning_fairmeta.auditing.figures import Tables
+from lightning_fairmeta.auditing.redaction import has_partial_gap
 from lightning_fairmeta.core.judge import MET, NOT_MET, UNDECIDED, WORST_FIRST
+from lightning_fairmeta.core.sums import PARITY
 from lightning_fairmeta.errors import as_amount, quoted
 
 
@@ -21,10 +23,19 @@ class Naming(Protocol):
 
 
 def word_finding(
-    judged: Tables, worst: pd.DataFrame, naming: Naming, drift: pd.DataFrame, adapt_again: list[Any]
+    judged: Tables, worst: pd.DataFrame, naming: Naming, criterion: str, drift: pd.DataFrame, adapt_again: list[Any]
 ) -> list[str]:
     """Return the sentences: first on all tasks together, then on single ones, and then on drift."""
-    sentences = [*_about_all(judged.overall, len(worst), naming), *_about_tasks(judged, worst, naming)]
+    sentences = [
+        *_about_all(judged.overall, len(worst), naming, criterion),
+        *_about_tasks(judged, worst, naming, criterion),
+    ]
+    hidden = [caution for found in judged.tasks["cautions"] for caution in found if caution.code == "hidden_groups"]
+    if hidden:
+        sentences.append(
+            f"No figure of fewer than {hidden[0].values['least']} people is shown, though everybody counts in the "
+            "verdicts."
+        )
     if len(drift):
         moved = drift.groupby("task", sort=False)["column"].agg(lambda columns: quoted(columns, 3))
         listed = "; ".join(f"{quoted([task])} in {columns}" for task, columns in moved.head(5).items())
@@ -35,7 +46,7 @@ def word_finding(
     return sentences
 
 
-def _about_all(overall: pd.DataFrame, num_tasks: int, naming: Naming) -> Iterator[str]:
+def _about_all(overall: pd.DataFrame, num_tasks: int, naming: Naming, criterion: str) -> Iterator[str]:
     if num_tasks == 1:
         return
     ranked = overall.sort_values("verdict", key=lambda verdicts: verdicts.map(WORST_FIRST.index), kind="stable")
@@ -43,7 +54,9 @@ def _about_all(overall: pd.DataFrame, num_tasks: int, naming: Naming) -> Iterato
     for row in ranked.head(3).itertuples():
         figures = ""
         if pd.notna(row.gap):
-            figures = f" Within {naming.plural}, the gap is {row.gap:.3f} ({row.gap_low:.3f} to {row.gap_high:.3f})"
+            is_partial = has_partial_gap([caution.code for caution in row.cautions], criterion)
+            figures = f" Within {naming.plural}{', without the hidden groups' if is_partial else ''}, the gap is"
+            figures += f" {row.gap:.3f} ({row.gap_low:.3f} to {row.gap_high:.3f})"
             ratio = getattr(row, "impact_ratio", None)
             figures += f" and the impact ratio {ratio:.2f}." if pd.notna(ratio) else "."
             adverse_ratio = getattr(row, "adverse_ratio", None)
@@ -54,7 +67,7 @@ def _about_all(overall: pd.DataFrame, num_tasks: int, naming: Naming) -> Iterato
         yield f"All {num_tasks:,} {naming.plural} together, by {row.attribute}: {row.verdict}.{figures}{reason}"
 
 
-def _about_tasks(judged: Tables, worst: pd.DataFrame, naming: Naming) -> Iterator[str]:
+def _about_tasks(judged: Tables, worst: pd.DataFrame, naming: Naming, criterion: str) -> Iterator[str]:
     tasks = judged.tasks
 
     def where(rows: pd.DataFrame) -> str:
@@ -68,7 +81,10 @@ def _about_tasks(judged: Tables, worst: pd.DataFrame, naming: Naming) -> Iterato
         groups = judged.groups[(judged.groups["task"] == task) & (judged.groups["attribute"] == attribute)]
         at = f" at {quoted([task])}," if len(worst) > 1 else ""
         yield f"A bound is not met{where(failed)}."
-        yield f"The clearest case is{at} by {attribute}: {_clearest_case(groups, failed.iloc[0])}."
+        if "hidden_not_met" in failed.iloc[0]["caution_codes"]:
+            yield f"The clearest case is{at} by {attribute}, in a figure that is hidden."
+        else:
+            yield f"The clearest case is{at} by {attribute}: {_clearest_case(groups, criterion)}."
 
     undecided = worst[worst["verdict"] == UNDECIDED]
     if len(undecided):
@@ -90,7 +106,7 @@ def _about_tasks(judged: Tables, worst: pd.DataFrame, naming: Naming) -> Iterato
             yield f"{which} should be read with the cautions, on the page or in the table of tasks."
 
 
-def _clearest_case(groups: pd.DataFrame, task: pd.Series) -> str:
+def _clearest_case(groups: pd.DataFrame, criterion: str) -> str:
     """Name the two groups that are most surely apart. The extremes may be those of tiny groups."""
 
     def surest(rows: pd.DataFrame, figure: str) -> tuple[pd.Series, pd.Series]:
@@ -112,8 +128,12 @@ def _clearest_case(groups: pd.DataFrame, task: pd.Series) -> str:
         "true_positive_rate": "among people with a positive label, ",
         "false_positive_rate": "among people with a negative label, ",
     }
-    figure = "selection_rate"
-    if task["gap"] != task.get("parity_gap", task["gap"]):
-        figure = "true_positive_rate" if task["gap"] == task["opportunity_gap"] else "false_positive_rate"
+    judged = {
+        PARITY: [],
+        "equal_opportunity": ["true_positive_rate"],
+        "equalized_odds": ["true_positive_rate", "false_positive_rate"],
+    }
+    apart = {figure: groups[f"{figure}_low"].max() - groups[f"{figure}_high"].min() for figure in judged[criterion]}
+    figure = max((figure for figure in apart if apart[figure] > 0), key=apart.__getitem__, default="selection_rate")
     low, high = surest(groups, figure)
     return f"{among[figure]}{low[figure]:.1%} of {name(low)} were selected, and {high[figure]:.1%} of {name(high)}"

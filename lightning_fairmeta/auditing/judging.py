@@ -4,6 +4,7 @@ import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,13 +12,15 @@ import pandas as pd
 
 from lightning_fairmeta.auditing import checks
 from lightning_fairmeta.auditing.batches import TaskBatch, compare, in_batches
-from lightning_fairmeta.auditing.figures import group_table, task_columns
+from lightning_fairmeta.auditing.figures import Tables, group_table, task_columns
 from lightning_fairmeta.auditing.overall import PairSums
+from lightning_fairmeta.auditing.redaction import find_redactions, unit_to_show
 from lightning_fairmeta.auditing.rows import Attribute, CountedRows
 from lightning_fairmeta.core.bounds import Bounds
 from lightning_fairmeta.core.cautions import Caution
 from lightning_fairmeta.core.judge import NOT_MET
 from lightning_fairmeta.core.sums import PARITY, GroupMeans
+from lightning_fairmeta.labels import LabelType
 
 # With one of these at any task, the figures of all tasks together cannot be trusted either.
 _SPOIL_THE_WHOLE = {
@@ -32,12 +35,13 @@ _SPOIL_THE_WHOLE = {
 _ROWS_OF_A_CONSTANT = 100
 
 
-class Tables(NamedTuple):
-    """An audit's tables with all their columns. Each cell of ``cautions`` is a list of `Caution`."""
+class Judged(NamedTuple):
+    """An audit's tables of all rows, and those that it may show, with the unit of the latter."""
 
-    groups: pd.DataFrame
-    tasks: pd.DataFrame
-    overall: pd.DataFrame
+    whole: Tables
+    shown: Tables
+    shown_label_type: LabelType
+    min_cell: int
 
 
 @dataclass(frozen=True)
@@ -57,26 +61,44 @@ class OfModel:
     cautions: Mapping[int, Sequence[Caution]] = field(default_factory=dict)
 
 
-def judge_rows(rows: CountedRows, bounds: Bounds, model: OfModel) -> Tables:
+def judge_rows(rows: CountedRows, bounds: Bounds, model: OfModel | None = None) -> Judged:
     """Judge every task, and all together, by every attribute."""
+    of_model = model or OfModel()
     attributes = []
+    aims = []
     for size in range(1, len(rows.sensitive) + 1):
         for columns in itertools.combinations(rows.sensitive, size):
-            is_trained_for = set(columns) == set(model.columns)
-            attribute = rows.attribute(model.columns, model.groups) if is_trained_for else rows.attribute(columns)
-            attributes.append((attribute, model.aim if is_trained_for else None))
+            if set(columns) == set(of_model.columns):
+                attributes.append(rows.attribute(of_model.columns, of_model.groups))
+                aims.append(of_model.aim)
+            else:
+                attributes.append(rows.attribute(columns))
+                aims.append(None)
 
     # Half of the error that is allowed is at the end of an interval that decides "not met".
-    tests = max(1, sum(attribute.tasks_with_a_gap for attribute, _ in attributes) / 2)
-    known = {task: [*rows.cautions.get(task, ()), *model.cautions.get(task, ())] for task in range(len(rows.tasks))}
-    each = [
-        _Judging(rows, attribute, bounds, aim, known).tables(tests, len(attributes)) for attribute, aim in attributes
-    ]
-    groups, tasks, overall = (pd.concat(frames, ignore_index=True) for frames in zip(*each, strict=True))
+    tests = max(1, sum(attribute.tasks_with_a_gap for attribute in attributes) / 2)
+    known = {task: [*rows.cautions.get(task, ()), *of_model.cautions.get(task, ())] for task in range(len(rows.tasks))}
+    # A model's unit is that of its training, and tells nothing of these rows.
+    label_type = rows.scale.label_type if model else unit_to_show(rows, attributes[-1])
+
+    def judge(attribute: Attribute, aim: Bounds | None, unit: LabelType) -> Tables:
+        return _Judging(rows.tasks, attribute.in_unit(unit), bounds, aim, known).tables(tests, len(attributes))
+
+    whole = []
+    shown = []
+    for redaction, aim in zip(find_redactions(rows, attributes), aims, strict=True):
+        whole.append(judge(redaction.attribute, aim, rows.scale.label_type))
+        judge_again = partial(judge, aim=aim, unit=label_type)
+        shown.append(redaction.tables(whole[-1], judge_again, label_type != rows.scale.label_type, bounds.criterion))
+    return Judged(_joined(whole, rows.tasks), _joined(shown, rows.tasks), label_type, rows.min_cell)
+
+
+def _joined(of_attributes: list[Tables], task_names: list[Any]) -> Tables:
+    groups, tasks, overall = (pd.concat(frames, ignore_index=True) for frames in zip(*of_attributes, strict=True))
 
     def named(table: pd.DataFrame) -> pd.DataFrame:
         table = table.sort_values("task", kind="stable", ignore_index=True)
-        return table.assign(task=pd.Index(rows.tasks)[table["task"]])
+        return table.assign(task=pd.Index(task_names)[table["task"]])
 
     return Tables(named(groups), named(tasks), overall.assign(task="all"))
 
@@ -85,7 +107,7 @@ def judge_rows(rows: CountedRows, bounds: Bounds, model: OfModel) -> Tables:
 class _Judging:
     """The judging of one attribute. ``known`` are the cautions of each task that hold for every attribute."""
 
-    rows: CountedRows
+    task_names: list[Any]
     attribute: Attribute
     bounds: Bounds
     aim: Bounds | None
@@ -93,13 +115,15 @@ class _Judging:
 
     def tables(self, tests: float, num_attributes: int) -> Tables:
         attribute = self.attribute
-        pairs = {criterion: PairSums(len(attribute.names)) for criterion in self.rows.scale.label_type.criteria}
-        as_spelled = self._gaps_as_spelled()
-        of_all = checks.check_nameless_rows(attribute.nameless, self.rows.scale, self.bounds)
-        groups, tasks = [], []
-        is_compared = np.ones(len(self.rows.tasks), dtype=bool)
-        inflation = np.ones(len(self.rows.tasks))
-        for batch in in_batches(attribute.cells, len(self.rows.tasks), self.rows.scale):
+        num_tasks = len(self.task_names)
+        pairs = {criterion: PairSums(len(attribute.names)) for criterion in attribute.scale.label_type.criteria}
+        as_spelled = self._sure_gaps_as_spelled()
+        of_all = checks.check_nameless_rows(attribute.nameless, attribute.scale, self.bounds)
+        groups = []
+        tasks = []
+        is_compared = np.ones(num_tasks, dtype=bool)
+        inflation = np.ones(num_tasks)
+        for batch in in_batches(attribute.cells, num_tasks, attribute.scale):
             comparison = batch.comparison(self.bounds, tests)
             cautions = [self.known[task] + of_all for task in batch.tasks]
             found = itertools.chain(
@@ -109,10 +133,8 @@ class _Judging:
             )
             for place, caution in found:
                 cautions[place].append(caution)
-            for place in np.flatnonzero(np.isin(batch.tasks, list(as_spelled)) & (comparison.excess <= 0)).tolist():
-                gap, sure_gap = as_spelled[batch.tasks[place]]
-                if sure_gap > comparison.gap.value[place]:
-                    cautions[place].append(Caution.of("spellings_differ", gap=gap))
+            for place in np.flatnonzero((comparison.excess <= 0) & (as_spelled[batch.tasks] > comparison.gap.value)):
+                cautions[place].append(Caution.of("spellings_differ"))
             columns = task_columns(batch, comparison, batch.in_one_part, cautions)
             tasks.append(pd.DataFrame({"task": batch.tasks} | columns))
             groups.append(group_table(batch, comparison, attribute.names))
@@ -130,7 +152,7 @@ class _Judging:
         if len(of_tasks) > 1:
             known = [*of_all, *self._inherited(of_tasks), *_about_uncompared(of_tasks["rows"], is_compared)]
             overall = self._overall(of_tasks, pairs, inflation, max(1, num_attributes / 2), known)
-        tables = Tables(pd.concat(groups), of_tasks, overall)
+        tables = Tables(pd.concat(groups).sort_values("task", kind="stable"), of_tasks, overall)
         for table in tables:
             table.insert(1, "attribute", attribute.name)
         return tables
@@ -148,27 +170,24 @@ class _Judging:
             for place in np.flatnonzero(batch.comparison(self.aim).is_beyond()).tolist():
                 yield place, Caution.of("misses_aim", aim=self.aim)
 
-    def _gaps_as_spelled(self) -> dict[int, tuple[float, float]]:
-        """Judge merged spellings of tasks and groups apart. Return each task's widest such gap, and its lower limit.
+    def _sure_gaps_as_spelled(self) -> np.ndarray:
+        """Judge merged spellings of tasks and groups apart, and return the lower limit of each task's widest such gap.
 
         That limit is infinite where a part surely breaks a bound, which may be that of the ratio.
         """
-        found: dict[int, tuple[float, float]] = {}
+        found = np.zeros(len(self.task_names))
         cells, merged_into = self.attribute.as_spelled
-        for batch in in_batches(cells, len(merged_into), self.rows.scale):
+        for batch in in_batches(cells, len(merged_into), self.attribute.scale):
             comparison = batch.comparison(self.bounds, len(merged_into))
             sure_gaps = np.where(comparison.is_beyond(), np.inf, comparison.gap.low)
-            for place in np.flatnonzero(comparison.excess > 0):
-                task = merged_into[batch.tasks[place]]
-                gap = comparison.gap.value[place], sure_gaps[place]
-                found[task] = max(found.get(task, gap), gap, key=lambda pair: pair[1])
+            np.maximum.at(found, merged_into[batch.tasks], np.where(comparison.excess > 0, sure_gaps, 0))
         return found
 
     def _overall(
         self, tasks: pd.DataFrame, pairs: dict[str, PairSums], inflation: np.ndarray, tests: float, known: list[Caution]
     ) -> pd.DataFrame:
         attribute = self.attribute
-        scale = self.rows.scale
+        scale = attribute.scale
         (pooled,) = in_batches(attribute.cells.assign(task=0), 1, scale)
         shared = pairs[PARITY].pairs
 
@@ -196,7 +215,7 @@ class _Judging:
 
     def _inherited(self, tasks: pd.DataFrame) -> Iterator[Caution]:
         """Yield what is wrong at single tasks, and would not show in the figures of all."""
-        names = np.array(self.rows.tasks, dtype=object)
+        names = np.array(self.task_names, dtype=object)
         if len(failed := names[(tasks["verdict"] == NOT_MET).to_numpy()]):
             yield Caution.of("task_not_met", tasks=failed)
         if all(Caution.of("constant") in found for found in tasks["cautions"]):

@@ -3,7 +3,7 @@
 import datetime
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from os import PathLike
 from pathlib import Path, PurePath
@@ -12,19 +12,37 @@ from typing import Any, NamedTuple
 import pandas as pd
 
 from lightning_fairmeta import pages
-from lightning_fairmeta.atomic import atomic_write
+from lightning_fairmeta.atomic import write_together
 from lightning_fairmeta.auditing.finding import word_finding
-from lightning_fairmeta.auditing.judging import Tables
+from lightning_fairmeta.auditing.judging import Judged
+from lightning_fairmeta.auditing.redaction import without_partial_figures, without_small_shares
 from lightning_fairmeta.auditing.tally import Tally
 from lightning_fairmeta.core.bounds import Bounds
 from lightning_fairmeta.core.intervals import ENDS
 from lightning_fairmeta.core.judge import ROWS_TO_JUDGE, WORST_FIRST
 from lightning_fairmeta.core.sums import PARITY
-from lightning_fairmeta.errors import InputError
 from lightning_fairmeta.labels import LabelType
+from lightning_fairmeta.outputs import FileKind
 from lightning_fairmeta.tables.spreadsheet import as_csv
+from lightning_fairmeta.tables.terminal import printable
 
 DRIFT_COLUMNS = ["task", "column", "rows_that", "share_before", "share_now", "rows_before", "rows_now"]
+
+_TABLE = FileKind.of_table("an audit's table", "task", "attribute", "(rows|group)")
+FILES = {
+    "audit.html": pages.PAGE,
+    "overall.csv": _TABLE,
+    "tasks.csv": _TABLE,
+    "groups.csv": _TABLE,
+    "drift.csv": FileKind.of_table("an audit's table", "task", "column"),
+}
+
+
+def check_audit_folder(folder: Path, with_drift: bool, overwrite: bool) -> None:
+    """Refuse a folder in which saving an audit would replace something else."""
+    for name, kind in FILES.items():
+        if with_drift or name != "drift.csv":
+            kind.check(folder / name, overwrite)
 
 
 class Subject(NamedTuple):
@@ -59,6 +77,8 @@ class Subject(NamedTuple):
 class Audit:
     """The result of an audit. Printing it gives the finding in words.
 
+    ``overall``, ``tasks`` and ``groups`` hold every figure. All that is printed, saved or logged hides small groups.
+
     Attributes:
         notes: What concerns the whole audit, such as rows that were left out.
         drift: A row for each task and column that has moved since its model adapted.
@@ -67,7 +87,7 @@ class Audit:
         date: When the audit was made.
     """
 
-    judged: Tables
+    judged: Judged
     bounds: Bounds
     subject: Subject
     notes: list[str]
@@ -79,26 +99,28 @@ class Audit:
     @cached_property
     def overall(self) -> pd.DataFrame:
         """A row for each attribute: all tasks together, with the groups compared within tasks."""
-        return self._shown(self.judged.overall)
+        return self._worded(self.judged.whole.overall)
 
     @cached_property
     def tasks(self) -> pd.DataFrame:
         """A row for each task and attribute, with its ``verdict`` and ``cautions``."""
-        return self._shown(self.judged.tasks)
+        return self._worded(self.judged.whole.tasks)
 
     @cached_property
     def groups(self) -> pd.DataFrame:
         """A row for each task, attribute and group, and for each class if there are several."""
-        return self._without_unused_labels(self.judged.groups)
+        return self._without_unused_labels(self.judged.whole.groups)
 
     def _without_unused_labels(self, table: pd.DataFrame) -> pd.DataFrame:
         """Drop the columns that need labels, unless the table had any."""
-        withheld = (caution.code == "selective_labels" for found in self.judged.tasks["cautions"] for caution in found)
-        if self.judged.groups["labelled_rows"].any() or self.bounds.criterion != PARITY or any(withheld):
+        withheld = (
+            caution.code == "selective_labels" for found in self.judged.whole.tasks["cautions"] for caution in found
+        )
+        if self.judged.whole.groups["labelled_rows"].any() or self.bounds.criterion != PARITY or any(withheld):
             return table
         return table.iloc[:, : table.columns.get_loc("labelled_rows")]
 
-    def _shown(self, judged: pd.DataFrame) -> pd.DataFrame:
+    def _worded(self, judged: pd.DataFrame) -> pd.DataFrame:
         table = judged.drop(columns="excess").assign(
             cautions=[" ".join(map(str, found)) for found in judged["cautions"]]
         )
@@ -111,7 +133,7 @@ class Audit:
     @cached_property
     def ranked(self) -> pd.DataFrame:
         """The rows of ``tasks``, the worst first: by verdict, and then by the strength of the evidence."""
-        tasks = self.judged.tasks
+        tasks = self.judged.whole.tasks
         gap_low = tasks.get("distribution_gap_low", tasks["gap_low"])
         ratio_high = tasks.filter(like="ratio_high").min(axis=1)
         keys = {
@@ -127,54 +149,66 @@ class Audit:
         """Each task's worst row, the worst first."""
         return self.ranked.drop_duplicates("task")
 
+    @cached_property
+    def redacted(self) -> "Audit":
+        """The audit as it is shown, whose figures leave out the hidden groups."""
+        judged = self.judged._replace(whole=self.judged.shown)
+        subject = self.subject._replace(label_type=judged.shown_label_type)
+        return replace(self, judged=judged, subject=subject, drift=without_small_shares(self.drift, judged.min_cell))
+
     @property
     def finding(self) -> list[str]:
         """The finding, as sentences."""
-        return word_finding(self.judged, self.worst, self.subject, self.drift, self.adapt_again)
+        worst = self.redacted.worst
+        return word_finding(self.judged.shown, worst, self.subject, self.bounds.criterion, self.drift, self.adapt_again)
 
     def __repr__(self) -> str:
-        return "\n".join([f"Bounds: {self.bounds}.", *self.finding, *(f"Note: {note}" for note in self.notes)])
+        lines = [f"Bounds: {self.bounds}.", *self.finding, *(f"Note: {note}" for note in self.notes)]
+        return "\n".join(map(printable, lines))
 
     @property
     def tables(self) -> dict[str, pd.DataFrame]:
-        """The tables by name, with ``drift`` only where it could be checked."""
-        tables = {"overall": self.overall, "tasks": self.tasks, "groups": self.groups}
-        return tables if self.drift_checked is None else tables | {"drift": self.drift}
+        """The tables as they are saved, by name, with ``drift`` only where it could be checked."""
+        shown = self.redacted
+        groups = shown.groups
+        # A group's ratio is to the highest rate, which may be hidden.
+        beside_hidden = groups["rows"].isna().groupby([groups["task"], groups["attribute"]]).transform("any")
+        ratios = {name: ratio.mask(beside_hidden) for name, ratio in groups.filter(like="impact_ratio").items()}
+        tables = {
+            "overall": without_partial_figures(shown.overall, self.bounds.criterion),
+            "tasks": without_partial_figures(shown.tasks, self.bounds.criterion),
+            "groups": groups.assign(**ratios),
+        }
+        return tables if self.drift_checked is None else tables | {"drift": shown.drift}
 
-    def save(self, folder: str | PathLike[str], title: str | None = None) -> None:
-        """Write ``audit.html``, which needs no network, and the tables as CSV. They replace an earlier audit's.
+    def save(self, folder: str | PathLike[str], title: str | None = None, *, overwrite: bool = False) -> None:
+        """Write ``audit.html``, which needs no network, and the tables as CSV. Together they replace an earlier audit.
 
         Args:
             title: Of the page.
+            overwrite: Also replace files of those names that are not an audit's.
         """
-        folder = Path(folder)
-        if folder.is_file():
-            raise InputError(f"{folder} is a file. Give a folder for the audit's page and tables.")
-        files = {folder / f"{name}.csv": as_csv(table) for name, table in self.tables.items()}
-        for path, content in files.items():
-            if path.exists() and not _begins_as(path, content):
-                raise InputError(f"{path} exists and is not from an audit. Choose another folder.")
-        for path, content in (files | {folder / "audit.html": self.page(title)}).items():
-            with atomic_write(path) as file:
-                file.write(content)
-        stale = folder / "drift.csv"
-        if stale not in files and stale.exists() and _begins_as(stale, as_csv(self.drift)):
-            stale.unlink()
+        check_audit_folder(Path(folder), self.drift_checked is not None, overwrite)
+        contents = {f"{name}.csv": as_csv(table) for name, table in self.tables.items()}
+        contents["audit.html"] = self.page(title)
+        names = [name for name, kind in FILES.items() if name in contents or kind.matches(Path(folder, name))]
+        write_together({Path(folder, name): contents.get(name) for name in names})
 
     def page(self, title: str | None = None) -> bytes:
         """Return the content of ``audit.html``."""
+        shown = self.redacted
         source = f" of {self.subject.source}" if self.subject.source else ""
         return pages.render(
             "audit",
-            audit=self,
+            audit=shown,
             title=title or f"Fairness audit{source}",
-            worst=self.worst.to_dict("records"),
-            overall=self.overall.to_dict("records"),
-            widest_gaps=_least_of_each_task(self.tasks, -self.tasks["gap"]),
-            lowest_ratios=_least_of_each_task(self.tasks, self.tasks.filter(regex="_ratio$").min(axis=1)),
-            tasks=_by_task(self.tasks),
-            groups=_by_task(self.groups),
-            drift=_by_task(self.drift),
+            worst=shown.worst.to_dict("records"),
+            overall=shown.overall.to_dict("records"),
+            widest_gaps=_least_of_each_task(shown.tasks, -shown.tasks["gap"]),
+            lowest_ratios=_least_of_each_task(shown.tasks, shown.tasks.filter(regex="_ratio$").min(axis=1)),
+            tasks=_by_task(shown.tasks),
+            groups=_by_task(shown.groups.assign(hidden=shown.groups["rows"].isna())),
+            drift=_by_task(shown.drift),
             rows_to_judge=ROWS_TO_JUDGE,
         )
 
@@ -190,10 +224,3 @@ def _by_task(table: pd.DataFrame) -> dict[Any, list[Any]]:
     for record in table.rename(columns={"class": "class_name"}).itertuples(index=False):
         records.setdefault(record.task, []).append(record)
     return records
-
-
-def _begins_as(path: Path, table: bytes) -> bool:
-    """Say whether a file has a table's first three columns."""
-    start = b",".join(table.split(b",", 3)[:3])
-    with path.open("rb") as file:
-        return file.read(len(start)) == start

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -10,12 +10,14 @@ import pandas as pd
 
 from lightning_fairmeta.auditing.batches import Scale
 from lightning_fairmeta.auditing.selective import find_selective_labels
+from lightning_fairmeta.auditing.suppression import cell_keys, count_people_by
 from lightning_fairmeta.auditing.tally import TOO_MANY_GROUPS, Tally
 from lightning_fairmeta.core.bounds import FOUR_FIFTHS, Bounds, MinRatio
 from lightning_fairmeta.core.cautions import Caution
 from lightning_fairmeta.core.codebook import (
     MISSING,
     UNKNOWN_GROUP,
+    CodedColumn,
     as_list,
     code_column,
     code_columns,
@@ -31,6 +33,11 @@ from lightning_fairmeta.tables.spellings import lookalikes, measurement_as_group
 
 MIN_CELL = 10
 """By default, no figure of fewer people is shown."""
+# More rare values than a form offers as choices are taken to be names, addresses or the like.
+_FEW_NAMES = 10
+_NUMBERED = (
+    "The rare values of {columns} could name people, so they are replaced by numbers. Give min_cell=0 to keep them."
+)
 # Amounts count as positive if the negative ones, such as refunds, add up to less than this share of the others.
 _NEGATIVE_SHARE = 0.05
 
@@ -78,6 +85,7 @@ class Attribute:
 
     Attributes:
         names: Of its groups, by code.
+        codes: The group of each of `CountedRows.cells`. One that is unknown is -1 less its place in ``unknown_names``.
         unknown: The cells of unknown group. Their ``group`` is a place in ``unknown_names``.
         as_spelled: The cells of the tasks in which spellings were merged, coded by their exact spelling, and the real
             code of each such task.
@@ -85,7 +93,9 @@ class Attribute:
     """
 
     name: str
+    scale: Scale
     names: np.ndarray
+    codes: np.ndarray
     cells: pd.DataFrame
     unknown_names: np.ndarray
     unknown: pd.DataFrame
@@ -96,12 +106,37 @@ class Attribute:
     def tasks_with_a_gap(self) -> int:
         return int((self.cells.groupby("task")["group"].nunique() > 1).sum())
 
+    def without(self, groups: np.ndarray, labels: np.ndarray) -> "Attribute":
+        """Leave out some groups at some tasks, and the labels of some more. Each is given as its `cell_keys`."""
+        keys = cell_keys(self.cells["task"], self.cells["group"])
+        cells = self.cells.assign(label=self.cells["label"].mask(np.isin(keys, labels)))[~np.isin(keys, groups)]
+        unknown = self.unknown[~np.isin(cell_keys(self.unknown["task"], -1 - self.unknown["group"]), groups)]
+        return replace(self, cells=cells, unknown=unknown)
+
+    def in_unit(self, label_type: LabelType) -> "Attribute":
+        """Return the attribute with its numbers in another unit."""
+        old = self.scale.label_type
+        if label_type == old:
+            return self
+
+        def converted(cells: pd.DataFrame) -> pd.DataFrame:
+            return cells.assign(**label_type.from_users(old.to_users(cells[["decision", "label"]])).round(9))
+
+        return replace(
+            self,
+            scale=Scale(label_type, None if self.scale.zero is None else label_type.from_users(0.0)),
+            cells=converted(self.cells),
+            unknown=converted(self.unknown),
+            nameless=converted(self.nameless),
+        )
+
 
 class CountedRows:
     """What an audit judges. ``decisions`` and ``labels`` are targets of ``label_type``, beside the rows of ``table``.
 
     Attributes:
         tasks: Their names, by code.
+        cells: The rows that have a task, as `batches` describes them but without a group.
         cautions: Those of each task that hold whatever the groups are.
         notes: What concerns the whole audit.
     """
@@ -128,34 +163,60 @@ class CountedRows:
         self.notes = list(_left_out(cells))
         self._nameless = table[tasks.codes < 0], cells[tasks.codes < 0]
         self._table = table[tasks.codes >= 0]
-        self._cells = cells[tasks.codes >= 0]
-        if self._cells["decision"].isna().all():
+        self.cells = cells[tasks.codes >= 0]
+        if self.cells["decision"].isna().all():
             raise InputError("No row has both a task and a decision, so there is nothing to audit.")
         self._spelled_tasks = code_tasks(self._table, tally.tasks, exact=True).codes
-        self.scale = Scale(label_type, _zero_of(self._cells, label_type))
+        self.scale = Scale(label_type, _zero_of(self.cells, label_type))
         self.cautions: dict[int, list[Caution]] = defaultdict(list)
-        undecided = self._cells[self._cells["decision"].isna()].groupby("task")["rows"].sum()
+        undecided = self.cells[self.cells["decision"].isna()].groupby("task")["rows"].sum()
         for task, rows in undecided.items():
             self.cautions[task].append(Caution.of("missing_decisions", rows=rows))
         if label_type.has_favourable:
             self._withhold_selective_labels()
 
-        self.notes += lookalikes(tasks, tally.tasks)
+        self._numbered = self._table.copy()
+        self._name_tasks(tasks, tally.tasks, table)
         for name in self.sensitive:
-            groups = code_column(table[name], missing)
-            self.notes += lookalikes(groups, [name]) + measurement_as_groups(groups.keys, name)
-        for name in (*tally.tasks, *self.sensitive):
-            self.notes += _merged_spellings(table[name], missing)
+            self._name_groups(table[name])
+
+    def _name_tasks(self, tasks: CodedColumn, columns: list[Any], table: pd.DataFrame) -> None:
+        """Note doubtful spellings, or number the tasks if most look like one person: small, and of a single group."""
+        is_small = count_people_by(self.cells, self.cells["task"].to_numpy(), ["task"]) < self.min_cell
+        groups = code_columns(self._table, self.sensitive, missing=()).codes
+        is_personal = is_small & (pd.Series(groups).groupby(self.cells["task"].to_numpy()).nunique().to_numpy() == 1)
+        if is_personal.sum() > max(_FEW_NAMES, len(self.tasks) / 2):
+            self.tasks = _numbered(self.tasks, is_small)
+            self.notes.append(_NUMBERED.format(columns=quoted(columns)))
+            return
+        self.notes += lookalikes(tasks, columns)
+        for name in columns:
+            self.notes += _merged_spellings(table[name], self._missing)
+
+    def _name_groups(self, column: pd.Series) -> None:
+        """Note doubtful spellings, or number the small groups of a column if they hold most of its people."""
+        groups = code_column(column, self._missing)
+        self.notes += measurement_as_groups(groups.keys, column.name)
+        codes = groups.codes[self.cells.index]
+        people = np.zeros(len(groups.keys))
+        people[: codes.max() + 1] = count_people_by(self.cells, codes + 1)[1:]
+        is_small = people < self.min_cell
+        if is_small.sum() > _FEW_NAMES and people[is_small].sum() > people.sum() / 2:
+            names = np.array(_numbered(groups.names, is_small), dtype=object)
+            self._numbered[column.name] = np.where(codes < 0, self._table[column.name], names[codes])
+            self.notes.append(_NUMBERED.format(columns=quoted([column.name])))
+            return
+        self.notes += lookalikes(groups, [column.name]) + _merged_spellings(column, self._missing)
 
     def _withhold_selective_labels(self) -> None:
         """Drop the labels of each task where having one depends on the decision, overall or within a group."""
-        decided = self._cells["decision"].notna().to_numpy()
+        decided = self.cells["decision"].notna().to_numpy()
         groupings = [code_column(self._table[name]).codes[decided] for name in self.sensitive]
-        withheld = find_selective_labels(self._cells[decided], groupings)
+        withheld = find_selective_labels(self.cells[decided], groupings)
         for task, cautions in withheld.items():
             self.cautions[task] += cautions
         if withheld:
-            self._cells = self._cells.assign(label=self._cells["label"].mask(self._cells["task"].isin(list(withheld))))
+            self.cells = self.cells.assign(label=self.cells["label"].mask(self.cells["task"].isin(list(withheld))))
             self.notes.append(
                 "No error rates are given where having a label depends on the decision. See the cautions."
             )
@@ -163,7 +224,9 @@ class CountedRows:
     def attribute(self, columns: Sequence[Any], expected: Mapping[str, Any] = {}) -> Attribute:
         """Code the groups of some columns. Every task gets the ``expected`` ones, given as names by key."""
         missing = missing_beside(expected, self._missing)
-        groups = code_columns(self._table, columns, missing).spelled_as(list(expected))
+        # A model's own groups are no people.
+        table = self._table if expected else self._numbered
+        groups = code_columns(table, columns, missing).spelled_as(list(expected))
         limits.check_limit(
             len(groups.keys), limits.INTERSECTIONS, f"combinations of {quoted(columns)}", TOO_MANY_GROUPS
         )
@@ -171,7 +234,7 @@ class CountedRows:
         keys = sorted(names)
         codes = groups.recode(keys)
         known = codes >= 0
-        cells = self._cells.assign(group=codes)[known]
+        cells = self.cells.assign(group=codes)[known]
 
         spelled = code_columns(self._table, columns, missing, exact=True).codes
         as_spelled = _split_by_spelling(cells, self._spelled_tasks[known], spelled[known])
@@ -183,16 +246,23 @@ class CountedRows:
             cells = pd.concat([cells, placeholders], ignore_index=True)
 
         nameless = self._nameless[1].assign(group=code_columns(self._nameless[0], columns, missing).codes)
-        unknown = code_columns(self._table[~known], columns, missing=())
+        unknown = code_columns(table[~known], columns, missing=())
+        codes[~known] = -1 - unknown.codes
         return Attribute(
             name=" x ".join(map(str, columns)),
+            scale=self.scale,
+            codes=codes,
             names=np.array([names[key] for key in keys], dtype=object),
             cells=cells,
             unknown_names=np.array(unknown.names, dtype=object),
-            unknown=self._cells[~known].assign(group=unknown.codes),
+            unknown=self.cells[~known].assign(group=unknown.codes),
             as_spelled=as_spelled,
             nameless=nameless[nameless["group"] >= 0],
         )
+
+
+def _numbered(names: list[Any], chosen: np.ndarray) -> list[Any]:
+    return [f"#{place + 1}" if chosen[place] else name for place, name in enumerate(names)]
 
 
 def _left_out(cells: pd.DataFrame) -> Iterator[str]:

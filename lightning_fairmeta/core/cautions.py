@@ -17,8 +17,8 @@ _BLOCKING = {
     "{group:name} have none.",
     "labels_follow_decisions": "Next to nobody who was turned down has a positive label. If their outcome was never "
     "seen, the error rates mean nothing: empty those labels.",
-    "spellings_differ": "Values that count as one here, though spelled in different ways, have different figures: by "
-    "their own spelling the gap is {gap:.3f}. Rename them if they are not the same.",
+    "spellings_differ": "Values that count as one here, though spelled in different ways, have different figures, "
+    "which break a bound. Rename them if they are not the same.",
     "in_sample": "This is in-sample: the model adapted on these rows. Judge it on others.",
     "training_rows": "These are rows of the training table, which flatters the model. Judge it on others.",
     "maybe_training_rows": "The model learned from this task, and cannot tell whether these are its rows of the "
@@ -67,6 +67,11 @@ _OTHERS = {
     "some_unlabelled": "Of these, {rows:row} have no label. They count only for parity and the impact ratio.",
     "out_of_reach": "At these rates, no realistic number of rows would settle the verdict. A figure is too close to "
     "its bound, or a group is too rare.",
+    "hidden_groups": "Some groups are hidden, so that nothing can be worked out about fewer than {least} people. They "
+    "count in the verdict, but in no figure here.",
+    "hidden_labels": "Some groups' error rates are hidden, since they would tell of fewer than {least} people.",
+    "hidden_unknown": "Left out: some rows of unknown group, whose figures would tell of fewer than {least} people.",
+    "hidden_not_met": "It is a hidden figure that breaks a bound.",
     "misses_aim": "The model misses its own aim, {aim}.",
     "other_task": "The model was not adapted to {task:name}. Being fair at one task says nothing of another.",
 }

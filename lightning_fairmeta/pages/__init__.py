@@ -1,6 +1,7 @@
 """The HTML pages. Each is one file that needs no network and runs no script."""
 
 import math
+from functools import cache
 from typing import Any
 
 import jinja2
@@ -19,8 +20,8 @@ def _shown(pattern: str) -> Any:
     return lambda value: "n/a" if value is None or math.isnan(value) else pattern.format(value)
 
 
-def render(name: str, **values: Any) -> bytes:
-    """Fill in a template of this folder. All text is escaped."""
+@cache
+def _environment() -> jinja2.Environment:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__name__, ""),
         autoescape=True,
@@ -31,4 +32,9 @@ def render(name: str, **values: Any) -> bytes:
     patterns = {"figure": "{:.3f}", "ratio": "{:.2f}", "percent": "{:.1%}", "number": "{:,}"}
     environment.filters |= {filter_name: _shown(pattern) for filter_name, pattern in patterns.items()}
     environment.filters["amount"] = as_amount
-    return environment.get_template(f"{name}.html.jinja").render(values).encode()
+    return environment
+
+
+def render(name: str, **values: Any) -> bytes:
+    """Fill in a template of this folder. All text is escaped."""
+    return _environment().get_template(f"{name}.html.jinja").render(values).encode()

@@ -4,13 +4,14 @@ from typing import Any
 
 import pandas as pd
 
+from lightning_fairmeta.errors import escaped
+
 
 def printable(cell: Any) -> str:
     """Return a cell as one line of text, in which nothing can steer a terminal."""
     if cell is None:
         return ""
-    text = f"{cell:.3f}" if isinstance(cell, float) else str(cell)
-    return text if text.isprintable() else repr(text)
+    return escaped(f"{cell:.3f}" if isinstance(cell, float) else str(cell)).replace("\n", r"\n")
 
 
 def as_table(records: list[dict[str, Any]]) -> str:

@@ -120,8 +120,7 @@ def test_nothing_is_left_out_in_silence():
         *(("b", "f", "x", 20, 40), ("c", "N/A", "x", 2, 4), (None, "f", "x", 3, 7), ("d", "f", "x", 0, 2)),
     ).astype({"hired": object})
     table.loc[table["site"] == "d", "hired"] = None
-    with pytest.warns(UserWarning, match="Left out of every figure"):
-        result = audit(table, "hired", sensitive="sex", task="site")
+    result = audit(table, "hired", sensitive="sex", task="site", min_cell=0)
     tasks = result.tasks.set_index("task")
     assert tasks[["rows", "unknown_rows"]].to_numpy().tolist() == [[2004, 40], [40, 0], [0, 4], [0, 0]]
     assert set(tasks["verdict"]) == {UNDECIDED} and tasks["gap"]["a"] == 0.5 and tasks["gap"][1:].isna().all()
@@ -152,8 +151,8 @@ def test_a_score_at_or_above_the_threshold_is_selected(dtype):
     expected = audit(table.assign(hired=table["score"] >= 0.7), **BOTH)
     table.to_csv("rows.csv", sep=";", decimal=",", index=False)
     given = "rows.csv" if dtype == "comma" else table.astype({"score": dtype})
-    with pytest.warns(UserWarning, match="exactly at the threshold counts as selected. That concerns 60 rows"):
-        found = audit(given, **BOTH | {"decision": None}, score_column="score", threshold=0.7)
+    found = audit(given, **BOTH | {"decision": None}, score_column="score", threshold=0.7)
+    assert "60 rows" in found.notes[0]
     pd.testing.assert_frame_equal(found.groups, expected.groups)
 
 
@@ -188,11 +187,28 @@ def test_a_mistake_is_refused_with_its_cause(options, cause):
         audit(table, **BOTH | options)
 
 
-def test_a_third_value_or_a_second_spelling_is_named():
+@pytest.mark.filterwarnings("error")
+def test_a_third_value_or_a_second_spelling_is_named_in_a_note_alone():
     table = random_table(0).assign(hired=["yes", "no", "withdrawn"] * 200, sex=["F", "M", "female", "male"] * 150)
-    with pytest.warns(UserWarning):
-        notes = " ".join(audit(table, **BOTH, positive="yes").notes)
+    notes = " ".join(audit(table, **BOTH, positive="yes").notes)
     assert "'no', 'withdrawn' count as negative" in notes and "'F' and 'female'" in notes
+
+
+@pytest.mark.parametrize(("no", "code"), [(0, -9), (0, -1), (2, 9), (0, 99), (2, 998), ("no", "-999")])
+@pytest.mark.parametrize("role", ["hired", "good"])
+def test_a_code_for_a_missing_answer_does_not_count_as_no(no, code, role):
+    table = pd.DataFrame({"sex": list("ffffmmmm"), "hired": [1, no] * 4, "good": [1, no] * 4})
+    table.loc[1, role] = code
+    with pytest.raises(ValueError, match=f"{code} would count as negative.*missing=.*positive"):
+        audit(table, "hired", 1, "sex", target="good")
+    groups = audit(table, "hired", 1, "sex", target="good", missing=[code, 0]).groups
+    assert list(groups["rows" if role == "hired" else "labelled_rows"]) == [3, 4]
+
+
+@pytest.mark.parametrize("scale", [range(1, 10), range(-2, 3), [-1, 1], [1, 10, 20]])
+def test_the_other_steps_of_a_scale_do(scale):
+    table = pd.DataFrame({"hired": scale, "sex": "f"})
+    assert audit(table, "hired", 1, "sex").groups["selection_rate"][0] == 1 / len(scale)
 
 
 def test_the_page_is_offline_names_stay_text_and_the_worst_comes_first(tmp_path):
@@ -216,15 +232,10 @@ def test_the_page_is_offline_names_stay_text_and_the_worst_comes_first(tmp_path)
     assert set(pd.read_csv("in/out/groups.csv")["group"]) == {"<i>", "'-f"}
 
 
-def test_saving_replaces_an_earlier_audit_and_nothing_else():
-    result = audit(random_table(0), **BOTH, target="good")
-    audit(random_table(1), **BOTH).save("out")
+def test_the_saved_tables_are_those_of_the_result():
+    result = audit(random_table(0, rows=6000), "hired", None, "sex", "site", "good")
     result.save("out")
-    pd.testing.assert_frame_equal(pd.read_csv("out/groups.csv"), result.groups, check_dtype=False)
-    Path("tasks.csv").write_text("task,notes\n")
-    with pytest.raises(ValueError, match="tasks.csv exists and is not from an audit"):
-        result.save(".")
-    assert Path("tasks.csv").read_text() == "task,notes\n" and not Path("groups.csv").exists()
+    pd.testing.assert_frame_equal(pd.read_csv("out/groups.csv"), result.groups)
 
 
 def with_blanks(**groups):
@@ -233,7 +244,6 @@ def with_blanks(**groups):
     return pd.DataFrame(rows, columns=["sex", "hired"])
 
 
-@pytest.mark.filterwarnings("ignore:Left out of every figure")
 @pytest.mark.parametrize(
     ("women", "verdict", "said"),
     [
@@ -259,7 +269,7 @@ def test_a_confidence_that_looks_like_a_level_of_error_is_refused():
 def test_the_page_leads_with_all_sites_names_them_by_their_column_and_plots_the_widest_gap():
     cells = [("f", "x", 300, 1000), ("m", "x", 500, 1000), ("f", "y", 0, 3), ("m", "y", 3, 3)]
     table = table_of(*((branch, *cell) for branch in "ab" for cell in cells)).rename(columns={"site": "branch_id"})
-    audit(table, "hired", sensitive=["sex", "race"], task="branch_id").save("out", title="Hiring <2026>")
+    audit(table, "hired", sensitive=["sex", "race"], task="branch_id", min_cell=0).save("out", title="Hiring <2026>")
     text = Page(Path("out/audit.html")).text
     order = ["Hiring <2026>", date.today().isoformat(), "All 2 branches together, by sex: not met", "Each branch,"]
     assert sorted(order, key=text.index) == order

@@ -251,8 +251,7 @@ def test_far_values_at_one_task_make_no_other_task_met(fault):
 def test_classes_that_differ_only_in_capitals_are_named(monkeypatch):
     monkeypatch.setattr(decisions, "_ROWS_AT_ONCE", 100)
     rows = pd.DataFrame({"sex": ["f"] * 100 + ["m"] * 100, "outcome": ["AA", "B"] * 50 + ["Aa", " B"] * 50})
-    with pytest.warns(UserWarning, match="In 'outcome', 'AA' and 'Aa' count as one class"):
-        audited(rows, "multiclass").save("audit")
+    audited(rows, "multiclass").save("audit")
     assert "count as one class" in Page(Path("audit/audit.html")).text
     with pytest.warns(UserWarning, match="count as one class"):
         datamodule("multiclass", sites("multiclass").replace({"low": "AA", "mid": "Aa"})).describe()
