@@ -117,11 +117,11 @@ def test_a_saved_model_stays_whole(fault, cut):
 def test_predictions_stay_whole(fault):
     model = PDFM()
     trainer().fit(model, datamodule())
-    model.adapt(sites()[:20]).save("site")
-    sites().to_csv("sites.csv", index=False)
-    Path("out.csv").write_text("earlier")
+    model.adapt(sites()[:20].drop(columns="site")).save("site")
+    sites().drop(columns="site").to_csv("sites.csv", index=False)
+    Path("out.csv").write_text("prediction,score\n")
     fault(lambda: main(shlex.split("predict site sites.csv --out out.csv")), 5000)
-    assert Path("out.csv").read_text() == "earlier"
+    assert Path("out.csv").read_text() == "prediction,score\n"
 
 
 @pytest.mark.slow

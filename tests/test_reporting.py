@@ -40,7 +40,7 @@ def own_wandb_folders(monkeypatch, tmp_path):
 
 
 def run_with(logger, **options):
-    callbacks, model, data = [FairBatch(), FairnessReport()], PDFM(), datamodule()
+    callbacks, model, data = [FairBatch(), FairnessReport(checkpoint=True)], PDFM(), datamodule()
     run = trainer(
         logger=logger, callbacks=callbacks, max_steps=8, log_every_n_steps=2, enable_checkpointing=True, **options
     )
@@ -98,9 +98,11 @@ def test_an_audit_of_the_test_tasks_goes_to_wandb_or_to_the_loggers_folder():
     model, data = PDFM(), datamodule(table, drop="band")
     trainer().fit(model, data)
     for logger in (WandbLogger(), CSVLogger("logs")):
-        (run := trainer(logger=logger, callbacks=[FairnessReport(audit=["sex", "band"])])).test(model, data)
+        (run := trainer(logger=logger, callbacks=[FairnessReport(audit=["sex", "band"], min_cell=0)])).test(model, data)
     scored = pd.concat(run.predict(model, data)).join(table, on="index")
-    expected = audit(scored, None, None, ["sex", "band"], "site", "outcome", score_column="score", threshold=0.5)
+    expected = audit(
+        scored, None, None, ["sex", "band"], "site", "outcome", score_column="score", threshold=0.5, min_cell=0
+    )
     FairnessReport.log_audit(expected, wandb.run)
     wandb.finish()
     written = pd.read_csv(Path(run.log_dir) / "test-audit" / "groups.csv")
@@ -114,6 +116,28 @@ def test_an_audit_of_the_test_tasks_goes_to_wandb_or_to_the_loggers_folder():
         )
     with pytest.raises(ValueError, match="no column 'race' for audit="):
         trainer(callbacks=[FairnessReport(audit="race")]).fit(PDFM(), data)
+
+
+@pytest.mark.slow
+def test_by_default_wandb_gets_no_checkpoint_and_no_figure_of_a_small_group():
+    table = sites((200,) * 8)
+    table.loc[table["site"] == "site-0", "sex"] = ["f"] + ["m"] * 199
+    data = datamodule(table, val_tasks=["site-0", "site-1"], test_tasks=0)
+    trainer(logger=WandbLogger(), callbacks=[FairnessReport()], enable_checkpointing=True).fit(PDFM(), data)
+    FairnessReport.log_audit(audit(table, "outcome", sensitive="sex", task="site"), wandb.run)
+    wandb.finish()
+    (folder,) = written_runs()
+    assert b"model.ckpt" not in next(folder.glob("*.wandb")).read_bytes()
+
+    def logged(pattern):
+        content = json.loads(next(folder.glob(f"files/media/table/{pattern}*.json")).read_text())
+        return pd.DataFrame(content["data"], columns=content["columns"]).set_index("task")
+
+    assert logged("val/tasks")[["accuracy", "parity_gap"]].isna().all(axis=1).to_dict() == {
+        "site-0": True,
+        "site-1": False,
+    }
+    assert logged("audit/groups")["selection_rate"].isna().tolist() == [True] + [False] * 15
 
 
 @pytest.mark.slow

@@ -11,8 +11,9 @@ from lightning_fairmeta.cli.resuming import only_checkpoint
 from lightning_fairmeta.correction.forecast import CONFIDENCE
 from lightning_fairmeta.errors import InputError, counted, quoted
 from lightning_fairmeta.methods.catalogue import load_method
+from lightning_fairmeta.outputs import check_no_input
 from lightning_fairmeta.serving.adapted import AdaptedModel, AdaptedTasks
-from lightning_fairmeta.serving.files import check_holds_only, saved_kind
+from lightning_fairmeta.serving.files import check_holds_only, files_of, saved_kind
 from lightning_fairmeta.serving.loading import load
 
 
@@ -36,6 +37,8 @@ def adapt(
     unlabelled: str | None = None,
     each_task: bool = False,
     task: list[str] | None = None,
+    check: bool = True,
+    overwrite: bool = False,
     **dialect: Any,
 ) -> None:
     """Give a new task its own model, or each of many.
@@ -45,32 +48,41 @@ def adapt(
         out: The folder for the model.
         unlabelled: More of the task's rows, with their group but no label.
         task: With --each_task, the column of the task, if it is not that of training.
+        check: With false, adapt on rows that the checks refuse.
+        overwrite: Also replace a model of another checkpoint or task, or anything else that was saved there.
     """
     if task and not each_task:
         raise InputError("--task names the column for --each_task. Give both, or neither.")
-    check_holds_only(out, "tasks" if each_task else "model")
+    check_no_input(files_of(out), files_of(checkpoint))
+    check_holds_only(out, "tasks" if each_task else "model", overwrite)
     method = load(checkpoint) if saved_kind(checkpoint) == "correction" else load_method(only_checkpoint(checkpoint))
     if each_task:
-        _merge(method.adapt_all(rows, unlabelled, task=task, **dialect), out)
+        _merge(method.adapt_all(rows, unlabelled, task=task, check=check, **dialect), out, overwrite)
     else:
-        _save(method.adapt(rows, unlabelled, **dialect), out)
+        _save(method.adapt(rows, unlabelled, check=check, **dialect), out, overwrite)
     print(f"  fairmeta predict {as_argument(out)} ROWS --out predictions.csv")
 
 
-def _save(site: AdaptedModel, folder: Path) -> None:
-    site.save(folder)
+def _save(site: AdaptedModel, folder: Path, overwrite: bool) -> None:
+    site.save(folder, overwrite=overwrite)
     if site.forecaster and site.forecaster.learned:
         print(site.forecaster.forecast(CONFIDENCE), end="\n\n")
     print(f"Saved. Check its gap on other rows, and predict, with:\n  fairmeta evaluate {as_argument(folder)} ROWS")
 
 
-def _merge(sites: AdaptedTasks, folder: Path) -> None:
+def _merge(sites: AdaptedTasks, folder: Path, overwrite: bool) -> None:
     """Save, and keep the models of other tasks. Commands that update one folder take turns."""
     folder.mkdir(parents=True, exist_ok=True)
     with FileLock(folder / ".lock"):
-        earlier = load(folder) if saved_kind(folder) else None
-        merged = earlier.updated_by(sites) if earlier else sites
-        merged.save(folder)
+        try:
+            earlier = load(folder) if saved_kind(folder) == AdaptedTasks.kind else None
+            merged = earlier.updated_by(sites) if earlier else sites
+        except InputError as error:
+            if not overwrite:
+                raise InputError(f"{error} To replace all that {folder} holds, give overwrite=True.") from error
+            earlier = None
+            merged = sites
+        merged.save(folder, overwrite=overwrite)
     saved = {key: member.name for key, member in sites.tasks.items() if merged.tasks[key] is member}
     replaced = [name for key, name in saved.items() if earlier and key in earlier.tasks]
     sentences = [f"\nSaved {counted(len(saved), 'model')}."]

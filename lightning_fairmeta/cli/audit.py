@@ -1,15 +1,15 @@
 """``fairmeta audit``. That of a table imports no torch."""
 
-import warnings
 from inspect import signature
 from pathlib import Path
 from typing import Any
 
 from lightning_fairmeta.auditing.decisions import audit
-from lightning_fairmeta.auditing.result import Audit
+from lightning_fairmeta.auditing.result import FILES, Audit, check_audit_folder
 from lightning_fairmeta.cli.parser import DIALECT, Parser
 from lightning_fairmeta.cli.printing import as_argument, with_flags
-from lightning_fairmeta.errors import InputError, warn
+from lightning_fairmeta.errors import InputError
+from lightning_fairmeta.outputs import check_no_input
 
 _NAMES = ("positive", "positive_target", "sensitive", "task", "person", "missing")
 
@@ -21,6 +21,8 @@ def run(arguments: list[str]) -> None:
     parser.add_argument("rows", nargs="?", help="After a folder, the rows for its models to decide on.")
     parser.add_argument("--out", type=Path, help="The folder for the page and the tables. By default audit.")
     parser.add_argument("--title", type=str, help="The title of the page.")
+    parser.add_argument("--overwrite", type=bool, help="Also replace files there that are not an audit's.")
+    parser.add_argument("--check", type=bool, help="With false, judge models on rows that predict would refuse.")
     parser.add_function_arguments(audit, as_group=False, skip={"table", *DIALECT})
     parser.add_dialect()
     options = parser.given(arguments[1:], _NAMES)
@@ -28,16 +30,19 @@ def run(arguments: list[str]) -> None:
     rows = options.pop("rows", None)
     title = options.pop("title", None)
     out = options.pop("out", Path("audit"))
+    overwrite = options.pop("overwrite", False)
 
     if rows is None and Path(source, "model.json").is_file():
         raise InputError(f"Give the rows for the models to decide on: fairmeta audit {as_argument(source)} ROWS.")
-    with warnings.catch_warnings(record=True) as caught:
-        result = audit(source, **options) if rows is None else _audit_models(source, rows, options)
-    # The notes are printed with the finding, and so need no warning.
-    warn(*(str(one.message) for one in caught if str(one.message) not in result.notes))
+    check_no_input([out / name for name in FILES], [rows or source])
+    check_audit_folder(out, with_drift=rows is not None, overwrite=overwrite)
+    if rows is None:
+        # A table of decisions has no model to be checked against.
+        options.pop("check", None)
+    result = audit(source, **options) if rows is None else _audit_models(source, rows, options)
     for line in str(result).splitlines():
         print(with_flags(line, "audit"))
-    result.save(out, title)
+    result.save(out, title, overwrite=overwrite)
     print(f"\nWrote {as_argument(out / 'audit.html')}, and its tables as CSV.")
 
 

@@ -9,7 +9,7 @@ from lightning_fairmeta.core.sums import GAP_NAMES, PARITY
 from lightning_fairmeta.data.module import EpisodicDataModule
 from lightning_fairmeta.errors import InputError, counted, quoted, warn
 from lightning_fairmeta.methods.figures import summarise
-from lightning_fairmeta.serving.files import check_holds_only, saved_kind
+from lightning_fairmeta.serving.files import check_holds_only
 from lightning_fairmeta.serving.task_correction import TaskCorrection
 from lightning_fairmeta.tables.terminal import as_table
 
@@ -19,15 +19,19 @@ def run(arguments: list[str]) -> None:
     parser = data_parser("correct", "Make the scores of your own model fair at each new task.")
     parser.add_class_arguments(TaskCorrection, as_group=False)
     parser.add_argument("--out", type=str, required=True, help="The folder for the correction.")
+    parser.add_argument("--overwrite", type=bool, default=False, help="Also replace another model or correction.")
+    parser.add_argument("--check", type=bool, default=True, help="With false, fit on rows that the checks refuse.")
     options, unused = parse_options(parser, arguments)
     if unused:
         warn(f"correct trains no network, so it does not use the settings {quoted(unused)}.")
-    data = EpisodicDataModule(**options.pop("data"))
     out = options.pop("out")
-    if saved_kind(out) == "tasks":
-        check_holds_only(out, "correction")
+    overwrite = options.pop("overwrite")
+    check_holds_only(out, "correction", overwrite)
+    settings = options.pop("data")
+    settings["check"] &= options.pop("check")
+    data = EpisodicDataModule(**settings)
     fair = TaskCorrection(**options).fit(data, verbose=False)
-    fair.save(out)
+    fair.save(out, overwrite=overwrite)
     if len(data.task_set.of("test")):
         try:
             print(_on_test_tasks(fair, data), end="\n\n")

@@ -1,6 +1,7 @@
 """``fairmeta evaluate``."""
 
 from lightning_fairmeta.cli.parser import DIALECT, Parser
+from lightning_fairmeta.cli.printing import with_flags
 from lightning_fairmeta.serving.adapted import AdaptedModel, AdaptedTasks
 from lightning_fairmeta.serving.loading import choose_one, load_adapted
 from lightning_fairmeta.serving.rows import read_for
@@ -29,9 +30,12 @@ def run(arguments: list[str]) -> None:
     if isinstance(loaded, AdaptedTasks):
         dialect = Dialect(**{name: options[name] for name in DIALECT if name in options})
         rows = loaded.rows_of(task or next(iter(loaded)), read_for(site.schema, rows, dialect))
-    found = site.evaluate(rows, **options)
+    found = site.evaluate(rows, **options).redacted
+    assert found is not None
     shown = _OF_ALL_ROWS + _OF_LABELLED if found.labelled_rows else _OF_ALL_ROWS
     tables = [found.groups.filter(shown)]
     if found.labelled_rows and len(found.gaps) > 1:
         tables.append(found.gaps.rename_axis("criterion"))
-    print(found, *(as_table(table.reset_index().to_dict("records")) for table in tables), sep="\n\n")
+    lines = [with_flags(line, "evaluate") for line in str(found).splitlines()]
+    records = [table.astype(object).where(table.notna(), None).reset_index().to_dict("records") for table in tables]
+    print("\n".join(lines), *map(as_table, records), sep="\n\n")

@@ -1,5 +1,7 @@
 """``fairmeta predict``."""
 
+import itertools
+import re
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +12,8 @@ from lightning_fairmeta.atomic import atomic_write
 from lightning_fairmeta.cli.parser import Parser
 from lightning_fairmeta.core.codebook import find_columns, normalise
 from lightning_fairmeta.errors import InputError, quoted
+from lightning_fairmeta.outputs import FileKind, check_no_input
+from lightning_fairmeta.serving.files import files_of
 from lightning_fairmeta.serving.loading import load_adapted
 from lightning_fairmeta.tables.dialect import Dialect
 from lightning_fairmeta.tables.spreadsheet import as_csv
@@ -21,7 +25,16 @@ def run(arguments: list[str]) -> None:
     predict(**parser.given(arguments[1:], names=["keep"]))
 
 
-def predict(folder: str, rows: Path, *, out: Path, keep: list[str] | None = None, **dialect: Any) -> None:
+def predict(
+    folder: str,
+    rows: Path,
+    *,
+    out: Path,
+    keep: list[str] | None = None,
+    check: bool = True,
+    overwrite: bool = False,
+    **dialect: Any,
+) -> None:
     """Write each row's prediction and score, in order. It reads a part at a time, so memory does not grow with rows.
 
     Args:
@@ -29,10 +42,11 @@ def predict(folder: str, rows: Path, *, out: Path, keep: list[str] | None = None
         rows: The rows to score.
         out: The CSV file to write.
         keep: Columns to copy to the output, such as '[id,site]'.
+        check: With false, score rows that the checks refuse.
+        overwrite: Also replace a file that does not hold earlier predictions.
     """
-    if out.exists() and rows.exists() and out.samefile(rows):
-        raise InputError(f"--out {out} would overwrite the rows. Choose another file.")
-    if out.is_dir() or out.suffix.lower() in (".xlsx", ".parquet", ".tsv", ".gz", ".zip", ".json"):
+    check_no_input([out], [rows, *files_of(folder)])
+    if out.suffix.lower() in (".xlsx", ".parquet", ".tsv", ".gz", ".zip", ".json"):
         raise InputError(f"--out names the CSV file to write, which {out} cannot be. End it in .csv.")
 
     model = load_adapted(folder)
@@ -42,10 +56,25 @@ def predict(folder: str, rows: Path, *, out: Path, keep: list[str] | None = None
     if taken := [name for name in keep if normalise(name) in own]:
         raise InputError(f"--keep cannot copy {quoted(taken)}, since the output has its own column of that name.")
 
+    parts = model.predict_in_parts(rows, Dialect(**dialect), check)
+    first = next(parts)
+    kept = find_columns(first[0], keep, "--keep")
+    # A file with labels could be the training table, unless this command would write them too.
+    unlabelled = [name for name in first[0].columns if normalise(name) != normalise(label_type.column)]
+    _predictions_after([*kept, *unlabelled]).check(out, overwrite)
+
     written = 0
     with atomic_write(out) as file:
-        for cells, predictions in model.predict_in_parts(rows, Dialect(**dialect)):
-            kept = cells[find_columns(cells, keep, "--keep")].set_axis(predictions.index)
-            file.write(as_csv(pd.concat([kept, predictions], axis=1), header=not file.tell()))
+        for cells, predictions in itertools.chain([first], parts):
+            table = pd.concat([cells[kept].set_axis(predictions.index), predictions], axis=1)
+            file.write(as_csv(table, header=not file.tell()))
             written += len(predictions)
     print(f"Wrote {written:,} predictions to {out}.")
+
+
+def _predictions_after(columns: list[Any]) -> FileKind:
+    """Describe a file of predictions that has kept any of some columns."""
+    headers = "|".join(re.escape(as_csv(pd.DataFrame(columns=[name])).decode().strip()) for name in columns)
+    return FileKind(
+        "predictions for such rows", f'(?i)(({headers})[,;])*prediction([,;](score[^,;\\n]*|"score_[^\\n]*"))*\\n'
+    )

@@ -7,23 +7,24 @@ import subprocess
 from pathlib import Path
 
 from lightning_fairmeta.cli.parser import DIALECT
+from lightning_fairmeta.errors import escaped
 
 _OF_DATA = [
-    *("task", "target", "target_type", "positive", "sensitive", "drop", "kinds"),
+    *("task", "target", "target_type", "positive", "sensitive", "drop", "kinds", "missing", "check"),
     *("val_tasks", "test_tasks", "min_rows", "seed"),
 ]
-_OF_MODEL = ["group_aware", "max_grad_norm", "miss_cost"]
-_OF_EVALUATE = [*DIALECT, "person", "missing", "criterion"]
+_OF_MODEL = ["group_aware", "max_grad_norm", "miss_cost", "max_gap", "min_ratio", "capacity"]
+_OF_EVALUATE = [*DIALECT, "person", "missing", "criterion", "max_gap", "min_ratio", "min_cell", "check"]
 _OF_AUDIT = [
     *("decision", "positive", "sensitive", "task", "target", "positive_target"),
     *("score_column", "threshold", "target_type", "count"),
 ]
 _OWN_OPTIONS = {
-    "adapt": [*DIALECT, "task"],
+    "adapt": [*DIALECT, "task", "check"],
     "audit": _OF_EVALUATE + _OF_AUDIT,
-    "correct": [*_OF_MODEL, "score_column"],
+    "correct": [*_OF_MODEL, "score_column", "check"],
     "evaluate": _OF_EVALUATE,
-    "predict": [*DIALECT],
+    "predict": [*DIALECT, "check"],
 }
 """The arguments that a command takes with no prefix. Any other is that of a fit."""
 
@@ -35,13 +36,15 @@ def as_argument(path: str | Path) -> str:
 
 
 def with_flags(message: object, command: str = "fit") -> str:
-    """Add the flags for the arguments that a message names as Python spells them.
+    """Return a message as plain text, with the flags for the arguments that it names as Python spells them.
 
     >>> with_flags("Leave it out with drop=.")
     'Leave it out with drop=. In the shell: --data.drop.'
     """
-    named = dict.fromkeys(re.findall(r"(?<= )([a-z_]+)=", str(message)))
+    text = escaped(str(message))
+    named = dict.fromkeys(re.findall(r"(?<=[ (])([a-z_]+)=", text))
     prefixes = dict.fromkeys([*_OF_DATA, *DIALECT], "--data.") | dict.fromkeys(_OF_MODEL, "--model.")
     prefixes |= dict.fromkeys(_OWN_OPTIONS.get(command, ()), "--")
-    flags = [prefixes[name] + name for name in named if name in prefixes]
-    return f"{message} In the shell: {', '.join(flags)}." if flags else str(message)
+    prefixes["overwrite"] = "--"
+    flags = [prefixes[name] + name + (" false" if name == "check" else "") for name in named if name in prefixes]
+    return f"{text} In the shell: {', '.join(flags)}." if flags else text

@@ -9,16 +9,25 @@ import pandas as pd
 from pytorch_lightning import LightningModule, Trainer
 
 from lightning_fairmeta._lightning import Callback, data_given_to
-from lightning_fairmeta.atomic import atomic_write
-from lightning_fairmeta.auditing.result import Audit
+from lightning_fairmeta.atomic import write_together
+from lightning_fairmeta.auditing.result import Audit, check_audit_folder
+from lightning_fairmeta.auditing.rows import MIN_CELL
 from lightning_fairmeta.core.codebook import as_list, find_columns
 from lightning_fairmeta.core.sums import GAP_NAMES
 from lightning_fairmeta.data.module import EpisodicDataModule
-from lightning_fairmeta.errors import InputError
+from lightning_fairmeta.errors import InputError, check_counts, check_flags
 from lightning_fairmeta.methods.base import MetaLearner
 from lightning_fairmeta.methods.figures import WORKING_COLUMNS
+from lightning_fairmeta.outputs import FileKind
 from lightning_fairmeta.reporting import plots, tracking
+from lightning_fairmeta.reporting.small_groups import hide_small_tasks
 from lightning_fairmeta.tables.spreadsheet import as_csv
+
+_FILES = {
+    "tasks.csv": FileKind.of_table("a report's table", "task", "loss"),
+    "trade_off.png": plots.PICTURE,
+    "task_gaps.png": plots.PICTURE,
+}
 
 
 class FairnessReport(Callback):
@@ -28,14 +37,28 @@ class FairnessReport(Callback):
     ``test-tasks.csv``, ``test-trade_off.png`` and ``test-task_gaps.png``. They hold tasks' names and no row.
 
     Args:
-        checkpoint: After a fit, also log the best checkpoint to W&B as an artifact.
+        checkpoint: After a fit, also log the best checkpoint to W&B as an artifact. It holds what the model
+            knows of the table, such as its categories and means.
         audit: After a test, also audit the test tasks by these protected columns, or with True by those of training.
             Its tables and page go to W&B under ``test/audit/``, and otherwise to the folder ``test-audit``.
+        min_cell: A task's figures are left empty where they would tell of a group with fewer people.
+        overwrite: Also replace files of those names that are not a report's.
     """
 
-    def __init__(self, checkpoint: bool = True, *, audit: bool | str | list[str] = False) -> None:
+    def __init__(
+        self,
+        checkpoint: bool = False,
+        *,
+        audit: bool | str | list[str] = False,
+        min_cell: int = MIN_CELL,
+        overwrite: bool = False,
+    ) -> None:
+        check_flags(checkpoint=checkpoint, overwrite=overwrite)
+        check_counts(0, min_cell=min_cell)
         self._checkpoint = checkpoint
         self._audit = audit
+        self._min_cell = min_cell
+        self._overwrite = overwrite
 
     @staticmethod
     def log_audit(audit: Audit, logger: Any, prefix: str = "audit") -> None:
@@ -52,6 +75,13 @@ class FairnessReport(Callback):
         # Before a long fit, and not only after the test.
         if self._audit and (stage == "test" or isinstance(data_given_to(trainer), EpisodicDataModule)):
             self._protected_columns(data_given_to(trainer))
+        if stage != "predict" and not any(map(tracking.is_wandb, trainer.loggers)):
+            folder = _folder_of(trainer)
+            split = "test" if stage == "test" else "val"
+            for ending, kind in _FILES.items():
+                kind.check(folder / f"{split}-{ending}", self._overwrite)
+            if self._audit and split == "test":
+                check_audit_folder(folder / "test-audit", True, self._overwrite)
 
     def _protected_columns(self, data: Any) -> list[Any]:
         if not isinstance(data, EpisodicDataModule) or data.dataset is not None:
@@ -71,12 +101,12 @@ class FairnessReport(Callback):
         folder = _folder_of(trainer)
         data = data_given_to(trainer)
         if self._audit and trainer.is_global_zero:
-            audit = _audit_test_tasks(pl_module, data, self._protected_columns(data))
+            audit = _audit_test_tasks(pl_module, data, self._protected_columns(data), self._min_cell)
             runs = _wandb_runs(trainer)
             for run in runs:
                 tracking.log_audit(run, "test/audit", audit)
             if not runs:
-                audit.save(folder / "test-audit")
+                audit.save(folder / "test-audit", overwrite=self._overwrite)
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._report(trainer, pl_module, "val")
@@ -91,7 +121,8 @@ class FairnessReport(Callback):
             return
         name = type(model).__name__
         gap = GAP_NAMES[model.evaluator.criterion_for(model)]
-        tasks = model.evaluator.task_figures[split].drop(columns=WORKING_COLUMNS).sort_values(gap, ascending=False)
+        tasks = model.evaluator.task_figures[split].drop(columns=WORKING_COLUMNS)
+        tasks = hide_small_tasks(tasks, data_given_to(trainer), self._min_cell).sort_values(gap, ascending=False)
         figures = {
             "trade_off": plots.trade_off(tasks, model.schema.label_type.measures[0], gap),
             "task_gaps": plots.task_gaps(tasks[gap].to_frame(name), [name], gap),
@@ -102,9 +133,7 @@ class FairnessReport(Callback):
             tracking.log_tasks(run, split, tasks, pictures)
         if not runs:
             contents = {"tasks.csv": as_csv(tasks.reset_index())} | {f"{key}.png": png for key, png in pictures.items()}
-            for ending, content in contents.items():
-                with atomic_write(folder / f"{split}-{ending}") as file:
-                    file.write(content)
+            write_together({folder / f"{split}-{ending}": content for ending, content in contents.items()})
 
 
 def _folder_of(trainer: Trainer) -> Path:
@@ -116,7 +145,7 @@ def _wandb_runs(trainer: Any) -> list[Any]:
     return [logger.experiment for logger in trainer.loggers if tracking.is_wandb(logger)]
 
 
-def _audit_test_tasks(model: Any, data: EpisodicDataModule, sensitive: list[Any]) -> Audit:
+def _audit_test_tasks(model: Any, data: EpisodicDataModule, sensitive: list[Any], min_cell: int) -> Audit:
     """Audit the first draw of each test task, in which no row is scored twice."""
     table = data.task_table
     share = data.unlabelled_share(model.architecture.corrected)
@@ -131,4 +160,4 @@ def _audit_test_tasks(model: Any, data: EpisodicDataModule, sensitive: list[Any]
     support = rows_at(draw.support for draw in draws)
     unlabelled = rows_at(draw.unlabelled for draw in draws) if model.architecture.corrected else None
     sites = model.adapt_all(support, unlabelled, task=table.roles.task, verbose=False)
-    return sites.audit(rows_at(draw.scored for draw in draws), sensitive)
+    return sites.audit(rows_at(draw.scored for draw in draws), sensitive, min_cell=min_cell)

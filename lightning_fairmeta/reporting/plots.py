@@ -14,8 +14,11 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.font_manager import findfont, fontManager, get_font, ttfFontProperty
 
+from lightning_fairmeta.outputs import FileKind
 from lightning_fairmeta.processes import GLOBAL_SETTINGS
 
+PICTURE = FileKind("a report's plot", ".PNG.{,40}pHYs\0\0\x13")
+"""What `as_png` draws names no software, so its resolution of 130 dpi follows the size at once."""
 _MARKERS = "osD^vP*X"
 _COLOURS = (*colormaps["tab10"](range(10)), "black", "goldenrod", "darkslateblue", "lightcoral", "lime", "navy", "tan")
 _LABELS = {

@@ -3,12 +3,14 @@
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from lightning_fairmeta import pages
-from lightning_fairmeta.core.sums import GAP_NAMES
+from lightning_fairmeta.core.sums import GAP_NAMES, PARITY
 from lightning_fairmeta.data.module import EpisodicDataModule
 from lightning_fairmeta.reporting import plots
+from lightning_fairmeta.reporting.small_groups import tasks_with_few
 
 
 def render_report(
@@ -27,9 +29,13 @@ def render_report(
     methods = list(results["method"].unique())
     main = results[results["shots"] == settings["shots"]]
     gap = GAP_NAMES[settings["criterion"]]
+    hidden = tasks_with_few(data, by_label=settings["criterion"] != PARITY)
+    described = data.describe().drop(columns=["split", "support", "note"]).astype(object)
+    described.iloc[described["task"].isin(tasks_with_few(data, by_label=True)), 2:] = "hidden"
     figures = {}
     if len(tasks):
         gaps = tasks[tasks["shots"] == settings["shots"]].pivot_table(gap, "task", "method", dropna=False)
+        gaps.loc[gaps.index.isin(hidden)] = np.nan
         figures = {
             "accuracy": plots.accuracy_against_gap(main, methods, table.labels.measures),
             "tasks": plots.task_gaps(gaps[[method for method in methods if method in gaps]], methods, gap),
@@ -48,7 +54,8 @@ def render_report(
         written=table.notation.shown(),
         label_type=table.labels.learned_on(table.targets),
         kinds={} if table.dataset is not None else table.kinds,
-        tasks=data.describe().drop(columns=["split", "support", "note"]),
+        tasks=described,
+        hidden=hidden,
         tested=set(tasks["task"]),
         settings=settings,
         gap=gap,

@@ -62,7 +62,10 @@ def log_audit(run: Any, prefix: str, audit: Audit) -> None:
         name: table.astype(dict.fromkeys({"task", "group", "class"} & {*table}, str))
         for name, table in audit.tables.items()
     }
-    logged = {f"{prefix}/{name}": wandb.Table(dataframe=table) for name, table in tables.items()}
+    logged = {
+        f"{prefix}/{name}": wandb.Table(dataframe=table.astype(dict.fromkeys(table.select_dtypes("Int64"), float)))
+        for name, table in tables.items()
+    }
     run.log(logged | {f"{prefix}/page": wandb.Html(io.StringIO(audit.page().decode()), inject=False)})
 
 
