@@ -6,10 +6,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import pandas as pd
+import torch
 from torch import Tensor
 
-from lightning_fairmeta.errors import InputError, quoted, warn
+from lightning_fairmeta.errors import InputError, quoted
 from lightning_fairmeta.fairbatch.logits import LABEL_KEYS, LoaderScorer, by_class
+from lightning_fairmeta.fairbatch.pools import Pools
 
 Candidates = dict[Any, list[Any]]
 """The parts of some batches that could be their labels, by key or place, the likeliest first."""
@@ -18,7 +21,8 @@ REORDERED = (
     "collate_fn changes the order of a batch's rows, as by sorting, so FairBatch cannot tell whose score is whose. "
     "Keep their order, and sort inside the model if it needs that."
 )
-_ROWS_TO_COMPARE = 32
+_ROWS_TO_COMPARE = 128
+"""So many rows nearly always hold a label that one row in twenty has."""
 
 
 @dataclass(frozen=True)
@@ -30,7 +34,7 @@ class BatchLabels:
 
 
 def candidates(batch: Any, rows: int) -> Candidates:
-    """Return those parts of a batch that have one value for each row, or are one-hot."""
+    """Return those parts of a batch that have one value for each row. Weights over classes give their mean class."""
     if isinstance(batch, list | tuple):
         batch = dict(enumerate(batch))
     if not isinstance(batch, Mapping):
@@ -42,13 +46,14 @@ def candidates(batch: Any, rows: int) -> Candidates:
             found[place] = list(part)
         elif isinstance(part, Tensor) and part.numel() == rows:
             found[place] = part.flatten().tolist()
-        elif isinstance(part, Tensor) and part.ndim == 2 and len(part) == rows and _is_one_hot(part):
-            found[place] = part.argmax(1).tolist()
+        elif isinstance(part, Tensor) and part.ndim == 2 and len(part) == rows and _is_distribution(part):
+            found[place] = (part.cpu().double() * torch.arange(part.shape[1])).sum(1).tolist()
     return found
 
 
-def _is_one_hot(part: Tensor) -> bool:
-    return bool(((part == 0) | (part == 1)).all() and (part.sum(1) == 1).all())
+def _is_distribution(part: Tensor) -> bool:
+    """Say whether each row is one-hot, or a smoothed or mixed form of that."""
+    return bool((part >= 0).all() and ((part.sum(1) - 1).abs() < 0.01).all())
 
 
 def joined(batches: list[Candidates]) -> Candidates:
@@ -73,52 +78,71 @@ def _like_labels(found: Candidates, classes: int) -> Candidates:
     return {place: values for place, values in found.items() if 2 <= len(set(values)) <= classes}
 
 
-def _following(found: Candidates, labels: list[int], classes: int) -> Candidates:
-    """Return the candidates whose value follows from each row's label."""
-    return {
-        place: values
-        for place, values in _like_labels(found, classes).items()
-        if len(set(zip(values, labels, strict=True))) == len(set(labels))
-    }
+def _following(found: Candidates, codes: list[int]) -> Candidates:
+    """Return the candidates whose value follows from each row's code, where it has one."""
+    following = {}
+    for place, values in found.items():
+        pairs = {(code, value) for code, value in zip(codes, values, strict=True) if code >= 0}
+        if len(pairs) == len(set(codes) - {-1}):
+            following[place] = values
+    return following
 
 
-def contradict(found: Candidates, labels: list[int], classes: int) -> bool:
+def _likeliest(found: Candidates) -> Candidates:
+    return {place: values for place, values in found.items() if place in USUAL_PLACES} or found
+
+
+def contradict(found: Candidates, labels: list[int], groups: list[int], classes: int) -> bool:
     """Say whether batches seem to hold labels, and none of their parts follows from the given ones."""
-    usual = {place: values for place, values in found.items() if place in USUAL_PLACES}
-    return bool(_like_labels(usual or found, classes)) and not _following(found, labels, classes)
+    if _following(_like_labels(found, classes), labels):
+        return False
+    suspects = _like_labels(_likeliest(found), classes)
+    return suspects.keys() != _following(suspects, groups).keys()
 
 
-def try_out(
-    scorer: LoaderScorer, batches: Iterator[np.ndarray], row_labels: np.ndarray, names: list[Any]
-) -> BatchLabels | None:
+def try_out(scorer: LoaderScorer, batches: Iterator[np.ndarray], pools: Pools, check: bool) -> BatchLabels | None:
     """Score a batch, so that a mistake shows before the first step, and find the labels in a few."""
+    names = pools.layout.labels
     first = next(batches)
-    asked = [first, *itertools.islice(batches, (_ROWS_TO_COMPARE - 1) // len(first))]
-    *loaded, backward = scorer.sample_loader.load(rows.tolist() for rows in [*asked, first[::-1]])
-    found = joined([candidates(batch, len(first)) for batch in loaded])
-    labels = row_labels[np.concatenate(asked)].tolist()
-    if reorders(loaded[0], backward, len(first)):
-        raise InputError(f"The loader's {REORDERED}")
-    if contradict(found, labels, len(names)):
-        warn(
-            "targets does not agree with the labels in the loader's batches. If targets and groups are not in "
-            "the data set's order, FairBatch steers by the wrong rows and its figures mean nothing."
+    size = len(first)
+    asked = [first, *itertools.islice(batches, (_ROWS_TO_COMPARE - 1) // size)]
+    # Random transforms would otherwise use up numbers, and a resumed run twice as many.
+    with torch.random.fork_rng(devices=[]):
+        loaded = scorer.sample_loader.load(rows.tolist() for rows in [first, first[::-1], *asked, *asked])
+        batch = next(loaded)
+        if reorders(batch, next(loaded), size):
+            raise InputError(f"The loader's {REORDERED}")
+        each = [candidates(other, size) for other in loaded]
+        by_class(scorer.model.logits(batch), size, len(names))
+    found = joined(each[: len(asked)])
+    again = joined(each[len(asked) :])
+    # Labels that change from one loading to the next, as under mixup, contradict nothing.
+    are_fixed = pd.DataFrame(_likeliest(found)).equals(pd.DataFrame(_likeliest(again)))
+    rows = np.concatenate(asked)
+    labels = pools.labels[rows].tolist()
+    if check and are_fixed and contradict(found, labels, pools.groups[rows].tolist(), len(names)):
+        raise InputError(
+            "targets does not agree with the labels in the loader's batches, so FairBatch would steer by the wrong "
+            "rows. Give targets and groups in the data set's order, or by the names of their columns. If the batches "
+            "hold other labels on purpose, give check=False."
         )
-    by_class(scorer.model.logits(loaded[0]), len(first), len(names))
-    for place, values in _following(found, labels, len(names)).items():
+    for place, values in _following(_like_labels(found, len(names)), labels).items():
         classes = dict(zip(values, labels, strict=True))
         if len(classes) == len(set(labels)):
-            _check_numbering(classes, names)
+            if check:
+                _check_numbering(classes, names)
             return BatchLabels(place, classes)
     return None
 
 
 def _check_numbering(classes: dict[Any, int], names: list[Any]) -> None:
-    are_places = set(classes) <= set(range(len(names)))
-    if are_places and any(value != label for value, label in classes.items()):
-        order = [names[classes[value]] for value in sorted(classes)]
-        warn(
-            f"The batches number the labels in the order {quoted(order)}, but FairBatch takes the model's "
-            f"outputs to be in the order {quoted(names)}. If they follow the batches, it steers the wrong "
-            "class and its figures mean nothing. Give their order with classes=."
+    """Refuse batches that number the labels in another order than FairBatch reads the model's outputs."""
+    if not set(classes) <= set(range(len(names))):
+        return
+    order = [classes[value] for value in sorted(classes)]
+    if order != sorted(order):
+        raise InputError(
+            f"The batches number the labels in the order {quoted(names[label] for label in order)}, but FairBatch "
+            f"takes the model's outputs to be in the order {quoted(names)}, and would steer the wrong class. Give the "
+            "batches' order as classes=. If the training step numbers them anew, give check=False."
         )

@@ -4,12 +4,11 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-import torch
 from pytorch_lightning import LightningModule, Trainer
 from torch import Tensor
 
 from lightning_fairmeta import _lightning
-from lightning_fairmeta.errors import InputError, warn
+from lightning_fairmeta.errors import InputError
 from lightning_fairmeta.fairbatch import summary
 from lightning_fairmeta.fairbatch.batch_labels import try_out
 from lightning_fairmeta.fairbatch.batches import BatchDriver
@@ -55,6 +54,7 @@ class FairBatch(_lightning.Callback):
         val_targets: Its labels, where they are neither named by ``targets`` nor found in its batches.
         classes: The labels in the order of the model's outputs; by default sorted. One logit scores the second.
         max_gap: The largest gap that counts as closed, by default 0.05. It changes no training.
+        check: Stop where the batches, the training step or the scores contradict what FairBatch was told.
 
     Examples:
         >>> fair = FairBatch(targets=["no", "yes", "yes", "no"], groups=["f", "f", "m", "m"], positive="yes")
@@ -80,6 +80,7 @@ class FairBatch(_lightning.Callback):
         val_targets: Any = None,
         classes: Sequence[Any] | None = None,
         max_gap: float | None = None,
+        check: bool = True,
     ) -> None:
         if (targets is None) != (groups is None):
             raise InputError("FairBatch needs both targets= and groups=; or neither, with an EpisodicDataModule.")
@@ -87,7 +88,18 @@ class FairBatch(_lightning.Callback):
             raise InputError("val_targets= needs val_groups= too.")
         check_forward(forward)
         self._settings = Settings(
-            criterion, positive, rule, tolerance, alpha, clean_share, warmup_epochs, federated, seed, classes, max_gap
+            criterion,
+            positive,
+            rule,
+            tolerance,
+            alpha,
+            clean_share,
+            warmup_epochs,
+            federated,
+            seed,
+            classes,
+            max_gap,
+            check,
         )
         self._targets = targets
         self._groups = groups
@@ -116,6 +128,11 @@ class FairBatch(_lightning.Callback):
         if _lightning.is_one_of(trainer.strategy, "FSDPStrategy", "XLAFSDPStrategy"):
             raise InputError(
                 "FairBatch scores the module between steps, when FSDP has sharded its weights. Use strategy='ddp'."
+            )
+        if self._validator and trainer.limit_val_batches and not trainer.enable_validation:
+            raise InputError(
+                "val_groups= would have no effect, since this fit does not validate. Give the module a validation_step "
+                "and the fit a validation loader, or give the Trainer limit_val_batches=0."
             )
         self._let_go()
         if trainer.global_step == 0:
@@ -209,13 +226,11 @@ class FairBatch(_lightning.Callback):
         else:
             labels = driver.layout.labels
             scorer = LoaderScorer(self._loader, self._model(trainer), len(labels))
-            # Random transforms would otherwise use up numbers, and a resumed run twice as many.
-            with torch.random.fork_rng(devices=[]):
-                batch_labels = try_out(scorer, driver.sample_batches(), driver.pools.labels, labels)
+            batch_labels = try_out(scorer, driver.sample_batches(), driver.pools, self._settings.check)
             if self._validator:
                 self._validator.training = driver.layout
                 self._validator.batch_labels = batch_labels
-            self._loss_check = LossCheck(scorer.model, len(labels))
+            self._loss_check = LossCheck(scorer.model, len(labels)) if self._settings.check else None
             driver.connect(scorer)
         self._connected = True
 
@@ -223,10 +238,8 @@ class FairBatch(_lightning.Callback):
         if not self._connected:
             self._connect(trainer, pl_module)
         driver = self._driver
-        if self._loss_check and isinstance(driver, BatchDriver):
-            step = driver.epoch * driver.steps + driver.position
-            if self._loss_check.is_due(step) and getattr(self._loader, "in_order", True):
-                self._loss_check.before_step(batch, driver.current_labels)
+        if self._loss_check and isinstance(driver, BatchDriver) and getattr(self._loader, "in_order", True):
+            self._loss_check.before_step(driver.epoch * driver.steps + driver.position, batch, driver.current_labels)
 
     def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Tensor) -> None:
         if self._loss_check:
@@ -257,8 +270,8 @@ class FairBatch(_lightning.Callback):
         cut_short = trainer.is_last_batch and trainer.fit_loop.batch_idx + 1 < trainer.num_training_batches
         if isinstance(driver, BatchDriver) and driver.position and cut_short:
             driver.end_epoch()
+        driver.controller.check_scores()
         self._log(trainer, "fairbatch", driver.figures(), on_path=self._validator is None)
-        driver.controller.warn()
 
     def _log(self, trainer: Trainer, prefix: str, figures: dict[str, float], on_path: bool) -> None:
         for name, value in figures.items():
@@ -272,15 +285,12 @@ class FairBatch(_lightning.Callback):
         if driver is None or trainer.fast_dev_run:  # type: ignore[attr-defined]
             return
         training = driver.measure_last()
-        driver.controller.warn(training, finished=True)
         if training is None:
             return
         splits = {"training": training}
         if self._validator and self._validator.latest:
             splits["validation"] = self._validator.latest
-        elif self._validator:
-            warn("val_groups= had no effect, since the run never validated.")
-        summary.warn_of_open_gap(driver.controller, trainer.global_step, training, splits.get("validation"))
+        summary.warn_of_outcome(driver.controller, trainer.global_step, training, splits.get("validation"))
         summary.log_summary(trainer, self._settings, driver.shares, splits, self._path)
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:

@@ -10,6 +10,8 @@ from lightning_fairmeta.errors import InputError, quoted, warn
 
 BY_LABEL = ("equal_opportunity", "equalized_odds")
 """The criteria that compare the cells of a label. The others compare whole groups."""
+LEAST_SHOWN = 10
+"""As in an audit, the figures of fewer people are not logged, and the name of a smaller group is not stored."""
 
 
 @dataclass(frozen=True)
@@ -50,7 +52,7 @@ class CellLayout:
         return quoted((self.labels[y], self.groups[z]) for y, z in np.argwhere(chosen))
 
     def check(self, criterion: str) -> None:
-        """Refuse cells on which the criterion has no meaning, and name those that are empty."""
+        """Refuse cells on which the criterion has no meaning, and name the empty ones that it would compare."""
         present = self.sizes > 0
         if present.any(0).sum() < 2:
             raise InputError(
@@ -68,8 +70,11 @@ class CellLayout:
                 f"The (label, group) cells {self.where(~present)} are empty, which leaves criterion={criterion!r} "
                 "no two groups to trade rows between. Add such rows, or merge groups."
             )
-        if not present.all():
+        lacking = ~present & present.any(1, keepdims=True)
+        if criterion == "equal_opportunity":
+            lacking &= self.favourable
+        if criterion in BY_LABEL and lacking.any():
             warn(
-                f"The (label, group) cells {self.where(~present)} are empty. They cannot be drawn, and a gap "
-                "within a label compares only the groups that have it."
+                f"The (label, group) cells {self.where(lacking)} are empty, so within those labels FairBatch can "
+                "neither measure nor help those groups. Add such rows, or merge groups."
             )

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from lightning_fairmeta.core.codebook import MAYBE_MISSING, MISSING, UNKNOWN_GROUP, code_columns, matching, normalise
+from lightning_fairmeta.core.codebook import MISSING, UNKNOWN_GROUP, code_columns, matching, normalise
 from lightning_fairmeta.errors import InputError, check_aligned, quoted, warn
 from lightning_fairmeta.fairbatch.columns import MOST_COLUMNS, plain, plain_values
 from lightning_fairmeta.processes import Processes
@@ -75,6 +75,8 @@ class TrainingRows:
         categories = getattr(getattr(targets, "dtype", None), "categories", None)
         order = None if categories is None else distinct(categories[categories.isin(labels)].tolist())
         training_rows = cls(labels, read_groups("groups", groups, len(labels)), order)
+        for column in zip(*map(_parts, distinct(training_rows.groups)), strict=False):
+            _check_group_values(set(column), len(training_rows.groups))
         if rows is not None:
             training_rows.check_length(rows)
         elif len(labels) != len(training_rows.groups):
@@ -127,31 +129,29 @@ def read_groups(name: str, given: Any, rows: int) -> list[Any]:
     codes = _code(spelled, UNKNOWN_GROUP)
     groups = [None if code < 0 else group for code, group in zip(codes.tolist(), spelled, strict=True)]
     left_out = {part for row in np.flatnonzero(codes < 0) for part in _parts(spelled[row]) if isinstance(part, str)}
-    if words := sorted(part for part in left_out if part.strip() and normalise(part) in UNKNOWN_GROUP):
-        warn(f"Rows with {quoted(words)} in {name} have no group, and are not measured. If that is a group, rename it.")
-    for column in zip(*map(_parts, distinct(groups)), strict=False):
-        _check_group_values(name, set(column), len(groups))
+    if "NA" in left_out:
+        warn(
+            f"Rows with 'NA' in {name} have no group, and are not measured. Rename a group of that name, or give None."
+        )
     return groups
 
 
-def _check_group_values(name: str, values: set[Any], rows: int) -> None:
-    """Refuse a measurement in place of groups, whose cells are too small to show a gap. Whole numbers may be codes."""
+def _check_group_values(values: set[Any], rows: int) -> None:
+    """Refuse a measurement or an identifier in place of groups, whose cells are too small to show a gap."""
     too_many = len(values) > max(_MOST_CODES, rows / _LEAST_ROWS_OF_A_CODE)
-    if len(values) > _MOST_CODES and all(isinstance(value, int | float) for value in values):
-        problem = (
-            f"{name} holds {len(values):,} different numbers, from {min(values):g} to {max(values):g}, and each "
+    are_numbers = len(values) > _MOST_CODES and all(isinstance(value, int | float) for value in values)
+    if are_numbers and (too_many or any(value % 1 for value in values)):
+        raise InputError(
+            f"groups holds {len(values):,} different numbers, from {min(values):g} to {max(values):g}, and each "
             "would be a group. Cut a continuous column such as age into a few bands, as with pandas.cut."
         )
-        if too_many or any(value % 1 for value in values):
-            raise InputError(problem)
-        warn(problem)
-    elif too_many:
-        warn(
-            f"{name} holds {len(values):,} different values in {rows:,} rows, too few rows each to show a "
-            "gap. Give the protected groups, not an identifier, a date or a measurement."
+    if too_many:
+        raise InputError(
+            f"groups holds {len(values):,} different values in {rows:,} rows, too few rows each to show a gap. Give "
+            "the protected groups, not an identifier or a date, and merge rare ones."
         )
-    if vague := [value for value in values if normalise(value) in MAYBE_MISSING or (value == -1 and 0 in values)]:
-        warn(f"{quoted(vague)} counts as a group in {name}. If it means that the group is not known, give None or NaN.")
+    if {-1, 0} <= values:
+        warn("-1 counts as a group in groups. If it means that the group is not known, give None or NaN.")
 
 
 def spellings(values: Sequence[Any], processes: Processes) -> list[Any]:

@@ -1,4 +1,4 @@
-"""The controller, from measurements to shares: a rule with its state, and what the user is told of them."""
+"""The controller, from measurements to shares: a rule with its state, and the figures that are logged of them."""
 
 import re
 from typing import Any
@@ -7,8 +7,9 @@ import numpy as np
 import torch
 
 from lightning_fairmeta.core.codebook import normalise
-from lightning_fairmeta.errors import DivergedError, InputError, WarnOnce, in_words
-from lightning_fairmeta.fairbatch.measurement import GAP_OF, LIKE_PROBABILITY, LOSS, ROWS, Measurement
+from lightning_fairmeta.errors import DivergedError, InputError
+from lightning_fairmeta.fairbatch.cells import LEAST_SHOWN
+from lightning_fairmeta.fairbatch.measurement import LIKE_PROBABILITY, LOSS, ROWS, Measurement
 from lightning_fairmeta.fairbatch.migrations import FORMAT_VERSION
 from lightning_fairmeta.fairbatch.rules import Rule
 from lightning_fairmeta.fairbatch.settings import Settings
@@ -29,7 +30,6 @@ class Controller:
         self._source = source
         self._recent: list[np.ndarray] = []
         self._recent_epoch = 0
-        self._warn_once = WarnOnce()
 
     @property
     def shares(self) -> np.ndarray:
@@ -54,59 +54,35 @@ class Controller:
         self.state = self.rule.update(self.state, Measurement(self.layout, sums if steering is None else steering))
 
     def figures(self, shares: dict[tuple[Any, Any], float]) -> dict[str, float]:
-        """Return the shares that are drawn, and what the latest epoch's last measurements show."""
-        figures = _by_cell("share", shares)
+        """Return the shares that are drawn, and what the latest epoch's last measurements show, but of small cells."""
+        small = {cell for cell, rows in self.layout.named(self.layout.sizes).items() if rows < LEAST_SHOWN}
+        figures = _by_cell("share", shares, small)
         recent = self.recent
         if recent is not None:
-            figures |= _by_cell("loss", self.layout.named(recent.cell_means(LOSS))) | recent.figures()
+            figures |= _by_cell("loss", self.layout.named(recent.cell_means(LOSS)), small) | recent.figures()
         return figures
 
-    def warn(self, last: Measurement | None = None, finished: bool = False) -> None:
-        """Say, once each, what keeps the gap from closing or makes it look closed, by default of `recent`."""
-        if finished and not self._recent:
-            self._warn_once("The run ended before FairBatch's first update, so nothing was steered by a measurement.")
-        measured = last or self.recent
-        if measured is None:
+    def check_scores(self) -> None:
+        """Refuse scores that seem to be probabilities. Read as logits, they select every row and show no gap."""
+        measured = self.recent
+        if not self.settings.check or measured is None or len(self.layout.labels) > 2:
             return
         rows = measured.sums[ROWS].sum()
-        all_like_probabilities = len(self.layout.labels) == 2 and measured.sums[LIKE_PROBABILITY].sum() == rows
-        if all_like_probabilities and measured.is_constant() and (finished or rows >= _ROWS_TO_SUSPECT):
-            self._warn_once(
+        if rows >= _ROWS_TO_SUSPECT and measured.sums[LIKE_PROBABILITY].sum() == rows and measured.is_constant():
+            raise InputError(
                 "Every score that FairBatch measured lies in [0, 1], so it sees one decision for all rows and no gap. "
-                "If the module gives probabilities, hand over the logits with forward=.",
-                topic="constant",
-            )
-        elif finished and measured.is_nearly_constant():
-            self._warn_once(
-                "The model gave every row that FairBatch last measured, or nearly, the same decision, so its small "
-                "gaps mean nothing. Train for longer, or check that forward= gives logits.",
-                topic="constant",
-            )
-        name = in_words(GAP_OF[self.settings.criterion])
-        direction = self.state.get("direction", 1)
-        if direction != 1:
-            remedy = "moves them the other way" if direction else "leaves them at the data's, having tried both ways"
-            self._warn_once(
-                f"The {name} widened as FairBatch moved the shares, since the model's own constraint "
-                f"works against it. It now {remedy}. Compare with a run without FairBatch on validation tasks.",
-            )
-        bound = self.rule.at_bound(self.state)
-        if bound.any() and (self.settings.published or measured.gap(self.settings.criterion) > self.settings.tolerance):
-            self._warn_once(
-                f"FairBatch has moved the shares of the (label, group) cells {self.layout.where(bound)} as far as its "
-                f"rule goes, and the {name} on training rows is {measured.gap(self.settings.criterion):.3f}. If it "
-                "stays open, train for longer, merge very small groups, or give the model features that tell the "
-                "groups apart.",
-                topic="bound",
+                "If the module gives probabilities, hand over the logits with forward=. Otherwise give check=False."
             )
 
     def _identity(self) -> dict[str, Any]:
+        """Return what a stored state must share with this run. None stands for the name of a small group."""
+        sizes = zip(self.layout.groups, self.layout.sizes.sum(0), strict=True)
         return {
             "source": self._source,
             "criterion": str(self.settings.criterion),
             "rule": str(self.settings.rule),
             "labels": [str(label) for label in self.layout.labels],
-            "groups": [str(group) for group in self.layout.groups],
+            "groups": [str(group) if rows >= LEAST_SHOWN else None for group, rows in sizes],
             "positive": self.layout.positive,
         }
 
@@ -120,7 +96,7 @@ class Controller:
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         for name, here in self._identity().items():
-            if list(map(normalise, np.ravel(saved[name]))) != list(map(normalise, np.ravel(here))):
+            if not _agree(saved[name], here):
                 raise InputError(
                     f"FairBatch's earlier state has {name}={saved[name]!r}, but this run has {here!r}. Continue with "
                     "the same data and arguments, or load only the weights and start a new run."
@@ -130,7 +106,16 @@ class Controller:
         self._recent_epoch = saved["recent_epoch"]
 
 
-def _by_cell(name: str, named: dict[tuple[Any, Any], float]) -> dict[str, float]:
+def _agree(saved: Any, here: Any) -> bool:
+    """Say whether two entries of an identity are the same, where a list may leave names out."""
+    if not isinstance(here, list):
+        return saved == here
+    named = [pair for pair in zip(saved, here, strict=False) if None not in pair]
+    return len(saved) == len(here) and all(normalise(first) == normalise(second) for first, second in named)
+
+
+def _by_cell(name: str, values: dict[tuple[Any, Any], float], hidden: set[tuple[Any, Any]]) -> dict[str, float]:
+    named = {cell: value for cell, value in values.items() if cell not in hidden}
     keys = [f"{name}/{_key(label)}/{_key(group)}" for label, group in named]
     if len(set(keys)) < len(keys):
         keys = [f"{key}.{place}" for place, key in enumerate(keys)]

@@ -4,7 +4,7 @@ from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 
-from lightning_fairmeta.errors import InputError, warn
+from lightning_fairmeta.errors import InputError
 from lightning_fairmeta.fairbatch.cells import CellLayout
 from lightning_fairmeta.fairbatch.controller import Controller
 from lightning_fairmeta.fairbatch.logits import Model
@@ -49,10 +49,10 @@ class EpisodeDriver:
         self._processes = processes
         self.layout = CellLayout([0, 1], list(loader.group_names), _ENDLESS * loader.cell_shares, positive=1)
         constrained = _has_constraint(module)
-        if constrained and settings.published:
-            warn(
-                "The model's own constraint sees the steered episodes and can turn the published rule's steps against "
-                "the gap. The default rule notices that; with this one, watch the validation gap."
+        if constrained and settings.published and settings.check:
+            raise InputError(
+                "The model's own constraint sees the steered episodes, and under rule='published' that can widen the "
+                "gap without end. Leave rule out, since the default one allows for it, or give check=False."
             )
         # The labels of all tasks together say little of the gap within each, and an episode keeps its labels.
         rule = settings.rule_for(self.layout, may_reverse=constrained, starts_ahead=False, moves_labels=False)

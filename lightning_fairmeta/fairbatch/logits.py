@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 from torch.utils.data import DataLoader
 
 from lightning_fairmeta.errors import InputError
@@ -21,12 +22,35 @@ Forward = Callable[[Any, Any], Any] | str | None
 Call = Callable[[nn.Module, Any], Any]
 WAY_OUT = "Give forward= a function of (module, batch) that returns the logits, or the name of such a method."
 LABEL_KEYS = ("labels", "label", "targets", "target", "y")
+_LEAST_PROBABILITY = 1e-7
+"""About the precision of float32, in which a sigmoid rounds to 0 or 1."""
 
 
 def check_forward(forward: Any) -> None:
     """Refuse a ``forward`` that is neither a function nor a name."""
     if not (forward is None or isinstance(forward, str) or callable(forward)):
         raise InputError(f"forward is a {type(forward).__name__}. {WAY_OUT}")
+
+
+class _Probabilities(TorchFunctionMode):
+    """Keeps the result of the last sigmoid or softmax that is computed inside it."""
+
+    last = torch.empty(0)
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = function(*args, **kwargs or {})
+        if getattr(function, "__name__", "") in ("sigmoid", "sigmoid_", "special_expit", "softmax"):
+            self.last = result
+        return result
+
+
+def _logits_of(probabilities: np.ndarray) -> np.ndarray:
+    """Undo a softmax over the last axis, or else a sigmoid."""
+    clipped = probabilities.clip(_LEAST_PROBABILITY, 1 - _LEAST_PROBABILITY)
+    has_classes = probabilities.ndim == 2 and probabilities.shape[1] > 1
+    if has_classes and np.allclose(probabilities.sum(1), 1, atol=0.01):
+        return np.log(clipped)
+    return np.log(clipped / (1 - clipped))
 
 
 @dataclass
@@ -36,6 +60,7 @@ class Model:
     Attributes:
         forward: If it is None, the first of the `usual_calls` that gives logits takes its place.
         not_inputs: The keys of a batch that hold labels or groups.
+        gives_probabilities: Whether the module ends in a sigmoid or a softmax, once it has scored a batch.
     """
 
     module: nn.Module
@@ -43,14 +68,24 @@ class Model:
     prepare: Callable[[Any], Any]
     precision: Callable[[], AbstractContextManager[Any]] = nullcontext
     not_inputs: tuple[Any, ...] = ()
+    gives_probabilities: bool | None = None
 
     def logits(self, batch: Any, prepared: bool = False) -> np.ndarray:
         """Score a batch, and leave the module as it was."""
         with evaluating(self.module), torch.no_grad():
             batch = batch if prepared else self.prepare(batch)
             with self.precision():
-                logits = self._find_call(batch) if self.forward is None else _logits_in(self._call(batch))
-        return logits.detach().cpu().double().numpy()
+                output = self._find_call(batch) if self.forward is None else _logits_in(self._call(batch))
+                if self.gives_probabilities is None:
+                    self.gives_probabilities = bool(((output >= 0) & (output <= 1)).all()) and self._is_squashed(batch)
+        scores = output.detach().cpu().double().numpy()
+        return _logits_of(scores) if self.gives_probabilities else scores
+
+    def _is_squashed(self, batch: Any) -> bool:
+        """Say whether a sigmoid or a softmax gives the scores. An untrained network's logits may lie in [0, 1] too."""
+        with _Probabilities() as probabilities:
+            output = _logits_in(self._call(batch))
+        return bool(torch.isin(output.cpu().double(), probabilities.last.cpu().double()).all())
 
     def _call(self, batch: Any) -> Any:
         if not isinstance(self.forward, str):

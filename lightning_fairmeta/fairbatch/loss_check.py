@@ -9,20 +9,32 @@ from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 
-from lightning_fairmeta.errors import warn
+from lightning_fairmeta.errors import InputError
 from lightning_fairmeta.fairbatch.logits import Model, by_class
 from lightning_fairmeta.fairbatch.measurement import label_losses
 
 _FIRST_STEP = 4
-_CHECKS_IN_A_ROW = 2
-_ROWS_TO_ORDER = 8
+_SETTLED_STEP = 32
+"""Before this, a model's losses are mostly chance, and BatchNorm's stored statistics lag."""
+_ROWS_TO_ORDER = 32
+"""Random noise hardly ever leaves so many rows in their order."""
+_FEATURES_TO_ORDER = 256
+_OTHER_INPUTS = (
+    "The training step gives the network other inputs than FairBatch does, as when it normalises them. Move that into "
+    "forward, or give FairBatch forward="
+)
+_OTHER_LABELS = (
+    "The logits that FairBatch measures fit targets worse than a guess, although the training loss is lower. Check "
+    "targets, the order of classes=, and that forward= gives the logits that are trained"
+)
 
 
 class _FirstInput:
-    """Notes what the first layer with weights is given, until it is closed."""
+    """Notes what the first layer with weights is given, and hands it any ``substitute``, until it is closed."""
 
-    def __init__(self, module: nn.Module) -> None:
+    def __init__(self, module: nn.Module, substitute: Tensor | None = None) -> None:
         self.value: Tensor | None = None
+        self._substitute = substitute
         self._handles = []
         for layer in module.modules():
             has_weights = any(True for _ in layer.parameters(recurse=False)) or isinstance(layer, _NormBase)
@@ -30,88 +42,125 @@ class _FirstInput:
                 self._handles.append(layer.register_forward_pre_hook(self._note))
 
     @torch.compiler.disable
-    def _note(self, layer: nn.Module, inputs: tuple[Any, ...]) -> None:
-        if self.value is None and inputs and isinstance(inputs[0], Tensor):
-            self.value = inputs[0].detach().clone()
+    def _note(self, layer: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...] | None:
+        if self.value is not None or not inputs or not isinstance(inputs[0], Tensor):
+            return None
+        self.value = inputs[0].detach().clone()
+        return None if self._substitute is None else (self._substitute.to(self.value), *inputs[1:])
 
-    def close(self) -> Tensor | None:
+    def close(self) -> None:
         for handle in self._handles:
             handle.remove()
-        return self.value
+
+
+def _some_features(inputs: Tensor) -> Tensor:
+    """Return each row's values at evenly spaced places."""
+    flat = inputs.reshape(len(inputs), -1)
+    return flat[:, torch.linspace(0, flat.shape[1] - 1, _FEATURES_TO_ORDER).long()].float().cpu()
 
 
 def _is_rescaled(first: Tensor, second: Tensor) -> bool:
-    """Say whether each feature has other values in the same order of rows. Random augmentation changes that order."""
-    if first.shape != second.shape or first.ndim < 2 or len(first) < _ROWS_TO_ORDER or not first.is_floating_point():
-        return False
-    first = first.flatten(1).float().cpu()
-    second = second.flatten(1).float().cpu()
-    return not first.allclose(second, 0.01, 0.01) and bool((second.gather(0, first.argsort(0)).diff(dim=0) >= 0).all())
+    """Say whether each feature of ``second`` is one rising function of that in ``first``, and not the same."""
+    ordered, order = first.sort(0)
+    steps = second.gather(0, order).diff(dim=0)
+    is_rising = torch.where(ordered.diff(dim=0) > 0, steps >= 0, steps == 0).all()
+    return bool(is_rising) and not first.allclose(second, 0.01, 0.01)
+
+
+def _clearly_above(values: np.ndarray, bound: float) -> bool:
+    """Say whether a mean exceeds a bound by two standard errors."""
+    return len(values) > 1 and values.mean() - 2 * values.std(ddof=1) / math.sqrt(len(values)) > bound
 
 
 class LossCheck:
-    """At steps 4, 8, 16 and so on, compares FairBatch's loss on the training batch with the module's own.
+    """At steps 4, 8, 16 and so on, compares FairBatch's view of the training batch with the module's own.
 
-    Losses differ for good reasons too, such as class weights, smoothing or dropout. So a higher loss counts only if the
-    network was given other inputs, or if it is worse than a guess's. Inputs that were rescaled count at any loss.
+    Augmentation, class weights, smoothing and dropout make the two differ too. So it stops a run only for inputs that
+    are rescaled alike in every batch, or for losses that point to one cause at two checks in a row.
     """
 
     def __init__(self, model: Model, classes: int) -> None:
         self._model = model
         self._classes = classes
-        self._failures = 0
         self._training_input: _FirstInput | None = None
+        self._measured_features: list[Tensor] = []
+        self._trained_features: list[Tensor] = []
+        self._suspected: str | None = None
 
-    def is_due(self, step: int) -> bool:
-        """Say whether a step is to be checked."""
-        return step >= _FIRST_STEP and step.bit_count() == 1 and self._failures < _CHECKS_IN_A_ROW
-
-    def before_step(self, batch: Any, labels: np.ndarray) -> None:
-        """Measure the training batch, and begin to watch the module."""
-        self.close()
-        if not len(labels):
+    def before_step(self, step: int, batch: Any, labels: np.ndarray) -> None:
+        """Keep the training batch and begin to watch the module, if this step is checked."""
+        if step < _FIRST_STEP or step.bit_count() != 1 or not len(labels):
             return
-        measured_input = _FirstInput(self._model.module)
+        self.close()
+        self._step = step
+        self._batch = apply_to_collection(batch, Tensor, Tensor.clone)
+        self._labels = labels
+        self._training_input = _FirstInput(self._model.module)
+
+    def after_step(self, loss: Tensor, accumulated_batches: int) -> None:
+        """Take the loss that the module trains on, and refuse to go on with another model than that."""
+        if self._training_input is None:
+            return
+        trained_on = self._training_input.value
+        batch = self._batch
+        self.close()
+        logits, measured_on = self._score(batch)
+        cause = None
+        if self._fits_other_labels(logits, loss.item() * accumulated_batches):
+            cause = _OTHER_LABELS
+        if measured_on is not None and trained_on is not None and measured_on.shape == trained_on.shape:
+            if self._is_always_rescaled(measured_on, trained_on):
+                raise _refusal(_OTHER_INPUTS)
+            if not measured_on.equal(trained_on.to(measured_on)) and self._fits_other_inputs(logits, batch, trained_on):
+                cause = _OTHER_INPUTS
+        if cause is not None and cause == self._suspected:
+            raise _refusal(cause)
+        self._suspected = cause if self._step >= _SETTLED_STEP else None
+
+    def _score(self, batch: Any, substitute: Tensor | None = None) -> tuple[np.ndarray, Tensor | None]:
+        """Return the logits that FairBatch would measure, and what the first layer is given for them."""
+        first_input = _FirstInput(self._model.module, substitute)
         try:
             with torch.random.fork_rng(devices=[]):
                 logits = self._model.logits(apply_to_collection(batch, Tensor, Tensor.clone), prepared=True)
         finally:
-            self._measured_input = measured_input.close()
-        logits = by_class(logits, len(labels), self._classes)
-        self._loss = label_losses(logits, labels).mean()
+            first_input.close()
+        return by_class(logits, len(self._labels), self._classes), first_input.value
+
+    def _is_always_rescaled(self, measured_on: Tensor, trained_on: Tensor) -> bool:
+        """Add a batch's inputs to those of earlier checks, and say whether one function rescaled them all."""
+        if not measured_on.is_floating_point():
+            return False
+        self._measured_features.append(_some_features(measured_on))
+        self._trained_features.append(_some_features(trained_on))
+        measured = torch.cat(self._measured_features)
+        is_enough = len(self._measured_features) > 1 and len(measured) >= _ROWS_TO_ORDER
+        return is_enough and _is_rescaled(measured, torch.cat(self._trained_features))
+
+    def _fits_other_inputs(self, logits: np.ndarray, batch: Any, trained_on: Tensor) -> bool:
+        """Say whether the model does clearly better on the training step's inputs. Augmented ones are harder."""
+        losses = label_losses(self._score(batch, trained_on)[0], self._labels)
+        return _clearly_above(label_losses(logits, self._labels) - losses, 0.1 * losses.mean() + 0.02)
+
+    def _fits_other_labels(self, logits: np.ndarray, training_loss: float) -> bool:
+        """Say whether the logits are clearly worse than a guess, and than the module's own loss."""
+        losses = label_losses(logits, self._labels)
         # Class weights shift all logits, which must not count as a model that knows nothing.
         with np.errstate(invalid="ignore"):
-            self._centred_loss = label_losses(logits - logits.mean(0), labels).mean()
-        self._training_input = _FirstInput(self._model.module)
-
-    def after_step(self, loss: Tensor, accumulated_batches: int) -> None:
-        """Take the loss that the module trains on, if this step is checked."""
-        if self._training_input is None:
-            return
-        trained_on = self._training_input.value
-        measured_on = self._measured_input
-        self.close()
-        trained = loss.item() * accumulated_batches
-        guess = math.log(self._classes) + 0.1
-        if measured_on is not None and trained_on is not None and not measured_on.equal(trained_on.to(measured_on)):
-            disagrees = self._loss > min(guess, 1.15 * trained + 0.02) or _is_rescaled(measured_on, trained_on)
-            cause = (
-                "The training step gives the network other inputs, as when it normalises them. Move that into forward, "
-                "or give FairBatch forward=."
-            )
-        else:
-            disagrees = min(self._loss, self._centred_loss) > guess and self._loss > 1.5 * trained
-            cause = "Check targets, the order of classes=, and that forward= gives the logits that are trained."
-        self._failures = self._failures + 1 if disagrees else 0
-        if self._failures == _CHECKS_IN_A_ROW:
-            warn(
-                f"What FairBatch measures disagrees with the training loss ({self._loss:.3f} against {trained:.3f} on "
-                f"one batch). It steers by another model than the one that trains, and its gaps mean nothing. {cause}"
-            )
+            centred = label_losses(logits - logits.mean(0), self._labels)
+        guess = math.log(self._classes)
+        return _clearly_above(centred, guess) and _clearly_above(losses, max(guess, 1.5 * training_loss))
 
     def close(self) -> None:
         """Leave no hook on the module, and keep no batch."""
         if self._training_input is not None:
             self._training_input.close()
         self._training_input = None
-        self._measured_input = None
+        self._batch = None
+
+
+def _refusal(cause: str) -> InputError:
+    return InputError(
+        f"FairBatch would steer by another model than the one that trains. {cause}. If what FairBatch measures is how "
+        "the model will be used, give check=False."
+    )

@@ -6,7 +6,7 @@ import torch
 
 from lightning_fairmeta.errors import InputError
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 
 def fairbatch_state_1_to_2(saved: dict[str, Any]) -> dict[str, Any]:
@@ -18,10 +18,17 @@ def fairbatch_state_1_to_2(saved: dict[str, Any]) -> dict[str, Any]:
     return saved | {"format_version": 2, "state": state, "path": []}
 
 
+def fairbatch_state_2_to_3(saved: dict[str, Any]) -> dict[str, Any]:
+    """Format 3 may have None for the name of a small group, so a state that names them all is valid as it is."""
+    return saved | {"format_version": 3}
+
+
 def current_state(saved: dict[str, Any]) -> dict[str, Any]:
     """Return a stored state in today's format."""
     if saved.get("format_version") == 1:
         saved = fairbatch_state_1_to_2(saved)
+    if saved.get("format_version") == 2:
+        saved = fairbatch_state_2_to_3(saved)
     if saved.get("format_version") != FORMAT_VERSION:
         raise InputError(
             f"FairBatch's saved state has format version {saved.get('format_version')!r}, but this release reads "

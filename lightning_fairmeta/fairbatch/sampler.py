@@ -9,7 +9,8 @@ from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Sampler
 
-from lightning_fairmeta.errors import InputError, check_counts, warn
+from lightning_fairmeta.errors import InputError, check_counts
+from lightning_fairmeta.fairbatch.batch_labels import try_out
 from lightning_fairmeta.fairbatch.batches import BatchDriver
 from lightning_fairmeta.fairbatch.coding import TrainingRows
 from lightning_fairmeta.fairbatch.logits import Forward, LoaderScorer, Model, check_forward
@@ -57,17 +58,28 @@ class FairBatchSampler(Sampler[list[int]]):
         warmup_epochs: int = 5,
         seed: int | None = None,
         classes: Sequence[Any] | None = None,
+        check: bool = True,
     ) -> None:
         check_counts(1, batch_size=batch_size)
         check_forward(forward)
         self._settings = Settings(
-            criterion, positive, rule, tolerance, alpha, clean_share, warmup_epochs, seed=seed, classes=classes
+            criterion,
+            positive,
+            rule,
+            tolerance,
+            alpha,
+            clean_share,
+            warmup_epochs,
+            seed=seed,
+            classes=classes,
+            check=check,
         )
         self._rows = TrainingRows.read(targets, groups)
         self._batch_size = int(batch_size)
         self._driver = self._new_driver(Processes.current())
         self.forward = forward
         self.stepped_by_callback = False
+        self._was_stepped = False
         self._begun: int | None = None
         self._dealt = 0
 
@@ -85,7 +97,7 @@ class FairBatchSampler(Sampler[list[int]]):
             theirs = getattr(settings, field.name)
             ours = getattr(self._settings, field.name)
             left_out = theirs is None and field.default is None
-            if theirs != ours and not left_out and field.name != "max_gap":
+            if theirs != ours and not left_out and field.name not in ("max_gap", "check"):
                 raise InputError(
                     f"FairBatch has {field.name}={theirs!r}, but the loader's FairBatchSampler has {ours!r}. Give "
                     "both the same, or use a DataLoader without the sampler."
@@ -94,6 +106,7 @@ class FairBatchSampler(Sampler[list[int]]):
         if rows not in (None, self._rows):
             raise InputError("FairBatch and the loader's FairBatchSampler have different rows. Give them to one only.")
         self.stepped_by_callback = True
+        self._was_stepped = True
         self._driver = self._new_driver(processes)
         return self._driver
 
@@ -103,10 +116,11 @@ class FairBatchSampler(Sampler[list[int]]):
     def __iter__(self) -> Iterator[list[int]]:
         driver = self._driver
         if self._begun == driver.epoch and not self.stepped_by_callback:
-            if self._dealt == driver.steps and driver.position == 0:
-                warn(
+            if self._dealt == driver.steps and not self._was_stepped and self._settings.check:
+                raise InputError(
                     "FairBatchSampler dealt an epoch without being steered. Call sampler.step(model, loader) after "
-                    "every batch; with a Lightning Trainer, add the FairBatch callback."
+                    "every batch; with a Lightning Trainer, add the FairBatch callback. For a pass before training, "
+                    "use a plain DataLoader, or give check=False."
                 )
             driver.begin_epoch(driver.epoch + 1)
         self._begun = driver.epoch
@@ -124,12 +138,15 @@ class FairBatchSampler(Sampler[list[int]]):
                 raise InputError("step needs the loader that was built as DataLoader(data, batch_sampler=sampler).")
             self._rows.check_length(len(loader.dataset))  # type: ignore[arg-type]
             scored = Model(model, self.forward, lambda batch: _beside(model, batch))
-            driver.connect(LoaderScorer(loader, scored, len(driver.layout.labels)))
+            scorer = LoaderScorer(loader, scored, len(driver.layout.labels))
+            try_out(scorer, driver.sample_batches(), driver.pools, self._settings.check)
+            driver.connect(scorer)
         if self._begun != driver.epoch or self._dealt == 0:
             raise InputError("step was called with no batch to count. Call it once after every batch of the loader.")
+        self._was_stepped = True
         driver.advance()
         if driver.epoch != self._begun:
-            driver.controller.warn()
+            driver.controller.check_scores()
 
     @property
     def shares(self) -> dict[tuple[Any, Any], float]:

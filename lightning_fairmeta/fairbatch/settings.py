@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from lightning_fairmeta.errors import InputError, check_amounts, check_choice, check_counts
+from lightning_fairmeta.errors import InputError, check_amounts, check_choice, check_counts, check_flags
 from lightning_fairmeta.fairbatch.cells import CellLayout
 from lightning_fairmeta.fairbatch.coding import distinct
 from lightning_fairmeta.fairbatch.columns import plain_values
@@ -29,12 +29,14 @@ class Settings:
     seed: int | None = None
     classes: Sequence[Any] | None = None
     max_gap: float | None = None
+    check: bool = True
 
     def __post_init__(self) -> None:
         check_choice("criterion", self.criterion, GAP_OF)
         check_choice("rule", self.rule, ("adaptive", "published"))
         check_amounts(tolerance=self.tolerance, alpha=self.alpha, max_gap=self.max_gap or 0)
         check_counts(1, warmup_epochs=self.warmup_epochs)
+        check_flags(check=self.check)
         if self.classes is not None:
             classes = plain_values("classes", self.classes)
             object.__setattr__(self, "classes", classes)

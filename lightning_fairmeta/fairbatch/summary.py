@@ -8,7 +8,7 @@ import numpy as np
 
 from lightning_fairmeta._lightning import is_one_of
 from lightning_fairmeta.errors import in_words, warn
-from lightning_fairmeta.fairbatch.cells import BY_LABEL
+from lightning_fairmeta.fairbatch.cells import BY_LABEL, LEAST_SHOWN
 from lightning_fairmeta.fairbatch.coding import places
 from lightning_fairmeta.fairbatch.controller import Controller
 from lightning_fairmeta.fairbatch.measurement import FAVOURED, GAP_OF, RIGHT, Measurement
@@ -24,22 +24,25 @@ _ONLY_IN_TRAINING = (
 )
 
 
-def warn_of_open_gap(controller: Controller, steps: int, training: Measurement, validation: Measurement | None) -> None:
-    """Warn of an open gap, by the last validation or else by the training rows."""
+def warn_of_outcome(controller: Controller, steps: int, training: Measurement, validation: Measurement | None) -> None:
+    """Warn of a model that is constant or has memorised its rows, and of a gap that is still open."""
     settings = controller.settings
-    in_training = _open_gap(settings, training, "training")
-    in_validation = validation and _open_gap(settings, validation, "validation")
-    if in_training:
-        remedies = " ".join(_remedies(controller, steps))
-        default = "Train for longer, and keep the checkpoint with the best fairbatch/val/fair_accuracy."
-        warn(f"{in_validation or in_training} {remedies or default}")
-    elif in_validation:
-        warn(f"{in_validation} {_ONLY_IN_TRAINING}")
-    if validation is None and training.mean(RIGHT) > _MEMORISED:
+    if training.is_nearly_constant():
+        warn(
+            "The model gave every row that FairBatch last measured, or nearly, the same decision, so its small gaps "
+            "mean nothing. Train for longer, or check that forward= gives logits that decide at 0."
+        )
+    elif validation is None and training.mean(RIGHT) > _MEMORISED:
         warn(
             f"The model is right on {training.mean(RIGHT):.1%} of its training rows, so FairBatch's gaps there say "
             "little about new rows. Give it val_groups=, and a validation loader."
         )
+    in_training = _open_gap(settings, training, "training")
+    in_validation = validation and _open_gap(settings, validation, "validation")
+    if in_training or in_validation:
+        remedies = " ".join(_remedies(controller, steps)) if in_training else _ONLY_IN_TRAINING
+        default = "Train for longer, and keep the checkpoint with the best fairbatch/val/fair_accuracy."
+        warn(f"{in_validation or in_training} {remedies or default}")
 
 
 def _open_gap(settings: Settings, measured: Measurement, split: str) -> str | None:
@@ -67,6 +70,8 @@ def _remedies(controller: Controller, steps: int) -> Iterator[str]:
         yield f"Merge small groups or add rows, for {layout.where(small)}."
     if controller.rule.at_bound(controller.state).any():
         yield "The shares can move no further, so give the model features that tell the groups apart."
+    if controller.state.get("direction") == 0:
+        yield "The model's own constraint undid every change of the shares, so tighten that and leave FairBatch out."
 
 
 def _loggers(trainer: Any) -> list[Any]:
@@ -89,23 +94,27 @@ def log_summary(
     """Log a table of the groups in each split, and a plot of a path of (step, gap, accuracy)."""
     for logger in _loggers(trainer):
         records = [record for split, measured in splits.items() for record in _group_records(split, measured, shares)]
-        logger.log_table("fairbatch/groups", list(records[0]), [list(record.values()) for record in records])
+        if records:
+            logger.log_table("fairbatch/groups", list(records[0]), [list(record.values()) for record in records])
         if path:
             logger.log_image("fairbatch/trade_off", [_trade_off(settings, np.array(path), list(splits)[-1])])
 
 
 def _group_records(split: str, measured: Measurement, shares: dict[tuple[Any, Any], float]) -> Iterator[dict[str, Any]]:
+    """Yield each group's figures, without those of so few rows that they would be about a person."""
     layout = measured.layout
+    is_small = (layout.sizes > 0) & (layout.sizes < LEAST_SHOWN)
     columns = {"rows": layout.sizes.sum(0), "accuracy": measured.group_means(RIGHT)}
     if layout.positive is not None:
         columns["selection_rate"] = measured.group_means(FAVOURED)
+    # With the group's accuracy, its other recalls would give a small cell's away.
     for label, recalls in zip(layout.labels, measured.cell_means(RIGHT), strict=True):
-        columns[f"recall of {label}"] = recalls
+        columns[f"recall of {label}"] = np.where(is_small.any(0), np.nan, recalls)
     groups_of_shares = places([group for _, group in shares], layout.groups)
-    for place, group in enumerate(layout.groups):
+    for place in np.flatnonzero(layout.sizes.sum(0) >= LEAST_SHOWN):
         share = np.array(list(shares.values()))[groups_of_shares == place].sum()
         figures = {name: float(column[place]) for name, column in columns.items()}
-        yield {"split": split, "group": str(group), "share of a batch": float(share)} | figures
+        yield {"split": split, "group": str(layout.groups[place]), "share of a batch": float(share)} | figures
 
 
 def _trade_off(settings: Settings, path: np.ndarray, split: str) -> Any:

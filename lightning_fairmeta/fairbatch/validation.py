@@ -16,7 +16,7 @@ from lightning_fairmeta.fairbatch.cells import CellLayout
 from lightning_fairmeta.fairbatch.columns import from_dataset
 from lightning_fairmeta.fairbatch.loaders import SideLoader
 from lightning_fairmeta.fairbatch.logits import Model, by_class
-from lightning_fairmeta.fairbatch.measurement import ROWS, Measurement, decide, sum_cells
+from lightning_fairmeta.fairbatch.measurement import GAP_OF, ROWS, Measurement, decide, sum_cells
 from lightning_fairmeta.fairbatch.settings import Settings
 from lightning_fairmeta.processes import Processes
 
@@ -78,11 +78,7 @@ class Validator:
 
     def validate(self, trainer: Any, model: Model) -> dict[str, float]:
         """Return the figures to log. A sanity check has none, and only reads the rows."""
-        loader, *others = _lightning.evaluation_loaders(trainer)
-        if others:
-            self._warn_once(
-                f"val_groups is of the first validation loader, and FairBatch skips the other {len(others)}."
-            )
+        loader = _lightning.evaluation_loaders(trainer)[0]
         if self._rows is None or self._rows.loader is not loader:
             self._rows = _ValidationRows(loader, self._groups, self._targets)
         if trainer.sanity_checking:
@@ -92,11 +88,17 @@ class Validator:
         figures = measured.figures() | {"accuracy": accuracy}
         if measured.layout.positive is not None:
             figures["impact_ratio"] = measured.impact_ratio()
-        unjudged = self._unjudged_groups(measured.layout)
+        # A gap that leaves a group out could pass for a small one.
+        for criterion, name in GAP_OF.items():
+            if name in figures and self._unjudged_groups(measured.layout, criterion):
+                figures[name] = np.nan
+        if "impact_ratio" in figures and np.isnan(figures["parity_gap"]):
+            figures["impact_ratio"] = np.nan
+        unjudged = self._unjudged_groups(measured.layout, self._settings.criterion)
         if unjudged:
             self._warn_once(
-                f"The validation gap says nothing of {quoted(unjudged)}, who lack the rows that it compares. "
-                "So fair_accuracy is never positive."
+                f"The validation gap is NaN and fair_accuracy is never positive, since {quoted(unjudged)} lack the "
+                "rows that it compares. Add such validation rows, or merge groups."
             )
         gap = measured.gap(self._settings.criterion)
         if np.isnan(gap) or measured.is_nearly_constant():
@@ -120,7 +122,9 @@ class Validator:
                 outputs.append((model.logits(batch), len(asked)))
         rows = np.concatenate(batches).astype(int)
         targets = None if data.targets is None else [data.targets[row] for row in rows]
-        label_names, labels = self._code_labels(targets, batch_labels.joined(candidates), processes)
+        found = batch_labels.joined(candidates)
+        label_names, labels = self._code_labels(targets, found, processes)
+        self._check_order(found, labels, [data.groups[row] for row in rows], len(label_names))
         logits = np.concatenate([by_class(output, size, len(label_names)) for output, size in outputs])
 
         kept = _first_occurrences(rows, Processes() if self._settings.federated else processes)
@@ -152,12 +156,16 @@ class Validator:
         if (labels < 0).any():
             unseen = {targets[row] for row in np.flatnonzero(labels < 0)}
             raise InputError(f"The validation rows have the labels {quoted(unseen)}, but training has {quoted(names)}.")
-        if batch_labels.contradict(candidates, labels.tolist(), len(names)):
+        return names, labels
+
+    def _check_order(self, found: Candidates, labels: np.ndarray, groups: list[Any], classes: int) -> None:
+        codes = coding.places(groups, coding.distinct(groups))
+        if self._settings.check and batch_labels.contradict(found, labels.tolist(), codes.tolist(), classes):
             raise InputError(
                 "The validation labels that FairBatch has read do not agree with those in the loader's batches, so "
-                "val_groups is probably not in the data set's order either. Give both as the data set returns its rows."
+                "val_groups is probably not in the data set's order either. Give both as the data set returns its "
+                "rows. If the batches hold other labels on purpose, give check=False."
             )
-        return names, labels
 
     def _training_labels(self) -> list[Any] | None:
         if self.training is not None:
@@ -181,12 +189,12 @@ class Validator:
             meanings |= {value: names[label] for value, label in self.batch_labels.classes.items()}
         return [meanings.get(value, value) for value in found[0]]
 
-    def _unjudged_groups(self, layout: CellLayout) -> list[Any]:
-        """Return the groups, of training too, that lack the validation rows which the criterion compares."""
+    def _unjudged_groups(self, layout: CellLayout, criterion: str) -> list[Any]:
+        """Return the groups, of training too, that lack the validation rows which a criterion compares."""
         present: Any = layout.sizes > 0
-        if self._settings.criterion == "equal_opportunity":
+        if criterion == "equal_opportunity":
             judged = present[layout.positive]
-        elif self._settings.criterion == "equalized_odds":
+        elif criterion == "equalized_odds":
             judged = present[present.any(1)].all(0)
         else:
             judged = present.any(0)

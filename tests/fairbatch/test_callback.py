@@ -30,7 +30,7 @@ from lightning_fairmeta import FairBatch, FairBatchSampler
 from lightning_fairmeta.errors import DivergedError, FairMetaWarning, InputError
 from tests.fairbatch.helpers import Fixed, Logistic, Steps, biased, columns, held_out_gaps, loader, trainer
 
-pytestmark = pytest.mark.filterwarnings("ignore:FairBatch has moved", "ignore:This DataLoader will create")
+pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
 DATA = biased()
 
 
@@ -254,9 +254,9 @@ def test_a_checkpoint_of_other_arguments_or_a_later_format_is_refused():
     with pytest.raises(InputError, match="criterion='equal_opportunity', but this run has 'loss_parity'"):
         trainer(other).fit(Logistic(), loader(DATA), ckpt_path="one.ckpt")
     saved = torch.load("one.ckpt", weights_only=True)
-    saved["callbacks"]["FairBatch"]["format_version"] = 3
+    saved["callbacks"]["FairBatch"]["format_version"] = 4
     torch.save(saved, "later.ckpt")
-    with pytest.raises(InputError, match="format version 3"):
+    with pytest.raises(InputError, match="format version 4"):
         trainer(FairBatch(**columns(DATA))).fit(Logistic(), loader(DATA), ckpt_path="later.ckpt")
 
 
@@ -411,6 +411,7 @@ def test_what_cannot_be_steered_is_refused_before_the_first_step(batches, messag
         ({"groups": [0, 1] * 50}, "groups has 100 values, but the training data has 512 rows"),
         ({"groups": None}, "both targets= and groups="),
         ({"targets": None, "groups": None}, "With a DataLoader, give FairBatch targets="),
+        ({"targets": DATA.tensors[1].flip(0)}, "does not agree with the labels"),
         ({"criterion": "parity"}, "criterion='parity' is not known"),
         ({"rule": "paper"}, "rule='paper' is not known"),
         ({"alpha": 0.1}, "step of rule='published'"),
@@ -453,22 +454,15 @@ def test_where_the_takeover_fails_the_run_is_refused_and_the_sampler_is_a_way_ou
 
 
 @pytest.mark.parametrize(
-    ("options", "running", "message"),
+    ("forward", "epochs", "message"),
     [
-        ({"forward": lambda module, batch: module(batch[0]).sigmoid()}, {}, "gives probabilities"),
-        ({"forward": lambda module, batch: module(batch[0]) - 100}, {}, "the same decision"),
-        (
-            {"forward": lambda module, batch: 4.0 * batch[2] - 2},
-            {"epochs": 10},
-            r"\(1, 0\).* as far as its rule goes.* is 1.000",
-        ),
-        ({"targets": DATA.tensors[1].flip(0)}, {}, "does not agree with the labels"),
-        ({}, {"max_steps": 3}, "nothing was steered"),
+        (lambda module, batch: module(batch[0]) - 100, 2, "the same decision"),
+        (lambda module, batch: 0.1 * batch[2] - 0.05, 10, "still open: 1.000.*can move no further"),
     ],
 )
-def test_a_run_that_was_not_really_steered_warns(options, running, message):
+def test_a_run_that_ends_constant_or_with_an_open_gap_warns(forward, epochs, message):
     with pytest.warns(FairMetaWarning, match=message):
-        fit(FairBatch(**columns(DATA) | options), **{"epochs": 2} | running)
+        fit(FairBatch(**columns(DATA), forward=forward), epochs=epochs)
 
 
 def test_an_ordinary_run_warns_of_nothing():

@@ -53,7 +53,7 @@ def test_the_callback_trains_and_validates_alike_on_any_spelling():
 @pytest.mark.parametrize("beside", [lambda groups: groups, lambda groups: {"sex": groups, "old": NUMBERS % 3 == 0}])
 def test_the_sampler_deals_alike_and_says_what_has_no_group(beside):
     tidy = FairBatchSampler(TIDY_LABELS, beside(TIDY_GROUPS), 32, positive="yes")
-    with pytest.warns(FairMetaWarning, match="'NA', 'Unknown'"):
+    with pytest.warns(FairMetaWarning, match="'NA' in groups"):
         untidy = FairBatchSampler(UNTIDY_LABELS, beside(UNTIDY_GROUPS), 32, positive="yes")
     assert list(untidy.shares.values()) == list(tidy.shares.values())
     assert list(untidy) == list(tidy)
@@ -81,10 +81,9 @@ def test_a_class_may_be_spelled_like_a_missing_label_if_classes_names_it():
     assert ("NA", 0) in shares_of(["NA", "EU"] * 2, [0, 0, 1, 1], positive="EU", classes=["NA", "EU"])
 
 
-@pytest.mark.parametrize("word", ["none", -1])
-def test_a_group_that_may_mean_none_is_questioned(word):
+def test_a_code_that_may_mean_no_group_is_questioned():
     with pytest.warns(FairMetaWarning, match="counts as a group in groups"):
-        assert (1, word) in shares_of([0, 1] * 3, [0, 0, 1, 1, word, word])
+        assert (1, -1) in shares_of([0, 1] * 3, [0, 0, 1, 1, -1, -1])
 
 
 @pytest.mark.parametrize("missing", [None, np.nan, pd.NA, "", " n/a", "Prefer not to say"])

@@ -4,10 +4,10 @@ import pytorch_lightning as pl
 import torch
 
 from lightning_fairmeta import PDFM, FairBatch
-from lightning_fairmeta.errors import FairMetaWarning, InputError
+from lightning_fairmeta.errors import InputError
 from tests.helpers import assert_same_state, datamodule, sites, trainer, two_processes
 
-pytestmark = pytest.mark.filterwarnings("ignore:FairBatch has moved", "ignore:The model gave every row")
+pytestmark = pytest.mark.filterwarnings("ignore:The model gave every row")
 
 
 class Watch(pl.Callback):
@@ -72,15 +72,13 @@ def test_without_a_constraint_the_parity_gap_on_test_tasks_falls_and_their_episo
     torch.testing.assert_close(watches[0].held_out, watches[1].held_out, rtol=0, atol=0)
 
 
-def test_where_the_models_own_constraint_widens_the_gap_the_rule_turns_and_says_so():
-    with pytest.warns(FairMetaWarning, match="own constraint works against it.*the other way"):
-        model, data, run = fit(FairBatch(criterion="demographic_parity"), steps=200)
+def test_where_the_models_own_constraint_widens_the_gap_the_rule_turns():
+    model, data, run = fit(FairBatch(criterion="demographic_parity"), steps=200)
     # Pushing on in the first direction ends at a gap above .3.
     assert run.test(model, data, verbose=False)[0]["test/parity_gap"] < 0.12
 
 
-@pytest.mark.filterwarnings("ignore:The model's own constraint")
-@pytest.mark.parametrize("options", [{}, {"rule": "published", "alpha": 0.1}], ids=str)
+@pytest.mark.parametrize("options", [{}, {"rule": "published", "alpha": 0.1, "check": False}], ids=str)
 def test_a_run_on_episodes_resumes_exactly(options):
     whole, _, _ = fit(fair := FairBatch(**options), steps=20)
     fit(FairBatch(**options), steps=10)[2].save_checkpoint("half.ckpt")
@@ -93,6 +91,7 @@ def test_a_run_on_episodes_resumes_exactly(options):
     ("options", "message"),
     [
         ({"targets": np.zeros(3), "groups": np.zeros(3)}, "Leave targets= and groups= out"),
+        ({"rule": "published"}, "own constraint.*Leave rule out"),
         ({"clean_share": 0.9}, "clean_share= is for a DataLoader"),
         ({"federated": True}, "federated= is for a DataLoader"),
     ],

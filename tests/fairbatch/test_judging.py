@@ -1,7 +1,8 @@
-"""The held-out gaps, and the warnings that keep a run from passing for fair."""
+"""The held-out gaps, and the refusals and warnings that keep a run from passing for fair."""
 
 import json
 import warnings
+from contextlib import nullcontext
 from pathlib import Path
 
 import fairlearn.metrics as fairlearn
@@ -13,10 +14,10 @@ import wandb
 from pytorch_lightning.callbacks import EarlyStopping, ModelCheckpoint
 from pytorch_lightning.loggers import WandbLogger
 from torch import nn
-from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy
+from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy, one_hot
 from torch.utils.data import DataLoader, SubsetRandomSampler, TensorDataset, default_collate
 
-from lightning_fairmeta import FairBatch
+from lightning_fairmeta import FairBatch, FairBatchSampler
 from lightning_fairmeta.errors import FairMetaWarning, InputError
 from tests.fairbatch.helpers import Logistic, biased, held_out_gaps, loader, trainer
 
@@ -149,10 +150,47 @@ def test_a_collate_function_that_sorts_is_refused_and_one_that_mixes_is_not():
         trainer(FairBatch(1, 2)).fit(Logistic(), loader(DATA, collate_fn=sorting))
     with pytest.raises(InputError, match="validation loader's collate_fn changes the order"):
         trainer(FairBatch(1, 2, val_groups=2)).fit(Validated(), loader(DATA), loader(HELD_OUT, collate_fn=sorting))
-    fair = FairBatch(Y, GROUPS, val_groups=2)
-    said = said_by(module := Validated(), fair, loader(DATA, collate_fn=mixing), loader(HELD_OUT))
-    assert "mean nothing" not in said
+    module = Validated()
+    trainer(FairBatch(Y, GROUPS, val_groups=2)).fit(module, loader(DATA, collate_fn=mixing), loader(HELD_OUT))
     assert logged(module.trainer, expected := by_fairlearn(module)) == pytest.approx(expected, abs=1e-6)
+
+
+def mixed_with_neighbours(labels):
+    share = torch.rand(())
+    return share * one_hot(labels, 2) + (1 - share) * one_hot(labels.flip(0), 2)
+
+
+FIXED_LABELS = {
+    "plain": lambda labels: labels,
+    "smoothed": lambda labels: 0.9 * labels + 0.05,
+    "one-hot and smoothed": lambda labels: 0.9 * one_hot(labels, 2) + 0.05,
+}
+OTHER_LABELS = {
+    "mixed": mixed_with_neighbours,
+    "flipped at random": lambda labels: torch.where(torch.rand(len(labels)) < 0.1, 1 - labels, labels),
+    "one of several": lambda labels: torch.stack([labels, labels, labels], 1),
+}
+
+
+@pytest.mark.parametrize("keys", [(0, 1, 2), ("x", "outcome", "sex")])
+@pytest.mark.parametrize("form", FIXED_LABELS | OTHER_LABELS)
+def test_targets_in_another_order_are_refused_and_no_form_of_the_right_ones_is(form, keys):
+    def collate(items):
+        features, labels, groups, _ = default_collate(items)
+        return dict(zip(keys, (features, (FIXED_LABELS | OTHER_LABELS)[form](labels), groups), strict=True))
+
+    def first_step(rows, **options):
+        sampler = FairBatchSampler(Y[rows], GROUPS[rows], 32, **options)
+        batches = DataLoader(DATA, batch_sampler=sampler, collate_fn=collate)
+        next(iter(batches))
+        sampler.step(Logistic(), batches)
+        return sampler.state_dict()["position"]
+
+    assert first_step(NUMBERS) == 1
+    if form in FIXED_LABELS:
+        with pytest.raises(InputError, match="targets does not agree"):
+            first_step(NUMBERS.flip(0))
+        assert first_step(NUMBERS.flip(0), check=False) == 1
 
 
 def test_validation_columns_whose_index_is_shuffled_are_refused():
@@ -167,14 +205,31 @@ def test_validation_columns_whose_index_is_shuffled_are_refused():
         trainer(FairBatch(Y, GROUPS, val_groups=shuffled)).validate(Validated(), loader(data))
 
 
-def test_what_the_validation_gap_leaves_out_is_said():
+def test_a_validation_gap_that_would_leave_a_group_out_is_nan():
     three = torch.where(NUMBERS % 4 == 0, 2, GROUPS)
     said = said_by(
         module := Validated(), FairBatch(Y, three, val_groups=2, max_gap=0.9), loader(DATA), [loader(HELD_OUT)] * 2
     )
     assert module.trainer.callback_metrics["fairbatch/val/fair_accuracy"] <= 0
-    assert "says nothing of 2" in said and "skips the other 1" in said
-    assert "never validated" in said_by(Logistic(), FairBatch(1, 2, val_groups=2))
+    assert np.isnan(list(logged(module.trainer, ["parity_gap", "opportunity_gap", "impact_ratio"]).values())).all()
+    assert "2 lack the rows" in said
+
+
+def test_only_the_gaps_that_need_a_missing_cell_are_nan():
+    _, targets, groups, numbers = HELD_OUT.tensors
+    three = torch.where((numbers < 100) & (targets == 1), 2, groups)
+    module = Validated()
+    nn.init.ones_(module.network.weight)
+    (figures,) = trainer(FairBatch(1, 2, val_groups=three)).validate(module, loader(HELD_OUT), verbose=False)
+    assert [name for name, value in figures.items() if np.isnan(value)] == ["fairbatch/val/odds_gap"]
+
+
+def test_val_groups_in_a_fit_that_cannot_validate_is_refused():
+    with pytest.raises(InputError, match="val_groups= would have no effect"):
+        trainer(FairBatch(1, 2, val_groups=2)).fit(Logistic(), loader(DATA))
+    run = trainer(FairBatch(1, 2, val_groups=2), limit_val_batches=0, max_steps=1)
+    run.fit(Logistic(), loader(DATA))
+    assert run.global_step == 1
 
 
 def test_a_gap_that_is_open_only_on_validation_rows_is_named():
@@ -230,6 +285,8 @@ bce = binary_cross_entropy_with_logits
         (lambda module, x, y: bce(module(x + 0.3 * torch.randn_like(x)), y), None),
         (lambda module, x, y: bce(module(x), 0.8 * y + 0.1, pos_weight=torch.tensor(3.0)), None),
         (lambda module, x, y: focal(module(x), y), None),
+        (lambda module, x, y: focal(module(x * (0.5 + torch.rand(())) + torch.rand(()) - 0.5), y), None),
+        (lambda module, x, y: bce(module(0.7 * x + 0.3 * x.flip(0)), 0.7 * y + 0.3 * y.flip(0)), None),
         (lambda module, x, y: bce(module(x), y, reduction="sum"), None),
     ],
     ids=[
@@ -242,15 +299,61 @@ bce = binary_cross_entropy_with_logits
         "augmented",
         "smoothed",
         "focal",
+        "focal and jittered",
+        "mixup",
         "summed",
     ],
 )
 def test_a_training_step_that_sees_another_model_is_told_from_one_with_another_loss(loss, cause):
     network = nn.Sequential(nn.Linear(2, 16), nn.BatchNorm1d(16), nn.ReLU(), nn.Dropout(0.2), nn.Linear(16, 1))
     module = stepping(loss, network)
-    said = said_by(module, FairBatch(Y, GROUPS), epochs=3, accumulate_grad_batches=2)
-    assert ("disagrees with the training loss" in said) == bool(cause) and (cause or "") in said
+    with pytest.raises(InputError, match=cause) if cause else nullcontext():
+        trainer(FairBatch(Y, GROUPS), epochs=3, accumulate_grad_batches=2).fit(module, loader(DATA))
     assert not any(vars(layer)["_forward_pre_hooks"] for layer in module.modules())
+
+
+def test_inputs_that_each_step_standardises_by_its_own_batch_are_refused_unless_check_is_off():
+    def fit(**options):
+        module = stepping(lambda module, x, y: bce(module((x - x.mean(0)) / x.std(0)), y))
+        run = trainer(FairBatch(Y, GROUPS, **options), epochs=3)
+        run.fit(module, loader(TensorDataset(X + 3, Y)))
+        return run.global_step
+
+    with pytest.raises(InputError, match="other inputs"):
+        fit()
+    assert fit(check=False) == 96
+
+
+@pytest.mark.parametrize(
+    "squash",
+    [torch.sigmoid, lambda logits: torch.stack([0 * logits, logits], 1).softmax(1)],
+    ids=["sigmoid", "softmax"],
+)
+def test_probabilities_steer_and_are_judged_as_their_logits_are(squash, unvalidated):
+    fair = FairBatch(Y, GROUPS, seed=0, val_groups=2, forward=lambda module, batch: squash(module(batch[0])))
+    module = Validated()
+    trainer(fair).fit(module, loader(DATA), loader(HELD_OUT))
+    assert module.seen == unvalidated.seen
+    assert logged(module.trainer, expected := by_fairlearn(module)) == pytest.approx(expected, abs=1e-6)
+
+
+def test_other_scores_that_all_lie_between_0_and_1_are_refused():
+    fair = FairBatch(1, 2, forward=lambda module, batch: 1 / (1 + torch.exp(-module(batch[0]))))
+    with pytest.raises(InputError, match="hand over the logits"):
+        trainer(fair, epochs=1).fit(Logistic(), loader(biased(16384), batch_size=1024))
+
+
+def test_nothing_that_is_logged_or_stored_names_a_group_of_one():
+    groups = ["Manx", *np.array(["f", "m"])[GROUPS[1:]]]
+    run = trainer(FairBatch(Y, groups), epochs=1)
+    run.fit(Logistic(), loader(DATA))
+    run.save_checkpoint("one.ckpt")
+    assert "fairbatch/loss/1/f" in run.callback_metrics
+    assert "Manx" not in str(run.callback_metrics)
+    assert b"Manx" not in Path("one.ckpt").read_bytes()
+    resumed = trainer(FairBatch(Y, groups), epochs=2)
+    resumed.fit(Logistic(), loader(DATA), ckpt_path="one.ckpt")
+    assert resumed.global_step == 64
 
 
 ORDER = ["none", "mild", "serious", "critical", "fatal"]
@@ -265,7 +368,7 @@ class FiveClasses(Logistic):
 
 
 @pytest.mark.parametrize("told", ["categorical", "classes", "not"])
-def test_the_order_of_the_classes_is_respected_or_questioned(told):
+def test_the_order_of_the_classes_is_respected_or_refused(told):
     targets, groups = torch.arange(1000) % 5, torch.arange(1000) % 2
     logits = 3 * torch.eye(5)[torch.where((targets == 2) & (groups == 1), 0, targets)]
     names = np.array(ORDER)[targets]
@@ -275,9 +378,14 @@ def test_the_order_of_the_classes_is_respected_or_questioned(told):
         positive="serious",
         classes=ORDER if told == "classes" else None,
     )
-    said = said_by(module := FiveClasses(), fair, loader(TensorDataset(logits, targets)))
-    assert ("'none', 'mild', 'serious', 'critical', 'fatal', but FairBatch takes" in said) == (told == "not")
-    assert told == "not" or module.trainer.callback_metrics["fairbatch/opportunity_gap"] == 1
+    run = trainer(fair)
+    batches = loader(TensorDataset(logits, targets))
+    if told == "not":
+        with pytest.raises(InputError, match="'none', 'mild', 'serious', 'critical', 'fatal', but FairBatch takes"):
+            run.fit(FiveClasses(), batches)
+    else:
+        run.fit(FiveClasses(), batches)
+        assert run.callback_metrics["fairbatch/opportunity_gap"] == 1
 
 
 def test_wandb_gets_the_settings_a_table_of_groups_and_a_plot(monkeypatch, tmp_path):

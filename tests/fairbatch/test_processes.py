@@ -14,7 +14,6 @@ from lightning_fairmeta.processes import Processes
 from tests.fairbatch.helpers import Logistic, biased, columns, held_out_gaps, loader, trainer
 from tests.helpers import free_port, two_processes
 
-pytestmark = pytest.mark.filterwarnings("ignore:FairBatch has moved")
 DATA = biased(1024)
 OWN_COLUMNS = {"targets": lambda data: data.tensors[1], "groups": lambda data: data.tensors[2]}
 

@@ -6,10 +6,9 @@ import torch
 from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_fairmeta import FairBatch, FairBatchSampler
-from lightning_fairmeta.errors import FairMetaWarning, InputError
+from lightning_fairmeta.errors import InputError
 from tests.fairbatch.helpers import Logistic, biased, columns, loader, trainer
 
-pytestmark = pytest.mark.filterwarnings("ignore:FairBatch has moved")
 DATA = biased()
 
 
@@ -39,13 +38,25 @@ def test_a_plain_loop_trains_as_the_callback_does_and_resumes_inside_an_epoch():
     assert sampler.figures["odds_gap"] == pytest.approx(run.callback_metrics["fairbatch/odds_gap"].item())
 
 
-def test_a_sampler_that_is_never_stepped_warns_and_still_deals_new_epochs():
+def test_a_sampler_that_is_never_stepped_is_refused_or_deals_new_epochs():
     sampler = FairBatchSampler(**columns(DATA), batch_size=100)
+    list(sampler)
+    with pytest.raises(InputError, match="without being steered"):
+        list(sampler)
+    sampler = FairBatchSampler(**columns(DATA), batch_size=100, check=False)
     first = list(sampler)
-    with pytest.warns(FairMetaWarning, match="without being steered"):
-        second = list(sampler)
+    second = list(sampler)
     assert [len(rows) for rows in first] == [100] * len(sampler) == [100] * 6
     assert first != second
+
+
+def test_a_pass_without_steps_between_two_epochs_is_allowed():
+    module = Logistic()
+    sampler = FairBatchSampler(**columns(DATA), batch_size=128)
+    for _ in range(2):
+        loop(module, module.configure_optimizers(), sampler, 1)
+        assert len(list(sampler)) == 4
+    assert len(module.seen) == 8
 
 
 def test_a_step_with_the_wrong_loader_or_without_a_batch_is_refused():

@@ -65,7 +65,7 @@ def test_a_released_fairbatch_checkpoint_goes_on_with_its_own_rows_and_shares_an
     found, run = runs.fit_with_fairbatch(runs.FAIRBATCH_STEPS + 1, RELEASE / "FairBatch.ckpt")
     assert found["shares"] == stored["state"]["shares"].flatten().tolist()
     state = run.callbacks[0].state_dict()
-    assert (state["format_version"], state["seed"], state["position"]) == (2, stored["seed"], stored["position"] + 1)
+    assert (state["format_version"], state["seed"], state["position"]) == (3, stored["seed"], stored["position"] + 1)
     assert all(state["state"][name].equal(values) for name, values in stored["state"].items())
     # The rule that goes on from there is another.
     found, _ = runs.fit_with_fairbatch(runs.FAIRBATCH_RESUMED_STEPS, RELEASE / "FairBatch.ckpt")
