@@ -194,10 +194,6 @@ def is_compiled(module: Any) -> bool:
     return module._compiler_ctx is not None
 
 
-def syncs_batch_norm(strategy: Any) -> bool:
-    return getattr(strategy, "_layer_sync", None) is not None
-
-
 def has_communication_hook(strategy: Any) -> bool:
     return getattr(strategy, "_ddp_comm_hook", None) is not None
 

@@ -4,7 +4,6 @@ import copy
 import subprocess
 import sys
 import threading
-import warnings
 from unittest import mock
 from unittest.mock import MagicMock
 
@@ -131,13 +130,10 @@ def tied():
         ({"constraint": lambda logits, rows: (logits[:, :1], rows.mask[:, :1])}, "not a built-in one"),
     ],
 )
-def test_auto_says_once_why_it_is_slow_and_fused_refuses(options, reason):
-    model = PDFM(inner_steps=1, **options)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        trainer().fit(model, datamodule())
-        trainer().test(model, datamodule())
-    assert sum(reason in str(warning.message) for warning in caught) == 1
+def test_auto_trains_what_the_fused_backend_refuses(options, reason):
+    run = trainer()
+    run.fit(PDFM(inner_steps=1, **options), datamodule())
+    assert run.callback_metrics["val/loss"].isfinite()
     with pytest.raises(ValueError, match=f"backend='fused' does not apply, because .*{reason}"):
         trainer().fit(PDFM(backend="fused", **options), datamodule())
 
@@ -224,11 +220,6 @@ def test_a_failed_capture_names_its_own_cause_and_gives_the_stream_back(fails_wh
     assert state == {"watched": "default", "captured": False}
     cuda.stream().__exit__.assert_called_once()
     cuda.current_stream().wait_stream.assert_called_once_with(cuda.Stream())
-
-
-def test_the_fused_kernel_says_that_it_ignores_mixed_precision():
-    with pytest.warns(UserWarning, match="trains in float32"):
-        trainer(precision="bf16-mixed").fit(PDFM(), datamodule())
 
 
 def test_a_cuda_graph_is_refused_on_the_cpu():

@@ -63,14 +63,16 @@ def test_fairbatch_refuses_a_number_that_is_not_cut_into_bands(name, numbers):
         TAKERS[name](numbers)
 
 
-def test_many_whole_numbers_with_enough_rows_may_be_codes_and_get_a_warning():
-    assert "25 different numbers" in said_by(TAKERS["sampler"], pd.Series(np.arange(400) % 25))
-    assert "different numbers" not in said_by(TAKERS["sampler"], pd.Series(np.arange(400) % 3 / 2))
+@pytest.mark.parametrize(
+    "groups", [np.arange(400) % 25, np.arange(400) % 3 / 2, [f"g{row % 25}" for row in range(400)]]
+)
+def test_codes_with_enough_rows_each_are_groups(groups):
+    assert {group for _, group in TAKERS["sampler"](groups).shares} == set(groups)
 
 
-def test_fairbatch_warns_of_identifiers_in_place_of_groups():
-    assert "not an identifier" in said_by(TAKERS["sampler"], pd.Series([f"p{row // 2}" for row in range(400)]))
-    assert "not an identifier" not in said_by(TAKERS["sampler"], pd.Series([f"g{row % 25}" for row in range(400)]))
+def test_fairbatch_refuses_identifiers_in_place_of_groups():
+    with pytest.raises(ValueError, match="not an identifier"):
+        TAKERS["sampler"](pd.Series([f"p{row // 2}" for row in range(400)]))
 
 
 @pytest.fixture(scope="module")
@@ -119,15 +121,16 @@ def test_a_table_warns_of_a_continuous_protected_column(as_file):
 
 
 def test_labels_in_place_of_groups_give_a_warning():
-    table, batch = sites(), random_episodes(rows=20)
+    table = sites()
     assert "only one label" in said_by(datamodule(table.assign(sex=table.outcome)).describe)
     assert "only one label" not in said_by(datamodule(table).describe)
+
+
+def test_a_loader_whose_groups_are_its_labels_is_refused():
+    batch = random_episodes(rows=20)
     swapped = batch._replace(query=batch.query._replace(groups=batch.query.targets.long()))
-    assert "groups equal its targets" in said_by(trainer(max_steps=1).fit, fairmeta.PDFM(num_groups=2), iter([swapped]))
-    assert "groups equal" not in said_by(trainer(max_steps=1).fit, fairmeta.PDFM(num_groups=2), iter([batch]))
-    assert "groups equals target" in said_by(
-        fairmeta.Discrimination(), SCORED["preds"], SCORED["target"], SCORED["target"]
-    )
+    with pytest.raises(ValueError, match="groups equal its targets"):
+        trainer(max_steps=1).fit(fairmeta.PDFM(num_groups=2), iter([swapped]))
 
 
 @pytest.mark.parametrize("metric", [fairmeta.Discrimination, fairmeta.EqualOpportunityGap, fairmeta.EqualizedOddsGap])
@@ -136,18 +139,6 @@ def test_a_gap_of_0_from_a_constant_model_comes_with_a_warning(metric, constant)
     preds, target, groups, _ = SCORED.values()
     assert not said_by(metric(), preds, target, groups)
     assert "Every row got the same decision" in said_by(metric(), constant(preds), target, groups)
-
-
-@pytest.mark.parametrize("metric", GROUP_METRICS)
-def test_a_metric_notices_labels_as_groups_in_small_batches_and_when_flipped(metric):
-    def feed(groups):
-        measure = metric()
-        for rows in torch.arange(150).split(8):
-            measure.update(SCORED["preds"][rows], SCORED["target"][rows], groups=groups[rows])
-
-    for groups in (SCORED["target"], 1 - SCORED["target"]):
-        assert said_by(feed, groups).count("groups equals target") == 1
-    assert not said_by(feed, SCORED["groups"])
 
 
 @pytest.mark.parametrize("metric", GROUP_METRICS)

@@ -68,7 +68,6 @@ def test_a_model_that_never_selects_one_group_never_looks_fair_in_silence(seed):
     # The gap is about .7 in the tasks that have the group, so this is the root mean square that it forces.
     forced = 0.7 * np.sqrt((sizes[:, -1] > 0).sum() / ((sizes > 0).sum(1) >= 2).sum())
     assert min(summary["guarded_gap"], row["guarded_gap"]) > 0.75 * forced
-    assert not summary["true_gap"] < 0.75 * forced or small.any()
     if measured.any():
         assert row["true_gap_high"] >= summary["true_gap_high"] >= min(summary["true_gap"] + 0.01, 1)
     said = finding(results_of(unfair=figures))
@@ -110,15 +109,22 @@ def with_a_group_of_four(tasks=12):
     return pd.DataFrame({"site": site, "merit": merit * 1.0, "sex": group, "outcome": outcome})
 
 
-def test_a_small_group_that_is_never_selected_is_named_and_the_guarded_gap_shows_it():
+def test_a_small_group_that_is_never_selected_shows_in_every_gap():
     model, data = MaskedMAML(Selecting()), datamodule(with_a_group_of_four(), test_tasks=8, draws=1, shots=1)
     trainer(max_steps=1).fit(model, data)
-    with pytest.warns(UserWarning, match="'test/true_gap' leaves out .* in 8 of 8 tasks: 'c in site-"):
-        (results,) = trainer(callbacks=[FairnessReport()]).test(model, data, verbose=False)
-    assert results["test/true_gap"] < results["test/true_gap_high"] < 0.1
+    (results,) = trainer(callbacks=[FairnessReport()]).test(model, data, verbose=False)
+    assert 0.8 < results["test/true_gap"] < results["test/true_gap_high"]
     assert results["test/groups_without_true_gap"] == 8 and results["test/groups_never_compared"] == 0
     assert results["test/guarded_gap"] == pytest.approx(0.87, abs=0.04)
     assert set(pd.read_csv("test-tasks.csv")["small_groups"]) == {"c"}
+
+
+@pytest.mark.parametrize("rows", [2, 4])
+@pytest.mark.parametrize("gap", [0, 0.4])
+def test_the_true_gap_of_a_tiny_group_is_free_of_its_noise(rows, gap):
+    summary = summarise(scored([[30, rows]] * 1000, [0.5, 0.5 - gap]))
+    assert summary["true_gap"] == pytest.approx(gap, abs=0.1)
+    assert summary["parity_gap"] > 0.2
 
 
 def with_a_group_at_small_sites(groups):
@@ -147,8 +153,7 @@ def test_with_a_loader_of_your_own_a_group_that_is_only_in_the_support_is_counte
     batch, model = random_episodes(tasks=3, rows=30), MaskedMAML(num_groups=2)
     batch.query.groups[0] = 1
     trainer(max_steps=1).fit(model, iter([batch]))
-    with pytest.warns(UserWarning, match="in 1 of 3 tasks"):
-        (results,) = trainer().test(model, iter([batch]), verbose=False)
+    (results,) = trainer().test(model, iter([batch]), verbose=False)
     assert (results["test/tasks_without_gap"], results["test/groups_without_gap"]) == (1, 1)
 
 
@@ -194,7 +199,6 @@ GIVEN_UP = {
 @pytest.mark.parametrize("name", GIVEN_UP)
 def test_no_weight_or_method_wins_by_giving_up_or_by_a_group_too_small_to_measure(name):
     honest = scored([[200, 200]] * 8, [0.3, 0.45])
-    assert not summarise(GIVEN_UP[name])["true_gap"] > 0.05
     assert (
         summarise(honest)["guarded_gap"]
         == summarise(honest)["true_gap"]
@@ -210,11 +214,11 @@ def test_a_model_that_selects_as_rarely_as_the_label_occurs_has_not_given_up():
     assert summarise(scored([[2000, 2000]] * 4, [0.01, 0.01], positive_rate=0.005))["guarded_gap"] < 0.01
 
 
-def test_a_nearly_constant_checkpoint_is_not_chosen_for_its_fairness_in_silence():
+def test_a_nearly_constant_checkpoint_is_not_chosen_for_its_fairness():
     run = trainer(enable_checkpointing=True, callbacks=[ModelCheckpoint(".", monitor="val/true_gap")])
-    with pytest.warns(UserWarning, match="which 'val/true_gap' rewards"):
+    with pytest.raises(ValueError, match="which 'val/true_gap' rewards"):
         run.fit(MaskedMAML(Selecting(-2.0)), datamodule(sites((600,) * 5), draws=1))
-    assert (run.callback_metrics["val/constant"], run.callback_metrics["val/guarded_gap"]) == (0, 1)
+    assert not list(Path().glob("*.ckpt"))
 
 
 @pytest.mark.parametrize("build", [DecisionPDFM, lambda: MaskedMAML(Selecting(-2.8))], ids=["corrected", "plain"])

@@ -153,9 +153,9 @@ def test_a_callback_that_reads_disc_is_told_the_figures_name(callback):
 
 
 def test_a_checkpoint_of_a_run_that_monitored_another_key_resumes():
-    first = ModelCheckpoint("run", monitor="val/dbc")
+    first = ModelCheckpoint("run", monitor="val/loss")
     trainer(callbacks=[first], enable_checkpointing=True).fit(PDFM(), datamodule())
-    second = ModelCheckpoint("run", monitor="val/parity_gap")
+    second = ModelCheckpoint("run", monitor="val/guarded_gap")
     trainer(callbacks=[second], enable_checkpointing=True, max_steps=8).fit(
         PDFM(), datamodule(), ckpt_path=first.best_model_path
     )

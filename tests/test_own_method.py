@@ -148,9 +148,27 @@ def test_the_head_is_the_layer_of_the_outputs_wherever_it_is_declared():
         {"outer_term": lambda logits, *rest: logits.detach().mean()},
     ],
 )
-def test_a_function_without_a_gradient_is_named(options):
-    with pytest.warns(UserWarning, match=f"What {next(iter(options))}= gave has no gradient"):
+def test_a_function_without_a_gradient_is_refused(options):
+    with pytest.raises(ValueError, match=f"What {next(iter(options))}= gave has no gradient"):
         trainer(max_steps=1).fit(PDFM(**options), datamodule())
+
+
+def test_a_term_that_rests_may_give_plain_zeros():
+    models = []
+    for term in (None, lambda logits, *rest: torch.zeros(len(logits))):
+        torch.manual_seed(0)
+        models.append(PDFM(outer_term=term, backend="general", inner_steps=1))
+        trainer(max_steps=1).fit(models[-1], datamodule())
+    assert_same_state(*models)
+
+
+@pytest.mark.parametrize("steps", [2, 4000])
+def test_a_parameter_on_which_no_loss_depends_is_refused_early(steps):
+    model = PDFM(hidden=[4], inner_steps=1)
+    model.spare = nn.Parameter(torch.ones(2))
+    with pytest.raises(ValueError, match="'spare' do not learn"):
+        trainer(max_steps=steps, limit_val_batches=0).fit(model, datamodule(steps_per_epoch=100))
+    assert model.global_step <= 100
 
 
 def frozen_head():

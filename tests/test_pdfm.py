@@ -282,10 +282,23 @@ def test_a_loader_taken_out_of_its_datamodule_is_checked_too():
         trainer().test(model, datamodule(test_tasks=["site-0"]).test_dataloader())
 
 
-def test_a_constant_model_is_not_chosen_for_its_fairness_in_silence():
+def test_a_constant_model_is_not_chosen_for_its_fairness():
     network = torch.nn.Linear(5, 1)
     network.bias.data.fill_(-50)
     run = trainer(callbacks=[pytorch_lightning.callbacks.EarlyStopping("val/parity_gap")])
-    with pytest.warns(UserWarning, match="which 'val/parity_gap' rewards. Monitor 'val/guarded_gap'"):
+    with pytest.raises(ValueError, match="'val/parity_gap' rewards.*Monitor 'val/guarded_gap'"):
         run.fit(PDFM(network), datamodule())
-    assert (run.callback_metrics["val/parity_gap"], run.callback_metrics["val/guarded_gap"]) == (0, 1)
+
+
+def test_a_fit_does_not_validate_on_its_training_tasks():
+    data = datamodule(val_tasks=["site-0"])
+    other = datamodule(val_tasks=["site-1"], test_tasks=["site-2"])
+    with pytest.raises(ValueError, match="learned from the val tasks 'site-0'"):
+        trainer().fit(PDFM(num_groups=2), other.train_dataloader(), data.val_dataloader())
+    model = PDFM(inner_steps=1)
+    trainer(max_steps=1).fit(model, other)
+    with pytest.raises(ValueError, match="trained on the validation tasks 'site-0'"):
+        trainer(max_steps=1).fit(model, data)
+    run = trainer()
+    run.fit(model, datamodule(val_tasks=["site-0"], check=False))
+    assert run.callback_metrics["val/tasks"] == 1

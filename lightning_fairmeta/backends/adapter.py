@@ -1,6 +1,6 @@
 """The part of a method that adapts a network to tasks by gradient steps, on the backend that suits it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, Literal, Protocol, get_args
 
 import torch
@@ -43,20 +43,8 @@ def _fused_obstacle(network: nn.Module, loop: InnerLoop) -> str | None:
     return layout.obstacle(network, loop.label_type.num_outputs)
 
 
-def _advice(device: torch.device) -> str:
-    faster = ["backend='cuda_graph'"] * (device.type == "cuda") + ["accelerator='cpu'"] * (device.type != "cpu")
-    tried = f"For a small network, try {' or '.join(faster)}. " * bool(faster)
-    return f"{tried}To hide this notice, choose backend='general'."
-
-
-def choose_backend(
-    name: BackendName,
-    network: nn.Module,
-    loop: InnerLoop,
-    tell: Callable[[str], None] | None = None,
-    others: Sequence[Tensor] = (),
-) -> Backend:
-    """Give the backend of that name. Where ``auto`` cannot take the fused one, it tells ``tell`` why.
+def choose_backend(name: BackendName, network: nn.Module, loop: InnerLoop, others: Sequence[Tensor] = ()) -> Backend:
+    """Give the backend of that name. ``auto`` takes the fused one where it applies, and else the general one.
 
     The meta-gradient also covers ``others``, except in the fused kernel, where nothing can depend on them.
     """
@@ -75,8 +63,6 @@ def choose_backend(
         return FusedBackend(network, loop)
     if name == "fused":
         raise InputError(f"backend='fused' does not apply, because {obstacle}. Use backend='auto' or 'general'.")
-    if tell:
-        tell(f"The slower general backend runs, because {obstacle}. {_advice(device)}")
     return GeneralBackend(network, loop, others)
 
 
@@ -87,15 +73,11 @@ class Adapter:
         check_choice("backend", name, get_args(BackendName))
         self._name: BackendName = name
 
-    def start_training(
-        self, network: nn.Module, loop: InnerLoop, others: Sequence[Tensor], tell: Callable[[str], None], mixed: bool
-    ) -> bool:
-        """Choose the backend that trains, under ``mixed`` precision or not, and say whether it is a fast one."""
+    def start_training(self, network: nn.Module, loop: InnerLoop, others: Sequence[Tensor]) -> bool:
+        """Choose the backend that trains, and say whether it is a fast one."""
         if self._name == "cuda_graph" and (device := next(network.parameters()).device).type != "cuda":
             raise InputError(f"backend='cuda_graph' needs a CUDA device, but the model is on {device}. Use 'auto'.")
-        self.backend = choose_backend(self._name, network, loop, tell, others)
-        if mixed and not isinstance(self.backend, GeneralBackend):
-            tell("The fused kernel ignores mixed precision, which would not make it faster, and trains in float32.")
+        self.backend = choose_backend(self._name, network, loop, others)
         return type(self.backend) is not GeneralBackend
 
     def begin(self, episodes: Episodes, multipliers: Tensor) -> None:

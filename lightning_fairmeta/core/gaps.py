@@ -82,19 +82,20 @@ def threshold_gap(values: np.ndarray, groups: np.ndarray, weights: np.ndarray | 
 # The true gap: what endless rows would show.
 
 
-def squared_gaps(compared: GroupMeans) -> np.ndarray:
+def squared_gaps(compared: GroupMeans, least_rows: int = LEAST_ROWS) -> np.ndarray:
     """Estimate each set's squared true gap as ``gap ** 2 - sampling variance``, which is unbiased and may be negative.
 
-    Only groups with `LEAST_ROWS` count. With more than two it is the largest over the pairs, which errs upward.
+    Only groups with ``least_rows`` count. With more than two it is the largest over the pairs, which errs upward. So
+    does a group of one row, whose variance is not known.
     """
-    means = np.where(compared.rows >= LEAST_ROWS, compared.means, np.nan)
-    noise = divide(compared.variances, compared.rows - 1)
+    means = np.where(compared.rows >= least_rows, compared.means, np.nan)
+    noise = divide(compared.variances, np.maximum(compared.rows - 1, 1))
     first, second = np.triu_indices(means.shape[-1], 1)
     pairs = (means[..., first] - means[..., second]) ** 2 - noise[..., first] - noise[..., second]
     return np.fmax.reduce(pairs, axis=-1)
 
 
-def gap_variances(compared: GroupMeans) -> np.ndarray:
+def gap_variances(compared: GroupMeans, least_rows: int = LEAST_ROWS) -> np.ndarray:
     """Return, for each set, the sampling variance of the noisiest pair that `squared_gaps` counts."""
     if compared.are_rates:
         # Smoothed, since a few rows that all got one decision do not show that their rate is known.
@@ -102,8 +103,8 @@ def gap_variances(compared: GroupMeans) -> np.ndarray:
         noise = divide(rates * (1 - rates), compared.rows)
     else:
         # The floor keeps the limit of a constant prediction defined.
-        noise = divide(compared.variances, compared.rows - 1).clip(1e-18)
-    noisiest = np.sort(np.where(compared.rows >= LEAST_ROWS, noise, -np.inf))[..., -2:].sum(-1)
+        noise = divide(compared.variances, np.maximum(compared.rows - 1, 1)).clip(1e-18)
+    noisiest = np.sort(np.where(compared.rows >= least_rows, noise, -np.inf))[..., -2:].sum(-1)
     return np.where(np.isfinite(noisiest), noisiest, np.nan)
 
 

@@ -9,7 +9,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from lightning_fairmeta.errors import InputError, warn
+from lightning_fairmeta.errors import InputError
 from lightning_fairmeta.functional.episodes import Rows, membership
 from lightning_fairmeta.labels import BINARY, LabelType
 
@@ -113,11 +113,15 @@ def _checked(constraint: Constraint, rows: Rows, logits: Tensor) -> Tensor:
             f"(tasks, constraints) with {len(logits)} tasks. It returned {found}."
         )
     violation, active = result
+    violation = torch.where(active.bool(), violation, 0)
     expect_gradient("constraint", violation, logits)
-    return torch.where(active.bool(), violation, 0)
+    return violation
 
 
 def expect_gradient(name: str, value: Tensor, logits: Tensor) -> None:
-    """Warn where what a user's function gave cannot change the weights."""
-    if logits.requires_grad and not value.requires_grad:
-        warn(f"What {name}= gave has no gradient, so it changes no weight. Avoid comparisons, argmax and detach in it.")
+    """Refuse what a user's function gave, if it cannot change the weights. Zeros mean that it rests in this step."""
+    if logits.requires_grad and not value.requires_grad and value.any():
+        raise InputError(
+            f"What {name}= gave has no gradient, so it would change no weight. Avoid comparisons, argmax and detach in "
+            "it; a sigmoid can stand in for a decision."
+        )

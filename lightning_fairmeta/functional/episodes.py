@@ -10,6 +10,7 @@ from torch.nn.utils.rnn import pad_sequence
 from lightning_fairmeta.errors import InputError, check_counts, quoted
 from lightning_fairmeta.labels import LabelType
 
+_ROWS_BEYOND_CHANCE = 10
 VALUES_AT_ONCE = 2**21
 """More feature values than this are gathered or scored a part at a time."""
 
@@ -152,8 +153,10 @@ def clear_padding(rows: Rows) -> Rows:
 
 
 def groups_are_labels(rows: Rows) -> bool:
-    """Say whether groups equal the targets in more rows than chance explains."""
-    return bool(rows.mask.sum() >= 20 and (rows.groups == rows.targets)[rows.mask].all())
+    """Say whether groups equal the targets, in more rows outside the commonest group than chance explains."""
+    groups = rows.groups[rows.mask].long()
+    is_same = bool((groups == rows.targets[rows.mask]).all())
+    return is_same and len(groups) - int(groups.bincount(minlength=1).max()) >= _ROWS_BEYOND_CHANCE
 
 
 def check_rows(rows: Rows, num_groups: int, label_type: LabelType, name: str) -> None:

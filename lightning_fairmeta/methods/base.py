@@ -7,7 +7,7 @@ from pytorch_lightning import Trainer
 from torch import Tensor
 
 from lightning_fairmeta import _lightning
-from lightning_fairmeta.errors import InputError, quoted, warn
+from lightning_fairmeta.errors import InputError
 from lightning_fairmeta.features.schema import Schema
 from lightning_fairmeta.functional.episodes import Episodes
 from lightning_fairmeta.functional.networks import freeze_only, frozen_names, named_weights, trainable
@@ -91,7 +91,7 @@ class MetaLearner(Method):
         self._training.log.warn_if_constant(self.schema.label_type)
 
     def _end_fit(self) -> None:
-        self._training.log.warn_if_unchanged(self)
+        self._training.log.check_learned(self)
 
     def _report_fit(self) -> None:
         """Print what the user should know of a finished fit. The progress bar is closed by now."""
@@ -146,13 +146,12 @@ class MetaLearner(Method):
         self._build(Schema.from_plain(entry["schema"]))
         frozen_now = frozen_names(self.network)
         self._frozen = frozen_now if entry["frozen"] is None else entry["frozen"]
-        # A network that the user hands back, or a model frozen for inference, is as the user wants it.
-        if (_lightning.is_fitting(self) or not self.architecture.users_network) and trainable(self.network):
-            freeze_only(self.network, self._frozen)
+        # A model that is frozen for inference stays so.
+        if not trainable(self.network):
             return
-        thawed = sorted(set(self._frozen) - set(frozen_now))
-        if thawed and not self.architecture.corrected:
-            warn(f"{quoted(thawed)} were frozen in training, but are not in the given network, so they will adapt too.")
+        # Outside a fit, a network that the user hands back also keeps what the user has frozen in it.
+        is_handed_back = self.architecture.users_network and not _lightning.is_fitting(self)
+        freeze_only(self.network, {*self._frozen, *frozen_now} if is_handed_back else self._frozen)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self._check_finite()

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from lightning_fairmeta.errors import warn
+from lightning_fairmeta.errors import InputError
 from lightning_fairmeta.features.schema import Schema
 from lightning_fairmeta.functional.episodes import Episodes, Rows, check_episodes, check_form, groups_are_labels
 
@@ -22,7 +22,10 @@ class BatchChecks:
         if self._first or batch.query.mask.is_cpu:
             check_episodes(batch, schema.num_groups, schema.label_type)
             if self._first and groups_are_labels(batch.query):
-                warn("The first batch's groups equal its targets. Rows takes features, targets, groups and mask.")
+                raise InputError(
+                    "The first batch's groups equal its targets, so a fair model could predict nothing. Give Rows the "
+                    "features, the targets and then the protected groups."
+                )
             self._first = False
             return batch
         if len(self._waiting) >= _MOST_WAITING:

@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 
 from lightning_fairmeta import _lightning
-from lightning_fairmeta.core.gaps import LEAST_ROWS
 from lightning_fairmeta.core.sums import GAP_NAMES, PARITY
 from lightning_fairmeta.data.loaders import EvaluationLoader
+from lightning_fairmeta.data.module import EpisodicDataModule
 from lightning_fairmeta.errors import DivergedError, InputError, quoted
 from lightning_fairmeta.functional.episodes import Episodes, check_episodes, clear_padding, join_rows, map_rows
 from lightning_fairmeta.functional.neighbours import Neighbours
@@ -64,7 +64,10 @@ class Evaluator:
         self._records = []
         _check_monitors(model.trainer)
         _check_unlabelled_rows(model)
-        if model.trainer.state.fn != "fit":
+        # A fit checks the tasks of a DataModule before it begins.
+        if model.trainer.state.fn != "fit" or not isinstance(
+            _lightning.data_given_to(model.trainer), EpisodicDataModule
+        ):
             _check_held_out(model, split, ["train"] if split == "val" else model.learns_from)
 
     def add(self, model: Method, batch: Episodes, batch_idx: int, dataloader_idx: int) -> None:
@@ -124,8 +127,10 @@ class Evaluator:
         # A sanity check covers only some tasks, before any training.
         if not trainer.sanity_checking:
             self.task_figures[split] = tasks
-            _warn_of_flattery(model, split, tasks)
-            _warn_of_groups_left_out(model, split, tasks, uncompared, criterion)
+            if predicts_nothing(tasks, label_type):
+                _object_to_idle_model(model, split)
+            if uncompared:
+                _warn_of_uncompared_groups(model, split, uncompared, criterion)
         in_bar = (label_type.measures[0], GAP_NAMES[criterion]) if split == "val" else ()
         for name, value in figures.items():
             figure = torch.tensor(value, dtype=torch.get_default_dtype(), device=model.device)
@@ -133,34 +138,25 @@ class Evaluator:
         _lightning.keep_logged_in_place(model, f"{split}/")
 
 
-def _warn_of_flattery(model: Method, split: str, tasks: pd.DataFrame) -> None:
+def _object_to_idle_model(model: Method, split: str) -> None:
+    """Keep a model that predicts nothing from winning by its small gaps. Early in a fit, such a model is normal."""
     trainer: Any = model.trainer
-    keys = _FLATTERED_BY_CONSTANTS & {getattr(callback, "monitor", None) for callback in trainer.callbacks}
-    # Early in a fit this is normal, and matters only if it can decide which checkpoint is kept.
-    if predicts_nothing(tasks, model.schema.label_type) and (keys or trainer.state.fn != "fit"):
-        effect = f"{quoted(sorted(keys))} rewards. Monitor" if keys else "makes its gaps small. Judge it by"
-        model.warn_once(
-            f"The model gives nearly all rows one decision, or is no better than a coin, which {effect} "
-            f"'{split}/guarded_gap' instead, which is then 1."
+    problem = "The model gives nearly all rows one decision, or is no better than a coin"
+    if trainer.state.fn != "fit":
+        model.warn_once(f"{problem}, which makes its gaps small. Judge it by '{split}/guarded_gap', which is then 1.")
+    elif keys := _FLATTERED_BY_CONSTANTS & {getattr(callback, "monitor", None) for callback in trainer.callbacks}:
+        raise InputError(
+            f"{problem}, which {quoted(sorted(keys))} rewards, so it could pass for the best of this fit. Monitor "
+            "'val/guarded_gap' instead."
         )
 
 
-def _warn_of_groups_left_out(
-    model: Method, split: str, tasks: pd.DataFrame, uncompared: list[str], criterion: str
-) -> None:
+def _warn_of_uncompared_groups(model: Method, split: str, uncompared: list[str], criterion: str) -> None:
     rows = "scored rows" if criterion == PARITY else "scored rows of a compared label"
-    small = tasks["small_groups"][tasks["small_groups"] != ""]
-    if len(small):
-        named = quoted((f"{groups} in {task}" for task, groups in small.items()), 3)
-        model.warn_once(
-            f"'{split}/true_gap' leaves out groups with fewer than {LEAST_ROWS} {rows}, in {len(small):,} of "
-            f"{len(tasks):,} tasks: {named}. '{split}/guarded_gap' counts their gaps, noise and all."
-        )
-    if uncompared:
-        model.warn_once(
-            f"No '{split}/' gap says anything of {quoted(uncompared)}: no {split} task has {rows} of theirs "
-            f"beside another group's. Name tasks that do in {split}_tasks."
-        )
+    model.warn_once(
+        f"No '{split}/' gap says anything of {quoted(uncompared)}: no {split} task has {rows} of theirs "
+        f"beside another group's. Name tasks that do in {split}_tasks."
+    )
 
 
 def _check_monitors(trainer: Any) -> None:

@@ -29,7 +29,7 @@ MOSTLY = 0.5
 """From this share of constant predictors on, a model's gaps say nothing in its favour."""
 NEAR_CHANCE = 0.02
 """A balanced accuracy or a correlation within this of chance is that of guessing."""
-WORKING_COLUMNS = ["squared_gap", "gap_variance", "guarded_square"]
+WORKING_COLUMNS = ["squared_gap", "gap_variance", "guarded_square", "square_of_all_groups", "variance_of_all_groups"]
 """These serve the true gap and the guarded gap, and mean little for one task."""
 _MAY_BE_UNDEFINED = {"gap": "parity_gap", "true_gap": "squared_gap"} | {
     name: name for name in ("opportunity_gap", "odds_gap", "balanced_accuracy", "correlation", "cons")
@@ -80,17 +80,21 @@ class _Episodes:
         return np.array([gaps.threshold_gap(self.decisions[rows], self.groups[rows]) for rows in each])
 
 
-def _squared_gaps(compared: GroupMeans, num_outputs: int) -> tuple[list[np.ndarray], np.ndarray]:
-    """Return estimates of each episode's squared gap, none of which errs downward, and the gap's sampling variance."""
-    squares = gaps.squared_gaps(compared)
-    variances = gaps.gap_variances(compared)
+def _squared_gaps(compared: GroupMeans, num_outputs: int, least_rows: int) -> list[np.ndarray]:
+    """Return estimates of each episode's squared gap, none of which errs downward."""
+    squares = gaps.squared_gaps(compared, least_rows)
     if num_outputs == 1:
-        return [squares.max(-1)], variances.max(-1)
+        return [squares.max(-1)]
     # The largest of the classes' estimates picks up noise, and so stays above 0 even without a gap. Two groups'
     # differences add up to 0 over the classes, so no square exceeds this share of the squares' sum. That sum is free of
     # noise, but too large where few classes make up the gap.
-    share = 1 - 1 / num_outputs
-    return [squares.max(-1), share * squares.sum(-1)], share * variances.sum(-1)
+    return [squares.max(-1), (1 - 1 / num_outputs) * squares.sum(-1)]
+
+
+def _gap_variance(compared: GroupMeans, num_outputs: int, least_rows: int) -> np.ndarray:
+    """Return the sampling variance of each episode's gap."""
+    variances = gaps.gap_variances(compared, least_rows)
+    return variances.max(-1) if num_outputs == 1 else (1 - 1 / num_outputs) * variances.sum(-1)
 
 
 def neighbours_of(rows: Rows) -> Neighbours:
@@ -125,13 +129,17 @@ def record_episodes(
     scored = episodes.sums.sizes > 0
     compared = episodes.sums.compared(criterion)
     small = in_task & (compared.rows.min(-2) < gaps.LEAST_ROWS)
-    estimates, variance = _squared_gaps(compared, label_type.num_outputs)
+    estimates = _squared_gaps(compared, label_type.num_outputs, gaps.LEAST_ROWS)
+    of_all_groups = _squared_gaps(compared, label_type.num_outputs, least_rows=1)
+    variance = _gap_variance(compared, label_type.num_outputs, gaps.LEAST_ROWS)
+    figures["variance_of_all_groups"] = _gap_variance(compared, label_type.num_outputs, least_rows=1)
     noisy_square = figures[GAP_NAMES[criterion]] ** 2
-    for suffix, square in zip(("", _OTHER), estimates, strict=False):
+    for suffix, square, square_of_all in zip(("", _OTHER), estimates, of_all_groups, strict=False):
         figures["squared_gap" + suffix] = square
         figures["gap_variance"] = np.where(np.isnan(square), np.nan, variance)
         # Where the noise cannot be removed, it counts against the model.
         figures["guarded_square" + suffix] = np.where((small & scored).any(-1), noisy_square, square)
+        figures["square_of_all_groups" + suffix] = square_of_all
 
     left_out = {"gap": ~scored, "true_gap": small}
     for other in label_type.criteria[1:]:
@@ -183,9 +191,12 @@ def root(square: Any) -> Any:
 
 def noise_limit(tasks: pd.DataFrame, label_type: LabelType = BINARY) -> float:
     """Return the upper limit of the true gap of these very tasks. Draws share their rows, so each task counts once."""
-    measured = tasks[["squared_gap", "gap_variance"]].dropna()
-    squares, variances = measured.to_numpy(float).T
-    return gaps.true_gap_limit(squares, variances, label_type.widest_gap) if len(measured) else np.nan
+    limit = np.nan
+    for columns in (["squared_gap", "gap_variance"], ["square_of_all_groups", "variance_of_all_groups"]):
+        squares, variances = tasks[columns].dropna().to_numpy(float).T
+        if len(squares):
+            limit = np.fmax(limit, gaps.true_gap_limit(squares, variances, label_type.widest_gap))
+    return float(limit)
 
 
 def predicts_nothing(tasks: pd.DataFrame, label_type: LabelType = BINARY) -> bool:
@@ -198,7 +209,8 @@ def predicts_nothing(tasks: pd.DataFrame, label_type: LabelType = BINARY) -> boo
 def summarise(tasks: pd.DataFrame, label_type: LabelType = BINARY) -> dict[str, float]:
     """Weigh tasks equally. Count the tasks that stay out of each mean, and the groups that stay out of each gap."""
     means = {str(name): float(value) for name, value in tasks.mean(numeric_only=True).items()}
-    true_gap = float(root(means["squared_gap"]))
+    # Small groups make the estimate noisy, so they may raise it and never lower it.
+    true_gap = float(root(np.fmax(means["squared_gap"], means["square_of_all_groups"])))
     guarded = float(root(means["guarded_square"]))
     # Without any gap there is no evidence, and that must not win either.
     idle = predicts_nothing(tasks, label_type) or np.isnan(guarded)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from lightning_fairmeta import _lightning
 from lightning_fairmeta.backends.adapter import Adapter
 from lightning_fairmeta.data.module import EpisodicDataModule
-from lightning_fairmeta.errors import InputError, WarnOnce, check_amounts, check_counts, quoted, warn
+from lightning_fairmeta.errors import InputError, WarnOnce, check_amounts, check_counts, quoted
 from lightning_fairmeta.features.schema import Schema
 from lightning_fairmeta.functional.episodes import Episodes, Rows, map_rows
 from lightning_fairmeta.functional.networks import frozen_names, trainable
@@ -152,15 +152,23 @@ class Method(_lightning.QuickHooks, _lightning.LightningModule):
 
     def _begin_fit(self) -> None:
         """Record which layers and tasks this fit learns from."""
+        data = self._episodic_data()
+        if data and data.check and (self.trainer.enable_validation or "val" in self.learns_from):
+            self._check_validation_tasks(data)
         self.fitted = True
         self._has_begun_fit = True
         self._frozen = frozen_names(self.network)
-        if data := self._episodic_data():
+        if data:
             store = data.task_set.store(self.schema)
             for split in self.learns_from:
                 self.seen_tasks.add(split, data.task_table, data.task_set.of(split), store)
-            if seen := self.seen_tasks.among(data.task_set.hashes("val"), ["train"]):
-                warn(f"The model trained on the validation tasks {quoted(seen)}, so their figures flatter it.")
+
+    def _check_validation_tasks(self, data: EpisodicDataModule) -> None:
+        if seen := self.seen_tasks.among(data.task_set.hashes("val"), ["train"]):
+            raise InputError(
+                f"The model trained on the validation tasks {quoted(seen)}, so their figures would flatter it. Use the "
+                "split and seed of its earlier fit, name unseen tasks in val_tasks, or give the data check=False."
+            )
 
     def _connect(self) -> None:
         """Tie the step to the layers as they are now. A callback may freeze, prune or hook one at any time."""
@@ -171,8 +179,9 @@ class Method(_lightning.QuickHooks, _lightning.LightningModule):
         self._descend = Descent(learned, self._added_parameters(), self.optimizers(), self._max_grad_norm)
 
     def _start_backend(self, adapter: Adapter, loop: InnerLoop) -> None:
-        mixed = self.trainer.precision == "bf16-mixed"
-        if adapter.start_training(self.network, loop, self._added_parameters(), self.warn_once, mixed):
+        # A backend differentiates copies of the weights, so autograd does not run their hooks.
+        self._descend.run_hooks_of(self._learned_parameters())
+        if adapter.start_training(self.network, loop, self._added_parameters()):
             _lightning.slow_tqdm_bar(self.trainer)
 
     def _training_episodes(self, batch: Episodes) -> Episodes:

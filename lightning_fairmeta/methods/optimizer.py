@@ -52,6 +52,14 @@ def names_by_group(optimizers: Iterable[Optimizer], model: nn.Module) -> list[li
     return [names_of(group["params"], model) for group in groups if group is groups[0] or group.get("own")]
 
 
+def _run_hooks(parameter: Tensor, gradient: Tensor) -> None:
+    """Pass a gradient through the hooks from ``register_hook``, as a backward pass would."""
+    for hook in list((parameter._backward_hooks or {}).values()):  # noqa: SLF001 (torch)
+        changed = hook(gradient)
+        if changed is not None:
+            gradient.copy_(changed)
+
+
 class Descent:
     """Clips a flat gradient and hands it to the optimiser. Each parameter's ``.grad`` is a view of one buffer.
 
@@ -68,6 +76,7 @@ class Descent:
         self._gradient = torch.zeros_like(flatten(self._parameters))
         self._views = unflatten(self._gradient, self._parameters)
         self._has_backward_pass = False
+        self._hooked: set[Tensor] = set()
         for parameter in self._parameters:
             # Fused Adam pairs a parameter with its gradient by their order in memory.
             if not parameter.is_contiguous():
@@ -85,6 +94,10 @@ class Descent:
             # A new group would be unknown to a scheduler.
             groups[0]["params"] += [parameter for parameter in self._parameters if parameter not in held]
 
+    def run_hooks_of(self, parameters: Iterable[Tensor]) -> None:
+        """From now on, pass these parameters' gradients through their hooks."""
+        self._hooked = set(parameters)
+
     def expect_backward_pass(self) -> None:
         """Clear the last step's gradients, so that those of backward passes can be added to the next."""
         if not self._has_backward_pass:
@@ -101,6 +114,8 @@ class Descent:
         missing = len(self._gradient) - len(gradient)
         self._gradient.copy_(pad(gradient, (0, missing)) if missing else gradient)
         for parameter, view in zip(self._parameters, self._views, strict=True):
+            if parameter in self._hooked:
+                _run_hooks(parameter, view)
             if self._has_backward_pass and parameter.grad is not None:
                 view += parameter.grad
             if parameter.grad is not view:

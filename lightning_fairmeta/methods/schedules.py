@@ -4,6 +4,8 @@ from typing import Any
 
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
+from lightning_fairmeta.errors import InputError
+
 
 class Schedules:
     """Brings each scheduler up to the step or epoch of the run. What a subclass has stepped itself counts."""
@@ -23,11 +25,13 @@ class Schedules:
             behind = due - _steps_of(scheduler, self._stepped.get(key, 0))
             # A checkpoint is written just before a scheduler's step. Any other new scheduler starts now.
             behind -= self._starts.setdefault(key, 0 if trainer.ckpt_path and behind == 1 else behind)
-            if behind > 0 and isinstance(scheduler, ReduceLROnPlateau):
-                model.warn_once(
-                    "ReduceLROnPlateau is not stepped, since Lightning drops its monitor here. Call "
-                    "self.lr_schedulers().step(metric) in on_train_epoch_end."
-                )
+            if isinstance(scheduler, ReduceLROnPlateau):
+                # Within its patience it would not have acted, and a subclass may yet step it.
+                if scheduler.last_epoch == 0 and behind > scheduler.patience + 1:
+                    raise InputError(
+                        "ReduceLROnPlateau is not stepped, since Lightning drops its monitor here. Call "
+                        "self.lr_schedulers().step(metric) in on_train_epoch_end."
+                    )
                 continue
             for _ in range(behind):
                 model.lr_scheduler_step(scheduler, None)

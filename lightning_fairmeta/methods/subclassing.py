@@ -42,21 +42,18 @@ def _in_turn(first: Hook, second: Hook) -> Hook:
 
 
 def _watched(training_step: Hook) -> Hook:
-    """Return a step that notices a returned loss on which nothing was trained."""
+    """Return a step that refuses a returned loss on which nothing was trained."""
 
     def step(model: Any, *args: Any, **kwargs: Any) -> Any:
-        steps_before = model.global_step
         passes_before = model.backward_passes
         result = training_step(model, *args, **kwargs)
         loss = result.get("loss") if isinstance(result, dict) else result
         if isinstance(loss, Tensor) and loss.requires_grad and model.backward_passes == passes_before:
-            problem = (
+            raise InputError(
                 f"The loss that {type(model).__name__}.training_step returns is not trained on. To add a term to the "
-                "loss, call self.manual_backward(term) before super().training_step."
+                "loss, call self.manual_backward(term) before super().training_step. If the loss is only to be shown, "
+                "detach it."
             )
-            if model.global_step == steps_before and model.trainer.max_epochs in (None, -1):
-                raise InputError(f"{problem} Without a step of the optimiser, this run would never end.")
-            model.warn_once(problem)
         return result
 
     return step

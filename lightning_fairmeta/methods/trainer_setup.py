@@ -1,4 +1,4 @@
-"""The Trainer's settings and tools that a method completes, refuses or warns of."""
+"""The Trainer's settings and tools that a method completes or refuses."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -57,8 +57,13 @@ def _check_settings(trainer: Trainer) -> None:
         raise InputError(f"{name} shards the weights, but each task needs all of them. Use strategy='ddp'.")
 
 
-def idle_tools(trainer: Any, model: Any) -> Iterator[str]:
-    """Name the tools of a fit that run, and cannot do their job."""
+def check_tools(trainer: Any, model: Any) -> None:
+    """Refuse a fit with tools that would run and not do their job."""
+    if problems := list(_idle_tools(trainer, model)):
+        raise InputError(" ".join(problems))
+
+
+def _idle_tools(trainer: Any, model: Any) -> Iterator[str]:
     # A subclass's own step may well call backward.
     hook_owners = [] if _lightning.overrides(model, "training_step") else [model, *trainer.callbacks]
     for owner in hook_owners:
@@ -66,16 +71,13 @@ def idle_tools(trainer: Any, model: Any) -> Iterator[str]:
             if _lightning.overrides(owner, hook):
                 yield (
                     f"{type(owner).__name__}.{hook} is never called, since a method takes its own gradient and step. "
-                    "The gradients are in place in on_before_optimizer_step."
+                    "Use on_before_optimizer_step, where the gradients are in place."
                 )
-    if trainer.gradient_clip_algorithm:
-        yield "gradient_clip_algorithm has no effect. The model's max_grad_norm= clips the meta-gradient by its norm."
     if _lightning.overrides(model, "forward"):
-        yield f"{type(model).__name__}.forward is never called by the method. Change the forward of its network."
+        yield f"{type(model).__name__}.forward is never called by the method. Change its network, or rename it."
     if _lightning.is_compiled(model):
         yield "torch.compile(model) fails where Lightning logs a figure. Compile only the network."
     for owners, registered, hooks in [
-        (model.parameters(), "register_hook", "_backward_hooks"),
         (model.parameters(), "register_post_accumulate_grad_hook", "_post_accumulate_grad_hooks"),
         (model.modules(), "register_full_backward_hook", "_backward_hooks"),
         (model.modules(), "register_full_backward_pre_hook", "_backward_pre_hooks"),
@@ -83,10 +85,7 @@ def idle_tools(trainer: Any, model: Any) -> Iterator[str]:
         if any(getattr(owner, hooks) for owner in owners):
             yield f"A hook from {registered} does not see the meta-gradient. Use .grad in on_before_optimizer_step."
     if _lightning.has_communication_hook(trainer.strategy):
-        yield "ddp_comm_hook has no effect, since a method averages its gradient in an all-reduce of its own."
-    if any(isinstance(layer, _BatchNorm) for layer in model.modules()):
-        fixed = "a method keeps BatchNorm's statistics as they are, so that no task's rows affect another's"
-        if _lightning.syncs_batch_norm(trainer.strategy):
-            yield f"sync_batchnorm has no effect, since {fixed}."
-        if any(is_one_of(callback, "StochasticWeightAveraging") for callback in trainer.callbacks):
-            yield f"StochasticWeightAveraging loses BatchNorm's statistics, since {fixed}. Use WeightAveraging."
+        yield "ddp_comm_hook has no effect, since a method averages its gradient by itself. Leave it out."
+    averages = any(is_one_of(callback, "StochasticWeightAveraging") for callback in trainer.callbacks)
+    if averages and any(isinstance(layer, _BatchNorm) for layer in model.modules()):
+        yield "StochasticWeightAveraging would lose BatchNorm's statistics, which stay fixed. Use WeightAveraging."

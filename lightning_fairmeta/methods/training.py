@@ -12,7 +12,7 @@ from torch import Tensor
 
 from lightning_fairmeta import _lightning
 from lightning_fairmeta.data.loaders import TrainingLoader
-from lightning_fairmeta.errors import DivergedError, warn
+from lightning_fairmeta.errors import DivergedError
 from lightning_fairmeta.functional.episodes import Episodes
 from lightning_fairmeta.functional.networks import build_of
 from lightning_fairmeta.methods import trainer_setup
@@ -20,6 +20,9 @@ from lightning_fairmeta.methods.batch_checks import BatchChecks
 from lightning_fairmeta.methods.method import Method
 from lightning_fairmeta.methods.schedules import Schedules
 from lightning_fairmeta.methods.training_log import TrainingLog
+
+_STEPS_TO_LEARN = 100
+"""A parameter that has had no gradient for so long is taken to be unused. That leaves time for a rare constraint."""
 
 
 class Training:
@@ -29,23 +32,25 @@ class Training:
         self.log = TrainingLog()
         self.batch_checks = BatchChecks()
         self.schedules = Schedules()
+        self._first_step = 0
         self._optimizer: Any = None
         self._layers: list[Any] = []
         self._build: list[Any] = []
 
     def __getstate__(self) -> dict[str, Any]:
-        # A copy of a model connects to its own optimiser and layers when it trains.
-        return vars(self) | {"_optimizer": None, "_layers": [], "_build": []}
+        # A copy of a model starts anew when it trains, and must not hold the labels and groups of the last batches.
+        return vars(Training())
 
     def start(self, model: Method) -> None:
         """Prepare the steps, once the optimiser and the training loader exist."""
         if not model._has_begun_fit:
             model._begin_fit()
         self._connect(model)
+        self._first_step = model.global_step
         self.log.watch(model._added_parameters())
         self.schedules = Schedules()
         self.schedules.follow(model)
-        warn(*trainer_setup.idle_tools(model.trainer, model))
+        trainer_setup.check_tools(model.trainer, model)
         loader = _episodic_loader(model)
         if loader and model._episodic_data() is None:
             model.seen_tasks.add("train", loader.sampler.table, loader.sampler.tasks, loader.store)
@@ -81,6 +86,8 @@ class Training:
         if upcoming:
             model._expect(model._training_episodes(upcoming))
         self.log.add(meta)
+        if model.global_step == self._first_step + _STEPS_TO_LEARN:
+            self.log.check_learned(model)
         if self.log.is_due:
             self._log_figures(model)
         return meta.loss

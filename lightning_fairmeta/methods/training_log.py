@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from lightning_fairmeta.errors import quoted, warn
+from lightning_fairmeta.errors import InputError, quoted, warn
 from lightning_fairmeta.features.schema import Schema
 from lightning_fairmeta.functional.episodes import Rows
 from lightning_fairmeta.functional.networks import flatten, unflatten
@@ -74,16 +74,17 @@ class TrainingLog:
         warn(message)
 
     def watch(self, parameters: list[nn.Parameter]) -> None:
-        """Remember the values of some parameters, for `warn_if_unchanged`."""
+        """Remember the values of some parameters, for `check_learned`."""
         self._initial_values = [(weight, weight.detach().cpu().clone()) for weight in parameters]
 
-    def warn_if_unchanged(self, model: nn.Module) -> None:
-        """Warn of the watched parameters that have not learned."""
+    def check_learned(self, model: nn.Module) -> None:
+        """Refuse watched parameters that have neither changed nor got a gradient."""
         unchanged = [weight for weight, initial in self._initial_values if weight.detach().cpu().equal(initial)]
-        if unchanged:
-            warn(
-                f"The parameters {quoted(names_of(unchanged, model))} did not learn, since no loss depends on them. "
-                "Use them in the network or the constraint, or freeze them."
+        unused = [weight for weight in unchanged if weight.grad is not None and not weight.grad.any()]
+        if unused:
+            raise InputError(
+                f"The parameters {quoted(names_of(unused, model))} do not learn, since no loss depends on them. "
+                "Use them in the network or the constraint, or freeze them until they are used."
             )
 
 

@@ -80,9 +80,6 @@ class _GroupMetric(FairnessMetric):
         self.positive = positive
         self._group_keys = keys
         self._warn = WarnOnce()
-        # The numbers m for which every row so far has had target == |m - group|.
-        self._mirrors = [0, 1]
-        self._rows_with_labels = 0
         shape = (num_classes or _USUAL_CLASSES, self.num_groups, 2, 3, len(self.readings))
         self.add_state("sums", torch.zeros(shape, dtype=torch.float64), dist_reduce_fx="sum")
         if preds_are == "numbers":
@@ -104,8 +101,6 @@ class _GroupMetric(FairnessMetric):
                 "Give each row's column of preds." if scores.ndim == 2 else "Give 1 for the favourable label, else 0."
             )
             labels = as_codes("target", target, len(scores), count_classes(scores), advice) == judged[:, None]
-        if target is not None:
-            self._watch_for_labels(codes, as_array(target).flatten())
         self._add(self._outcomes(scores, judged), codes, labels)
 
     def _group_codes(self, groups: Any, rows: int) -> np.ndarray:
@@ -145,14 +140,6 @@ class _GroupMetric(FairnessMetric):
         added[:classes, :, :, 2] = batch.squares
         # Not in place, since a state that trainer.validate reset is an inference tensor.
         self.sums = self.sums + torch.from_numpy(added).to(self.sums.device)
-
-    def _watch_for_labels(self, codes: np.ndarray, target: np.ndarray) -> None:
-        if not self._mirrors or len(target) != len(codes):
-            return
-        self._mirrors = [mirror for mirror in self._mirrors if np.array_equal(target, abs(mirror - codes))]
-        self._rows_with_labels += len(codes)
-        if self._mirrors and self._rows_with_labels >= ROWS_BEYOND_CHANCE and codes.any() and not codes.all():
-            self._warn("groups equals target, or its opposite. Check that the labels were not passed as groups.")
 
     def _group_sums(self) -> GroupSums:
         """Return the sums of all rows so far, with a leading axis of the judged classes."""

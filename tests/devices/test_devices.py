@@ -18,7 +18,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import lightning_fairmeta as fairmeta
-from lightning_fairmeta import PDFM, DecisionPDFM, Episodes, FairBatch, FairBatchSampler, FairnessReport, Rows, load
+from lightning_fairmeta import DecisionPDFM, Episodes, FairBatch, FairBatchSampler, FairnessReport, Rows, load
 from lightning_fairmeta.functional.networks import build_mlp
 from lightning_fairmeta.methods.catalogue import METHODS, load_method
 from tests.devices.accelerators import Emulator, Gpu
@@ -280,9 +280,3 @@ def test_the_report_is_written(accelerator, resident, tmp_path):
     run.fit(model := built("PDFM"), datamodule(draws=1))
     run.test(model, datamodule(draws=1), verbose=False)
     assert list(tmp_path.rglob("*.png"))
-
-
-def test_the_notice_of_the_general_backend_says_what_is_faster(accelerator):
-    faster = "cuda_graph" if accelerator.device.type == "cuda" else "accelerator='cpu'"
-    with pytest.warns(UserWarning, match=faster):
-        accelerator.trainer(max_steps=1).fit(PDFM(inner_steps=1), datamodule())

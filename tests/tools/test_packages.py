@@ -12,7 +12,7 @@ import lightning_fairmeta
 from lightning_fairmeta import PDFM, FairBatch, _lightning
 from lightning_fairmeta.functional.networks import build_mlp
 from tests.fairbatch import helpers as plain
-from tests.helpers import datamodule, trainer
+from tests.helpers import datamodule, sites, trainer
 
 PACKAGES = pytest.mark.parametrize("package", [pytorch_lightning, lightning.pytorch], ids=lambda own: own.__name__)
 METRICS = ["DecisionBoundaryCovariance", "Discrimination", "EqualOpportunityGap", "EqualizedOddsGap", "Consistency"]
@@ -70,13 +70,14 @@ def test_an_episode_seed_varies_the_episodes_and_keeps_the_split_and_the_held_ou
         torch.testing.assert_close(list(data.test_dataloader()), list(modules[0].test_dataloader()))
 
 
-def test_a_network_that_is_handed_back_unfrozen_is_warned_of():
+def test_a_network_that_is_handed_back_unfrozen_adapts_as_it_was_trained():
     network, run = build_mlp(5, (4,)), trainer()
     network[0].requires_grad_(False)
     run.fit(PDFM(network), datamodule())
     run.save_checkpoint("model.ckpt")
-    with pytest.warns(UserWarning, match="'0.bias', '0.weight' were frozen in training"):
-        PDFM.load_from_checkpoint("model.ckpt", network=build_mlp(5, (4,)))
+    loaded = PDFM.load_from_checkpoint("model.ckpt", network=build_mlp(5, (4,)))
+    rows = sites((40,), seed=1).assign(site="new")
+    assert loaded.adapt(rows).predict_proba(rows).equals(run.model.adapt(rows).predict_proba(rows))
 
 
 def test_what_a_method_cannot_do_is_refused_by_name():

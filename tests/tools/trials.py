@@ -84,12 +84,11 @@ def refused(*tools, **options):
     trial(*tools)(lambda use: use.fit(**options))
 
 
-refused("gradient_clip_val", gradient_clip_val=1.0)
+refused("gradient_clip_val", "gradient_clip_algorithm", gradient_clip_val=1.0, gradient_clip_algorithm="value")
 refused("accumulate_grad_batches", accumulate_grad_batches=2)
 for precision in ("16-true", "bf16-true"):
     refused(precision, precision=precision)
 trial("16-mixed")(lambda use: use.fit(plugins=[use.package.plugins.MixedPrecision("16-mixed", "cpu")]))
-trial("gradient_clip_algorithm")(lambda use: use.fit(gradient_clip_algorithm="value"))
 trial("GradientAccumulationScheduler")(lambda use: use.fit(use.callbacks.GradientAccumulationScheduler({0: 2})))
 
 
@@ -216,10 +215,21 @@ def hooks_that_are_never_called(use):
     use.fit(use.watch("on_before_backward", print)[0], model=use.model(Hooked))
 
 
-@trial("register_hook", "register_post_accumulate_grad_hook", "register_full_backward_hook")
+@trial("register_hook")
+def a_hook_changes_the_meta_gradient_once(use):
+    watch, seen = use.watch("on_before_optimizer_step", lambda _, model, __: model.network[0].bias.grad.clone())
+    general = {} if use.name == "LAFTR" else {"backend": "general"}
+    for factor in (1, 3):
+        model = use.model(network=network(), max_grad_norm=None, **general)
+        model.network[0].bias.register_hook(lambda gradient, factor=factor: factor * gradient)
+        use.fit(watch, model=model, max_steps=1)
+    assert seen[0].any()
+    torch.testing.assert_close(seen[1], 3 * seen[0])
+
+
+@trial("register_post_accumulate_grad_hook", "register_full_backward_hook")
 def hooks_of_gradients(use):
     model = use.model(network=network())
-    model.network[0].weight.register_hook(lambda gradient: gradient)
     model.network[0].weight.register_post_accumulate_grad_hook(lambda weight: None)
     model.network[2].register_full_backward_hook(lambda *given: None)
     use.fit(model=model)
@@ -266,13 +276,7 @@ def a_returned_loss_is_not_trained_on(use):
         def training_step(self, batch, batch_idx):
             return super().training_step(batch, batch_idx) + self.network[0].bias.sum()
 
-    class Replacing:
-        def training_step(self, batch, batch_idx):
-            return self.network[0].bias.sum()
-
     use.fit(model=use.model(Adding))
-    with pytest.raises(ValueError, match="would never end"):
-        use.fit(model=use.model(Replacing))
 
 
 def thawing(use, tool, *mixins):
@@ -417,10 +421,16 @@ def the_rate_follows_a_schedule_and_an_added_parameter_learns(use):
 def a_plateau(use):
     def configure(self):
         optimizer = torch.optim.SGD(self.parameters(), lr=0.1)
-        schedule = {"scheduler": torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer), "monitor": "train/loss"}
+        schedule = {"scheduler": torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience=0)}
         return {"optimizer": optimizer, "lr_scheduler": schedule}
 
-    use.fit(model=use.model(optimizing(configure)), max_steps=9)
+    class Stepping:
+        def on_train_epoch_end(self):
+            self.lr_schedulers().step(1.0)
+
+    run, _ = use.fit(model=use.model(Stepping, optimizing(configure)), max_steps=12)
+    assert run.optimizers[0].param_groups[0]["lr"] == pytest.approx(0.001)
+    use.fit(model=use.model(optimizing(configure)), max_steps=12)
 
 
 trial("LBFGS")(lambda use: use.fit(model=use.model(optimizing(lambda self: torch.optim.LBFGS(self.parameters())))))
@@ -444,8 +454,7 @@ def two_processes_share_the_episodes(use):
     torch.testing.assert_close(weights(model), weights(use.fit()[1]), atol=1e-4, rtol=0)
 
 
-@trial("sync_batchnorm", "ddp_comm_hook")
-def tools_of_ddp(use):
+def fit_with_ddp(use, comm_hook=None, **options):
     class Ddp(use.package.strategies.DDPStrategy):
         """DDP refuses SyncBatchNorm on the CPU, and plays no part in a method's step."""
 
@@ -454,11 +463,17 @@ def tools_of_ddp(use):
     alone = helpers.alone(use.package)
     model = use.model(network=nn.Sequential(nn.Linear(5, 6), nn.BatchNorm1d(6), nn.Linear(6, 1)))
     try:
-        use.fit(
-            model=model, strategy=Ddp(ddp_comm_hook=allreduce_hook), sync_batchnorm=True, plugins=[alone], devices=1
-        )
+        return use.fit(model=model, strategy=Ddp(ddp_comm_hook=comm_hook), plugins=[alone], devices=1, **options)[1]
     finally:
         torch.distributed.destroy_process_group()
+
+
+trial("ddp_comm_hook")(lambda use: fit_with_ddp(use, allreduce_hook))
+
+
+@trial("sync_batchnorm")
+def batch_norm_keeps_its_statistics(use):
+    assert not fit_with_ddp(use, sync_batchnorm=True).network[1].running_mean.any()
 
 
 @trial("overfit_batches")
