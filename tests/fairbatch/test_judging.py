@@ -392,8 +392,9 @@ def test_wandb_gets_the_settings_a_table_of_groups_and_a_plot(monkeypatch, tmp_p
     for variable in ("WANDB_DIR", "WANDB_DATA_DIR", "WANDB_CACHE_DIR"):
         monkeypatch.setenv(variable, str(tmp_path))
     module, logger = Validated(), WandbLogger()
+    with_three_others = torch.where(NUMBERS < 3, 2, GROUPS)
     try:
-        trainer(FairBatch(1, 2, "equalized_odds", val_groups=2), logger=logger).fit(
+        trainer(FairBatch(1, with_three_others, "equalized_odds", val_groups=2), logger=logger).fit(
             module, loader(DATA), loader(HELD_OUT)
         )
         assert "equalized_odds" in str(logger.experiment.config) and "max_gap" in str(logger.experiment.config)
@@ -406,5 +407,6 @@ def test_wandb_gets_the_settings_a_table_of_groups_and_a_plot(monkeypatch, tmp_p
     )
     content = json.loads(table.read_text())
     groups = pd.DataFrame(content["data"], columns=content["columns"]).query("split == 'validation'")
+    assert {row[content["columns"].index("group")] for row in content["data"]} == {"0", "1"}
     assert groups["rows"].sum() == 700 and picture.stat().st_size > 5000
     assert np.ptp(groups["selection_rate"]) == pytest.approx(by_fairlearn(module)["parity_gap"])
