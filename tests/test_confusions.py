@@ -112,20 +112,6 @@ def test_evidence_prints_the_gaps_that_it_did_not_judge_and_needs_both_labels_to
     assert "than a constant" not in str(site.evaluate(positives, criterion="equal_opportunity"))
 
 
-@pytest.mark.parametrize("as_file", [False, True])
-def test_a_table_warns_of_a_continuous_protected_column(as_file):
-    table = sites().assign(age=np.arange(720) % 50 + 18)
-    table.to_csv("sites.csv", index=False)
-    data = datamodule("sites.csv" if as_file else table, sensitive=["sex", "age"])
-    assert "'age' holds 50 different numbers" in said_by(data.describe)
-
-
-def test_labels_in_place_of_groups_give_a_warning():
-    table = sites()
-    assert "only one label" in said_by(datamodule(table.assign(sex=table.outcome)).describe)
-    assert "only one label" not in said_by(datamodule(table).describe)
-
-
 def test_a_loader_whose_groups_are_its_labels_is_refused():
     batch = random_episodes(rows=20)
     swapped = batch._replace(query=batch.query._replace(groups=batch.query.targets.long()))

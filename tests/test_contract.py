@@ -21,7 +21,7 @@ from tests.helpers import assert_same_state, datamodule, package_of, random_epis
 TABLE = sites((90, 40, 9, 120, 60, 70, 33, 50))
 # The other methods are presets, and test_baselines.py shows that each trains as a PDFM does.
 DISTINCT = ("PDFM", "DecisionPDFM", "LAFTR")
-pytestmark = pytest.mark.filterwarnings("ignore:Too thin", "ignore:This method makes no use")
+pytestmark = pytest.mark.filterwarnings("ignore:This method makes no use")
 
 
 @pytest.fixture(params=[name if name in DISTINCT else pytest.param(name, marks=pytest.mark.slow) for name in METHODS])

@@ -77,17 +77,15 @@ def test_every_ordered_draw_is_equally_likely():
     assert chisquare(counts).pvalue > 0.01
 
 
-def test_a_thin_task_is_named_and_used_as_far_as_it_goes():
+def test_a_thin_task_is_used_as_far_as_it_goes():
     _, data = numbered((40, 40, 7), shots=10, val_tasks=0, test_tasks=0)
-    with pytest.warns(UserWarning, match=r"smaller episodes: 'site-2' \(7 rows\)"):
-        data.setup("fit")
     assert {(len(support), len(query)) for support, query in drawn(data.train_dataloader())} == {(20, 20), (3, 4)}
     assert data.describe()["note"][2] == "thin: used with 3 support rows and 4 query rows"
 
 
 def test_a_task_that_is_left_out_is_named_with_the_reason():
     data = datamodule(sites((60, 60, 60, 60, 2)))
-    with pytest.warns(UserWarning, match=r"Left out.*'site-4' \(2 rows\)"):
+    with pytest.warns(UserWarning, match="'site-4' has fewer than min_rows=4"):
         data.setup("fit")
     last = data.describe().iloc[-1]
     assert (last["split"], last["note"]) == ("left out", "left out: 2 rows, fewer than min_rows=4")

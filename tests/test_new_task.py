@@ -324,14 +324,8 @@ def test_different_people_with_equal_features_are_not_in_sample():
 def test_several_values_in_a_class_predict_0_and_1():
     table = sites().assign(outcome=lambda table: np.where(table.skill > 0, "high", table.colour))
     model = PDFM(meta_lr=0.03)
-    trainer(max_steps=10).fit(model, datamodule(table, positive=["high"]))
+    trainer(max_steps=10).fit(model, datamodule(table, positive=["high"], check=False))
     assert set(model.adapt(table[:20]).predict(table[:90])) == {0, 1}
-
-
-def test_a_copy_of_the_label_is_named():
-    table = sites().assign(paid=lambda table: (table.outcome == "yes") * 7.5, note=lambda table: table.outcome + "!")
-    with pytest.warns(UserWarning, match="'paid', 'note' alone gives the label away"):
-        datamodule(table).setup("fit")
 
 
 @pytest.mark.parametrize("method", [PDFM, DecisionPDFM])

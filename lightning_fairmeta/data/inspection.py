@@ -1,19 +1,22 @@
 """How a table was read, in plain values."""
 
 import warnings
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from lightning_fairmeta.core.codebook import MISSING, NO_TASK, UNKNOWN_GROUP, code_column
+from lightning_fairmeta.core.codebook import MISSING, NO_TASK, UNKNOWN_GROUP, code_column, sampled
 from lightning_fairmeta.core.gaps import gap
 from lightning_fairmeta.data.module import EpisodicDataModule
+from lightning_fairmeta.data.problems import problems_of
 from lightning_fairmeta.data.splits import LEFT_OUT, ROWS_TO_JUDGE, can_be_judged
 from lightning_fairmeta.data.table import TaskTable
 from lightning_fairmeta.errors import FairMetaWarning, InputError, quoted, warn
-from lightning_fairmeta.features.checks import proxies
-from lightning_fairmeta.tables.kinds import as_numbers
+from lightning_fairmeta.features.copies import NEAR_PROXY, separation
+from lightning_fairmeta.tables.kinds import Kind
+from lightning_fairmeta.tables.spellings import lookalikes
 
 _EXAMPLES = 3
 
@@ -25,11 +28,13 @@ def inspect_table(data: EpisodicDataModule) -> dict[str, Any]:
         table = data.task_table
         data.setup("test")
         kinds = {name: kind for name, kind in table.kinds.items() if _is_within_limit(table, name)}
-        schema = table.fit_schema(data.task_set.rows_to_learn_from(["train"]), kinds)
+        rows = data.task_set.rows_to_learn_from(["train"])
+        schema = table.fit_schema(rows, kinds)
         table.compact(schema)
+        for problem in problems_of(table, kinds, rows):
+            warn(f"Training will refuse this table. {problem}" if data.check else problem)
     remarks = [str(one.message) for one in caught if issubclass(one.category, FairMetaWarning)]
-    protected = {name: code_column(table.frame[name], ()) for name in table.roles.sensitive}
-    remarks += proxies(table.features(kinds), kinds, protected)
+    remarks += _about_features(table, kinds)
     tasks = data.describe()
     labels = schema.label_type
     if (unjudged := ~can_be_judged(table.counts) & (tasks["split"] != LEFT_OUT)).any():
@@ -55,6 +60,23 @@ def inspect_table(data: EpisodicDataModule) -> dict[str, Any]:
     }
 
 
+def _about_features(table: TaskTable, kinds: dict[Any, Kind]) -> Iterator[str]:
+    """Name the features that spell a category in two ways, or that alone nearly tell a protected group."""
+    sample = sampled(len(table.frame))
+    for name, kind in kinds.items():
+        if kind == "category":
+            yield from lookalikes(code_column(table.frame[name].iloc[sample]), [name])
+        values = table.values(name, kind, sample)
+        for protected, groups in table.protected.items():
+            score = separation(values, kind != "category", groups.codes[sample])
+            if score > NEAR_PROXY:
+                yield (
+                    f"Column {name!r} is a near proxy of {protected!r}: alone it tells a group from the others with a "
+                    f"score of {score:.2f}, where chance has 0 and a copy 1. If decisions must not rest on the group, "
+                    "leave it out with drop=."
+                )
+
+
 def _is_within_limit(table: TaskTable, name: Any) -> bool:
     try:
         table.check_categories({name: table.kinds[name]})
@@ -68,9 +90,10 @@ def _column(table: TaskTable, name: Any) -> dict[str, Any]:
     """Describe a column over the rows that have a task, a label and a group."""
     roles = table.roles
     taken = {"task": roles.task, "target": [roles.target], "sensitive": roles.sensitive, "dropped": roles.drop}
+    taken["identifier"] = table.identifiers
     role = next((role for role, names in taken.items() if name in names), "feature")
     head = {"name": str(name), "role": role}
-    if role == "dropped":
+    if role in ("dropped", "identifier"):
         return head | {"kind": None, "missing": None, "distinct": None, "values": ""}
     kind = table.kinds.get(name, "number" if role == "target" and table.labels.is_amount else "category")
     if kind == "category":
@@ -78,8 +101,8 @@ def _column(table: TaskTable, name: Any) -> dict[str, Any]:
         sizes = np.bincount(coded.codes[coded.codes >= 0], minlength=len(coded.keys))
         values = quoted([coded.names[code] for code in np.argsort(-sizes, kind="stable")], _EXAMPLES)
         return head | {"kind": kind, "missing": int((coded.codes < 0).sum()), "distinct": len(sizes), "values": values}
-    column = table.features({name: kind})[name]
-    numbers = pd.Series(as_numbers(column, kind))
+    numbers = pd.Series(table.targets if role == "target" else table.values(name, kind, np.arange(len(table.frame))))
+    column = table.features({name: kind})[name][numbers.notna()]
     form = ".10g" if kind == "number" else "%H:%M:%S" if numbers.dropna().between(0, 1, "left").all() else "%Y-%m-%d"
     values = f"{column.min():{form}} to {column.max():{form}}" if numbers.notna().any() else ""
     return head | {"kind": kind, "missing": int(numbers.isna().sum()), "distinct": numbers.nunique(), "values": values}

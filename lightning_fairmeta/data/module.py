@@ -15,12 +15,12 @@ from lightning_fairmeta._lightning import LightningDataModule
 from lightning_fairmeta.core.codebook import as_list
 from lightning_fairmeta.data.loaders import EvaluationLoader, TrainingLoader
 from lightning_fairmeta.data.sampling import EvaluationSampler, TrainingSampler
-from lightning_fairmeta.data.splits import check_held_out, check_training_tasks, find_tasks
+from lightning_fairmeta.data.splits import LEFT_OUT, check_held_out, check_training_tasks, find_tasks
 from lightning_fairmeta.data.store import RowStore
 from lightning_fairmeta.data.table import TaskTable, built_in_named
-from lightning_fairmeta.data.tasks import TaskSet, warn_thin_tasks
+from lightning_fairmeta.data.tasks import TaskSet
 from lightning_fairmeta.data.ways import WaysTable, draw_tasks, ways_options
-from lightning_fairmeta.errors import InputError, check_aligned, check_amounts, check_counts, check_flags
+from lightning_fairmeta.errors import InputError, check_aligned, check_amounts, check_counts, check_flags, quoted, warn
 from lightning_fairmeta.features.roles import Roles
 from lightning_fairmeta.features.schema import Schema
 from lightning_fairmeta.functional.episodes import Episodes
@@ -195,7 +195,7 @@ class EpisodicDataModule(LightningDataModule):
     @cached_property
     def task_set(self) -> TaskSet:
         """Its tasks, which are split at first use."""
-        return TaskSet(self.task_table, self.val_tasks, self.test_tasks, self.min_rows, self.seed)
+        return TaskSet(self.task_table, self.val_tasks, self.test_tasks, self.min_rows, self.seed, self.check)
 
     def with_settings(self, **changes: Any) -> "EpisodicDataModule":
         """Give a module with other settings over the same table, which is neither read nor warned of again."""
@@ -248,9 +248,7 @@ class EpisodicDataModule(LightningDataModule):
     def setup(self, stage: str | None = None) -> None:
         """Read and check the table, split its tasks, and fit the encoder."""
         if not self._announced and not self.task_table.quiet:
-            warn_thin_tasks(
-                self.describe(), self.task_set.full_support(self.shots, self.balance_classes), self.min_rows
-            )
+            self._warn_of_small_tasks()
         self._announced = True
         # A fitted model brings its own encoder, so a table for testing needs no training tasks.
         if stage in (None, "fit"):
@@ -308,6 +306,11 @@ class EpisodicDataModule(LightningDataModule):
         rows = min(most_rows, max(4 * self.shots, _MOST_VALUES // (store.row_size * max(1, len(tasks)))))
         draws = EvaluationSampler(table, self.shots, self.balance_classes, 0.0, rows, self.seed).draw(split, tasks, 1)
         return list(EvaluationLoader(table, store, draws, self.tasks_per_batch, Processes()))
+
+    def _warn_of_small_tasks(self) -> None:
+        names = [self.task_table.task_names[task] for task in self.task_set.of(LEFT_OUT)]
+        if names:
+            warn(f"The task {quoted(names, 5)} has fewer than min_rows={self.min_rows} rows, and is left out.")
 
     def _store(self) -> RowStore:
         # A fitted model owns its encoder, whichever tasks this module would have fitted one on.

@@ -1,18 +1,21 @@
 """A table's tasks, each in its split."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from lightning_fairmeta.data.problems import check_table
 from lightning_fairmeta.data.sampling import episode_sizes, full_support
 from lightning_fairmeta.data.splits import LEFT_OUT, HeldOut, check_training_tasks, is_mixed, split_tasks
 from lightning_fairmeta.data.store import RowStore
 from lightning_fairmeta.data.table import TaskTable
-from lightning_fairmeta.errors import warn
 from lightning_fairmeta.features.schema import Schema
+from lightning_fairmeta.features.scores import ScoreColumn
+from lightning_fairmeta.labels import LabelType
+from lightning_fairmeta.tables.kinds import Kind
 
 
 class TaskSet:
@@ -22,8 +25,12 @@ class TaskSet:
         splits: For each task of the table: "train", "val", "test" or "left out".
     """
 
-    def __init__(self, table: TaskTable, val_tasks: HeldOut, test_tasks: HeldOut, min_rows: int, seed: int) -> None:
-        self.table, self.min_rows = table, min_rows
+    def __init__(
+        self, table: TaskTable, val_tasks: HeldOut, test_tasks: HeldOut, min_rows: int, seed: int, check: bool
+    ) -> None:
+        self.table = table
+        self.min_rows = min_rows
+        self._check = check
         self.splits = split_tasks(table, val_tasks, test_tasks, min_rows, seed)
         self._store: RowStore | None = None
 
@@ -43,7 +50,19 @@ class TaskSet:
     @cached_property
     def schema(self) -> Schema:
         """The schema, whose encoder has seen the training tasks alone."""
-        return self.table.fit_schema(self.rows_to_learn_from(["train"]))
+        return self.fit_schema(self.rows_to_learn_from(["train"]), self.table.kinds)
+
+    def fit_schema(
+        self,
+        rows: np.ndarray,
+        kinds: Mapping[Any, Kind],
+        scores: Sequence[ScoreColumn] = (),
+        labels: LabelType | None = None,
+    ) -> Schema:
+        """Check the table, unless that is turned off, and return `TaskTable.fit_schema`."""
+        if self._check:
+            check_table(self.table, kinds, rows)
+        return self.table.fit_schema(rows, kinds, scores, labels)
 
     def store(self, schema: Schema | None = None) -> RowStore:
         """Give all rows, encoded by a fitted model's schema or else by `schema`."""
@@ -85,21 +104,3 @@ class TaskSet:
         support = np.where(splits == LEFT_OUT, 0, support)
         head = {"task": table.task_names, "split": splits, "rows": rows, "support": support}
         return pd.DataFrame(head | cells | {"note": notes})
-
-
-def warn_thin_tasks(tasks: pd.DataFrame, full: int, min_rows: int) -> None:
-    """Name the tasks that cannot fill a support, and say what is done with them."""
-
-    def named(some: pd.DataFrame) -> str:
-        shown = [f"{task!r} ({rows} rows)" for task, rows in zip(some["task"][:5], some["rows"], strict=False)]
-        return ", ".join(shown) + (f" and {len(some) - 5:,} more" if len(some) > 5 else "")
-
-    left_out = tasks["split"] == LEFT_OUT
-    thin = ~left_out & (tasks["support"] < full)
-    remarks = []
-    if thin.any():
-        remarks.append(f"Too thin for {full} support rows, and so used with smaller episodes: {named(tasks[thin])}.")
-    if left_out.any():
-        remarks.append(f"Left out, with fewer than min_rows={min_rows} rows: {named(tasks[left_out])}.")
-    if remarks:
-        warn(" ".join([*remarks, "describe() and fairmeta inspect list every task."]))

@@ -16,7 +16,11 @@ from lightning_fairmeta.tables.kinds import KINDS, Kind
 
 @dataclass(frozen=True)
 class Roles:
-    """What the user said about the columns."""
+    """What the user said about the columns.
+
+    Attributes:
+        missing: Codes for a missing value, for all features or by column. `found_in` gives them by column.
+    """
 
     task: Sequence[Any]
     target: Any
@@ -61,4 +65,18 @@ class Roles:
             check_choice(f"kinds[{name!r}]", kind, KINDS)
         kinds = dict(zip(find_columns(frame, list(self.kinds), "kinds="), self.kinds.values(), strict=True))
         drop = find_columns(frame, self.drop, "drop=")
-        return replace(self, **found | {"target": found["target"][0], "drop": drop, "kinds": kinds})  # type: ignore[arg-type]
+        if isinstance(self.missing, Mapping):
+            headers = find_columns(frame, list(self.missing), "missing=")
+            missing = dict(zip(headers, map(as_list, self.missing.values()), strict=True))
+        else:
+            features = [name for name in frame.columns if name not in named and name not in drop]
+            missing = dict.fromkeys(features, as_list(self.missing))
+        return replace(
+            self,
+            task=found["task"],
+            target=found["target"][0],
+            sensitive=found["sensitive"],
+            drop=drop,
+            kinds=kinds,
+            missing={name: codes for name, codes in missing.items() if codes},
+        )

@@ -26,6 +26,7 @@ class Schema:
         encoder: None for data that is no table.
         usual: What the training tasks showed of each of the encoder's columns. An old file has none.
         group_spellings: Every way in which the table wrote the groups, for ONNX.
+        missing: The user's codes for a missing label, group or score, by normalised column. A feature holds its own.
     """
 
     feature_shape: list[int] | None
@@ -36,6 +37,7 @@ class Schema:
     encoder: Encoder | None = None
     usual: list[Usual] = field(default_factory=list)
     group_spellings: list[str] = field(default_factory=list, compare=False)
+    missing: dict[str, list[str]] = field(default_factory=dict)
 
     @classmethod
     def of_codes(cls, feature_shape: list[int] | None, num_groups: int, label_type: LabelType = BINARY) -> "Schema":
@@ -76,7 +78,7 @@ class Schema:
         roles = map(normalise, [self.label_type.column, *self.sensitive])
         kinds |= {normalise(self.label_type.column): "number"} if self.label_type.is_amount else {}
         dates = [name for name, kind in kinds.items() if kind == "date"]
-        return ExpectedColumns({*kinds, *roles}, lambda name: kinds.get(name) == "number", dates)
+        return ExpectedColumns({*kinds, *roles}, lambda name: kinds.get(name) == "number", dates, missing=self.missing)
 
     def other_columns(self, table: pd.DataFrame) -> list[Any]:
         """Give the headers that are no feature, label or group, and so may name a row's task."""
@@ -94,6 +96,7 @@ class Schema:
             "encoder": self.encoder and self.encoder.to_plain(),
             "usual": list(map(asdict, self.usual)),
             "group_spellings": self.group_spellings,
+            "missing": self.missing,
         }
 
     @classmethod
@@ -102,4 +105,6 @@ class Schema:
         encoder = Encoder.from_plain(plain["encoder"]) if plain["encoder"] else None
         groups = plain["group_keys"], plain["group_names"], plain["sensitive"]
         usual = [Usual(**fields) for fields in plain["usual"]]
-        return cls(plain["feature_shape"], *groups, label_type, encoder, usual, plain["group_spellings"])
+        return cls(
+            plain["feature_shape"], *groups, label_type, encoder, usual, plain["group_spellings"], plain["missing"]
+        )

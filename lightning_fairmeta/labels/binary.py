@@ -12,7 +12,7 @@ import pandas as pd
 
 from lightning_fairmeta.core.codebook import NO_ANSWER, CodedColumn, as_list, matching
 from lightning_fairmeta.core.sums import CRITERIA, GroupSums
-from lightning_fairmeta.errors import InputError, quoted, warn
+from lightning_fairmeta.errors import InputError, quoted
 from lightning_fairmeta.labels.base import Columns, LabelType, Link, Terms
 from lightning_fairmeta.labels.columns import as_in_file, code_labels, places_among, suggest_type
 from lightning_fairmeta.tables import limits
@@ -78,11 +78,6 @@ class BinaryLabel(LabelType):
             raise InputError(f"{found}, so no row is positive. Say which value is the favourable one with positive=.")
         if not label.negative:
             raise InputError(f"{found}, so every row is positive. A classifier needs rows of both classes.")
-        if len(label.negative) > 1 and pd.api.types.is_scalar(positive):
-            warn(
-                f"{positive!r} is the favourable label, against all of {quoted(coded.outside(label.positive))}. "
-                f"Give positive=[{positive!r}] to confirm that."
-            )
         return label
 
     @classmethod

@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from lightning_fairmeta.core.sums import GroupSums, divide
-from lightning_fairmeta.errors import InputError, as_amount, quoted, warn
+from lightning_fairmeta.errors import InputError, as_amount, quoted
 from lightning_fairmeta.labels.base import Columns, LabelType, Link, Terms
 from lightning_fairmeta.tables.dialect import UNKNOWN, Notation
 from lightning_fairmeta.tables.kinds import as_numbers, typed
@@ -96,7 +96,6 @@ class NumberLabel(LabelType):
     def learned_on(self, targets: np.ndarray) -> NumberLabel:
         if targets.min() == targets.max():
             raise InputError(f"The label {self.column!r} is {targets[0]:g} in every training row. Check target=.")
-        warn(*self.about_extremes(targets))
         return replace(
             self, mean=float(targets.mean()), scale=float(targets.std()), nonnegative=bool(targets.min() >= 0)
         )
@@ -107,9 +106,8 @@ class NumberLabel(LabelType):
         if not (far := int(_FARTHEST * len(squares))) or squares[-far:].sum() <= _THEIR_SHARE * squares.sum():
             return []
         return [
-            f"A few values of {self.column!r}, such as {targets[abs(targets - targets.mean()).argmax()]:.10g}, make up "
-            "most of its standard deviation, and can hide a gap between the other values. Mend those cells, or "
-            "take the logarithm."
+            f"A few values of {self.column!r} make up most of its standard deviation, and can hide a gap between the "
+            "other values. Mend those cells, or take the logarithm."
         ]
 
     def transform(self, column: pd.Series, notation: Notation = UNKNOWN) -> np.ndarray:

@@ -140,7 +140,7 @@ def _without_users_constraint(checkpoint: dict[str, Any]) -> dict[str, Any]:
 def _schema_2_to_3(schema: dict[str, Any]) -> dict[str, Any]:
     """Format 3 always stores the label, names its type, and has more of what training saw."""
     labels = {"target_type": "binary"} | (schema["labels"] or BINARY.to_plain())
-    return schema | {"labels": labels, "usual": [], "group_spellings": []}
+    return schema | {"labels": labels, "usual": [], "group_spellings": [], "missing": {}}
 
 
 def _seen_tasks_2_to_3(hashes: dict[str, list[str]]) -> dict[str, Any]:

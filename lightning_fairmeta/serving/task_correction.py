@@ -140,7 +140,7 @@ class TaskCorrection:
             for name, (knots, logits) in zip(names, curves, strict=True)
         ]
         kinds = {} if self.group_aware else {other: kind for other, kind in table.kinds.items() if other not in names}
-        return table.fit_schema(rows, kinds, columns, labels)
+        return data.task_set.fit_schema(rows, kinds, columns, labels)
 
     def fit(self, data: "EpisodicDataModule", *, verbose: bool = True) -> "TaskCorrection":
         """Learn from the training and validation tasks, and return the correction itself.

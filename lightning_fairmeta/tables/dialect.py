@@ -3,6 +3,7 @@
 import codecs
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
+from types import MappingProxyType
 from typing import Any, Literal, NamedTuple
 
 import pandas as pd
@@ -61,6 +62,7 @@ class ExpectedColumns(NamedTuple):
         keeps_empty_rows: Whether a file's empty rows keep their places, as rows to score must. Blank lines at its end,
             and those of a double-spaced file, are never rows.
         dropped: Where all other columns are used, as in training, those that are not. By default only ``names`` are.
+        missing: For some, the codes that stand for a missing value. Those cells are emptied.
     """
 
     names: Collection[str]
@@ -68,6 +70,7 @@ class ExpectedColumns(NamedTuple):
     dates: Collection[str] = ()
     keeps_empty_rows: bool = False
     dropped: Collection[str] | None = None
+    missing: Mapping[str, Collection[str]] = MappingProxyType({})
 
     def is_used(self, name: str) -> bool:
         """Say whether a column's cells matter."""
@@ -80,7 +83,6 @@ class Notation:
 
     Attributes:
         header_row: Only a text file or a workbook has one. Its labels have no type of their own.
-        empty_rows: How many were passed over, up to the last row so far.
         unnamed_columns: The places, from 1, of those that hold values, but are left out for lack of a name.
         decimal: The decimal mark that the user gave.
         day_first: The order of dates that the user gave.
@@ -92,7 +94,6 @@ class Notation:
     separator: str | None = None
     sheet: str | None = None
     header_row: int | None = None
-    empty_rows: int | None = None
     unnamed_columns: list[int] | None = None
     decimal: str | None = None
     day_first: bool | None = None

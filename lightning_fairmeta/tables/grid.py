@@ -90,8 +90,6 @@ class Grid:
         self._double_spaced = double_spaced
         self._last_spacing = -1
         self._rows = 0
-        self._empty_rows = 0
-        self._empty_at_end = range(0)
         if dialect.header_row is None:
             self._check_no_rows_above()
 
@@ -114,18 +112,8 @@ class Grid:
             if self._double_spaced and line != self._last_spacing + 1:
                 self._last_spacing = line
                 return False
-            if self._keeps_empty_rows:
-                return True
-            self._empty_rows += 1
-            first = self._empty_at_end.start if line == self._empty_at_end.stop else line
-            self._empty_at_end = range(first, line + 1)
-            return False
-        self.note_row()
+            return self._keeps_empty_rows
         return any(str(cell).strip() != name for cell, name in zip(cells, self.names, strict=False))
-
-    def note_row(self) -> None:
-        """Note that a row follows the empty ones so far, which therefore count."""
-        self._empty_at_end = range(0)
 
     def too_wide(self, line: int, surplus: Iterable[Any]) -> InputError:
         """Return the error for a line with cells beyond the header's."""
@@ -148,6 +136,5 @@ class Grid:
         cells.columns = self.names
         cells.index = pd.RangeIndex(self._rows, self._rows + len(cells))
         self._rows += len(cells)
-        notation = replace(self._notation, empty_rows=self._empty_rows - len(self._empty_at_end))
-        notation = replace(notation, unnamed_columns=with_values or None)
+        notation = replace(self._notation, unnamed_columns=with_values or None)
         return Table(cells.drop(columns="") if unnamed else cells, notation)

@@ -22,6 +22,12 @@ _NO_NUMBER = MISSING | MAYBE_MISSING
 _CODE = re.compile(r"0\d+")
 _NUMBER = re.compile(rf"{NUMERAL.pattern}|[-+]?inf(inity)?")
 _CODE_OR_MONTH = r"^(0\d|1[0-2]\.(19|20)\d\d$)"
+_WITH_UNIT = re.compile(
+    r"""([<>~] ?)?(-?\d[\d.,]* ?(?:[^\W\d]|[°'"/])(?:[^\W\d]|[°'"/.])*[23]? ?){1,2}"""
+    r"|(usd|eur|gbp|chf|jpy|cny|inr|cad|aud|brl|pln|sek|nok|dkk|czk|r\$|rs\.?|kr\.?) ?-?\d[\d., ]*"
+)
+_UNITS = ("g", "kg", "lb", "lbs", "mg", "ml", "mm", "cm", "m", "km", "k", "s", "ms", "min", "h", "y", "mb", "gb")
+_FEW_VALUES = 10
 # Fewer times of day than this, such as the starts of shifts, serve as categories.
 _SLOTS_OF_A_DAY = 48
 _LARGEST = 1e150
@@ -56,7 +62,7 @@ def detect_kind(column: pd.Series, notation: Notation = UNKNOWN) -> Kind:
         return "category"
     if not coded.keys:
         return "category" if len(code_column(column).keys) > 1 else "number"
-    return "number" if share_like(_NUMBER) > (0.5 if len(coded.keys) > 10 else 0.9) else "category"
+    return "number" if share_like(_NUMBER) > (0.5 if len(coded.keys) > _FEW_VALUES else 0.9) else "category"
 
 
 def _is_plainly_numbers(sample: pd.Series, notation: Notation) -> bool:
@@ -67,6 +73,26 @@ def _is_plainly_numbers(sample: pd.Series, notation: Notation) -> bool:
     if numbers is None or not np.isfinite(numbers).any():
         return False
     return not pc.any(pc.match_substring_regex(pa.array(sample), _CODE_OR_MONTH)).as_py()
+
+
+def numbers_as_text(column: pd.Series, kind: Kind) -> list[Any]:
+    """Return the cells, such as ``35.2 h``, because of which a column of many amounts was taken for categories."""
+    if kind != "category" or isinstance(column.dtype, pd.CategoricalDtype):
+        return []
+    coded = code_column(column.iloc[sampled(len(column))], _NO_NUMBER)
+    keys = pd.Series(coded.keys, dtype=object)
+    if len(keys) <= _FEW_VALUES or any(map(_CODE.fullmatch, keys)):
+        return []
+    is_bare = keys.str.fullmatch(NUMERAL)
+    has_unit = keys.str.fullmatch(_WITH_UNIT)
+    # The 12A of a seat and the 5b of a class are names. Their letters vary, and follow a whole number at once.
+    letters = keys.str.extract(r"^\d+([a-z]+)$", expand=False)
+    if letters.nunique() > 1:
+        has_unit &= letters.isna() | letters.isin(_UNITS)
+    is_amount = is_bare | has_unit
+    if is_amount.sum() <= _FEW_VALUES or is_amount.mean() < 0.8:
+        return []
+    return [name for name, bare in zip(coded.names, is_bare, strict=True) if not bare]
 
 
 def depends_on_notation(column: pd.Series, kind: Kind, notation: Notation) -> bool:

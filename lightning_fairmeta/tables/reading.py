@@ -21,6 +21,7 @@ from lightning_fairmeta.errors import InputError, OutOfMemoryError
 from lightning_fairmeta.tables import formats, limits
 from lightning_fairmeta.tables.dates import shown_order
 from lightning_fairmeta.tables.dialect import Dialect, ExpectedColumns, Table
+from lightning_fairmeta.tables.missing import without_codes
 from lightning_fairmeta.tables.numerals import usual_decimal
 from lightning_fairmeta.tables.streams import OPENERS
 from lightning_fairmeta.tables.text import read_text
@@ -35,7 +36,7 @@ class ArrowTable(Protocol):
 
 
 TableLike: TypeAlias = (
-    str | PathLike[str] | pd.DataFrame | ArrowTable | pd.Series | Mapping[Any, Any] | Sequence[Mapping[Any, Any]]
+    str | PathLike[str] | pd.DataFrame | ArrowTable | pd.Series | Mapping[Any, Any] | list[dict[Any, Any]]
 )
 _DAMAGE = (OSError, ValueError, EOFError, KeyError, BadZipFile, ParseError, zlib.error, lzma.LZMAError, struct.error)
 _UNREADABLE = (".xls", ".xlsb", ".ods", ".numbers", ".sav", ".sas7bdat", ".rds", ".rdata", ".pkl")
@@ -138,10 +139,12 @@ def _cut(table: Table, rows: int) -> Iterator[Table]:
 
 
 def _tidied(part: Table, dialect: Dialect, wanted: ExpectedColumns) -> Table:
-    """Return a part with one column of each name, and with text in place of bytes."""
+    """Return a part with one column of each name, text in place of bytes, and no codes for a missing value."""
     limits.check_columns(part.cells.shape[1])
     cells = _without_repeats(part.cells, wanted)
-    return Table(formats.with_text_for_bytes(cells, dialect.encoding, wanted), part.notation)
+    cells = formats.with_text_for_bytes(cells, dialect.encoding, wanted)
+    missing = {header: codes for header in cells.columns if (codes := wanted.missing.get(normalise(header)))}
+    return Table(without_codes(cells, missing), part.notation)
 
 
 def _without_repeats(cells: pd.DataFrame, wanted: ExpectedColumns) -> pd.DataFrame:

@@ -11,6 +11,7 @@ from lightning_fairmeta.errors import quoted
 from lightning_fairmeta.tables.numerals import NUMERAL
 
 _FEW_VALUES = 10
+_SEXES = dict.fromkeys(["female", "woman", "women"], "f") | dict.fromkeys(["male", "man", "men"], "m")
 _ACCENTS = re.compile("[\u0300-\u036f]")
 
 
@@ -21,7 +22,9 @@ def _other_spellings(keys: Sequence[str]) -> dict[str, str]:
     flags = {key: word for word in ("yes", "no") for key in keys if matching(key, [word])}
     letters = {key for key in keys if len(key) == 1 and key.isalpha()}
     words = {key: key[0] for key in keys if key[:1] in letters and len(key) > 1}
-    return words if len(set(words.values())) == len(letters) > 1 else flags if len(flags) > 3 else {}
+    if len(set(words.values())) == len(letters) > 1:
+        return words
+    return flags if len(flags) > 3 else _SEXES
 
 
 def lookalikes(coded: CodedColumn, columns: Iterable[Any]) -> list[str]:

@@ -199,8 +199,6 @@ class _Body:
         if len(suspects):
             for row, cells in zip(suspects.tolist(), _as_rows(table.take(suspects)), strict=True):
                 keep[row] = self._grid.is_row(lines[row], cells)
-        if keep[-1:].any():
-            self._grid.note_row()
         return table if keep.all() else table.filter(keep)
 
 

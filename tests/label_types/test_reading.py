@@ -44,13 +44,6 @@ def test_a_number_may_have_a_decimal_comma_and_a_word_among_them_is_named():
         datamodule("continuous", table).setup()
 
 
-def test_a_wild_value_that_would_shrink_every_gap_is_named():
-    table = sites("continuous")
-    table.loc[::200, "outcome"] = 99_999_999
-    with pytest.warns(UserWarning, match="such as 99999999, make up most of its standard deviation"):
-        datamodule("continuous", table).setup()
-
-
 def test_a_model_refuses_data_with_another_type_of_label():
     with pytest.raises(ValueError, match="target_type"):
         helpers.trainer().test(fitted("continuous", "PDFM"), datamodule("multiclass"))

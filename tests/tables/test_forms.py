@@ -23,7 +23,7 @@ from lightning_fairmeta.tables import streams
 from tests.helpers import datamodule, trainer
 from tests.tables.writing import assert_reads_as, cells, clean, grouped, write
 
-UNWARNED = pytest.mark.filterwarnings("error::lightning_fairmeta.errors.FairMetaWarning", "ignore:The dates in")
+UNWARNED = pytest.mark.filterwarnings("error::lightning_fairmeta.errors.FairMetaWarning")
 TABLE = clean()
 ROWS = cells(TABLE)
 

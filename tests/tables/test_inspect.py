@@ -7,7 +7,7 @@ import pytest
 from fairlearn.metrics import demographic_parity_difference
 
 from lightning_fairmeta.cli import main
-from tests.helpers import datamodule, sites
+from tests.helpers import sites
 from tests.tables.writing import cells, clean, grouped, write
 
 DATA = "--data.table table.csv --data.task site --data.target outcome --data.sensitive sex"
@@ -62,8 +62,8 @@ def test_a_plain_table_has_no_warning(inspect):
     [
         (lambda table: table.index + 1000, "'extra' looks like an identifier"),
         (lambda table: table.index.map("P-{}".format), "'extra' looks like an identifier"),
-        (lambda table: table.outcome.map({"yes": "paid", "no": "unpaid"}), "'extra' alone gives the label away"),
-        (lambda table: table.sex.mask(table.index % 10 == 0, "x"), "'extra' is a near proxy of 'sex'"),
+        (lambda table: table.outcome.map({"yes": "paid", "no": "unpaid"}), "'extra' alone gives away the label"),
+        (lambda table: table.sex.mask(table.index % 10 == 0, "x"), "will refuse this table. Column 'extra' alone"),
         (lambda table: table.skill / 4 + (table.sex == "m"), "'extra' is a near proxy of 'sex'"),
     ],
 )
@@ -83,7 +83,7 @@ def test_thin_tasks_are_named_and_have_no_gap_of_0(inspect):
     found = inspect(table.assign(sex=table.sex.mask(table.site == "site-5", "f")))
     assert found["rows"] == {"read": 375, "used": 372}
     assert found["tasks"][5]["label_gap"] is None
-    assert "Left out, with fewer than min_rows=4 rows: 'site-4'" in found["warnings"][0]
+    assert "'site-4' has fewer than min_rows=4 rows" in found["warnings"][0]
     assert "Too thin to show a gap, with under 30 rows or one group: 'site-5'" in found["warnings"][-1]
 
 
@@ -93,9 +93,9 @@ def test_a_name_cannot_steer_the_terminal(inspect):
     assert "\x1b" not in printed
 
 
-def test_training_warns_of_an_identifier_too():
-    with pytest.warns(UserWarning, match="'PersonID' looks like an identifier"):
-        datamodule(sites().assign(PersonID=np.arange(720) ** 2)).setup()
+def test_an_identifiers_values_are_not_shown(inspect):
+    column = inspect(sites().assign(email=[f"p{row}@example.org" for row in range(720)]))["columns"][-1]
+    assert (column["role"], column["values"]) == ("identifier", "")
 
 
 def test_a_site_with_a_leading_zero_can_be_named_from_the_shell(inspect):
@@ -122,8 +122,12 @@ def test_two_ways_to_spell_the_same_values_are_named(inspect, column, spellings,
 def test_a_code_for_missing_among_numbers_is_named_until_the_kind_is_confirmed(inspect, column, code):
     table = clean()
     table.loc[::20, column] = code
-    assert f"The value {str(code)[:10]} in {column!r} lies apart" in inspect(table, "")
-    assert "lies apart" not in inspect(table, f"--data.kinds.{column} {'date' if column == 'joined' else 'number'}")
+    found = inspect(table)
+    assert [own["missing"] for own in found["columns"] if own["name"] == column] == [9]
+    assert f"{str(code)[:10]} in {column!r} is read as missing" in str(found["warnings"])
+    assert "read as missing" not in inspect(
+        table, f"--data.kinds.{column} {'date' if column == 'joined' else 'number'}"
+    )
 
 
 def test_a_label_that_may_mean_missing_is_refused(inspect, capsys):
@@ -140,6 +144,6 @@ def test_a_hash_sign_can_be_the_separator(inspect):
 
 def test_a_column_past_the_limit_is_shown_and_warned_of(inspect):
     table = sites((3000,) * 4)
-    found = inspect(table.assign(person=table.index.map("p{}".format)))
+    found = inspect(table.assign(person=table.index.map("p{}".format)), "--json --data.kinds.person category")
     assert found["columns"][-1]["distinct"] == 12_000 and len(found["tasks"]) == 4
     assert any("will refuse" in remark and "12,000 categories in 'person'" in remark for remark in found["warnings"])

@@ -126,12 +126,6 @@ def test_columns_may_be_aligned_with_spaces():
     assert read(name, separator=" ").to_dict("records") == [{"a": "1", "b": "x y", "c": "3"}]
 
 
-def test_empty_rows_are_counted_up_to_the_last_row():
-    table = read_table(saved("a,b,c\n\n1,2,3\n,,\n \n4,5,6\n,,\n\n,,\n\n"), Dialect(), EXPECTED)
-    assert len(table.cells) == 2
-    assert table.notation.empty_rows == 3
-
-
 @pytest.mark.parametrize(
     ("content", "column"),
     [
@@ -304,7 +298,7 @@ def test_times_of_day_are_numbers_unless_they_are_few():
 @pytest.mark.parametrize("form", ["%Hh%M", "%H:%M CET", "week %W of %Y", "%Y-%j"])
 def test_other_dates_and_times_never_become_categories_in_silence(form):
     moments = pd.date_range("2020-01-01", periods=720, freq="1447min").strftime(form)
-    with pytest.warns(UserWarning, match="'x' looks like dates or times, such as"):
+    with pytest.warns(UserWarning, match="'x' .* is left out"):
         outcome(sites().assign(x=moments))
 
 
@@ -356,8 +350,7 @@ def test_a_tasks_rows_need_nothing_that_only_the_whole_file_showed(site):
 
 def test_one_label_of_many_counts_against_the_rest():
     table = sites().assign(outcome=["Full-Time", "Part-Time", "Casual", "Retired", "Student"] * 144)
-    with pytest.warns(UserWarning, match="'Full-Time' is the favourable label, against all of 'Casual'"):
-        targets = datamodule(table, positive="Full-Time").task_table.targets
+    targets = datamodule(table, positive="Full-Time").task_table.targets
     assert targets.tolist() == (table.outcome == "Full-Time").tolist()
 
 

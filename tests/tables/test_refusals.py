@@ -95,19 +95,6 @@ def test_a_column_that_is_not_used_as_a_number_does_not_explain_the_mark():
         outcome(workbook(cells(table, grouped(".", ","))))
 
 
-@pytest.mark.parametrize(
-    ("values", "cause"),
-    [
-        (["05", *map(str, range(1, 10))], "'05'"),
-        (["1", "2", "3", "4", ".a"], "'.a'"),
-        ([f"{weight}kg" for weight in range(60, 80)], "'60kg'"),
-    ],
-)
-def test_numbers_that_are_read_as_categories_are_named(values, cause):
-    with pytest.warns(UserWarning, match=f"'x' looks like numbers, but is read as categories because of {cause}"):
-        outcome(sites().assign(x=values * (720 // len(values))))
-
-
 def test_other_spellings_that_are_no_dates_or_have_one_meaning():
     assert detect_kind(pd.Series(["Market 10", "Market 11"])) == "category"
     assert as_numbers(pd.Series([" $-   ", "$1,000.50", "1,23,456"]), "number").tolist() == [0, 1000.5, 123456]
@@ -190,8 +177,10 @@ def many(column, count, rows=None):
     ],
 )
 def test_a_table_past_a_limit_is_refused(table, message):
+    rows = table()
+    kinds = {name: "category" for name in ("colour", "a", "b", "c") if name in rows}
     with pytest.raises(InputError, match=message):
-        datamodule(table(), test_tasks=0).setup()
+        datamodule(rows, test_tasks=0, kinds=kinds, check=False).setup()
 
 
 def test_the_limit_on_groups_counts_intersections_and_not_spellings():

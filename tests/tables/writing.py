@@ -14,7 +14,7 @@ from tests.helpers import datamodule, sites
 
 def clean(seed=0):
     """A table with a column of each kind, missing values, and sites whose names a reader might spoil."""
-    rng, table = np.random.default_rng(seed), sites((30,) * 6, seed)
+    rng, table = np.random.default_rng([seed, 1]), sites((30,) * 6, seed)
     names = ["NA", "007", "7", "Zürich", "St. John's, East; 2", "São Paulo"]
     return table.assign(
         site=np.repeat(names, 30),

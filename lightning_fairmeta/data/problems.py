@@ -1,0 +1,100 @@
+"""The reasons to refuse a fit on a table, which ``check=False`` overrules."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from lightning_fairmeta.core.codebook import code_column, sampled
+from lightning_fairmeta.data.table import TaskTable
+from lightning_fairmeta.errors import InputError, quoted
+from lightning_fairmeta.features import checks
+from lightning_fairmeta.features.copies import copies_amounts, copies_classes
+from lightning_fairmeta.tables.kinds import Kind, numbers_as_text
+
+_MOST_NAMED = 5
+
+
+def check_table(table: TaskTable, kinds: Mapping[Any, Kind], rows: np.ndarray) -> None:
+    """Refuse a table that would mislead a model."""
+    problems = problems_of(table, kinds, rows)
+    if problems:
+        raise InputError(" ".join([*problems[:_MOST_NAMED], "To fit on the table as it is, give check=False."]))
+
+
+def problems_of(table: TaskTable, kinds: Mapping[Any, Kind], rows: np.ndarray) -> list[str]:
+    """Return what is wrong with a table's label, its groups and some features, for a fit on some rows."""
+    return [*_of_label(table, rows), *_of_groups(table), *_copies(table, kinds, rows), *_of_amounts(table, kinds, rows)]
+
+
+def _of_label(table: TaskTable, rows: np.ndarray) -> list[str]:
+    name = table.roles.target
+    if name in table.roles.kinds:
+        return []
+    if table.labels.is_amount:
+        return checks.codes_in_role(name, table.targets) or checks.extreme_amounts(name, table.targets[rows])
+    return checks.codes_in_role(name, _as_numbers(table.frame[name])) or checks.unknown_as_class(
+        name, table.labels.class_names
+    )
+
+
+def _of_groups(table: TaskTable) -> Iterator[str]:
+    for name, groups in table.protected.items():
+        if name not in table.roles.kinds:
+            yield from checks.codes_in_role(name, _as_numbers(table.frame[name]))
+            yield from checks.unfit_groups(name, groups, table.tasks)
+    has_label = table.counts.sum(0) > 0
+    if len(has_label) > 1 and (has_label.sum(0) == 1).all():
+        yield f"Each group of {quoted(table.roles.sensitive)} has only one label. Check sensitive= and target=."
+
+
+def _as_numbers(column: pd.Series) -> np.ndarray:
+    """Return the cells of a column of few values as numbers, and NaN for its words."""
+    coded = code_column(column)
+    return pd.to_numeric(pd.Series([*coded.keys, None]), errors="coerce").to_numpy(float)[coded.codes]
+
+
+def _copies(table: TaskTable, kinds: Mapping[Any, Kind], rows: np.ndarray) -> Iterator[str]:
+    sample = rows[sampled(len(rows))]
+    of_label = []
+    of_groups: dict[Any, list[Any]] = {name: [] for name in table.protected}
+    for name, kind in kinds.items():
+        values = table.values(name, kind, sample)
+        is_number = kind != "category"
+        if table.labels.is_amount:
+            is_copy = copies_amounts(values, is_number, table.targets[sample])
+        else:
+            is_copy = copies_classes(values, is_number, table.classes[sample])
+        if is_copy:
+            of_label.append(name)
+        for protected, groups in table.protected.items():
+            if copies_classes(values, is_number, groups.codes[sample]):
+                of_groups[protected].append(name)
+    if of_label:
+        yield (
+            f"Column {quoted(of_label)} alone gives away the label {table.roles.target!r}, so accuracy would look "
+            "better than it is. Leave it out with drop=."
+        )
+    for protected, names in of_groups.items():
+        if names:
+            yield (
+                f"Column {quoted(names)} alone gives away the protected column {protected!r}, so decisions would "
+                "rest on the group. Leave it out with drop=."
+            )
+
+
+def _of_amounts(table: TaskTable, kinds: Mapping[Any, Kind], rows: np.ndarray) -> Iterator[str]:
+    by_task = rows[checks.rows_by_task(table.tasks[rows])]
+    task_names = [table.task_names[task] for task in table.tasks[by_task[:, 0]]]
+    for name, kind in kinds.items():
+        if name in table.roles.kinds:
+            continue
+        if kind == "number" and len(by_task):
+            numbers = table.values(name, kind, by_task.ravel()).reshape(by_task.shape)
+            yield from checks.other_unit(name, numbers, task_names)
+        if cells := numbers_as_text(table.frame[name], kind):
+            yield (
+                f"Column {name!r} holds numbers, but {quoted(cells, 3)} would make a category of each. Take off the "
+                f"unit, list words for a missing value in missing=, or confirm it with kinds={{{name!r}: 'category'}}."
+            )

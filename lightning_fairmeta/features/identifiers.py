@@ -1,0 +1,97 @@
+"""Columns that name a row, a person or a place, and so describe no row of a new task."""
+
+import re
+
+import numpy as np
+import pandas as pd
+
+from lightning_fairmeta.core.codebook import MAYBE_MISSING, MISSING, code_column, factorize, sampled
+from lightning_fairmeta.tables.kinds import Kind, numbers_as_text
+
+_PERSON = "patient|person|user|customer|client|applicant|candidate|employee|student|member|participant"
+_THEIRS = "pat|cust|emp|subject|respondent|household|account|case|record|row|serial|passport|national"
+_NUMBER = "id|identifier|key|no|nr|num|number|nummer"
+_CONTACT = "e ?mail|(tele|cell )?phone|mobile|ssn|mrn|iban|uuid|guid"
+_PERSONAL_HEADER = re.compile(
+    rf"id|pid|index|(index )?level 0|unnamed \d+|row|name|(id )?({_PERSON})|({_CONTACT})( ({_NUMBER}|address))?"
+    rf"|(.* )?({_PERSON}|{_THEIRS}) ?({_NUMBER}|code|name)|(.* )?(first|last|full|given|family|sur) ?name"
+)
+_HEADER_OF_CODES = re.compile(r"(.* )?(id|identifier|key|no|nr|number)|id .*|.*nummer")
+_PERSONAL_VALUE = re.compile(
+    r"[^@\s]+@[^@\s]+|\{?[0-9a-f]{8}(-?[0-9a-f]{4}){4}[0-9a-f]{8}\}?|\+?(\(?\d\)?[ .-]?){9,15}"
+)
+_UNIX_TIME = re.compile(r"1\d{9}(\d{3})?")
+_FRACTION = re.compile(r"\D?\d*[.,]\d+(e-?\d+)?\D?")
+_EMPTY = MISSING | MAYBE_MISSING
+# Fewer values serve as categories, whatever they are called.
+_SEVERAL = 10
+# Among fewer, it may be by chance or by design that each value has few rows, or one group.
+_MANY = 50
+_FEW_ROWS = 5
+_NEARLY_ALL = 0.95
+_CELLS_LOOKED_AT = 100
+
+
+def is_identifier(column: pd.Series, kind: Kind, tasks: np.ndarray, groups: np.ndarray) -> bool:
+    """Judge a column by its header, by the form of its cells, and by how they fall among tasks and groups."""
+    header = " ".join(re.findall(r"[^\W_]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", str(column.name)))).casefold()
+    examples = code_column(column.iloc[sampled(len(column))[:_CELLS_LOOKED_AT]], _EMPTY).keys
+    if kind != "category" and any(map(_FRACTION.fullmatch, examples)):
+        return False
+    is_personal = _PERSONAL_HEADER.fullmatch(header) is not None or _are_personal(examples, kind)
+    is_named_as_codes = _HEADER_OF_CODES.fullmatch(header) is not None
+    if kind == "date" and not is_personal:
+        return False
+    if not (is_personal or is_named_as_codes) and numbers_as_text(column, kind):
+        return False
+
+    codes = _codes(column)
+    filled = codes >= 0
+    codes = np.unique(codes[filled], return_inverse=True)[1]
+    sizes = np.bincount(codes)
+    if len(sizes) < _SEVERAL:
+        return False
+    if is_personal:
+        return True
+    if kind == "number" and not is_named_as_codes and not _is_numbering(column[filled], sizes):
+        return False
+    if len(np.unique(tasks[filled])) > 2 and _decides(codes, tasks[filled]):
+        return True
+    return len(sizes) >= _MANY and (float(np.median(sizes[codes])) <= _FEW_ROWS or _decides(codes, groups[filled]))
+
+
+def _are_personal(examples: list[str], kind: Kind) -> bool:
+    """Say whether most cells are email addresses, UUIDs or phone numbers. Large amounts vary more in length."""
+    matches = [text for text in examples if _PERSONAL_VALUE.fullmatch(text)]
+    if kind == "date" or len(matches) <= len(examples) / 2:
+        return False
+    if kind == "category" or matches[0].startswith("+"):
+        return True
+    return len(set(map(len, examples))) == 1 and not all(map(_UNIX_TIME.fullmatch, examples))
+
+
+def _codes(column: pd.Series) -> np.ndarray:
+    """Return a code for each spelling, and -1 where a cell is empty. `code_column` is slow on a million names."""
+    codes, cells = factorize(column)
+    if pd.api.types.is_numeric_dtype(cells):
+        return codes
+    is_empty = cells.astype(str).str.strip().str.lower().isin(_EMPTY)
+    return np.where(np.append(is_empty, True)[codes], -1, codes)
+
+
+def _is_numbering(column: pd.Series, sizes: np.ndarray) -> bool:
+    """Say whether whole numbers all have equally many rows, though amounts in so narrow a range would often tie."""
+    if sizes.min() != sizes.max():
+        return False
+    numbers = pd.to_numeric(column, errors="coerce")
+    # So many amounts, drawn evenly from that range, would have ten ties.
+    return bool((numbers % 1 == 0).all() and numbers.max() - numbers.min() < len(sizes) ** 2 / 20)
+
+
+def _decides(codes: np.ndarray, others: np.ndarray) -> bool:
+    """Say whether nearly every value keeps to one task or group, also among the rows outside the largest."""
+    any_one = np.zeros(codes.max() + 1, dtype=others.dtype)
+    any_one[codes] = others
+    is_mixed = np.bincount(codes, others != any_one[codes]) > 0
+    outside = others != np.bincount(others).argmax()
+    return bool(outside.any() and 1 - is_mixed[codes[outside]].mean() >= _NEARLY_ALL)
