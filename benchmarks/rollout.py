@@ -1,4 +1,4 @@
-"""Adapting many tasks at once, and the audit's size and errors.
+"""Adapting many tasks at once, predicting one row, and the audit's size and errors.
 
     python -m benchmarks.rollout [PART ...]
 
@@ -76,6 +76,28 @@ def adapting(folder: Path) -> None:
         row(f"{tasks:,}", f"{seconds:.1f}", f"{megabytes:.0f}")
 
 
+def one_row(folder: Path) -> None:
+    """Time ``predict`` of each of 1,000 rows of Adult, as a dict, by a saved model of two tasks."""
+    data = EpisodicDataModule("adult-occupation", test_tasks=["Sales", "Tech-support"])
+    rows = pd.concat([data.rows_of("Sales"), data.rows_of("Tech-support")]).sample(frac=1, random_state=0)
+    records = rows[-1000:].drop(columns="income").to_dict("records")
+    header("Method", "Median ms", "Mean ms", "99th percentile")
+    for method in METHODS:
+        learned = (
+            TaskCorrection("education-num").fit(data, verbose=False)
+            if method == "TaskCorrection"
+            else _fitted(method, data)
+        )
+        learned.adapt_all(rows[:2000], verbose=False).save(folder / method)
+        sites = lightning_fairmeta.load(folder / method)
+        waits = []
+        for record in records:
+            start = time.perf_counter()
+            sites.predict(record)
+            waits.append(1000 * (time.perf_counter() - start))
+        row(method, *(f"{figure:.2f}" for figure in (np.median(waits), np.mean(waits), np.quantile(waits, 0.99))))
+
+
 def audit_file(path: Path) -> list[float]:
     start = time.perf_counter()
     audit(path, "hired", "yes", ["sex", "race"], "site", "good").save(path.parent / "audit")
@@ -142,7 +164,7 @@ def errors(folder: Path) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (adapting, streaming, errors)}
+    parts = {part.__name__: part for part in (adapting, one_row, streaming, errors)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)}; by default all")
     for name in parser.parse_args().parts or parts:
