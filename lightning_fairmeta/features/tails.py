@@ -17,15 +17,15 @@ _LEAST_REACH = 10
 _SPREAD_OF_HEAVY, _EXTREME_OF_HEAVY = 5, 8
 
 
-def rounded(value: float, direction: Callable[[float], int]) -> float:
-    """Round to one significant digit, so that a stored limit does not give away the extreme row that set it.
+def rounded(value: float, direction: Callable[[float], int], digits: int = 1) -> float:
+    """Round to some significant digits, so that a stored limit does not give away the row that set it.
 
     >>> rounded(123_456.0, math.ceil), rounded(0.0271, math.floor)
     (200000.0, 0.02)
     """
     if not value:
         return 0.0
-    exponent = math.floor(math.log10(abs(value)))
+    exponent = math.floor(math.log10(abs(value))) + 1 - digits
     return float(f"{direction(value / 10.0**exponent)}e{exponent}")
 
 

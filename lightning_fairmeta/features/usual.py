@@ -37,16 +37,16 @@ def sample_of(rows: np.ndarray) -> np.ndarray:
 def learn_usual(column: Column, values: np.ndarray, tasks: np.ndarray) -> Usual:
     """Learn what is usual from a column's values, and the codes of their tasks."""
     names, tasks = np.unique(tasks, return_inverse=True)
-    describes_task = profile.repeated(values, tasks).sum() > _OF_THE_TASK * (len(tasks) - len(names))
     if isinstance(column, CategoryColumn):
         usual = Usual({})
         # A category that only one task has would be unseen if that task were new.
-        is_shared = differ_within(values - EMPTY, tasks, profile.size_of(column))[values - EMPTY] & ~describes_task
+        is_shared = differ_within(values - EMPTY, tasks, profile.size_of(column))[values - EMPTY]
+        is_shared &= not _describes_task(values, tasks)
         values = np.where(is_shared | (values == EMPTY), values, UNSEEN)
     else:
         is_score = isinstance(column, ScoreColumn)
         limits = _limits_of_scores(values) if is_score else _limits_of_numbers(column)
-        has_no_unit = describes_task or limits == _PROBABILITIES or column.kind == "date"
+        has_no_unit = limits == _PROBABILITIES or column.kind == "date"
         usual = Usual({}, limits=limits) if has_no_unit else Usual({}, *_sizes(values, tasks), limits)
     counts = profile.count(column, usual, values, tasks, len(names))
     highest = {}
@@ -55,6 +55,10 @@ def learn_usual(column: Column, values: np.ndarray, tasks: np.ndarray) -> Usual:
         share = (hits[is_telling] / cells[is_telling]).max(initial=hits.sum() / max(1, cells.sum()))
         highest[name] = math.ceil(100 * share) / 100
     return replace(usual, shares=highest)
+
+
+def _describes_task(values: np.ndarray, tasks: np.ndarray) -> bool:
+    return bool(profile.repeated(values, tasks).sum() > _OF_THE_TASK * (len(tasks) - len(np.unique(tasks))))
 
 
 def assume_usual(column: Column) -> Usual:
@@ -95,7 +99,7 @@ def _limits_of_scores(scores: np.ndarray) -> list[float]:
 def _sizes(values: np.ndarray, tasks: np.ndarray) -> tuple[float, float | None]:
     """Return the sizes below which a number is small, and above which it is large."""
     has_size = np.abs(values) > 0
-    if has_size.sum() < profile.LEAST_ROWS:
+    if has_size.sum() < profile.LEAST_ROWS or _describes_task(values[has_size], tasks[has_size]):
         return 0.0, None
     sizes = np.abs(values[has_size])
     medians = pd.Series(sizes).groupby(tasks[has_size]).median()
@@ -103,4 +107,4 @@ def _sizes(values: np.ndarray, tasks: np.ndarray) -> tuple[float, float | None]:
     deviation = values[has_size][sizes <= high].std()
     small = min(low, medians.min() / _FACTOR)
     large = max(high, _FACTOR * medians.max(), medians.max() + _DEVIATIONS * deviation)
-    return rounded(small, math.floor), rounded(large, math.ceil)
+    return rounded(small, math.floor, digits=2), rounded(large, math.ceil, digits=2)
