@@ -10,6 +10,7 @@ import contextlib
 import io
 import multiprocessing
 import re
+import shutil
 import statistics
 import subprocess
 import sys
@@ -133,6 +134,7 @@ def reading(sources: dict[str, Path], folder: Path) -> None:
         (unit,) = measure(sources["now"], with_pandas, folder, rounds=ROUNDS)
         for version, source in sources.items():
             rounds = ROUNDS if version == "now" else 1
+            shutil.rmtree(folder / "site", ignore_errors=True)
             measure(source, save_site, folder)
             *times, peak = measure(source, set_up, folder, rounds=rounds)
             (predicting,), its_peak = measure(source, predict, folder, rounds=rounds), peak_of_predict(source, folder)

@@ -308,7 +308,7 @@ def test_a_predict_that_fails_leaves_the_files_as_they_were(checkpoint, capsys):
     Path("out.csv").write_text("earlier")
     for command, message in {
         "broken.csv --out out.csv": "'high'",
-        "out.csv --out out.csv": "overwrite the rows",
+        "out.csv --out out.csv": "is an input",
     }.items():
         with pytest.raises(SystemExit, match="2"):
             fairmeta(f"predict site {command}")

@@ -60,7 +60,7 @@ def test_a_checkpoint_adapts_saves_and_predicts_as_the_module_evaluates(name, tr
     assert type(restored) is type(model)
     for draw in (draw for draws in data.predict_dataloader().batches for draw in draws):
         unlabelled = TABLE.iloc[draw.unlabelled].drop(columns="outcome")
-        restored.adapt(TABLE.iloc[draw.support], unlabelled).save("site")
+        restored.adapt(TABLE.iloc[draw.support], unlabelled).save("site", overwrite=True)
         scores = load("site").predict_proba(TABLE.iloc[draw.scored])
         np.testing.assert_allclose(scores, expected[scores.index], atol=1e-5)
 

@@ -282,3 +282,10 @@ def test_the_way_past_a_check_is_named_as_a_flag(command, capsys):
     assert contents() == before
     fairmeta(command.format("percent.csv --check false"))
     assert contents() != before
+
+
+@pytest.mark.slow
+def test_a_correction_takes_its_aim_from_the_config_of_a_fit_unless_a_flag_sets_it():
+    Path("fit.yaml").write_text("model: {init_args: {criterion: equal_opportunity, max_gap: 0.05, hidden: [4]}}")
+    fairmeta(f"{CORRECT} --data.table training.csv --config fit.yaml --max_gap 0.02 --out configured")
+    assert (load("configured").aim.criterion, load("configured").aim.max_gap) == ("equal_opportunity", 0.02)

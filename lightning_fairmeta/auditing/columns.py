@@ -11,17 +11,20 @@ import pandas as pd
 
 from lightning_fairmeta.auditing.tally import Tally
 from lightning_fairmeta.core.codebook import as_list, code_column, find_columns, normalise
-from lightning_fairmeta.errors import InputError, counted, quoted
+from lightning_fairmeta.errors import InputError, check_flags, counted, quoted
 from lightning_fairmeta.labels import BINARY, BinaryLabel, ClassLabel, LabelType, NumberLabel
 from lightning_fairmeta.labels.classes import about_letter_case
 from lightning_fairmeta.labels.numbers import robust_spread
 from lightning_fairmeta.tables import limits
 from lightning_fairmeta.tables.dialect import Notation
 from lightning_fairmeta.tables.kinds import as_numbers, typed
+from lightning_fairmeta.tables.missing import codes_among_numbers, without_codes
 
 _MOST_ANSWERS = 20
 # As surveys and registers write an answer that is missing: -1, -9, 9, 77, 98, 999 and the like.
 _MISSING_CODE = re.compile(r"-\d+|(?:7+|8+|9+)[7-9]?")
+# Rarer codes among numbers move a rate by less than a point, and do not set the unit of a gap.
+_LEAST_SHARE_OF_CODES = 0.01
 _NO_ANSWERS = (
     "Give a column of yes and no, or give scores as score_column= with a threshold=. For predicted classes or numbers, "
     "give target_type='multiclass' or 'continuous'."
@@ -40,8 +43,10 @@ class DecisionColumns:
     score_column: Any
     threshold: Any
     missing: Any
+    check: bool
 
     def __post_init__(self) -> None:
+        check_flags(check=self.check)
         for argument in ("positive", "positive_target", "score_column", "threshold"):
             if getattr(self, argument) is not None:
                 self.label_class.require_favourable(f"{argument}=", "Name the predictions with decision= alone.")
@@ -67,22 +72,30 @@ class DecisionColumns:
         """Return the ``decision`` and ``label`` of a part's rows, as numbers or as cells that `interpret` reads."""
         arguments = ("score_column=" if self.decision is None else "decision=", "target=")
         values: dict[str, Any] = {"label": np.full(len(part), np.nan)}
+        # A 0 or 1 in missing= is the code of a group, and no missing answer.
+        codes = [code for code in as_list(self.missing) if normalise(code) not in ("0", "1")]
         for role, name, argument in zip(("decision", "label"), self.names, arguments, strict=False):
-            column = self._without_missing(part[find_columns(part, [name], argument)[0]])
-            values[role] = NumberLabel("").transform(column, notation) if self.label_class.is_amount else column
+            (header,) = find_columns(part, [name], argument)
+            values[role] = without_codes(part[[header]], {header: codes} if codes else {})[header]
+            if self.label_class.is_amount:
+                values[role] = NumberLabel("").transform(values[role], notation)
+                self._refuse_codes(header, _codes_in_amounts(values[role]))
         if self.decision is None:
             scores = typed(values["decision"], "number", notation, "Mend or empty those cells, or check decimal=")
             # A float32 score of 0.7 lies just below the float64 0.7.
             threshold = float(np.float32(self.threshold)) if str(scores.dtype).lower() == "float32" else self.threshold
             numbers = as_numbers(scores, "number")
+            self._refuse_codes(self.score_column, _codes_in_amounts(numbers))
             values["decision"] = np.where(np.isnan(numbers), np.nan, numbers >= threshold)
             values["at_threshold"] = numbers == threshold
         return values
 
-    def _without_missing(self, column: pd.Series) -> pd.Series:
-        """Empty the cells that ``missing`` names. A 0 or 1 there is the code of a group, and no missing answer."""
-        spellings = set(map(normalise, as_list(self.missing))) - {"0", "1"}
-        return column.mask(code_column(column, spellings).codes < 0) if spellings else column
+    def _refuse_codes(self, name: Any, codes: list[str]) -> None:
+        if codes and self.check:
+            raise InputError(
+                f"Column {name!r} holds {', '.join(codes)}, which looks like a code for a missing value. List it in "
+                "missing=, or pass check=False if it is real. An answer then counts as no, unless it is in positive=."
+            )
 
     def check_limits(self, tally: Tally) -> None:
         """Refuse a column with more values than its type of label has."""
@@ -104,13 +117,32 @@ class DecisionColumns:
         notes: list[str] = []
         if self.target is not None:
             positive = self.positive if self.positive_target is None else self.positive_target
-            _read_answers(values, "label", self.target, positive, "positive_target", notes)
+            self._read_answers(values, "label", self.target, positive, "positive_target", notes)
         if self.decision is not None:
-            chosen = _read_answers(values, "decision", self.decision, self.positive, "positive", notes)
+            chosen = self._read_answers(values, "decision", self.decision, self.positive, "positive", notes)
             return BINARY, f"{self.decision} is {chosen}", notes
         if ties := values["rows"][values["at_threshold"]].sum():
             notes.append(f"A score exactly at the threshold counts as selected. That concerns {counted(ties, 'row')}.")
         return BINARY, f"{self.score_column} is at least {self.threshold:g}", notes
+
+    def _read_answers(
+        self, values: pd.DataFrame, role: str, name: Any, positive: Any, argument: str, notes: list[str]
+    ) -> str:
+        """Turn a column of answers into 0 and 1, and return the positive ones in words."""
+        coded = code_column(values[role])
+        if positive is None and len(coded.keys) > 2:
+            raise InputError(
+                f"Column {name!r} holds {quoted(coded.names)}. Say which value is the positive one with {argument}=. "
+                "To compare the rate of each, give target_type='multiclass'."
+            )
+        label = BinaryLabel.of_values(str(name), coded, positive, argument=argument)
+        self._refuse_codes(name, _codes_in_answers(coded.keys, label.negative))
+        values[role] = label.transform(values[role])
+        if len(label.negative) > 1:
+            notes.append(
+                f"In {name!r}, all of {quoted(coded.outside(label.positive), _MOST_ANSWERS)} count as negative."
+            )
+        return " or ".join(map(str, coded.outside(label.negative) or as_list(positive) or ["yes"]))
 
     def _as_classes(self, values: pd.DataFrame) -> tuple[LabelType, str, list[str]]:
         roles = ["decision", "label"][: len(self.names)]
@@ -138,29 +170,13 @@ class DecisionColumns:
         return label_type, label_type.column, label_type.about_extremes(decisions) if spread else []
 
 
-def _read_answers(values: pd.DataFrame, role: str, name: Any, positive: Any, argument: str, notes: list[str]) -> str:
-    """Turn a column of answers into 0 and 1, and return the positive ones in words."""
-    coded = code_column(values[role])
-    if positive is None and len(coded.keys) > 2:
-        raise InputError(
-            f"Column {name!r} holds {quoted(coded.names)}. Say which value is the positive one with {argument}=. To "
-            "compare the rate of each, give target_type='multiclass'."
-        )
-    label = BinaryLabel.of_values(str(name), coded, positive, argument=argument)
-    if codes := _missing_codes(coded.keys, label.negative):
-        raise InputError(
-            f"Column {name!r} holds {quoted(coded.names)}, of which {', '.join(codes)} would count as negative, though "
-            f"it looks like a code for a missing answer. List it in missing= or in {argument}=, or write the negative "
-            "value in those cells."
-        )
-    values[role] = label.transform(values[role])
-    if len(label.negative) > 1:
-        notes.append(f"In {name!r}, all of {quoted(coded.outside(label.positive), _MOST_ANSWERS)} count as negative.")
-    return " or ".join(map(str, coded.outside(label.negative) or as_list(positive) or ["yes"]))
+def _codes_in_amounts(numbers: np.ndarray) -> list[str]:
+    found = codes_among_numbers(numbers)
+    return [code for code, value in found.items() if (numbers == value).mean() >= _LEAST_SHARE_OF_CODES]
 
 
-def _missing_codes(keys: list[str], negative: list[str]) -> list[str]:
-    """Return the negative answers that look like such a code, and do not continue a scale such as 1 to 9 or -2 to 2."""
+def _codes_in_answers(keys: list[str], negative: list[str]) -> list[str]:
+    """Return the negative answers that look like codes, and do not continue a scale such as 1 to 9 or -2 to 2."""
     codes = [key for key in negative if _MISSING_CODE.fullmatch(key)]
     numbers = {int(key) for key in keys if key.removeprefix("-").isdecimal()}
     scale = {int(key) for key in keys if key.isdecimal() and key not in codes}

@@ -43,6 +43,7 @@ def audit(
     person: str | int | Sequence[str | int] | None = None,
     missing: Any = None,
     min_cell: int = MIN_CELL,
+    check: bool = True,
     **dialect: Any,
 ) -> Audit:
     """Judge a table of decisions at each task, for each protected column and their intersections. It needs no labels.
@@ -72,6 +73,7 @@ def audit(
         missing: The spellings of an unknown group, in place of the usual ones such as NA and Unknown. They also stand
             for a missing decision or label, as a code such as -9 does.
         min_cell: What is printed or saved has no figure of fewer people. They still count in the verdict.
+        check: With False, a value that looks like a code for a missing one is taken to be real.
         dialect: The options of `EpisodicDataModule` that settle an ambiguous file, such as ``decimal=","``.
 
     Examples:
@@ -82,7 +84,9 @@ def audit(
         0  0.33           0.5  not met
     """
     kind = label_class(target_type)
-    columns = DecisionColumns(kind, decision, target, positive, positive_target, score_column, threshold, missing)
+    columns = DecisionColumns(
+        kind, decision, target, positive, positive_target, score_column, threshold, missing, check
+    )
     request = Request(max_gap, min_ratio, confidence, adverse, criterion, min_cell=min_cell)
     request.check(kind)
     if criterion != "demographic_parity" and target is None:

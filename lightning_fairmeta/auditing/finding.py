@@ -128,7 +128,7 @@ def _clearest_case(groups: pd.DataFrame, criterion: str) -> str:
         "true_positive_rate": "among people with a positive label, ",
         "false_positive_rate": "among people with a negative label, ",
     }
-    judged = {
+    judged: dict[str, list[str]] = {
         PARITY: [],
         "equal_opportunity": ["true_positive_rate"],
         "equalized_odds": ["true_positive_rate", "false_positive_rate"],

@@ -133,7 +133,8 @@ class _Judging:
             )
             for place, caution in found:
                 cautions[place].append(caution)
-            for place in np.flatnonzero((comparison.excess <= 0) & (as_spelled[batch.tasks] > comparison.gap.value)):
+            hides_a_part = (comparison.excess <= 0) & (as_spelled[batch.tasks] > comparison.gap.value)
+            for place in np.flatnonzero(hides_a_part).tolist():
                 cautions[place].append(Caution.of("spellings_differ"))
             columns = task_columns(batch, comparison, batch.in_one_part, cautions)
             tasks.append(pd.DataFrame({"task": batch.tasks} | columns))

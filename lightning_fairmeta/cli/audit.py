@@ -22,8 +22,8 @@ def run(arguments: list[str]) -> None:
     parser.add_argument("--out", type=Path, help="The folder for the page and the tables. By default audit.")
     parser.add_argument("--title", type=str, help="The title of the page.")
     parser.add_argument("--overwrite", type=bool, help="Also replace files there that are not an audit's.")
-    parser.add_argument("--check", type=bool, help="With false, judge models on rows that predict would refuse.")
-    parser.add_function_arguments(audit, as_group=False, skip={"table", *DIALECT})
+    parser.add_argument("--check", type=bool, help="With false, trust odd values and rows that predict would refuse.")
+    parser.add_function_arguments(audit, as_group=False, skip={"table", "check", *DIALECT})
     parser.add_dialect()
     options = parser.given(arguments[1:], _NAMES)
     source = options.pop("source")
@@ -36,9 +36,6 @@ def run(arguments: list[str]) -> None:
         raise InputError(f"Give the rows for the models to decide on: fairmeta audit {as_argument(source)} ROWS.")
     check_no_input([out / name for name in FILES], [rows or source])
     check_audit_folder(out, with_drift=rows is not None, overwrite=overwrite)
-    if rows is None:
-        # A table of decisions has no model to be checked against.
-        options.pop("check", None)
     result = audit(source, **options) if rows is None else _audit_models(source, rows, options)
     for line in str(result).splitlines():
         print(with_flags(line, "audit"))

@@ -1,5 +1,6 @@
 """``fairmeta correct``."""
 
+from inspect import signature
 from typing import Any
 
 from lightning_fairmeta.cli.config_parser import data_parser, parse_options
@@ -7,7 +8,7 @@ from lightning_fairmeta.cli.printing import as_argument
 from lightning_fairmeta.comparison.protocol import score_rival
 from lightning_fairmeta.core.sums import GAP_NAMES, PARITY
 from lightning_fairmeta.data.module import EpisodicDataModule
-from lightning_fairmeta.errors import InputError, counted, quoted, warn
+from lightning_fairmeta.errors import InputError, counted, warn
 from lightning_fairmeta.methods.figures import summarise
 from lightning_fairmeta.serving.files import check_holds_only
 from lightning_fairmeta.serving.task_correction import TaskCorrection
@@ -21,9 +22,9 @@ def run(arguments: list[str]) -> None:
     parser.add_argument("--out", type=str, required=True, help="The folder for the correction.")
     parser.add_argument("--overwrite", type=bool, default=False, help="Also replace another model or correction.")
     parser.add_argument("--check", type=bool, default=True, help="With false, fit on rows that the checks refuse.")
-    options, unused = parse_options(parser, arguments)
-    if unused:
-        warn(f"correct trains no network, so it does not use the settings {quoted(unused)}.")
+    _, of_a_fit = parse_options(parser, arguments)
+    parser.set_defaults(_aim_of(of_a_fit.get("model")))
+    options, _ = parse_options(parser, arguments)
     out = options.pop("out")
     overwrite = options.pop("overwrite")
     check_holds_only(out, "correction", overwrite)
@@ -39,6 +40,12 @@ def run(arguments: list[str]) -> None:
             warn(f"The test tasks could not be scored: {error}")
     print(fair.fitted[1].correction.forecaster().outlook())
     print(f"\nGive a new task its model with:\n  fairmeta adapt {as_argument(out)} ROWS --unlabelled ROWS --out DIR")
+
+
+def _aim_of(model: Any) -> dict[str, Any]:
+    """Return the settings of a config's model that a correction has too, such as its criterion and its bound."""
+    settings = model.get("init_args", model) if isinstance(model, dict) else {}
+    return {name: settings[name] for name in signature(TaskCorrection).parameters if settings.get(name) is not None}
 
 
 def _on_test_tasks(fair: TaskCorrection, data: EpisodicDataModule) -> str:

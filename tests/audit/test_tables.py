@@ -199,14 +199,25 @@ def test_a_third_value_or_a_second_spelling_is_named_in_a_note_alone():
 def test_a_code_for_a_missing_answer_does_not_count_as_no(no, code, role):
     table = pd.DataFrame({"sex": list("ffffmmmm"), "hired": [1, no] * 4, "good": [1, no] * 4})
     table.loc[1, role] = code
-    with pytest.raises(ValueError, match=f"{code} would count as negative.*missing=.*positive"):
+    with pytest.raises(ValueError, match=f"holds {code}, .*missing=.*positive="):
         audit(table, "hired", 1, "sex", target="good")
     groups = audit(table, "hired", 1, "sex", target="good", missing=[code, 0]).groups
     assert list(groups["rows" if role == "hired" else "labelled_rows"]) == [3, 4]
 
 
+@pytest.mark.parametrize(
+    "roles", [{"score_column": "x", "threshold": 50}, {"decision": "x", "target_type": "continuous"}]
+)
+def test_nor_as_a_score_or_an_amount(roles):
+    table = pd.DataFrame({"sex": ["f", "m"] * 100, "x": [*np.linspace(20, 80, 190), *[-999] * 10]})
+    with pytest.raises(ValueError, match="-999.*missing=.*check=False"):
+        audit(table, sensitive="sex", **roles)
+    assert audit(table, sensitive="sex", **roles, missing=-999).tasks["rows"][0] == 190
+    assert audit(table, sensitive="sex", **roles, check=False).tasks["rows"][0] == 200
+
+
 @pytest.mark.parametrize("scale", [range(1, 10), range(-2, 3), [-1, 1], [1, 10, 20]])
-def test_the_other_steps_of_a_scale_do(scale):
+def test_the_other_steps_of_a_scale_count_as_no(scale):
     table = pd.DataFrame({"hired": scale, "sex": "f"})
     assert audit(table, "hired", 1, "sex").groups["selection_rate"][0] == 1 / len(scale)
 

@@ -371,7 +371,7 @@ def test_the_shell_gives_the_model_of_python(capsys):
 
     for command, said in [
         ("predict fair new.csv --out p.csv", "adapt first"),
-        ("adapt fair new.csv --out fair", "lost"),
+        ("adapt fair new.csv --out fair", "is an input"),
     ]:
         with pytest.raises(SystemExit, match="2"):
             main(command.split())

@@ -45,7 +45,9 @@ def test_a_checkpoint_adapts_saves_and_predicts_as_the_module_evaluates(case, ta
     data, restored = datamodule(target_type, table, unlabelled=0.5), load_method("model.ckpt")
     expected = pd.concat(trainer().predict(model, data)).set_index("index")
     for draw in (draw for draws in data.predict_dataloader().batches for draw in draws):
-        restored.adapt(table.iloc[draw.support], table.iloc[draw.unlabelled].drop(columns="outcome")).save("site")
+        restored.adapt(table.iloc[draw.support], table.iloc[draw.unlabelled].drop(columns="outcome")).save(
+            "site", overwrite=True
+        )
         site, rows = load("site"), table.iloc[draw.scored]
         if target_type == "continuous":
             np.testing.assert_allclose(site.predict(rows), expected["prediction"][rows.index], atol=0.5)
