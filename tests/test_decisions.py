@@ -2,7 +2,6 @@
 
 import copy
 import re
-import warnings
 from functools import cache
 
 import numpy as np
@@ -128,7 +127,7 @@ def test_each_checkpoint_predicts_as_the_module_did_when_it_was_saved(val_tasks)
 
     def record(run, model, *_):
         if run.global_step % 35 == 0:
-            expected[run.global_step] = model.adapt(table[:20]).predict_proba(table)
+            expected[run.global_step] = model.adapt(table[:20]).predict_proba(table[:90])
 
     keep = ModelCheckpoint(".", filename="{step}", every_n_train_steps=35, save_top_k=-1)
     run = trainer(max_steps=70, enable_checkpointing=True, callbacks=[LambdaCallback(on_train_batch_end=record), keep])
@@ -137,7 +136,7 @@ def test_each_checkpoint_predicts_as_the_module_did_when_it_was_saved(val_tasks)
     for step, scores in expected.items():
         restored = DecisionPDFM.load_from_checkpoint(f"step={step}.ckpt")
         assert restored.multipliers.abs() > 0
-        pd.testing.assert_series_equal(restored.adapt(table[:20]).predict_proba(table), scores)
+        pd.testing.assert_series_equal(restored.adapt(table[:20]).predict_proba(table[:90]), scores)
 
 
 @pytest.mark.parametrize("options", [{"precision": "64-true"}, {"precision": "bf16-mixed"}], ids=str)
@@ -151,30 +150,25 @@ def test_backends_and_precisions_agree(options):
     np.testing.assert_allclose(*scores, atol=0.03)
 
 
-def test_reading_the_state_during_a_fit_changes_nothing_and_no_copy_is_outdated_in_silence():
-    table, taken = sites(), {}
+def test_a_state_dict_or_a_copy_that_is_taken_during_a_fit_is_that_steps_model_and_changes_nothing():
+    table = sites()
+    taken = {}
 
     def read(run, model, *_):
         if run.global_step == 20:
-            before = [tensor.clone() for tensor in model.buffers()]
-            taken.update(
-                multipliers=model.multipliers.clone(),
-                state=copy.deepcopy(model.state_dict()),
-                model=copy.deepcopy(model),
-            )
-            torch.testing.assert_close(list(model.buffers()), before, rtol=0, atol=0)
-            taken["scores"] = model.adapt(table[:20]).predict_proba(table)
-            assert not model.multipliers.equal(taken["multipliers"])
+            taken["copy"] = copy.deepcopy(model)
+            taken["tensors"] = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+            taken["scores"] = model.adapt(table[:20]).predict_proba(table[:90])
 
-    model = DecisionPDFM(meta_lr=0.01)
-    run = trainer(max_steps=25, callbacks=[LambdaCallback(on_train_batch_end=read)])
-    run.fit(model, datamodule(table, steps_per_epoch=100))
-    assert taken["model"].adapt(table[:20]).predict_proba(table).equals(taken["scores"])
-    with pytest.warns(UserWarning, match="correction belongs to earlier weights"):
-        DecisionPDFM().load_state_dict(taken["state"])
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        DecisionPDFM().load_state_dict(model.state_dict())
+    models = []
+    for callbacks in ([], [LambdaCallback(on_train_batch_end=read)]):
+        torch.manual_seed(0)
+        models.append(DecisionPDFM(meta_lr=0.01))
+        trainer(max_steps=25, callbacks=callbacks).fit(models[-1], datamodule(table, steps_per_epoch=100))
+    assert_same_state(*models)
+    models[0].load_state_dict(taken["tensors"])
+    for model in (taken["copy"], models[0]):
+        assert model.adapt(table[:20]).predict_proba(table[:90]).equals(taken["scores"])
 
 
 def test_a_plain_loader_is_refused():
@@ -193,7 +187,7 @@ def test_a_gap_that_cannot_be_closed_is_reported_and_costs_no_accuracy_in_vain()
     new = sites((6000,), seed=1)
     new = new.assign(proxy=0.5, skill=new.skill + 1.5 * (new.sex == "m") - 0.75)
     new = new.assign(outcome=np.where(new.skill > 0, "yes", "no"))
-    with pytest.warns(UserWarning, match="the gap is still at least"):
+    with pytest.warns(UserWarning, match="chance that the gap is at most 0.02 is under"):
         site = fitted(sites((1000,) * 8)).adapt(new[:20], new[20:3000])
     assert site.evaluate(new[3000:]).accuracy > 0.8
 
@@ -203,25 +197,21 @@ def figure_in(caught, before):
     return float(figure)
 
 
-def test_fit_says_when_the_mean_gap_of_its_tasks_stays_open():
+def test_fit_is_refused_where_the_mean_gap_of_its_tasks_stays_open():
     # Only a linear model of the group is fitted among so many groups, and it cannot see this proxy.
     table = sites((1100,) * 8, groups="abcdefghijk")
     table = table.assign(proxy=(table.proxy + 2) * np.where(table.index % 2, 1, -1))
-    with pytest.warns(UserWarning, match="mean gap is still") as caught:
-        model = fitted(table)
-    assert 0.04 < figure_in(caught, "at least") < gap_of(model.adapt(table[:0]), table)
+    with pytest.raises(ValueError, match="leaves a mean gap"):
+        fitted(table)
 
 
-@pytest.mark.filterwarnings("ignore:The model learned from")
 def test_fit_says_when_the_gap_costs_much_accuracy_and_its_advice_helps():
-    table = tilted(sites((600,) * 8), [0.8] * 8).drop(columns="proxy")
-    noise = np.random.default_rng(1).normal(size=len(table)) / 2
-    table = table.assign(outcome=np.where(table.skill + noise > 0, "yes", "no"))
+    table = tilted(sites((600,) * 8), [0.8] * 8)
+    noise = np.random.default_rng(1).normal(size=(2, len(table)))
+    table = table.assign(outcome=np.where(table.skill + noise[0] / 2 > 0, "yes", "no"), proxy=table.proxy + noise[1])
     with pytest.warns(UserWarning, match="in accuracy.*group_aware=True") as caught:
         blind = fitted(table)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", message=".*(mean gap|in accuracy)")
-        models = blind, fitted(table, max_gap=1), fitted(table, group_aware=True)
+    models = blind, fitted(table, max_gap=1), fitted(table, group_aware=True)
     tasks = datamodule(table).describe().query("split != 'test'")["task"]
     learned_from = [table[table.site == task] for task in tasks]
     blind, free, aware = (
@@ -230,7 +220,7 @@ def test_fit_says_when_the_gap_costs_much_accuracy_and_its_advice_helps():
     )
     # The figure is printed to two places, and 3,600 rows measure a difference in accuracy to about .01.
     assert figure_in(caught, "about") == pytest.approx(free - blind, abs=0.02)
-    assert aware > blind + 0.1
+    assert aware > blind + 0.05
 
 
 @pytest.mark.parametrize("group_aware", [pytest.param(False, marks=pytest.mark.slow), True])

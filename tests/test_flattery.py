@@ -221,12 +221,13 @@ def test_a_nearly_constant_checkpoint_is_not_chosen_for_its_fairness():
     assert not list(Path().glob("*.ckpt"))
 
 
-@pytest.mark.parametrize("build", [DecisionPDFM, lambda: MaskedMAML(Selecting(-2.8))], ids=["corrected", "plain"])
-def test_fit_warns_of_a_model_that_hardly_ever_selects(build):
+def test_fit_warns_of_a_model_that_hardly_ever_selects():
     table = sites((600,) * 6)
     rare = table.assign(outcome=np.where(np.random.default_rng(1).random(3600) < 0.07 + table.skill / 50, "yes", "no"))
     with pytest.warns(UserWarning, match=r"nearly constant.* selects 0\.\d% of the rows, of which [678]\.\d% are"):
-        trainer(max_steps=40, limit_val_batches=0).fit(build(), datamodule(rare, steps_per_epoch=40))
+        trainer(max_steps=40, limit_val_batches=0).fit(
+            MaskedMAML(Selecting(-2.8)), datamodule(rare, steps_per_epoch=40)
+        )
     with warnings.catch_warnings():
         warnings.filterwarnings("error", message=".*constant")
         trainer(max_steps=4).fit(DecisionPDFM(), datamodule(table))

@@ -62,22 +62,17 @@ def test_adapting_leaves_the_model_and_other_tasks_alone(model, site):
 
 
 @pytest.mark.parametrize("task", ["site", ["wing", "site"]], ids=str)
-def test_adapting_says_when_the_rows_are_of_a_task_that_shaped_the_model_or_of_several(task):
+def test_adapting_refuses_the_rows_of_several_tasks(task):
     data, model = (
         datamodule(sites().assign(wing="east"), task=task, drop=[] if "wing" in task else "wing"),
         DecisionPDFM(),
     )
     trainer().fit(model, data)
     tasks = data.describe().groupby("split")["task"].agg(list)
-    for split in ("train", "val"):
-        with pytest.warns(UserWarning, match=f"learned from '{tasks[split][0]}'"):
-            model.adapt(data.rows_of(tasks[split][0]).rename(columns=str.upper))
     first, second = map(data.rows_of, tasks["test"])
-    with pytest.warns(UserWarning, match="of 2 tasks"):
-        model.adapt(first, unlabelled=second)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", message=".*(learned from|tasks)")
-        model.adapt(first[:20], unlabelled=first[20:])
+    with pytest.raises(ValueError, match="of 2 tasks"):
+        model.adapt(first, unlabelled=second.rename(columns=str.upper))
+    assert model.adapt(first[:20], unlabelled=first[20:]).forecast().rows == len(first)
 
 
 def test_evidence_judges_each_task_apart_and_says_when_it_is_another(model, site, tmp_path):
@@ -204,27 +199,25 @@ def test_files_of_the_first_format_still_open():
     "rows", [None, SUPPORT[:0], SUPPORT[SUPPORT.outcome == "no"]], ids=["none", "empty", "one class"]
 )
 def test_without_two_classes_it_falls_back_on_the_meta_learned_weights(model, rows):
-    with pytest.warns(UserWarning, match="stay as they were learned from earlier tasks"):
-        adapted = model.adapt(rows)
+    adapted = model.adapt(rows)
     assert_same_state(adapted.export().network, model.average.chosen(model.network))
     assert adapted.evaluate(HELD_OUT).accuracy > 0.75
 
 
 def test_with_one_group_it_falls_back_on_the_meta_learned_multipliers(model):
-    with pytest.warns(UserWarning, match="only one group, 'f'.*multipliers of earlier tasks"):
+    with pytest.warns(UserWarning, match="No row is of 'm'"):
         adapted = model.adapt(NEW[NEW.sex == "f"][:200])
     assert adapted.export().multipliers.equal(model.multipliers)
 
 
-def test_rows_without_a_label_or_a_known_group_are_named(model):
+def test_rows_without_a_label_or_a_known_group_count_as_unlabelled(model):
     rows = SUPPORT.copy()
-    rows.loc["person-1", "outcome"], rows.loc["person-2", "sex"], rows.loc["person-3", "sex"] = None, None, "x"
-    with pytest.warns(UserWarning) as caught:
-        model.adapt(rows)
-    said = " ".join(str(warning.message) for warning in caught)
-    assert "count as unlabelled: those at index 'person-1'" in said
-    assert "no value in 'sex' and are left out: those at index 'person-2'" in said
-    assert "1 rows are of 'x'" in said
+    rows.loc["person-1", "outcome"] = None
+    rows.loc["person-2", "sex"] = None
+    rows.loc["person-3", "sex"] = "x"
+    with pytest.warns(UserWarning, match="a group that training did not see"):
+        task = model.adapt(rows).task
+    assert (task.labelled, task.unlabelled) == (17, 3)
 
 
 def test_a_group_aware_model_needs_the_group_and_takes_no_unseen_one_for_the_first():

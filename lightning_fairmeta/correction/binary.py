@@ -8,6 +8,7 @@ from torch import Tensor
 
 from lightning_fairmeta.correction.aim import MissCost
 from lightning_fairmeta.correction.decisions import Decisions
+from lightning_fairmeta.correction.forecast import SelectedShare
 from lightning_fairmeta.correction.logistic import fit_logistic, linear_logits
 from lightning_fairmeta.correction.prior import Correction, Shifted
 from lightning_fairmeta.correction.remarks import IMPUTATION_CHECK
@@ -29,15 +30,23 @@ def _mistake_costs(label_rates: Tensor, miss_cost: MissCost) -> Tensor:
 
 
 def _capacity_threshold(scores: Tensor, mask: Tensor, share: float) -> Tensor:
-    """Return a threshold along the last axis that at most a share of the unmasked rows pass, midway between two."""
+    """Return the threshold along the last axis that some rows pass, as near a share of them as their ties allow."""
     scores = scores.masked_fill(~mask, -torch.inf)
     sizes = mask.sum(-1, keepdim=True)
-    passing = (share * sizes.double()).round().long().minimum(sizes - 1).clamp(min=0)
-    highest = scores.topk(int(passing.max()) + 1).values
-    first_out = highest.gather(-1, passing.expand(*scores.shape[:-1], 1))
-    last_in = torch.where(scores > first_out, scores, torch.inf).amin(-1, keepdim=True)
-    # Where no row passes, the threshold lies just above the highest.
-    return (first_out + (last_in - first_out).nan_to_num(posinf=1e-3) / 2).squeeze(-1)
+    # Of later rows, (k + 1/2) / (n + 1) are expected above a threshold that k of n rows pass.
+    wanted = (share * (sizes + 1.0) - 0.5).clamp(min=1).minimum(sizes - 1).clamp(min=0)
+    place = wanted.long()
+    marginal = scores.topk(int(place.max()) + 1).values.gather(-1, place.expand(*scores.shape[:-1], 1))
+    above = scores > marginal
+    below = scores < marginal
+    without_marginal = above.sum(-1, keepdim=True)
+    with_marginal = scores.shape[-1] - below.sum(-1, keepdim=True)
+    takes_marginal = (with_marginal - wanted < wanted - without_marginal) | (without_marginal == 0)
+    next_above = scores.where(above, torch.inf).amin(-1, keepdim=True)
+    next_below = scores.where(below, -torch.inf).amax(-1, keepdim=True)
+    # Where all rows pass, the threshold lies a logit below the lowest.
+    distance = (torch.where(takes_marginal, next_below, next_above) - marginal).nan_to_num(neginf=-2)
+    return (marginal + distance / 2).squeeze(-1)
 
 
 @dataclass(frozen=True)
@@ -73,8 +82,21 @@ class Selections(Decisions):
         selected = (self.final(multipliers).gt_(0).unsqueeze(1) @ self.members)[:, 0]
         return torch.stack([self.members.sum(1) - selected, selected], dim=-1)
 
+    def task_counts(self, multipliers: Tensor) -> Tensor:
+        """Return the rows of (tasks, decision), with those of no known group."""
+        selected = (self.final(multipliers).gt_(0) * self.mask).sum(1)
+        return torch.stack([self.sizes - selected, selected], dim=-1)
+
+    @cached_property
+    def _net_gains(self) -> Tensor:
+        """A place under a capacity costs what the marginal row would gain, so that overfilling it gains nothing."""
+        if self.capacity is None:
+            return self.gains * self.mask
+        marginal_logits = self.thresholds(self.logits.new_zeros(1, self.influences.shape[2]))
+        return (self.gains - (marginal_logits.unsqueeze(1) / 2).tanh()) * self.mask
+
     def _mean_gains(self, selected: Tensor) -> Tensor:
-        sums = selected.transpose(0, 1) @ (self.gains * self.mask).unsqueeze(2)
+        sums = selected.transpose(0, 1) @ self._net_gains.unsqueeze(2)
         return sums[..., 0].T / self.sizes.clamp(min=1)
 
     @cached_property
@@ -85,6 +107,15 @@ class Selections(Decisions):
     def outcomes(self, candidates: Tensor) -> tuple[Tensor, Tensor]:
         selected = self.final(candidates).gt_(0)
         return self._group_means(selected), self._uncorrected_gains - self._mean_gains(selected)
+
+    def advantages(self, multipliers: Tensor, pooled: bool = False) -> Tensor:
+        """Under a capacity, the constant decision is a lottery for as many places."""
+        selected = self.final(multipliers).gt_(0)
+        if self.capacity is None:
+            constant = self._mean_row(self.gains.unsqueeze(2), pooled)[..., 0].gt_(0)
+        else:
+            constant = self._task_means(selected).unsqueeze(1)
+        return (selected - constant) * self.gains
 
     def slopes(self, multipliers: Tensor, pooled: bool = False) -> tuple[Tensor, Tensor]:
         margins = self.final(multipliers).unsqueeze(2)
@@ -169,26 +200,52 @@ class BinaryCorrection(Correction):
             counted = torch.ones_like(shifted.logits).unsqueeze(-1)
         gains = self._gains(_of_both_labels(shifted.logits.sigmoid()))
         threshold = float(self.rule.threshold)
-        return Selections(shifted.logits, influences, gains, counted, tasks.members, threshold, self.aim.capacity)
+        capacity = self.aim.capacity
+        return Selections(shifted.logits, influences, gains, counted, tasks.members, tasks.mask, threshold, capacity)
 
     def _with_labels(self, decisions: Selections, tasks: Tasks) -> Selections:
         labels = self._labels(tasks, tasks.mask).counts
         return replace(decisions, counted=labels @ self.rule.compared, gains=self._gains(labels))
 
-    def _usual_counts(self, decisions: Selections, corrected: bool = True) -> Tensor:
-        """Return the rows of (tasks, groups, decision) under ``rule``, with or without its multipliers."""
-        multipliers = self.rule.multipliers if corrected else torch.zeros_like(self.rule.multipliers)
-        return replace(decisions, capacity=None, threshold=float(self.rule.threshold)).counts(multipliers[None])
+    def _at_usual_threshold(self, decisions: Selections) -> Selections:
+        return replace(decisions, capacity=None, threshold=float(self.rule.threshold))
+
+    def _usual_counts(self, decisions: Selections) -> Tensor:
+        """Return the rows of (tasks, decision) under ``rule``."""
+        return self._at_usual_threshold(decisions).task_counts(self.rule.multipliers[None])
+
+    def _high_scores(self, decisions: Selections) -> Tensor:
+        """Return the rows of (tasks, groups, decision) under ``rule`` without its multipliers."""
+        return self._at_usual_threshold(decisions).counts(torch.zeros_like(self.rule.multipliers[None]))
 
     def _fit_threshold(self, decisions: Selections) -> None:
         self.rule.threshold = decisions.as_one().thresholds(self.rule.multipliers[None])[0]
-        self.selection.learn_counts(self._usual_counts(decisions).sum(1))
-        self.score_gaps.learn_counts(self._usual_counts(decisions, corrected=False))
+        self.selection.learn_counts(self._usual_counts(decisions))
+        self.score_gaps.learn_counts(self._high_scores(decisions))
+
+    def _weight_of_own_share(self, decisions: Selections) -> tuple[Tensor, Tensor]:
+        """Return the weight of each task's own selected share against the usual one, and the rows that this is worth.
+
+        However alike the earlier tasks were, a stronger task must keep to its capacity too. So the weight rises to 1
+        as the task's rows come to hold two, and not one, of the rarer decision.
+        """
+        prior_rows = self.selection.prior_rows(self._usual_counts(decisions))
+        by_bayes = decisions.sizes / (decisions.sizes + prior_rows)
+        has_enough = (decisions.sizes * self.selection.usual.min() - 1).clamp(0, 1)
+        return by_bayes + has_enough * (1 - by_bayes), prior_rows
 
     def _with_threshold_prior(self, decisions: Selections) -> Selections:
         if self.aim.capacity is None:
             return decisions
-        return replace(decisions, shrinkage=self.selection.shrinkage(self._usual_counts(decisions).sum(1)))
+        weight, _ = self._weight_of_own_share(decisions)
+        return replace(decisions, shrinkage=weight)
+
+    def _selected_shares(self, decisions: Selections, multipliers: Tensor) -> list[SelectedShare | None]:
+        weight, prior_rows = self._weight_of_own_share(decisions)
+        sizes = decisions.sizes.clamp(min=1)
+        shares = self.selection.usual[1].lerp(decisions.task_counts(multipliers)[:, 1] / sizes, weight)
+        rows = 1 / ((1 - weight) ** 2 / prior_rows + weight**2 / sizes)
+        return list(map(SelectedShare, shares.tolist(), rows.tolist()))
 
     def _expected_variety(self, shifted: Shifted) -> Tensor:
         return (shifted.logits.sigmoid() * shifted.tasks.mask).sum(1) / shifted.tasks.mask.sum(1)
@@ -196,10 +253,10 @@ class BinaryCorrection(Correction):
     def _p_values(self, shifted: Shifted, decisions: Selections) -> dict[str, Tensor]:
         p_values = {
             "rate of positive labels": super()._p_values(shifted, decisions)["labels"],
-            "share of high scores": self.selection.p_value_of_counts(self._usual_counts(decisions).sum(1)),
+            "share of high scores": self.selection.p_value_of_counts(self._usual_counts(decisions)),
         }
         if self.aim.needs_labels:
             of_labels = self.stand_in_shift.p_value_of(self._imputations(shifted, shifted.tasks.support))
-            of_scores = self.score_gaps.p_value_of_counts(self._usual_counts(decisions, corrected=False))
+            of_scores = self.score_gaps.p_value_of_counts(self._high_scores(decisions))
             p_values[IMPUTATION_CHECK] = of_labels.minimum(of_scores)
         return p_values

@@ -30,6 +30,11 @@ class Choices(Decisions):
         uncorrected = self._accuracy(self.logits.argmax(2, keepdim=True))
         return torch.stack(counts) / self.totals.clamp(min=1), uncorrected - torch.stack(accuracies)
 
+    def advantages(self, multipliers: Tensor, pooled: bool = False) -> Tensor:
+        chosen = self.final(multipliers.contiguous()).argmax(2, keepdim=True)
+        commonest = self._mean_row(self.gains, pooled).argmax(2, keepdim=True).expand_as(chosen)
+        return (self.gains.gather(2, chosen) - self.gains.gather(2, commonest))[..., 0]
+
     def slopes(self, multipliers: Tensor, pooled: bool = False) -> tuple[Tensor, Tensor]:
         """Smooth the choice to a softmax as narrow as the kernel, whose Jacobian is diag(soft) - soft soft'."""
         scores = self.final(multipliers.contiguous())
@@ -68,7 +73,8 @@ class ClassCorrection(Correction):
 
     def _to_decide(self, shifted: Shifted, influences: Tensor, known: Tensor) -> Choices:
         logits = shifted.logits
-        return Choices(logits, influences, logits.softmax(-1), torch.ones_like(logits), shifted.tasks.members)
+        tasks = shifted.tasks
+        return Choices(logits, influences, logits.softmax(-1), torch.ones_like(logits), tasks.members, tasks.mask)
 
     def _with_labels(self, decisions: Choices, tasks: Tasks) -> Choices:
         return replace(decisions, gains=self.label_type.outcomes(tasks.targets))

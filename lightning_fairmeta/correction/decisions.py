@@ -24,7 +24,8 @@ class Decisions(ABC):
         influences: (tasks, rows, constraints).
         gains: What is expected of each row's label, from which the cost of changing its decision follows.
         counted: (tasks, rows, sets of labels), how much each row counts toward its group's rate, from 0 to 1.
-        members: (tasks, rows, groups), 1 for the row's group, and all 0 for padding.
+        members: (tasks, rows, groups), 1 for the row's group, and all 0 for a row that counts toward no rate.
+        mask: False for padding.
     """
 
     logits: Tensor
@@ -32,10 +33,7 @@ class Decisions(ABC):
     gains: Tensor
     counted: Tensor
     members: Tensor
-
-    @cached_property
-    def mask(self) -> Tensor:
-        return self.members.any(-1)
+    mask: Tensor
 
     @cached_property
     def sizes(self) -> Tensor:
@@ -64,6 +62,12 @@ class Decisions(ABC):
         """Return the means of values of (..., tasks, rows) over each task's rows."""
         return (values * self.mask).sum(-1) / self.sizes.clamp(min=1)
 
+    def _mean_row(self, values: Tensor, pooled: bool) -> Tensor:
+        """Return the mean of values of (tasks, rows, n) over each task's rows or over all, and keep the axes."""
+        mask = self.mask.unsqueeze(2)
+        axes = (0, 1) if pooled else (1,)
+        return (values * mask).sum(axes, keepdim=True) / mask.sum(axes, keepdim=True).clamp(min=1)
+
     def pooled(self, task_means: Tensor) -> Tensor:
         """Return the mean over all rows, from each task's mean along the last axis."""
         return task_means @ self.sizes / self.sizes.sum()
@@ -86,6 +90,14 @@ class Decisions(ABC):
         return rates[0], costs[0]
 
     @abstractmethod
+    def advantages(self, multipliers: Tensor, pooled: bool = False) -> Tensor:
+        """Return what each row's decision gains over the best constant one, as (tasks, rows).
+
+        Args:
+            pooled: That constant is one for all tasks, and not each task's own.
+        """
+
+    @abstractmethod
     def slopes(self, multipliers: Tensor, pooled: bool = False) -> tuple[Tensor, Tensor]:
         """Return the derivatives of the rates as (constraints, tasks, sets, groups), and each cost's curvature.
 
@@ -95,9 +107,7 @@ class Decisions(ABC):
 
     def _bandwidth(self, margins: Tensor, pooled: bool) -> Tensor:
         """Return the width of a kernel around the threshold by Silverman's rule, from margins of (tasks, rows, n)."""
-        mask = self.mask.unsqueeze(2)
-        axes = (0, 1) if pooled else (1,)
-        count = mask.sum(axes, keepdim=True).clamp(min=1).double()
-        deviations = (margins - (margins * mask).sum(axes, keepdim=True) / count) * mask
-        variance = (deviations.square().sum(axes, keepdim=True) / count).mean(2, keepdim=True)
+        count = (self.sizes.sum() if pooled else self.sizes.view(-1, 1, 1)).clamp(min=1)
+        deviations = margins - self._mean_row(margins, pooled)
+        variance = self._mean_row(deviations.square(), pooled).mean(2, keepdim=True)
         return (_BANDWIDTH_FACTOR * variance.sqrt() * count**-0.2).clamp(min=_LEAST_BANDWIDTH)

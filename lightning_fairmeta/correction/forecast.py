@@ -3,15 +3,17 @@
 import math
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from scipy.special import betaincinv
 from torch import Tensor
 
 from lightning_fairmeta.correction.aim import PRICE_OF_ACCURACY, Aim
 from lightning_fairmeta.correction.posterior import Posterior
 from lightning_fairmeta.correction.solver import Response
+from lightning_fairmeta.errors import InputError, counted
 from lightning_fairmeta.labels import BINARY, LabelType
 
 CONFIDENCE = 0.9
@@ -28,6 +30,21 @@ _CLOSED_SHARES = torch.linspace(0.03, 0.999, 33, dtype=torch.float64)
 _MODEL_TOLERANCE = 0.01
 # The keys of the fields of a `Posterior` in a stored file, in their order.
 _POSTERIOR_KEYS = ("levels", "shares", "rows", "measured", "chances", "doubt", "hidden")
+_NO_FIGURE = (math.nan, (math.nan, math.nan))
+
+
+class SelectedShare(NamedTuple):
+    """The share of a task's rows that its rule is expected to select, and the effective rows behind that estimate."""
+
+    share: float
+    rows: float
+
+    def median_and_interval(self, confidence: float) -> tuple[float, tuple[float, float]]:
+        """Return quantiles of the beta posterior under Jeffreys' prior."""
+        tail = (1 - confidence) / 2
+        selected = self.share * self.rows
+        median, low, high = betaincinv(selected + 0.5, self.rows - selected + 0.5, [0.5, tail, 1 - tail]).tolist()
+        return median, (low, high)
 
 
 @dataclass(frozen=True, repr=False)
@@ -43,6 +60,8 @@ class Forecast:
             where it is that high already, and None where no number would do.
         impact_ratio: The likely impact ratio, which is of the favourable decision. It and its interval are NaN except
             for parity and a binary label.
+        selected_share: The likely share of the task's rows that get a positive decision. It and its interval are NaN
+            except for a binary label.
         rows: The number of rows that the model adapted on.
         cautions: Where those rows contradict the forecast's assumption, or a small gap would say little.
     """
@@ -53,6 +72,8 @@ class Forecast:
     unlabelled_needed: int | None
     impact_ratio: float
     impact_ratio_interval: tuple[float, float]
+    selected_share: float
+    selected_share_interval: tuple[float, float]
     confidence: float
     rows: int
     cautions: list[str]
@@ -69,6 +90,9 @@ class Forecast:
             name = "impact ratio of negative decisions" if self.aim.adverse else "impact ratio"
             low, high = self.impact_ratio_interval
             lines.append(f"The likely {name} is {self.impact_ratio:.2f} ({low:.2f} to {high:.2f}).")
+        if not math.isnan(self.selected_share):
+            low, high = self.selected_share_interval
+            lines.append(f"The likely share selected is {self.selected_share:.1%} ({low:.1%} to {high:.1%}).")
         lines.append(f"The chance that {self.aim} is {_percent(self.chance_met)}.")
         if self.unlabelled_needed is None:
             lines[-1] += f" No number of unlabelled rows would raise it to {level}."
@@ -101,6 +125,8 @@ class Forecaster:
         row_weights: (sets, groups), what one more unlabelled row adds to the posterior's effective ``rows``.
         extra_cost: By how much more accuracy the earlier tasks' labels showed to be lost than their scores implied.
         learned: False for a converted checkpoint, whose posterior is too rough for a forecast.
+        selected: None unless the label is binary.
+        unseen_rows: The task's rows of groups that training did not see. With any, the gap cannot be forecast.
     """
 
     aim: Aim
@@ -111,6 +137,8 @@ class Forecaster:
     cautions: list[str]
     extra_cost: float
     learned: bool
+    selected: SelectedShare | None = None
+    unseen_rows: int = 0
 
     @cached_property
     def cost(self) -> float:
@@ -128,18 +156,29 @@ class Forecaster:
         """Return the figures of `forecast` that need no look ahead, and so are quick."""
         rates = self.draw_rates()
         gap, (low, high) = _median_and_interval(self.aim.gap(rates), CONFIDENCE)
-        return {"likely_gap": gap, "gap_low": low, "gap_high": high, "chance_met": self._chance_met(rates)}
+        figures = {"likely_gap": gap, "gap_low": low, "gap_high": high, "chance_met": self._chance_met(rates)}
+        if self.unseen_rows:
+            figures = dict.fromkeys(figures, math.nan)
+        if self.selected:
+            figures["selected_share"], _ = self.selected.median_and_interval(CONFIDENCE)
+        return figures
 
     def forecast(self, confidence: float) -> Forecast:
+        if self.unseen_rows:
+            raise InputError(
+                f"A forecast would leave out {counted(self.unseen_rows, 'row')} of a group that training did not see. "
+                "Measure the gap with evaluate. Or mend those cells, or fit again with that group."
+            )
         rates = self.draw_rates()
         gap = _median_and_interval(self.aim.gap(rates), confidence)
         if self.aim.label_type.has_favourable and not self.aim.needs_labels:
             ratio = _median_and_interval(self.aim.impact_ratio(rates), confidence)
         else:
-            ratio = (math.nan, (math.nan, math.nan))
+            ratio = _NO_FIGURE
+        selected = self.selected.median_and_interval(confidence) if self.selected else _NO_FIGURE
         chance = self._chance_met(rates)
         needed = 0 if chance >= confidence else self._rows_needed(chance, confidence)
-        return Forecast(*gap, chance, needed, *ratio, confidence, self.rows, list(self.cautions), self.aim)
+        return Forecast(*gap, chance, needed, *ratio, *selected, confidence, self.rows, list(self.cautions), self.aim)
 
     def outlook(self) -> str:
         """Return a table of what to expect at a new task with few, some and many rows."""
@@ -224,6 +263,8 @@ class Forecaster:
             "cautions": self.cautions,
             "extra_cost": self.extra_cost,
             "learned": self.learned,
+            "selected": self.selected and list(self.selected),
+            "unseen_rows": self.unseen_rows,
         }
 
     @classmethod
@@ -238,4 +279,6 @@ class Forecaster:
             plain["cautions"],
             plain["extra_cost"],
             plain["learned"],
+            SelectedShare(*plain["selected"]) if plain.get("selected") else None,
+            plain.get("unseen_rows", 0),
         )

@@ -95,8 +95,10 @@ class GapPrior(nn.Module):
 
     # Earlier tasks
 
-    def fit(self, tasks: Decisions, labelled: Decisions | None, shares: Tensor) -> None:
+    def fit(self, tasks: Decisions, labelled: Decisions | None, shares: Tensor) -> Tensor:
         """Learn the prior from earlier tasks, at the multipliers that are best for a task without rows.
+
+        Return the groups' mean rates without any multiplier.
 
         Args:
             tasks: With all labels imputed.
@@ -105,7 +107,9 @@ class GapPrior(nn.Module):
         self.limit_multipliers(shares, tasks.totals.sum((0, 2)) / tasks.sizes.sum())
         learn_at = partial(self._learn_at, tasks, labelled, shares)
         best = solve(learn_at, torch.zeros_like(self.multipliers), self.largest)
-        learn_at(best)
+        problem = learn_at(best)
+        uncorrected, _ = problem.outcomes(torch.zeros_like(best)[None])
+        return problem.posterior.rates(uncorrected[0])
 
     def _learn_at(self, tasks: Decisions, labelled: Decisions | None, shares: Tensor, multipliers: Tensor) -> Problem:
         """Learn the prior at some multipliers, and return the problem of a task without rows there."""

@@ -19,12 +19,18 @@ _SHARES_OF_TREES = (0.0, 0.25, 0.5, 0.75, 1.0)
 # Trees cost time in proportion to both, and learn little from single pixels or very rare groups.
 _MOST_COLUMNS = 1000
 _MOST_GROUPS = 10
-# scikit-learn's smallest leaf. A rarer class could not fill one.
+# scikit-learn's smallest leaf, which keeps a stored tree from singling out a few people. No rarer class fills one.
 _LEAST_ROWS = 20
 # Iterative scaling converges geometrically, and only has to rank a few models.
 _SCALING_STEPS = 20
-# Without the penalty, a leaf of a few alike rows gets an extreme logit.
-TREE_SETTINGS = {"max_leaf_nodes": LEAVES, "l2_regularization": 10, "early_stopping": True, "random_state": 0}
+TREE_SETTINGS = {
+    "max_leaf_nodes": LEAVES,
+    "min_samples_leaf": _LEAST_ROWS,
+    # Without the penalty, a leaf of a few alike rows gets an extreme logit.
+    "l2_regularization": 10,
+    "early_stopping": True,
+    "random_state": 0,
+}
 
 
 def boosted_trees(features: np.ndarray, classes: np.ndarray) -> HistGradientBoostingClassifier | None:

@@ -4,6 +4,7 @@ The solver works on rates. A group's *rate* here is one half, plus its mean pred
 differ as the means do, and the effective rows are as many decisions at a rate of one half as have the same noise.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -21,13 +22,15 @@ _PRIOR_ROWS = 10
 
 @dataclass(frozen=True)
 class Amounts(Decisions):
-    """Each row gets its corrected number. ``gains`` are the expected residuals.
+    """Each row gets its corrected number. ``gains`` are its expected label.
 
     Attributes:
         variances: The variance of each task's predictions.
+        decide: From logits to predictions, which may have a floor.
     """
 
     variances: Tensor
+    decide: Callable[[Tensor], Tensor]
 
     @cached_property
     def rows(self) -> Tensor:
@@ -38,13 +41,18 @@ class Amounts(Decisions):
         return (self._group_means(values) - self._task_means(values)[..., None, None]) * (self.totals > 0)
 
     def outcomes(self, candidates: Tensor) -> tuple[Tensor, Tensor]:
-        predictions = self.final(candidates)
-        changes = predictions - self.logits
-        added_errors = changes * (changes - 2 * self.gains)
+        predictions = self.decide(self.final(candidates))
+        added_errors = (predictions - self.gains) ** 2 - (self.decide(self.logits) - self.gains) ** 2
         return 0.5 + self._deviations(predictions), self._task_means(added_errors)
 
+    def advantages(self, multipliers: Tensor, pooled: bool = False) -> Tensor:
+        constant = self._mean_row(self.gains.unsqueeze(2), pooled)[..., 0]
+        return (constant - self.gains) ** 2 - (self.decide(self.final(multipliers)) - self.gains) ** 2
+
     def slopes(self, multipliers: Tensor, pooled: bool = False) -> tuple[Tensor, Tensor]:
-        influences = self.influences * self.mask.unsqueeze(2)
+        logits = self.final(multipliers)
+        is_above_floor = self.decide(logits) == logits
+        influences = self.influences * (self.mask & is_above_floor).unsqueeze(2)
         curvature = influences.mT @ influences / self.sizes.clamp(min=1).view(-1, 1, 1)
         return -self._deviations(influences.movedim(2, 0)), curvature
 
@@ -80,10 +88,12 @@ class NumberCorrection(Correction):
         squares, sizes = self._squares(shifted)
         variances = (squares + _PRIOR_ROWS * self.variance) / (sizes + _PRIOR_ROWS)
         counted = torch.ones_like(logits).unsqueeze(-1)
-        return Amounts(logits, influences, torch.zeros_like(logits), counted, shifted.tasks.members, variances)
+        tasks = shifted.tasks
+        decide = self.label_type.decide
+        return Amounts(logits, influences, decide(logits), counted, tasks.members, tasks.mask, variances, decide)
 
     def _with_labels(self, decisions: Amounts, tasks: Tasks) -> Amounts:
-        return replace(decisions, gains=(tasks.targets - decisions.logits).where(tasks.mask, 0))
+        return replace(decisions, gains=tasks.targets.where(tasks.mask, 0))
 
     def _expected_variety(self, shifted: Shifted) -> Tensor:
         squares, sizes = self._squares(shifted)

@@ -3,20 +3,21 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from lightning_fairmeta.correction import remarks
+from lightning_fairmeta.correction import refusals, remarks
 from lightning_fairmeta.correction.aim import Aim
 from lightning_fairmeta.correction.decisions import Decisions
-from lightning_fairmeta.correction.forecast import Forecaster
+from lightning_fairmeta.correction.forecast import Forecaster, SelectedShare
 from lightning_fairmeta.correction.gaps import GapPrior, Solution
 from lightning_fairmeta.correction.groups import fit_group_model
 from lightning_fairmeta.correction.rule import FairRule
 from lightning_fairmeta.correction.shifts import Counted, Shares, Shift
-from lightning_fairmeta.correction.tasks import Adjustments, ScoredTasks, Tasks
+from lightning_fairmeta.correction.tasks import FEWEST_ROWS, Adjustments, ScoredTasks, Tasks
 from lightning_fairmeta.correction.variation import SPREADS
 from lightning_fairmeta.functional.episodes import Rows, unpadded
 
@@ -119,6 +120,10 @@ class Correction(nn.Module, ABC):
         """Return new tasks' rows with their thresholds shrunk toward that one."""
         return decisions
 
+    def _selected_shares(self, decisions: Any, multipliers: Tensor) -> list[SelectedShare | None]:
+        """Return the forecast of each new task's share of positive decisions, where the label has such."""
+        return [None] * len(multipliers)
+
     @abstractmethod
     def _expected_variety(self, shifted: Shifted) -> Tensor:
         """Return the `LabelType.variety_of` each task's labels that its scores imply."""
@@ -146,7 +151,7 @@ class Correction(nn.Module, ABC):
         Probabilities vary less than groups do, so their mean is surer. A share that missed that mean would let a
         multiplier move every row's threshold alike.
         """
-        counted = (shifted.tasks.mask & shifted.tasks.is_mixed[:, None]).unsqueeze(-1)
+        counted = (shifted.tasks.members.any(-1) & shifted.tasks.is_mixed[:, None]).unsqueeze(-1)
         totals = (self.rule.relevance(shifted.logits) * counted).mT @ shifted.group_probabilities
         return totals / (1 - self.unexplained).clamp(min=1e-4)
 
@@ -180,11 +185,14 @@ class Correction(nn.Module, ABC):
             for batch, part in zip(batches, parts, strict=True)
         ]
 
-    def fit(self, batches: Sequence[ScoredTasks], balanced_support: bool = False) -> list[str]:
-        """Learn the priors from tasks whose rows all have labels and calibrated logits. Return any warnings.
+    def fit(self, batches: Sequence[ScoredTasks], balanced_support: bool, is_trained: bool = True) -> str | None:
+        """Learn the priors from tasks whose rows all have labels and calibrated logits.
+
+        Return the reason to refuse the result, if there is one.
 
         Args:
             balanced_support: Supports hold as many rows of each class, and so say nothing of a task's rate.
+            is_trained: False for a scorer that has hardly begun to learn, and so cannot be blamed yet.
         """
         tasks = Tasks.joined([Tasks.of(batch, self.rule) for batch in batches])
         mask = tasks.mask
@@ -199,7 +207,7 @@ class Correction(nn.Module, ABC):
 
         imputed, _, _ = self._decisions(shifted, known=torch.zeros_like(mask))
         labelled = self._with_labels(imputed, tasks)
-        self.gaps.fit(imputed, labelled if self.aim.needs_labels else None, self.mixes.usual)
+        uncorrected_rates = self.gaps.fit(imputed, labelled if self.aim.needs_labels else None, self.mixes.usual)
         self.rule.multipliers = self.gaps.multipliers.clone()
         self._fit_threshold(imputed)
 
@@ -210,9 +218,8 @@ class Correction(nn.Module, ABC):
         self.worth = imputed.rows.sum((0, 2)) / mask.sum()
         self.learned = torch.tensor(True)
 
-        decision_variety = self.label_type.variety_of(self.label_type.decide(imputed.final(multipliers)), mask)
-        label_variety = self.label_type.variety_of(tasks.targets, mask)
-        return list(remarks.about_fit(self.forecaster(), decision_variety, label_variety, self.rule.group_aware))
+        trial = refusals.Trial(self.forecaster(), labelled, tasks.targets, uncorrected_rates, self.rule.group_aware)
+        return trial.refusal() if is_trained else trial.refusal_of_short_fit()
 
     def _fit_mixes(self, shifted: Shifted) -> None:
         mask = shifted.tasks.mask
@@ -235,10 +242,12 @@ class Correction(nn.Module, ABC):
 
     def adapt(self, tasks: Tasks) -> Solved:
         """Estimate each task's shifts, and solve for its multipliers."""
+        tasks = tasks.without_handfuls()
         shifted = self._shifted(tasks)
         decisions, shares, units = self._decisions(shifted, known=tasks.support)
-        decisions = self._with_threshold_prior(decisions)
-        imputed = 1 - tasks.support.sum(1) / decisions.sizes.clamp(min=1)
+        is_measured = tasks.members.sum(1, keepdim=True) >= FEWEST_ROWS
+        decisions = self._with_threshold_prior(replace(decisions, members=tasks.members * is_measured))
+        imputed = 1 - tasks.support.sum(1) / tasks.members.sum((1, 2)).clamp(min=1)
         solution = self.gaps.solve_for(decisions, shares, imputed)
         multipliers = solution.response.multipliers
         adjustments = Adjustments(
@@ -257,14 +266,14 @@ class Correction(nn.Module, ABC):
         checks["mix of groups"] = self.mixes.p_value_of_counts(self._group_totals(shifted))
         checks["gap"] = self.gaps.spread.p_value(solution.posterior.measured, solution.posterior.rows)
         p_values = torch.stack(list(checks.values()), dim=1).tolist()
-        group_sizes = decisions.members.sum(1).numpy()
+        sizes = decisions.sizes.long().tolist()
         varieties = self.label_type.variety_of(decided, decisions.mask).tolist()
         expected_varieties = self._expected_variety(shifted).tolist()
+        selected = self._selected_shares(decisions, solution.response.multipliers)
         for task, task_solution in enumerate(solution.of_each_task()):
-            forecaster = self.forecaster(task_solution, int(group_sizes[task].sum()))
+            forecaster = replace(self.forecaster(task_solution, sizes[task]), selected=selected[task])
             named = dict(zip(checks, p_values[task], strict=True))
             expected = self.aim.capacity or expected_varieties[task]
-            cautions = remarks.about_task(named, group_sizes[task], varieties[task], expected, self.label_type)
-            forecaster.cautions.extend(cautions)
+            forecaster.cautions.extend(remarks.about_forecast(forecaster, named, varieties[task], expected))
             forecaster.cautions.extend(remarks.about_cost(forecaster, self.rule.group_aware))
             yield forecaster

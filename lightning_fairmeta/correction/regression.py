@@ -12,13 +12,12 @@ from sklearn.linear_model import Ridge
 from torch import Tensor
 
 from lightning_fairmeta.correction.binary import BinaryCorrection
-from lightning_fairmeta.correction.calibration import Curve, calibrate, check_class_scores, check_score
+from lightning_fairmeta.correction.calibration import Curve, calibrate
 from lightning_fairmeta.correction.classes import ClassCorrection
 from lightning_fairmeta.correction.logistic import fit_logistic, one_thread
 from lightning_fairmeta.correction.numbers import NumberCorrection
 from lightning_fairmeta.correction.prior import Correction
 from lightning_fairmeta.labels import LabelType
-from lightning_fairmeta.labels.columns import upper_half
 
 
 @dataclass(frozen=True)
@@ -41,8 +40,8 @@ class Regression(ABC):
         """Return the logits that fit best without any feature. Half a row of each class keeps them finite."""
 
     @abstractmethod
-    def calibrate_scores(self, scores: np.ndarray, targets: np.ndarray, names: list[str]) -> list[Curve]:
-        """Return the calibration of each column of scores of (rows, outputs). Refuse any that cannot predict."""
+    def calibrate_scores(self, scores: np.ndarray, targets: np.ndarray) -> list[Curve]:
+        """Return the calibration of each column of scores of (rows, outputs)."""
 
     def rescale(self, logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         """Return the slope and the bias that calibrate some logits."""
@@ -50,13 +49,14 @@ class Regression(ABC):
         return slope, bias
 
     def _straight_lines(self, scores: np.ndarray, targets: np.ndarray) -> list[Curve]:
-        """Return calibrations of one slope. Unlike ranks, they hold for half the scores' range beyond each end."""
+        """Return calibrations of one slope. Unlike ranks, they hold well beyond the most extreme scores."""
         mean = scores.mean(0)
         scale = (scores - mean).std()
         standardised = torch.from_numpy((scores - mean) / scale).reshape(-1, *self.label_type.shape)
         slope, bias = self.rescale(standardised, torch.tensor(targets))
-        margin = np.maximum(np.ptp(scores, axis=0), scale) / 2
-        ends = np.stack([scores.min(0) - margin, scores.max(0) + margin])
+        # A power of two, so that the stored ends do not give the most extreme score away.
+        reach = scale * 2 ** np.ceil(np.log2(2 * float(standardised.abs().max())))
+        ends = np.stack([mean - reach, mean + reach])
         logits = slope.numpy() * (ends - mean) / scale + bias.numpy()
         return list(zip(ends.T, logits.T, strict=True))
 
@@ -72,8 +72,7 @@ class _Logistic(Regression):
         rate = (targets.sum() + 0.5) / (len(targets) + 1)
         return np.log(rate / (1 - rate))
 
-    def calibrate_scores(self, scores: np.ndarray, targets: np.ndarray, names: list[str]) -> list[Curve]:
-        check_score(scores[:, 0], targets, names[0], "the positive label gets likelier", "positive=")
+    def calibrate_scores(self, scores: np.ndarray, targets: np.ndarray) -> list[Curve]:
         return [calibrate(scores[:, 0], targets)]
 
 
@@ -102,10 +101,9 @@ class _Multinomial(Regression):
         weights = torch.from_numpy(minimize(negative_log_posterior, start, jac=True, method="L-BFGS-B", tol=1e-12).x)
         return weights[0], weights[1:]
 
-    def calibrate_scores(self, scores: np.ndarray, targets: np.ndarray, names: list[str]) -> list[Curve]:
+    def calibrate_scores(self, scores: np.ndarray, targets: np.ndarray) -> list[Curve]:
         """Calibrate each class against the rest, which suits probabilities, or take the scores as logits if better."""
-        indicators = targets == np.arange(len(names))[:, None]
-        check_class_scores(scores.T, indicators, names, self.label_type.class_names)
+        indicators = targets == np.arange(scores.shape[1])[:, None]
         against_rest = [(knots, log_expit(logits)) for knots, logits in map(calibrate, scores.T, indicators)]
         every_row = torch.ones(len(targets), dtype=torch.bool)
 
@@ -127,8 +125,7 @@ class _Ridge(Regression):
     def constant(self, targets: np.ndarray) -> Any:
         return targets.mean()
 
-    def calibrate_scores(self, scores: np.ndarray, targets: np.ndarray, names: list[str]) -> list[Curve]:
-        check_score(scores[:, 0], upper_half(targets), names[0], "the label rises", "target=")
+    def calibrate_scores(self, scores: np.ndarray, targets: np.ndarray) -> list[Curve]:
         return self._straight_lines(scores, targets)
 
 

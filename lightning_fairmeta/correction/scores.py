@@ -10,7 +10,7 @@ from lightning_fairmeta.correction.aim import Aim
 from lightning_fairmeta.correction.prior import correcting
 from lightning_fairmeta.correction.regression import regression_for
 from lightning_fairmeta.correction.task_rules import TaskRules
-from lightning_fairmeta.correction.tasks import ScoredTasks
+from lightning_fairmeta.correction.tasks import ScoredTasks, with_unknown_groups_midway
 from lightning_fairmeta.functional.episodes import Episodes, Rows, append_groups, count_constraints, join_rows
 
 
@@ -26,13 +26,18 @@ class ScoreColumns(nn.Module):
 
 
 class CorrectedScores:
-    """Corrects rows whose last features are calibrated logits. The model of the group sees those too."""
+    """Corrects rows whose last features are calibrated logits. The model of the group sees those too.
+
+    Attributes:
+        refusal: The reason to refuse the latest fit, if there is one.
+    """
 
     def __init__(self, features: int, num_groups: int, aim: Aim, group_aware: bool) -> None:
         inputs = features + count_constraints(num_groups) if group_aware else features
         with correcting():
             self.correction = regression_for(aim.label_type).correction(inputs, num_groups, aim, group_aware)
         self.scorer = ScoreColumns(features, aim.label_type.num_outputs)
+        self.refusal: str | None = None
 
     def logits(self, rows: Rows) -> Tensor:
         """Return the uncorrected logits of some tasks' rows."""
@@ -41,18 +46,18 @@ class CorrectedScores:
     def _scored(self, *parts: Rows) -> ScoredTasks:
         """Join the support, which comes first, with the same tasks' other rows."""
         rows = join_rows(parts, dim=1)
-        inputs = rows.features
+        logits = self.logits(rows)
         if self.correction.rule.group_aware:
-            inputs = append_groups(inputs, rows.groups, self.correction.num_groups)
-        return ScoredTasks(rows._replace(features=inputs.double()), self.logits(rows), parts[0].mask.shape[1])
+            rows = rows._replace(features=append_groups(rows.features, rows.groups, self.correction.num_groups))
+        return ScoredTasks(with_unknown_groups_midway(rows, self.correction.rule), logits, parts[0].mask.shape[1])
 
-    def fit(self, batches: Sequence[Episodes], balanced_support: bool) -> list[str]:
-        """Learn from whole tasks, and return any warnings."""
+    def fit(self, batches: Sequence[Episodes], balanced_support: bool) -> None:
+        """Learn from whole tasks."""
         with correcting():
             group_logits = self.correction.fit_groups([join_rows(batch, dim=1) for batch in batches])
             pairs = zip(batches, group_logits, strict=True)
             scored = [self._scored(*batch)._replace(group_logits=logits) for batch, logits in pairs]
-            return self.correction.fit(scored, balanced_support)
+            self.refusal = self.correction.fit(scored, balanced_support)
 
     def without_bound(self) -> "CorrectedScores":
         """Return a copy that decides at the same operating point, but accepts any gap."""

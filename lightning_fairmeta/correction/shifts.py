@@ -92,11 +92,10 @@ class Shares(Shift):
     def p_value_of_counts(self, counts: Tensor) -> Tensor:
         return self.p_value_of(self._counted(counts))
 
-    def shrinkage(self, counts: Tensor) -> Tensor:
-        """Return the weight of a task's measured share of one of two categories, against the usual share."""
-        measured, rows = self._counted(counts).measured()
-        signal_to_noise = self.variance(measured, rows)[..., 0] * rows[..., 0]
-        return signal_to_noise / (1 + signal_to_noise)
+    def prior_rows(self, counts: Tensor) -> Tensor:
+        """Return how many of a task's own rows the usual share of one of two categories is worth there."""
+        logit_variance = 2 * self.variance(*self._counted(counts).measured())[..., 0]
+        return 1 / (logit_variance * self.usual.prod(-1))
 
 
 class Rates(Spread):

@@ -6,6 +6,7 @@ from functools import cached_property
 import torch
 from torch import Tensor, nn
 
+from lightning_fairmeta.correction import refusals
 from lightning_fairmeta.correction.forecast import Forecaster
 from lightning_fairmeta.correction.posterior import DRAWS
 from lightning_fairmeta.correction.prior import Correction, correcting
@@ -54,6 +55,27 @@ class TaskRules:
         decide = self._correction.label_type.decide
         with correcting():
             return torch.cat([decide(one.decisions.final(one.solution.response.multipliers)) for one in self._solved])
+
+    @correcting()
+    def refusals(self) -> list[str | None]:
+        """Return the reason to refuse each task's rule, if there is one."""
+        aim = self._correction.aim
+        group_aware = self._correction.rule.group_aware
+        reasons = []
+        for _, shifted, decisions, solution in self._solved:
+            reasons += refusals.of_new_tasks(aim, shifted.tasks, decisions, solution.response.multipliers, group_aware)
+        return reasons
+
+    @cached_property
+    @correcting()
+    def chances_met(self) -> list[float]:
+        """Each task's chance to meet the bound, from fewer draws than its forecast takes."""
+        chances = []
+        for solved in self._solved:
+            response, posterior = solved.solution
+            rates = posterior.rates(response.contrasts + posterior.errors())
+            chances += (self._correction.aim.excess(rates) == 0).double().mean(0).tolist()
+        return chances
 
     @cached_property
     def forecasters(self) -> list[Forecaster]:

@@ -9,12 +9,27 @@ from torch.nn.functional import one_hot
 from torch.nn.utils.rnn import pad_sequence
 
 from lightning_fairmeta.correction.rule import FairRule, apply_rule
-from lightning_fairmeta.functional.episodes import Rows
+from lightning_fairmeta.functional.episodes import VALUES_AT_ONCE, Rows
 from lightning_fairmeta.functional.networks import Weights
+
+FEWEST_ROWS = 5
+"""A task's rule is stored, so nothing in it may rest on fewer people than this."""
+
+
+def with_unknown_groups_midway(rows: Rows, rule: FairRule) -> Rows:
+    """Return the inputs of a group-aware rule, where a row of no known group is as much of each, as at prediction."""
+    unknown = rows.groups < 0
+    if not rule.group_aware or not unknown.any():
+        return rows
+    features = rows.features.clone()
+    features[..., -rule.columns :][unknown] = 1 / rule.groups.out_features
+    return rows._replace(features=features)
 
 
 class ScoredTasks(NamedTuple):
     """Rows with a scorer's logits. The first ``labelled`` places of each task are those of its support.
+
+    Outside the support, a row's group may be -1 for unknown.
 
     Attributes:
         group_logits: For tasks to learn from, those that `Correction.fit_groups` returned.
@@ -36,8 +51,9 @@ class Tasks(NamedTuple):
 
     Attributes:
         group_logits: (tasks, rows, groups). For a group-aware rule they allow only the row's group.
-        members: The same shape: 1 for the row's group, and all 0 for padding.
+        members: The same shape: 1 for the row's group, and all 0 for padding or an unknown group.
         support: Which rows the task adapts on with their labels.
+        mask: False for padding.
     """
 
     logits: Tensor
@@ -45,22 +61,28 @@ class Tasks(NamedTuple):
     targets: Tensor
     members: Tensor
     support: Tensor
+    mask: Tensor
 
     @classmethod
     def of(cls, scored: ScoredTasks, rule: FairRule) -> "Tasks":
         rows = scored.rows
-        features = rows.features[rows.mask]
-        members = one_hot(rows.groups.long() * rows.mask, rule.groups.out_features).double()
+        has_group = rows.mask & (rows.groups >= 0)
+        members = one_hot(rows.groups.long() * has_group, rule.groups.out_features).double() * has_group.unsqueeze(-1)
         logits = members.new_zeros(scored.network_logits.shape)
-        logits[rows.mask] = rule.uncorrected(features, scored.network_logits[rows.mask])
+        group_logits = torch.zeros_like(members)
+        # Wide rows would take too much memory in float64 all at once.
+        rows_at_once = max(1, VALUES_AT_ONCE // rows.features.shape[2:].numel())
+        for chunk in rows.mask.nonzero().split(rows_at_once):
+            places = chunk.unbind(1)
+            features = rows.features[places]
+            logits[places] = rule.uncorrected(features, scored.network_logits[places])
+            if not rule.group_aware and scored.group_logits is None:
+                group_logits[places] = rule.group_logits(features)
         if rule.group_aware:
-            group_logits = members.log()
+            group_logits[has_group] = members[has_group].log()
         elif scored.group_logits is not None:
             group_logits = scored.group_logits
-        else:
-            group_logits = torch.zeros_like(members)
-            group_logits[rows.mask] = rule.group_logits(features)
-        return cls(logits, group_logits, rows.targets.double(), members * rows.mask.unsqueeze(-1), scored.support)
+        return cls(logits, group_logits, rows.targets.double(), members, scored.support, rows.mask)
 
     @classmethod
     def joined(cls, batches: Sequence["Tasks"]) -> "Tasks":
@@ -71,9 +93,11 @@ class Tasks(NamedTuple):
     def split(self, size: int) -> list["Tasks"]:
         return list(map(Tasks, *(part.split(size) for part in self)))
 
-    @property
-    def mask(self) -> Tensor:
-        return self.members.any(-1)
+    def without_handfuls(self) -> "Tasks":
+        """Return the tasks without their rows, or without their labels, where those are fewer than `FEWEST_ROWS`."""
+        mask = self.mask & (self.mask.sum(1, keepdim=True) >= FEWEST_ROWS)
+        support = self.support & (self.support.sum(1, keepdim=True) >= FEWEST_ROWS)
+        return self._replace(members=self.members * mask.unsqueeze(-1), support=support, mask=mask)
 
     @property
     def is_mixed(self) -> Tensor:

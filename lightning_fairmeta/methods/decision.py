@@ -11,27 +11,29 @@ from lightning_fairmeta import _lightning
 from lightning_fairmeta.backends.adapter import Adapter, BackendName
 from lightning_fairmeta.backends.batched import BatchedNetwork
 from lightning_fairmeta.core.sums import Criterion
-from lightning_fairmeta.correction import blend
+from lightning_fairmeta.correction import blend, refusals, remarks
 from lightning_fairmeta.correction.aim import Aim, MissCost
 from lightning_fairmeta.correction.prior import Correction, correcting
 from lightning_fairmeta.correction.regression import regression_for
 from lightning_fairmeta.correction.task_rules import TaskRules
-from lightning_fairmeta.correction.tasks import ScoredTasks
+from lightning_fairmeta.correction.tasks import ScoredTasks, with_unknown_groups_midway
 from lightning_fairmeta.errors import InputError, check_amounts, check_counts, warn
 from lightning_fairmeta.features.schema import Schema
 from lightning_fairmeta.functional.constraints import BoundedCovariance
 from lightning_fairmeta.functional.episodes import Episodes, Rows, join_rows, map_rows, unpadded_tasks
 from lightning_fairmeta.functional.networks import Weights, freeze_only
 from lightning_fairmeta.functional.primal_dual import InnerLoop, MetaGradient
-from lightning_fairmeta.methods import trainer_setup
+from lightning_fairmeta.methods import checkpoints, trainer_setup
 from lightning_fairmeta.methods.base import MetaLearner
 from lightning_fairmeta.methods.weight_average import WeightAverage
-from lightning_fairmeta.serving.adapting import Adapted
+from lightning_fairmeta.serving.adapting import Adapted, Learned
 from lightning_fairmeta.tables import limits
 
 _STEPS_BETWEEN_CHECKS = 50
 _NEEDS_TASKS = "DecisionPDFM measures gaps on whole tasks, so it needs an EpisodicDataModule, not a loader."
 _PRIOR = "prior."
+# Training does not depend on these, and every fit ends by fitting the correction anew.
+_FREE_ON_RESUMING = ("max_gap", "min_ratio", "capacity", "miss_cost", "adverse")
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,7 @@ class _WholeTasks:
     linear: Tensor
     group_logits: Sequence[Tensor | None]
     balanced_support: bool
+    check: bool
 
 
 class DecisionPDFM(MetaLearner):
@@ -58,6 +61,9 @@ class DecisionPDFM(MetaLearner):
     to blend in.
 
     With several classes it takes the term on the right from each class's logit, and with a number from the prediction.
+
+    A fit whose decisions are no better than a constant, or leave most of the gap, is refused once its checkpoints are
+    written. They resume with another bound or operating point. ``check=False`` on the DataModule accepts such a fit.
 
     Args:
         criterion: Which rates of positive decisions must agree between the groups.
@@ -127,8 +133,7 @@ class DecisionPDFM(MetaLearner):
         )
         self._tasks: _WholeTasks = None  # type: ignore[assignment]
         self._corrected_for: Tensor | None = None
-        self._loaded_outdated = False
-        self._remarks: list[str] = []
+        self._refusal: str | None = None
 
     @property
     def multipliers(self) -> Tensor:
@@ -186,8 +191,11 @@ class DecisionPDFM(MetaLearner):
         training, validation = (list(map(join_rows, unpadded_tasks(split))) for split in batches)
         with correcting():
             linear = blend.fit_linear(training, validation, self.schema.label_type)
+            # Trees say little of what a user's own network can learn, as from images.
+            if data.check and not self.architecture.users_network:
+                refusals.check_rare_label(self.aim, training, linear)
             group_logits = self.prior.fit_groups([join_rows(batch, dim=1) for split in batches for batch in split])
-        self._tasks = _WholeTasks(batches[0], batches[1], linear, group_logits, data.balance_classes)
+        self._tasks = _WholeTasks(batches[0], batches[1], linear, group_logits, data.balance_classes, data.check)
         # The validation tasks may be others than those on which the best weights were chosen, or there may be none.
         if self.average.has_best:
             self.average.rescore(self._validation_loss(self._scorer()) if validation else None)
@@ -235,6 +243,7 @@ class DecisionPDFM(MetaLearner):
     def _scored(self, scorer: nn.Module, weights: Weights, *parts: Rows) -> ScoredTasks:
         """Score each task's support rows, which come first, and its other rows with its adapted weights."""
         rows = join_rows((map_rows(part, Tensor.cpu) for part in parts), dim=1)
+        rows = with_unknown_groups_midway(rows, self.prior.rule)
         with torch.autocast(self.device.type, enabled=False):
             logits = self._score(scorer, weights, rows.features.to(self.device))
         return ScoredTasks(rows, logits.cpu().double(), parts[0].mask.shape[1])
@@ -269,7 +278,9 @@ class DecisionPDFM(MetaLearner):
             blend.set_blend(self.prior.rule, training + validation, tasks.linear, share)
             pairs = zip(training + validation, tasks.group_logits, strict=True)
             scored = [task._replace(group_logits=logits) for task, logits in pairs]
-            self._remarks = self.prior.fit(scored, tasks.balanced_support)
+            is_trained = bool(self.average.steps >= _STEPS_BETWEEN_CHECKS)
+            refusal = self.prior.fit(scored, tasks.balanced_support, is_trained)
+        self._refusal = refusal if tasks.check else None
         self._corrected_for = self.average.chosen_vector.cpu()
 
     def _adapt_to(self, support: Rows, unlabelled: Rows) -> Adapted:
@@ -281,10 +292,13 @@ class DecisionPDFM(MetaLearner):
             scored = self._scored(scorer, weights, support, self._network_rows(unlabelled))
         return Adapted(scorer, weights, TaskRules(self.prior, scored))
 
+    def _learned(self) -> Learned:
+        self.fit_correction()
+        return replace(super()._learned(), refusal=self._refusal)
+
     def _end_training(self) -> None:
         # This replaces the base class's check, whose figures are of the scorer without its correction.
         self.fit_correction()
-        warn(*self._remarks)
 
     def _end_fit(self) -> None:
         # A run that had no step left to take never reaches _end_training.
@@ -293,7 +307,14 @@ class DecisionPDFM(MetaLearner):
         self._tasks = None  # type: ignore[assignment]
 
     def _report_fit(self) -> None:
-        # Not earlier: in a notebook, printing while rich's bar is open recurses without end.
+        # Not earlier, so that every callback has finished and no checkpoint is lost.
+        if self._refusal:
+            raise InputError(
+                f"{self._refusal} The training is not lost: a checkpoint of it resumes with another max_gap, "
+                "min_ratio, capacity or miss_cost, and adapt takes it as it is with check=False."
+            )
+        warn(*remarks.about_cost(self.prior.forecaster(), self.architecture.group_aware))
+        # In a notebook, printing while rich's bar is open recurses without end.
         if self.fitted and self.trainer.progress_bar_callback and self.trainer.is_global_zero:
             self.print_outlook()
 
@@ -310,6 +331,7 @@ class DecisionPDFM(MetaLearner):
         return super()._structure() | settings | {"adverse": self.aim.min_ratio and self.aim.adverse}
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        self.fit_correction()
         super()._save_to_state_dict(destination, prefix, keep_vars)
         if self.schema:
             destination.update(self.prior.state_dict(prefix=prefix + _PRIOR))
@@ -328,12 +350,11 @@ class DecisionPDFM(MetaLearner):
 
     def load_state_dict(self, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
         keys = super().load_state_dict(state_dict, *args, **kwargs)
-        if self.schema and not self._loaded_outdated:
+        if self.schema:
             self._corrected_for = self.average.chosen_vector.cpu()
         return keys
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        self.fit_correction()
         # A callback may have put its own version there, but the correction belongs to this model's average.
         state, given = self.state_dict(), checkpoint["state_dict"]
         for key in [key for key in state if key.startswith("network.")]:
@@ -342,19 +363,22 @@ class DecisionPDFM(MetaLearner):
         checkpoint["state_dict"] = state
         super().on_save_checkpoint(checkpoint)
 
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        if _lightning.is_fitting(self):
+            checkpoint.update(checkpoints.up_to_date(checkpoint))
+            entry = checkpoint[checkpoints.KEY]
+            settings = {name: value for name, value in self._structure().items() if name in _FREE_ON_RESUMING}
+            checkpoint[checkpoints.KEY] = entry | {"structure": entry["structure"] | settings}
+        super().on_load_checkpoint(checkpoint)
+
     def _checkpoint_entry(self) -> dict[str, Any]:
-        return super()._checkpoint_entry() | {"averaged": self.average.names, "outdated": self._outdated}
+        return super()._checkpoint_entry() | {"averaged": self.average.names, "refusal": self._refusal}
 
     def _restore(self, entry: dict[str, Any], state: dict[str, Tensor]) -> None:
         super()._restore(entry, state)
         self.average = WeightAverage(self.network, entry["averaged"])
         self._corrected_for = None
-        self._loaded_outdated = entry["outdated"]
-        if self._loaded_outdated:
-            warn(
-                "This state_dict was taken during a fit, and its fairness correction belongs to earlier weights, so "
-                "its gaps may be open. Fit again, or use Trainer.save_checkpoint, which updates the correction first."
-            )
+        self._refusal = entry.get("refusal")
 
     def __getstate__(self) -> dict[str, Any]:
         # Only a copy that has yet to update its correction needs the rows.

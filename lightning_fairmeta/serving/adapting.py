@@ -4,23 +4,20 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-import numpy as np
 import pandas as pd
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
-from lightning_fairmeta.auditing.batches import Scale, in_batches
 from lightning_fairmeta.backends.batched import BatchedNetwork
 from lightning_fairmeta.core.codebook import as_list, code_tasks, digest, find_columns
-from lightning_fairmeta.correction.aim import Aim
-from lightning_fairmeta.correction.remarks import EXCESS_WORTH_A_WARNING, about_cost, advice
+from lightning_fairmeta.correction import remarks
 from lightning_fairmeta.correction.task_rules import TaskRules
 from lightning_fairmeta.correction.tasks import ScoredTasks
 from lightning_fairmeta.errors import DivergedError, InputError, counted, quoted, warn
 from lightning_fairmeta.features.schema import Schema
-from lightning_fairmeta.functional.episodes import Rows, join_rows, map_rows
+from lightning_fairmeta.functional.episodes import Rows, map_rows
 from lightning_fairmeta.functional.networks import Weights, tensors_of
-from lightning_fairmeta.labels import BINARY, LabelType
+from lightning_fairmeta.labels import LabelType
 from lightning_fairmeta.serving.adapted import AdaptedModel, AdaptedTasks
 from lightning_fairmeta.serving.architecture import Architecture
 from lightning_fairmeta.serving.new_tasks import Given, NewTasks, read_task, read_tasks
@@ -28,8 +25,7 @@ from lightning_fairmeta.serving.seen import SeenTasks
 from lightning_fairmeta.serving.task import Task
 from lightning_fairmeta.tables.dialect import Dialect
 
-_SURE = 0.99
-_SHARE_WORTH_A_WARNING = 0.02
+_WAY_OUT = "To adapt all the same, pass check=False."
 # Enough to spread the cost of each call, and few enough for the progress bar to move.
 _TASKS_AT_ONCE = 256
 
@@ -41,13 +37,11 @@ class Adapted(NamedTuple):
         scorer: That of a task without rows. It shares no tensor with its maker.
         weights: Those of its tensors that are each task's own, by name, with a leading axis of tasks.
         rules: Where there is a correction, the tasks' rules around the scorer.
-        cautions: What the method has to say about some of the tasks, by their place.
     """
 
     scorer: nn.Module
     weights: Weights
     rules: TaskRules | None = None
-    cautions: Mapping[int, str] = {}
 
     def whole(self) -> tuple[nn.Module, Weights]:
         """Return the whole classifier of a task without rows on the CPU, and each task's tensors by name."""
@@ -71,6 +65,7 @@ class Learned:
 
     Attributes:
         adapt_to: Takes the labelled and the unlabelled rows of up to ``tasks_at_once`` tasks, on the CPU.
+        refusal: The reason for which its fit was refused, if it was.
     """
 
     schema: Schema
@@ -78,6 +73,7 @@ class Learned:
     seen_tasks: SeenTasks
     adapt_to: Callable[[Rows, Rows], Adapted]
     tasks_at_once: int = _TASKS_AT_ONCE
+    refusal: str | None = None
 
     def adapt(self, rows: Given, unlabelled: Given, dialect: Dialect, check: bool) -> AdaptedModel:
         """Give one task its model, and warn of all that is amiss."""
@@ -87,9 +83,15 @@ class Learned:
             if columns := self.seen_tasks.columns_among(cells.columns):
                 found = code_tasks(cells, columns)
                 named |= zip(map(digest, found.keys), found.names, strict=True)
+        if check and len(named) > 1:
+            raise InputError(
+                f"The rows are of {len(named):,} tasks: {quoted(named.values(), 3)}. One model would close only their "
+                "combined gap, which can hide each task's own. Use adapt_all. If they are one task, leave out the "
+                "task column, or pass check=False."
+            )
         one_task = code_tasks(pd.DataFrame(index=encoded.index), [])
         tasks = NewTasks(self.schema, encoded, one_task, self.architecture.corrected, check)
-        ((_, network, task),) = self._adapt(tasks, [named], rows is not None)
+        ((_, network, task),) = self._adapt(tasks, [named], check)
         warn(*task.cautions)
         seen = self.seen_tasks.with_columns(self.seen_tasks.columns)
         return AdaptedModel(
@@ -104,11 +106,10 @@ class Learned:
         _, keys, names = read.tasks
         tasks = NewTasks(self.schema, read.rows, read.tasks, self.architecture.corrected, check)
         named = [{digest(key): name} for key, name in zip(keys, names, strict=True)]
-        each = self._adapt(tasks, named, rows is not None)
+        each = self._adapt(tasks, named, check)
         adapted = {}
         for place, network, one in tqdm(each, "Adapting", len(keys), leave=False, unit="task", disable=not verbose):  # noqa: B007
-            cautions = [*_about_reading(tasks.left_out[place]), *one.cautions]
-            cautions += one.forecaster.cautions if one.forecaster else []
+            cautions = one.cautions + (one.forecaster.cautions if one.forecaster else [])
             adapted[keys[place]] = replace(one, name=names[place], cautions=list(dict.fromkeys(cautions)))
         sites = AdaptedTasks(
             network, self.architecture, self.schema, self.seen_tasks.with_columns(read.columns), adapted
@@ -133,33 +134,34 @@ class Learned:
         )
 
     def _adapt(
-        self, tasks: NewTasks, named: Sequence[Mapping[str, Any]], expects_labels: bool
+        self, tasks: NewTasks, named: Sequence[Mapping[str, Any]], check: bool
     ) -> Iterator[tuple[int, nn.Module, Task]]:
         """Adapt in batches, and yield each task with its place and the classifier that its weights go into.
 
         Args:
             named: For each task, the names that its rows have in the task column, by hash.
         """
+        if check and self.refusal:
+            raise InputError(f"This model's fit was refused. {self.refusal} {_WAY_OUT}")
         for batch, support, unlabelled in tasks.batches(min(self.tasks_at_once, _TASKS_AT_ONCE)):
             adapted = self.adapt_to(support, unlabelled)
             network, weights = adapted.whole()
             differing = _differing_weights(network, weights, [named[place] for place in batch])
-            said = [adapted.cautions]
-            if adapted.rules:
-                said += self._missed_aims(adapted.rules, join_rows([support, unlabelled], dim=1))
+            rules = adapted.rules
+            if check and rules:
+                _raise_refusals(rules, [named[place] for place in batch])
             for index, place in enumerate(batch.tolist()):
                 # These concern the forecast too.
-                doubts = [*_about_names(named[place]), *(found[index] for found in said if index in found)]
-                cautions = [*tasks.shortcomings(place, expects_labels), *doubts]
-                if seen := self.seen_tasks.among(named[place]):
-                    cautions.append(
-                        f"The model learned from {quoted(seen, 3)}. Judge it on rows collected since, or try it on one "
-                        "of the test tasks."
-                    )
-                forecaster = adapted.rules.forecasters[index] if adapted.rules else None
-                if forecaster:
-                    cautions += about_cost(forecaster, self.architecture.group_aware)
-                    forecaster.cautions.extend(doubts)
+                doubts = list(tasks.about_groups(place))
+                cautions = [*tasks.about_rows(place), *doubts]
+                forecaster = None
+                if rules:
+                    forecaster = rules.forecasters[index]
+                    unseen_rows = int(tasks.unseen[place])
+                    forecaster = replace(forecaster, cautions=forecaster.cautions + doubts, unseen_rows=unseen_rows)
+                    cautions += remarks.about_chance(rules.chances_met[index], forecaster.aim)
+                    cautions += remarks.about_capacity(forecaster)
+                    cautions += remarks.about_cost(forecaster, self.architecture.group_aware)
                 task = Task(
                     hashes=sorted(named[place]),
                     labelled=int(tasks.labelled[place]),
@@ -172,13 +174,16 @@ class Learned:
                 )
                 yield place, network, task
 
-    def _missed_aims(self, rules: TaskRules, rows: Rows) -> list[dict[int, str]]:
-        """Say where tasks' own rows show that the correction missed its bound or its capacity."""
-        aim = rules.forecasters[0].aim
-        return [
-            _missed_bounds(rules.decisions, rows, aim, self.architecture.group_aware),
-            _missed_capacity(rules.decisions, rows.mask, aim),
-        ]
+
+def _raise_refusals(rules: TaskRules, named: Sequence[Mapping[str, Any]]) -> None:
+    refused = [(list(names.values()), reason) for names, reason in zip(named, rules.refusals(), strict=True) if reason]
+    if not refused:
+        return
+    (names, reason), *others = refused
+    sentences = [f"At {quoted(names, 3)}: {reason}" if names else reason]
+    if others:
+        sentences.append(f"Also refused: {quoted((name for names, _ in others for name in names), 5)}.")
+    raise InputError(" ".join([*sentences, _WAY_OUT]))
 
 
 def _differing_weights(network: nn.Module, weights: Weights, named: Sequence[Mapping[str, Any]]) -> list[Weights]:
@@ -196,48 +201,3 @@ def _differing_weights(network: nn.Module, weights: Weights, named: Sequence[Map
             if kept:
                 task[name] = tensor
     return each
-
-
-def _about_names(named: Mapping[str, Any]) -> Iterator[str]:
-    if len(named) > 1:
-        yield (
-            f"The rows are of {len(named):,} tasks: {quoted(named.values(), 3)}. They get one model, and a small gap "
-            "over them all can hide each task's own. Give one task's rows."
-        )
-
-
-def _about_reading(left_out: int) -> Iterator[str]:
-    if left_out:
-        yield f"Left out: {counted(left_out, 'row')} whose group is missing, or was not seen in training."
-
-
-def _missed_bounds(decisions: Tensor, rows: Rows, aim: Aim, group_aware: bool) -> dict[int, str]:
-    """Judge the tasks' own rows, by a bound that allows a little more than the aim."""
-    bounds = aim.bounds(_SURE, EXCESS_WORTH_A_WARNING)
-    columns = {"decision": decisions.double(), "label": rows.targets.double(), "group": rows.groups.long()}
-    cells = pd.DataFrame({name: values[rows.mask].numpy() for name, values in columns.items()})
-    cells = cells.assign(task=rows.mask.nonzero()[:, 0].numpy(), rows=1, person=-1)
-    missed = {}
-    for batch in in_batches(cells, len(rows.mask), Scale(aim.label_type, 0.0 if aim.min_ratio else None)):
-        comparison = batch.comparison(bounds)
-        for place in np.flatnonzero(comparison.is_beyond()):
-            if aim.min_ratio is None:
-                figure = f"gap is still at least {comparison.gap.low[place]:.2f}"
-            else:
-                figure = f"impact ratio is still at most {min(ratio.high[place] for ratio in comparison.ratios):.2f}"
-            said = f"On the rows that it adapted on, the {figure}, against {aim.bound}. {advice(group_aware)}"
-            missed[int(batch.tasks[place])] = said
-    return missed
-
-
-def _missed_capacity(decisions: Tensor, mask: Tensor, aim: Aim) -> dict[int, str]:
-    if aim.capacity is None:
-        return {}
-    shares = BINARY.variety_of(decisions, mask)
-    noise = np.sqrt(aim.capacity * (1 - aim.capacity) / mask.sum(1).numpy().clip(1))
-    return {
-        int(task): f"The model selects {shares[task]:.1%} of the rows that it adapted on, against "
-        f"capacity={aim.capacity}. Rows with equal scores all get one decision, so give a finer score, or more "
-        "unlabelled rows."
-        for task in np.flatnonzero(abs(shares - aim.capacity) > _SHARE_WORTH_A_WARNING + 2 * noise)
-    }

@@ -1,6 +1,5 @@
 """The rows that one or many new tasks adapt on."""
 
-from collections import defaultdict
 from collections.abc import Callable, Iterator
 from os import PathLike
 from pathlib import Path
@@ -14,9 +13,10 @@ from torch import Tensor
 from lightning_fairmeta.auditing.people import PersonFinder, looks_like_ids
 from lightning_fairmeta.core import codebook
 from lightning_fairmeta.core.codebook import CodedColumn, code_column, code_tasks, places_by_code
+from lightning_fairmeta.correction.tasks import FEWEST_ROWS
 from lightning_fairmeta.errors import InputError, check_flags, counted, quoted, warn
 from lightning_fairmeta.features.checking import RowCheck
-from lightning_fairmeta.features.checks import lookalikes, warn_left_out
+from lightning_fairmeta.features.checks import warn_left_out
 from lightning_fairmeta.features.hashing import row_hashes
 from lightning_fairmeta.features.profile import LEAST_ROWS
 from lightning_fairmeta.features.schema import Schema
@@ -27,10 +27,15 @@ from lightning_fairmeta.serving.sketch import UsedRows
 from lightning_fairmeta.tables.dialect import Dialect
 from lightning_fairmeta.tables.formats import with_index_as_columns
 from lightning_fairmeta.tables.reading import TableLike
+from lightning_fairmeta.tables.spellings import lookalikes
 
 Given = TableLike | Rows | None
 _TASK = "fairmeta task"
 _GROUP = "fairmeta group"
+# 128 MB. A task of wider rows adapts on a sample of its unlabelled ones.
+_MOST_VALUES_OF_A_TASK = 2**25
+# Below this share, the rows without a known group are a few odd ones.
+_NOTABLE_SHARE = 0.05
 
 
 def _tables(rows: Given, unlabelled: Given) -> list[tuple[TableLike | Rows, bool]]:
@@ -50,28 +55,17 @@ def _tables(rows: Given, unlabelled: Given) -> list[tuple[TableLike | Rows, bool
 
 
 def _joined(schema: Schema, parts: list[EncodedRows]) -> EncodedRows:
-    """Join the tables' rows, and warn of those whose group cannot be used."""
-    for part in parts:
-        if (missing := part.groups < 0).any():
-            warn_left_out(part.index[missing.numpy()], schema.sensitive)
-        if (unseen := part.groups >= schema.num_groups).any():
-            warn(
-                f"{int(unseen.sum()):,} rows are of {quoted(part.group_names[schema.num_groups :])}, which training "
-                "did not see. They are left out of adapting, and no gap is closed for them."
-            )
-    return parts[0] if len(parts) == 1 else parts[0].followed_by(parts[1])
+    """Join the tables' rows. The groups that the model has not seen keep their names, but not their own codes."""
+    if len(parts) == 1:
+        return parts[0]
+    names = dict.fromkeys([*parts[0].group_names, *parts[1].group_names])
+    return parts[0].followed_by(parts[1])._replace(group_names=list(names))
 
 
 def read_task(schema: Schema, rows: Given, unlabelled: Given, dialect: Dialect) -> EncodedRows:
     """Read one task's two tables. A row of the first that lacks its label counts as one of the second."""
-    parts = []
-    for table, labels in _tables(rows, unlabelled):
-        parts.append(part := encode_rows(schema, table, dialect, labels=labels, groups=True))
-        if labels and (blank := part.targets.isnan() & (part.groups >= 0) & (part.groups < schema.num_groups)).any():
-            warn(
-                f"{int(blank.sum()):,} rows have no label and count as unlabelled: those at index "
-                f"{quoted(part.index[blank.numpy()], 5)}."
-            )
+    tables = _tables(rows, unlabelled)
+    parts = [encode_rows(schema, table, dialect, labels=labels, groups=True) for table, labels in tables]
     if parts:
         return _joined(schema, parts)
     if schema.feature_shape is None:
@@ -177,101 +171,147 @@ def _checked_profiles(schema: Schema, rows: EncodedRows, tasks: CodedColumn, che
     return [torch.tensor(profile, dtype=torch.int32) for profile in profiles]
 
 
+def _check_spelling(schema: Schema, rows: EncodedRows, tasks: CodedColumn) -> None:
+    """Refuse tasks whose unseen groups stand in place of those of training, and not beside them."""
+    groups = rows.groups.numpy().clip(max=schema.num_groups)
+    counted_rows = (tasks.codes >= 0) & (groups >= 0)
+    counts = np.zeros((len(tasks.keys), schema.num_groups + 1), dtype=int)
+    np.add.at(counts, (tasks.codes[counted_rows], groups[counted_rows]), 1)
+    known = counts[:, :-1]
+    unseen = counts[:, -1]
+    replaces_a_group = (known == 0).any(1) & (unseen > _NOTABLE_SHARE * counts.sum(1))
+    is_respelled = (replaces_a_group | (unseen > known.sum(1))) & (unseen >= FEWEST_ROWS)
+    if not known.any():
+        is_respelled = unseen > 0
+    if is_respelled.any():
+        at = f"At {quoted(np.array(tasks.names, dtype=object)[is_respelled], 5)}, the" if len(tasks.keys) > 1 else "The"
+        raise InputError(
+            f"{at} column {quoted(schema.sensitive)} holds {quoted(rows.group_names[schema.num_groups :])} in "
+            f"{counted(unseen[is_respelled].sum(), 'row')}, but the model's groups are {quoted(schema.group_names)}. "
+            "Spell them as training did, or fit again with these groups. To adapt all the same, pass check=False."
+        )
+
+
+def _evenly_spaced(places: np.ndarray, most: int) -> np.ndarray:
+    return places if len(places) <= most else places[np.arange(most) * len(places) // most]
+
+
 class NewTasks:
-    """Some tasks' rows, sorted by task. Those without a task or a known group are not adapted on.
+    """Some tasks' rows, sorted by task.
+
+    A correction takes a row without a known group as an unlabelled one, which counts toward its capacity. Other methods
+    take only labelled rows with a known group.
 
     Attributes:
-        repeats: How many of each task's rows were left out, because they were of people who have others.
-        counts: The other rows by (task, group, label), where the last label is that of rows without one.
+        labelled: How many rows each task adapts on with their label, and ``unlabelled`` how many others it has.
+        unseen: Each task's rows of groups that training did not see.
         used_rows: By which the rows that each task adapts on are recognised.
         profiles: Each task's, of all its rows. It is empty where they are too few.
     """
 
-    def __init__(
-        self, schema: Schema, rows: EncodedRows, coded: CodedColumn, with_unlabelled: bool, check: bool
-    ) -> None:
+    def __init__(self, schema: Schema, rows: EncodedRows, coded: CodedColumn, corrected: bool, check: bool) -> None:
+        self.profiles = _checked_profiles(schema, rows, coded, check)
+        if check:
+            _check_spelling(schema, rows, coded)
+        self._schema = schema
+        self._corrected = corrected
         tasks = coded.codes
         count = len(coded.keys)
-        self.profiles = _checked_profiles(schema, rows, coded, check)
-        wild, targets = schema.label_type.wild(rows.targets.numpy()), rows.targets.clone()
-        self._wild = defaultdict[int, list[str]](list)
-        for place, what in wild.items():
-            self._wild[tasks[place]].append(f"at index {quoted([rows.index[place]])} is {what}")
-        targets[list(wild)] = torch.nan
-        slips = _slips(schema, rows, tasks)
-        targets[slips] = torch.nan
-        self._slips = np.bincount(tasks[slips], minlength=count)
-        rows = rows._replace(targets=targets)
-        self._schema, self._rows, self._with_unlabelled = schema, rows, with_unlabelled
-        groups, classes = rows.groups.numpy(), schema.label_type.num_classes
-        labels = schema.label_type.classes_of(rows.targets.numpy()) % (classes + 1)
-        kept = np.flatnonzero((tasks >= 0) & (groups >= 0) & (groups < schema.num_groups))
-        self.left_out = np.bincount(tasks + 1, minlength=count + 1)[1:] - np.bincount(tasks[kept], minlength=count)
-        seen = kept if with_unlabelled else kept[labels[kept] < classes]
-        seen = seen[np.lexsort((labels[seen] == classes, tasks[seen]))]
-        hashes = row_hashes(rows.features)
-        self.used_rows = [
-            UsedRows.of(hashes[seen[own]], groups[seen[own]], (labels[seen[own]] < classes).sum())
-            for own in places_by_code(tasks[seen], count)[1:]
-        ]
-        is_repeat = _repeats(rows, tasks, kept, count)
-        self.repeats = np.bincount(tasks[is_repeat], minlength=count)
-        kept = kept[~is_repeat[kept]]
 
-        shape = count, schema.num_groups, classes + 1
-        cells = np.ravel_multi_index((tasks[kept], groups[kept], labels[kept]), shape)
-        self.counts = np.bincount(cells, minlength=np.prod(shape)).reshape(shape)
-        self.labelled, self.unlabelled = self.counts[..., :-1].sum((1, 2)), self.counts[..., -1].sum(1)
+        def in_each_task(places: np.ndarray) -> np.ndarray:
+            return np.bincount(tasks[places] + 1, minlength=count + 1)[1:]
 
-        self._order = seen[~is_repeat[seen]]
-        self._sizes = self.labelled + self.unlabelled * with_unlabelled
-        self._starts = self._sizes.cumsum() - self._sizes
+        is_unseen = rows.groups >= schema.num_groups
+        groups = rows.groups.masked_fill(is_unseen, -1)
+        has_group = (groups >= 0).numpy()
+        self.unseen = in_each_task(is_unseen.numpy())
+        self._without_group = in_each_task((rows.groups < 0).numpy())
+        self._given = in_each_task(tasks >= 0)
+        self._given_without_label = in_each_task(rows.targets.isnan().numpy())
+
+        targets = rows.targets.masked_fill(groups < 0, torch.nan)
+        wild = np.array(list(schema.label_type.wild(targets.numpy())), dtype=int)
+        self._wild = in_each_task(wild)
+        targets[wild] = torch.nan
+        targets[_slips(schema, rows, tasks)] = torch.nan
+        self._rows = rows._replace(targets=targets, groups=groups)
+
+        has_label = ~targets.isnan().numpy()
+        is_used = (tasks >= 0) & (has_label | corrected)
+        order = np.lexsort((~has_label, tasks))
+        order = order[is_used[order]]
+        self.used_rows = self._recognised(order[has_group[order]], tasks, count)
+
+        is_repeat = _repeats(self._rows, tasks, np.flatnonzero(tasks >= 0), count)
+        self._repeats = in_each_task(is_repeat)
+        self.labelled = in_each_task(has_label & ~is_repeat)
+        self.unlabelled = in_each_task(~has_label & ~is_repeat)
+        order = order[~is_repeat[order]]
+        self._places = np.split(order, in_each_task(order).cumsum()[:-1])
+
+    def _recognised(self, order: np.ndarray, tasks: np.ndarray, count: int) -> list[UsedRows]:
+        hashes = row_hashes(self._rows.features)
+        groups = self._rows.groups.numpy()
+        has_label = ~self._rows.targets.isnan().numpy()
+        each = (order[own] for own in places_by_code(tasks[order], count)[1:])
+        return [UsedRows.of(hashes[places], groups[places], has_label[places].sum()) for places in each]
 
     def batches(self, most_tasks: int) -> Iterator[tuple[np.ndarray, Rows, Rows]]:
-        """Give tasks of a similar size, with their labelled and their unlabelled rows."""
-        rest, row_size = np.argsort(-self._sizes, kind="stable"), self._rows.row_size
+        """Yield tasks of a similar size, with their labelled and their unlabelled rows."""
+        row_size = max(1, self._rows.row_size)
+        # Rows that came as a tensor already fit into memory.
+        is_tensor = isinstance(self._rows.features, Tensor)
+        most_unlabelled = len(self._rows.index) if is_tensor else _MOST_VALUES_OF_A_TASK // row_size
+        sizes = np.array([len(places) for places in self._places])
+        rest = np.argsort(-sizes, kind="stable")
         while len(rest):
-            size = max(1, min(most_tasks, VALUES_AT_ONCE // max(1, self._sizes[rest[0]] * row_size)))
-            batch, rest = np.split(rest, [size])
-            starts, labelled = self._starts[batch], self.labelled[batch]
-            yield batch, self._padded(starts, labelled), self._padded(starts + labelled, self._sizes[batch] - labelled)
+            tasks_at_once = max(1, min(most_tasks, VALUES_AT_ONCE // max(1, sizes[rest[0]] * row_size)))
+            batch, rest = np.split(rest, [tasks_at_once])
+            labelled = [self._places[task][: self.labelled[task]] for task in batch]
+            unlabelled = [_evenly_spaced(self._places[task][self.labelled[task] :], most_unlabelled) for task in batch]
+            yield batch, self._padded(labelled), self._padded(unlabelled)
 
-    def _padded(self, starts: np.ndarray, sizes: np.ndarray) -> Rows:
-        steps = np.arange(max(1, sizes.max()))
-        mask = steps < sizes[:, None]
-        places = (torch.from_numpy(mask),)
-        chosen = self._order[(starts[:, None] + steps)[mask]]
+    def _padded(self, places: list[np.ndarray]) -> Rows:
+        sizes = np.array([len(own) for own in places])
+        mask = torch.from_numpy(np.arange(max(1, sizes.max())) < sizes[:, None])
+        chosen = np.concatenate(places)
         rows = self._rows
 
         def padded(part: Tensor) -> Tensor:
-            return part.new_zeros(*mask.shape, *part.shape[1:]).index_put_(places, part)
+            return part.new_zeros(*mask.shape, *part.shape[1:]).index_put_((mask,), part)
 
-        return Rows(*map(padded, (rows.take(chosen), rows.targets[chosen], rows.groups[chosen])), places[0])
+        return Rows(*map(padded, (rows.take(chosen), rows.targets[chosen], rows.groups[chosen])), mask)
 
-    def shortcomings(self, task: int, expects_labels: bool) -> Iterator[str]:
-        """Say where a task's rows are too few to adapt on, and what is done instead."""
-        counts, names = self.counts[task], self._schema.group_names
-        if repeats := self.repeats[task]:
+    def about_groups(self, task: int) -> Iterator[str]:
+        """Yield the cautions about people for whom a task's gap is not closed. They are stored, and name nobody."""
+        if self.unseen[task]:
+            yield "Some rows are of a group that training did not see. The gap is neither closed nor forecast for it."
+        share = self._without_group[task] / max(1, self._given[task])
+        if share > _NOTABLE_SHARE and self._without_group[task] >= FEWEST_ROWS:
+            yield f"{share:.0%} of the rows have no group, so the gap is closed for the others alone."
+        groups = self._rows.groups.numpy()[self._places[task]]
+        sizes = np.bincount(groups[groups >= 0], minlength=self._schema.num_groups)
+        if sizes.sum() >= LEAST_ROWS and not sizes.all():
+            absent = (name for name, size in zip(self._schema.group_names, sizes, strict=True) if not size)
+            yield f"No row is of {quoted(absent)}, so the gap is closed for them only as far as at the earlier tasks."
+
+    def about_rows(self, task: int) -> Iterator[str]:
+        """Yield the cautions about rows and labels that were given in vain. They are stored, and name nobody."""
+        if self._repeats[task]:
             yield (
-                f"Many rows look like copies of others, or like visits of the same people. {counted(repeats, 'row')} "
-                "are left out, so that people count and not their rows."
+                "Many rows look like copies of others, or like visits of the same people. "
+                f"{counted(self._repeats[task], 'row')} are left out, so that people count and not their rows."
             )
-        if wild := self._wild[task]:
-            yield f"The label {wild[0]}. Such labels, {len(wild):,} in all, count as missing. Mend them, or their unit."
-        classes = np.count_nonzero(counts[:, :-1].sum(0))
-        # A correction works on unlabelled rows alone.
-        needs_no_label = self._with_unlabelled and self.unlabelled[task] and not expects_labels
-        if classes < min(2, counts.shape[1] - 1) and not needs_no_label:
-            problem = "The labelled rows hold only one class" if classes else "There are no labelled rows"
-            yield f"{problem}, so the scores stay as they were learned from earlier tasks."
-        present = (counts if self._with_unlabelled else counts[:, :-1]).any(1)
-        if present.sum() == 1:
+        if self._wild[task]:
             yield (
-                f"The rows hold only one group, {names[present.argmax()]!r}, so no gap can be measured "
-                "and the model falls back on the multipliers of earlier tasks."
+                f"Taken as missing: {counted(self._wild[task], 'label')} very far from those of training. Mend any "
+                "slip, or the unit."
             )
-        elif present.any() and not present.all():
-            absent = (name for name, there in zip(names, present, strict=True) if not there)
-            yield f"No row is of {quoted(absent)}, so this task's gap is not closed for them."
-        if self.unlabelled[task] > len(wild) + self._slips[task] and not self._with_unlabelled:
+        if self._corrected:
+            return
+        if self._given_without_label[task]:
             yield "This method makes no use of unlabelled rows. DecisionPDFM does."
+        label_type = self._schema.label_type
+        classes = np.unique(label_type.classes_of(self._rows.targets.numpy()[self._places[task]]))
+        if 0 < len(classes) < min(2, label_type.num_classes):
+            yield "The labelled rows hold only one class, so the scores stay as they were learned from earlier tasks."

@@ -10,15 +10,15 @@ from torch import Tensor
 
 from lightning_fairmeta.core.codebook import find_columns
 from lightning_fairmeta.core.sums import Criterion
+from lightning_fairmeta.correction import remarks
 from lightning_fairmeta.correction.aim import Aim, MissCost
-from lightning_fairmeta.correction.calibration import reversed_auc, score_names
 from lightning_fairmeta.correction.regression import regression_for
+from lightning_fairmeta.correction.score_checks import check_scores, check_varies, score_names
 from lightning_fairmeta.correction.scores import CorrectedScores
 from lightning_fairmeta.errors import InputError, check_flags, warn
 from lightning_fairmeta.features.schema import Schema
 from lightning_fairmeta.features.scores import ScoreColumn, read_scores
 from lightning_fairmeta.functional.episodes import Rows
-from lightning_fairmeta.labels.columns import upper_half
 from lightning_fairmeta.serving.adapted import AdaptedModel, AdaptedTasks
 from lightning_fairmeta.serving.adapting import Adapted, Learned
 from lightning_fairmeta.serving.architecture import Architecture
@@ -46,7 +46,8 @@ class TaskCorrection:
     Args:
         score_column: Holds numbers that rise with the chance of the positive label, such as probabilities, logits or
             points. They must come from a model that did not train on these rows. For a number it holds predictions.
-            For classes, give a column for each: a mapping from class to column, or a list in the classes' order.
+            For classes, give a column for each: a mapping from class to column, or a list. A list is matched
+            by name where each column is named for a class, and is otherwise in the classes' sorted order.
         criterion: Which rates of positive decisions must agree between the groups.
         max_gap: The largest difference between two groups' rates that is acceptable at a task.
         group_aware: Use the protected column to predict, in place of the features. The gap then costs less accuracy,
@@ -134,7 +135,10 @@ class TaskCorrection:
         labels = table.labels.learned_on(table.targets[data.task_set.rows_to_learn_from(["train"])])
         scores = np.stack([read_scores(table.frame[name], table.notation)[rows] for name in names], axis=1)
         targets = labels.from_users(table.targets[rows])
-        curves = regression_for(labels).calibrate_scores(scores, targets, list(map(str, names)))
+        check_varies(scores, names)
+        if data.check:
+            check_scores(scores, targets, np.array(table.task_names, dtype=object)[table.tasks[rows]], names, labels)
+        curves = regression_for(labels).calibrate_scores(scores, targets)
         columns = [
             ScoreColumn(str(name), "number", knots.tolist(), logits.tolist())
             for name, (knots, logits) in zip(names, curves, strict=True)
@@ -142,16 +146,21 @@ class TaskCorrection:
         kinds = {} if self.group_aware else {other: kind for other, kind in table.kinds.items() if other not in names}
         return data.task_set.fit_schema(rows, kinds, columns, labels)
 
-    def fit(self, data: "EpisodicDataModule", *, verbose: bool = True) -> "TaskCorrection":
+    def fit(self, data: "EpisodicDataModule", *, verbose: bool = True, check: bool = True) -> "TaskCorrection":
         """Learn from the training and validation tasks, and return the correction itself.
 
         Args:
             data: A table with the column of scores.
             verbose: Print what to expect at a new task.
+            check: Refuse scores that are shuffled, reversed or of their model's own training rows, and a rule that is
+                no better than a constant or leaves most of the gap. ``check=False`` on ``data`` turns it off too.
         """
         if not hasattr(data, "task_table"):
             raise InputError(f"fit takes an EpisodicDataModule, but got a {type(data).__name__}.")
+        check_flags(check=check)
         data.prepare_data()
+        if not check:
+            data = data.with_settings(check=False)
         data.setup("predict")
         learned, scores = self._parts(self._fit_schema(data), SeenTasks())
         encoded = data.encoded_by(learned.schema)
@@ -159,7 +168,10 @@ class TaskCorrection:
         for split in _SPLITS:
             learned.seen_tasks.add(split, data.task_table, data.task_set.of(split), encoded.task_set.store())
             batches += encoded.whole_tasks(split, self.aim.rows_of_a_task)
-        warn(*scores.fit(batches, data.balance_classes))
+        scores.fit(batches, data.balance_classes)
+        if data.check and scores.refusal:
+            raise InputError(f"{scores.refusal} To keep such a rule, give check=False.")
+        warn(*remarks.about_cost(scores.correction.forecaster(), self.group_aware))
         self._fitted = learned, scores
         if verbose:
             print(scores.correction.forecaster().outlook())
@@ -198,19 +210,7 @@ class TaskCorrection:
 
     def _adapt_to(self, support: Rows, unlabelled: Rows) -> Adapted:
         _, scores = self.fitted
-        label_type = scores.correction.label_type
-        logits = label_type.constrained(scores.logits(support), "logit").numpy()
-        outcomes = label_type.outcomes(support.targets).numpy()
-        cautions = {}
-        for place, mask in enumerate(support.mask.numpy()):
-            if not mask.any():
-                continue
-            auc = reversed_auc(logits[place, mask].ravel(), upper_half(outcomes[place, mask].ravel()))
-            if auc is not None:
-                cautions[place] = (
-                    f"The score {self.score_column!r} looks reversed in the labelled rows (AUC {auc:.2f}). Check both."
-                )
-        return Adapted(scores.scorer, {}, scores.rules_for(support, unlabelled), cautions)
+        return Adapted(scores.scorer, {}, scores.rules_for(support, unlabelled))
 
     def save(self, folder: str | PathLike[str], *, overwrite: bool = False) -> None:
         """Write the correction as JSON and safetensors, for `load`. ``overwrite`` also replaces another model."""

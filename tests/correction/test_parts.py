@@ -111,7 +111,7 @@ def decisions_of(tasks, rows, num_groups=2, **options):
     logits, members = normal(tasks, rows) + groups * 0.6 - 1, torch.eye(num_groups).double()[groups]
     influences = (members - members.mean((0, 1)))[..., 1 if num_groups == 2 else 0 :]
     counted, gains = torch.ones(tasks, rows, 1).double(), (logits / 2).tanh()
-    return Selections(logits, influences, gains, counted, members, 0.0, **options)
+    return Selections(logits, influences, gains, counted, members, groups >= 0, 0.0, **options)
 
 
 @pytest.mark.parametrize("capacity", [None, 0.2])

@@ -146,12 +146,6 @@ def test_a_capacity_is_filled_at_a_task_whose_scores_are_higher_by_a_fixed_rule(
     assert (site.predict(rows[selected]) == "yes").all()
 
 
-def test_a_capacity_that_ties_prevent_is_said():
-    table, rows = (frame.assign(risk=(frame.risk * 2).round()) for frame in (TABLE, NEW))
-    with pytest.warns(UserWarning, match=r"selects .*% of the rows .* against capacity=0.4"):
-        adapted(corrected(table, capacity=0.4, max_gap=1, group_aware=True), rows)
-
-
 @pytest.mark.parametrize(
     ("make", "miss_cost", "chance"), [(meta_trained, 4, 0.2), (corrected, 0.5, 2 / 3), (corrected, "balanced", None)]
 )
@@ -195,7 +189,7 @@ def test_one_and_eight_percent_searched_are_not_forecast_to_meet_a_ratio():
         outcome = np.where(flagged, "yes", rows.outcome.where(rows.index % 10 == 0, "no"))
         return rows.assign(risk=flagged.astype(float), outcome=outcome, skill=rows.index % 2, proxy=rows.index % 3)
 
-    fair = corrected(searches(TABLE), min_ratio=0.8, adverse=True)
+    fair = corrected(searches(TABLE), min_ratio=0.8, adverse=True, data={"check": False})
     site = adapted(fair, searches(NEW))
     assert rates(site, searches(NEW)[2000:]).tolist() == pytest.approx([0.01, 0.08], abs=0.005)
     assert site.forecast().impact_ratio == pytest.approx(0.93, abs=0.02)
@@ -282,24 +276,9 @@ def test_a_score_that_cannot_rank_is_refused(column, scores, said):
         corrected(TABLE.assign(risk=scores), column)
 
 
-@pytest.mark.parametrize(
-    ("scores", "said"),
-    [
-        (TABLE.risk.to_numpy()[::-1], "no better than chance"),
-        (TABLE.risk / 10 + (TABLE.outcome == "yes"), "almost perfectly.*trained on these rows"),
-        (TABLE.risk > 0.5, "only the values 0 and 1, like a decision"),
-    ],
-)
-def test_a_doubtful_score_gets_a_warning(scores, said):
-    with pytest.warns(UserWarning, match=said):
-        corrected(TABLE.assign(risk=scores), group_aware=True)
-
-
-@pytest.mark.parametrize(
-    ("scores", "said"), [(NEW.risk * 100, "outside its range"), (0.5, "is constant"), (1 - NEW.risk, "looks reversed")]
-)
-def test_a_new_tasks_score_that_is_unlike_the_earlier_ones_gets_a_warning(fair, scores, said):
-    with pytest.warns(UserWarning, match=f"'risk'.*{said}"):
+@pytest.mark.parametrize("scores", [NEW.risk * 100, 0.5])
+def test_a_new_tasks_score_that_is_unlike_the_earlier_ones_is_refused(fair, scores):
+    with pytest.raises(ValueError, match="'risk'.*check=False"):
         fair.adapt(NEW.assign(risk=scores)[:60])
 
 

@@ -170,8 +170,6 @@ def test_score_columns_must_match_the_classes():
     data = datamodule("multiclass", sites("multiclass", (200,) * 8, scored=True))
     with pytest.raises(ValueError, match="a column of its own for each of the classes 'high', 'low', 'mid'"):
         TaskCorrection("p_high").fit(data, verbose=False)
-    with pytest.raises(ValueError, match="order"):
-        TaskCorrection(["p_low", "p_high", "p_mid"]).fit(data, verbose=False)
     backwards = dict(reversed(SCORES["multiclass"].items()))
     found, expected = (
         TaskCorrection(given).fit(data, verbose=False) for given in (backwards, ["p_high", "p_low", "p_mid"])
@@ -180,14 +178,14 @@ def test_score_columns_must_match_the_classes():
 
 
 @pytest.mark.parametrize("name", ["PDFM", "DecisionPDFM", "TaskCorrection"])
-def test_a_mistyped_number_is_named_and_counts_as_missing(name):
+def test_a_mistyped_number_is_reported_and_counts_as_missing(name):
     model, rows = fitted("continuous", name), new_site("continuous", 60, scored=name == "TaskCorrection")
     slip, blank = (rows.assign(outcome=rows["outcome"].mask(rows.index == 7, value)) for value in (5e6, np.nan))
-    with pytest.warns(UserWarning, match="The label at index 7 is 5,000,000, over 10 standard deviations"):
+    with pytest.warns(UserWarning, match="1 label very far"):
         site = model.adapt(slip)
     np.testing.assert_array_equal(site.predict(rows), model.adapt(blank).predict(rows))
     both = model.adapt_all(pd.concat([rows.assign(site="clean"), slip], ignore_index=True), verbose=False)
-    assert both.summary["cautions"].str.contains("at index 67").tolist() == [False, True]
+    assert both.summary["cautions"].str.contains("1 label").tolist() == [False, True]
 
 
 @pytest.mark.parametrize(

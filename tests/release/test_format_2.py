@@ -54,7 +54,13 @@ def test_a_correction_and_one_tasks_model_predict_as_they_did(name):
 def test_a_checkpoint_of_any_label_and_aim_adapts_and_resumes_as_it_did(name):
     path = RELEASE / f"{name}.ckpt"
     model = type(files.MODELS[name][2]()).load_from_checkpoint(path, weights_only=True, **files.network_of(name))
-    runs.assert_figures(files.figures(name, files.adapt_all(name, model)), EXPECTED[f"{name}-tasks"], 1e-4)
+    adapted = files.adapt_all(name, model)
+    if name == "ratio":
+        # That release kept a task's threshold near that of the earlier ones, and so missed the capacity.
+        rows = files.new_rows(name, 1)
+        assert (adapted.predict(rows) == "yes").groupby(rows["site"]).mean().tolist() == [0.3, 0.3]
+    else:
+        runs.assert_figures(files.figures(name, adapted), EXPECTED[f"{name}-tasks"], 1e-4)
     resumed, _ = files.fit(name, files.RESUMED_STEPS, path)
     assert runs.weights(resumed) == pytest.approx(EXPECTED[f"{name}-resumed"]["weights"], abs=1e-4)
 

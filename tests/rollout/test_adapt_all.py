@@ -4,6 +4,8 @@ import json
 import multiprocessing
 import os
 import signal
+import subprocess
+import sys
 import warnings
 from pathlib import Path
 
@@ -48,7 +50,7 @@ def test_each_task_gets_the_model_of_adapt_and_keeps_it_in_its_files(name, monke
         assert loaded[task].predict_proba(later).equals(together[task].predict_proba(later))
         assert loaded[task].task.used_rows == alone.task.used_rows
         row = loaded.summary.set_index("task").loc[task]
-        said = [str(one.message) for one in caught if "rows have no" not in str(one.message)]
+        said = [str(one.message) for one in caught]
         assert [one for one in said if one not in row["cautions"]] == []
         if alone.forecaster:
             assert row["likely_gap"] == pytest.approx(alone.forecaster.figures()["likely_gap"], abs=1e-5)
@@ -57,11 +59,12 @@ def test_each_task_gets_the_model_of_adapt_and_keeps_it_in_its_files(name, monke
 
 def test_one_table_takes_the_place_of_a_warning_for_each_task(capsys):
     rows = new_sites((200,) * 30, labelled=0).drop(columns="outcome")
+    rows.loc[rows.index % 5 == 0, "sex"] = None
     with warnings.catch_warnings(action="error"):
         together = fitted("DecisionPDFM").adapt_all(rows)
     shown = capsys.readouterr()
     assert "Adapting" in shown.err and "0/30" in shown.err
-    assert shown.out.count("There are no labelled rows") == 1 and "The summary has 10 more" in shown.out
+    assert shown.out.count("20% of the rows have no group") == 1 and "The summary has 10 more" in shown.out
     assert together.summary[["labelled", "unlabelled"]].to_numpy().tolist() == [[0, 200]] * 30
     forecast = together["new-7"].forecast()
     figures = together.summary.set_index("task").loc["new-7", ["likely_gap", "gap_low", "gap_high", "chance_met"]]
@@ -80,12 +83,27 @@ def test_one_tasks_wrong_unit_is_not_lost_among_the_others(name, column, factor)
     assert len(adapt_all(fitted(name), rows, check=False)) == 40
 
 
-def test_the_summary_counts_the_rows_left_out_and_names_a_task_of_training():
-    rows = pd.concat([awkward_sites(), sites((200,) * 8)])
-    cautions = adapt_all(fitted("DecisionPDFM"), rows).summary.set_index("task")["cautions"]
-    assert f"Left out: {rows['sex'].isna().sum()} rows whose group" in cautions["new-1"]
-    learned = datamodule(sites((200,) * 8)).describe().query("split != 'test'")["task"]
-    assert set(cautions.index[cautions.str.contains("The model learned from")]) == set(learned)
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
+@pytest.mark.parametrize("sizes", [(50_000,), (500,) * 100], ids=["one task", "many"])
+def test_a_column_of_thousands_of_categories_adapts_in_little_memory(sizes):
+    def with_towns(rows):
+        return rows.assign(town=[f"town-{number}" for number in np.arange(len(rows)) * 7 % 5000])
+
+    data = datamodule(with_towns(sites((7500,) * 8)), test_tasks=0, kinds={"town": "category"})
+    fair = TaskCorrection("skill").fit(data, verbose=False)
+    assert fair.adapt().encode(with_towns(sites((1,)))).shape[1] > 5000
+    fair.save("fair")
+    with_towns(new_sites(sizes)).to_csv("rows.csv", index=False)
+    script = """
+import re
+from lightning_fairmeta.cli import main
+main("adapt fair rows.csv --each_task --out sites".split())
+print(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
+"""
+    kilobytes = int(subprocess.check_output([sys.executable, "-c", script], text=True).split()[-1])
+    assert kilobytes < 1.5e6
+    assert len(load("sites")) == len(sizes)
 
 
 def test_labels_may_be_empty_absent_or_in_a_table_apart():
@@ -221,4 +239,4 @@ def test_an_explanation_tells_the_tasks_shift_from_the_correction():
     assert (found["correction"] > 0).equals(same["sex"] == "f")
     assert not adapt_all(free, rows).explain(same)[["correction", "changed"]].any(axis=None)
     with pytest.raises(ValueError, match="An explanation needs a correction, which PDFM has not"):
-        fitted("PDFM").adapt(rows[:20]).explain(rows)
+        fitted("PDFM").adapt().explain(rows)
