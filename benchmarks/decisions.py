@@ -1,6 +1,6 @@
 """The correction with its defaults against its rivals, on tasks that none of them saw.
 
-    python -m benchmarks.decisions [--seeds 21 22 23] [--keep DIR] [--plot FILE] [PART ...]
+    python -m benchmarks.decisions [--seeds 21 22 23] [--keep DIR] [--plot FILE] [--jobs N] [PART ...]
 
 The defaults were chosen on seeds 0 and 1. Finished runs stay in DIR, and a second call goes on from them. The tables
 that are not built in are read from $FAIRMETA_DATA/tables.
@@ -25,6 +25,8 @@ TABLES = ("acs-income", "adult-occupation", "nypd-stops-race", "nypd-stops-sex",
 SMALL_TASKS = ("adult", "communities", "bank")
 RIVALS = ("pooled_trees", "pooled_fairlearn", "OxonFair", "trees_fairlearn")
 RESAMPLES = 2000
+CLEAR_GAP = 0.06
+"""Three times the default bound. A fold is left open where over half of such a gap stays."""
 
 
 @dataclass(frozen=True)
@@ -32,18 +34,20 @@ class Results:
     seeds: Sequence[int]
     keep: Path
     execute: Callable[[Sequence[Run], Path], None] = execute
+    jobs: int = -1
 
     def need(self, tables: Iterable[str], methods: Iterable[str], aims: Iterable[str] = ("parity",)) -> None:
         """Do the runs that are not done yet."""
         runs = (Run(*run) for run in product(tables, self.seeds, range(FOLDS), methods, aims))
         folds = groupby((run for run in runs if not run.path(self.keep).exists()), lambda run: (run.table, run.seed))
-        Parallel(-1)(delayed(self.execute)(list(same), self.keep) for _, same in folds)
+        Parallel(self.jobs)(delayed(self.execute)(list(same), self.keep) for _, same in folds)
 
     def records(self, table: str, method: str, aim: str = "parity") -> pd.DataFrame:
         """Give one row for each task and seed."""
-        folds = product(self.seeds, range(FOLDS))
-        paths = [Run(table, seed, fold, method, aim).path(self.keep) for seed, fold in folds]
-        return pd.concat(pd.read_csv(path, dtype={"task": str}) for path in paths)
+        runs = [Run(table, seed, fold, method, aim) for seed, fold in product(self.seeds, range(FOLDS))]
+        return pd.concat(
+            pd.read_csv(run.path(self.keep), dtype={"task": str}).assign(seed=run.seed, fold=run.fold) for run in runs
+        )
 
     def figure(self, tables: Sequence[str], method: str, column: str, aim: str = "parity") -> np.ndarray:
         """Give a mean over tasks and then over tables, followed by its value in each resample of the tasks.
@@ -99,6 +103,30 @@ def parity(results: Results) -> None:
     results.need(TABLES, RIVALS + OURS)
     _levels(results, groups := each_and_all(TABLES), RIVALS + OURS)
     _differences(results, groups, product(OURS, ("pooled_fairlearn", "OxonFair")))
+
+
+def ours(results: Results) -> None:
+    """Report the two methods alone, with the worst fold beside the mean."""
+    results.need(TABLES, OURS)
+    _levels(results, each_and_all(TABLES), OURS)
+    header("Table", "Method", "True gap, mean", "Worst fold", "Folds left open", "Fits refused", "Tasks refused")
+    for table, method in product(TABLES, OURS):
+        records = results.records(table, method)
+        folds = records.groupby(["seed", "fold"])[["squared_gap_before", "squared_gap", "fit_refused"]].mean()
+        before = folds["squared_gap_before"].clip(0) ** 0.5
+        after = folds["squared_gap"].clip(0) ** 0.5
+        is_clear = before > CLEAR_GAP
+        worst = (after / before)[is_clear].idxmax()
+        means = (value(results.figure([table], method, column)) for column in ("squared_gap_before", "squared_gap"))
+        row(
+            f"`{table}`",
+            f"`{method}`",
+            " to ".join(means),
+            f"{before[worst]:.3f} to {after[worst]:.3f}",
+            f"{(after > before / 2)[is_clear].sum()} of {is_clear.sum()}",
+            int(folds["fit_refused"].sum()),
+            int((records["adapt_refused"] > 0).sum()),
+        )
 
 
 def small_tasks(results: Results) -> None:
@@ -166,15 +194,16 @@ def plot(results: Results, path: Path) -> None:
 
 def main() -> None:
     parts: dict[str, Callable[[Results], None]] = {
-        part.__name__: part for part in (parity, small_tasks, criteria, operating_points, forecast)
+        part.__name__: part for part in (ours, parity, small_tasks, criteria, operating_points, forecast)
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(parts), help=", ".join(parts))
     parser.add_argument("--seeds", type=int, nargs="+", default=[21, 22, 23])
     parser.add_argument("--keep", type=Path, default=Path("build/decisions"))
     parser.add_argument("--plot", type=Path, help="an image file for the part parity")
+    parser.add_argument("--jobs", type=int, default=-1, help="processes; by default one for each core")
     options = parser.parse_args()
-    results = Results(options.seeds, options.keep)
+    results = Results(options.seeds, options.keep, jobs=options.jobs)
     for part in options.parts:
         parts[part](results)
     if options.plot:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, lru_cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -26,6 +26,8 @@ from lightning_fairmeta.core.sums import GroupSums
 from lightning_fairmeta.correction.aim import Aim
 from lightning_fairmeta.correction.forecast import CONFIDENCE, Forecaster
 from lightning_fairmeta.correction.groups import fit_group_model
+from lightning_fairmeta.correction.rule import FairRule
+from lightning_fairmeta.errors import InputError
 from lightning_fairmeta.functional.episodes import Episodes, Rows, as_batch, join_rows, map_rows, unpadded
 from lightning_fairmeta.functional.networks import sharing_weights
 from lightning_fairmeta.labels import BINARY
@@ -53,7 +55,18 @@ AIMS: dict[str, dict[str, Any]] = {
 }
 UNLABELLED = {"0": 0, "200": 200, "all": None}
 """The numbers of unlabelled rows at which forecasts are checked."""
-Adapt = Callable[[Rows, Rows], tuple[Callable[[Rows], Tensor], Forecaster]]
+
+
+class Site(NamedTuple):
+    """One task's rule, the function that gives its inputs, and whether ``adapt`` would refuse it."""
+
+    rule: FairRule
+    encode: Callable[[Rows], Tensor]
+    forecaster: Forecaster
+    is_refused: bool
+
+
+Adapt = Callable[[Rows, Rows], Site]
 
 
 @dataclass(frozen=True, order=True)
@@ -116,27 +129,40 @@ def coin(data: EpisodicDataModule) -> Scorer:
     return on_query(lambda features: rate - generator.random(len(features)))
 
 
-def _decision_pdfm(data: EpisodicDataModule, options: dict[str, Any]) -> Adapt:
+def _decision_pdfm(data: EpisodicDataModule, options: dict[str, Any]) -> tuple[Adapt, bool]:
     torch.manual_seed(data.seed)
-    protocol.fit(model := DecisionPDFM(**options), data, STEPS)
+    model = DecisionPDFM(**options)
+    fit_is_refused = False
+    try:
+        protocol.fit(model, data, STEPS)
+    except InputError:
+        fit_is_refused = True
 
     def adapt(support: Rows, unlabelled: Rows) -> Any:
-        site = model.adapt(support, unlabelled)
-        return lambda query: torch.tensor(site.predict_proba(query).to_numpy()).logit(1e-12), site.forecaster
+        is_refused = False
+        try:
+            site = model.adapt(support, unlabelled)
+        except InputError:
+            is_refused = True
+            site = model.adapt(support, unlabelled, check=False)
+        return Site(site.export(), site.encode, site.forecaster, is_refused)
 
-    return adapt
+    return adapt, fit_is_refused
 
 
-def _trees_corrected(data: EpisodicDataModule, options: dict[str, Any]) -> Adapt:
+def _trees_corrected(data: EpisodicDataModule, options: dict[str, Any]) -> tuple[Adapt, bool]:
     aim = Aim(**options)
     rival = CorrectedTrees(data, _trees(data, aim.needs_labels), aim)
+
+    def encode(rows: Rows) -> Tensor:
+        return rival.with_score(rows).features.double()
 
     def adapt(support: Rows, unlabelled: Rows) -> Any:
         rules = rival.scores.rules_for(*(as_batch(rival.with_score(rows)) for rows in (support, unlabelled)))
         rule = sharing_weights(rules.around(rival.scores.scorer).double(), rules.weights)
-        return lambda query: rule(rival.with_score(query).features.double()), rules.forecasters[0]
+        return Site(rule, encode, rules.forecasters[0], any(rules.refusals()))
 
-    return adapt
+    return adapt, rival.scores.refusal is not None
 
 
 def _covers(forecaster: Forecaster, sums: GroupSums) -> float:
@@ -153,28 +179,50 @@ def _covers(forecaster: Forecaster, sums: GroupSums) -> float:
     return float(abs(rank - 0.5) <= CONFIDENCE / 2)
 
 
+@torch.no_grad()
+def _adapted_to_batch(
+    run: Run, adapt: Adapt, batch: Episodes, unlabelled_rows: Rows, num_groups: int
+) -> tuple[Tensor, Tensor, list[dict[str, float]]]:
+    """Return the logits of a batch of test tasks with and without the correction, and each task's own figures."""
+    corrected = torch.zeros(batch.query.mask.shape, dtype=torch.float64)
+    uncorrected = torch.zeros_like(corrected)
+    records = []
+    tasks = zip(*map(unpadded, batch), unpadded(unlabelled_rows), strict=True)
+    for task, (support, query, unlabelled) in enumerate(tasks):
+        record = {}
+        for name, rows in UNLABELLED.items() if run.aim == "parity" else [("all", None)]:
+            site = adapt(support, map_rows(unlabelled, partial(_first, rows)))
+            *_, correction, logits = site.rule.explain(site.encode(query)).unbind(1)
+            decisions = (logits > 0).numpy()
+            sums = BINARY.sum_decisions(decisions, query.targets.numpy(), [query.groups.numpy()], [num_groups])
+            record[f"covered_{name}"] = _covers(site.forecaster, sums)
+        corrected[task, : len(logits)] = logits
+        uncorrected[task, : len(logits)] = logits - correction
+        record["impact_ratio"] = float(impact_ratio(sums.compared().means))
+        record["off_capacity"] = abs(decisions.mean() - (site.forecaster.aim.capacity or np.nan))
+        record["adapt_refused"] = site.is_refused
+        records.append(record)
+    return corrected, uncorrected, records
+
+
 def _ours(run: Run, data: EpisodicDataModule) -> tuple[list[Tensor], pd.DataFrame]:
-    """Give the logits of each batch of test tasks, and each task's coverage and impact ratio."""
-    adapt = (_decision_pdfm if run.method == "DecisionPDFM" else _trees_corrected)(data, AIMS[run.aim])
+    """Return the logits of each batch of test tasks, and each task's figures that rivals do not have."""
+    fit = _decision_pdfm if run.method == "DecisionPDFM" else _trees_corrected
+    adapt, fit_is_refused = fit(data, AIMS[run.aim])
     torch.manual_seed(run.seed)
-    loader, batches, records = protocol.rivals_loader(data.encoded_by(data.task_set.schema)), [], []
-    for number, batch in enumerate(loader):
-        batches.append(padded := torch.zeros(batch.query.mask.shape, dtype=torch.float64))
-        draws = zip(
-            loader.batches[number], *map(unpadded, batch), unpadded(loader.unlabelled(number)), padded, strict=True
-        )
-        for draw, support, query, unlabelled, logits in draws:
-            record = {"task": loader.table.task_names[draw.task]}
-            for name, rows in UNLABELLED.items() if run.aim == "parity" else [("all", None)]:
-                predict, forecaster = adapt(support, map_rows(unlabelled, partial(_first, rows)))
-                logits[: len(query.mask)] = own = predict(query)
-                decisions = (own > 0).numpy()
-                sums = BINARY.sum_decisions(decisions, query.targets.numpy(), [query.groups.numpy()], [data.num_groups])
-                record[f"covered_{name}"] = _covers(forecaster, sums)
-            ratio = float(impact_ratio(sums.compared().means))
-            off = abs(float((own > 0).double().mean()) - (forecaster.aim.capacity or np.nan))
-            records.append(record | {"impact_ratio": ratio, "off_capacity": off})
-    return batches, pd.DataFrame(records).groupby("task").mean()
+    loader = protocol.rivals_loader(data.encoded_by(data.task_set.schema))
+    corrected, uncorrected, records = zip(
+        *(
+            _adapted_to_batch(run, adapt, batch, loader.unlabelled(number), data.num_groups)
+            for number, batch in enumerate(loader)
+        ),
+        strict=True,
+    )
+    tasks = [task for number in range(len(loader)) for task in loader.task_names(number)]
+    figures = pd.DataFrame([record for of_batch in records for record in of_batch], index=tasks).groupby(level=0).mean()
+    before = protocol.score_rival(_replay(list(uncorrected)), data)
+    figures = figures.assign(squared_gap_before=before["squared_gap"], fit_refused=float(fit_is_refused))
+    return list(corrected), figures
 
 
 def _first(count: int | None, part: Tensor) -> Tensor:
