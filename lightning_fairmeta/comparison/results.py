@@ -77,6 +77,9 @@ def _figures(records: pd.DataFrame, label_type: LabelType, criterion: str) -> di
     summary = summarise(tasks, label_type)
     measures = [*_measures(label_type, criterion), "guarded_gap"]
     limits = {measure: list(estimate(records, measure)) for measure in measures}
+    # As in `summarise`, small groups may raise the true gap and never lower it.
+    of_all_groups = estimate(records.assign(squared_gap=records["square_of_all_groups"]), "true_gap")
+    limits["true_gap"] = list(np.fmax(limits["true_gap"], of_all_groups))
     # Resampling a few tasks whose gaps lie within their noise gives 0 every time.
     limits["true_gap"][2] = np.fmax(limits["true_gap"][2], summary["true_gap_high"])
     guarded = np.maximum(limits["guarded_gap"], np.nan_to_num(limits["true_gap"]))

@@ -28,6 +28,7 @@ from lightning_fairmeta.outputs import FileKind
 from lightning_fairmeta.pages import PAGE
 from lightning_fairmeta.reporting import tracking
 from lightning_fairmeta.reporting.report import render_report
+from lightning_fairmeta.reporting.small_groups import hide_small_tasks
 from lightning_fairmeta.tables.spreadsheet import as_csv
 
 GRID = (0.001, 0.01, 0.1, 1.0, 10.0, 100.0, 1000.0)
@@ -131,11 +132,15 @@ def compare(
         settings |= {"criterion": criterion}
         summaries = {name: own.summary for name, own in entered.items()}
         page = render_report(results, tasks, records_of(sweep, "val"), first, settings, summaries)
-        contents = {"results.csv": as_csv(results), "tasks.csv": as_csv(tasks), "report.html": page}
+        shown = hide_small_tasks(tasks.set_index("task", drop=False), data).assign(weight=tasks["weight"].to_numpy())
+        contents = {"results.csv": as_csv(results), "tasks.csv": as_csv(shown), "report.html": page}
         write_together({Path(out, name): content for name, content in contents.items()})
     if wandb_project is not None:
         tested = {run: pd.DataFrame(got["test"]).set_index("task") for run, got in outcomes.items() if "test" in got}
-        runs = [(str(run), vars(run), summarise(tasks, label_type), tasks) for run, tasks in tested.items()]
+        runs = [
+            (str(run), vars(run), summarise(tasks, label_type), hide_small_tasks(tasks, data))
+            for run, tasks in tested.items()
+        ]
         group = f"compare-{cache.key[:8]}"
         tracking.log_comparison(wandb_project, group, runs, out, label_type.measures[0], GAP_NAMES[criterion])
     return results

@@ -16,7 +16,7 @@ _PERSONAL_HEADER = re.compile(
     rf"id|pid|index|(index )?level 0|unnamed \d+|row|name|(id )?({_PERSON})|({_CONTACT})( ({_NUMBER}|address))?"
     rf"|(.* )?({_PERSON}|{_THEIRS}) ?({_NUMBER}|code|name)|(.* )?(first|last|full|given|family|sur) ?name"
 )
-_HEADER_OF_CODES = re.compile(r"(.* )?(id|identifier|key|no|nr|number)|id .*|.*nummer")
+_HEADER_OF_CODES = re.compile(r"(.* )?(id|identifier|key|code|ref|no|nr|number)|id .*|.*nummer")
 _PERSONAL_VALUE = re.compile(
     r"[^@\s]+@[^@\s]+|\{?[0-9a-f]{8}(-?[0-9a-f]{4}){4}[0-9a-f]{8}\}?|\+?(\(?\d\)?[ .-]?){9,15}"
 )
@@ -27,7 +27,8 @@ _EMPTY = MISSING | MAYBE_MISSING
 _SEVERAL = 10
 # Among fewer, it may be by chance or by design that each value has few rows, or one group.
 _MANY = 50
-_FEW_ROWS = 5
+# The encoder keeps no category with so few.
+_FEW_ROWS = 9
 _NEARLY_ALL = 0.95
 _CELLS_LOOKED_AT = 100
 

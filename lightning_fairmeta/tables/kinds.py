@@ -22,11 +22,9 @@ _NO_NUMBER = MISSING | MAYBE_MISSING
 _CODE = re.compile(r"0\d+")
 _NUMBER = re.compile(rf"{NUMERAL.pattern}|[-+]?inf(inity)?")
 _CODE_OR_MONTH = r"^(0\d|1[0-2]\.(19|20)\d\d$)"
-_WITH_UNIT = re.compile(
-    r"""([<>~] ?)?(-?\d[\d.,]* ?(?:[^\W\d]|[°'"/])(?:[^\W\d]|[°'"/.])*[23]? ?){1,2}"""
-    r"|(usd|eur|gbp|chf|jpy|cny|inr|cad|aud|brl|pln|sek|nok|dkk|czk|r\$|rs\.?|kr\.?) ?-?\d[\d., ]*"
-)
-_UNITS = ("g", "kg", "lb", "lbs", "mg", "ml", "mm", "cm", "m", "km", "k", "s", "ms", "min", "h", "y", "mb", "gb")
+_CURRENCY = r"[$€£¥₹]|usd|eur|gbp|chf|jpy|cny|inr|cad|aud|brl|pln|sek|nok|dkk|czk|r\$|rs\.?|kr\.?"
+# With # for each number. Ranges, ordinals, quarters and the 5a of a school class are names.
+_AMOUNT = re.compile(rf"""(({_CURRENCY}|[<>~]) ?)?#(?! to |(st|nd|rd|th|a|b)\b| ?q#)( ?([^\W\d]|[°'"]).*|/[a-z]+)?""")
 _FEW_VALUES = 10
 # Fewer times of day than this, such as the starts of shifts, serve as categories.
 _SLOTS_OF_A_DAY = 48
@@ -83,16 +81,13 @@ def numbers_as_text(column: pd.Series, kind: Kind) -> list[Any]:
     keys = pd.Series(coded.keys, dtype=object)
     if len(keys) <= _FEW_VALUES or any(map(_CODE.fullmatch, keys)):
         return []
-    is_bare = keys.str.fullmatch(NUMERAL)
-    has_unit = keys.str.fullmatch(_WITH_UNIT)
-    # The 12A of a seat and the 5b of a class are names. Their letters vary, and follow a whole number at once.
-    letters = keys.str.extract(r"^\d+([a-z]+)$", expand=False)
-    if letters.nunique() > 1:
-        has_unit &= letters.isna() | letters.isin(_UNITS)
-    is_amount = is_bare | has_unit
+    forms = keys.str.replace(r"-?\d[\d.,]*", "#", regex=True)
+    # The words after the number of an address, or the letters in a hash, vary more than units do.
+    units = forms[forms.str.fullmatch(_AMOUNT) & (forms != "#")].value_counts().index[:2]
+    is_amount = forms.isin(["#", *units])
     if is_amount.sum() <= _FEW_VALUES or is_amount.mean() < 0.8:
         return []
-    return [name for name, bare in zip(coded.names, is_bare, strict=True) if not bare]
+    return [name for name, form in zip(coded.names, forms, strict=True) if form != "#"]
 
 
 def depends_on_notation(column: pd.Series, kind: Kind, notation: Notation) -> bool:

@@ -11,11 +11,10 @@ from pandas.api import types
 from lightning_fairmeta.core.codebook import factorize, normalise
 
 _CODE = re.compile(r"-[1789]|9|-?(77|88|9+[789]|(\d)\2\2+)(\.9+)?|-?3276[78]|65535|-?214748364[78]")
-_ROUND = re.compile(r"0|-?100+")
 _PLACEHOLDER_DAY = re.compile(r"(0001|1753|1800|190[014]|19[67]0|2100|3000|\d\d99)-(01-01|12-3[01])")
 _MIDNIGHT = " 00:00:00"
-# One mistyped cell is no code, and the encoder caps it.
 _LEAST_ROWS = 3
+_MANY_ROWS = 30
 # The thin end of a scale can look like a code, so a value that lies near the others must be this common.
 _LEAST_SHARE = 0.01
 # With no more values than this, it is ordinary for one of them to hold most rows.
@@ -41,26 +40,30 @@ def _holds_code(column: pd.Series, codes: list[str]) -> np.ndarray:
 
 
 def codes_among_numbers(numbers: np.ndarray) -> dict[str, float]:
-    """Return the values that are written like codes and are out of place among the others, by their spelling."""
+    """Return the values that are out of place as codes for a missing value are, by their spelling."""
     values, counts = np.unique(numbers[~np.isnan(numbers)], return_counts=True)
-    spelled = {place: f"{values[place]:.15g}" for place in np.flatnonzero(counts >= _LEAST_ROWS)}
+    # A lone -999 is a code too, while a lone 999999999 is a slip, which the encoder caps.
+    is_end = np.isin(np.arange(len(values)), [0, len(values) - 1]) & (np.abs(values) > 9) & (np.abs(values) < 10**5)
+    spelled = {place: f"{values[place]:.15g}" for place in np.flatnonzero((counts >= _LEAST_ROWS) | is_end)}
     suspects = [place for place, text in spelled.items() if _CODE.fullmatch(text)]
     others = np.delete(values, suspects)
+    rivals = np.delete(counts, suspects)[others != 0]
     found = []
     for place in suspects if len(others) > 1 else ():
-        is_common = counts[place] >= _LEAST_SHARE * counts.sum()
-        is_spike = is_common and _is_spike(counts[place], np.delete(counts, suspects)[others != 0])
         value = values[place]
-        if (
-            _is_far(value, others)
-            or _is_off_the_scale(value, others, is_common)
-            or (is_spike and not _is_cap(value, others))
-        ):
+        is_common = counts[place] >= max(_LEAST_ROWS, _LEAST_SHARE * counts.sum())
+        is_spike = is_common and _is_spike(counts[place], rivals) and not _is_cap(value, others)
+        if is_spike or _is_far(value, others) or _is_off_the_scale(value, others, is_common):
             found.append(place)
-    # A round number is mostly real, so it counts only far from many others.
-    rest = np.delete(values, found)
-    for place, text in spelled.items() if len(rest) > _FEW_VALUES else ():
-        if _ROUND.fullmatch(text) and _is_far(values[place], rest[rest != values[place]]):
+
+    # Another value must stand apart from many others, and have more rows than one person would. A large one that is
+    # not round may be the size of one task.
+    rest = np.delete(np.arange(len(values)), found)
+    for place in rest[[0, -1]] if len(rest) > _FEW_VALUES else ():
+        others = values[rest[rest != place]]
+        is_apart = _is_far(values[place], others) or _is_off_the_scale(values[place], others, is_common=False)
+        is_plausible = values[place] <= 0 or np.log10(values[place]).is_integer()
+        if is_apart and is_plausible and counts[place] >= max(_MANY_ROWS, _LEAST_SHARE * counts.sum()):
             found.append(place)
     return {spelled[place]: values[place] for place in found}
 

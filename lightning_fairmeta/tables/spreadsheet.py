@@ -34,6 +34,9 @@ def _cells(column: pd.Series) -> pa.Array:
 def as_csv(table: pd.DataFrame, header: bool = True) -> bytes:
     """Return a table as UTF-8. Text that a spreadsheet would run as a formula gets a leading apostrophe."""
     columns = [_cells(table[name]) for name in table]
+    if len(columns) == 1:
+        # Readers pass over a blank line.
+        columns = [pc.replace_substring_regex(columns[0].fill_null(""), "^$", '""')]
     lines = pc.binary_join_element_wise(*columns, ",", null_handling="replace").to_pylist()
     if header:
         names = _text_cells(pa.array(map(str, table.columns), pa.string()))

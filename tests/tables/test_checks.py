@@ -90,6 +90,8 @@ HONEST = {
     "prices": ({"x": RANDOM.choice([*range(9, 200, 10), 499, 999], len(TABLE))}, {}),
     "amounts that are mostly 0": ({"x": PAY * (CHANCE < 0.3)}, {}),
     "seats": ({"x": [f"{age % 9 + 1}{letter}" for age, letter in zip(AGE, RACE, strict=True)]}, {}),
+    "many bands": ({"x": [f"{age // 4 * 4} to {age // 4 * 4 + 3} years" for age in AGE]}, {}),
+    "ordinals": ({"x": [f"{age % 15 + 4}th grade" for age in AGE]}, {}),
     "a few terms": ({"x": np.where(CHANCE < 0.5, "36 months", "60 months")}, {}),
     "codes with leading zeros": ({"x": [f"{age % 20:02}" for age in AGE]}, {}),
     "dates": ({"x": pd.Timestamp("1950-01-01") + pd.to_timedelta(CHANCE * 20_000 // 1, unit="D")}, {}),
@@ -157,6 +159,7 @@ CODES = {
     "-1 among counts": (AGE % 6, [-1]),
     "99 among ages": (AGE, [99]),
     "9 after a scale": (AGE % 5 + 1, [9]),
+    "a value of the user's own": (NOISE, [-5000]),
     "999.9": (NOISE, [999.9]),
     "several": (AGE, [-7, -8, -9]),
     "both ends": (NOISE, [-999, 998]),
@@ -227,7 +230,17 @@ def test_a_few_labels_that_would_set_the_unit_are_refused():
 
 
 @pytest.mark.parametrize(
-    "form", ["{:.1f} h", "{:.0f}kg", "EUR {:.2f}", "{:.1f} kg/m2", "{:.1f}°C", "{0:.0f}h {0:.0f}m"]
+    "form",
+    [
+        "{:.1f} h",
+        "{:.0f}kg",
+        "${:.0f}k",
+        "{:.0f} hours a week",
+        "EUR {:.2f}",
+        "{:.1f} kg/m2",
+        "{:.1f}°C",
+        "{0:.0f}h {0:.0f}m",
+    ],
 )
 def test_numbers_with_a_unit_are_refused(form):
     table = TABLE.assign(x=[form.format(hours) for hours in 35 + 5 * NOISE])

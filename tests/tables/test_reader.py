@@ -2,9 +2,11 @@
 
 import csv
 import gzip
+import io
 import json
 import subprocess
 import sys
+import warnings
 import zipfile
 from datetime import time
 from decimal import Decimal
@@ -27,6 +29,7 @@ from lightning_fairmeta.serving import model as serving_model
 from lightning_fairmeta.tables import kinds, limits, streams
 from lightning_fairmeta.tables.dialect import Dialect, ExpectedColumns, Notation
 from lightning_fairmeta.tables.reading import read_table, stream_table
+from lightning_fairmeta.tables.spreadsheet import as_csv
 from tests.helpers import datamodule, sites, trainer
 from tests.tables.test_forms import ROWS, SILENT, TABLE, UNWARNED, workbook
 from tests.tables.writing import cells, grouped, outcome, write
@@ -249,6 +252,11 @@ def test_bytes_in_a_code_page_need_its_name():
     assert isinstance(table["a"][0], bytes)
 
 
+def test_an_empty_cell_of_one_column_is_written_so_that_readers_keep_its_row():
+    written = as_csv(pd.DataFrame({"a": [1.5, None, None]}))
+    assert pd.read_csv(io.BytesIO(written))["a"].isna().tolist() == [False, True, True]
+
+
 def test_a_model_takes_a_series_and_dicts(site):
     rows = TABLE[:4]
     scores = site.predict_proba(rows).to_numpy()
@@ -298,7 +306,8 @@ def test_times_of_day_are_numbers_unless_they_are_few():
 @pytest.mark.parametrize("form", ["%Hh%M", "%H:%M CET", "week %W of %Y", "%Y-%j"])
 def test_other_dates_and_times_never_become_categories_in_silence(form):
     moments = pd.date_range("2020-01-01", periods=720, freq="1447min").strftime(form)
-    with pytest.warns(UserWarning, match="'x' .* is left out"):
+    with warnings.catch_warnings(), pytest.raises((UserWarning, InputError), match="'x' (holds numbers|.* left out)"):
+        warnings.simplefilter("error", UserWarning)
         outcome(sites().assign(x=moments))
 
 
