@@ -29,6 +29,7 @@ _SPOIL_THE_WHOLE = {
     "maybe_training_rows",
     "overlap_unchecked",
     "copies",
+    "broken_rows",
     "spellings_differ",
 }
 # From so many rows on, one decision for all is no accident, and would only dilute the gaps of other tasks.

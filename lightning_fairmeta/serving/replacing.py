@@ -35,7 +35,7 @@ def what_would_be_lost(earlier: Saved, new: Saved, is_old_format: bool) -> str |
 
 def _other_correction(earlier: dict[str, Any], new: dict[str, Any], is_old_format: bool) -> str | None:
     for name, value in earlier["correction"].items():
-        if new["correction"][name] != value:
+        if new["correction"].get(name) != value:
             return f"a correction whose {name} is {value!r}"
 
     def table_of(description: dict[str, Any]) -> tuple[Any, ...]:
