@@ -9,6 +9,7 @@ import pandas as pd
 
 from lightning_fairmeta.core.codebook import MISSING, NO_TASK, UNKNOWN_GROUP, code_column, sampled
 from lightning_fairmeta.core.gaps import gap
+from lightning_fairmeta.data.fitting import fit_schema
 from lightning_fairmeta.data.module import EpisodicDataModule
 from lightning_fairmeta.data.problems import problems_of
 from lightning_fairmeta.data.splits import LEFT_OUT, ROWS_TO_JUDGE, can_be_judged
@@ -29,8 +30,7 @@ def inspect_table(data: EpisodicDataModule) -> dict[str, Any]:
         data.setup("test")
         kinds = {name: kind for name, kind in table.kinds.items() if _is_within_limit(table, name)}
         rows = data.task_set.rows_to_learn_from(["train"])
-        schema = table.fit_schema(rows, kinds)
-        table.compact(schema)
+        schema = fit_schema(table, rows, kinds)
         for problem in problems_of(table, kinds, rows):
             warn(f"Training will refuse this table. {problem}" if data.check else problem)
     remarks = [str(one.message) for one in caught if issubclass(one.category, FairMetaWarning)]
@@ -66,7 +66,7 @@ def _about_features(table: TaskTable, kinds: dict[Any, Kind]) -> Iterator[str]:
     for name, kind in kinds.items():
         if kind == "category":
             yield from lookalikes(code_column(table.frame[name].iloc[sample]), [name])
-        values = table.values(name, kind, sample)
+        values = table.features.values(name, kind, sample)
         for protected, groups in table.protected.items():
             score = separation(values, kind != "category", groups.codes[sample])
             if score > NEAR_PROXY:
@@ -79,7 +79,7 @@ def _about_features(table: TaskTable, kinds: dict[Any, Kind]) -> Iterator[str]:
 
 def _is_within_limit(table: TaskTable, name: Any) -> bool:
     try:
-        table.check_categories({name: table.kinds[name]})
+        table.features.check_categories({name: table.kinds[name]})
     except InputError as error:
         warn(f"Training will refuse this table. {error}")
         return False
@@ -90,7 +90,7 @@ def _column(table: TaskTable, name: Any) -> dict[str, Any]:
     """Describe a column over the rows that have a task, a label and a group."""
     roles = table.roles
     taken = {"task": roles.task, "target": [roles.target], "sensitive": roles.sensitive, "dropped": roles.drop}
-    taken["identifier"] = table.identifiers
+    taken["identifier"] = table.features.identifiers
     role = next((role for role, names in taken.items() if name in names), "feature")
     head = {"name": str(name), "role": role}
     if role in ("dropped", "identifier"):
@@ -101,8 +101,10 @@ def _column(table: TaskTable, name: Any) -> dict[str, Any]:
         sizes = np.bincount(coded.codes[coded.codes >= 0], minlength=len(coded.keys))
         values = quoted([coded.names[code] for code in np.argsort(-sizes, kind="stable")], _EXAMPLES)
         return head | {"kind": kind, "missing": int((coded.codes < 0).sum()), "distinct": len(sizes), "values": values}
-    numbers = pd.Series(table.targets if role == "target" else table.values(name, kind, np.arange(len(table.frame))))
-    column = table.features({name: kind})[name][numbers.notna()]
+    numbers = pd.Series(
+        table.targets if role == "target" else table.features.values(name, kind, np.arange(len(table.frame)))
+    )
+    column = table.features.typed({name: kind})[name][numbers.notna()]
     form = ".10g" if kind == "number" else "%H:%M:%S" if numbers.dropna().between(0, 1, "left").all() else "%Y-%m-%d"
     values = f"{column.min():{form}} to {column.max():{form}}" if numbers.notna().any() else ""
     return head | {"kind": kind, "missing": int(numbers.isna().sum()), "distinct": numbers.nunique(), "values": values}

@@ -260,7 +260,9 @@ class EpisodicDataModule(LightningDataModule):
         size_cap = getattr(trainer.lightning_module, "task_size_cap", None) if trainer else None
         seed = self.seed if self.episode_seed is None else int(self.episode_seed)
         sampler = TrainingSampler(table, tasks.of("train"), self.shots, self.balance_classes, seed, size_cap)
-        store = self._store().resident_on(trainer.strategy.root_device) if trainer else self._store()
+        store = self._store("train")
+        if trainer:
+            store = store.resident_on(trainer.strategy.root_device)
         done = trainer.global_step if trainer and trainer.state.fn == "fit" else 0
         processes, repeating = Processes.of(trainer), bool(getattr(trainer, "overfit_batches", 0))
         return TrainingLoader(store, sampler, self.tasks_per_batch, self.steps_per_epoch, processes, done, repeating)
@@ -295,13 +297,13 @@ class EpisodicDataModule(LightningDataModule):
         processes = Processes.of(self.trainer)
         # Each process keeps some batches, so that a sanity check and limit_val_batches still cover only a part.
         most = min(getattr(model, "tasks_at_once", tasks_at_once), len(draws) // (_LEAST_BATCHES * processes.count))
-        loader = EvaluationLoader(table, self._store(), draws, max(self.tasks_per_batch, most), processes)
+        loader = EvaluationLoader(table, self._store(split), draws, max(self.tasks_per_batch, most), processes)
         loader.suits_correction = corrected or self.unlabelled is not None
         return loader
 
     def whole_tasks(self, split: str, most_rows: int) -> list[Episodes]:
         """Give a split's tasks, each once with many query rows, the same on every process."""
-        table, store = self.task_table, self._store()
+        table, store = self.task_table, self._store(split)
         tasks = np.sort(np.random.default_rng(self.seed).permutation(self.task_set.of(split))[: _MOST_TASKS[split]])
         rows = min(most_rows, max(4 * self.shots, _MOST_VALUES // (store.row_size * max(1, len(tasks)))))
         draws = EvaluationSampler(table, self.shots, self.balance_classes, 0.0, rows, self.seed).draw(split, tasks, 1)
@@ -312,7 +314,11 @@ class EpisodicDataModule(LightningDataModule):
         if names:
             warn(f"The task {quoted(names, 5)} has fewer than min_rows={self.min_rows} rows, and is left out.")
 
-    def _store(self) -> RowStore:
+    def _store(self, split: str) -> RowStore:
         # A fitted model owns its encoder, whichever tasks this module would have fitted one on.
         schema = getattr(self.trainer.lightning_module, "schema", None) if self.trainer else None
-        return self.task_set.store(schema if isinstance(schema, Schema) else None)
+        if not isinstance(schema, Schema):
+            return self.task_set.store()
+        store = self.task_set.store(schema)
+        self.task_set.check_rows(schema, split)
+        return store

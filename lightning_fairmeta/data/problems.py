@@ -60,7 +60,7 @@ def _copies(table: TaskTable, kinds: Mapping[Any, Kind], rows: np.ndarray) -> It
     of_label = []
     of_groups: dict[Any, list[Any]] = {name: [] for name in table.protected}
     for name, kind in kinds.items():
-        values = table.values(name, kind, sample)
+        values = table.features.values(name, kind, sample)
         is_number = kind != "category"
         if table.labels.is_amount:
             is_copy = copies_amounts(values, is_number, table.targets[sample])
@@ -91,7 +91,7 @@ def _of_amounts(table: TaskTable, kinds: Mapping[Any, Kind], rows: np.ndarray) -
         if name in table.roles.kinds:
             continue
         if kind == "number" and len(by_task):
-            numbers = table.values(name, kind, by_task.ravel()).reshape(by_task.shape)
+            numbers = table.features.values(name, kind, by_task.ravel()).reshape(by_task.shape)
             yield from checks.other_unit(name, numbers, task_names)
         if cells := numbers_as_text(table.frame[name], kind):
             yield (

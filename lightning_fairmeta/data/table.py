@@ -1,6 +1,6 @@
 """A table with the roles of its columns: tasks, labels, groups and features."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from math import prod
 from typing import Any
@@ -17,33 +17,26 @@ from lightning_fairmeta.core.codebook import (
     code_column,
     code_columns,
     digest,
-    key_parts,
     normalise,
 )
+from lightning_fairmeta.data.features import FeatureColumns
 from lightning_fairmeta.data.store import DatasetFeatures, RowStore
 from lightning_fairmeta.datasets.catalogue import BUILT_IN, BuiltIn
-from lightning_fairmeta.errors import InputError, WarnOnce, quoted, warn
+from lightning_fairmeta.errors import InputError, quoted, warn
 from lightning_fairmeta.features import checks
-from lightning_fairmeta.features.checking import warn_of_wild_cells
-from lightning_fairmeta.features.columns import spellings_of
-from lightning_fairmeta.features.encoding import CompactRows, Encoder
-from lightning_fairmeta.features.identifiers import is_identifier
+from lightning_fairmeta.features.encoding import CompactRows
 from lightning_fairmeta.features.roles import Roles
 from lightning_fairmeta.features.schema import Schema
-from lightning_fairmeta.features.scores import ScoreColumn
-from lightning_fairmeta.features.usual import learn_usual, sample_of
-from lightning_fairmeta.labels import BINARY, LabelType
-from lightning_fairmeta.processes import in_threads
+from lightning_fairmeta.labels import BINARY
 from lightning_fairmeta.tables import limits
 from lightning_fairmeta.tables.dialect import Dialect, Table
-from lightning_fairmeta.tables.kinds import Kind, as_numbers, depends_on_notation, detect_kind, typed
-from lightning_fairmeta.tables.missing import codes_among_days, codes_among_numbers, without_codes
+from lightning_fairmeta.tables.kinds import Kind, depends_on_notation
+from lightning_fairmeta.tables.missing import without_codes
 from lightning_fairmeta.tables.reading import TableLike, read_table
 from lightning_fairmeta.tables.spellings import lookalikes
 
 # A larger table stays compact, and each batch is spread out when it is gathered.
 _MOST_SPREAD_VALUES = 2**27
-_MOST_CODES_NAMED = 5
 
 
 def built_in_named(table: TableLike) -> BuiltIn | None:
@@ -95,7 +88,6 @@ class TaskTable:
 
         self.rows_read, self.positions = len(frame), np.flatnonzero(usable)
         self.frame = frame if usable.all() else frame.iloc[self.positions]
-        self._as_written = self.frame if as_written is frame else as_written.iloc[self.positions]
         self.task_keys, self.task_names, self.tasks = tasks.keys, tasks.names, tasks.codes[usable]
         self.incomplete = np.bincount(tasks.codes[~usable & (tasks.codes >= 0)], minlength=len(tasks.keys))
         self.targets, self.classes, self.groups = targets[usable], classes[usable], groups.select(self.positions)
@@ -107,9 +99,13 @@ class TaskTable:
         warn(*lookalikes(tasks, roles.task), *checks.na_as_task(self.frame, tasks, roles.task))
         self._shape = len(tasks.keys), self.labels.num_classes, len(self.groups.keys)
         limits.check_limit(prod(self._shape), limits.CELLS, "combinations of task, class and group", "Join rare ones.")
-        self._warn_once = WarnOnce()
-        self._typed: dict[tuple[Any, Kind], pd.Series] = {}
-        self._found_codes: dict[Any, dict[str, float]] = {}
+
+        taken = {*roles.task, roles.target, *roles.sensitive, *roles.drop}
+        others = [] if dataset is not None else [name for name in frame.columns if name not in taken]
+        as_written = self.frame if as_written is frame else as_written.iloc[self.positions]
+        self.features = FeatureColumns(
+            self.frame, as_written, self.notation, roles, others, self.tasks, self.groups.codes, not self.quiet
+        )
 
     @cached_property
     def counts(self) -> np.ndarray:
@@ -142,153 +138,23 @@ class TaskTable:
         """The groups of each protected column on its own."""
         return {name: code_column(self.frame[name], ()) for name in self.roles.sensitive}
 
-    @cached_property
-    def _other_columns(self) -> dict[Any, Kind | None]:
-        """The kind of each column that has no role, and None for an identifier."""
-        roles = self.roles
-        taken = {*roles.task, roles.target, *roles.sensitive, *roles.drop}
-        names = [] if self.dataset is not None else [name for name in self.frame.columns if name not in taken]
-
-        def kind_of(column: pd.Series) -> Kind | None:
-            if column.name in roles.kinds:
-                return roles.kinds[column.name]
-            kind = detect_kind(column, self.notation)
-            return None if is_identifier(column, kind, self.tasks, self.groups.codes) else kind
-
-        kinds = in_threads(kind_of, [self.frame[name] for name in names], self.frame.size)
-        return dict(zip(names, kinds, strict=True))
-
-    @cached_property
+    @property
     def kinds(self) -> dict[Any, Kind]:
         """The feature columns with their kinds."""
-        return {name: kind for name, kind in self._other_columns.items() if kind}
-
-    @property
-    def identifiers(self) -> list[Any]:
-        """The columns that are no features, since they name rows, people or places."""
-        return [name for name, kind in self._other_columns.items() if kind is None]
-
-    def check_categories(self, kinds: Mapping[Any, Kind]) -> None:
-        """Refuse a column with too many categories."""
-        advice = "If it is an identifier or free text, leave it out with drop=. Or join its rare values."
-        categories = [name for name, kind in kinds.items() if kind == "category"]
-        limits.check_distinct(self.frame, categories, limits.CATEGORIES, "categories", advice)
+        return self.features.kinds
 
     def rows_of(self, tasks: Sequence[int] | np.ndarray) -> pd.DataFrame:
         """Give some tasks' rows. A column that only the whole table shows how to read is rewritten in plain text."""
-        rows = self._as_written[chosen := np.isin(self.tasks, tasks)].copy()
+        rows = self.features.as_written[chosen := np.isin(self.tasks, tasks)].copy()
         for name, kind in self.kinds.items():
             if depends_on_notation(rows[name], kind, self.notation):
-                values = self.features({name: kind})[name][chosen]
+                values = self.features.typed({name: kind})[name][chosen]
                 rows[name] = values.astype(str).where(values.notna(), "").to_numpy()
         return rows
-
-    def features(self, kinds: Mapping[Any, Kind]) -> pd.DataFrame:
-        """Give some columns in the types of their kinds. Each is parsed whole, since any cell may show how."""
-        # The encoder reads a category's codes for missing itself, and so learns how they are spelled.
-        new = {
-            (name, kind): (self._as_written if kind == "category" else self.frame)[name]
-            for name, kind in kinds.items()
-            if (name, kind) not in self._typed
-        }
-        parsed = in_threads(lambda key: typed(new[key], key[1], self.notation), new, len(new) * len(self.frame))
-        self._typed |= {key: column.reset_index(drop=True) for key, column in zip(new, parsed, strict=True)}
-        columns = {name: self._typed[name, kind] for name, kind in kinds.items()}
-        return pd.DataFrame(columns, index=pd.RangeIndex(len(self.frame)), copy=False)
-
-    def values(self, name: Any, kind: Kind, rows: np.ndarray) -> np.ndarray:
-        """Return a feature in some rows as numbers, or as the codes of categories. What is not known is NaN."""
-        if kind == "category":
-            codes = code_column(self.frame[name].iloc[rows], UNKNOWN_GROUP).codes
-            return np.where(codes < 0, np.nan, codes)
-        found = list(self.found_codes(name, kind).values())
-        numbers = as_numbers(self.features({name: kind})[name].iloc[rows], kind)
-        return np.where(np.isin(numbers, found), np.nan, numbers)
-
-    def found_codes(self, name: Any, kind: Kind) -> dict[str, float]:
-        """Return the codes for a missing value that a feature shows, unless the user has confirmed its kind."""
-        if kind == "category" or name in self.roles.kinds or self.quiet:
-            return {}
-        if name not in self._found_codes:
-            find = codes_among_days if kind == "date" else codes_among_numbers
-            self._found_codes[name] = find(as_numbers(self.features({name: kind})[name], kind))
-        return self._found_codes[name]
 
     def hashes(self, tasks: Iterable[int]) -> dict[str, Any]:
         """Map the hash by which a model remembers each of some tasks to the task's name."""
         return {digest(self.task_keys[task]): self.task_names[task] for task in tasks}
-
-    def fit_schema(
-        self,
-        rows: np.ndarray,
-        kinds: Mapping[Any, Kind] | None = None,
-        scores: Sequence[ScoreColumn] = (),
-        labels: LabelType | None = None,
-    ) -> Schema:
-        """Describe the table, learning the encoder, and the labels unless they are given, from the given rows alone.
-
-        It encodes the columns of ``kinds``, by default all features, and after them ``scores``.
-        """
-        kinds = self.kinds if kinds is None else kinds
-        self.check_categories(kinds)
-        features = self.features(kinds)
-        if kinds or not scores:
-            self._warn_of_identifiers([score.name for score in scores])
-        encoder = None
-        usual = []
-        if self.dataset is None:
-            fitted = Encoder.fit(features, kinds, rows, self._missing(kinds), self.groups.codes, self.tasks)
-            encoder = Encoder([*fitted.columns, *scores])
-            if not encoder.width:
-                raise InputError(
-                    f"No feature is left: the table's columns are {quoted(self.frame.columns)}. "
-                    "Add columns that describe each row, or shorten drop=."
-                )
-            advice = "Each category counts as one. Leave out the columns with the most categories, with drop=."
-            limits.check_limit(encoder.width, limits.ENCODED_COLUMNS, "encoded columns", advice)
-            sample = sample_of(rows)
-            read = encoder.read(self.features(encoder.headers(self.frame)).iloc[sample])
-            usual = [
-                learn_usual(column, values, self.tasks[sample])
-                for column, (_, values) in zip(encoder.columns, read, strict=True)
-            ]
-        shape = [encoder.width] if encoder else list(DatasetFeatures(self.dataset, self.positions).shape)
-        sensitive = [str(name) for name in self.roles.sensitive]
-        parts = [part for key in self.groups.keys for part in key_parts(key)]
-        missing = {normalise(name): list(map(normalise, codes)) for name, codes in self.roles.missing.items()}
-        others = set(map(normalise, [self.roles.target, *sensitive, *(score.name for score in scores)]))
-        return Schema(
-            shape,
-            self.groups.keys,
-            self.groups.names,
-            sensitive,
-            labels or self.labels.learned_on(self.targets[rows]),
-            encoder,
-            usual,
-            [spelling for name in self.roles.sensitive for spelling in spellings_of(self.frame[name], parts)],
-            {key: codes for key, codes in missing.items() if key in others},
-        )
-
-    def _warn_of_identifiers(self, scores: Sequence[str]) -> None:
-        names = [name for name in self.identifiers if str(name) not in scores]
-        if names:
-            self._warn_once(
-                f"Column {quoted(names)} looks like an identifier of rows, people or places, and is left out of the "
-                "features. Name it in drop= to confirm that, or in kinds= to keep it."
-            )
-
-    def _missing(self, kinds: Mapping[Any, Kind]) -> dict[Any, list[Any]]:
-        """Return each feature's codes for a missing value, both the user's and those that it shows."""
-        given = self.roles.missing
-        found = {name: list(self.found_codes(name, kind)) for name, kind in kinds.items()}
-        named = [f"{code} in {name!r}" for name, codes in found.items() for code in codes]
-        if named:
-            more = " and others" if len(named) > _MOST_CODES_NAMED else ""
-            self._warn_once(
-                f"The value {', '.join(named[:_MOST_CODES_NAMED])}{more} is read as missing. List it in missing= to "
-                "confirm that, or name the column in kinds= if it is a real value."
-            )
-        return {name: [*given.get(name, ()), *codes] for name, codes in found.items()}
 
     def encode(self, schema: Schema) -> RowStore:
         """Encode every row as a model with that schema expects it."""
@@ -297,21 +163,15 @@ class TaskTable:
         unnamed = schema.label_type == BINARY and self.labels.name == BINARY.name
         own = self.targets if unnamed else schema.label_type.recode(self.targets, self.labels)
         features: Tensor | CompactRows | DatasetFeatures
-        features = self.compact(schema) if schema.encoder else DatasetFeatures(self.dataset, self.positions)
+        if schema.encoder:
+            features = schema.encoder.compact(self.features.read_by(schema.encoder))
+        else:
+            features = DatasetFeatures(self.dataset, self.positions)
         if isinstance(features, CompactRows) and len(self.targets) * features.width <= _MOST_SPREAD_VALUES:
             features = torch.from_numpy(features.spread_all(padding=1))
         targets, groups = torch.from_numpy(np.c_[[own, self.groups.recode(schema.group_keys)], [0, 0]])
         codes = list(map(schema.group_keys.index, self.groups.keys))
         return RowStore(features, targets.float(), groups.long(), schema, codes)
-
-    def compact(self, schema: Schema) -> CompactRows:
-        """Encode the features of a table."""
-        encoder = schema.encoder
-        assert encoder
-        read = encoder.read(self.features(encoder.headers(self.frame)).set_axis(self.frame.index))
-        if not self.quiet:
-            warn_of_wild_cells(schema, read)
-        return encoder.compact(read)
 
     def _check_fits(self, schema: Schema) -> None:
         if (schema.encoder is None) != (self.dataset is not None):

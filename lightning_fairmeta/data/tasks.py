@@ -7,11 +7,15 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from lightning_fairmeta.core.codebook import CodedColumn
+from lightning_fairmeta.data.fitting import fit_schema
 from lightning_fairmeta.data.problems import check_table
 from lightning_fairmeta.data.sampling import episode_sizes, full_support
 from lightning_fairmeta.data.splits import LEFT_OUT, HeldOut, check_training_tasks, is_mixed, split_tasks
 from lightning_fairmeta.data.store import RowStore
 from lightning_fairmeta.data.table import TaskTable
+from lightning_fairmeta.features.checking import RowCheck
+from lightning_fairmeta.features.encoding import ReadColumn
 from lightning_fairmeta.features.schema import Schema
 from lightning_fairmeta.features.scores import ScoreColumn
 from lightning_fairmeta.labels import LabelType
@@ -59,10 +63,10 @@ class TaskSet:
         scores: Sequence[ScoreColumn] = (),
         labels: LabelType | None = None,
     ) -> Schema:
-        """Check the table, unless that is turned off, and return `TaskTable.fit_schema`."""
+        """Check the table, unless that is turned off, and learn a schema from some of its rows."""
         if self._check:
             check_table(self.table, kinds, rows)
-        return self.table.fit_schema(rows, kinds, scores, labels)
+        return fit_schema(self.table, rows, kinds, scores, labels)
 
     def store(self, schema: Schema | None = None) -> RowStore:
         """Give all rows, encoded by a fitted model's schema or else by `schema`."""
@@ -70,6 +74,17 @@ class TaskSet:
         if self._store is None or self._store.schema != schema:
             self._store = self.table.encode(schema)
         return self._store
+
+    def check_rows(self, schema: Schema, split: str) -> None:
+        """Refuse a split's rows that are plainly unlike those of a model that was fitted elsewhere."""
+        table = self.table
+        if not self._check or table.quiet or not schema.encoder or schema == vars(self).get("schema"):
+            return
+        rows = np.flatnonzero((self.splits == split)[table.tasks])
+        read = [ReadColumn(cells.iloc[rows], values[rows]) for cells, values in table.features.read_by(schema.encoder)]
+        row_check = RowCheck(schema)
+        row_check.add(read, CodedColumn(table.tasks[rows], table.task_keys, table.task_names))
+        row_check.refuse_faults()
 
     def full_support(self, shots: int, balance_classes: bool) -> int:
         """Give the support rows of a task that is not thin."""

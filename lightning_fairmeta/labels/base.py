@@ -168,9 +168,9 @@ class LabelType(ABC):
         """Undo `from_users`."""
         return targets
 
-    def wild(self, targets: np.ndarray) -> dict[int, str]:
-        """Return the places of the targets that no model should adapt on, with what each is."""
-        return {}
+    def wild(self, targets: np.ndarray) -> np.ndarray:
+        """Return the places of the targets that no model should adapt on."""
+        return np.zeros(0, dtype=int)
 
     def classes_of(self, targets: np.ndarray) -> np.ndarray:
         """Return each row's class, and -1 where its target is NaN."""

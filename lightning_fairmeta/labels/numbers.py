@@ -123,12 +123,8 @@ class NumberLabel(LabelType):
     def to_users(self, targets: Any) -> Any:
         return targets * self.scale + self.mean
 
-    def wild(self, targets: np.ndarray) -> dict[int, str]:
-        return {
-            int(place): f"{as_amount(self.to_users(targets[place]))}, over {_WILD} standard deviations from "
-            f"the mean of training, {as_amount(self.mean)}"
-            for place in np.flatnonzero(abs(targets) > _WILD)
-        }
+    def wild(self, targets: np.ndarray) -> np.ndarray:
+        return np.flatnonzero(abs(targets) > _WILD)
 
     def check_targets(self, targets: Tensor, name: str) -> None:
         if len(wrong := targets[~targets.isfinite()]):

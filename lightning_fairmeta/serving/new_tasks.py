@@ -230,7 +230,7 @@ class NewTasks:
         self._given_without_label = in_each_task(rows.targets.isnan().numpy())
 
         targets = rows.targets.masked_fill(groups < 0, torch.nan)
-        wild = np.array(list(schema.label_type.wild(targets.numpy())), dtype=int)
+        wild = schema.label_type.wild(targets.numpy())
         self._wild = in_each_task(wild)
         targets[wild] = torch.nan
         targets[_slips(schema, rows, tasks)] = torch.nan

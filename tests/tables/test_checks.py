@@ -80,7 +80,7 @@ HONEST = {
     "a count of visits": ({"visit_number": ROWS % 25}, {}),
     "weeks of a panel": ({"week": ROWS % 75}, {}),
     "a flag about phones": ({"phone": CHANCE < 0.5}, {}),
-    "a size of each task": ({"x": 10 ** (ROWS // 150)}, {}),
+    "a size of each task": ({"x": 10 ** (ROWS // 150 % 3)}, {}),
     "tasks that differ by degrees": ({"x": PAY * 2 ** (ROWS // 150)}, {}),
     "a scale from -2 to 2": ({"x": AGE % 5 - 2}, {}),
     "a scale from -1 to 1": ({"x": AGE % 3 - 1}, {}),
@@ -255,6 +255,19 @@ def test_a_unit_that_differs_between_tasks_is_refused(factor, tasks):
     with pytest.raises(InputError, match="'x' is around .* in the task 'site-.*kinds="):
         schema(table, val_tasks=0, test_tasks=0)
     assert "x" in features(table, val_tasks=0, test_tasks=0, kinds={"x": "number"})
+
+
+def test_a_trainer_refuses_to_test_or_train_a_model_on_rows_in_another_unit():
+    warnings.filterwarnings("ignore", "The model is nearly constant")
+    table = TABLE.assign(hours=35 + 5 * NOISE)
+    in_minutes = table.assign(hours=60 * table.hours)
+    model = PDFM()
+    trainer(barebones=True, max_steps=1).fit(model, datamodule(table))
+    for run in (trainer(barebones=True).test, trainer(barebones=True).fit):
+        with pytest.raises(InputError, match="'hours' .*check=False"):
+            run(model, datamodule(in_minutes))
+    for data in (datamodule(table), datamodule(in_minutes, check=False)):
+        assert trainer(barebones=True).predict(model, data)
 
 
 @pytest.mark.parametrize(
