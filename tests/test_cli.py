@@ -247,7 +247,7 @@ def test_adapt_and_predict_do_what_python_does_a_part_at_a_time(checkpoint, rows
     expected = pd.concat([expected.predict(sites()), expected.predict_proba(sites())], axis=1)
 
     sizes, score = [], Model.predictions
-    monkeypatch.setattr("lightning_fairmeta.serving.model._CELLS_AT_ONCE", 2500)
+    monkeypatch.setattr("lightning_fairmeta.serving.routing._CELLS_AT_ONCE", 2500)
     monkeypatch.setattr(Model, "predictions", lambda site, part: sizes.append(len(part.cells)) or score(site, part))
     fairmeta(f"adapt {checkpoint} --unlabelled others.csv labelled.csv --out site")
     fairmeta(f"predict site {rows} --out out.csv")

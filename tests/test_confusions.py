@@ -158,7 +158,7 @@ def test_predicting_another_tasks_rows_gives_a_warning(capsys, monkeypatch):
 
     site.save("site")
     table.to_csv("rows.csv", index=False)
-    monkeypatch.setattr("lightning_fairmeta.serving.model._CELLS_AT_ONCE", 3000)
+    monkeypatch.setattr("lightning_fairmeta.serving.routing._CELLS_AT_ONCE", 3000)
     with warnings.catch_warnings():
         warnings.simplefilter("always")
         main(["predict", "site", "rows.csv", "--out", "out.csv"])

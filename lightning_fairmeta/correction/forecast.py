@@ -279,6 +279,6 @@ class Forecaster:
             plain["cautions"],
             plain["extra_cost"],
             plain["learned"],
-            SelectedShare(*plain["selected"]) if plain.get("selected") else None,
-            plain.get("unseen_rows", 0),
+            SelectedShare(*plain["selected"]) if plain["selected"] else None,
+            plain["unseen_rows"],
         )

@@ -378,7 +378,7 @@ class DecisionPDFM(MetaLearner):
         super()._restore(entry, state)
         self.average = WeightAverage(self.network, entry["averaged"])
         self._corrected_for = None
-        self._refusal = entry.get("refusal")
+        self._refusal = entry["refusal"]
 
     def __getstate__(self) -> dict[str, Any]:
         # Only a copy that has yet to update its correction needs the rows.

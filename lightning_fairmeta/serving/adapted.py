@@ -21,10 +21,11 @@ from lightning_fairmeta.errors import InputError, check_amounts, counted, quoted
 from lightning_fairmeta.functional.networks import copied
 from lightning_fairmeta.labels import NumberLabel
 from lightning_fairmeta.outputs import ONNX_MODEL
-from lightning_fairmeta.serving.model import AnyRows, Model
-from lightning_fairmeta.serving.routing import check_many_tasks, check_one_task
+from lightning_fairmeta.serving.model import Model
+from lightning_fairmeta.serving.routing import AnyRows, route
 from lightning_fairmeta.serving.task import Task
-from lightning_fairmeta.tables.dialect import Table
+from lightning_fairmeta.serving.task_checks import check_many_tasks, check_one_task
+from lightning_fairmeta.tables.dialect import Dialect, Table
 from lightning_fairmeta.tables.formats import with_index_as_columns
 from lightning_fairmeta.tables.terminal import as_table, printable
 
@@ -100,7 +101,7 @@ class AdaptedModel(Model):
 
     def encode(self, rows: AnyRows, *, check: bool = True, **dialect: Any) -> Tensor:
         """Return rows as the input of the module from `export`. An empty row is all NaN."""
-        routed = self._read(rows, check, dialect)
+        routed = route(self, rows, Dialect.of(dialect), check)
         count = len(routed.rows.index)
         if self.schema.encoder:
             self.schema.encoder.check_size(count)
@@ -254,7 +255,7 @@ class AdaptedTasks(Model, Mapping[Any, AdaptedModel]):
         kept = {
             key: self.tasks[key]
             for key, task in newer.tasks.items()
-            if key in self.tasks and not task.can_replace(self.tasks[key], corrected)
+            if key in self.tasks and not task.can_replace(self.tasks[key], corrected, self.schema.num_groups)
         }
         if kept:
             warn(

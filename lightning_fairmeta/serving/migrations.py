@@ -23,6 +23,7 @@ CHECKPOINT_KEY = "fairmeta"
 CHECKPOINT_VERSION = 3
 MODEL_VERSION = 3
 
+_TAKEN_DURING_A_FIT = "Its state_dict was taken during a fit, so its correction belongs to earlier weights. Fit again."
 _REMOVED_ARGUMENTS = {
     "FairMAML": ("tolerance",),
     "Pretrain": ("tolerance", "first_order"),
@@ -118,7 +119,8 @@ def _checkpoint_2_to_3(checkpoint: dict[str, Any]) -> dict[str, Any]:
     entry["schema"] = _schema_2_to_3(entry["schema"])
     entry["seen_tasks"] = _seen_tasks_2_to_3(entry["seen_tasks"])
     if "max_gap" in entry["structure"]:
-        entry = {"averaged": [], "outdated": False} | entry
+        refusal = _TAKEN_DURING_A_FIT if entry.pop("outdated", False) else None
+        entry = {"averaged": [], "refusal": refusal} | entry
     migrated = checkpoint | {CHECKPOINT_KEY: entry}
     if "hyper_parameters" in checkpoint:
         migrated["hyper_parameters"] = _without_removed_arguments(entry["method"], checkpoint["hyper_parameters"])
@@ -195,6 +197,8 @@ def _model_2_to_3(description: dict[str, Any], tensors: dict[str, Tensor]) -> Sa
         key: {name: task.get(name, default) for name, default in empty.items()} | {"hashes": task["task"]["tasks"]}
         for key, task in tasks.items()
     }
+    for task in tasks.values():
+        task["forecast"] = task["forecast"] and {"selected": None, "unseen_rows": 0} | task["forecast"]
     migrated = convert_tasks(tasks, migrated, Schema.from_plain(common["schema"]))
     columns = description.get("task_columns", description["task"]["columns"][:1])
     seen = {"columns": columns, "hashes": {"train": description["task"]["learned_from"]}, "sketches": {}}

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict
 from os import PathLike
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import pandas as pd
@@ -17,11 +17,9 @@ from lightning_fairmeta.auditing.evidence import Evidence
 from lightning_fairmeta.auditing.result import Audit
 from lightning_fairmeta.auditing.rows import MIN_CELL, Request
 from lightning_fairmeta.core.bounds import FOUR_FIFTHS, Bounds, MinRatio
-from lightning_fairmeta.core.codebook import CodedColumn, code_tasks, joint_key, normalise, places_by_code
 from lightning_fairmeta.core.sums import Criterion
 from lightning_fairmeta.correction.rule import FairRule
-from lightning_fairmeta.errors import InputError, check_flags, quoted
-from lightning_fairmeta.features.checking import RowCheck
+from lightning_fairmeta.errors import InputError, quoted
 from lightning_fairmeta.features.schema import Schema
 from lightning_fairmeta.functional.episodes import Rows
 from lightning_fairmeta.functional.networks import sharing_weights
@@ -29,40 +27,12 @@ from lightning_fairmeta.labels.base import Terms
 from lightning_fairmeta.serving.architecture import Architecture
 from lightning_fairmeta.serving.files import Kind, write_model
 from lightning_fairmeta.serving.model_audit import Decided, audit_model
-from lightning_fairmeta.serving.routing import check_groups
-from lightning_fairmeta.serving.rows import EncodedRows, are_empty, encode_ordinary_row, encode_rows, require_table
+from lightning_fairmeta.serving.routing import AnyRows, Routed, route, route_for_audit, route_in_parts
+from lightning_fairmeta.serving.rows import EncodedRows
 from lightning_fairmeta.serving.seen import SeenTasks
 from lightning_fairmeta.serving.task import Task, pack_tasks, unpack_tasks
 from lightning_fairmeta.tables.dialect import Dialect, Table
-from lightning_fairmeta.tables.formats import with_index_as_columns
-from lightning_fairmeta.tables.reading import TableLike, read_table, stream_table
-
-_CELLS_AT_ONCE = 18_000_000
-_LEAST_ROWS_AT_ONCE = 500
-
-AnyRows = TableLike | Rows | Tensor
-
-
-class Routed(NamedTuple):
-    """Encoded rows, each with its classifier.
-
-    Attributes:
-        routes: The places of some rows, each with the classifier that scores them.
-        empty: Where their table has empty rows, which get no decision, a mark for each of its rows.
-    """
-
-    rows: EncodedRows
-    routes: list[tuple[np.ndarray, nn.Module]]
-    empty: pd.Series | None = None
-
-    def with_empty_rows(self, results: Any) -> Any:
-        """Return the rows' Series or DataFrame of results with the empty rows in their places."""
-        if self.empty is None:
-            return results
-        # Whole numbers would turn into floats beside a missing value.
-        results = results.convert_dtypes(convert_string=False, convert_floating=False)
-        placed = results.set_axis(np.flatnonzero(~self.empty)).reindex(range(len(self.empty)))
-        return placed.set_axis(self.empty.index)
+from lightning_fairmeta.tables.reading import TableLike
 
 
 class Model(ABC):
@@ -124,72 +94,6 @@ class Model(ABC):
 
     # From rows to logits
 
-    def _parts(self, rows: TableLike, dialect: Dialect, keeps_empty_rows: bool = False) -> Iterator[Table]:
-        """Read a table a part at a time, so that memory does not grow with its rows."""
-        require_table(self.schema)
-        expected = self.schema.expected_columns._replace(keeps_empty_rows=keeps_empty_rows)
-        # A cell's text takes the room of about two encoded values more.
-        room = 3 * len(expected.names)
-        return stream_table(rows, dialect, expected, max(_LEAST_ROWS_AT_ONCE, _CELLS_AT_ONCE // room))
-
-    def _routes(self, tasks: CodedColumn) -> list[tuple[np.ndarray, nn.Module]]:
-        keys = [self.key_for(key) for key in (None, *tasks.keys)]
-        chosen, distinct = pd.factorize(np.array(keys, dtype=object), use_na_sentinel=True)
-        places = places_by_code(chosen[tasks.codes + 1], len(distinct))
-        return [(own, self.classifier_for(key)) for own, key in zip(places, [None, *distinct], strict=True) if len(own)]
-
-    def _checked(self, tables: Iterable[Table], check: bool) -> Iterator[tuple[pd.DataFrame, Routed]]:
-        """Yield the cells and the rows of each part of a table. After the last, refuse a table that is broken."""
-        check_flags(check=check)
-        group_aware = self.architecture.group_aware
-        row_check = RowCheck(self.schema, group_aware)
-        named: dict[str, Any] = {}
-        nameless = 0
-        for table in tables:
-            cells = with_index_as_columns(table.cells)
-            empty = are_empty(cells)
-            filled = table._replace(cells=table.cells[~empty]) if empty.any() else table
-            rows = encode_rows(self.schema, filled, Dialect(), labels=False, groups=group_aware)
-            columns = self.task_columns_in(cells)
-            tasks = code_tasks(cells[columns][~empty], columns)
-            if check:
-                check_groups(rows.group_names[self.schema.num_groups :], self.schema.group_names)
-                row_check.add(rows.read, tasks)
-                named |= zip(tasks.keys, tasks.names, strict=True) if columns else {}
-                nameless += (tasks.codes < 0).sum()
-            yield cells, Routed(rows, self._routes(tasks), pd.Series(empty, table.cells.index) if empty.any() else None)
-        if check:
-            self.check_tasks(named, nameless)
-            row_check.refuse_faults(self.profiles_for(row_check.profiles))
-
-    def _ordinary_row(self, row: Mapping[Any, Any] | pd.Series) -> Routed | None:
-        """Route one row quickly, if it is of a known task and no check could object to it."""
-        cells = {normalise(header): cell for header, cell in row.items()}
-        rows = encode_ordinary_row(self.schema, cells, self.architecture.group_aware)
-        columns = self.seen.columns_among(cells)
-        key = joint_key([cells[column] for column in columns]) if columns else None
-        if rows is None or len(cells) < len(row) or self.key_for(key) is None or (key and self.strangers({key: key})):
-            return None
-        return Routed(rows, [(np.zeros(1, dtype=int), self.classifier_for(key))])
-
-    def _read(self, rows: AnyRows, check: bool, options: dict[str, Any]) -> Routed:
-        dialect = Dialect.of(options)
-        if isinstance(rows, Rows | Tensor):
-            encoded = encode_rows(self.schema, rows, dialect, labels=False, groups=self.architecture.group_aware)
-            cells = self._cells_of(encoded)
-            return Routed(encoded, self._routes(code_tasks(cells, self.task_columns_in(cells))))
-        routed = self._ordinary_row(rows) if isinstance(rows, Mapping | pd.Series) else None
-        if routed is None:
-            require_table(self.schema)
-            table = read_table(rows, dialect, self.schema.expected_columns._replace(keeps_empty_rows=True))
-            ((_, routed),) = self._checked([table], check)
-        return routed
-
-    def _cells_of(self, rows: EncodedRows) -> pd.DataFrame:
-        """Return the one column that ready tensors have, which is their group."""
-        names = pd.Categorical.from_codes(rows.groups.numpy(), pd.Index(self.schema.group_names, dtype=object))
-        return pd.DataFrame({self.schema.protected_columns[0]: names})
-
     def inputs(self, rows: EncodedRows, places: np.ndarray) -> Tensor:
         """Return some rows as a classifier takes them. An unknown group is midway between the known ones."""
         count = self.schema.num_groups
@@ -206,9 +110,10 @@ class Model(ABC):
         rows = routed.rows
         parts = []
         with torch.no_grad():
-            for places, classifier in routed.routes:
+            for key, places in routed.routes.items():
+                classifier = self.classifier_for(key)
                 parts += [run(classifier, self.inputs(rows, chunk)) for chunk in rows.in_chunks(places)]
-        outputs = torch.cat(parts)[np.concatenate([places for places, _ in routed.routes]).argsort(kind="stable")]
+        outputs = torch.cat(parts)[np.concatenate(list(routed.routes.values())).argsort(kind="stable")]
         broken = outputs.isnan().reshape(len(outputs), -1).any(1).numpy()
         if broken.any():
             raise InputError(f"The rows at index {quoted(rows.index[broken])} hold values too large to score.")
@@ -222,20 +127,15 @@ class Model(ABC):
         self, rows: TableLike, dialect: Dialect, check: bool = True
     ) -> Iterator[tuple[pd.DataFrame, pd.DataFrame]]:
         """Yield each part of a table, with its ``prediction`` and scores. A refusal may follow the last."""
-        for cells, routed in self._checked(self._parts(rows, dialect, keeps_empty_rows=True), check):
+        for cells, routed in route_in_parts(self, rows, dialect, check):
             predictions = pd.DataFrame(self.schema.label_type.table(self._logits(routed)), routed.rows.index)
             yield cells, routed.with_empty_rows(predictions)
 
     def decide_in_parts(self, rows: AnyRows | Table, dialect: Dialect) -> Iterator[Decided]:
         """Decide rows for an audit, with their labels and groups where they have any."""
-        groups = True if self.architecture.group_aware else None
-        for part in [rows] if isinstance(rows, Rows | Tensor | Table) else self._parts(rows, dialect):
-            table = part._replace(cells=with_index_as_columns(part.cells)) if isinstance(part, Table) else part
-            encoded = encode_rows(self.schema, table, dialect, labels=None, groups=groups)
-            cells = table.cells if isinstance(table, Table) else self._cells_of(encoded)
-            columns = self.task_columns_in(cells)
-            logits = self._logits(Routed(encoded, self._routes(code_tasks(cells, columns))))
-            yield Decided(cells, columns, encoded, self.schema.label_type.decide(logits).double().numpy())
+        for cells, routed in route_for_audit(self, rows, dialect):
+            decisions = self.schema.label_type.decide(self._logits(routed)).double().numpy()
+            yield Decided(cells, self.task_columns_in(cells), routed.rows, decisions)
 
     # What users call
 
@@ -248,7 +148,7 @@ class Model(ABC):
             rows: A DataFrame, a path, or one row as a dict.
             check: Refuse rows that are plainly unlike those that the model saw, or are of another task.
         """
-        routed = self._read(rows, check, dialect)
+        routed = route(self, rows, Dialect.of(dialect), check)
         decisions = self.schema.label_type.predictions(self._logits(routed))
         return routed.with_empty_rows(pd.Series(decisions, routed.rows.index, name="prediction"))
 
@@ -257,7 +157,7 @@ class Model(ABC):
 
         Classes give a DataFrame with a column for each. A number has no probability, and is refused.
         """
-        routed = self._read(rows, check, dialect)
+        routed = route(self, rows, Dialect.of(dialect), check)
         return routed.with_empty_rows(self.schema.label_type.probabilities(self._logits(routed), routed.rows.index))
 
     def explain(self, rows: AnyRows, *, check: bool = True, **dialect: Any) -> pd.DataFrame:
@@ -273,7 +173,7 @@ class Model(ABC):
         """
         self.architecture.require_correction("An explanation")
         label_type = self.schema.label_type
-        routed = self._read(rows, check, dialect)
+        routed = route(self, rows, Dialect.of(dialect), check)
         terms = self._run(routed, FairRule.explain, (len(Terms._fields), *label_type.shape))
         columns = label_type.explain(Terms(*terms.double().transpose(0, 1).contiguous()))
         return routed.with_empty_rows(pd.DataFrame(columns, routed.rows.index))

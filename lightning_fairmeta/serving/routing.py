@@ -1,86 +1,154 @@
-"""Refusing rows that would be decided by a rule made for another task or group."""
+"""From the rows that a user gives to encoded, checked rows, each with the task whose rule decides it."""
 
-import re
-import unicodedata
-from collections.abc import Collection, Mapping
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple, Protocol
 
-from lightning_fairmeta.errors import InputError, counted, quoted, warn
+import numpy as np
+import pandas as pd
+from torch import Tensor
 
-_WAY_OUT = "To use the rule for an unknown task there, pass check=False."
+from lightning_fairmeta.core.codebook import CodedColumn, code_tasks, joint_key, normalise, places_by_code
+from lightning_fairmeta.errors import check_flags
+from lightning_fairmeta.features.checking import RowCheck
+from lightning_fairmeta.features.schema import Schema
+from lightning_fairmeta.functional.episodes import Rows
+from lightning_fairmeta.serving.architecture import Architecture
+from lightning_fairmeta.serving.rows import EncodedRows, are_empty, encode_ordinary_row, encode_rows, require_table
+from lightning_fairmeta.serving.seen import SeenTasks
+from lightning_fairmeta.serving.task_checks import check_groups
+from lightning_fairmeta.tables.dialect import Dialect, Table
+from lightning_fairmeta.tables.formats import with_index_as_columns
+from lightning_fairmeta.tables.reading import TableLike, read_table, stream_table
 
-
-def _skeleton(key: str) -> str:
-    """Return what is left of a name without its accents, punctuation, spaces and leading zeros."""
-    letters = "".join(part for part in unicodedata.normalize("NFKD", key) if not unicodedata.combining(part))
-    return " ".join(word.lstrip("0") or "0" for word in re.findall(r"[^\W\d_]|\d+", letters))
-
-
-def _numbers_in(skeleton: str) -> str:
-    return " ".join(re.findall(r"\d+", skeleton)) or skeleton
-
-
-def _respelled(strangers: Mapping[str, Any], known: Mapping[str, Any]) -> dict[Any, Any]:
-    """Map the names of some tasks without a model to those with one that they probably mean."""
-    by_skeleton = {_skeleton(key): name for key, name in known.items()}
-    by_number = {_numbers_in(skeleton): name for skeleton, name in by_skeleton.items()}
-    respelled = {}
-    for key, name in strangers.items():
-        skeleton = _skeleton(key)
-        # A bare number may be a name that has lost its letters, or the other way round.
-        meant = by_skeleton.get(skeleton, by_number.get(skeleton, by_skeleton.get(_numbers_in(skeleton))))
-        if skeleton and meant is not None:
-            respelled[name] = meant
-    return respelled
+AnyRows = TableLike | Rows | Tensor
+_CELLS_AT_ONCE = 6_000_000
+_LEAST_ROWS_AT_ONCE = 500
 
 
-def check_many_tasks(named: Mapping[str, Any], nameless: int, known: Mapping[str, Any]) -> None:
-    """Check the tasks of some rows against those that have a model. Both are names by key."""
-    if nameless:
-        raise InputError(f"The task is empty in {counted(nameless, 'row')}, so no model is theirs. Name it. {_WAY_OUT}")
-    strangers = {key: name for key, name in named.items() if key not in known}
-    if not strangers:
-        return
-    respelled = _respelled(strangers, known)
-    if respelled:
-        raise InputError(
-            f"There is no model of {quoted(respelled, 3)}, but there is of {quoted(respelled.values(), 3)}. Spell each "
-            f"task as it was when it adapted, and read a code such as 041 as text. {_WAY_OUT}"
-        )
-    if len(strangers) == len(named) > 1:
-        raise InputError(
-            f"None of the tasks {quoted(strangers.values(), 3)} has a model. The models are of "
-            f"{quoted(known.values(), 3)}. Spell the tasks like those, or adapt to them. {_WAY_OUT}"
-        )
-    warn(
-        f"There is no model of {quoted(strangers.values())}, so the rule for an unknown task decides there. Adapt to "
-        "them, to close their own gaps."
-    )
+class HasTasks(Protocol):
+    """What routing needs of a model."""
+
+    schema: Schema
+    architecture: Architecture
+    seen: SeenTasks
+
+    def task_columns_in(self, cells: pd.DataFrame) -> list[Any]: ...
+
+    def key_for(self, key: str | None) -> str | None: ...
+
+    def strangers(self, named: Mapping[str, Any]) -> list[Any]: ...
+
+    def check_tasks(self, named: Mapping[str, Any], nameless: int) -> None: ...
+
+    def profiles_for(self, keys: Iterable[str]) -> dict[str, np.ndarray]: ...
 
 
-def check_one_task(named: Mapping[str, Any], strangers: Collection[Any], knows_its_task: bool) -> None:
-    """Check the tasks of some rows against a model that has adapted to one."""
-    way_out = "Give each task its own model with adapt_all, or pass check=False to use this one."
-    if strangers:
-        zeros = " A leading zero counts: 041 is not 41." if any(str(name).isdigit() for name in strangers) else ""
-        raise InputError(
-            f"The rows are of {quoted(strangers, 3)}, but the model adapted to another task, and need not be fair "
-            f"there.{zeros} {way_out}"
-        )
-    if len(named) > 1 and not knows_its_task:
-        raise InputError(
-            f"The rows are of {len(named):,} tasks, {quoted(named.values(), 3)}, but the model adapted to one. "
-            f"{way_out}"
-        )
+class Routed(NamedTuple):
+    """Encoded rows, sorted to their tasks.
+
+    Attributes:
+        routes: The places of the rows that each task's rule decides, by its key. None is that of an unknown task.
+        empty: Where their table has empty rows, which get no decision, a mark for each of its rows.
+    """
+
+    rows: EncodedRows
+    routes: dict[str | None, np.ndarray]
+    empty: pd.Series | None = None
+
+    def with_empty_rows(self, results: Any) -> Any:
+        """Return the rows' Series or DataFrame of results with the empty rows in their places."""
+        if self.empty is None:
+            return results
+        # Whole numbers would turn into floats beside a missing value.
+        results = results.convert_dtypes(convert_string=False, convert_floating=False)
+        placed = results.set_axis(np.flatnonzero(~self.empty)).reindex(range(len(self.empty)))
+        return placed.set_axis(self.empty.index)
 
 
-def check_groups(unseen: Collection[Any], known: Collection[Any]) -> None:
-    """Refuse a group that is probably a known one, written in short or in full."""
-    for name in unseen:
-        for other in known:
-            short, full = sorted((_skeleton(str(one).casefold()) for one in (name, other)), key=len)
-            if short and full.startswith(short):
-                raise InputError(
-                    f"The group {name!r} is not among those of training, {quoted(known)}. If it is {other!r}, spell it "
-                    "so. To score it as midway between the known groups, pass check=False."
-                )
+def route(model: HasTasks, rows: AnyRows, dialect: Dialect, check: bool) -> Routed:
+    """Route all rows at once."""
+    check_flags(check=check)
+    if isinstance(rows, Rows | Tensor):
+        encoded = encode_rows(model.schema, rows, dialect, labels=False, groups=model.architecture.group_aware)
+        cells = _cells_of(model.schema, encoded)
+        return Routed(encoded, _routes(model, code_tasks(cells, model.task_columns_in(cells))))
+    require_table(model.schema)
+    routed = _route_ordinary_row(model, rows) if isinstance(rows, Mapping | pd.Series) else None
+    if routed is None:
+        table = read_table(rows, dialect, model.schema.expected_columns._replace(keeps_empty_rows=True))
+        ((_, routed),) = _route_tables(model, [table], check)
+    return routed
+
+
+def route_in_parts(
+    model: HasTasks, rows: TableLike, dialect: Dialect, check: bool
+) -> Iterator[tuple[pd.DataFrame, Routed]]:
+    """Yield the cells and the rows of each part of a table. A refusal follows the last."""
+    check_flags(check=check)
+    return _route_tables(model, _parts(model.schema, rows, dialect, keeps_empty_rows=True), check)
+
+
+def route_for_audit(model: HasTasks, rows: AnyRows | Table, dialect: Dialect) -> Iterator[tuple[pd.DataFrame, Routed]]:
+    """Do the same without any check, and with the rows' labels and groups where they have any."""
+    groups = True if model.architecture.group_aware else None
+    for part in [rows] if isinstance(rows, Rows | Tensor | Table) else _parts(model.schema, rows, dialect):
+        table = part._replace(cells=with_index_as_columns(part.cells)) if isinstance(part, Table) else part
+        encoded = encode_rows(model.schema, table, dialect, labels=None, groups=groups)
+        cells = table.cells if isinstance(table, Table) else _cells_of(model.schema, encoded)
+        yield cells, Routed(encoded, _routes(model, code_tasks(cells, model.task_columns_in(cells))))
+
+
+def _parts(schema: Schema, rows: TableLike, dialect: Dialect, keeps_empty_rows: bool = False) -> Iterator[Table]:
+    """Read a table a part at a time, so that memory does not grow with its rows."""
+    require_table(schema)
+    expected = schema.expected_columns._replace(keeps_empty_rows=keeps_empty_rows)
+    return stream_table(rows, dialect, expected, max(_LEAST_ROWS_AT_ONCE, _CELLS_AT_ONCE // len(expected.names)))
+
+
+def _cells_of(schema: Schema, rows: EncodedRows) -> pd.DataFrame:
+    """Return the one column that ready tensors have, which is their group."""
+    names = pd.Categorical.from_codes(rows.groups.numpy(), pd.Index(schema.group_names, dtype=object))
+    return pd.DataFrame({schema.protected_columns[0]: names})
+
+
+def _routes(model: HasTasks, tasks: CodedColumn) -> dict[str | None, np.ndarray]:
+    keys = [model.key_for(key) for key in (None, *tasks.keys)]
+    chosen, distinct = pd.factorize(np.array(keys, dtype=object), use_na_sentinel=True)
+    places = places_by_code(chosen[tasks.codes + 1], len(distinct))
+    return {key: own for key, own in zip([None, *distinct], places, strict=True) if len(own)}
+
+
+def _route_tables(model: HasTasks, tables: Iterable[Table], check: bool) -> Iterator[tuple[pd.DataFrame, Routed]]:
+    schema = model.schema
+    group_aware = model.architecture.group_aware
+    row_check = RowCheck(schema, group_aware)
+    named: dict[str, Any] = {}
+    nameless = 0
+    for table in tables:
+        cells = with_index_as_columns(table.cells)
+        empty = are_empty(cells)
+        filled = table._replace(cells=table.cells[~empty]) if empty.any() else table
+        rows = encode_rows(schema, filled, Dialect(), labels=False, groups=group_aware)
+        columns = model.task_columns_in(cells)
+        tasks = code_tasks(cells[columns][~empty], columns)
+        if check:
+            check_groups(rows.group_names[schema.num_groups :], schema.group_names)
+            row_check.add(rows.read, tasks)
+            named |= zip(tasks.keys, tasks.names, strict=True) if columns else {}
+            nameless += (tasks.codes < 0).sum()
+        yield cells, Routed(rows, _routes(model, tasks), pd.Series(empty, table.cells.index) if empty.any() else None)
+    if check:
+        model.check_tasks(named, nameless)
+        row_check.refuse_faults(model.profiles_for(row_check.profiles))
+
+
+def _route_ordinary_row(model: HasTasks, row: Mapping[Any, Any] | pd.Series) -> Routed | None:
+    """Route one row quickly, if it is of a known task and no check could object to it."""
+    cells = {normalise(header): cell for header, cell in row.items()}
+    columns = model.seen.columns_among(cells)
+    named = joint_key([cells[column] for column in columns]) if columns else None
+    key = model.key_for(named)
+    if key is None or len(cells) < len(row) or (named and model.strangers({named: named})):
+        return None
+    rows = encode_ordinary_row(model.schema, cells, model.architecture.group_aware)
+    return None if rows is None else Routed(rows, {key: np.zeros(1, dtype=int)})

@@ -52,11 +52,17 @@ class Task:
         """Count the rows that it adapted on. Only a correction uses the unlabelled ones."""
         return self.labelled + self.unlabelled if corrected else self.labelled
 
-    def can_replace(self, earlier: "Task", corrected: bool) -> bool:
+    def rows_of_use(self, corrected: bool, num_groups: int) -> int:
+        """Count the rows that its model rests on. A gap is known only as well as the smaller groups' rates."""
+        if not corrected or not len(self.profile):
+            return self.rows_used(corrected)
+        of_groups = self.profile[-num_groups:]
+        return 2 * int(of_groups.sum() - of_groups.max())
+
+    def can_replace(self, earlier: "Task", corrected: bool, num_groups: int) -> bool:
         """Say whether it adapted on enough rows to take an earlier model's place."""
-        rows = self.rows_used(corrected)
         enough = _ENOUGH_TO_CORRECT if corrected else _ENOUGH_LABELS
-        return rows > 0 and rows >= min(enough, earlier.rows_used(corrected) / 2)
+        return self.rows_of_use(corrected, num_groups) >= min(enough, earlier.rows_of_use(corrected, num_groups) / 2)
 
     def figures(self) -> dict[str, Any]:
         """Return its row of a summary."""

@@ -9,7 +9,7 @@ from scipy.stats import binom
 
 from lightning_fairmeta import PDFM, audit, load
 from lightning_fairmeta.core.intervals import p_value_of_change
-from lightning_fairmeta.serving import model as serving_model
+from lightning_fairmeta.serving import routing
 from tests.helpers import datamodule, sites
 from tests.rollout.helpers import Page, adapt_all, fit, fitted, new_sites
 
@@ -56,7 +56,7 @@ def test_the_audit_of_models_is_that_of_their_predictions_whatever_they_were_tra
     table = rows.assign(decision=together.predict(rows))
     expected = audit(table, "decision", "yes", ["sex", "race"], "site", "outcome", **LOOSE)
     rows.to_csv("rows.csv", index=False)
-    monkeypatch.setattr(serving_model, "_CELLS_AT_ONCE", 1)
+    monkeypatch.setattr(routing, "_CELLS_AT_ONCE", 1)
     found = together.audit("rows.csv", ["sex", "race"], **LOOSE)
     pd.testing.assert_frame_equal(found.groups, expected.groups)
     figures = found.tasks.columns.drop(["cautions", "caution_codes"])

@@ -109,7 +109,7 @@ def test_a_mistake_is_refused_and_loses_nothing(command, cause, capsys):
 
 
 def test_predictions_keep_the_named_columns_as_text_and_name_a_stranger_once(monkeypatch, capsys):
-    monkeypatch.setattr("lightning_fairmeta.serving.model._CELLS_AT_ONCE", 1)
+    monkeypatch.setattr("lightning_fairmeta.serving.routing._CELLS_AT_ONCE", 1)
     rows = LATER.assign(
         id=[f"{number:05}" for number in LATER.index], note=np.resize(["-2.5", 'a,"b"', "", "x;=1"], 1200)
     )

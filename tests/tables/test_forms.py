@@ -18,7 +18,7 @@ import pytest
 
 from lightning_fairmeta import DecisionPDFM
 from lightning_fairmeta.cli import main
-from lightning_fairmeta.serving import model as serving_model
+from lightning_fairmeta.serving import routing
 from lightning_fairmeta.tables import streams
 from tests.helpers import datamodule, trainer
 from tests.tables.writing import assert_reads_as, cells, clean, grouped, write
@@ -245,8 +245,8 @@ def test_adapt_predict_and_evaluate_read_as_training_does(run, model, monkeypatc
     groups = site.evaluate("table.csv", encoding="cp1252").groups
     pd.testing.assert_frame_equal(groups.rename(index=str.lower), right.evaluate(new).groups)
 
-    monkeypatch.setattr(serving_model, "_CELLS_AT_ONCE", 1)
-    monkeypatch.setattr(serving_model, "_LEAST_ROWS_AT_ONCE", 179)
+    monkeypatch.setattr(routing, "_CELLS_AT_ONCE", 1)
+    monkeypatch.setattr(routing, "_LEAST_ROWS_AT_ONCE", 179)
     main(shlex.split("adapt model.ckpt table.csv --out site --encoding cp1252"))
     main(shlex.split("predict site table.csv --out out.csv --encoding cp1252"))
     np.testing.assert_allclose(pd.read_csv("out.csv")["score"], right.predict_proba(new), atol=1e-6)

@@ -25,7 +25,7 @@ from lightning_fairmeta import PDFM, audit
 from lightning_fairmeta.cli import main
 from lightning_fairmeta.core.codebook import code_column
 from lightning_fairmeta.errors import InputError
-from lightning_fairmeta.serving import model as serving_model
+from lightning_fairmeta.serving import routing
 from lightning_fairmeta.tables import kinds, limits, streams
 from lightning_fairmeta.tables.dialect import Dialect, ExpectedColumns, Notation
 from lightning_fairmeta.tables.reading import read_table, stream_table
@@ -333,8 +333,8 @@ def test_folders_named_for_a_value_keep_it_as_written(library):
 
 @pytest.mark.parametrize("form", ["Parquet parts", "Feather", "JSON Lines", "Stata", "xlsx", "gzip"])
 def test_the_shell_predicts_any_format_in_parts_and_in_order(form, site, monkeypatch):
-    monkeypatch.setattr(serving_model, "_CELLS_AT_ONCE", 1)
-    monkeypatch.setattr(serving_model, "_LEAST_ROWS_AT_ONCE", 50)
+    monkeypatch.setattr(routing, "_CELLS_AT_ONCE", 1)
+    monkeypatch.setattr(routing, "_LEAST_ROWS_AT_ONCE", 50)
     site.save("site")
     main(["predict", "site", SILENT[form](), "--out", "out.csv"])
     written = pd.read_csv("out.csv")
