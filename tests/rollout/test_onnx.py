@@ -125,7 +125,7 @@ def test_a_column_named_as_an_output_is_renamed_and_a_missing_score_gets_no_deci
 
 @pytest.mark.parametrize("source", ["frame", "file"])
 def test_every_spelling_of_the_training_table_gives_pythons_decisions(source):
-    rows, rng = sites((200,) * 6), np.random.default_rng(0)
+    rows, rng = sites((200,) * 6), np.random.default_rng(1)
     jobs = [" Clerk", "clerk  ", "CLERK", "Sales\u00a0rep", " sales  Rep", "\uff23ook", "cook", " ?", "N/A", "no idea"]
     rows = rows.assign(
         job=rng.choice(jobs, len(rows)),

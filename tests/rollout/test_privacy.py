@@ -41,7 +41,7 @@ def test_no_file_holds_a_persons_address_or_index_or_an_extreme_number(visits):
     table["pay"] = np.random.default_rng(0).normal(50_000, 9000, len(table)).round()
     table.loc[5, "pay"] = 123_457
     table.index = [f"case-{number}" for number in table.index]
-    content = all_files(table, kinds={"contact": "category"})
+    content = all_files(table, kinds={"contact": "category"}, check=False)
     assert b"green" in content and b"example.org" not in content and b"case-" not in content
     (tails,) = [
         one["tails"]

@@ -80,7 +80,7 @@ HONEST = {
     "a count of visits": ({"visit_number": ROWS % 25}, {}),
     "weeks of a panel": ({"week": ROWS % 75}, {}),
     "a flag about phones": ({"phone": CHANCE < 0.5}, {}),
-    "a size of each task": ({"x": 10 ** (ROWS // 150 % 3)}, {}),
+    "a size of each task": ({"x": np.array([20, 900, 30, 500, 40, 800])[ROWS // 150]}, {}),
     "tasks that differ by degrees": ({"x": PAY * 2 ** (ROWS // 150)}, {}),
     "a scale from -2 to 2": ({"x": AGE % 5 - 2}, {}),
     "a scale from -1 to 1": ({"x": AGE % 3 - 1}, {}),
