@@ -53,7 +53,7 @@ POPULATIONS = {
     "20 to 80% women, a weak proxy": Population(0.2, 0.55),
     "5 to 95% women, a weak proxy": Population(0.05, 0.55),
     "20 to 80% women, a strong proxy": Population(0.2, 1.5),
-    "20 to 80% women, no proxy": Population(0.2, 0.0, skill_shift=1.0),
+    "20 to 80% women, a gap in skill": Population(0.2, 0.0, skill_shift=1.0),
 }
 
 
