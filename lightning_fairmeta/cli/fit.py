@@ -116,7 +116,8 @@ class _TrainingCLI(IgnoresCheckpointSettings, LightningCLI):
                 cause = cause.__cause__
             raise InputError(str(cause)) from error
         self.trainer.callbacks.append(self._stamp)  # type: ignore[attr-defined]
-        if self._checkpoint is not None:
+        # A fit loads it by itself, and only then lets DecisionPDFM take another bound.
+        if self._checkpoint is not None and self.subcommand != "fit":
             self.model.on_load_checkpoint(self._checkpoint)
 
 

@@ -33,8 +33,9 @@ def _capacity_threshold(scores: Tensor, mask: Tensor, share: float) -> Tensor:
     """Return the threshold along the last axis that some rows pass, as near a share of them as their ties allow."""
     scores = scores.masked_fill(~mask, -torch.inf)
     sizes = mask.sum(-1, keepdim=True)
-    # Of later rows, (k + 1/2) / (n + 1) are expected above a threshold that k of n rows pass.
-    wanted = (share * (sizes + 1.0) - 0.5).clamp(min=1).minimum(sizes - 1).clamp(min=0)
+    # The k-th highest of n rows is expected to have k / (n + 1) of later rows above it.
+    ideal_rank = share * (sizes + 1.0)
+    wanted = (ideal_rank - 0.5).clamp(min=1).minimum(sizes - 1).clamp(min=0)
     place = wanted.long()
     marginal = scores.topk(int(place.max()) + 1).values.gather(-1, place.expand(*scores.shape[:-1], 1))
     above = scores > marginal
@@ -42,11 +43,13 @@ def _capacity_threshold(scores: Tensor, mask: Tensor, share: float) -> Tensor:
     without_marginal = above.sum(-1, keepdim=True)
     with_marginal = scores.shape[-1] - below.sum(-1, keepdim=True)
     takes_marginal = (with_marginal - wanted < wanted - without_marginal) | (without_marginal == 0)
-    next_above = scores.where(above, torch.inf).amin(-1, keepdim=True)
-    next_below = scores.where(below, -torch.inf).amax(-1, keepdim=True)
-    # Where all rows pass, the threshold lies a logit below the lowest.
-    distance = (torch.where(takes_marginal, next_below, next_above) - marginal).nan_to_num(neginf=-2)
-    return (marginal + distance / 2).squeeze(-1)
+    passing = with_marginal.where(takes_marginal, without_marginal)
+    lowest_in = marginal.where(takes_marginal, scores.where(above, torch.inf).amin(-1, keepdim=True))
+    highest_out = marginal.where(~takes_marginal, scores.where(below, -torch.inf).amax(-1, keepdim=True))
+    # Where all rows pass, the next is taken to lie a logit lower.
+    distance = (lowest_in - highest_out).nan_to_num(posinf=1)
+    # Clear of both rows, so that rounding moves neither across it.
+    return (lowest_in - (ideal_rank - passing).clamp(0.1, 0.9) * distance).squeeze(-1)
 
 
 @dataclass(frozen=True)

@@ -164,11 +164,10 @@ def _checked_profiles(schema: Schema, rows: EncodedRows, tasks: CodedColumn, che
     if check:
         row_check.refuse_faults()
     sizes = np.bincount(tasks.codes + 1, minlength=len(tasks.keys) + 1)[1:]
-    profiles = [
-        row_check.profiles.get(key, []) if size >= LEAST_ROWS else []
+    return [
+        torch.tensor(row_check.profiles.get(key, []) if size >= LEAST_ROWS else [], dtype=torch.int32)
         for key, size in zip(tasks.keys, sizes, strict=True)
     ]
-    return [torch.tensor(profile, dtype=torch.int32) for profile in profiles]
 
 
 def _check_spelling(schema: Schema, rows: EncodedRows, tasks: CodedColumn) -> None:
@@ -280,7 +279,7 @@ class NewTasks:
         def padded(part: Tensor) -> Tensor:
             return part.new_zeros(*mask.shape, *part.shape[1:]).index_put_((mask,), part)
 
-        return Rows(*map(padded, (rows.take(chosen), rows.targets[chosen], rows.groups[chosen])), mask)
+        return Rows(padded(rows.take(chosen)), padded(rows.targets[chosen]), padded(rows.groups[chosen]), mask)
 
     def about_groups(self, task: int) -> Iterator[str]:
         """Yield the cautions about people for whom a task's gap is not closed. They are stored, and name nobody."""

@@ -12,6 +12,7 @@ from sklearn.ensemble import RandomForestClassifier
 from torch import nn
 
 from lightning_fairmeta import DecisionPDFM, TaskCorrection, load
+from lightning_fairmeta.cli import main
 from lightning_fairmeta.errors import InputError
 from tests.correction.helpers import corrected, new_task, rates, shared, tasks
 from tests.helpers import datamodule, trainer
@@ -132,6 +133,20 @@ def test_a_refused_training_keeps_its_checkpoint_which_resumes_with_a_looser_bou
     trainer(max_steps=50).fit(looser, datamodule(table, steps_per_epoch=50), ckpt_path="kept.ckpt")
     torch.testing.assert_close(looser.network.state_dict(), refused.network.state_dict())
     assert accuracy(looser, rows) > 0.85
+
+
+@pytest.mark.slow
+def test_in_the_shell_too_it_resumes_with_a_looser_bound():
+    without_proxy().to_csv("sites.csv", index=False)
+    fit = "fit --data.table sites.csv --data.task site --data.target outcome --data.sensitive sex --model.meta_lr 0.01"
+    fit += " --trainer.accelerator cpu --trainer.limit_val_batches 0 --trainer.max_steps"
+    with pytest.raises(SystemExit, match="2"):
+        main(f"{fit} 50".split())
+    (refused,) = Path().rglob("*.ckpt")
+    main(f"{fit} 51 --model.max_gap 0.7 --ckpt_path {refused}".split())
+    (resumed,) = Path().rglob("*step=51.ckpt")
+    rows = without_proxy(seed=1).assign(site="new")
+    assert accuracy(DecisionPDFM.load_from_checkpoint(resumed), rows) > 0.85
 
 
 def test_a_network_that_has_learned_nothing_is_refused_only_after_some_training():
