@@ -65,7 +65,7 @@ def adapt(
 
 def _save(site: AdaptedModel, folder: Path, overwrite: bool) -> None:
     site.save(folder, overwrite=overwrite)
-    if site.forecaster and site.forecaster.learned and not site.forecaster.unseen_rows:
+    if site.forecaster and site.forecaster.learned and not site.forecaster.has_unseen_group:
         print(site.forecaster.forecast(CONFIDENCE), end="\n\n")
     print(f"Saved. Check its gap on other rows, and predict, with:\n  fairmeta evaluate {as_argument(folder)} ROWS")
 

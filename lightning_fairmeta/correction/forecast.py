@@ -13,7 +13,7 @@ from torch import Tensor
 from lightning_fairmeta.correction.aim import PRICE_OF_ACCURACY, Aim
 from lightning_fairmeta.correction.posterior import Posterior
 from lightning_fairmeta.correction.solver import Response
-from lightning_fairmeta.errors import InputError, counted
+from lightning_fairmeta.errors import InputError
 from lightning_fairmeta.labels import BINARY, LabelType
 
 CONFIDENCE = 0.9
@@ -126,7 +126,7 @@ class Forecaster:
         extra_cost: By how much more accuracy the earlier tasks' labels showed to be lost than their scores implied.
         learned: False for a converted checkpoint, whose posterior is too rough for a forecast.
         selected: None unless the label is binary.
-        unseen_rows: The task's rows of groups that training did not see. With any, the gap cannot be forecast.
+        has_unseen_group: Some of the task's rows are of a group that training did not see, so its gap has no forecast.
     """
 
     aim: Aim
@@ -138,7 +138,7 @@ class Forecaster:
     extra_cost: float
     learned: bool
     selected: SelectedShare | None = None
-    unseen_rows: int = 0
+    has_unseen_group: bool = False
 
     @cached_property
     def cost(self) -> float:
@@ -157,16 +157,16 @@ class Forecaster:
         rates = self.draw_rates()
         gap, (low, high) = _median_and_interval(self.aim.gap(rates), CONFIDENCE)
         figures = {"likely_gap": gap, "gap_low": low, "gap_high": high, "chance_met": self._chance_met(rates)}
-        if self.unseen_rows:
+        if self.has_unseen_group:
             figures = dict.fromkeys(figures, math.nan)
         if self.selected:
             figures["selected_share"], _ = self.selected.median_and_interval(CONFIDENCE)
         return figures
 
     def forecast(self, confidence: float) -> Forecast:
-        if self.unseen_rows:
+        if self.has_unseen_group:
             raise InputError(
-                f"A forecast would leave out {counted(self.unseen_rows, 'row')} of a group that training did not see. "
+                "A forecast would leave out the task's rows of a group that training did not see. "
                 "Measure the gap with evaluate. Or mend those cells, or fit again with that group."
             )
         rates = self.draw_rates()
@@ -264,7 +264,7 @@ class Forecaster:
             "extra_cost": self.extra_cost,
             "learned": self.learned,
             "selected": self.selected and list(self.selected),
-            "unseen_rows": self.unseen_rows,
+            "has_unseen_group": self.has_unseen_group,
         }
 
     @classmethod
@@ -280,5 +280,5 @@ class Forecaster:
             plain["extra_cost"],
             plain["learned"],
             SelectedShare(*plain["selected"]) if plain["selected"] else None,
-            plain["unseen_rows"],
+            plain["has_unseen_group"],
         )

@@ -157,8 +157,11 @@ class Learned:
                 forecaster = None
                 if rules:
                     forecaster = rules.forecasters[index]
-                    unseen_rows = int(tasks.unseen[place])
-                    forecaster = replace(forecaster, cautions=forecaster.cautions + doubts, unseen_rows=unseen_rows)
+                    forecaster = replace(
+                        forecaster,
+                        cautions=forecaster.cautions + doubts,
+                        has_unseen_group=bool(tasks.has_unseen_group[place]),
+                    )
                     cautions += remarks.about_chance(rules.chances_met[index], forecaster.aim)
                     cautions += remarks.about_capacity(forecaster)
                     cautions += remarks.about_cost(forecaster, self.architecture.group_aware)

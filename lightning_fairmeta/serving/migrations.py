@@ -198,7 +198,7 @@ def _model_2_to_3(description: dict[str, Any], tensors: dict[str, Tensor]) -> Sa
         for key, task in tasks.items()
     }
     for task in tasks.values():
-        task["forecast"] = task["forecast"] and {"selected": None, "unseen_rows": 0} | task["forecast"]
+        task["forecast"] = task["forecast"] and {"selected": None, "has_unseen_group": False} | task["forecast"]
     migrated = convert_tasks(tasks, migrated, Schema.from_plain(common["schema"]))
     columns = description.get("task_columns", description["task"]["columns"][:1])
     seen = {"columns": columns, "hashes": {"train": description["task"]["learned_from"]}, "sketches": {}}

@@ -203,7 +203,7 @@ class NewTasks:
 
     Attributes:
         labelled: How many rows each task adapts on with their label, and ``unlabelled`` how many others it has.
-        unseen: Each task's rows of groups that training did not see.
+        has_unseen_group: Which tasks have rows of a group that training did not see.
         used_rows: By which the rows that each task adapts on are recognised.
         profiles: Each task's, of all its rows. It is empty where they are too few.
     """
@@ -223,7 +223,7 @@ class NewTasks:
         is_unseen = rows.groups >= schema.num_groups
         groups = rows.groups.masked_fill(is_unseen, -1)
         has_group = (groups >= 0).numpy()
-        self.unseen = in_each_task(is_unseen.numpy())
+        self.has_unseen_group = in_each_task(is_unseen.numpy()) > 0
         self._without_group = in_each_task((rows.groups < 0).numpy())
         self._given = in_each_task(tasks >= 0)
         self._given_without_label = in_each_task(rows.targets.isnan().numpy())
@@ -283,7 +283,7 @@ class NewTasks:
 
     def about_groups(self, task: int) -> Iterator[str]:
         """Yield the cautions about people for whom a task's gap is not closed. They are stored, and name nobody."""
-        if self.unseen[task]:
+        if self.has_unseen_group[task]:
             yield "Some rows are of a group that training did not see. The gap is neither closed nor forecast for it."
         share = self._without_group[task] / max(1, self._given[task])
         if share > _NOTABLE_SHARE and self._without_group[task] >= FEWEST_ROWS:
