@@ -20,9 +20,10 @@ from lightning_fairmeta.functional.networks import Weights, tensors_of
 from lightning_fairmeta.labels import LabelType
 from lightning_fairmeta.serving.adapted import AdaptedModel, AdaptedTasks
 from lightning_fairmeta.serving.architecture import Architecture
-from lightning_fairmeta.serving.new_tasks import Given, NewTasks, read_task, read_tasks
+from lightning_fairmeta.serving.new_tasks import NewTasks
 from lightning_fairmeta.serving.seen import SeenTasks
 from lightning_fairmeta.serving.task import Task
+from lightning_fairmeta.serving.task_tables import Given, read_task, read_tasks
 from lightning_fairmeta.tables.dialect import Dialect
 
 _WAY_OUT = "To adapt all the same, pass check=False."

@@ -1,9 +1,6 @@
 """The rows that one or many new tasks adapt on."""
 
-from collections.abc import Callable, Iterator
-from os import PathLike
-from pathlib import Path
-from typing import Any, NamedTuple
+from collections.abc import Iterator
 
 import numpy as np
 import pandas as pd
@@ -11,98 +8,24 @@ import torch
 from torch import Tensor
 
 from lightning_fairmeta.auditing.people import PersonFinder, looks_like_ids
-from lightning_fairmeta.core import codebook
-from lightning_fairmeta.core.codebook import CodedColumn, code_column, code_tasks, places_by_code
+from lightning_fairmeta.core.codebook import CodedColumn, code_column, places_by_code
 from lightning_fairmeta.correction.tasks import FEWEST_ROWS
-from lightning_fairmeta.errors import InputError, check_flags, counted, quoted, warn
+from lightning_fairmeta.errors import InputError, check_flags, counted, quoted
 from lightning_fairmeta.features.checking import RowCheck
-from lightning_fairmeta.features.checks import warn_left_out
 from lightning_fairmeta.features.hashing import row_hashes
 from lightning_fairmeta.features.profile import LEAST_ROWS
 from lightning_fairmeta.features.schema import Schema
 from lightning_fairmeta.functional.episodes import VALUES_AT_ONCE, Rows
 from lightning_fairmeta.serving.independence import are_copies, one_row_a_person
-from lightning_fairmeta.serving.rows import EncodedRows, encode_rows, read_for
+from lightning_fairmeta.serving.rows import EncodedRows
 from lightning_fairmeta.serving.sketch import UsedRows
-from lightning_fairmeta.tables.dialect import Dialect
-from lightning_fairmeta.tables.formats import with_index_as_columns
-from lightning_fairmeta.tables.reading import TableLike
-from lightning_fairmeta.tables.spellings import lookalikes
 
-Given = TableLike | Rows | None
 _TASK = "fairmeta task"
 _GROUP = "fairmeta group"
 # 128 MB. A task of wider rows adapts on a sample of its unlabelled ones.
 _MOST_VALUES_OF_A_TASK = 2**25
 # Below this share, the rows without a known group are a few odd ones.
 _NOTABLE_SHARE = 0.05
-
-
-def _tables(rows: Given, unlabelled: Given) -> list[tuple[TableLike | Rows, bool]]:
-    """Give those of the two that there are, and whether each is to have labels."""
-    paths = [Path(table).resolve() for table in (rows, unlabelled) if isinstance(table, str | PathLike)]
-    if len(set(paths)) < len(paths):
-        raise InputError(
-            f"{paths[0].name} is given twice, so its rows would count twice. Give it once, with an empty label "
-            "in the unlabelled rows, or save those as a file of their own."
-        )
-    given = ((rows, True), (unlabelled, False))
-    return [
-        (table, labels)
-        for table, labels in given
-        if table is not None and not (isinstance(table, pd.DataFrame) and table.empty)
-    ]
-
-
-def _joined(schema: Schema, parts: list[EncodedRows]) -> EncodedRows:
-    """Join the tables' rows. The groups that the model has not seen keep their names, but not their own codes."""
-    if len(parts) == 1:
-        return parts[0]
-    names = dict.fromkeys([*parts[0].group_names, *parts[1].group_names])
-    return parts[0].followed_by(parts[1])._replace(group_names=list(names))
-
-
-def read_task(schema: Schema, rows: Given, unlabelled: Given, dialect: Dialect) -> EncodedRows:
-    """Read one task's two tables. A row of the first that lacks its label counts as one of the second."""
-    tables = _tables(rows, unlabelled)
-    parts = [encode_rows(schema, table, dialect, labels=labels, groups=True) for table, labels in tables]
-    if parts:
-        return _joined(schema, parts)
-    if schema.feature_shape is None:
-        raise InputError(
-            "A model with a network and a loader of your own does not know the shape of a row. "
-            "Give adapt Rows; their mask may be all False."
-        )
-    return encode_rows(schema, torch.zeros(0, *schema.feature_shape), dialect, labels=False, groups=False)
-
-
-class ManyTasks(NamedTuple):
-    """Rows with their tasks, and the columns that name those."""
-
-    rows: EncodedRows
-    tasks: CodedColumn
-    columns: list[Any]
-
-
-def read_tasks(
-    schema: Schema, rows: Given, unlabelled: Given, dialect: Dialect, find_columns: Callable[[pd.DataFrame], list[Any]]
-) -> ManyTasks:
-    """Read many tasks' two tables, of which neither needs a label. ``find_columns`` gives a table's task columns."""
-    tables = [(read_for(schema, given, dialect), labels) for given, labels in _tables(rows, unlabelled)]
-    cells = [with_index_as_columns(table.cells) for table, _ in tables]
-    columns = find_columns(cells[0]) if cells else []
-    names = [part[codebook.find_columns(part, columns, "task=")].set_axis(columns, axis=1) for part in cells]
-    tasks = code_tasks(pd.concat(names) if names else pd.DataFrame(), columns)
-    if not columns or not tasks.names:
-        raise InputError("No row names a task, so there is nothing to adapt to.")
-    warn(*lookalikes(tasks, columns))
-
-    parts = []
-    for (table, labels), codes in zip(tables, np.split(tasks.codes, [len(cells[0])]), strict=False):
-        if (codes < 0).any():
-            warn_left_out(table.cells.index[codes < 0], columns)
-        parts.append(encode_rows(schema, table, dialect, labels=None if labels else False, groups=True))
-    return ManyTasks(_joined(schema, parts), tasks, columns)
 
 
 def _slips(schema: Schema, rows: EncodedRows, tasks: np.ndarray) -> np.ndarray:
@@ -170,25 +93,32 @@ def _checked_profiles(schema: Schema, rows: EncodedRows, tasks: CodedColumn, che
     ]
 
 
-def _check_spelling(schema: Schema, rows: EncodedRows, tasks: CodedColumn) -> None:
-    """Refuse tasks whose unseen groups stand in place of those of training, and not beside them."""
-    groups = rows.groups.numpy().clip(max=schema.num_groups)
-    counted_rows = (tasks.codes >= 0) & (groups >= 0)
-    counts = np.zeros((len(tasks.keys), schema.num_groups + 1), dtype=int)
-    np.add.at(counts, (tasks.codes[counted_rows], groups[counted_rows]), 1)
-    known = counts[:, :-1]
-    unseen = counts[:, -1]
+def _check_groups(schema: Schema, rows: EncodedRows, tasks: CodedColumn) -> None:
+    """Refuse tasks whose rows have no group, or unseen ones in place of those of training and not beside them."""
+    has_task = tasks.codes >= 0
+    counts = np.zeros((len(tasks.keys), schema.num_groups + 2), dtype=int)
+    np.add.at(counts, (tasks.codes[has_task], rows.groups.numpy()[has_task].clip(max=schema.num_groups)), 1)
+    known = counts[:, :-2]
+    unseen = counts[:, -2]
+    missing = counts[:, -1]
+
+    def refuse(refused: np.ndarray, fault: str) -> None:
+        at = f" at {quoted(np.array(tasks.names, dtype=object)[refused], 5)}" if len(tasks.keys) > 1 else ""
+        raise InputError(f"Column {quoted(schema.sensitive)}{at} {fault} To adapt all the same, pass check=False.")
+
     replaces_a_group = (known == 0).any(1) & (unseen > _NOTABLE_SHARE * counts.sum(1))
     is_respelled = (replaces_a_group | (unseen > known.sum(1))) & (unseen >= FEWEST_ROWS)
     if not known.any():
         is_respelled = unseen > 0
     if is_respelled.any():
-        at = f"At {quoted(np.array(tasks.names, dtype=object)[is_respelled], 5)}, the" if len(tasks.keys) > 1 else "The"
-        raise InputError(
-            f"{at} column {quoted(schema.sensitive)} holds {quoted(rows.group_names[schema.num_groups :])} in "
-            f"{counted(unseen[is_respelled].sum(), 'row')}, but the model's groups are {quoted(schema.group_names)}. "
-            "Spell them as training did, or fit again with these groups. To adapt all the same, pass check=False."
+        refuse(
+            is_respelled,
+            f"holds {quoted(rows.group_names[schema.num_groups :])} in {counted(unseen[is_respelled].sum(), 'row')}, "
+            f"but the model's groups are {quoted(schema.group_names)}. Spell them as training did, or fit again.",
         )
+    is_empty = (missing >= FEWEST_ROWS) & ~known.any(1)
+    if is_empty.any():
+        refuse(is_empty, f"is empty or unknown in {counted(missing[is_empty].sum(), 'row')}, and gives no row's group.")
 
 
 def _evenly_spaced(places: np.ndarray, most: int) -> np.ndarray:
@@ -211,7 +141,7 @@ class NewTasks:
     def __init__(self, schema: Schema, rows: EncodedRows, coded: CodedColumn, corrected: bool, check: bool) -> None:
         self.profiles = _checked_profiles(schema, rows, coded, check)
         if check:
-            _check_spelling(schema, rows, coded)
+            _check_groups(schema, rows, coded)
         self._schema = schema
         self._corrected = corrected
         tasks = coded.codes

@@ -259,8 +259,13 @@ def test_groups_that_are_spelled_another_way_are_refused(spellings):
     respelled = NEW[:300].replace({"sex": spellings})
     with pytest.raises(InputError, match="'male'.*'f', 'm'"):
         shared().adapt(unlabelled=respelled)
-    with pytest.raises(InputError, match="At 'new'.*'male'"):
+    with pytest.raises(InputError, match="at 'new'.*'male'"):
         shared().adapt_all(pd.concat([NEW[300:].assign(site="sound"), respelled]), verbose=False)
+
+
+def test_a_task_without_any_group_is_refused():
+    with pytest.raises(InputError, match="'sex' is empty.*check=False"):
+        shared().adapt(unlabelled=NEW[:300].assign(sex=None))
 
 
 def test_rows_of_several_tasks_do_not_share_one_model():
