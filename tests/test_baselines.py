@@ -67,7 +67,7 @@ def test_a_preset_takes_and_saves_the_arguments_of_pdfm_that_can_affect_it(metho
 
 
 def test_pretrain_fine_tunes_at_a_new_task():
-    model, rows = fitted(Pretrain), sites()
+    model, rows = fitted(Pretrain), sites()[:90]
     plain = PDFM(**FIXED)
     plain.load_state_dict(model.state_dict())
     assert model.adapt(rows[:20]).predict_proba(rows).equals(plain.adapt(rows[:20]).predict_proba(rows))
@@ -90,8 +90,9 @@ def test_fmaml_matches_the_reference(criterion, backend):
 @pytest.mark.parametrize("groups", ["fm", "mf"])
 def test_fmaml_lifts_the_group_with_fewer_positive_labels_whatever_its_code(groups):
     table = sites(groups=groups)
+    new = table.assign(site="new")
     scores = [
-        fitted(FMAML, table, 60, initial_multiplier=weight, meta_lr=0.01).adapt(table[:20]).predict_proba(table)
+        fitted(FMAML, table, 60, initial_multiplier=weight, meta_lr=0.01).adapt(new[:20]).predict_proba(new)
         for weight in (0, 1)
     ]
     lift = (scores[1] - scores[0]).groupby(table.sex).mean()
@@ -129,7 +130,7 @@ def test_laftrs_encoder_climbs_the_error_that_its_adversary_descends():
 
 
 def test_laftr_freezes_its_encoder_and_fits_a_classifier_on_the_codes():
-    model, table = fitted(LAFTR), sites()
+    model, table = fitted(LAFTR), sites()[:90]
     site = model.adapt(table[:20])
     assert_same_state(site.export()[:-1], model.network[:-1])
     codes = copy.deepcopy(model.network[:-1])(site.encode(table)).detach().double()

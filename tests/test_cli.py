@@ -14,7 +14,7 @@ import yaml
 
 from lightning_fairmeta import PDFM, DecisionPDFM, audit, load
 from lightning_fairmeta.cli import main
-from lightning_fairmeta.serving.model import Model
+from lightning_fairmeta.tables.dialect import Dialect
 from tests.helpers import datamodule, sites, trainer
 
 ROOT = Path(__file__).parents[1]
@@ -23,6 +23,7 @@ CONFIGS = [
     *(pytest.param(path, id=path.stem, marks=pytest.mark.slow) for path in sorted(ROOT.glob("configs/methods/*"))),
 ]
 DATA = "--data.table sites.csv --data.task site --data.target outcome --data.positive yes --data.sensitive sex"
+NEW = sites().assign(site="new")
 
 
 def fairmeta(command):
@@ -38,6 +39,7 @@ def printed_config(command, capsys):
 @pytest.fixture(autouse=True)
 def table(isolated):
     sites().to_csv("sites.csv", index=False)
+    NEW.to_csv("new.csv", index=False)
 
 
 def test_fit_prints_the_command_that_tests_its_checkpoint(capsys):
@@ -65,10 +67,10 @@ def test_the_commands_that_fit_prints_run_from_a_folder_with_spaces(capsys):
     fairmeta(f"fit {DATA} --trainer.max_steps 1 --trainer.default_root_dir 'my run'")
     tests, adapts = re.findall("fairmeta (.*)", capsys.readouterr().out)
     fairmeta(tests)
-    shutil.copy("sites.csv", "more.csv")
-    fairmeta(adapts.replace("ROWS", "sites.csv", 1).replace("ROWS", "more.csv").replace("DIR", "'my site'"))
+    shutil.copy("new.csv", "more.csv")
+    fairmeta(adapts.replace("ROWS", "new.csv", 1).replace("ROWS", "more.csv").replace("DIR", "'my site'"))
     for command in re.findall("fairmeta (.*)", capsys.readouterr().out):
-        fairmeta(command.replace("ROWS", "sites.csv"))
+        fairmeta(command.replace("ROWS", "new.csv"))
     assert "parity gap of at most" in capsys.readouterr().out
     assert len(pd.read_csv("predictions.csv")) == len(sites())
 
@@ -237,22 +239,20 @@ def checkpoint(logs_of_a_fit):
     return str(next(Path("lightning_logs").rglob("*.ckpt")))
 
 
-@pytest.mark.parametrize("rows", ["sites.csv", "sites.parquet"])
+@pytest.mark.parametrize("rows", ["new.csv", "new.parquet"])
 def test_adapt_and_predict_do_what_python_does_a_part_at_a_time(checkpoint, rows, monkeypatch):
-    new = sites((220,), seed=3)
+    new = sites((220,), seed=3).assign(site="new")
     new[:20].to_csv("labelled.csv", index=False)
     new[20:].drop(columns="outcome").to_csv("others.csv", index=False)
-    sites().to_parquet("sites.parquet")
+    NEW.to_parquet("new.parquet")
     expected = DecisionPDFM.load_from_checkpoint(checkpoint).adapt(new[:20], new[20:])
-    expected = pd.concat([expected.predict(sites()), expected.predict_proba(sites())], axis=1)
+    expected = pd.concat([expected.predict(NEW), expected.predict_proba(NEW)], axis=1)
 
-    sizes, score = [], Model.predictions
     monkeypatch.setattr("lightning_fairmeta.serving.routing._CELLS_AT_ONCE", 2500)
-    monkeypatch.setattr(Model, "predictions", lambda site, part: sizes.append(len(part.cells)) or score(site, part))
     fairmeta(f"adapt {checkpoint} --unlabelled others.csv labelled.csv --out site")
     fairmeta(f"predict site {rows} --out out.csv")
     pd.testing.assert_frame_equal(pd.read_csv("out.csv"), expected, atol=1e-6)
-    assert max(sizes) == 500
+    assert [len(cells) for cells, _ in load("site").predict_in_parts(rows, Dialect())] == [500, 220]
 
 
 def test_evaluate_prints_the_gap_of_the_predictions(checkpoint, capsys):
@@ -278,11 +278,11 @@ def test_evaluate_prints_the_gap_of_the_predictions(checkpoint, capsys):
 def test_adapt_takes_the_newest_checkpoint_of_a_resumed_run_and_says_so(checkpoint, capsys):
     fairmeta("fit --config lightning_logs/version_0/config.yaml --ckpt_path last --trainer.max_steps 5")
     capsys.readouterr()
-    fairmeta("adapt lightning_logs sites.csv --out site")
+    fairmeta("adapt lightning_logs new.csv --out site")
     assert re.search("Taking the newest, .*step=5.ckpt", capsys.readouterr().out)
     (newest,) = Path("lightning_logs").rglob("*step=5.ckpt")
-    expected = DecisionPDFM.load_from_checkpoint(newest).adapt("sites.csv")
-    assert load("site").predict_proba(sites()).equals(expected.predict_proba(sites()))
+    expected = DecisionPDFM.load_from_checkpoint(newest).adapt("new.csv")
+    assert load("site").predict_proba(NEW).equals(expected.predict_proba(NEW))
 
 
 def test_adapt_does_not_choose_among_the_checkpoints_of_different_runs(checkpoint, capsys):
@@ -297,15 +297,16 @@ def test_a_label_that_looks_like_a_formula_stays_text():
     table = sites().replace({"outcome": {"yes": "=1+1", "no": "@no"}})
     model = DecisionPDFM()
     trainer().fit(model, datamodule(table, positive="=1+1"))
-    model.adapt(table[:20]).save("site")
+    model.adapt().save("site")
     fairmeta("predict site sites.csv --out out.csv")
     assert set(pd.read_csv("out.csv")["prediction"]) == {"'=1+1", "'@no"}
 
 
 def test_a_predict_that_fails_leaves_the_files_as_they_were(checkpoint, capsys):
-    fairmeta(f"adapt {checkpoint} sites.csv --out site")
-    sites().assign(skill=[1] * 719 + ["high"]).to_csv("broken.csv", index=False)
-    Path("out.csv").write_text("earlier")
+    fairmeta(f"adapt {checkpoint} new.csv --out site")
+    NEW.assign(skill=[1] * 719 + ["high"]).to_csv("broken.csv", index=False)
+    fairmeta("predict site new.csv --out out.csv")
+    earlier = Path("out.csv").read_text()
     for command, message in {
         "broken.csv --out out.csv": "'high'",
         "out.csv --out out.csv": "is an input",
@@ -313,7 +314,7 @@ def test_a_predict_that_fails_leaves_the_files_as_they_were(checkpoint, capsys):
         with pytest.raises(SystemExit, match="2"):
             fairmeta(f"predict site {command}")
         assert message in capsys.readouterr().err
-        assert Path("out.csv").read_text() == "earlier"
+        assert Path("out.csv").read_text() == earlier
 
 
 def test_a_repeated_flag_adds_to_its_list(capsys):
@@ -340,7 +341,7 @@ def test_repeated_codes_for_missing_values_all_count(flags, missing, capsys):
 
 @pytest.mark.parametrize("name", ["yes", "007", "1.10", ">50K", "a: b", "#", "~", "-1"])
 def test_an_audits_names_keep_their_spelling(name):
-    rows = pd.DataFrame({name: ["f", "m"] * 4, "hired": [name, name, "other", name] * 2})
+    rows = pd.DataFrame({name: ["f", "m"] * 10, "hired": [name, name, "other", name] * 5})
     rows.to_csv("rows.csv", index=False)
     main(["audit", "--decision", "hired", "--sensitive", name, "rows.csv", "--positive", name, "--max_gap", "none"])
     assert pd.read_csv("audit/groups.csv")["selection_rate"].tolist() == [0.5, 1]
@@ -351,7 +352,7 @@ def test_audit_takes_every_option_of_the_function_and_prints_its_notes(capsys):
     rows.loc[:59, "sex"] = ["null", "007", "x"] * 20
     rows.loc[60, "skill"] = -0.5
     rows.to_csv("rows.csv", index=False)
-    common = "audit rows.csv --score_column skill --threshold -0.5 --sensitive sex --task site --title 'May: 007'"
+    common = "audit rows.csv --score_column skill --threshold -0.5 --sensitive sex --task site --title 'May: 007' --min_cell 0"
     for flags, options in {
         "--count n --adverse --min_ratio 0.5": {"count": "n", "adverse": True, "min_ratio": 0.5},
         "--person id --min_ratio auto --adverse false": {"person": "id"},

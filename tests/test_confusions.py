@@ -1,6 +1,7 @@
 """Inputs that are easily taken for others."""
 
 import warnings
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -146,23 +147,22 @@ def test_the_target_of_a_collection_is_never_taken_for_the_groups(metric):
         MetricCollection([BinaryAccuracy(), metric()])(SCORED["preds"], SCORED["target"])
 
 
-def test_predicting_another_tasks_rows_gives_a_warning(capsys, monkeypatch):
-    model, table = fairmeta.PDFM(), sites((600,) * 8, seed=1)
+def test_another_tasks_rows_are_refused_also_in_the_last_part_of_a_file(capsys, monkeypatch):
+    model, table = fairmeta.PDFM(), sites((600,) * 2, seed=1)
     trainer().fit(model, datamodule())
-    site = model.adapt(table[:20].assign(site="new"))
+    site = model.adapt(table[:20])
     for call in (site.predict, site.predict_proba, site.encode):
-        assert "The rows are of 8 tasks" in said_by(call, table)
-        assert "of 'site-0', but the model adapted to another task" in said_by(call, table[:600])
-        assert "rows are of" not in said_by(call, table.assign(site="new")) + said_by(call, table.drop(columns="site"))
-    assert site.evaluate(table).tasks["caution_codes"].str.contains("other_task").sum() == 8
+        with pytest.raises(ValueError, match="of 'site-1', but the model adapted to another task"):
+            call(table)
+        assert len(call(table[:600])) == len(call(table[600:].drop(columns="site"))) == 600
+    assert site.evaluate(table).tasks["caution_codes"].str.contains("other_task").tolist() == [False, True]
 
     site.save("site")
     table.to_csv("rows.csv", index=False)
-    monkeypatch.setattr("lightning_fairmeta.serving.routing._CELLS_AT_ONCE", 3000)
-    with warnings.catch_warnings():
-        warnings.simplefilter("always")
+    monkeypatch.setattr("lightning_fairmeta.serving.routing._CELLS_AT_ONCE", 1)
+    with pytest.raises(SystemExit, match="2"):
         main(["predict", "site", "rows.csv", "--out", "out.csv"])
-    assert capsys.readouterr().err.count("The rows are of 8 tasks") == 1
+    assert "--check false" in capsys.readouterr().err and not Path("out.csv").exists()
 
 
 class Measuring(LightningModule):

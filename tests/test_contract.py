@@ -93,7 +93,7 @@ def test_it_trains_on_a_loader_of_ones_own_without_validation(name, trainer, wra
     assert np.isfinite(run.test(model, wrap(batches), verbose=False)[0]["test/loss"])
 
 
-def test_without_two_classes_it_says_so_and_keeps_the_meta_learned_weights(name, trainer):
+def test_without_two_classes_it_keeps_the_meta_learned_weights(name, trainer):
     model, rows = fitted(name, trainer(max_steps=2)), sites((60,), seed=1).assign(site="new")
     learned = model.average.chosen(model.network) if name == "DecisionPDFM" else model.network
 
@@ -101,8 +101,7 @@ def test_without_two_classes_it_says_so_and_keeps_the_meta_learned_weights(name,
         return getattr(site.export(), "network", site.export())
 
     for few in (None, rows[rows.outcome == "no"], rows[rows.outcome == "yes"]):
-        with pytest.warns(UserWarning, match="stay as they were learned from earlier tasks"):
-            assert_same_state(network_of(model.adapt(few)), learned)
+        assert_same_state(network_of(model.adapt(few)), learned)
     with pytest.raises(AssertionError, match="not equal"):
         assert_same_state(network_of(model.adapt(rows)), learned)
 

@@ -103,6 +103,7 @@ def test_a_saved_model_stays_whole(fault, cut):
     table = sites().assign(**{f"a long name for column {number}": 1 for number in range(40)})
     model = DecisionPDFM(hidden=[200])
     trainer().fit(model, datamodule(table))
+    table = table[:90]
     earlier, later = model.adapt(table[:20]), model.adapt(table[20:40])
     earlier.save("site")
     description, weights = (path.stat().st_size for path in sorted(Path("site").iterdir()))

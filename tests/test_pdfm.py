@@ -176,8 +176,7 @@ def test_adapting_on_no_rows_asks_for_their_shape_where_the_model_never_learned_
     with pytest.raises(ValueError, match="does not know the shape of a row"):
         model.adapt()
     rows = batch.support._make(part[0] for part in batch.support)
-    with pytest.warns(UserWarning, match="no labelled rows"):
-        site = model.adapt(rows._replace(mask=torch.zeros_like(rows.mask)))
+    site = model.adapt(rows._replace(mask=torch.zeros_like(rows.mask)))
     expected = model.network(rows.features).sigmoid().flatten().tolist()
     assert site.predict_proba(rows.features).tolist() == pytest.approx(expected, abs=1e-6)
 

@@ -175,8 +175,3 @@ def test_evaluate_judges_each_protected_column_as_audit_does():
     evidence = by_sex_and_race().evaluate(pd.concat([known, unknown], ignore_index=True))
     assert (evidence.verdict, evidence.attribute) == ("not met", "sex")
     assert evidence.gap == pytest.approx(1800 / 14_000)
-
-
-def test_rows_without_the_protected_column_of_training_may_be_those_of_adapting():
-    rows = applicants(*FAIR).rename(columns={"sex": "age band"})
-    assert by_merit().audit(rows, "age band").tasks["verdict"][0] == UNDECIDED

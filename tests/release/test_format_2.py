@@ -68,6 +68,8 @@ def test_a_checkpoint_of_any_label_and_aim_adapts_and_resumes_as_it_did(name):
 def test_a_model_still_knows_its_rows_its_profile_and_its_tasks():
     models, rows = fairmeta.load(RELEASE / "scores-tasks"), files.new_rows("scores", 1)
     assert models["new-0"].evaluate(rows[:100]).in_sample
+    by_colour = models.audit(rows.drop(columns="sex"), "colour").tasks
+    assert all("overlap_unchecked" in codes for codes in by_colour["caution_codes"])
     later = files.new_rows("scores", 2)
     assert not models["new-0"].evaluate(later[:100]).in_sample
     assert set(models.audit(later.assign(skill=later["skill"] + 2)).drift["column"]) == {"skill"}

@@ -185,7 +185,8 @@ def test_shared_weights_are_stored_once_and_no_row_is():
     assert not any(row[:2].tobytes() in weights.read_bytes() for row in encoded[::10])
     assert not any(str(value)[:9] in Path("sites/model.json").read_text() for value in rows["skill"])
     together["new-3"].save("one")
-    assert load("one", own_network()).predict_proba(LATER).equals(together["new-3"].predict_proba(LATER))
+    later = LATER.assign(site="new-3")
+    assert load("one", own_network()).predict_proba(later).equals(together["new-3"].predict_proba(later))
 
 
 def test_names_never_form_a_path(tmp_path):

@@ -62,7 +62,7 @@ def test_what_is_kept_of_rows_is_the_same_whoever_has_which_group_and_label():
     shuffled = rows.assign(**rows[["sex", "outcome"]].sample(frac=1, random_state=0).to_dict("list"))
     kept = []
     for name, own in {"first": rows, "second": shuffled}.items():
-        fitted("TaskCorrection").adapt(own).save(name)
+        fitted("TaskCorrection").adapt(own, check=False).save(name)
         task, tensors = stored(name)
         kept.append((task["used_rows"], tensors["fairmeta.tasks.fairmeta.profile"].tolist()))
     assert kept[0] == kept[1]

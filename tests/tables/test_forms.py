@@ -235,7 +235,7 @@ def model(run):
 
 def test_adapt_predict_and_evaluate_read_as_training_does(run, model, monkeypatch):
     run.save_checkpoint("model.ckpt")
-    new = clean(1).assign(code=[1, 2, 3] * 60)
+    new = clean(1).assign(code=[1, 2, 3] * 60, site="Zürich")
     new.loc[179, "joined"] = pd.Timestamp("2024-02-01")
     rows = cells(new.assign(code=new.code * 1.0), grouped(".", ","), "%d/%m/%Y", "n/a", str.upper, str.title)
     write([*rows[:9], [], *rows[9:]], encoding="cp1252", before="New site\n", delimiter=";")
@@ -253,7 +253,7 @@ def test_adapt_predict_and_evaluate_read_as_training_does(run, model, monkeypatc
 
 
 def test_a_row_on_its_own_is_read_by_the_options_given(model):
-    site, row = model.adapt(TABLE.assign(code=1)), TABLE[:1].assign(code=1, skill=1.25, proxy=1, income=1250)
+    site, row = model.adapt(), TABLE[:1].assign(code=1, skill=1.25, proxy=1, income=1250)
     row = row.assign(joined=pd.Timestamp("2024-02-01"))
     write(cells(row.assign(skill="1,250"), grouped(".", ","), "%d/%m/%Y"), delimiter=";")
     with pytest.raises(ValueError, match="decimal='.' or decimal=','"):
@@ -282,7 +282,7 @@ def test_groups_may_be_written_as_flags_in_the_next_file():
 
 
 def test_a_sheet_without_labels_is_not_passed_over_for_one_with_them(model):
-    new = clean(1).assign(code=1)
+    new = clean(1).assign(code=1, site="new")
     site, unlabelled = model.adapt(new[:20]), new[20:].drop(columns="outcome")
     workbook(cells(new[:20]), New=cells(unlabelled))
     with pytest.raises(ValueError, match="sheets 'New', 'People'. Name one with sheet="):

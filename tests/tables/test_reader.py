@@ -49,7 +49,7 @@ def saved(content, name="table.csv"):
 @pytest.fixture(scope="module")
 def site():
     trainer(barebones=True).fit(model := PDFM(), datamodule(TABLE))
-    return model.adapt(TABLE[:20])
+    return model.adapt()
 
 
 @pytest.mark.parametrize("seed", range(12))

@@ -195,9 +195,10 @@ def test_equalized_odds_has_a_lower_limit_on_groups():
         trainer().fit(DecisionPDFM("equalized_odds"), datamodule(many("sex", 21, 2000)))
 
 
-def test_too_many_rows_for_one_call_are_refused(monkeypatch):
+def test_too_many_rows_for_one_tensor_are_refused_and_are_still_predicted(monkeypatch):
     model = PDFM()
     trainer().fit(model, datamodule())
     monkeypatch.setattr(limits, "VALUES_IN_A_CALL", 500)
-    with pytest.raises(InputError, match="Give 100 rows at a time, or use fairmeta predict"):
-        model.adapt(sites()[:100]).predict(sites()[:101])
+    with pytest.raises(InputError, match="Give 100 rows at a time"):
+        model.adapt().encode(sites()[:101])
+    assert len(model.adapt().predict(sites())) == 720
