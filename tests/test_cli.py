@@ -352,14 +352,14 @@ def test_audit_takes_every_option_of_the_function_and_prints_its_notes(capsys):
     rows.loc[:59, "sex"] = ["null", "007", "x"] * 20
     rows.loc[60, "skill"] = -0.5
     rows.to_csv("rows.csv", index=False)
-    common = "audit rows.csv --score_column skill --threshold -0.5 --sensitive sex --task site --title 'May: 007' --min_cell 0"
+    common = "audit rows.csv --score_column skill --threshold -0.5 --sensitive sex --task site --title 'May: 007'"
     for flags, options in {
         "--count n --adverse --min_ratio 0.5": {"count": "n", "adverse": True, "min_ratio": 0.5},
         "--person id --min_ratio auto --adverse false": {"person": "id"},
         "--target outcome --criterion equalized_odds": {"target": "outcome", "criterion": "equalized_odds"},
     }.items():
-        fairmeta(f"{common} --missing [null,007] --missing x {flags}")
-        named = {"sensitive": "sex", "task": "site", "missing": ["null", "007", "x"]}
+        fairmeta(f"{common} --missing [null,007] --missing x --min_cell 0 {flags}")
+        named = {"sensitive": "sex", "task": "site", "missing": ["null", "007", "x"], "min_cell": 0}
         expected = audit("rows.csv", score_column="skill", threshold=-0.5, **named, **options)
         printed = capsys.readouterr().out
         assert expected.notes and all(line in printed for line in str(expected).splitlines())

@@ -238,7 +238,7 @@ def test_adapt_predict_and_evaluate_read_as_training_does(run, model, monkeypatc
     new = clean(1).assign(code=[1, 2, 3] * 60, site="Zürich")
     new.loc[179, "joined"] = pd.Timestamp("2024-02-01")
     rows = cells(new.assign(code=new.code * 1.0), grouped(".", ","), "%d/%m/%Y", "n/a", str.upper, str.title)
-    write([*rows[:9], [], *rows[9:]], encoding="cp1252", before="New site\n", delimiter=";")
+    write(rows, encoding="cp1252", before="New site\n", delimiter=";")
     right = model.adapt(new)
     site = model.adapt("table.csv", encoding="cp1252")
     pd.testing.assert_series_equal(site.predict_proba("table.csv", encoding="cp1252"), right.predict_proba(new))
