@@ -26,7 +26,7 @@ SMALL_TASKS = ("adult", "communities", "bank")
 RIVALS = ("pooled_trees", "pooled_fairlearn", "OxonFair", "trees_fairlearn")
 RESAMPLES = 2000
 CLEAR_GAP = 0.06
-"""Three times the default bound. A fold is left open where over half of such a gap stays."""
+"""Three times the default bound. Only the folds that begin with a wider gap are judged."""
 
 
 @dataclass(frozen=True)
@@ -105,27 +105,39 @@ def parity(results: Results) -> None:
     _differences(results, groups, product(OURS, ("pooled_fairlearn", "OxonFair")))
 
 
+def _folds(records: pd.DataFrame) -> pd.DataFrame:
+    """Return each fold's true gap ``before`` and ``after``, and whether over half stays by two standard errors."""
+    folds = records.assign(beyond_half=records["squared_gap"] - records["squared_gap_before"] / 4)
+    each = folds.groupby(["seed", "fold"])
+    return pd.DataFrame(
+        {
+            "before": each["squared_gap_before"].mean().clip(0) ** 0.5,
+            "after": each["squared_gap"].mean().clip(0) ** 0.5,
+            "is_clearly_open": each["beyond_half"].mean() > 2 * each["beyond_half"].sem(),
+            "is_refused": each["fit_refused"].any() | each["adapt_refused"].any(),
+        }
+    )
+
+
 def ours(results: Results) -> None:
     """Report the two methods alone, with the worst fold beside the mean."""
     results.need(TABLES, OURS)
     _levels(results, each_and_all(TABLES), OURS)
-    header("Table", "Method", "True gap, mean", "Worst fold", "Folds left open", "Fits refused", "Tasks refused")
+    header("Table", "Method", "Mean", "Worst fold", "Over half stays", "Beyond noise", "Refused")
     for table, method in product(TABLES, OURS):
-        records = results.records(table, method)
-        folds = records.groupby(["seed", "fold"])[["squared_gap_before", "squared_gap", "fit_refused"]].mean()
-        before = folds["squared_gap_before"].clip(0) ** 0.5
-        after = folds["squared_gap"].clip(0) ** 0.5
-        is_clear = before > CLEAR_GAP
-        worst = (after / before)[is_clear].idxmax()
+        folds = _folds(results.records(table, method))
+        judged = folds[folds["before"] > CLEAR_GAP]
+        shares_left = judged["after"] / judged["before"]
+        worst = judged.loc[shares_left.idxmax()]
         means = (value(results.figure([table], method, column)) for column in ("squared_gap_before", "squared_gap"))
         row(
             f"`{table}`",
             f"`{method}`",
             " to ".join(means),
-            f"{before[worst]:.3f} to {after[worst]:.3f}",
-            f"{(after > before / 2)[is_clear].sum()} of {is_clear.sum()}",
-            int(folds["fit_refused"].sum()),
-            int((records["adapt_refused"] > 0).sum()),
+            f"{worst['before']:.3f} to {worst['after']:.3f}",
+            f"{(shares_left > 0.5).sum()} of {len(judged)}",
+            judged["is_clearly_open"].sum(),
+            folds["is_refused"].sum(),
         )
 
 
