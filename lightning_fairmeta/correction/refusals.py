@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
@@ -22,6 +23,8 @@ from lightning_fairmeta.labels import LabelType
 _FOR_A_RARE_LABEL = "Where a label is rare, give miss_cost='balanced', your own miss_cost, or a capacity."
 # Below this rate, ordinary features leave most rows likelier to have the other label.
 _RARE = 0.2
+# A weak score may rightly give the rarer decision to far fewer rows than have that label, but not to fewer than this.
+_NEXT_TO_NOBODY = 0.025
 # A rule that keeps less than this share of the scores' advantage over a constant may lose to one on new rows.
 _LEAST_KEPT = 0.1
 # As much again as the default bound.
@@ -44,6 +47,12 @@ def _mean_and_error(values: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
     means = values.where(mask, 0).sum(-1) / sizes
     squares = (values - means.unsqueeze(-1)).where(mask, 0).square().sum(-1)
     return means, squares.sqrt() / sizes
+
+
+def _hardly_varies(label_type: LabelType, variety: Any, of_labels: Any) -> bool:
+    """Say whether decisions are nearly constant, from some tasks' `LabelType.variety` and that of their labels."""
+    is_rare = label_type.is_amount or np.mean(label_type.spread(variety)) < _NEXT_TO_NOBODY
+    return bool(is_rare) and label_type.is_nearly_constant(variety, of_labels)
 
 
 def _for_a_costly_bound(aim: Aim, group_aware: bool) -> str:
@@ -72,7 +81,7 @@ def check_rare_label(aim: Aim, tasks: Sequence[Rows], linear: Tensor) -> None:
     shifts = torch.cat(task_rates).logit() - torch.tensor(rate).logit()
 
     def is_nearly_constant(logits: Tensor) -> bool:
-        return label_type.is_nearly_constant(float((logits + shifts > 0).double().mean()), rate)
+        return _hardly_varies(label_type, float((logits + shifts > 0).double().mean()), rate)
 
     features = rows.features.flatten(1)
     if not is_nearly_constant(linear_logits(linear, features)):
@@ -132,7 +141,7 @@ class Trial:
         cost = 1.0 if aim.miss_cost == "balanced" else aim.miss_cost
         weighted_labels = cost * labels / (cost * labels + 1 - labels)
         variety = self._variety(multipliers)
-        return all(aim.label_type.is_nearly_constant(variety, wanted) for wanted in (labels, weighted_labels))
+        return all(_hardly_varies(aim.label_type, variety, wanted) for wanted in (labels, weighted_labels))
 
     def _uselessness(self, multipliers: Tensor) -> str | None:
         """Say how the decisions under some multipliers are no better than a constant, if they are not."""

@@ -152,7 +152,6 @@ class NewTasks:
 
         is_unseen = rows.groups >= schema.num_groups
         groups = rows.groups.masked_fill(is_unseen, -1)
-        has_group = (groups >= 0).numpy()
         self.has_unseen_group = in_each_task(is_unseen.numpy()) > 0
         self._without_group = in_each_task((rows.groups < 0).numpy())
         self._given = in_each_task(tasks >= 0)
@@ -169,7 +168,7 @@ class NewTasks:
         is_used = (tasks >= 0) & (has_label | corrected)
         order = np.lexsort((~has_label, tasks))
         order = order[is_used[order]]
-        self.used_rows = self._recognised(order[has_group[order]], tasks, count)
+        self.used_rows = self._recognised(order, tasks, count)
 
         is_repeat = _repeats(self._rows, tasks, np.flatnonzero(tasks >= 0), count)
         self._repeats = in_each_task(is_repeat)
