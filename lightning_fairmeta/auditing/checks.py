@@ -21,6 +21,8 @@ Found = Iterator[tuple[int, Caution]]
 _RARE = 0.02
 # In standard errors. Guessing falls this far below chance in about one audit of fifty.
 _CLEARLY_WORSE = -2
+# Whoever weighs a rare label more gives up accuracy on purpose, and gets a balanced accuracy such as this for it.
+_USEFUL_BALANCED_ACCURACY = 0.65
 _WIDE_DISTANCE = 0.1
 _NEXT_TO_NOBODY = 0.005
 _KOLMOGOROV_SMIRNOV_95 = 1.36
@@ -54,7 +56,8 @@ def check_usefulness(batch: TaskBatch) -> Found:
         yield task, Caution.of("worse_than_chance", measure=in_words(second), figure=figures[second][task])
     of_constant = label_type.of_a_constant(of_labels)
     idle = (label_type.spread(of_labels) > 0) & ~label_type.beats(figures[first], of_constant)
-    for task in _where(idle & ~worse & ~constant):
+    finds_rare_labels = (figures[second] >= _USEFUL_BALANCED_ACCURACY) & (not label_type.is_amount)
+    for task in _where(idle & ~worse & ~constant & ~finds_rare_labels):
         values = {"figure": figures[first][task], "of_constant": of_constant[task]}
         yield task, Caution.of("no_better_than_constant", measure=in_words(first), **values)
 

@@ -40,7 +40,7 @@ def word_finding(
         moved = drift.groupby("task", sort=False)["column"].agg(lambda columns: quoted(columns, 3))
         listed = "; ".join(f"{quoted([task])} in {columns}" for task, columns in moved.head(5).items())
         more = f"; and {len(moved) - 5:,} more" if len(moved) > 5 else ""
-        sentences.append(f"Rows have changed since their model adapted: {listed}{more}.")
+        sentences.append(f"Rows have changed since their model adapted: {listed}{more}. Check those columns first.")
     if adapt_again:
         sentences.append(f"Adapt again: {quoted(adapt_again)}.")
     return sentences

@@ -57,7 +57,7 @@ def adapt(
     check_holds_only(out, "tasks" if each_task else "model", overwrite)
     method = load(checkpoint) if saved_kind(checkpoint) == "correction" else load_method(only_checkpoint(checkpoint))
     if each_task:
-        _merge(method.adapt_all(rows, unlabelled, task=task, check=check, **dialect), out, overwrite)
+        _merge(method.adapt_all(rows, unlabelled, task=task, check=check, **dialect), out, check, overwrite)
     else:
         _save(method.adapt(rows, unlabelled, check=check, **dialect), out, overwrite)
     print(f"  fairmeta predict {as_argument(out)} ROWS --out predictions.csv")
@@ -70,13 +70,13 @@ def _save(site: AdaptedModel, folder: Path, overwrite: bool) -> None:
     print(f"Saved. Check its gap on other rows, and predict, with:\n  fairmeta evaluate {as_argument(folder)} ROWS")
 
 
-def _merge(sites: AdaptedTasks, folder: Path, overwrite: bool) -> None:
+def _merge(sites: AdaptedTasks, folder: Path, check: bool, overwrite: bool) -> None:
     """Save, and keep the models of other tasks. Commands that update one folder take turns."""
     folder.mkdir(parents=True, exist_ok=True)
     with FileLock(folder / ".lock"):
         try:
             earlier = load(folder) if saved_kind(folder) == AdaptedTasks.kind else None
-            merged = earlier.updated_by(sites) if earlier else sites
+            merged = earlier.updated_by(sites, check=check) if earlier else sites
         except InputError as error:
             if not overwrite:
                 raise InputError(f"{error} To replace all that {folder} holds, give overwrite=True.") from error

@@ -54,7 +54,7 @@ def _all_unless_above(highest: float) -> Callable[[np.ndarray], np.ndarray]:
 
 
 _UNIT = "Check its unit, and decimal="
-_SCALE = "Check that the same model scored these rows, on the same scale"
+_SCALE = "Check that the same model scored these rows, for the same label and on the same scale"
 _SYMPTOMS = {
     "empty": Symptom("is empty", "Fill it in", 5, _most),
     "unseen": Symptom("holds values that training did not", "Spell them as training did", 5, _most),
@@ -153,7 +153,7 @@ class RowCheck:
         """Refuse broken columns, and warn of a few cells of a kind that training never had."""
         faults = self.faults(earlier)
         if faults:
-            said = [f"{self._worded(fault)}. {_SYMPTOMS[fault.symptom].advice}." for fault in faults[:_MOST_NAMED]]
+            said = [f"{self._worded(fault)}. {self._advice(fault)}." for fault in faults[:_MOST_NAMED]]
             if len(faults) > _MOST_NAMED:
                 said.append(f"So it is with {counted(len(faults) - _MOST_NAMED, 'more column')}.")
             raise InputError(f"{' '.join(said)} If the rows are right as they are, pass check=False.")
@@ -176,6 +176,10 @@ class RowCheck:
                 if hits[0] and not hits[1] and not usual.shares.get(name):
                     odd.append(Fault(column.name, name, [], int(hits[0]), int(cells[0])))
         return odd
+
+    def _advice(self, fault: Fault) -> str:
+        scores = [column.name for column in self.columns if isinstance(column, ScoreColumn)]
+        return _SCALE if fault.column in scores else _SYMPTOMS[fault.symptom].advice
 
     def _worded(self, fault: Fault) -> str:
         said = f"Column {fault.column!r} {_SYMPTOMS[fault.symptom].words}"

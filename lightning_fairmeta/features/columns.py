@@ -18,7 +18,8 @@ from lightning_fairmeta.core.codebook import MISSING, code_column, factorize, ma
 from lightning_fairmeta.errors import InputError
 from lightning_fairmeta.features.tails import Tails
 from lightning_fairmeta.tables.dialect import UNKNOWN, Notation
-from lightning_fairmeta.tables.kinds import Kind, as_numbers
+from lightning_fairmeta.tables.kinds import Kind, as_numbers, typed
+from lightning_fairmeta.tables.missing import without_codes
 
 UNSEEN = -1
 """The value of a category that the model does not know."""
@@ -26,6 +27,10 @@ EMPTY = -2
 """The value of an empty cell among categories."""
 EMPTY_KEY = ""
 SECONDS_A_DAY = 86_400.0
+_HOW_TO_MEND = {
+    "number": "Mend or empty those cells, or check decimal=",
+    "date": "Write them as YYYY-MM-DD or empty them, or check day_first=",
+}
 # A rarer category teaches next to nothing, and could be the name of a person.
 _LEAST_ROWS = 10
 # One person has one group, however many rows. A category of one group must be this common, and in several tasks.
@@ -97,12 +102,9 @@ class NumberColumn:
 
     def read(self, column: pd.Series, notation: Notation) -> np.ndarray:
         """Return each cell's number, or NaN. A date counts the days since 1970."""
-        if not self.missing:
-            return as_numbers(column, self.kind, notation)
-        codes, cells = factorize(column)
-        is_missing = np.array([*(normalise(cell) in self.missing for cell in cells), False])[codes]
-        numbers = as_numbers(column.mask(is_missing), self.kind, notation)
-        return np.where(np.isin(numbers, self.missing_numbers), np.nan, numbers)
+        cells = without_codes(column.to_frame(), {column.name: self.missing})[column.name] if self.missing else column
+        numbers = as_numbers(typed(cells, self.kind, notation, _HOW_TO_MEND[self.kind]), self.kind)
+        return np.where(np.isin(numbers, self.missing_numbers), np.nan, numbers) if self.missing else numbers
 
     def read_ordinary(self, cell: Any) -> float | None:
         """Return what `read` would, or None for a cell that needs parsing, or is empty as none was in training."""

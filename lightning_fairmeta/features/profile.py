@@ -32,12 +32,12 @@ class Usual:
 
     Attributes:
         shares: For each symptom, its highest share of any task's cells.
-        small: A number other than 0 is small below this size, and large above ``large``.
+        small: A score, or the size of a number other than 0, is small below this, and large above ``large``.
         limits: A number is wild outside these two.
     """
 
     shares: dict[str, float]
-    small: float = 0.0
+    small: float | None = None
     large: float | None = None
     limits: list[float] | None = None
 
@@ -67,13 +67,13 @@ def marked(column: Column, usual: Usual, values: np.ndarray) -> dict[str, np.nda
     """Mark the cells that have each of those symptoms which one cell alone can show."""
     if isinstance(column, CategoryColumn):
         return {"empty": values == EMPTY, "unseen": values == UNSEEN}
-    sizes = np.abs(values)
+    sizes = values if isinstance(column, ScoreColumn) else np.where(values == 0, np.nan, np.abs(values))
     return {
         "empty": np.isnan(values),
         "wild": usual.are_wild(values),
-        "zero": sizes == 0,
-        "small": (sizes < usual.small) & (sizes > 0),
-        "large": sizes > (usual.large or math.inf),
+        "zero": values == 0,
+        "small": sizes < (-math.inf if usual.small is None else usual.small),
+        "large": sizes > (math.inf if usual.large is None else usual.large),
         "probability": (values >= 0) & (values <= 1),
     }
 
@@ -110,7 +110,8 @@ def shares(column: Column, counts: np.ndarray) -> dict[str, Share]:
         return {"empty": Share(empty, cells), "unseen": Share(counts[:, 1], cells - empty)}
     filled = counts[:, HISTOGRAM].sum(1)
     hits = dict(zip(SYMPTOMS, counts[:, HISTOGRAM.stop :].T, strict=True))
-    among = {"small": filled - hits["zero"], "large": filled - hits["zero"], "repeated": (filled - 1).clip(0)}
+    sized = filled if isinstance(column, ScoreColumn) else filled - hits["zero"]
+    among = {"small": sized, "large": sized, "repeated": (filled - 1).clip(0)}
     found = {name: Share(own.clip(0), among.get(name, filled) * (own != NOT_COUNTED)) for name, own in hits.items()}
     if isinstance(column, ScoreColumn):
         return {name: found[name] for name in ("wild", "probability", "small", "large", "repeated")}

@@ -18,6 +18,9 @@ _TAIL = 0.02
 _FACTOR = 2
 # Around 0 a factor says little, so a large number also lies this many standard deviations above those medians.
 _DEVIATIONS = 4
+# The same for a score, over all tasks and at each. Its scale has no natural factor.
+_TAIL_OF_SCORES = 0.005
+_TAIL_OF_A_TASK = 0.1
 # Where a row equals its task's row before it this often, the column describes the task and not the person.
 _OF_THE_TASK = 0.9
 _LEAST_CELLS_OF_A_TASK = 5
@@ -43,11 +46,11 @@ def learn_usual(column: Column, values: np.ndarray, tasks: np.ndarray) -> Usual:
         is_shared = differ_within(values - EMPTY, tasks, profile.size_of(column))[values - EMPTY]
         is_shared &= not _describes_task(values, tasks)
         values = np.where(is_shared | (values == EMPTY), values, UNSEEN)
+    elif isinstance(column, ScoreColumn):
+        usual = Usual({}, *_ends_of_scores(values, tasks), _limits_of_scores(values))
     else:
-        is_score = isinstance(column, ScoreColumn)
-        limits = _limits_of_scores(values) if is_score else _limits_of_numbers(column)
-        has_no_unit = limits == _PROBABILITIES or column.kind == "date"
-        usual = Usual({}, limits=limits) if has_no_unit else Usual({}, *_sizes(values, tasks), limits)
+        sizes = (None, None) if column.kind == "date" else _sizes(values, tasks)
+        usual = Usual({}, *sizes, _limits_of_numbers(column))
     counts = profile.count(column, usual, values, tasks, len(names))
     highest = {}
     for name, (hits, cells) in profile.shares(column, counts).items():
@@ -75,9 +78,8 @@ def assume_usual(column: Column) -> Usual:
     return Usual(shares, max(0.0, lowest / _DEVIATIONS), limits=_limits_of_numbers(column))
 
 
-def _limits_of_numbers(column: Column) -> list[float] | None:
+def _limits_of_numbers(column: NumberColumn) -> list[float] | None:
     """Return where a number is capped, or further out for a year or a date, which only goes on."""
-    assert isinstance(column, NumberColumn)
     if column.tails is None:
         return None
     centre = column.tails.centre
@@ -96,11 +98,20 @@ def _limits_of_scores(scores: np.ndarray) -> list[float]:
     return [1.0 if keeps_from_zero else lowest - reach, highest + reach]
 
 
-def _sizes(values: np.ndarray, tasks: np.ndarray) -> tuple[float, float | None]:
+def _ends_of_scores(scores: np.ndarray, tasks: np.ndarray) -> tuple[float, float]:
+    """Return the scores beyond which hardly any row lay, and the bulk of no task, even of one further out."""
+    of_tasks = pd.Series(scores).groupby(tasks)
+    margin = 2 * of_tasks.median().std(ddof=0)
+    low = min(np.quantile(scores, _TAIL_OF_SCORES), of_tasks.quantile(_TAIL_OF_A_TASK).min() - margin)
+    high = max(np.quantile(scores, 1 - _TAIL_OF_SCORES), of_tasks.quantile(1 - _TAIL_OF_A_TASK).max() + margin)
+    return rounded(low, math.floor, digits=2), rounded(high, math.ceil, digits=2)
+
+
+def _sizes(values: np.ndarray, tasks: np.ndarray) -> tuple[float | None, float | None]:
     """Return the sizes below which a number is small, and above which it is large."""
     has_size = np.abs(values) > 0
     if has_size.sum() < profile.LEAST_ROWS or _describes_task(values[has_size], tasks[has_size]):
-        return 0.0, None
+        return None, None
     sizes = np.abs(values[has_size])
     medians = pd.Series(sizes).groupby(tasks[has_size]).median()
     low, high = np.quantile(sizes, [_TAIL, 1 - _TAIL])

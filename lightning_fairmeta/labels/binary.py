@@ -205,7 +205,7 @@ class BinaryLabel(LabelType):
         return f"that {self.column} is {self.shown}"
 
     def describe(self) -> dict[str, Any]:
-        reading = f"The favourable label is {quoted(self.positive)}, against {quoted(self.negative)}."
+        reading = f"The positive label is {quoted(self.positive)}, against {quoted(self.negative)}."
         return {"positive": self.positive, "negative": self.negative, "reading": reading}
 
     def name_means(self, means: Sequence[float]) -> dict[str, float]:

@@ -232,7 +232,7 @@ class Method(_lightning.QuickHooks, _lightning.LightningModule):
         """Give a new task its own model. This needs no Trainer and no training data.
 
         It leaves the model as it is, so threads may call it at once. Where the rows hold one class or one group,
-        it warns and falls back on what was meta-learned.
+        it falls back on what was meta-learned.
 
         Args:
             rows: The task's labelled rows: a DataFrame or a path, or `Rows` for data that is no table.

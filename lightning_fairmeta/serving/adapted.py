@@ -24,7 +24,7 @@ from lightning_fairmeta.outputs import ONNX_MODEL
 from lightning_fairmeta.serving.model import Model
 from lightning_fairmeta.serving.routing import AnyRows, route
 from lightning_fairmeta.serving.task import Task
-from lightning_fairmeta.serving.task_checks import check_many_tasks, check_one_task
+from lightning_fairmeta.serving.task_checks import check_many_tasks, check_new_tasks, check_one_task
 from lightning_fairmeta.tables.dialect import Dialect, Table
 from lightning_fairmeta.tables.formats import with_index_as_columns
 from lightning_fairmeta.tables.terminal import as_table, printable
@@ -239,28 +239,34 @@ class AdaptedTasks(Model, Mapping[Any, AdaptedModel]):
     def check_tasks(self, named: Mapping[str, Any], nameless: int) -> None:
         check_many_tasks(named, nameless, {key: task.name for key, task in self.tasks.items()})
 
-    def updated_by(self, newer: "AdaptedTasks") -> "AdaptedTasks":
-        """Return these models, with those of ``newer`` added or in their place. Both must be of one checkpoint.
+    def updated_by(self, newer: "AdaptedTasks", *, check: bool = True) -> "AdaptedTasks":
+        """Return these models, with those of ``newer`` added or in their place. Both must be of one fit.
 
-        A task keeps its model, with a warning, if ``newer`` had too few of its rows to make one as good.
+        A task keeps its model, with a warning, if ``newer`` had only a few stray rows of it.
+
+        Args:
+            check: With False, take every new model, also one of few rows or with a name like that of another.
         """
         way_out = "Adapt all tasks together, into a new folder."
         if not self._has_origin_of(newer):
-            raise InputError(f"The earlier models are of another checkpoint. {way_out}")
+            raise InputError(f"The earlier models are of another fit. {way_out}")
         if not self.seen.has_columns(newer.seen.columns):
             raise InputError(
                 f"The earlier tasks are of {quoted(self.seen.columns)}, not of {quoted(newer.seen.columns)}. {way_out}"
             )
+        if check:
+            added = {key: task.name for key, task in newer.tasks.items() if key not in self.tasks}
+            check_new_tasks(added, {key: task.name for key, task in self.tasks.items() if key not in newer.tasks})
         corrected = self.architecture.corrected
         kept = {
             key: self.tasks[key]
             for key, task in newer.tasks.items()
-            if key in self.tasks and not task.can_replace(self.tasks[key], corrected, self.schema.num_groups)
+            if check and key in self.tasks and not task.can_replace(self.tasks[key], corrected, self.schema.num_groups)
         }
         if kept:
             warn(
                 f"There are too few new rows of {quoted(task.name for task in kept.values())}, so the earlier model "
-                "stays. To replace it, include the older rows that still apply."
+                "stays. To replace it, give more rows of each group, or pass check=False."
             )
         return AdaptedTasks(self.network, self.architecture, self.schema, newer.seen, self.tasks | newer.tasks | kept)
 

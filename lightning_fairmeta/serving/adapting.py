@@ -87,8 +87,8 @@ class Learned:
         if check and len(named) > 1:
             raise InputError(
                 f"The rows are of {len(named):,} tasks: {quoted(named.values(), 3)}. One model would close only their "
-                "combined gap, which can hide each task's own. Use adapt_all. If they are one task, leave out the "
-                "task column, or pass check=False."
+                "combined gap, which can hide each task's own. Use adapt_all, or --each_task in the shell. If they "
+                "are one task, leave out the task column, or pass check=False."
             )
         one_task = code_tasks(pd.DataFrame(index=encoded.index), [])
         tasks = NewTasks(self.schema, encoded, one_task, self.architecture.corrected, check)

@@ -63,7 +63,9 @@ def _shares(column: Column, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]
         hits = counts[:, 1:]
     else:
         filled = counts[:, HISTOGRAM].sum(1, keepdims=True)
-        hits = filled - counts[:, HISTOGRAM].cumsum(1)[:, :-1]
+        # Dates move on as time does.
+        marks = 0 if column.kind == "date" else len(MARKS)
+        hits = filled - counts[:, HISTOGRAM].cumsum(1)[:, :marks]
     rows = np.c_[counts[:, :1] + filled, np.broadcast_to(filled, hits.shape)]
     return np.c_[counts[:, :1], hits].astype(float), rows.astype(float)
 

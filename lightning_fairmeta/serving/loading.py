@@ -44,8 +44,6 @@ def choose_one(loaded: AdaptedModel | AdaptedTasks, folder: str | PathLike[str],
             raise InputError(f"{folder} holds the model of one task. Leave out --task.")
         return loaded
     if task not in loaded and (task is not None or len(loaded) > 1):
-        raise InputError(
-            f"{folder} holds the models of {quoted(loaded)}. Name one of them with --task, or judge them all with "
-            "fairmeta audit."
-        )
+        absent = "" if task is None else f", and none of {task!r}"
+        raise InputError(f"{folder} holds the models of {quoted(loaded)}{absent}. Name one of them with --task.")
     return loaded[next(iter(loaded)) if task is None else task]

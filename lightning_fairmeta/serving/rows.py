@@ -118,7 +118,8 @@ def encode_rows(
     features = encoder.compact(read)
     targets, codes, names = np.full(len(frame), np.nan), np.full(len(frame), -1), list(schema.group_names)
     if labels:
-        (column,) = find_columns(frame, [schema.label_type.column], "the label")
+        role = "the label. Give rows without labels as unlabelled="
+        (column,) = find_columns(frame, [schema.label_type.column], role, taken=[*encoder.keys, *roles])
         targets = schema.label_type.transform(frame[column], notation)
     if groups:
         protected = find_columns(frame, schema.sensitive, "the protected group")

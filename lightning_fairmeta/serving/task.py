@@ -17,7 +17,7 @@ _PROFILE = "fairmeta.profile"
 _VALUES = "fairmeta.tasks."
 _SIZES = "fairmeta.sizes."
 # So many rows make a model of their own, however many an earlier one had. Fewer are strays from another export.
-_ENOUGH_TO_CORRECT = 100
+_ENOUGH_TO_CORRECT = 40
 _ENOUGH_LABELS = 10
 
 

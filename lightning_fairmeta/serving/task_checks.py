@@ -58,11 +58,21 @@ def check_many_tasks(named: Mapping[str, Any], nameless: int, known: Mapping[str
     )
 
 
+def check_new_tasks(added: Mapping[str, Any], kept: Mapping[str, Any]) -> None:
+    """Refuse to add a task's model beside that of a task which it probably is."""
+    respelled = _respelled(added, kept)
+    if respelled:
+        raise InputError(
+            f"{quoted(respelled, 3)} would get a model beside that of {quoted(respelled.values(), 3)}. Spell each task "
+            "as before, and read a code such as 041 as text. If they are other tasks, pass check=False."
+        )
+
+
 def check_one_task(named: Mapping[str, Any], strangers: Collection[Any], knows_its_task: bool) -> None:
     """Check the tasks of some rows against a model that has adapted to one."""
     way_out = "Give each task its own model with adapt_all, or pass check=False to use this one."
     if strangers:
-        zeros = " A leading zero counts: 041 is not 41." if any(str(name).isdigit() for name in strangers) else ""
+        zeros = " A leading zero counts." if any(re.fullmatch(r"[1-9]\d*", str(name)) for name in strangers) else ""
         raise InputError(
             f"The rows are of {quoted(strangers, 3)}, but the model adapted to another task, and need not be fair "
             f"there.{zeros} {way_out}"

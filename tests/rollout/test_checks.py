@@ -64,6 +64,22 @@ def test_one_sites_scores_on_another_scale_are_refused(fitted_on, given):
     assert models(fitted_on).predict(rows, check=False).notna().all()
 
 
+def test_the_other_classs_probability_is_refused_and_a_much_stronger_site_is_not():
+    def scored(rows, shift=0.0):
+        rng = np.random.default_rng(len(rows))
+        risk = expit(rows["skill"] + rows["proxy"] / 2 - 3 + shift)
+        return rows.assign(risk=risk, outcome=np.where(rng.random(len(rows)) < risk, "yes", "no"))
+
+    learned = fit(TaskCorrection("risk", capacity=0.15), datamodule(scored(sites((600,) * 8))))
+    rows = sites((400,), 1).drop(columns="site")
+    site = learned.adapt(unlabelled=scored(rows[:200], shift=2))
+    flipped = scored(rows).assign(risk=lambda rows: 1 - rows["risk"])
+    for call in (site.predict, learned.adapt):
+        with pytest.raises(ValueError, match="'risk' is far larger.*for the same label"):
+            call(flipped)
+    assert (site.predict(scored(rows[200:], shift=2)) == "yes").mean() == pytest.approx(0.15, abs=0.08)
+
+
 def test_a_single_score_in_percent_is_refused():
     row = working((1,), 2).iloc[0].to_dict()
     with pytest.raises(ValueError, match="'risk'.* such as 45"):
@@ -150,6 +166,10 @@ def test_rows_are_never_decided_by_another_sites_rule(arrives_as):
             model.predict(given)
     with pytest.raises(ValueError, match="check=False"):
         together["041"].predict(changed.iloc[0].to_dict())
+    respelled = adapt_all(correction(), changed[:100])
+    with pytest.raises(ValueError, match="beside that of '041'"):
+        together.updated_by(respelled)
+    assert len(together.updated_by(respelled, check=False)) == 3
     with pytest.raises(ValueError, match="of 2 tasks"):
         correction().adapt(unlabelled=rows[:100].drop(columns="site")).predict(rows)
 
@@ -222,3 +242,13 @@ def test_many_small_changes_among_categories_add_up_to_drift():
     later = sites((700,), 2).drop(columns="site")
     assert site.audit(with_jobs(later, even)).drift.empty
     assert site.audit(with_jobs(later, np.tile([1.0, 5.0], 30))).drift["column"].tolist() == ["job"]
+
+
+def test_a_date_that_moves_on_is_no_drift():
+    def dated(rows, start):
+        return rows.assign(seen=pd.Timestamp(start) + pd.to_timedelta(rows.index * 7 % 300, "D"))
+
+    learned = fit(TaskCorrection("skill"), datamodule(dated(sites(), "2020-01-01")))
+    site = learned.adapt(unlabelled=dated(sites((300,), 1), "2020-06-01").drop(columns="site"))
+    later = dated(sites((300,), 2), "2030-01-01").drop(columns="site")
+    assert site.audit(later).drift.empty and site.predict(later).notna().all()

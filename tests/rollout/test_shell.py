@@ -57,9 +57,9 @@ def test_an_update_replaces_only_the_tasks_in_its_rows(capsys):
     assert after.predict_proba(LATER)[updated].equals(expected) and not expected.equals(before[updated])
 
 
-def test_an_update_without_a_usable_row_keeps_the_earlier_model(capsys):
+def test_an_update_whose_rows_can_show_no_gap_keeps_the_earlier_model(capsys):
     before = load("sites").predict_proba(LATER)
-    LATER.query("site == 'new-1'").assign(sex=None).to_csv("update.csv", index=False)
+    LATER.query("site == 'new-1'").query("sex == 'f'").to_csv("update.csv", index=False)
     fairmeta("adapt fair update.csv --each_task --out sites")
     printed = capsys.readouterr()
     assert "the earlier model stays" in printed.err and "Saved 0 models. Kept 3 others." in printed.out
@@ -83,7 +83,7 @@ def test_updates_at_the_same_time_lose_no_task():
 @pytest.mark.parametrize(
     ("command", "cause"),
     [
-        ("adapt other new.csv --each_task --out sites", "of another checkpoint"),
+        ("adapt other new.csv --each_task --out sites", "of another fit"),
         ("adapt fair new.csv --each_task --task colour --out sites", "tasks are of 'site', not of 'colour'"),
         ("adapt fair new.csv --out sites", "many tasks, which would be lost"),
         ("adapt fair new.csv --each_task --out fair", "is an input"),
