@@ -66,4 +66,4 @@ def check_no_input(outputs: Iterable[Path], inputs: Iterable[str | PathLike[str]
     read = [path for path in map(Path, inputs) if path.is_file()]
     for output in outputs:
         if output.exists() and any(map(output.samefile, read)):
-            raise InputError(f"{output} is an input, which not even overwrite=True replaces. Choose another place.")
+            raise InputError(f"{output} is an input, which is never replaced. Choose another place.")

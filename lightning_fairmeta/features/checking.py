@@ -49,11 +49,12 @@ def _more_than_a_few(usual: np.ndarray) -> np.ndarray:
     return 2 * usual + 0.04
 
 
-def _all_unless_above(highest: float) -> Callable[[np.ndarray], np.ndarray]:
-    return lambda usual: np.where(usual <= highest, 0.99, 1)
+def _nearly_all(share: float, if_at_most: float) -> Callable[[np.ndarray], np.ndarray]:
+    return lambda usual: np.where(usual <= if_at_most, share, 1)
 
 
 _UNIT = "Check its unit, and decimal="
+_FILLED_IN = "Empty the cells that were only filled in"
 _SCALE = "Check that the same model scored these rows, for the same label and on the same scale"
 _SYMPTOMS = {
     "empty": Symptom("is empty", "Fill it in", 5, _most),
@@ -63,12 +64,16 @@ _SYMPTOMS = {
     "wild": Symptom(
         "is far outside its range in training", "Check its unit, and empty any code for missing", 5, _more_than_a_few
     ),
-    "zero": Symptom(
-        "is 0, as it seldom was before,", "Empty the cells where that means missing", 20, _all_unless_above(0.05)
-    ),
-    "probability": Symptom("looks like probabilities, unlike the earlier scores,", _SCALE, 5, _all_unless_above(0.9)),
-    "repeated": Symptom("has one and the same score", _SCALE, 20, _all_unless_above(0.05)),
+    "zero": Symptom("is 0, as it never was before,", _FILLED_IN, 20, _nearly_all(0.9, if_at_most=_LEAST_USUAL_SHARE)),
+    "constant": Symptom("has stopped varying", _FILLED_IN, 50, _nearly_all(0.9, if_at_most=0.01)),
+    "probability": Symptom("looks like probabilities, unlike before,", _SCALE, 5, _nearly_all(0.99, if_at_most=0.9)),
+    "decision": Symptom("is 0 or 1, like a decision,", _SCALE, 5, _nearly_all(0.99, if_at_most=0.5)),
+    "repeated": Symptom("has stopped varying", _SCALE, 20, _nearly_all(0.99, if_at_most=0.05)),
+    "low": Symptom("is in the lowest quarter of the earlier scores", _SCALE, 50, _nearly_all(0.97, if_at_most=0.45)),
+    "high": Symptom("is in the highest quarter of the earlier scores", _SCALE, 50, _nearly_all(0.97, if_at_most=0.45)),
 }
+# A task may have adapted in one month, and so have seen less of these than it will.
+_OF_THE_CALENDAR = ("zero", "constant")
 _OF_ONE_CELL = ("empty", "unseen", "wild")
 
 
@@ -138,7 +143,7 @@ class RowCheck:
             for name, share in shares.items():
                 if not share.hits.any():
                     continue
-                expected = _expected_share(usual.shares.get(name, 0), shares_before[name])
+                expected = _expected_share(usual, name, shares_before[name])
                 is_broken = _are_broken(_SYMPTOMS[name], share, expected, significance)
                 if isinstance(column, ScoreColumn) and name == "wild":
                     # The score decides, so even a task of one row must be on its scale.
@@ -183,10 +188,7 @@ class RowCheck:
 
     def _worded(self, fault: Fault) -> str:
         said = f"Column {fault.column!r} {_SYMPTOMS[fault.symptom].words}"
-        if fault.symptom == "repeated":
-            said += " in all rows"
-        else:
-            said += f" in {fault.hits:,} of {counted(fault.cells, 'row')}"
+        said += f" in {fault.hits:,} of {counted(fault.cells, 'row')}"
         names = [self.names[key] for key in fault.tasks if key]
         if names and names != ["all"]:
             said += f" of {quoted(names, _MOST_NAMED)}"
@@ -210,10 +212,14 @@ def _cell(cells: pd.Series) -> str:
     return f"{quoted(cells.iloc[:1])} at index {quoted(cells.index[:1])}"
 
 
-def _expected_share(of_training: float, before: Share) -> np.ndarray:
+def _expected_share(usual: Usual, name: str, before: Share) -> np.ndarray:
     """Return the share that each task may have: that of training, unless its own rows showed more, or surely less."""
+    # What an old file did not learn cannot be judged.
+    of_training = usual.shares.get(name, 1.0)
     shown = before.hits / before.cells.clip(1)
     at_most = scipy.special.betaincinv(before.hits + 1, (before.cells - before.hits).clip(1e-9), 0.99)
+    if name in _OF_THE_CALENDAR:
+        at_most = np.ones_like(shown)
     return np.clip(of_training, shown, at_most).clip(_LEAST_USUAL_SHARE)
 
 

@@ -21,7 +21,7 @@ LEAST_ROWS = 10
 MARKS = np.array([-3, -2, -1.5, -1, -0.6, -0.3, -0.05, 0.3, 0.6, 1, 1.5, 2, 3], dtype=np.float32)
 """The edges of a histogram, in standard deviations of training or in logits. They are closest where most rows lie."""
 HISTOGRAM = slice(1, len(MARKS) + 2)
-SYMPTOMS = ("wild", "zero", "small", "large", "probability", "repeated")
+SYMPTOMS = ("wild", "zero", "small", "large", "probability", "decision", "low", "high", "repeated")
 NOT_COUNTED = -1
 """Stands for the symptoms in the profile of an old file."""
 
@@ -34,12 +34,14 @@ class Usual:
         shares: For each symptom, its highest share of any task's cells.
         small: A score, or the size of a number other than 0, is small below this, and large above ``large``.
         limits: A number is wild outside these two.
+        quartiles: A score is low below the first, and high above the second.
     """
 
     shares: dict[str, float]
     small: float | None = None
     large: float | None = None
     limits: list[float] | None = None
+    quartiles: list[float] | None = None
 
     def are_wild(self, values: Any) -> Any:
         lowest, highest = self.limits or (-math.inf, math.inf)
@@ -67,6 +69,7 @@ def marked(column: Column, usual: Usual, values: np.ndarray) -> dict[str, np.nda
     """Mark the cells that have each of those symptoms which one cell alone can show."""
     if isinstance(column, CategoryColumn):
         return {"empty": values == EMPTY, "unseen": values == UNSEEN}
+    lower, upper = usual.quartiles or (-math.inf, math.inf)
     sizes = values if isinstance(column, ScoreColumn) else np.where(values == 0, np.nan, np.abs(values))
     return {
         "empty": np.isnan(values),
@@ -75,6 +78,9 @@ def marked(column: Column, usual: Usual, values: np.ndarray) -> dict[str, np.nda
         "small": sizes < (-math.inf if usual.small is None else usual.small),
         "large": sizes > (math.inf if usual.large is None else usual.large),
         "probability": (values >= 0) & (values <= 1),
+        "decision": (values == 0) | (values == 1),
+        "low": values < lower,
+        "high": values > upper,
     }
 
 
@@ -87,7 +93,7 @@ def count(column: Column, usual: Usual, values: np.ndarray, tasks: np.ndarray, n
     if isinstance(column, CategoryColumn):
         return histogram(values - EMPTY, size_of(column))
     marks = marked(column, usual, values)
-    marks["repeated"] = repeated(values, tasks) if isinstance(column, ScoreColumn) else np.zeros(len(tasks), bool)
+    marks["repeated"] = repeated(values, tasks)
     passed = MARKS.searchsorted(column.standardise(values).astype(np.float32))
     bins = np.where(marks["empty"], 0, passed + 1)
     symptoms = [np.bincount(tasks[marks[name]], minlength=num_tasks) for name in SYMPTOMS]
@@ -96,7 +102,8 @@ def count(column: Column, usual: Usual, values: np.ndarray, tasks: np.ndarray, n
 
 def repeated(values: np.ndarray, tasks: np.ndarray) -> np.ndarray:
     """Mark the cells that equal the one before them in their task."""
-    order = tasks.argsort(kind="stable")
+    # NumPy sorts short integers in linear time.
+    order = tasks.astype(np.min_scalar_type(tasks.max(initial=0))).argsort(kind="stable")
     is_repeat = np.zeros(len(values), dtype=bool)
     is_repeat[order[1:]] = (values[order[1:]] == values[order[:-1]]) & (tasks[order[1:]] == tasks[order[:-1]])
     return is_repeat
@@ -114,8 +121,10 @@ def shares(column: Column, counts: np.ndarray) -> dict[str, Share]:
     among = {"small": sized, "large": sized, "repeated": (filled - 1).clip(0)}
     found = {name: Share(own.clip(0), among.get(name, filled) * (own != NOT_COUNTED)) for name, own in hits.items()}
     if isinstance(column, ScoreColumn):
-        return {name: found[name] for name in ("wild", "probability", "small", "large", "repeated")}
+        names = ("wild", "decision", "probability", "small", "large", "repeated", "low", "high")
+        return {name: found[name] for name in names}
     if not column.scale:
         # No value of it reaches the model.
         return {}
-    return {"empty": Share(empty, empty + filled)} | {name: found[name] for name in ("small", "large", "wild", "zero")}
+    of_values = {name: found[name] for name in ("small", "large", "wild", "zero")}
+    return {"empty": Share(empty, empty + filled)} | of_values | {"constant": found["repeated"]}

@@ -64,7 +64,7 @@ class Schema:
         columns = self.encoder.columns if self.encoder else []
         names = list(map(str, self.group_names))
         group = CategoryColumn(" / ".join(self.protected_columns), "category", self.group_keys, names)
-        return [*columns, group], [*(self.usual or map(assume_usual, columns)), Usual({})]
+        return [*columns, group], [*(self.usual or map(assume_usual, columns)), Usual({"empty": 0.0, "unseen": 0.0})]
 
     @property
     def sizes(self) -> tuple[Any, ...]:

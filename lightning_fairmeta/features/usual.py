@@ -23,6 +23,9 @@ _TAIL_OF_SCORES = 0.005
 _TAIL_OF_A_TASK = 0.1
 # Where a row equals its task's row before it this often, the column describes the task and not the person.
 _OF_THE_TASK = 0.9
+# A few tasks say little of how large the next may be, so such a column may go this many of its ranges further.
+_LARGER_TASK = 5
+_DAYS_OF_A_YEAR = 366
 _LEAST_CELLS_OF_A_TASK = 5
 # A linear model's probabilities stray a little beyond 0 and 1.
 _PROBABILITIES = [-0.25, 1.25]
@@ -47,17 +50,37 @@ def learn_usual(column: Column, values: np.ndarray, tasks: np.ndarray) -> Usual:
         is_shared &= not _describes_task(values, tasks)
         values = np.where(is_shared | (values == EMPTY), values, UNSEEN)
     elif isinstance(column, ScoreColumn):
-        usual = Usual({}, *_ends_of_scores(values, tasks), _limits_of_scores(values))
+        lower, upper = np.quantile(values, [0.25, 0.75])
+        quartiles = [rounded(lower, math.floor, digits=3), rounded(upper, math.ceil, digits=3)]
+        usual = Usual({}, *_ends_of_scores(values, tasks), _limits_of_scores(values), quartiles)
     else:
-        sizes = (None, None) if column.kind == "date" else _sizes(values, tasks)
-        usual = Usual({}, *sizes, _limits_of_numbers(column))
+        usual = _usual_numbers(column, values, tasks)
     counts = profile.count(column, usual, values, tasks, len(names))
     highest = {}
     for name, (hits, cells) in profile.shares(column, counts).items():
         is_telling = cells >= _LEAST_CELLS_OF_A_TASK
         share = (hits[is_telling] / cells[is_telling]).max(initial=hits.sum() / max(1, cells.sum()))
         highest[name] = math.ceil(100 * share) / 100
+    if isinstance(column, NumberColumn) and _may_count_time(column, values):
+        highest["constant"] = 1.0
     return replace(usual, shares=highest)
+
+
+def _may_count_time(column: NumberColumn, values: np.ndarray) -> bool:
+    """Say whether a column may be a date, a month or the like, which all rows of a batch can share."""
+    present = values[~np.isnan(values)]
+    is_whole = (present == present.round()).all()
+    return column.kind == "date" or bool(is_whole and len(np.unique(present)) <= _DAYS_OF_A_YEAR)
+
+
+def _usual_numbers(column: NumberColumn, values: np.ndarray, tasks: np.ndarray) -> Usual:
+    limits = _limits_of_numbers(column)
+    has_size = np.abs(values) > 0
+    if has_size.sum() < profile.LEAST_ROWS or column.kind == "date":
+        return Usual({}, limits=limits)
+    if _describes_task(values[has_size], tasks[has_size]) and len(np.unique(values[has_size])) > 1:
+        return Usual({}, limits=limits and [limits[0], limits[1] + _LARGER_TASK * (limits[1] - limits[0])])
+    return Usual({}, *_sizes(values[has_size], tasks[has_size]), limits)
 
 
 def _describes_task(values: np.ndarray, tasks: np.ndarray) -> bool:
@@ -71,10 +94,11 @@ def assume_usual(column: Column) -> Usual:
     if isinstance(column, ScoreColumn):
         # Its points are quantiles of the scores, and the tails have more than their share.
         scores = np.array(column.scores)
-        shares = {"probability": float(((scores >= 0) & (scores <= 1)).mean()), "repeated": 1 / len(scores)}
+        probabilities = float(((scores >= 0) & (scores <= 1)).mean())
+        shares = {"wild": 0.0, "probability": probabilities, "decision": 2 / len(scores), "repeated": 1 / len(scores)}
         return Usual(shares, limits=_limits_of_scores(scores))
     lowest = abs(column.mean) - _DEVIATIONS / 2 / column.scale if column.scale else 0.0
-    shares = {"empty": float(column.flags_missing), "zero": float(lowest <= 0)}
+    shares = {"empty": float(column.flags_missing), "small": 0.0, "wild": 0.0, "zero": float(lowest <= 0)}
     return Usual(shares, max(0.0, lowest / _DEVIATIONS), limits=_limits_of_numbers(column))
 
 
@@ -107,15 +131,15 @@ def _ends_of_scores(scores: np.ndarray, tasks: np.ndarray) -> tuple[float, float
     return rounded(low, math.floor, digits=2), rounded(high, math.ceil, digits=2)
 
 
-def _sizes(values: np.ndarray, tasks: np.ndarray) -> tuple[float | None, float | None]:
-    """Return the sizes below which a number is small, and above which it is large."""
-    has_size = np.abs(values) > 0
-    if has_size.sum() < profile.LEAST_ROWS or _describes_task(values[has_size], tasks[has_size]):
-        return None, None
-    sizes = np.abs(values[has_size])
-    medians = pd.Series(sizes).groupby(tasks[has_size]).median()
+def _sizes(values: np.ndarray, tasks: np.ndarray) -> tuple[float, float]:
+    """Return the sizes below which a number other than 0 is small, and above which it is large."""
+    sizes = np.abs(values)
+    medians = pd.Series(sizes).groupby(tasks).median()
     low, high = np.quantile(sizes, [_TAIL, 1 - _TAIL])
-    deviation = values[has_size][sizes <= high].std()
     small = min(low, medians.min() / _FACTOR)
-    large = max(high, _FACTOR * medians.max(), medians.max() + _DEVIATIONS * deviation)
+    large = max(high, _FACTOR * medians.max(), medians.max() + _DEVIATIONS * values[sizes <= high].std())
+    levels, counts = np.unique(sizes, return_counts=True)
+    if counts[0] > max(2, counts.mean() / 2):
+        # The first week of a year is as common as the others, and no tail.
+        small = min(small, levels[0])
     return rounded(small, math.floor, digits=2), rounded(large, math.ceil, digits=2)

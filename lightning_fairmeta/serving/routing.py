@@ -60,9 +60,15 @@ class Routed(NamedTuple):
         if self.empty is None:
             return results
         # Whole numbers would turn into floats beside a missing value.
-        results = results.convert_dtypes(convert_string=False, convert_floating=False)
+        results = _with_nullable_types(results)
         placed = results.set_axis(np.flatnonzero(~self.empty)).reindex(range(len(self.empty)))
         return placed.set_axis(self.empty.index)
+
+
+def _with_nullable_types(results: Any) -> Any:
+    if isinstance(results, pd.DataFrame):
+        return results.apply(_with_nullable_types) if len(results) else results
+    return results.convert_dtypes() if results.dtype.kind in "iub" else results
 
 
 def route(model: HasTasks, rows: AnyRows, dialect: Dialect, check: bool) -> Routed:

@@ -98,6 +98,9 @@ BROKEN = {
     "filled with zeros": ("pay", lambda pay: pay * 0),
     "a code for missing": ("hours", lambda hours: hours.mask(hours.index % 7 == 0, -999)),
     "respelled": ("colour", lambda colour: colour.str[0]),
+    "filled with one value": ("proxy", lambda proxy: proxy * 0 + 1),
+    "decisions for scores": ("risk", lambda risk: risk.round()),
+    "a tenth of the scores": ("risk", lambda risk: risk / 10),
     "one score for all": ("risk", lambda risk: risk * 0 + 0.5),
 }
 
@@ -252,3 +255,17 @@ def test_a_date_that_moves_on_is_no_drift():
     site = learned.adapt(unlabelled=dated(sites((300,), 1), "2020-06-01").drop(columns="site"))
     later = dated(sites((300,), 2), "2030-01-01").drop(columns="site")
     assert site.audit(later).drift.empty and site.predict(later).notna().all()
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("periods", "adapted_in", "now"), [(range(1, 53), 52, 1), (range(12), 11, 0), (range(1, 366), 365, 2)]
+)
+def test_a_new_year_and_a_much_larger_site_are_ordinary(periods, adapted_in, now):
+    table = sites((250,) * 8)
+    table["period"] = np.resize(periods, len(table))
+    table["beds"] = np.repeat([50, 80, 100, 120, 150, 200, 250, 300], 250)
+    learned = fit(TaskCorrection("skill"), datamodule(table, kinds={"beds": "number", "period": "number"}))
+    rows = sites((600,), 1).assign(site="new", beds=2500)
+    site = learned.adapt(unlabelled=rows[:300].assign(period=adapted_in - rows.index[:300] % 2))
+    assert site.predict(rows[300:].assign(period=now)).notna().all()

@@ -81,13 +81,15 @@ def test_rows_are_those_of_pythons_csv_module_wherever_blocks_and_parts_end(seed
         ("cp1250", ["Plzeň", "České Budějovice"]),
         ("cp1251", ["Москва", "Казань"]),
         ("cp1252", ["Köln", "Besançon"]),
+        ("cp1250", ["Łódź", "Łódź"]),
+        ("cp1252", ["Málaga", "Orléans"]),
         ("cp1252", ["5 €", "7 €"]),
         ("cp932", ["東京", "大阪"]),
         ("utf-16-le", ["Zürich", "Bern"]),
     ],
 )
 def test_the_encoding_is_detected(encoding, names):
-    rows = [[name, str(number), "yes"] for number, name in enumerate(names * 20)]
+    rows = [[name, str(number), f"{number**0.5:.15f}"] for number, name in enumerate(names * 200)]
     assert read(write([list("abc"), *rows], encoding=encoding)).to_numpy().tolist() == rows
 
 
