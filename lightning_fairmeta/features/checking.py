@@ -31,13 +31,13 @@ class Symptom(NamedTuple):
 
     Attributes:
         least_cells: Fewer cells than this are a few odd ones.
-        limit: From its usual share, the share above which the column is broken.
+        limit: From its usual share, the share above which the column is broken. It never falls as that rises.
     """
 
     words: str
     advice: str
     least_cells: int
-    limit: Callable[[np.ndarray], np.ndarray]
+    limit: Callable[[Any], np.ndarray]
 
 
 def _most(usual: np.ndarray) -> np.ndarray:
@@ -141,7 +141,7 @@ class RowCheck:
         faults = []
         for (column, usual, shares), (_, _, shares_before) in zip(self._shares(now), self._shares(before), strict=True):
             for name, share in shares.items():
-                if not share.hits.any():
+                if not (share.hits > _SYMPTOMS[name].limit(_LEAST_USUAL_SHARE) * share.cells).any():
                     continue
                 expected = _expected_share(usual, name, shares_before[name])
                 is_broken = _are_broken(_SYMPTOMS[name], share, expected, significance)

@@ -116,10 +116,12 @@ def shares(column: Column, counts: np.ndarray) -> dict[str, Share]:
         cells = counts.sum(1)
         return {"empty": Share(empty, cells), "unseen": Share(counts[:, 1], cells - empty)}
     filled = counts[:, HISTOGRAM].sum(1)
-    hits = dict(zip(SYMPTOMS, counts[:, HISTOGRAM.stop :].T, strict=True))
-    sized = filled if isinstance(column, ScoreColumn) else filled - hits["zero"]
-    among = {"small": sized, "large": sized, "repeated": (filled - 1).clip(0)}
-    found = {name: Share(own.clip(0), among.get(name, filled) * (own != NOT_COUNTED)) for name, own in hits.items()}
+    symptoms = counts[:, HISTOGRAM.stop :].T
+    hits = dict(zip(SYMPTOMS, np.maximum(symptoms, 0), strict=True))
+    counted = filled * (symptoms[0] != NOT_COUNTED)
+    sized = counted if isinstance(column, ScoreColumn) else counted - hits["zero"]
+    among = {"small": sized, "large": sized, "repeated": np.maximum(counted - 1, 0)}
+    found = {name: Share(own, among.get(name, counted)) for name, own in hits.items()}
     if isinstance(column, ScoreColumn):
         names = ("wild", "decision", "probability", "small", "large", "repeated", "low", "high")
         return {name: found[name] for name in names}
