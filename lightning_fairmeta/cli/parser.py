@@ -82,6 +82,9 @@ class Parser(ArgumentParser):
             super().error(message, ex)
         if "data.table" in message and "required" in message:
             fail("Give --data.table a file, or the name of a built-in data set.")
+        if 'key "data.kinds"' in message:
+            example = "--data.kinds '{age: number, zip: category}'"
+            fail(f"--data.kinds gives each column its kind, which is number, category or date, as in {example}.")
         if re.match("unrecognized arguments: [^-]", message, re.IGNORECASE):
             example = "--data.table sites.csv or --data.drop '[id,name]'"
             fail(f"{message}. Each value follows its flag, and several make one list, as in {example}.")

@@ -46,5 +46,7 @@ def with_flags(message: object, command: str = "fit") -> str:
     prefixes = dict.fromkeys([*_OF_DATA, *DIALECT], "--data.") | dict.fromkeys(_OF_MODEL, "--model.")
     prefixes |= dict.fromkeys(_OWN_OPTIONS.get(command, ()), "--")
     prefixes["overwrite"] = "--"
-    flags = [prefixes[name] + name + (" false" if name == "check" else "") for name in named if name in prefixes]
+    values = {name: f' "{mapping}"' for name, mapping in re.findall(r"(kinds|missing)=({.*?})", text)}
+    values["check"] = " false"
+    flags = [prefixes[name] + name + values.get(name, "") for name in named if name in prefixes]
     return f"{text} In the shell: {', '.join(flags)}." if flags else text

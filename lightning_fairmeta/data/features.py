@@ -9,7 +9,8 @@ import numpy as np
 import pandas as pd
 
 from lightning_fairmeta.core.codebook import UNKNOWN_GROUP, code_column
-from lightning_fairmeta.errors import WarnOnce, quoted
+from lightning_fairmeta.errors import WarnOnce
+from lightning_fairmeta.features.checks import each_column
 from lightning_fairmeta.features.encoding import Encoder, ReadColumn
 from lightning_fairmeta.features.identifiers import is_identifier
 from lightning_fairmeta.features.roles import Roles
@@ -65,11 +66,13 @@ class FeatureColumns:
     def warn_of_identifiers(self, used: Collection[str]) -> None:
         """Name the identifiers, except those that are used in another way."""
         names = [name for name in self.identifiers if str(name) not in used]
-        if names:
-            self._warn_once(
-                f"Column {quoted(names)} looks like an identifier of rows, people or places, and is left out of the "
-                "features. Name it in drop= to confirm that, or in kinds= to keep it."
-            )
+        if not names:
+            return
+        kept = {str(names[0]): detect_kind(self.frame[names[0]], self.notation)}
+        self._warn_once(
+            f"{each_column(names)} looks like an identifier of rows, people or places, and is left out of the "
+            f"features. Name it in drop= to confirm that, or keep it as in kinds={kept}."
+        )
 
     def check_categories(self, kinds: Mapping[Any, Kind]) -> None:
         """Refuse a column with too many categories."""
@@ -109,9 +112,11 @@ class FeatureColumns:
         named = [f"{code} in {name!r}" for name, codes in found.items() for code in codes]
         if named:
             more = " and others" if len(named) > _MOST_CODES_NAMED else ""
+            subject = "The value" if len(named) == 1 else "Each of the values"
+            first = next(name for name, codes in found.items() if codes)
             self._warn_once(
-                f"The value {', '.join(named[:_MOST_CODES_NAMED])}{more} is read as missing. List it in missing= to "
-                "confirm that, or name the column in kinds= if it is a real value."
+                f"{subject} {', '.join(named[:_MOST_CODES_NAMED])}{more} is read as missing. List it in missing= to "
+                f"confirm that, or keep a real value as in kinds={{{str(first)!r}: {kinds[first]!r}}}."
             )
         return {name: [*self.roles.missing.get(name, ()), *codes] for name, codes in found.items()}
 

@@ -1,24 +1,25 @@
 """The reasons to refuse a fit on a table, which ``check=False`` overrules."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from lightning_fairmeta.core.codebook import code_column, sampled
+from lightning_fairmeta.core.codebook import code_column, find_columns, sampled
 from lightning_fairmeta.data.table import TaskTable
 from lightning_fairmeta.errors import InputError, quoted
-from lightning_fairmeta.features import checks
+from lightning_fairmeta.features import checks, scales
 from lightning_fairmeta.features.copies import copies_amounts, copies_classes
+from lightning_fairmeta.features.scores import ScoreColumn
 from lightning_fairmeta.tables.kinds import Kind, numbers_as_text
 
 _MOST_NAMED = 5
 
 
-def check_table(table: TaskTable, kinds: Mapping[Any, Kind], rows: np.ndarray) -> None:
+def check_table(table: TaskTable, kinds: Mapping[Any, Kind], rows: np.ndarray, scores: Sequence[ScoreColumn]) -> None:
     """Refuse a table that would mislead a model."""
-    problems = problems_of(table, kinds, rows)
+    problems = [*problems_of(table, kinds, rows), *_of_scores(table, scores, rows)]
     if problems:
         raise InputError(" ".join([*problems[:_MOST_NAMED], "To fit on the table as it is, give check=False."]))
 
@@ -49,6 +50,18 @@ def _of_groups(table: TaskTable) -> Iterator[str]:
         yield f"Each group of {quoted(table.roles.sensitive)} has only one label. Check sensitive= and target=."
 
 
+def _of_scores(table: TaskTable, columns: Sequence[ScoreColumn], rows: np.ndarray) -> Iterator[str]:
+    names = find_columns(table.frame, [column.name for column in columns], "score_column=")
+    for place, (name, column) in enumerate(zip(names, columns, strict=True)):
+        if name in table.roles.kinds:
+            continue
+        scores = column.read(table.frame[name], table.notation)[rows]
+        its_class = place if len(columns) > 1 else 1
+        labels = table.targets[rows] if table.labels.is_amount else table.classes[rows] == its_class
+        tasks = np.array(table.task_names, dtype=object)[table.tasks[rows]]
+        yield from scales.codes_in_score(name, scores) or scales.other_scale(name, scores, labels, tasks)
+
+
 def _as_numbers(column: pd.Series) -> np.ndarray:
     """Return the cells of a column of few values as numbers, and NaN for its words."""
     coded = code_column(column)
@@ -73,14 +86,14 @@ def _copies(table: TaskTable, kinds: Mapping[Any, Kind], rows: np.ndarray) -> It
                 of_groups[protected].append(name)
     if of_label:
         yield (
-            f"Column {quoted(of_label)} alone gives away the label {table.roles.target!r}, so accuracy would look "
-            "better than it is. Leave it out with drop=."
+            f"{checks.each_column(of_label)} alone gives away the label {table.roles.target!r}, so accuracy would "
+            "look better than it is. Leave it out with drop=."
         )
     for protected, names in of_groups.items():
         if names:
             yield (
-                f"Column {quoted(names)} alone gives away the protected column {protected!r}, so decisions would "
-                "rest on the group. Leave it out with drop=."
+                f"{checks.each_column(names)} alone gives away the protected column {protected!r}, so decisions "
+                "would rest on the group. Leave it out with drop=."
             )
 
 

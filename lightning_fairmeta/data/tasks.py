@@ -14,6 +14,7 @@ from lightning_fairmeta.data.sampling import episode_sizes, full_support
 from lightning_fairmeta.data.splits import LEFT_OUT, HeldOut, check_training_tasks, is_mixed, split_tasks
 from lightning_fairmeta.data.store import RowStore
 from lightning_fairmeta.data.table import TaskTable
+from lightning_fairmeta.errors import counted
 from lightning_fairmeta.features.checking import RowCheck
 from lightning_fairmeta.features.encoding import ReadColumn
 from lightning_fairmeta.features.schema import Schema
@@ -65,7 +66,7 @@ class TaskSet:
     ) -> Schema:
         """Check the table, unless that is turned off, and learn a schema from some of its rows."""
         if self._check:
-            check_table(self.table, kinds, rows)
+            check_table(self.table, kinds, rows, scores)
         return fit_schema(self.table, rows, kinds, scores, labels)
 
     def store(self, schema: Schema | None = None) -> RowStore:
@@ -101,15 +102,15 @@ class TaskSet:
         for task, split in enumerate(splits):
             remarks = []
             if split == LEFT_OUT:
-                remarks.append(f"left out: {rows[task]} rows, fewer than min_rows={self.min_rows}")
+                remarks.append(f"left out: {counted(rows[task], 'row')}, fewer than min_rows={self.min_rows}")
             else:
                 if support[task] < full or (split == "train" and query[task] < 2 * full):
-                    others = f"{query[task]} query rows" if split == "train" else "the others scored"
-                    remarks.append(f"thin: used with {support[task]} support rows and {others}")
+                    others = counted(query[task], "query row") if split == "train" else "the others scored"
+                    remarks.append(f"thin: used with {counted(support[task], 'support row')} and {others}")
                 if one_group[task]:
                     remarks.append("one group only: it has no gap")
             if table.incomplete[task]:
-                remarks.append(f"{table.incomplete[task]} more rows lack a label or a group")
+                remarks.append(f"{counted(table.incomplete[task], 'more row')} without a label or a group")
             notes.append("; ".join(remarks))
         cells = {
             f"{label}, {name}": table.counts[:, code, group]

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from lightning_fairmeta.core.codebook import NO_ANSWER, UNKNOWN_GROUP, CodedColumn, normalise, places_by_code
-from lightning_fairmeta.errors import as_amount, quoted, warn
+from lightning_fairmeta.errors import as_amount, counted, quoted, warn
 from lightning_fairmeta.labels.numbers import robust_spread
 from lightning_fairmeta.tables.missing import codes_among_numbers
 from lightning_fairmeta.tables.spellings import lookalikes, measurement_as_groups
@@ -23,6 +23,11 @@ _SAME_UNIT = 3
 _OTHER_UNIT = 8
 
 
+def each_column(names: Sequence[Any]) -> str:
+    """Begin a sentence, whose verb is singular, about one column or several."""
+    return f"Column {quoted(names)}" if len(names) == 1 else f"Each of the columns {quoted(names)}"
+
+
 def codes_in_role(name: Any, numbers: np.ndarray) -> list[str]:
     """Name the codes such as -999 in a label or a protected column, whose rows are not ours to leave out."""
     codes = list(codes_among_numbers(numbers))
@@ -30,7 +35,7 @@ def codes_in_role(name: Any, numbers: np.ndarray) -> list[str]:
         return []
     return [
         f"Column {name!r} holds {', '.join(codes)}, which looks like a code for a missing value. Say that it is with "
-        f"missing={{{name!r}: [{', '.join(codes)}]}}, or that it is not by naming the column in kinds=."
+        f"missing={{{name!r}: [{', '.join(codes)}]}}, or that it is not with kinds={{{name!r}: 'number'}}."
     ]
 
 
@@ -126,8 +131,9 @@ def warn_left_out(index: pd.Index, columns: Sequence[Any], cells: pd.DataFrame |
     """Count and name the rows that lack a value which they need. ``cells`` are what they hold instead."""
     held = [] if cells is None else pd.unique(cells.to_numpy(dtype=object).ravel())
     spelled = [cell for cell in held if isinstance(cell, str) and normalise(cell) and normalise(cell) in UNKNOWN_GROUP]
+    places = quoted(index, 5) if len(index) <= 1000 else f"{quoted(index[:5])} and more"
+    lack = "has" if len(index) == 1 else "have"
     warn(
-        f"{len(index):,} rows have no value in {quoted(columns)} and are left out: "
-        f"those at index {quoted(index[:1000], 5) if len(index) <= 1000 else quoted(index[:5]) + ' and more'}."
+        f"{counted(len(index), 'row')} {lack} no value in {quoted(columns)} and will be left out: at index {places}."
         + (f" {quoted(spelled)} counts as missing; rename it if it is a value." if spelled else "")
     )

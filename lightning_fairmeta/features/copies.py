@@ -11,6 +11,10 @@ _COPY_AS_NUMBERS = 0.99
 # Last year's salary has less with this year's.
 _RANK_CORRELATION_OF_A_COPY = 0.995
 _MOST_CODES = 20
+# A scale of more steps than this is a measurement, whose two ends may honestly settle the class.
+_MOST_STEPS_OF_A_COPY = 5
+# A slip cancels so many rows that agree. A code that agrees in 94% of a class's rows then determines half of them.
+_COST_OF_A_SLIP = 7
 _LEAST_ROWS = 20
 _LEAST_ROWS_OF_A_CATEGORY = 5
 
@@ -21,9 +25,7 @@ def separation(values: np.ndarray, is_number: bool, classes: np.ndarray) -> floa
     That is the true positive rate minus the false positive rate of the best rule that errs less than a constant.
     A category predicts by its rows, and a number is cut at a threshold.
     """
-    levels, codes = np.unique(values, return_inverse=True)
-    width = classes.max() + 1
-    counts = np.bincount(codes * width + classes, minlength=len(levels) * width).reshape(-1, width)
+    counts = _cross_table(values, classes)
     # A coarser copy joins the classes that share a commonest value.
     commonest = counts.argmax(0)
     joined = counts @ (commonest[:, None] == np.unique(commonest))
@@ -45,6 +47,13 @@ def separation(values: np.ndarray, is_number: bool, classes: np.ndarray) -> floa
     return float(separations.max(initial=0, where=errors < np.minimum(inside.sum(0), outside.sum(0))))
 
 
+def _cross_table(values: np.ndarray, classes: np.ndarray) -> np.ndarray:
+    """Count the rows by (value, class), with the values in order."""
+    levels, codes = np.unique(values, return_inverse=True)
+    width = classes.max() + 1
+    return np.bincount(codes * width + classes, minlength=len(levels) * width).reshape(-1, width)
+
+
 def _on_either_side(counts: np.ndarray) -> np.ndarray:
     """Return the rows up to each threshold, and then those above it."""
     below = counts.cumsum(0)
@@ -58,13 +67,30 @@ def _are_codes(values: np.ndarray) -> bool:
 def copies_classes(values: np.ndarray, is_number: bool, classes: np.ndarray) -> bool:
     """Say whether a feature copies some classes: in all rows, in those that it fills, or by which it fills."""
     is_filled = ~np.isnan(values)
-    views = [(values, classes)]
+    if not is_filled.any():
+        return False
+    views = [(values[is_filled], classes[is_filled])]
     if not is_filled.all():
-        views.append((is_filled, classes))
-    # A few filled rows, such as those of a rare test, give little away.
-    if 0.2 <= is_filled.mean() < 1:
-        views.append((values[is_filled], classes[is_filled]))
-    return any(_is_copy(own, is_number, of_rows) for own, of_rows in views)
+        views += [(values, classes), (is_filled, classes)]
+    is_copy = any(_is_copy(own, is_number, of_rows) for own, of_rows in views)
+    return is_copy or _is_copy_with_other_values(values[is_filled], is_number, classes[is_filled])
+
+
+def _is_copy_with_other_values(values: np.ndarray, is_number: bool, classes: np.ndarray) -> bool:
+    """Say whether two classes have values of their own, beside some such as "pending" that all classes share.
+
+    Their own values must hold most of their rows, unless one value alone is shared.
+    """
+    counts = _cross_table(values, classes)
+    if is_number and len(counts) > _MOST_STEPS_OF_A_COPY:
+        return False
+    common = counts[counts.sum(1) >= _LEAST_ROWS_OF_A_CATEGORY]
+    slips = common.sum(1, keepdims=True) - common
+    is_shared = (common > 0).sum(1) > 1
+    if is_shared.sum() == 1 and (common[~is_shared].sum(0) >= _LEAST_ROWS).sum() >= 2:
+        return True
+    determined = (common - _COST_OF_A_SLIP * slips).clip(0).sum(0)
+    return bool((determined > np.maximum(counts.sum(0) / 2, _LEAST_ROWS)).sum() >= 2)
 
 
 def _is_copy(values: np.ndarray, is_number: bool, classes: np.ndarray) -> bool:

@@ -10,13 +10,22 @@ from lightning_fairmeta.tables.kinds import Kind, numbers_as_text
 
 _PERSON = "patient|person|user|customer|client|applicant|candidate|employee|student|member|participant"
 _THEIRS = "pat|cust|emp|subject|respondent|household|account|case|record|row|serial|passport|national"
-_NUMBER = "id|identifier|key|no|nr|num|number|nummer"
-_CONTACT = "e ?mail|(tele|cell )?phone|mobile|ssn|mrn|iban|uuid|guid"
+_NUMBER = "id|uid|identifier|key|no|nr|num|number|nummer"
+_CHANNEL = "e ?mail|(tele|cell )?phone|tel|mobile"
+_CONTACT = f"{_CHANNEL}|ssn|mrn|iban|uuid|guid"
 _PERSONAL_HEADER = re.compile(
-    rf"id|pid|index|(index )?level 0|unnamed \d+|row|name|(id )?({_PERSON})|({_CONTACT})( ({_NUMBER}|address))?"
+    rf"[pu]?id|index|(index )?level 0|unnamed \d+|row|name|(id )?({_PERSON})|({_CONTACT})( ({_NUMBER}|address))?"
     rf"|(.* )?({_PERSON}|{_THEIRS}) ?({_NUMBER}|code|name)|(.* )?(first|last|full|given|family|sur) ?name"
 )
-_HEADER_OF_CODES = re.compile(r"(.* )?(id|identifier|key|code|ref|no|nr|number)|id .*|.*nummer")
+_EVENT = "visit|encounter|admission|stay|order|transaction|session|loan|claim|application"
+_HEADER_OF_CODES = re.compile(rf"(.* )?([cegsu]?u?id|({_EVENT})id|identifier|key|code|ref|no|nr|number)|id .*|.*nummer")
+_HEADER_OF_STAFF = re.compile(
+    r"(\w+ )?(doctor|physician|clinician|surgeon|nurse|therapist|teacher|tutor|instructor|officer|manager|supervisor"
+    r"|recruiter|interviewer|reviewer|assessor|underwriter|advis[eo]r|counsell?or|case ?worker|judge)( name)?"
+)
+# These may also head a few kinds of thing, so their cells must be full names.
+_HEADER_OF_ANYONE = re.compile(r"(\w+ )?(owner|contact|provider|agent|author|staff|person|who|by)( name)?")
+_FULL_NAME = re.compile(r"[^\W\d][\w'-]*([ .,]+[\w'-]+){1,4}\.?")
 _PERSONAL_VALUE = re.compile(
     r"[^@\s]+@[^@\s]+|\{?[0-9a-f]{8}(-?[0-9a-f]{4}){4}[0-9a-f]{8}\}?|\+?(\(?\d\)?[ .-]?){9,15}"
 )
@@ -31,6 +40,7 @@ _MANY = 50
 _FEW_ROWS = 9
 _NEARLY_ALL = 0.95
 _CELLS_LOOKED_AT = 100
+_DIGITS_OF_A_PHONE = 6
 
 
 def is_identifier(column: pd.Series, kind: Kind, tasks: np.ndarray, groups: np.ndarray) -> bool:
@@ -39,7 +49,11 @@ def is_identifier(column: pd.Series, kind: Kind, tasks: np.ndarray, groups: np.n
     examples = code_column(column.iloc[sampled(len(column))[:_CELLS_LOOKED_AT]], _EMPTY).keys
     if kind != "category" and any(map(_FRACTION.fullmatch, examples)):
         return False
+    # Short numbers count calls or messages.
+    if kind == "number" and re.fullmatch(_CHANNEL, header) and all(len(text) < _DIGITS_OF_A_PHONE for text in examples):
+        return False
     is_personal = _PERSONAL_HEADER.fullmatch(header) is not None or _are_personal(examples, kind)
+    is_personal |= kind == "category" and _are_names(header, examples)
     is_named_as_codes = _HEADER_OF_CODES.fullmatch(header) is not None
     if kind == "date" and not is_personal:
         return False
@@ -61,14 +75,21 @@ def is_identifier(column: pd.Series, kind: Kind, tasks: np.ndarray, groups: np.n
     return len(sizes) >= _MANY and (float(np.median(sizes[codes])) <= _FEW_ROWS or _decides(codes, groups[filled]))
 
 
+def _are_names(header: str, examples: list[str]) -> bool:
+    """Say whether a column of text names the people who dealt with the rows."""
+    if _HEADER_OF_ANYONE.fullmatch(header):
+        return sum(_FULL_NAME.fullmatch(text) is not None for text in examples) > len(examples) / 2
+    return _HEADER_OF_STAFF.fullmatch(header) is not None
+
+
 def _are_personal(examples: list[str], kind: Kind) -> bool:
-    """Say whether most cells are email addresses, UUIDs or phone numbers. Large amounts vary more in length."""
+    """Say whether most cells are email addresses, UUIDs or phone numbers. Large amounts share no length and prefix."""
     matches = [text for text in examples if _PERSONAL_VALUE.fullmatch(text)]
     if kind == "date" or len(matches) <= len(examples) / 2:
         return False
     if kind == "category" or matches[0].startswith("+"):
         return True
-    return len(set(map(len, examples))) == 1 and not all(map(_UNIX_TIME.fullmatch, examples))
+    return len({(len(text), text[:2]) for text in examples}) == 1 and not all(map(_UNIX_TIME.fullmatch, examples))
 
 
 def _codes(column: pd.Series) -> np.ndarray:

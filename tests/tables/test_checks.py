@@ -7,6 +7,7 @@ import warnings
 import numpy as np
 import pandas as pd
 import pytest
+from scipy.special import expit
 
 from lightning_fairmeta import PDFM, EpisodicDataModule, TaskCorrection
 from lightning_fairmeta.errors import FairMetaWarning, InputError
@@ -43,6 +44,12 @@ COPIES = {
     "with slips": ({"x": MALE ^ (CHANCE < 0.04)}, {}),
     "with jitter": ({"x": MALE + NOISE / 20}, {}),
     "half unknown": ({"x": TABLE.sex.mask(CHANCE < 0.5, "Unknown")}, {}),
+    "mostly empty": ({"x": TABLE.sex.mask(CHANCE < 0.85)}, {}),
+    "with a third value": ({"x": TABLE.sex.mask(CHANCE < 0.15, "other")}, {}),
+    "with a third code": ({"x": np.where(CHANCE < 0.3, 3, MALE + 1)}, {}),
+    "with slips and other values": ({"x": np.where(CHANCE < 0.3, RACE, MALE ^ (ROWS % 50 == 0))}, {}),
+    "mostly not asked": ({"x": TABLE.sex.mask(CHANCE < 0.7, "not asked")}, {}),
+    "label or pending": ({"x": TABLE.outcome.mask(CHANCE < 0.2, "pending")}, {}),
     "filled for one group": ({"x": np.where(MALE, np.nan, AGE)}, {}),
     "one-hot": ({"x": RACE == "C", "race": RACE}, {"sensitive": ["sex", "race"]}),
     "coarser": ({"x": np.isin(RACE, ["A", "C"]), "race": RACE}, {"sensitive": "race"}),
@@ -71,6 +78,16 @@ HONEST = {
     "a feature with an AUC of .99": ({"x": 3.3 * POSITIVE + NOISE}, {}),
     "a flag that is right in nine rows of ten": ({"x": POSITIVE ^ (CHANCE < 0.1)}, {}),
     "a sensitive test for a rare label": ({"x": CHANCE < 0.13, "outcome": np.where(CHANCE < 0.05, "yes", "no")}, {}),
+    "steps of a strong feature": ({"x": (2.6 * POSITIVE + NOISE).round()}, {}),
+    "three bands of a strong feature": ({"x": pd.cut(2 * POSITIVE + NOISE, [-9, 0, 2, 9], labels=list("abc"))}, {}),
+    "husbands, and a few wives": ({"x": np.where(CHANCE < 0.15 + 0.5 * MALE, TABLE.sex, RACE)}, {}),
+    "a rare sign that settles a rare label": (
+        {"x": CHANCE < 0.04, "outcome": np.where((CHANCE < 0.04) | (CHANCE > 0.95), "yes", "no")},
+        {},
+    ),
+    "amounts of nine digits": ({"revenue": RANDOM.integers(10**8, 10**9, len(TABLE))}, {}),
+    "ways of contact": ({"contact": [f"channel{age % 12}" for age in AGE]}, {}),
+    "visits to a doctor": ({"doctor": AGE % 15}, {}),
     "a strong proxy": ({"x": 3 * MALE + NOISE}, {}),
     "a measurement that sets one class apart": ({"x": 10 * (RACE == "A") + NOISE, "outcome": RACE}, MULTICLASS),
     "last year's pay": ({"x": PAY * np.exp(RANDOM.normal(size=len(TABLE)) / 15), "outcome": PAY}, CONTINUOUS),
@@ -80,6 +97,7 @@ HONEST = {
     "a count of visits": ({"visit_number": ROWS % 25}, {}),
     "weeks of a panel": ({"week": ROWS % 75}, {}),
     "a flag about phones": ({"phone": CHANCE < 0.5}, {}),
+    "a count of calls": ({"mobile": AGE % 30}, {}),
     "a size of each task": ({"x": np.array([20, 900, 30, 500, 40, 800])[ROWS // 150]}, {}),
     "tasks that differ by degrees": ({"x": PAY * 2 ** (ROWS // 150)}, {}),
     "a scale from -2 to 2": ({"x": AGE % 5 - 2}, {}),
@@ -116,7 +134,61 @@ def test_a_corrections_score_may_look_like_row_numbers():
         TaskCorrection("rank").fit(datamodule(table.assign(gender=table.sex)))
 
 
+LOGITS = 1.5 * NOISE
+SCALES = {
+    "logits": lambda logits: logits,
+    "probabilities": expit,
+    "percent": lambda logits: 100 * expit(logits),
+    "out of ten": lambda logits: 10 * expit(logits),
+    "odds": np.exp,
+}
+
+
+def scored(scores, logits=LOGITS):
+    return TABLE.assign(risk=scores, outcome=np.where(expit(logits) > CHANCE, "yes", "no"))
+
+
+def correct(table, **options):
+    data = datamodule(table, val_tasks=0, test_tasks=0, **options)
+    return TaskCorrection("risk", max_gap=0.5, group_aware=True).fit(data, verbose=False)
+
+
+@pytest.mark.parametrize("tasks", [1, 3])
+@pytest.mark.parametrize(
+    ("one", "other"),
+    [("percent", "probabilities"), ("percent", "logits"), ("probabilities", "logits"), ("out of ten", "percent")],
+)
+def test_scores_on_another_scale_at_some_tasks_are_refused(one, other, tasks):
+    table = scored(np.where(150 * tasks > ROWS, SCALES[one](LOGITS), SCALES[other](LOGITS)))
+    with pytest.raises(InputError, match="'risk' is on another scale at 'site-.*kinds="):
+        correct(table)
+
+
+def test_percentages_of_a_rare_label_are_told_from_its_logits():
+    logits = LOGITS - 4
+    with pytest.raises(InputError, match="'risk' is on another scale"):
+        correct(scored(np.where(ROWS < 450, 100 * expit(logits), logits), logits))
+
+
+@pytest.mark.parametrize("scale", SCALES)
+def test_tasks_may_differ_in_the_level_of_their_scores(scale):
+    logits = LOGITS + np.array([-4, -2, 0, 0, 1, 3])[ROWS // 150]
+    table = scored(SCALES[scale](logits), logits)
+    rows = table[300:450].assign(site="new")
+    assert (correct(table).adapt(rows).predict(rows) == rows.outcome).mean() > 0.65
+
+
+@pytest.mark.parametrize("code", [-999, -1, 9999])
+def test_a_code_among_scores_is_refused_until_its_rows_are_gone_or_it_is_confirmed(code):
+    table = scored(np.where(ROWS % 7 == 0, code, expit(LOGITS)))
+    with pytest.raises(InputError, match=f"'risk' holds {code} in 129 rows.*kinds="):
+        correct(table)
+    assert correct(table[table.risk != code]).fitted
+    assert correct(table, kinds={"risk": "number"}).fitted
+
+
 IDENTIFIERS = {
+    "uid": lambda people: np.random.default_rng(0).integers(10**5, 10**6, len(TABLE))[people],
     "patient_id": lambda people: people * 7 + 1000,
     "PersonID": lambda people: people**2,
     "Unnamed: 0": lambda people: people,
@@ -144,6 +216,15 @@ def test_people_who_move_between_tasks_are_known_by_their_one_group():
     table = TABLE.assign(who=[f"p{person}" for person in people])
     with pytest.warns(FairMetaWarning, match="'who' looks like an identifier"):
         assert "who" not in features(table)
+
+
+@pytest.mark.parametrize(
+    ("name", "form"), [("doctor", "Else{}"), ("LoanOfficer", "Dr. A. Else{}"), ("reviewed_by", "Else{}, Someone")]
+)
+def test_the_names_of_staff_who_serve_all_tasks_and_groups_are_left_out(name, form):
+    table = TABLE.assign(**{name: [form.format(chr(97 + age % 20)) for age in AGE]})
+    with pytest.warns(FairMetaWarning, match=f"'{name}' looks like an identifier"):
+        assert name not in features(table)
 
 
 def test_kinds_keeps_an_identifier():

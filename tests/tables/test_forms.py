@@ -162,7 +162,7 @@ SAID = {
     "R's NA": (lambda: write(cells(TABLE, missing="NA")), "'NA' counts as a task of 'site'"),
     "R's row names": (lambda: write([ROWS[0], *([row, *ROWS[row]] for row in range(1, 181))]), "Column 1 .* no name"),
     "row numbers": (lambda: write([[place or "", *row] for place, row in enumerate(ROWS)]), "Column 1 .* no name"),
-    "total": (lambda: write([*ROWS, ["", "Total", *[""] * 7]]), "1 rows have no value in"),
+    "total": (lambda: write([*ROWS, ["", "Total", *[""] * 7]]), "1 row has no value in"),
 }
 
 

@@ -1,4 +1,5 @@
 import json
+import re
 import shlex
 
 import numpy as np
@@ -147,3 +148,19 @@ def test_a_column_past_the_limit_is_shown_and_warned_of(inspect):
     found = inspect(table.assign(person=table.index.map("p{}".format)), "--json --data.kinds.person category")
     assert found["columns"][-1]["distinct"] == 12_000 and len(found["tasks"]) == 4
     assert any("will refuse" in remark and "12,000 categories in 'person'" in remark for remark in found["warnings"])
+
+
+@pytest.mark.parametrize("kinds", ["visits", "[visits]", "{visits: text}"])
+def test_kinds_in_another_form_are_answered_with_one_that_works(inspect, capsys, kinds):
+    with pytest.raises(SystemExit):
+        inspect(clean(), f"--data.kinds '{kinds}'")
+    example = re.search("--data.kinds '.*'", capsys.readouterr().err)[0]
+    found = inspect(clean().rename(columns={"skill": "age", "visits": "zip"}), f"--json {example}")
+    assert {own["name"]: own["kind"] for own in found["columns"]}["zip"] == "category"
+
+
+def test_the_kinds_that_a_warning_shows_work_in_the_shell(inspect):
+    table = clean()
+    table = table.assign(skill=table.skill.mask(table.index % 7 == 0, -999))
+    shown = re.search('--data.kinds ".*?"', inspect(table, ""), re.DOTALL)[0]
+    assert "is read as missing" not in str(inspect(table, f"--json {shown}")["warnings"])
