@@ -126,7 +126,8 @@ class Forecaster:
         extra_cost: By how much more accuracy the earlier tasks' labels showed to be lost than their scores implied.
         learned: False for a converted checkpoint, whose posterior is too rough for a forecast.
         selected: None unless the label is binary.
-        has_unseen_group: Some of the task's rows are of a group that training did not see, so its gap has no forecast.
+        has_unseen_group: More than a few of the task's rows are of a group that training did not see, so its gap has
+            no forecast.
     """
 
     aim: Aim

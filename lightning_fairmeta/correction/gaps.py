@@ -1,5 +1,6 @@
 """The prior of a new task's gaps, learned from earlier tasks, and the multipliers that follow from it."""
 
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -48,7 +49,7 @@ class GapPrior(nn.Module):
         doubt: The variance of the mean ``contrasts``.
         bias: The mean of the true contrasts minus those with imputed labels.
         scatter: The variance of that difference at a new task.
-        largest: The limit on the size of each multiplier.
+        largest: The limit on the size of each multiplier. It is 0 for a group that the features do not reveal.
     """
 
     multipliers: Tensor
@@ -87,6 +88,10 @@ class GapPrior(nn.Module):
         columns = len(self.largest) // len(group_shares)
         self.largest = 2 / (PRICE_OF_ACCURACY * variances[:, -columns:].flatten())
 
+    def _within_limits(self, tasks: Decisions) -> Decisions:
+        """Return the rows without the influences that have no multiplier, so that the search does not count on them."""
+        return replace(tasks, influences=tasks.influences * (self.largest > 0))
+
     def without_rows(self, shares: Tensor) -> Solution:
         """Return the solution for a task about which nothing is known but its groups' ``shares``."""
         zeros = torch.zeros_like(self.doubt)
@@ -95,7 +100,9 @@ class GapPrior(nn.Module):
 
     # Earlier tasks
 
-    def fit(self, tasks: Decisions, labelled: Decisions | None, shares: Tensor) -> Tensor:
+    def fit(
+        self, tasks: Decisions, labelled: Decisions | None, shares: Tensor, is_revealed: Tensor | bool = True
+    ) -> Tensor:
         """Learn the prior from earlier tasks, at the multipliers that are best for a task without rows.
 
         Return the groups' mean rates without any multiplier.
@@ -103,9 +110,11 @@ class GapPrior(nn.Module):
         Args:
             tasks: With all labels imputed.
             labelled: The same rows with their true labels, where the criterion needs any.
+            is_revealed: Which of the constrained groups get a multiplier.
         """
         self.limit_multipliers(shares, tasks.totals.sum((0, 2)) / tasks.sizes.sum())
-        learn_at = partial(self._learn_at, tasks, labelled, shares)
+        self.largest = (self.largest.view(len(shares), -1) * is_revealed).flatten()
+        learn_at = partial(self._learn_at, self._within_limits(tasks), labelled, shares)
         best = solve(learn_at, torch.zeros_like(self.multipliers), self.largest)
         problem = learn_at(best)
         uncorrected, _ = problem.outcomes(torch.zeros_like(best)[None])
@@ -147,7 +156,7 @@ class GapPrior(nn.Module):
 
     def solve_for(self, tasks: Decisions, shares: Tensor, imputed: Tensor) -> Solution:
         """Choose each task's multipliers. ``imputed`` is the share of its rows that have no label."""
-        problem_at = partial(self._problem_at, tasks, shares, imputed[:, None, None])
+        problem_at = partial(self._problem_at, self._within_limits(tasks), shares, imputed[:, None, None])
         best = solve(problem_at, self.multipliers.expand(len(shares), -1), self.largest)
         problem = problem_at(best)
         prior = self.without_rows(shares)

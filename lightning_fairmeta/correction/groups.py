@@ -23,6 +23,8 @@ _MOST_GROUPS = 10
 _LEAST_ROWS = 20
 # Iterative scaling converges geometrically, and only has to rank a few models.
 _SCALING_STEPS = 20
+# Mere noise correlates with a group by so many standard errors about once in a thousand times.
+_REVEALING = 3
 TREE_SETTINGS = {
     "max_leaf_nodes": LEAVES,
     "min_samples_leaf": _LEAST_ROWS,
@@ -134,3 +136,19 @@ def fit_group_model(tasks: Sequence[Rows], num_groups: int) -> tuple[GroupModel,
         trees.leaves *= share
         weights = weights.lerp(bias_only, share)
     return GroupModel(weights, trees), list(logits.split(sizes))
+
+
+def revealed_groups(probabilities: Tensor, members: Tensor) -> Tensor:
+    """Mark the groups whose held-out probability tells their rows from a task's others. Both are (tasks, rows, groups).
+
+    A model that is sound as a whole may hold only noise for a small group. A multiplier on that would move the few
+    rows at hand by luck, and cost everybody's accuracy. With two groups, `fit_group_model` has settled this.
+    """
+    if members.shape[-1] == 2:
+        return torch.ones(2, dtype=torch.bool)
+    mask = members.sum(-1, keepdim=True)
+    sizes = mask.sum(1, keepdim=True).clamp(min=1)
+    deviations = (probabilities - (probabilities * mask).sum(1, keepdim=True) / sizes) * mask
+    shares = members.sum(1, keepdim=True) / sizes
+    variances = (deviations.square() * shares * (1 - shares)).sum((0, 1))
+    return (deviations * members).sum((0, 1)) > _REVEALING * variances.sqrt()

@@ -14,7 +14,7 @@ from lightning_fairmeta.correction.aim import Aim
 from lightning_fairmeta.correction.decisions import Decisions
 from lightning_fairmeta.correction.forecast import Forecaster, SelectedShare
 from lightning_fairmeta.correction.gaps import GapPrior, Solution
-from lightning_fairmeta.correction.groups import fit_group_model
+from lightning_fairmeta.correction.groups import fit_group_model, revealed_groups
 from lightning_fairmeta.correction.rule import FairRule
 from lightning_fairmeta.correction.shifts import Counted, Shares, Shift
 from lightning_fairmeta.correction.tasks import FEWEST_ROWS, Adjustments, ScoredTasks, Tasks
@@ -207,7 +207,9 @@ class Correction(nn.Module, ABC):
 
         imputed, _, _ = self._decisions(shifted, known=torch.zeros_like(mask))
         labelled = self._with_labels(imputed, tasks)
-        uncorrected_rates = self.gaps.fit(imputed, labelled if self.aim.needs_labels else None, self.mixes.usual)
+        is_revealed = revealed_groups(shifted.group_probabilities, tasks.members)[-self.rule.columns :]
+        compared = labelled if self.aim.needs_labels else None
+        uncorrected_rates = self.gaps.fit(imputed, compared, self.mixes.usual, is_revealed)
         self.rule.multipliers = self.gaps.multipliers.clone()
         self._fit_threshold(imputed)
 

@@ -1,6 +1,6 @@
 """The reasons to refuse a correction: before training, on the earlier tasks, and at a new one."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -31,12 +31,14 @@ _LEAST_KEPT = 0.1
 _CLEAR_EXCESS = 0.02
 # Chance goes so many standard errors one way about once in a thousand times.
 _CLEARLY = 3
-# At a task whose labels are nearly all alike, a sound rule may fall a few points short of the constant.
+# At a task whose labels are nearly all alike, a sound rule may cost a few points and fall short of the constant.
 _CLEAR_HARM = 0.05
 # A sound rule may select nobody among rows that are expected to hold only a few positives.
 _MANY_POSITIVES = 20
 # Labels follow a calibrated score with a slope of 1, and at few real tasks with less than half of that.
 _LEAST_SLOPE = 0.5
+# Labels among unlabelled rows with less than this share of the variance that the scores imply may be placeholders.
+_LEAST_VARIANCE = 0.5
 # Numbers are capped at so many standard deviations, or a single row could decide a slope.
 _FARTHEST = 3
 
@@ -143,12 +145,26 @@ class Trial:
         variety = self._variety(multipliers)
         return all(_hardly_varies(aim.label_type, variety, wanted) for wanted in (labels, weighted_labels))
 
+    @property
+    def _is_rarely_decided(self) -> bool:
+        """Whether the default operating point gives few rows the rarer decision, even without the bound."""
+        aim = self.prior.aim
+        if not aim.label_type.has_favourable or aim.capacity is not None or aim.miss_cost != 1:
+            return False
+        return bool(np.mean(aim.label_type.spread(self._variety(torch.zeros_like(self._multipliers)))) < _RARE)
+
+    def _describe_constancy(self, variety: np.ndarray) -> str:
+        label_type = self.prior.aim.label_type
+        if label_type.has_favourable and variety.min() < 0.5 < variety.max():
+            return "nearly constant within each task: it selects nearly all rows of some, and hardly any of the others"
+        described = label_type.describe_variety(float(variety.mean()), float(self._label_variety.mean()))
+        return f"nearly constant: {described}"
+
     def _uselessness(self, multipliers: Tensor) -> str | None:
         """Say how the decisions under some multipliers are no better than a constant, if they are not."""
         aim = self.prior.aim
         if self._is_nearly_constant(multipliers):
-            variety = float(self._variety(multipliers).mean())
-            return f"nearly constant: {aim.label_type.describe_variety(variety, float(self._label_variety.mean()))}"
+            return self._describe_constancy(self._variety(multipliers))
         advantage, _ = self._advantage(multipliers)
         of_scores, _ = self._advantage(torch.zeros_like(multipliers))
         constant = "one decision for everybody" if aim.capacity is None else "a lottery"
@@ -164,6 +180,8 @@ class Trial:
         of_scores = self._uselessness(torch.zeros_like(self._multipliers))
         if of_scores is None:
             advice = _for_a_costly_bound(aim, self.group_aware)
+            if self._is_rarely_decided:
+                advice = f"{_FOR_A_RARE_LABEL} {advice}"
             return f"On the earlier tasks, {aim.bound} makes the model {fault}. {advice}"
         advice = "Improve the scores, or train for longer."
         if aim.label_type.has_favourable:
@@ -211,9 +229,12 @@ class Trial:
 # At new tasks
 
 
-def _label_slopes(label_type: LabelType, logits: Tensor, tasks: Tasks) -> tuple[Tensor, Tensor]:
-    """Return the slope of each task's labels on their expected values, and its standard error if there is no link."""
-    known = tasks.support.unsqueeze(-1)
+def _label_slopes(label_type: LabelType, logits: Tensor, targets: Tensor, known: Tensor) -> tuple[Tensor, ...]:
+    """Return the slope of each task's ``known`` labels on their expected values.
+
+    Also return its standard error if there is no link, and the labels' variance over the one that the scores imply.
+    """
+    known = known.unsqueeze(-1)
     sizes = known.sum(1, keepdim=True).clamp(min=1)
 
     def centred(values: Tensor) -> tuple[Tensor, Tensor]:
@@ -222,26 +243,46 @@ def _label_slopes(label_type: LabelType, logits: Tensor, tasks: Tasks) -> tuple[
         return (values - means) * known, means
 
     expected, expected_means = centred(label_type.constrained(logits, label_type.constraint_scores[-1]))
-    labels, _ = centred(label_type.outcomes(tasks.targets))
+    labels, _ = centred(label_type.outcomes(targets.nan_to_num()))
     # Labels that happen to be nearly all alike would understate the noise.
     implied = torch.ones_like(expected_means) if label_type.is_amount else expected_means * (1 - expected_means)
-    variances = (labels.square().sum(1, keepdim=True) / sizes).maximum(implied)
+    observed = labels.square().sum(1, keepdim=True) / sizes
+    variances = observed.maximum(implied)
     # The classes' indicators add up to 1, so one of them repeats the others.
     variances = variances * label_type.num_outputs / max(label_type.num_outputs - 1, 1)
     squares = expected.square().sum((1, 2))
-    return (expected * labels).sum((1, 2)) / squares, (expected.square() * variances).sum((1, 2)).sqrt() / squares
+    slopes = (expected * labels).sum((1, 2)) / squares
+    errors = (expected.square() * variances).sum((1, 2)).sqrt() / squares
+    return slopes, errors, observed.sum((1, 2)) / implied.sum((1, 2))
+
+
+def _contradictions(label_type: LabelType, logits: Tensor, tasks: Tasks) -> Iterator[tuple[Any, str]]:
+    """Yield the tasks whose labels contradict their scores. Labels among the unlabelled rows serve for this alone."""
+    spare = tasks.mask & ~tasks.support & ~tasks.targets.isnan()
+    for known, which in ((spare, "unlabelled rows that hold a label"), (tasks.support, "labelled rows")):
+        slopes, errors, variances = _label_slopes(label_type, logits, tasks.targets, known)
+        is_unrelated = (slopes < 2 * errors) & (slopes + _CLEARLY * errors < _LEAST_SLOPE)
+        is_telling = variances > _LEAST_VARIANCE if known is spare else label_type.can_learn_from(tasks.targets, known)
+        for task in np.flatnonzero(is_unrelated & is_telling):
+            fault = "are reversed" if slopes[task] < -2 * errors[task] else "are no better than chance"
+            yield task, f"In the {known[task].sum():,} {which} the scores {fault}."
 
 
 def of_new_tasks(aim: Aim, tasks: Tasks, rows: Decisions, multipliers: Tensor, group_aware: bool) -> list[str | None]:
-    """Refuse each rule whose labels contradict its scores, that selects nobody, or that is worse than a constant."""
+    """Refuse each rule whose labels contradict its scores, that selects nobody, or that a constant could replace."""
     label_type = aim.label_type
     reasons: list[str | None] = [None] * len(multipliers)
 
-    advantages, errors = _mean_and_error(rows.advantages(multipliers), rows.mask)
-    for task in np.flatnonzero(advantages + _CLEARLY * errors < -_CLEAR_HARM):
+    corrected = rows.advantages(multipliers)
+    uncorrected = rows.advantages(torch.zeros_like(multipliers))
+    advantages, _ = _mean_and_error(corrected, rows.mask)
+    costs, errors = _mean_and_error(uncorrected - corrected, rows.mask)
+    is_useless = advantages < _LEAST_KEPT * (advantages + costs)
+    for task in np.flatnonzero(is_useless & (costs - _CLEARLY * errors > _CLEAR_HARM)):
+        fault = "worse" if advantages[task] < 0 else "hardly better"
         reasons[task] = (
-            f"Keeping {aim.bound} would make the decisions worse than a constant one, by about "
-            f"{-advantages[task]:.2f} in {label_type.cost}. {_for_a_costly_bound(aim, group_aware)}"
+            f"Keeping {aim.bound} would cost about {costs[task]:.2f} in {label_type.cost}, and make the decisions "
+            f"{fault} than a constant one. {_for_a_costly_bound(aim, group_aware)}"
         )
 
     if label_type.has_favourable:
@@ -253,12 +294,9 @@ def of_new_tasks(aim: Aim, tasks: Tasks, rows: Decisions, multipliers: Tensor, g
                 f"{positives[task]:,.0f} are positive by their scores. {_FOR_A_RARE_LABEL} Otherwise check the scores."
             )
 
-    slopes, errors = _label_slopes(label_type, rows.logits, tasks)
-    is_unrelated = (slopes < 2 * errors) & (slopes + _CLEARLY * errors < _LEAST_SLOPE)
-    for task in np.flatnonzero(is_unrelated & label_type.can_learn_from(tasks.targets, tasks.support)):
-        fault = "are reversed" if slopes[task] < -2 * errors[task] else "are no better than chance"
+    for task, fault in _contradictions(label_type, rows.logits, tasks):
         reasons[task] = (
-            f"In the {tasks.support[task].sum():,} labelled rows the scores {fault}. Check that the scores, the "
-            "features and the labels mean what they did in training, and are in the rows' order."
+            f"{fault} Check that the scores, the features and the labels mean what they did in training, and are in "
+            "the rows' order."
         )
     return reasons

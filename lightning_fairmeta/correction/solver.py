@@ -17,6 +17,10 @@ _CLOSED_SHARES = torch.cat([torch.linspace(0.1, 0.9, 9), 1 - torch.logspace(-1.5
 _LINE_STEPS = torch.tensor([0.2, 0.4, 0.6, 0.8, 1.5, 3.0], dtype=torch.float64)
 # Three rounds at full length, each linearised anew, come near the optimum, and two shorter ones refine it.
 _STEP_SIZES = (1.0, 1.0, 1.0, 0.3, 0.1)
+# With a tenth of this, a small group's multiplier still drags the others to their limits.
+_OWN_COST = 0.1
+# A group's limit is so many times another's where it has about a third as many rows.
+_UNEVEN_LIMITS = 2
 # So many stay in the processor's cache.
 _RATES_AT_ONCE = 2**18
 
@@ -43,10 +47,13 @@ class Response(NamedTuple):
     def cost_at(self, multipliers: Tensor) -> Tensor:
         return (torch.einsum("...k,...kl->...l", multipliers, self.curvature) * multipliers).sum(-1)
 
-    def path(self, shifts: Tensor | float = 0.0, closed_shares: Tensor = _CLOSED_SHARES) -> Tensor:
+    def path(
+        self, shifts: Tensor | float = 0.0, closed_shares: Tensor = _CLOSED_SHARES, own_cost: float = 0.0
+    ) -> Tensor:
         """Return the ridge path: the multipliers that narrow the contrasts most for their cost, from 0 onward.
 
         The result is (candidates, ..., multipliers), where ``shifts`` of (..., sets, groups) add to the contrasts.
+        The cost that each multiplier has on its own counts ``own_cost`` times more.
         """
         slopes = (self.slopes - self.slopes.mean(-2, keepdim=True)).flatten(-3, -2)
         uncorrected = (self.contrasts_at(torch.zeros_like(self.multipliers)) + shifts).flatten(-2)
@@ -54,6 +61,7 @@ class Response(NamedTuple):
         gram = slopes.mT @ slopes
         # With more than two groups the influences add up to 0, and the small diagonal picks one of equal answers.
         penalty = (self.curvature / _trace(self.curvature)).nan_to_num() + 1e-6 * torch.eye(slopes.shape[-1])
+        penalty = penalty + own_cost * penalty.diagonal(dim1=-2, dim2=-1).diag_embed()
         strengths = (1 / closed_shares - 1).view(-1, *[1] * (descent.ndim + 1))
         inverses = torch.linalg.inv(gram + strengths * _trace(gram).clamp(min=1e-12) * penalty)
         candidates = torch.einsum("...kl,...l->...k", inverses, descent)
@@ -95,10 +103,14 @@ def solve(problem_at: Callable[[Tensor], Problem], start: Tensor, limits: Tensor
     """Return the best multipliers. Each round proposes some by the local model, and judges their real decisions."""
     best = start
     problem = problem_at(best)
+    # Adding one amount to all groups' multipliers changes nothing, until one meets its limit. A small group needs a
+    # large multiplier, so the path must leave that to it, and not spread it over the others.
+    has_small_group = problem.response.contrasts.shape[-1] > 2 and limits.max() > _UNEVEN_LIMITS * limits.min()
+    own_cost = _OWN_COST if has_small_group else 0.0
     for step_size in _STEP_SIZES:
         if step_size == 1 and not problem.response.multipliers.equal(best):
             problem = problem_at(best)
-        path = problem.response.path().clamp(-limits, limits)
+        path = problem.response.path(own_cost=own_cost).clamp(-limits, limits)
         line = _LINE_STEPS.view(-1, *[1] * best.ndim) * (path[-1] - best)
         proposals = best + step_size * torch.cat([path - best, line])
         candidates = torch.cat([best[None], proposals.clamp(-limits, limits)])

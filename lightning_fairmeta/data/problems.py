@@ -11,10 +11,13 @@ from lightning_fairmeta.data.table import TaskTable
 from lightning_fairmeta.errors import InputError, quoted
 from lightning_fairmeta.features import checks, scales
 from lightning_fairmeta.features.copies import copies_amounts, copies_classes
+from lightning_fairmeta.features.profile import LEAST_ROWS
 from lightning_fairmeta.features.scores import ScoreColumn
 from lightning_fairmeta.tables.kinds import Kind, numbers_as_text
 
 _MOST_NAMED = 5
+# Up to this share of the rows, those of rare groups are a few odd ones.
+_MOST_RARE = 0.05
 
 
 def check_table(table: TaskTable, kinds: Mapping[Any, Kind], rows: np.ndarray, scores: Sequence[ScoreColumn]) -> None:
@@ -45,6 +48,11 @@ def _of_groups(table: TaskTable) -> Iterator[str]:
         if name not in table.roles.kinds:
             yield from checks.codes_in_role(name, _as_numbers(table.frame[name]))
             yield from checks.unfit_groups(name, groups, table.tasks)
+    if table.rare_rows > _MOST_RARE * (table.rare_rows + len(table.targets)):
+        yield (
+            f"{table.rare_rows:,} rows are in groups of {quoted(table.roles.sensitive)} that have under {LEAST_ROWS} "
+            "rows each, which is too many to leave out. Join rare groups, or protect fewer columns."
+        )
     has_label = table.counts.sum(0) > 0
     if len(has_label) > 1 and (has_label.sum(0) == 1).all():
         yield f"Each group of {quoted(table.roles.sensitive)} has only one label. Check sensitive= and target=."

@@ -22,9 +22,10 @@ from lightning_fairmeta.core.codebook import (
 from lightning_fairmeta.data.features import FeatureColumns
 from lightning_fairmeta.data.store import DatasetFeatures, RowStore
 from lightning_fairmeta.datasets.catalogue import BUILT_IN, BuiltIn
-from lightning_fairmeta.errors import InputError, quoted, warn
+from lightning_fairmeta.errors import InputError, counted, quoted, warn
 from lightning_fairmeta.features import checks
 from lightning_fairmeta.features.encoding import CompactRows
+from lightning_fairmeta.features.profile import LEAST_ROWS
 from lightning_fairmeta.features.roles import Roles
 from lightning_fairmeta.features.schema import Schema
 from lightning_fairmeta.labels import BINARY
@@ -52,6 +53,7 @@ class TaskTable:
         task_keys: Of every task that the table names, whether or not any of its rows is usable.
         targets: Each row's label as a number, and ``classes`` the class by which it is counted and drawn.
         incomplete: For each task, how many of its rows lack a label or a group.
+        rare_rows: How many rows are left out because their group is too small. They count as lacking a group.
         splits_are_fixed: Whether tasks share rows, so that no other split of them would be honest.
     """
 
@@ -85,6 +87,10 @@ class TaskTable:
         for names, codes in columns:
             if (codes < 0).any() and not self.quiet:
                 checks.warn_left_out(frame.index[codes < 0], names, frame[list(names)][codes < 0])
+
+        is_rare = _of_rare_groups(groups, usable, roles.sensitive)
+        self.rare_rows = int(is_rare.sum())
+        usable &= ~is_rare
 
         self.rows_read, self.positions = len(frame), np.flatnonzero(usable)
         self.frame = frame if usable.all() else frame.iloc[self.positions]
@@ -187,6 +193,20 @@ class TaskTable:
                 f"The data holds the groups {quoted(unknown)}, but the model was fitted on "
                 f"{quoted(schema.group_names)}. Give the same sensitive= as in training, or fit a new model."
             )
+
+
+def _of_rare_groups(groups: CodedColumn, usable: np.ndarray, columns: Sequence[Any]) -> np.ndarray:
+    """Mark and warn of the usable rows of groups too small to estimate, or to name in a file, if two others remain."""
+    sizes = np.bincount(groups.codes[usable], minlength=len(groups.keys))
+    rare = np.flatnonzero((sizes > 0) & (sizes < LEAST_ROWS))
+    if not len(rare) or (sizes >= LEAST_ROWS).sum() < 2:
+        return np.zeros_like(usable)
+    warn(
+        f"Left out, since a group needs {LEAST_ROWS} rows: {counted(sizes[rare].sum(), 'row')} of "
+        f"{quoted((groups.names[code] for code in rare), 5)} in {quoted(columns)}. No gap is closed or measured for "
+        "them here. To include them, give them the name of another group, or one name together."
+    )
+    return usable & np.isin(groups.codes, rare)
 
 
 def _code(

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from decimal import ROUND_DOWN, Context
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -26,6 +27,8 @@ _THEIR_SHARE = 0.75
 _WILD = 10
 # Normal, uniform and exponential values have a standard deviation within this many upper quartiles of their deviations.
 _MOST_QUARTILES = 1.5
+# So few labels lie lower that a floor there costs no accuracy.
+_FLOOR_QUANTILE = 0.002
 
 
 def robust_spread(values: np.ndarray, weights: np.ndarray) -> float:
@@ -45,6 +48,18 @@ def robust_spread(values: np.ndarray, weights: np.ndarray) -> float:
     return float(min(np.sqrt(variance), _MOST_QUARTILES * quartile))
 
 
+def _floor_of(labels: np.ndarray) -> float | None:
+    """Return a low quantile of labels that are never negative, rounded down to one digit so that it tells of no row.
+
+    It stays within a standard deviation of 0. Labels that lie far from 0 have no natural floor, and may well be lower
+    at a new task.
+    """
+    if labels.min() < 0:
+        return None
+    low = min(np.quantile(labels, _FLOOR_QUANTILE), labels.std())
+    return float(Context(prec=1, rounding=ROUND_DOWN).create_decimal(str(low)))
+
+
 @dataclass(frozen=True)
 class NumberLabel(LabelType):
     """Numbers, which the network predicts under the squared error. The gap is that of the groups' mean predictions.
@@ -52,12 +67,12 @@ class NumberLabel(LabelType):
     A target is the label less ``mean``, over ``scale``. A model has the mean and standard deviation of training.
 
     Attributes:
-        nonnegative: No label of training was negative, so no prediction is.
+        floor: No prediction is lower. It is None where a label of training was negative.
     """
 
     mean: float = 0.0
     scale: float = 1.0
-    nonnegative: bool = False
+    floor: float | None = None
 
     name = "continuous"
     link = Link.IDENTITY
@@ -96,9 +111,7 @@ class NumberLabel(LabelType):
     def learned_on(self, targets: np.ndarray) -> NumberLabel:
         if targets.min() == targets.max():
             raise InputError(f"The label {self.column!r} is {targets[0]:g} in every training row. Check target=.")
-        return replace(
-            self, mean=float(targets.mean()), scale=float(targets.std()), nonnegative=bool(targets.min() >= 0)
-        )
+        return replace(self, mean=float(targets.mean()), scale=float(targets.std()), floor=_floor_of(targets))
 
     def about_extremes(self, targets: np.ndarray) -> list[str]:
         """Say so if a few values set the unit."""
@@ -146,7 +159,7 @@ class NumberLabel(LabelType):
         return mask.any(-1)
 
     def decide(self, logits: Tensor) -> Tensor:
-        return logits.clamp(min=self.from_users(0.0)) if self.nonnegative else logits
+        return logits if self.floor is None else logits.clamp(min=self.from_users(self.floor))
 
     def performance(
         self,
@@ -193,7 +206,7 @@ class NumberLabel(LabelType):
 
     def predictions(self, logits: Tensor) -> Any:
         amounts = self.to_users(logits.double().numpy())
-        return amounts.clip(min=0) if self.nonnegative else amounts
+        return amounts if self.floor is None else amounts.clip(min=self.floor)
 
     def scores(self, logits: Tensor) -> Columns:
         return {}

@@ -258,7 +258,7 @@ class Method(_lightning.QuickHooks, _lightning.LightningModule):
 
         Args:
             rows: A DataFrame or a path, with each row's task and group. An empty or absent label means unlabelled.
-            unlabelled: More such rows, whose labels are not read.
+            unlabelled: More such rows, whose labels, if they have any, only serve to check the scores.
             task: The column, or columns, that name a row's task. By default those of training.
             verbose: Show a progress bar, and print the summary. Otherwise one warning names the tasks with cautions.
             check: Refuse rows that are plainly unlike those of training.

@@ -40,7 +40,7 @@ class InUnit(nn.Module):
         self.network = network
         self.mean = label.mean
         self.scale = label.scale
-        self.least = 0.0 if label.nonnegative else -math.inf
+        self.least = -math.inf if label.floor is None else label.floor
 
     def forward(self, features: Tensor) -> Tensor:
         return (self.network(features) * self.scale + self.mean).clamp(min=self.least)

@@ -133,7 +133,7 @@ class NewTasks:
 
     Attributes:
         labelled: How many rows each task adapts on with their label, and ``unlabelled`` how many others it has.
-        has_unseen_group: Which tasks have rows of a group that training did not see.
+        has_unseen_group: Which tasks have more than a few stray rows of a group that training did not see.
         used_rows: By which the rows that each task adapts on are recognised.
         profiles: Each task's, of all its rows. It is empty where they are too few.
     """
@@ -152,9 +152,10 @@ class NewTasks:
 
         is_unseen = rows.groups >= schema.num_groups
         groups = rows.groups.masked_fill(is_unseen, -1)
-        self.has_unseen_group = in_each_task(is_unseen.numpy()) > 0
+        self._unseen = in_each_task(is_unseen.numpy())
         self._without_group = in_each_task((rows.groups < 0).numpy())
         self._given = in_each_task(tasks >= 0)
+        self.has_unseen_group = (self._unseen >= LEAST_ROWS) | (self._unseen > _NOTABLE_SHARE * self._given)
         self._given_without_label = in_each_task(rows.targets.isnan().numpy())
 
         targets = rows.targets.masked_fill(groups < 0, torch.nan)
@@ -185,21 +186,23 @@ class NewTasks:
         return [UsedRows.of(hashes[places], groups[places], has_label[places].sum()) for places in each]
 
     def batches(self, most_tasks: int) -> Iterator[tuple[np.ndarray, Rows, Rows]]:
-        """Yield tasks of a similar size, with their labelled and their unlabelled rows."""
+        """Yield tasks of a similar size, with their labelled rows, and their unlabelled ones with any spare labels."""
         row_size = max(1, self._rows.row_size)
         # Rows that came as a tensor already fit into memory.
         is_tensor = isinstance(self._rows.features, Tensor)
         most_unlabelled = len(self._rows.index) if is_tensor else _MOST_VALUES_OF_A_TASK // row_size
         sizes = np.array([len(places) for places in self._places])
+        targets = self._rows.targets
+        spare = targets if self._rows.spare_targets is None else self._rows.spare_targets
         rest = np.argsort(-sizes, kind="stable")
         while len(rest):
             tasks_at_once = max(1, min(most_tasks, VALUES_AT_ONCE // max(1, sizes[rest[0]] * row_size)))
             batch, rest = np.split(rest, [tasks_at_once])
             labelled = [self._places[task][: self.labelled[task]] for task in batch]
             unlabelled = [_evenly_spaced(self._places[task][self.labelled[task] :], most_unlabelled) for task in batch]
-            yield batch, self._padded(labelled), self._padded(unlabelled)
+            yield batch, self._padded(labelled, targets), self._padded(unlabelled, spare)
 
-    def _padded(self, places: list[np.ndarray]) -> Rows:
+    def _padded(self, places: list[np.ndarray], targets: Tensor) -> Rows:
         sizes = np.array([len(own) for own in places])
         mask = torch.from_numpy(np.arange(max(1, sizes.max())) < sizes[:, None])
         chosen = np.concatenate(places)
@@ -208,11 +211,11 @@ class NewTasks:
         def padded(part: Tensor) -> Tensor:
             return part.new_zeros(*mask.shape, *part.shape[1:]).index_put_((mask,), part)
 
-        return Rows(padded(rows.take(chosen)), padded(rows.targets[chosen]), padded(rows.groups[chosen]), mask)
+        return Rows(padded(rows.take(chosen)), padded(targets[chosen]), padded(rows.groups[chosen]), mask)
 
     def about_groups(self, task: int) -> Iterator[str]:
         """Yield the cautions about people for whom a task's gap is not closed. They are stored, and name nobody."""
-        if self.has_unseen_group[task]:
+        if self._unseen[task]:
             yield "Some rows are of a group that training did not see. The gap is neither closed nor forecast for it."
         share = self._without_group[task] / max(1, self._given[task])
         if share > _NOTABLE_SHARE and self._without_group[task] >= FEWEST_ROWS:

@@ -38,6 +38,7 @@ class EncodedRows(NamedTuple):
         group_names: Those of the model, and after them any that it has not seen.
         unread: The other columns of the rows' tables, which may name their task.
         read: The columns of a profile, as far as they were read.
+        spare_targets: The labels of rows that were given as unlabelled. They only serve to check the scores.
     """
 
     features: Tensor | CompactRows
@@ -47,6 +48,7 @@ class EncodedRows(NamedTuple):
     group_names: list[Any]
     unread: tuple[pd.DataFrame, ...] = ()
     read: Sequence[ReadColumn] = ()
+    spare_targets: Tensor | None = None
 
     @property
     def row_size(self) -> int:

@@ -16,7 +16,7 @@ from lightning_fairmeta.features.checks import warn_left_out
 from lightning_fairmeta.features.schema import Schema
 from lightning_fairmeta.functional.episodes import Rows
 from lightning_fairmeta.serving.rows import EncodedRows, encode_rows, read_for
-from lightning_fairmeta.tables.dialect import Dialect
+from lightning_fairmeta.tables.dialect import Dialect, Table
 from lightning_fairmeta.tables.formats import with_index_as_columns
 from lightning_fairmeta.tables.reading import TableLike
 from lightning_fairmeta.tables.spellings import lookalikes
@@ -40,18 +40,35 @@ def _tables(rows: Given, unlabelled: Given) -> list[tuple[TableLike | Rows, bool
     ]
 
 
+def _encoded(schema: Schema, table: TableLike | Table | Rows, dialect: Dialect, labels: bool | None) -> EncodedRows:
+    """Encode a table. Where ``labels`` is False, those that it holds are set aside, if they can be read."""
+    if labels is not False:
+        return encode_rows(schema, table, dialect, labels=labels, groups=True)
+    if not isinstance(table, Table | Rows | torch.Tensor):
+        table = read_for(schema, table, dialect)
+    try:
+        rows = encode_rows(schema, table, dialect, labels=None, groups=True)
+    except InputError:
+        return encode_rows(schema, table, dialect, labels=False, groups=True)
+    return rows._replace(targets=torch.full_like(rows.targets, torch.nan), spare_targets=rows.targets)
+
+
 def _joined(schema: Schema, parts: list[EncodedRows]) -> EncodedRows:
     """Join the tables' rows. The groups that the model has not seen keep their names, but not their own codes."""
     if len(parts) == 1:
         return parts[0]
-    names = dict.fromkeys([*parts[0].group_names, *parts[1].group_names])
-    return parts[0].followed_by(parts[1])._replace(group_names=list(names))
+    labelled, unlabelled = parts
+    names = dict.fromkeys([*labelled.group_names, *unlabelled.group_names])
+    spare = unlabelled.spare_targets
+    if spare is not None:
+        spare = torch.cat([torch.full_like(labelled.targets, torch.nan), spare])
+    return labelled.followed_by(unlabelled)._replace(group_names=list(names), spare_targets=spare)
 
 
 def read_task(schema: Schema, rows: Given, unlabelled: Given, dialect: Dialect) -> EncodedRows:
     """Read one task's two tables. A row of the first that lacks its label counts as one of the second."""
     tables = _tables(rows, unlabelled)
-    parts = [encode_rows(schema, table, dialect, labels=labels, groups=True) for table, labels in tables]
+    parts = [_encoded(schema, table, dialect, labels) for table, labels in tables]
     if parts:
         return _joined(schema, parts)
     if schema.feature_shape is None:
@@ -87,5 +104,5 @@ def read_tasks(
     for (table, labels), codes in zip(tables, np.split(tasks.codes, [len(cells[0])]), strict=False):
         if (codes < 0).any():
             warn_left_out(table.cells.index[codes < 0], columns)
-        parts.append(encode_rows(schema, table, dialect, labels=None if labels else False, groups=True))
+        parts.append(_encoded(schema, table, dialect, None if labels else False))
     return ManyTasks(_joined(schema, parts), tasks, columns)

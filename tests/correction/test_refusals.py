@@ -74,14 +74,16 @@ def test_a_number_that_the_scores_hardly_predict_is_refused():
         TaskCorrection("risk", group_aware=True).fit(typed.datamodule("continuous", table, test_tasks=0), verbose=False)
 
 
-def test_an_amount_that_is_never_negative_is_not_predicted_to_be_and_keeps_its_bound():
+def test_an_amount_that_is_always_positive_is_predicted_so_and_keeps_its_bound():
     def amounts(rows):
         level = 1.5 * rows.skill + rows.proxy
         return rows.assign(risk=np.exp(level / 2), outcome=np.exp(level / 2 + rows.index % 3 / 4))
 
     fair = TaskCorrection("risk", group_aware=True).fit(typed.datamodule("continuous", amounts(TABLE)), verbose=False)
     predictions = fair.adapt(unlabelled=amounts(NEW)).predict(amounts(NEW))
-    assert predictions.min() == 0
+    labels = amounts(TABLE).outcome
+    assert labels.min() / 2 < predictions.min() < labels.quantile(0.01)
+    assert predictions.min() not in labels.to_numpy()
     assert np.ptp(predictions.groupby(NEW.sex).mean()) < 0.03 * amounts(TABLE).outcome.std()
 
 
@@ -299,3 +301,42 @@ def test_ordinary_rows_adapt_without_a_warning():
     blanks = NEW[:500].assign(outcome=NEW.outcome[:20], sex=NEW.sex[3:])
     for given in [(None, NEW), (blanks,), (NEW[NEW.outcome == "no"][:20], NEW[100:]), (TABLE[:400],)]:
         shared().adapt(*given)
+
+
+@pytest.mark.parametrize("labelled", [0, 2000])
+def test_a_bound_that_ruins_useful_scores_at_a_new_task_is_refused(labelled):
+    rng = np.random.default_rng(0)
+    man = NEW.sex == "m"
+    risk = expit(NEW.skill + 2.5 * (man - 0.5))
+    outcome = np.where(rng.random(len(NEW)) < risk, "yes", "no")
+    rows = NEW.assign(proxy=rng.permutation(NEW.proxy), risk=risk, outcome=outcome)
+    with pytest.raises(InputError, match="max_gap=0.02 .* than a constant.*group_aware=True"):
+        shared().adapt(rows[:labelled], unlabelled=rows[labelled:])
+
+
+@pytest.mark.parametrize("method", ["adapt", "adapt_all"])
+@pytest.mark.parametrize(
+    ("risk", "fault"), [(1 - NEW.risk, "reversed"), (NEW.risk.to_numpy()[::-1], "no better than chance")]
+)
+def test_labels_among_unlabelled_rows_expose_a_broken_score(method, risk, fault):
+    rows = NEW.assign(risk=risk)
+    with pytest.raises(InputError, match=f"unlabelled rows .* {fault}"):
+        getattr(shared(), method)(rows[:3], unlabelled=rows[3:])
+
+
+@pytest.mark.parametrize(
+    "outcome", [NEW.outcome, "no", "pending", None, NEW.outcome.where(NEW.index < 100, "no")], ids=range(5)
+)
+def test_labels_or_placeholders_among_unlabelled_rows_change_nothing(outcome):
+    def scores(unlabelled):
+        return shared().adapt(NEW[:20], unlabelled=unlabelled[20:]).predict_proba(NEW)
+
+    assert np.array_equal(scores(NEW.assign(outcome=outcome)), scores(NEW.drop(columns="outcome")))
+
+
+def test_a_rule_that_is_constant_within_each_task_is_described_so():
+    rng = np.random.default_rng(0)
+    logits = np.where(TABLE.site < "site-2", 2.5, -2.5) + 0.3 * TABLE.skill
+    table = TABLE.assign(risk=expit(logits), outcome=np.where(rng.random(len(TABLE)) < expit(logits), "yes", "no"))
+    with pytest.raises(InputError, match="nearly constant within each task"):
+        corrected(table)

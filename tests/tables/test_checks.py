@@ -307,7 +307,7 @@ def test_a_code_in_the_label_or_the_group_is_refused_until_it_is_declared(case):
 def test_a_few_labels_that_would_set_the_unit_are_refused():
     with pytest.raises(InputError, match="'outcome', such as 52000000"):
         schema(TABLE.assign(outcome=PAY.mask(ROWS % 150 == 0, 52e6)), **CONTINUOUS)
-    assert schema(TABLE.assign(outcome=np.exp(NOISE)), **CONTINUOUS).label_type.nonnegative
+    assert schema(TABLE.assign(outcome=np.exp(NOISE)), **CONTINUOUS).label_type.floor > 0
 
 
 @pytest.mark.parametrize(
@@ -369,9 +369,9 @@ def test_groups_with_two_spellings_are_refused(spellings, rows):
     assert schema(table, check=False).num_groups == len({"f", "m", *spellings})
 
 
-@pytest.mark.parametrize(("groups", "message"), [(AGE, "62 different numbers"), (TABLE.outcome, "only one label")])
+@pytest.mark.parametrize(("groups", "message"), [(AGE, "different numbers"), (TABLE.outcome, "only one label")])
 def test_a_protected_column_that_is_a_measurement_or_the_label_is_refused(groups, message):
-    with pytest.raises(InputError, match=message):
+    with warnings.catch_warnings(action="ignore"), pytest.raises(InputError, match=message):
         schema(TABLE.assign(sex=groups))
 
 

@@ -69,8 +69,8 @@ class _Number(Head):
     def write(self, logits: str) -> None:
         graph = self.graph
         numbers = graph("Add", graph("Mul", logits, self.labels.scale), self.labels.mean)
-        if self.labels.nonnegative:
-            numbers = graph("Max", numbers, 0.0)
+        if self.labels.floor is not None:
+            numbers = graph("Max", numbers, self.labels.floor)
         numbers = graph("Reshape", self._keeping_nan(numbers), [-1])
         for name in OUTPUTS:
             graph.output(name, numbers, float)
