@@ -29,6 +29,7 @@ TOLERANCE, ESTIMATE_TOLERANCE = 0.01, 0.2
 SHORTER = {"fit": "--trainer.max_steps 2 --trainer.limit_val_batches 0 --trainer.accelerator cpu --data.draws 1"}
 # A comparison fits all the rivals, which takes longer than the other pages together.
 SLOW_PAGES = {"comparing"}
+UNWARNED = pytest.mark.filterwarnings("error::lightning_fairmeta.errors.FairMetaWarning")
 
 
 def read(page):
@@ -84,6 +85,8 @@ def agree(printed, shown):
 def pages_with_examples():
     for page in filter(examples, PAGES):
         marks = [pytest.mark.slow] if page.stem in SLOW_PAGES else []
+        if page.stem == "README":
+            marks.append(UNWARNED)
         yield pytest.param(page, id=page.stem, marks=marks)
 
 
@@ -100,6 +103,13 @@ def test_a_pages_examples_print_what_it_shows(page, capsys):
         else:
             printed = "".join(run_command(arguments, capsys, shorten=not shown) for arguments in commands(code))
         assert not shown or agree(printed, shown), f"{code}\nprints\n\n{printed}\nbut {page.name} shows\n\n{shown}"
+
+
+@UNWARNED
+@pytest.mark.slow
+def test_the_demo_runs_to_a_verdict_without_a_warning(capsys):
+    runpy.run_path(str(ROOT / "examples" / "demo.py"), run_name="__main__")
+    assert "On 3,504 rows the gap is 0.0" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

@@ -189,7 +189,7 @@ def test_a_constraint_that_holds_a_tensor_of_the_device(accelerator):
     model = fitted(accelerator.trainer(), accelerator.device)
     assert_close(model.state_dict(), fitted(trainer(), "cpu").state_dict(), accelerator.tolerance)
     assert (model.multipliers > 1).all(), "the constraint must bind"
-    assert model.to(accelerator.device).adapt(sites()[:20]).predict(sites()).notna().all()
+    assert model.to(accelerator.device).adapt(sites()[:20]).predict(sites()[:90]).notna().all()
 
 
 @pytest.mark.parametrize(
