@@ -20,6 +20,7 @@ TRIALS = 200
 
 
 @pytest.mark.parametrize("same_model", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_with_two_writers_and_a_reader_every_load_gives_one_of_the_models_whole(same_model):
     model = PDFM(hidden=[4], inner_lr=0.3)
     trainer().fit(model, datamodule())
@@ -82,6 +83,7 @@ def process_settings():
     ids=["fused", "general", "attention and dropout", "DecisionPDFM", "LAFTR"],
 )
 @pytest.mark.filterwarnings("ignore:This method makes no use")
+@pytest.mark.slow
 def test_threads_that_adapt_save_and_load_get_the_results_of_one_and_change_nothing(build):
     model = build()
     trainer(max_steps=2).fit(model, datamodule())

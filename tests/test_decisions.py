@@ -188,7 +188,7 @@ def test_a_gap_that_cannot_be_closed_is_reported_and_costs_no_accuracy_in_vain()
     new = new.assign(proxy=0.5, skill=new.skill + 1.5 * (new.sex == "m") - 0.75)
     new = new.assign(outcome=np.where(new.skill > 0, "yes", "no"))
     with pytest.warns(UserWarning, match="chance that the gap is at most 0.02 is under"):
-        site = fitted(sites((1000,) * 8)).adapt(new[:20], new[20:3000])
+        site = fitted(sites((1000,) * 8)).adapt(new[:20], new[20:3000], check=False)
     assert site.evaluate(new[3000:]).accuracy > 0.8
 
 

@@ -78,6 +78,7 @@ def test_the_next_run_goes_on_from_the_last_whole_checkpoint(fault):
         "--trainer.callbacks ModelCheckpoint --trainer.callbacks.dirpath .kept",
     ],
 )
+@pytest.mark.slow
 def test_last_is_of_the_same_command_and_not_of_a_later_one(place, capsys):
     def fit(flags):
         main(shlex.split(f"{FIT} {place} {flags} --ckpt_path last"))

@@ -65,7 +65,7 @@ _SYMPTOMS = {
         "is far outside its range in training", "Check its unit, and empty any code for missing", 5, _more_than_a_few
     ),
     "zero": Symptom("is 0, as it never was before,", _FILLED_IN, 20, _nearly_all(0.9, if_at_most=_LEAST_USUAL_SHARE)),
-    "constant": Symptom("has stopped varying", _FILLED_IN, 50, _nearly_all(0.9, if_at_most=0.01)),
+    "constant": Symptom("has stopped varying", _FILLED_IN, 50, _nearly_all(0.99, if_at_most=0.01)),
     "probability": Symptom("looks like probabilities, unlike before,", _SCALE, 5, _nearly_all(0.99, if_at_most=0.9)),
     "decision": Symptom("is 0 or 1, like a decision,", _SCALE, 5, _nearly_all(0.99, if_at_most=0.5)),
     "repeated": Symptom("has stopped varying", _SCALE, 20, _nearly_all(0.99, if_at_most=0.05)),

@@ -39,6 +39,7 @@ def test_groups_are_compared_within_sites_with_mantel_and_haenszels_weights():
     assert row.impact_ratio == pytest.approx(weights @ [0.1, 0.8] / (weights @ [0.1, 0.82]))
 
 
+@pytest.mark.slow
 def test_the_overall_interval_covers_where_sites_differ_in_size_level_and_mix():
     rng = np.random.default_rng(0)
     rates = rng.uniform(0.2, 0.7, (30, 1)) + np.array([0, 0.1, 0.04])

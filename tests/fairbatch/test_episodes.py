@@ -63,6 +63,7 @@ def test_the_mix_of_training_episodes_moves_equally_on_two_processes_and_validat
         torch.testing.assert_close(after["held_out"], before["held_out"], rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_without_a_constraint_the_parity_gap_on_test_tasks_falls_and_their_episodes_stay():
     results, watches = [], [Watch(), Watch()]
     for watch, fair in zip(watches, ([], [FairBatch(criterion="demographic_parity")]), strict=True):

@@ -199,6 +199,7 @@ def test_the_metrics_take_numbers_a_batch_at_a_time():
 
 
 @each_type
+@pytest.mark.slow
 def test_a_comparison_has_fitting_rivals_and_measures(target_type):
     data = datamodule(target_type, sites(target_type, (500,) * 9), draws=2)
     results = compare(data, ["DecisionPDFM", "FairMAML"], folds_run=1, steps=30, grid=[1.0], workers=1, out="out")
