@@ -79,8 +79,7 @@ def train(case: Case, folder: Path) -> list[str]:
     model, trainer = DecisionPDFM(case.criterion), Trainer(max_steps=200, accelerator="cpu", barebones=True)
     times = [seconds(data.train_dataloader), seconds(lambda: trainer.fit(model, data))]
     times.append(seconds(lambda: trainer.test(model, data, verbose=False)))
-    rows = data.rows_of(0)
-    model.adapt(rows[:20], rows[20:2000]).save(folder / "site")
+    model.adapt().save(folder / "site")
     return [*times, peak()]
 
 

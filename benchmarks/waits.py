@@ -73,9 +73,8 @@ def set_up(folder: Path) -> list[float]:
 
 
 def save_site(folder: Path) -> list[float]:
-    model, _ = _fit("DecisionPDFM", data := _data(folder))
-    rows = data.rows_of(0)
-    model.adapt(rows[:20], rows[20:2000]).save(folder / "site")
+    model, _ = _fit("DecisionPDFM", _data(folder))
+    model.adapt().save(folder / "site")
     pd.read_csv(folder / "table.csv", nrows=100).to_csv(folder / "start.csv", index=False)
     return []
 

@@ -19,7 +19,7 @@ ROWS = sites((400,), seed=1).assign(site="new")
 TRIALS = 200
 
 
-@pytest.mark.parametrize("same_model", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("same_model", [False, True])
 @pytest.mark.slow
 def test_with_two_writers_and_a_reader_every_load_gives_one_of_the_models_whole(same_model):
     model = PDFM(hidden=[4], inner_lr=0.3)
