@@ -63,9 +63,12 @@ def predict(
     unlabelled = [name for name in first[0].columns if normalise(name) != normalise(label_type.column)]
     _predictions_after([*kept, *unlabelled]).check(out, overwrite)
 
+    # Only through an iterator is the first part freed once it is written.
+    parts = itertools.chain(iter([first]), parts)
+    del first
     written = 0
     with atomic_write(out) as file:
-        for cells, predictions in itertools.chain([first], parts):
+        for cells, predictions in parts:
             table = pd.concat([cells[kept].set_axis(predictions.index), predictions], axis=1)
             file.write(as_csv(table, header=not file.tell()))
             written += len(predictions)

@@ -17,6 +17,7 @@ from lightning_fairmeta.features.schema import Schema
 from lightning_fairmeta.features.scores import ScoreColumn
 from lightning_fairmeta.features.usual import learn_usual, sample_of
 from lightning_fairmeta.labels import LabelType
+from lightning_fairmeta.processes import in_threads
 from lightning_fairmeta.tables import limits
 from lightning_fairmeta.tables.kinds import Kind
 
@@ -39,10 +40,9 @@ def fit_schema(
     encoder = _fit_encoder(table, rows, kinds, scores)
     read = table.features.read_by(encoder)
     sample = sample_of(rows)
-    usual = [
-        learn_usual(column, values[sample], table.tasks[sample])
-        for column, (_, values) in zip(encoder.columns, read, strict=True)
-    ]
+    tasks = table.tasks[sample]
+    sampled = [(column, values[sample]) for column, (_, values) in zip(encoder.columns, read, strict=True)]
+    usual = in_threads(lambda pair: learn_usual(*pair, tasks), sampled, len(sample) * len(sampled))
     schema = replace(schema, feature_shape=[encoder.width], encoder=encoder, usual=usual)
     if not table.quiet:
         warn_of_wild_cells(schema, read)

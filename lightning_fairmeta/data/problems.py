@@ -78,6 +78,8 @@ def _as_numbers(column: pd.Series) -> np.ndarray:
 
 def _copies(table: TaskTable, kinds: Mapping[Any, Kind], rows: np.ndarray) -> Iterator[str]:
     sample = rows[sampled(len(rows))]
+    # Parsed together, the columns share the cores.
+    table.features.typed(kinds)
     of_label = []
     of_groups: dict[Any, list[Any]] = {name: [] for name in table.protected}
     for name, kind in kinds.items():

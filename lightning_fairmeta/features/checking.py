@@ -18,6 +18,7 @@ from lightning_fairmeta.features.encoding import Column, ReadColumn
 from lightning_fairmeta.features.profile import Share, Usual
 from lightning_fairmeta.features.schema import Schema
 from lightning_fairmeta.features.scores import ScoreColumn
+from lightning_fairmeta.processes import in_threads
 
 # The chance that unchanged rows are refused, over all their tasks and columns.
 _FALSE_REFUSALS = 1e-4
@@ -74,6 +75,7 @@ _SYMPTOMS = {
 }
 # A task may have adapted in one month, and so have seen less of these than it will.
 _OF_THE_CALENDAR = ("zero", "constant")
+_SHOWN_BY_A_CELL = ("unseen", "small", "large", "wild")
 _OF_ONE_CELL = ("empty", "unseen", "wild")
 
 
@@ -107,20 +109,27 @@ class RowCheck:
         """Count some rows. They may lack the last columns, as tensors and rows without a group do."""
         codes = tasks.codes + 1
         keys = ["", *tasks.keys]
-        counts = [np.zeros((len(keys), profile.size_of(column)), dtype=int) for column in self.columns]
-        for place, (cells, values) in enumerate(read):
+
+        def count_column(place: int) -> np.ndarray:
             column = self.columns[place]
-            counts[place] = profile.count(column, self.usual[place], values, codes, len(keys))
-            marks = profile.marked(column, self.usual[place], values)
-            for name in marks.keys() & {"unseen", "small", "large", "wild"}:
-                if marks[name].any():
-                    of_worst_task = codes == np.bincount(codes[marks[name]]).argmax()
-                    first = (marks[name] & of_worst_task).argmax()
-                    self._examples.setdefault((column.name, name), cells.iloc[[first]])
+            if place >= len(read):
+                return np.zeros((len(keys), profile.size_of(column)), dtype=int)
+            marks = profile.marked(column, self.usual[place], read[place].values)
+            self._keep_examples(column, read[place].cells, marks, codes)
+            return profile.count(column, read[place].values, marks, codes, len(keys))
+
+        counts = in_threads(count_column, range(len(self.columns)), len(codes) * len(read))
         self.names |= zip(tasks.keys, tasks.names, strict=True)
         for key, own in zip(keys, np.concatenate(counts, axis=1), strict=True):
             if own.any():
                 self.profiles[key] = self.profiles.get(key, 0) + own
+
+    def _keep_examples(self, column: Column, cells: pd.Series, marks: dict[str, np.ndarray], tasks: np.ndarray) -> None:
+        """Keep an odd cell of each kind, from the task that has the most."""
+        for name in marks.keys() & _SHOWN_BY_A_CELL:
+            if (column.name, name) not in self._examples and marks[name].any():
+                of_worst_task = tasks == np.bincount(tasks[marks[name]]).argmax()
+                self._examples[column.name, name] = cells.iloc[[(marks[name] & of_worst_task).argmax()]]
 
     def _shares(self, profiles: Sequence[np.ndarray]) -> list[tuple[Column, Usual, dict[str, Share]]]:
         parts = profile.by_column(self.columns, np.array(profiles))

@@ -84,18 +84,19 @@ def marked(column: Column, usual: Usual, values: np.ndarray) -> dict[str, np.nda
     }
 
 
-def count(column: Column, usual: Usual, values: np.ndarray, tasks: np.ndarray, num_tasks: int) -> np.ndarray:
-    """Return a column's counts at each task, from its values and their tasks' codes."""
+def count(
+    column: Column, values: np.ndarray, marks: dict[str, np.ndarray], tasks: np.ndarray, num_tasks: int
+) -> np.ndarray:
+    """Return a column's counts by task, from its values, what `marked` made of them, and their tasks' codes."""
 
     def histogram(bins: np.ndarray, size: int) -> np.ndarray:
         return np.bincount(tasks * size + bins, minlength=num_tasks * size).reshape(num_tasks, size)
 
     if isinstance(column, CategoryColumn):
         return histogram(values - EMPTY, size_of(column))
-    marks = marked(column, usual, values)
-    marks["repeated"] = repeated(values, tasks)
-    passed = MARKS.searchsorted(column.standardise(values).astype(np.float32))
-    bins = np.where(marks["empty"], 0, passed + 1)
+    marks = marks | {"repeated": repeated(values, tasks)}
+    standardised = column.standardise(values).astype(np.float32)
+    bins = (standardised > MARKS[:, None]).sum(0, dtype=np.uint8) + ~marks["empty"]
     symptoms = [np.bincount(tasks[marks[name]], minlength=num_tasks) for name in SYMPTOMS]
     return np.column_stack([histogram(bins, HISTOGRAM.stop), *symptoms])
 
@@ -105,7 +106,7 @@ def repeated(values: np.ndarray, tasks: np.ndarray) -> np.ndarray:
     # NumPy sorts short integers in linear time.
     order = tasks.astype(np.min_scalar_type(tasks.max(initial=0))).argsort(kind="stable")
     is_repeat = np.zeros(len(values), dtype=bool)
-    is_repeat[order[1:]] = (values[order[1:]] == values[order[:-1]]) & (tasks[order[1:]] == tasks[order[:-1]])
+    is_repeat[order[1:]] = (np.diff(values[order]) == 0) & (np.diff(tasks[order]) == 0)
     return is_repeat
 
 

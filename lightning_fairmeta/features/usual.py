@@ -32,7 +32,7 @@ _PROBABILITIES = [-0.25, 1.25]
 # In widths of the scores' range in training. Even a long tail seldom sets such a record.
 _REACH_OF_SCORES = 3
 # So many rows are enough for these shares, and keep the work small on a large table.
-_MOST_ROWS = 200_000
+_MOST_ROWS = 100_000
 
 
 def sample_of(rows: np.ndarray) -> np.ndarray:
@@ -55,7 +55,7 @@ def learn_usual(column: Column, values: np.ndarray, tasks: np.ndarray) -> Usual:
         usual = Usual({}, *_ends_of_scores(values, tasks), _limits_of_scores(values), quartiles)
     else:
         usual = _usual_numbers(column, values, tasks)
-    counts = profile.count(column, usual, values, tasks, len(names))
+    counts = profile.count(column, values, profile.marked(column, usual, values), tasks, len(names))
     highest = {}
     for name, (hits, cells) in profile.shares(column, counts).items():
         is_telling = cells >= _LEAST_CELLS_OF_A_TASK

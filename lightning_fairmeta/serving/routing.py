@@ -21,7 +21,7 @@ from lightning_fairmeta.tables.formats import with_index_as_columns
 from lightning_fairmeta.tables.reading import TableLike, read_table, stream_table
 
 AnyRows = TableLike | Rows | Tensor
-_CELLS_AT_ONCE = 6_000_000
+_CELLS_AT_ONCE = 3_000_000
 _LEAST_ROWS_AT_ONCE = 500
 
 

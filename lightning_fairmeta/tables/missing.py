@@ -44,7 +44,10 @@ def codes_among_numbers(numbers: np.ndarray) -> dict[str, float]:
     values, counts = np.unique(numbers[~np.isnan(numbers)], return_counts=True)
     # A lone -999 is a code too, while a lone 999999999 is a slip, which the encoder caps.
     is_end = np.isin(np.arange(len(values)), [0, len(values) - 1]) & (np.abs(values) > 9) & (np.abs(values) < 10**5)
-    spelled = {place: f"{values[place]:.15g}" for place in np.flatnonzero((counts >= _LEAST_ROWS) | is_end)}
+    # Spelling a number is slow, and most can be no code at a glance.
+    is_round = (values == values.round()) | ((np.abs(values) > 9) & (np.abs(values) % 1 > 0.89))
+    candidates = np.flatnonzero(((counts >= _LEAST_ROWS) | is_end) & is_round)
+    spelled = {place: f"{values[place]:.15g}" for place in candidates}
     suspects = [place for place, text in spelled.items() if _CODE.fullmatch(text)]
     others = np.delete(values, suspects)
     rivals = np.delete(counts, suspects)[others != 0]
@@ -65,7 +68,7 @@ def codes_among_numbers(numbers: np.ndarray) -> dict[str, float]:
         is_plausible = values[place] <= 0 or np.log10(values[place]).is_integer()
         if is_apart and is_plausible and counts[place] >= max(_MANY_ROWS, _LEAST_SHARE * counts.sum()):
             found.append(place)
-    return {spelled[place]: values[place] for place in found}
+    return {f"{values[place]:.15g}": values[place] for place in found}
 
 
 def codes_among_days(days: np.ndarray) -> dict[str, float]:
