@@ -33,6 +33,8 @@ _CLEAR_EXCESS = 0.02
 _CLEARLY = 3
 # At a task whose labels are nearly all alike, a sound rule may cost a few points and fall short of the constant.
 _CLEAR_HARM = 0.05
+# At some real tasks the scores have little over a constant, and closing the gap takes that. It costs less than this.
+_RUINOUS_COST = 0.1
 # A sound rule may select nobody among rows that are expected to hold only a few positives.
 _MANY_POSITIVES = 20
 # Labels follow a calibrated score with a slope of 1, and at few real tasks with less than half of that.
@@ -275,10 +277,11 @@ def of_new_tasks(aim: Aim, tasks: Tasks, rows: Decisions, multipliers: Tensor, g
 
     corrected = rows.advantages(multipliers)
     uncorrected = rows.advantages(torch.zeros_like(multipliers))
-    advantages, _ = _mean_and_error(corrected, rows.mask)
-    costs, errors = _mean_and_error(uncorrected - corrected, rows.mask)
+    advantages, advantage_errors = _mean_and_error(corrected, rows.mask)
+    costs, cost_errors = _mean_and_error(uncorrected - corrected, rows.mask)
     is_useless = advantages < _LEAST_KEPT * (advantages + costs)
-    for task in np.flatnonzero(is_useless & (costs - _CLEARLY * errors > _CLEAR_HARM)):
+    is_ruined = is_useless & (costs - _CLEARLY * cost_errors > _RUINOUS_COST)
+    for task in np.flatnonzero(is_ruined | (advantages + _CLEARLY * advantage_errors < -_CLEAR_HARM)):
         fault = "worse" if advantages[task] < 0 else "hardly better"
         reasons[task] = (
             f"Keeping {aim.bound} would cost about {costs[task]:.2f} in {label_type.cost}, and make the decisions "
