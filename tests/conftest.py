@@ -14,6 +14,8 @@ pytest.register_assert_rewrite("tests.tools.trials")
 os.environ.update(MPLBACKEND="Agg", WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", OMP_NUM_THREADS="1")
 # Tests run side by side, and some fork, which OpenMP's threads do not survive.
 torch.set_num_threads(1)
+# A forked child that collected its parent's garbage, such as an ONNX session, would wait for threads that it lacks.
+os.register_at_fork(after_in_child=gc.freeze)
 
 
 def pytest_configure(config):

@@ -253,6 +253,10 @@ CODES = {
 
 @pytest.mark.parametrize("case", CODES)
 def test_a_code_is_read_as_an_empty_cell_in_training_and_in_new_rows(case):
+    if case == "9999-12-31" and int(pd.__version__.split(".")[0]) < 3:
+        with pytest.raises(ValueError, match="'9999-12-31'.*missing="):
+            schema(TABLE.assign(x=pd.Series(DAYS.astype(str)).mask(ROWS % 7 == 0, case)))
+        return
     values, codes = CODES[case]
     emptied = TABLE.assign(x=pd.Series(values).mask(ROWS % 7 == 0))
     coded = emptied.assign(x=emptied.x.fillna(pd.Series(codes * len(TABLE))))
