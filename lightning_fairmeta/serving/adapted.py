@@ -15,18 +15,29 @@ import torch
 from torch import Tensor, nn
 
 from lightning_fairmeta.atomic import atomic_write
+from lightning_fairmeta.auditing.result import Audit
+from lightning_fairmeta.auditing.rows import MIN_CELL
+from lightning_fairmeta.core.bounds import MinRatio
 from lightning_fairmeta.core.codebook import code_tasks, digest, find_columns, joint_key, normalise
+from lightning_fairmeta.core.sums import Criterion
 from lightning_fairmeta.correction.forecast import CONFIDENCE, Forecast, Forecaster
 from lightning_fairmeta.errors import InputError, check_amounts, counted, quoted, warn
+from lightning_fairmeta.features.schema import Schema
 from lightning_fairmeta.functional.networks import copied
 from lightning_fairmeta.labels import NumberLabel
 from lightning_fairmeta.outputs import ONNX_MODEL
+from lightning_fairmeta.serving.architecture import Architecture
+from lightning_fairmeta.serving.history import audit_record
 from lightning_fairmeta.serving.model import Model
+from lightning_fairmeta.serving.record import Record
 from lightning_fairmeta.serving.routing import AnyRows, route
+from lightning_fairmeta.serving.seen import SeenTasks
 from lightning_fairmeta.serving.task import Task
 from lightning_fairmeta.serving.task_checks import check_many_tasks, check_new_tasks, check_one_task
+from lightning_fairmeta.serving.updating import update_tasks
 from lightning_fairmeta.tables.dialect import Dialect, Table
 from lightning_fairmeta.tables.formats import with_index_as_columns
+from lightning_fairmeta.tables.reading import TableLike
 from lightning_fairmeta.tables.terminal import as_table, printable
 
 _MOST_SHOWN = 20
@@ -181,6 +192,18 @@ class AdaptedTasks(Model, Mapping[Any, AdaptedModel]):
     __eq__ = object.__eq__
     __hash__ = object.__hash__
 
+    def __init__(
+        self,
+        network: nn.Module,
+        architecture: Architecture,
+        schema: Schema,
+        seen: SeenTasks,
+        tasks: Mapping[str, Task],
+        record: Record | None = None,
+    ) -> None:
+        super().__init__(network, architecture, schema, seen, tasks)
+        self.record = Record() if record is None else record
+
     @cached_property
     def _keys(self) -> dict[str, str]:
         # The name of a task of several columns joins its parts.
@@ -238,6 +261,57 @@ class AdaptedTasks(Model, Mapping[Any, AdaptedModel]):
 
     def check_tasks(self, named: Mapping[str, Any], nameless: int) -> None:
         check_many_tasks(named, nameless, {key: task.name for key, task in self.tasks.items()})
+
+    def update(
+        self,
+        rows: TableLike,
+        period: Any,
+        decision: str | int | None = None,
+        *,
+        window: int | None = None,
+        capacity: float | Mapping[Any, float] | None = None,
+        check: bool = True,
+        overwrite: bool = False,
+        **dialect: Any,
+    ) -> "AdaptedTasks":
+        """Record a period's decisions, and return new models whose rules keep each task's total gap within the bound.
+
+        These models stay as they are. The record holds counts, and never rows. Only demographic parity is steered.
+
+        Args:
+            rows: The people who were decided on, with their task and group: a DataFrame or a path.
+            period: Its name, such as "2027-01". One that is already recorded at any of these tasks is refused.
+            decision: The column of the decisions that were made. By default they are taken to be the models' own.
+            window: Hold the gap of the last so many periods, and not that of all so far.
+            capacity: The share to select from now on: one for all tasks, or a mapping for some.
+            check: Refuse rows that `predict` would refuse, and groups that are not spelled as in training.
+            overwrite: Replace the counts of a period that is already recorded.
+        """
+        tasks, record = update_tasks(
+            self, self.record, rows, period, decision, window, capacity, check, overwrite, Dialect.of(dialect)
+        )
+        return AdaptedTasks(self.network, self.architecture, self.schema, self.seen, tasks, record)
+
+    def history(
+        self,
+        *,
+        max_gap: float | None = 0.1,
+        min_ratio: MinRatio = "auto",
+        confidence: float = 0.95,
+        adverse: bool | None = None,
+        criterion: Criterion | None = None,
+        window: int = 3,
+        min_cell: int = MIN_CELL,
+    ) -> Audit:
+        """Judge the decisions that `update` has recorded, as `audit` judges their log with ``period=``.
+
+        The verdicts stay valid however often you look. The other arguments are those of `AdaptedTasks.audit`.
+
+        Args:
+            window: ``recent_verdict`` is of the last so many periods.
+        """
+        request = self._request(max_gap, min_ratio, confidence, adverse, criterion, min_cell)
+        return audit_record(self, self.record, request, window)
 
     def updated_by(self, newer: "AdaptedTasks", *, check: bool = True) -> "AdaptedTasks":
         """Return these models, with those of ``newer`` added or in their place. Both must be of one fit.

@@ -1,8 +1,10 @@
 """The one model: a schema, a scorer, and the rules of any number of tasks."""
 
+import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict
+from functools import cached_property
 from os import PathLike
 from pathlib import Path
 from typing import Any, ClassVar, Self
@@ -91,6 +93,13 @@ class Model(ABC):
         """The bounds that the model was made to keep, if it has a correction."""
         forecaster = next(iter(self.tasks.values())).forecaster
         return None if forecaster is None else forecaster.aim.bounds()
+
+    @cached_property
+    def version(self) -> str:
+        """A short text that identifies these rules."""
+        _, packed = pack_tasks(self.tasks)
+        content = b"".join(tensor.numpy().tobytes() for tensor in packed.values())
+        return hashlib.sha256(content).hexdigest()[:10]
 
     # From rows to logits
 

@@ -82,7 +82,13 @@ def route(model: HasTasks, rows: AnyRows, dialect: Dialect, check: bool) -> Rout
     routed = _route_ordinary_row(model, rows) if isinstance(rows, Mapping | pd.Series) else None
     if routed is None:
         table = read_table(rows, dialect, model.schema.expected_columns._replace(keeps_empty_rows=True))
-        ((_, routed),) = _route_tables(model, [table], check)
+        routed = route_table(model, table, check)
+    return routed
+
+
+def route_table(model: HasTasks, table: Table, check: bool) -> Routed:
+    """Route a table that has been read."""
+    ((_, routed),) = _route_tables(model, [table], check)
     return routed
 
 
