@@ -7,7 +7,7 @@ from functools import cached_property
 from importlib.util import find_spec
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
@@ -41,6 +41,7 @@ from lightning_fairmeta.tables.reading import TableLike
 from lightning_fairmeta.tables.terminal import as_table, printable
 
 _MOST_SHOWN = 20
+_RECORD = "fairmeta.record."
 
 
 class InUnit(nn.Module):
@@ -352,6 +353,19 @@ class AdaptedTasks(Model, Mapping[Any, AdaptedModel]):
         tensors = other.network.state_dict()
         same_tensors = (tensor.equal(tensors[name]) for name, tensor in self.network.state_dict().items())
         return settings(self) == settings(other) and all(same_tensors)
+
+    def to_files(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
+        description, tensors = super().to_files()
+        values, columns = self.record.to_files()
+        return description | {"record": values}, tensors | {_RECORD + name: column for name, column in columns.items()}
+
+    @classmethod
+    def from_files(cls, description: dict[str, Any], tensors: dict[str, Tensor], network: nn.Module | None) -> Self:
+        columns = {name.removeprefix(_RECORD): tensors.pop(name) for name in list(tensors) if name.startswith(_RECORD)}
+        models = super().from_files(description, tensors, network)
+        if columns:
+            models.record = Record.from_files(description["record"], columns)
+        return models
 
     def rows_of(self, name: Any, table: Table) -> Table:
         """Return one task's rows. A table without the task column is taken to be all of that task."""

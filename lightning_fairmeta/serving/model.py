@@ -282,6 +282,10 @@ class Model(ABC):
         Args:
             overwrite: Also replace what is no earlier version of this model.
         """
+        write_model(Path(folder), self.kind, *self.to_files(), overwrite)
+
+    def to_files(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
+        """Return the model in JSON's types, and its tensors."""
         tasks, packed = pack_tasks(self.tasks)
         description = {
             "architecture": asdict(self.architecture),
@@ -289,7 +293,7 @@ class Model(ABC):
             "seen_tasks": self.seen.to_plain(),
             "tasks": tasks,
         }
-        write_model(Path(folder), self.kind, description, self.network.state_dict() | packed, overwrite)
+        return description, self.network.state_dict() | packed
 
     @classmethod
     def from_files(cls, description: dict[str, Any], tensors: dict[str, Tensor], network: nn.Module | None) -> Self:
