@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, fields, replace
 from functools import reduce
+from numbers import Real
 from typing import Any, Literal
 
 import numpy as np
@@ -21,6 +22,13 @@ PRICE_OF_ACCURACY = 0.25
 _PRICE_OF_ANY_EXCESS = 0.005
 # An aim may accept any gap, but a bound that is judged must be below 1.
 _WIDEST_BOUND = 0.999
+
+
+def check_capacity(capacity: Any, at: str = "") -> None:
+    """Refuse a capacity that is no share. ``at`` says whose it is."""
+    if not isinstance(capacity, Real) or not 0 < float(capacity) < 1:
+        shown = repr(capacity) if isinstance(capacity, str) else capacity
+        raise InputError(f"capacity={shown}{at} must be a share of a task's rows, between 0 and 1. For 15% give 0.15.")
 
 
 @dataclass(frozen=True)
@@ -51,7 +59,7 @@ class Aim:
         """Return the aim of a user's arguments in plain types, and refuse arguments that make no sense."""
         check_choice("criterion", criterion, CRITERIA)
         check_flags(adverse=adverse)
-        check_amounts(max_gap=max_gap, min_ratio=min_ratio or 0, capacity=capacity or 0)
+        check_amounts(max_gap=max_gap, min_ratio=min_ratio or 0)
         if max_gap > 1:
             raise InputError(
                 f"max_gap={max_gap} is a difference of rates, from 0 to 1, or of standard deviations, up to 1. "
@@ -74,10 +82,7 @@ class Aim:
                 raise InputError("miss_cost=0 would select nobody. Give a missed positive's cost in false alarms.")
             miss_cost = float(miss_cost)
         if capacity is not None:
-            if not 0 < capacity < 1:
-                raise InputError(
-                    f"capacity={capacity} must be a share of a task's rows, between 0 and 1, such as 0.15."
-                )
+            check_capacity(capacity)
             if miss_cost != 1:
                 warn(f"capacity={capacity} fixes how many rows are selected, so miss_cost={miss_cost!r} has no effect.")
             capacity = float(capacity)

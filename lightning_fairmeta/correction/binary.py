@@ -8,7 +8,7 @@ from torch import Tensor
 
 from lightning_fairmeta.correction.aim import MissCost
 from lightning_fairmeta.correction.decisions import Decisions
-from lightning_fairmeta.correction.forecast import SelectedShare
+from lightning_fairmeta.correction.forecast import USUAL_SPREAD, SelectedShare
 from lightning_fairmeta.correction.logistic import fit_logistic, linear_logits
 from lightning_fairmeta.correction.prior import Correction, Shifted
 from lightning_fairmeta.correction.remarks import IMPUTATION_CHECK
@@ -16,6 +16,9 @@ from lightning_fairmeta.correction.rule import apply_rule
 from lightning_fairmeta.correction.shifts import Counted, Rates, Shares, Shift
 from lightning_fairmeta.correction.tasks import Tasks
 from lightning_fairmeta.correction.variation import SPREADS
+
+# The usual spread counts as so many rows. That keeps a task's above 0, and a weak score's near its own.
+_ROWS_OF_USUAL_SPREAD = 2
 
 
 def _of_both_labels(positive: Tensor) -> Tensor:
@@ -89,6 +92,13 @@ class Selections(Decisions):
         """Return the rows of (tasks, decision), with those of no known group."""
         selected = (self.final(multipliers).gt_(0) * self.mask).sum(1)
         return torch.stack([self.sizes - selected, selected], dim=-1)
+
+    def spreads(self, multipliers: Tensor) -> Tensor:
+        """Return the standard deviation of each task's corrected logits, shrunk toward the usual one."""
+        margins = self.final(multipliers)
+        variances = self._task_means((margins - self._task_means(margins).unsqueeze(1)).square())
+        weight = self.sizes / (self.sizes + _ROWS_OF_USUAL_SPREAD)
+        return (weight * variances + (1 - weight) * USUAL_SPREAD**2).sqrt()
 
     @cached_property
     def _net_gains(self) -> Tensor:
@@ -248,7 +258,7 @@ class BinaryCorrection(Correction):
         sizes = decisions.sizes.clamp(min=1)
         shares = self.selection.usual[1].lerp(decisions.task_counts(multipliers)[:, 1] / sizes, weight)
         rows = 1 / ((1 - weight) ** 2 / prior_rows + weight**2 / sizes)
-        return list(map(SelectedShare, shares.tolist(), rows.tolist()))
+        return list(map(SelectedShare, shares.tolist(), rows.tolist(), decisions.spreads(multipliers).tolist()))
 
     def _expected_variety(self, shifted: Shifted) -> Tensor:
         return (shifted.logits.sigmoid() * shifted.tasks.mask).sum(1) / shifted.tasks.mask.sum(1)

@@ -17,6 +17,8 @@ from lightning_fairmeta.errors import InputError
 from lightning_fairmeta.labels import BINARY, LabelType
 
 CONFIDENCE = 0.9
+USUAL_SPREAD = 1.0
+"""The standard deviation of the calibrated logits of an ordinary score, with an AUC of about 0.75."""
 _OUTLOOK_ROWS = (20, 200, 2000)
 # From 16 rows to a million, beyond which a user would call it hopeless.
 _ROWS_TO_TRY = [4**power for power in range(2, 11)]
@@ -34,10 +36,16 @@ _NO_FIGURE = (math.nan, (math.nan, math.nan))
 
 
 class SelectedShare(NamedTuple):
-    """The share of a task's rows that its rule is expected to select, and the effective rows behind that estimate."""
+    """The share of a task's rows that its rule is expected to select, and the effective rows behind that estimate.
+
+    Attributes:
+        spread: The standard deviation of the task's corrected logits, which says how far a threshold must move to
+            select another share. The default is that of a task without rows, and of a file that lacks it.
+    """
 
     share: float
     rows: float
+    spread: float = USUAL_SPREAD
 
     def median_and_interval(self, confidence: float) -> tuple[float, tuple[float, float]]:
         """Return quantiles of the beta posterior under Jeffreys' prior."""
