@@ -211,7 +211,7 @@ def test_evidence_is_met_only_where_both_bounds_are():
     [
         ({"capacity": 15}, "capacity=15 must be a share"),
         ({"capacity": 0}, "capacity=0 must be a share"),
-        ({"capacity": "0.1"}, "capacity must be a finite number"),
+        ({"capacity": "0.1"}, "capacity='0.1' must be a share"),
         ({"min_ratio": 80}, "For four fifths give 0.8"),
         ({"min_ratio": 0.8, "criterion": "equalized_odds"}, "equalized_odds does not compare"),
         ({"miss_cost": 0}, "would select nobody"),
