@@ -21,8 +21,8 @@ from .metrics import EqualizedOddsGap as EqualizedOddsGap
 from .metrics import EqualOpportunityGap as EqualOpportunityGap
 from .metrics import ImpactRatio as ImpactRatio
 from .reporting.callback import FairnessReport as FairnessReport
-from .serving.adapted import AdaptedModel as AdaptedModel
 from .serving.adapted import AdaptedTasks as AdaptedTasks
+from .serving.adapted_model import AdaptedModel as AdaptedModel
 from .serving.loading import load as load
 from .serving.task_correction import TaskCorrection as TaskCorrection
 

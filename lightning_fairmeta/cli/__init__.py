@@ -24,6 +24,8 @@ _COMMANDS = {
     "adapt": "give a new task its own model, or each of many, from a checkpoint or a correction",
     "evaluate": "judge an adapted model's gap on held-out rows, with an interval and a verdict",
     "predict": "score a file of rows with adapted models",
+    "update": "record a period's decisions, and steer each task's rule by all so far",
+    "rollback": "list the versions of a folder's rules, or return to an earlier one",
     "audit": "judge any table of decisions, or adapted models, at each task: audit.html",
     "export": "write an adapted model as one ONNX file",
     "dashboard": "create a W&B workspace for these runs",

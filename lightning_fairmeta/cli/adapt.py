@@ -3,8 +3,6 @@
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
-
 from lightning_fairmeta.cli.parser import Parser
 from lightning_fairmeta.cli.printing import as_argument
 from lightning_fairmeta.cli.resuming import only_checkpoint
@@ -12,8 +10,10 @@ from lightning_fairmeta.correction.forecast import CONFIDENCE
 from lightning_fairmeta.errors import InputError, counted, quoted
 from lightning_fairmeta.methods.catalogue import load_method
 from lightning_fairmeta.outputs import check_no_input
-from lightning_fairmeta.serving.adapted import AdaptedModel, AdaptedTasks
+from lightning_fairmeta.serving.adapted import AdaptedTasks
+from lightning_fairmeta.serving.adapted_model import AdaptedModel
 from lightning_fairmeta.serving.files import check_holds_only, files_of, saved_kind
+from lightning_fairmeta.serving.folder import locked
 from lightning_fairmeta.serving.loading import load
 
 
@@ -72,8 +72,7 @@ def _save(site: AdaptedModel, folder: Path, overwrite: bool) -> None:
 
 def _merge(sites: AdaptedTasks, folder: Path, check: bool, overwrite: bool) -> None:
     """Save, and keep the models of other tasks. Commands that update one folder take turns."""
-    folder.mkdir(parents=True, exist_ok=True)
-    with FileLock(folder / ".lock"):
+    with locked(folder):
         try:
             earlier = load(folder) if saved_kind(folder) == AdaptedTasks.kind else None
             merged = earlier.updated_by(sites, check=check) if earlier else sites

@@ -2,7 +2,8 @@
 
 from lightning_fairmeta.cli.parser import DIALECT, Parser
 from lightning_fairmeta.cli.printing import with_flags
-from lightning_fairmeta.serving.adapted import AdaptedModel, AdaptedTasks
+from lightning_fairmeta.serving.adapted import AdaptedTasks
+from lightning_fairmeta.serving.adapted_model import AdaptedModel
 from lightning_fairmeta.serving.loading import choose_one, load_adapted
 from lightning_fairmeta.serving.rows import read_for
 from lightning_fairmeta.tables.dialect import Dialect

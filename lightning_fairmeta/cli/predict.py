@@ -1,18 +1,17 @@
 """``fairmeta predict``."""
 
 import itertools
-import re
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
-import torch
 
 from lightning_fairmeta.atomic import atomic_write
 from lightning_fairmeta.cli.parser import Parser
+from lightning_fairmeta.cli.predictions import own_columns, predictions_after, with_version
 from lightning_fairmeta.core.codebook import find_columns, normalise
 from lightning_fairmeta.errors import InputError, quoted
-from lightning_fairmeta.outputs import FileKind, check_no_input
+from lightning_fairmeta.outputs import check_no_input
 from lightning_fairmeta.serving.files import files_of
 from lightning_fairmeta.serving.loading import load_adapted
 from lightning_fairmeta.tables.dialect import Dialect
@@ -35,7 +34,7 @@ def predict(
     overwrite: bool = False,
     **dialect: Any,
 ) -> None:
-    """Write each row's prediction and score, in order. It reads a part at a time, so memory does not grow with rows.
+    """Write each row's prediction and score in order, with the rules' version. Memory does not grow with the rows.
 
     Args:
         folder: A folder that fairmeta adapt wrote.
@@ -52,7 +51,7 @@ def predict(
     model = load_adapted(folder)
     label_type = model.schema.label_type
     keep = list({normalise(name): name for name in keep or ()}.values())
-    own = set(map(normalise, label_type.table(torch.zeros(0, *label_type.shape))))
+    own = own_columns(label_type)
     if taken := [name for name in keep if normalise(name) in own]:
         raise InputError(f"--keep cannot copy {quoted(taken)}, since the output has its own column of that name.")
 
@@ -61,7 +60,7 @@ def predict(
     kept = find_columns(first[0], keep, "--keep")
     # A file with labels could be the training table, unless this command would write them too.
     unlabelled = [name for name in first[0].columns if normalise(name) != normalise(label_type.column)]
-    _predictions_after([*kept, *unlabelled]).check(out, overwrite)
+    predictions_after([*kept, *unlabelled]).check(out, overwrite)
 
     # Only through an iterator is the first part freed once it is written.
     parts = itertools.chain(iter([first]), parts)
@@ -70,14 +69,6 @@ def predict(
     with atomic_write(out) as file:
         for cells, predictions in parts:
             table = pd.concat([cells[kept].set_axis(predictions.index), predictions], axis=1)
-            file.write(as_csv(table, header=not file.tell()))
+            file.write(as_csv(with_version(table, model.version), header=not file.tell()))
             written += len(predictions)
     print(f"Wrote {written:,} predictions to {out}.")
-
-
-def _predictions_after(columns: list[Any]) -> FileKind:
-    """Describe a file of predictions that has kept any of some columns."""
-    headers = "|".join(re.escape(as_csv(pd.DataFrame(columns=[name])).decode().strip()) for name in columns)
-    return FileKind(
-        "predictions for such rows", f'(?i)(({headers})[,;])*prediction([,;](score[^,;\\n]*|"score_[^\\n]*"))*\\n'
-    )

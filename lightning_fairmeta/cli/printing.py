@@ -20,11 +20,12 @@ _OF_AUDIT = [
     *("score_column", "threshold", "target_type", "count"),
 ]
 _OWN_OPTIONS = {
-    "adapt": [*DIALECT, "task", "check"],
+    "adapt": [*DIALECT, "task", "capacity", "check"],
     "audit": _OF_EVALUATE + _OF_AUDIT,
     "correct": [*_OF_MODEL, "score_column", "check"],
     "evaluate": _OF_EVALUATE,
     "predict": [*DIALECT, "check"],
+    "update": [*DIALECT, "period", "decision", "window", "capacity", "check"],
 }
 """The arguments that a command takes with no prefix. Any other is that of a fit."""
 

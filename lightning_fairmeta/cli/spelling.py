@@ -15,7 +15,7 @@ _PLAIN_NUMBER = re.compile(r"0|-?[1-9][0-9]*|-?(0|[1-9][0-9]*)\.[0-9]*[1-9]")
 _SWITCHES = ("--each_task", "--json")
 SWITCHES_WITH_VALUE = ("--adverse", "--overwrite")
 """These stand alone, or before true or false."""
-_MAPPINGS = ("--data.kinds", "--data.missing")
+_MAPPINGS = ("--data.kinds", "--data.missing", "--capacity")
 _BOUNDS = ("--max_gap", "--min_ratio")
 # These take one value or a list, and one value may be a share, a count or null.
 _ONE_OR_SEVERAL = (
@@ -96,7 +96,7 @@ def _takes_several(flag: str) -> bool:
 def _merged(flag: str, values: Sequence[str]) -> str:
     """Join mappings such as ``{zip: category}`` into one."""
     if not all(value.startswith("{") and value.endswith("}") for value in values):
-        raise InputError(f"{flag} is given both for some columns and for all: {quoted(values)}. Keep to one form.")
+        raise InputError(f"{flag} is given both as a mapping and as one value: {quoted(values)}. Keep to one form.")
     return "{" + ", ".join(value[1:-1] for value in values) + "}"
 
 
@@ -131,3 +131,30 @@ def _names_in(flag: str, value: str) -> list[str]:
     if not all(isinstance(name, str) for name in listed):
         raise refusal
     return listed
+
+
+def capacities_in(text: str | None) -> float | dict[str, float | None] | None:
+    """Read one share, or a mapping from the names of tasks to shares.
+
+    >>> capacities_in(".15"), capacities_in("{007: 0.1, NO: 1e-1, north: null}"), capacities_in("none")
+    (0.15, {'007': 0.1, 'NO': 0.1, 'north': None}, None)
+    """
+
+    def share(value: Any) -> float | None:
+        return None if value in ("null", "none", "None") else float(value)
+
+    if text is None:
+        return None
+    try:
+        root = yaml.compose(text, yaml.BaseLoader)
+        if not isinstance(root, yaml.MappingNode):
+            return share(text)
+        shares = {name.value: share(value.value) for name, value in root.value}
+    except (yaml.YAMLError, TypeError, ValueError) as error:
+        raise InputError(
+            f"--capacity {text} is neither one share, such as 0.15, nor shares by task, such as "
+            "'{north: 0.15, south: 0.25}'. Put a space after each colon."
+        ) from error
+    if len(shares) < len(root.value):
+        raise InputError(f"--capacity {text} names a task twice. Give each task one share.")
+    return shares

@@ -19,7 +19,8 @@ from lightning_fairmeta.labels import TargetType
 from lightning_fairmeta.methods import checkpoints
 from lightning_fairmeta.methods.loader_arguments import LoaderArguments, first_batch
 from lightning_fairmeta.methods.optimizer import Descent
-from lightning_fairmeta.serving.adapted import AdaptedModel, AdaptedTasks
+from lightning_fairmeta.serving.adapted import AdaptedTasks
+from lightning_fairmeta.serving.adapted_model import AdaptedModel
 from lightning_fairmeta.serving.adapting import Adapted, Learned
 from lightning_fairmeta.serving.architecture import Architecture
 from lightning_fairmeta.serving.seen import SeenTasks

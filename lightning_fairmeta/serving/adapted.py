@@ -1,39 +1,34 @@
-"""The two forms in which users get a model: that of one task, and a mapping of many."""
+"""The models of many tasks, as users get them: a mapping with a record of decisions."""
 
-import math
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property
-from importlib.util import find_spec
 from os import PathLike
 from pathlib import Path
 from typing import Any, Self
 
-import numpy as np
 import pandas as pd
-import torch
 from torch import Tensor, nn
 
-from lightning_fairmeta.atomic import atomic_write
 from lightning_fairmeta.auditing.result import Audit
 from lightning_fairmeta.auditing.rows import MIN_CELL
 from lightning_fairmeta.core.bounds import MinRatio
-from lightning_fairmeta.core.codebook import code_tasks, digest, find_columns, joint_key, normalise
+from lightning_fairmeta.core.codebook import code_tasks, find_columns, joint_key, normalise
 from lightning_fairmeta.core.sums import Criterion
-from lightning_fairmeta.correction.forecast import CONFIDENCE, Forecast, Forecaster
-from lightning_fairmeta.errors import InputError, check_amounts, counted, quoted, warn
+from lightning_fairmeta.errors import InputError, counted, quoted, warn
 from lightning_fairmeta.features.schema import Schema
-from lightning_fairmeta.functional.networks import copied
-from lightning_fairmeta.labels import NumberLabel
-from lightning_fairmeta.outputs import ONNX_MODEL
+from lightning_fairmeta.serving.adapted_model import AdaptedModel
 from lightning_fairmeta.serving.architecture import Architecture
+from lightning_fairmeta.serving.folder import list_versions
 from lightning_fairmeta.serving.history import audit_record
+from lightning_fairmeta.serving.lineage import Lineage
+from lightning_fairmeta.serving.merging import save_tasks
 from lightning_fairmeta.serving.model import Model
 from lightning_fairmeta.serving.record import Record
-from lightning_fairmeta.serving.routing import AnyRows, route
+from lightning_fairmeta.serving.replacing import about_lost_capacities
 from lightning_fairmeta.serving.seen import SeenTasks
 from lightning_fairmeta.serving.task import Task
-from lightning_fairmeta.serving.task_checks import check_many_tasks, check_new_tasks, check_one_task
+from lightning_fairmeta.serving.task_checks import check_many_tasks, check_new_tasks
 from lightning_fairmeta.serving.updating import update_tasks
 from lightning_fairmeta.tables.dialect import Dialect, Table
 from lightning_fairmeta.tables.formats import with_index_as_columns
@@ -41,136 +36,6 @@ from lightning_fairmeta.tables.reading import TableLike
 from lightning_fairmeta.tables.terminal import as_table, printable
 
 _MOST_SHOWN = 20
-_RECORD = "fairmeta.record."
-
-
-class InUnit(nn.Module):
-    """Gives a network's predictions in the label's unit."""
-
-    def __init__(self, network: nn.Module, label: NumberLabel) -> None:
-        super().__init__()
-        self.network = network
-        self.mean = label.mean
-        self.scale = label.scale
-        self.least = -math.inf if label.floor is None else label.floor
-
-    def forward(self, features: Tensor) -> Tensor:
-        return (self.network(features) * self.scale + self.mean).clamp(min=self.least)
-
-
-class AdaptedModel(Model):
-    """One task's classifier, from ``adapt`` or `load`. All that it gives includes the fairness correction.
-
-    Rows are a DataFrame or a path. They need neither the label nor the task, nor the protected column unless the
-    method was group-aware. For data that is no table they are a tensor of (rows, ...), or `Rows`.
-    ``dialect`` takes the options of `EpisodicDataModule` that settle an ambiguous file, such as ``decimal=","``.
-
-    Examples:
-        >>> from pytorch_lightning import Trainer
-        >>> from lightning_fairmeta import PDFM, EpisodicDataModule
-        >>> data, model = EpisodicDataModule("adult-occupation", test_tasks=["Sales"]), PDFM()
-        >>> Trainer(max_steps=2, devices=1, barebones=True).fit(model, data)
-        >>> rows = data.rows_of("Sales")
-        >>> site = model.adapt(rows[:20])
-        >>> site.predict(rows[20:25]).shape, site.evaluate(rows[20:520]).rows
-        ((5,), 500)
-    """
-
-    kind = "model"
-    KEY = ""
-    """That of its one task."""
-
-    @property
-    def task(self) -> Task:
-        return self.tasks[self.KEY]
-
-    @property
-    def forecaster(self) -> Forecaster | None:
-        return self.task.forecaster
-
-    @property
-    def rows_used(self) -> int:
-        """The number of rows that it adapted on."""
-        return self.task.rows_used(self.architecture.corrected)
-
-    def __repr__(self) -> str:
-        return f"<AdaptedModel: {self.architecture.method} adapted on {self.rows_used:,} rows>"
-
-    def task_columns_in(self, cells: pd.DataFrame) -> list[Any]:
-        return self.seen.columns_among(self.schema.other_columns(cells)) if self.schema.encoder else []
-
-    def key_for(self, key: str | None) -> str:
-        return self.KEY
-
-    def strangers(self, named: Mapping[str, Any]) -> list[Any]:
-        """One whose rows named no task may be of any."""
-        return [name for key, name in named.items() if self.task.hashes and digest(key) not in self.task.hashes]
-
-    def check_tasks(self, named: Mapping[str, Any], nameless: int) -> None:
-        # A model without rows is the rule for any task.
-        if self.rows_used:
-            check_one_task(named, self.strangers(named), knows_its_task=bool(self.task.hashes))
-
-    def encode(self, rows: AnyRows, *, check: bool = True, **dialect: Any) -> Tensor:
-        """Return rows as the input of the module from `export`. An empty row is all NaN."""
-        routed = route(self, rows, Dialect.of(dialect), check)
-        count = len(routed.rows.index)
-        if self.schema.encoder:
-            self.schema.encoder.check_size(count)
-        inputs = self.inputs(routed.rows, np.arange(count))
-        if routed.empty is None:
-            return inputs
-        placed = inputs.new_full((len(routed.empty), inputs.shape[1]), torch.nan)
-        placed[np.flatnonzero(~routed.empty)] = inputs
-        return placed
-
-    def export(self) -> nn.Module:
-        """Return a copy of the whole classifier as a plain module, from `encode`'s tensor to logits or numbers."""
-        classifier = copied(self.classifier_for(None))
-        label_type = self.schema.label_type
-        if isinstance(label_type, NumberLabel):
-            return InUnit(classifier, label_type).eval()
-        return classifier
-
-    def export_onnx(self, path: str | PathLike[str], *, overwrite: bool = False) -> None:
-        """Write one ONNX file, from a table's raw columns to ``score`` and ``prediction``. It needs the extra ``onnx``.
-
-        It has an input of shape (rows,) for each column: float64 for numbers, with NaN where missing, and for dates, in
-        seconds since 1970; and strings for categories, empty where missing. For classes, ``score`` has a column for
-        each. For a number, both outputs are the prediction.
-
-        Args:
-            overwrite: Also replace a file that is no earlier export.
-        """
-        ONNX_MODEL.check(Path(path), overwrite)
-        if find_spec("onnx") is None:
-            raise InputError("This needs onnx. Install lightning-fairmeta with its extra 'onnx'.")
-        from lightning_fairmeta.serving.onnx.export import as_onnx
-
-        content = as_onnx(self.classifier_for(None), self.architecture, self.schema)
-        with atomic_write(Path(path)) as file:
-            file.write(content)
-
-    def forecast(self, confidence: float = CONFIDENCE) -> Forecast:
-        """Predict this task's true gap from the rows that the model adapted on, before any held-out row exists.
-
-        The result has ``gap``, ``interval``, ``chance_met``, ``unlabelled_needed`` and ``cautions``; print it for a
-        summary. It assumes a task like those of training, and warns where the rows contradict that.
-
-        Args:
-            confidence: Of the interval. It is also the chance that ``unlabelled_needed`` is to reach.
-        """
-        check_amounts(confidence=confidence)
-        if not 0 < confidence < 1:
-            raise InputError(f"confidence={confidence} must be a share below 1, such as 0.9.")
-        self.architecture.require_correction("A forecast", ", or evaluate this model on held-out rows")
-        if self.forecaster is None or not self.forecaster.learned:
-            raise InputError(
-                "This model was fitted by release 0.1.0, which did not store what a forecast needs. Refit it, or "
-                "resume its checkpoint for a step, and adapt again."
-            )
-        warn(*self.forecaster.cautions)
-        return self.forecaster.forecast(float(confidence))
 
 
 class AdaptedTasks(Model, Mapping[Any, AdaptedModel]):
@@ -200,10 +65,39 @@ class AdaptedTasks(Model, Mapping[Any, AdaptedModel]):
         schema: Schema,
         seen: SeenTasks,
         tasks: Mapping[str, Task],
-        record: Record | None = None,
+        fit_capacity: float | None = None,
     ) -> None:
         super().__init__(network, architecture, schema, seen, tasks)
-        self.record = Record() if record is None else record
+        self.fit_capacity = fit_capacity
+        self.record = Record()
+        self.lineage = Lineage()
+
+    def _followed_by(self, tasks: Mapping[str, Task], record: Record) -> "AdaptedTasks":
+        """Return the next models, which will save these as an earlier version."""
+        later = self._with_tasks(tasks)
+        later.record = record
+        # Without their record, which the later models have too.
+        earlier = self._with_tasks(self.tasks)
+        earlier.version = self.version
+        later.lineage = self.lineage.after(earlier, self.record.last_period)
+        return later
+
+    def _with_tasks(self, tasks: Mapping[str, Task]) -> "AdaptedTasks":
+        return AdaptedTasks(self.network, self.architecture, self.schema, self.seen, tasks, self.fit_capacity)
+
+    @property
+    def versions(self) -> pd.DataFrame:
+        """The versions in the folder that these models were last loaded from or saved to, with the current one last.
+
+        Each has the time at which it was ``saved``, in UTC, and the ``last_period`` that was recorded by then.
+        """
+        return list_versions(self.lineage.revisions)
+
+    @property
+    def own_capacities(self) -> dict[str, float]:
+        """The capacities that are not the fit's, by their task's key."""
+        shares = {key: task.forecaster and task.forecaster.aim.capacity for key, task in self.tasks.items()}
+        return {key: share for key, share in shares.items() if share and share != self.fit_capacity}
 
     @cached_property
     def _keys(self) -> dict[str, str]:
@@ -213,10 +107,11 @@ class AdaptedTasks(Model, Mapping[Any, AdaptedModel]):
     @cached_property
     def _models(self) -> dict[str, AdaptedModel]:
         shared = self.network, self.architecture, self.schema, self.seen
-        return {
-            key: AdaptedModel(*shared, {AdaptedModel.KEY: replace(task, name=None, cautions=[])})
-            for key, task in self.tasks.items()
-        }
+        models = {}
+        for key, task in self.tasks.items():
+            models[key] = AdaptedModel(*shared, {AdaptedModel.KEY: replace(task, name=None, cautions=[])})
+            models[key].version = self.version
+        return models
 
     def __len__(self) -> int:
         return len(self.tasks)
@@ -291,7 +186,7 @@ class AdaptedTasks(Model, Mapping[Any, AdaptedModel]):
         tasks, record = update_tasks(
             self, self.record, rows, period, decision, window, capacity, check, overwrite, Dialect.of(dialect)
         )
-        return AdaptedTasks(self.network, self.architecture, self.schema, self.seen, tasks, record)
+        return self._followed_by(tasks, record)
 
     def history(
         self,
@@ -317,7 +212,7 @@ class AdaptedTasks(Model, Mapping[Any, AdaptedModel]):
     def updated_by(self, newer: "AdaptedTasks", *, check: bool = True) -> "AdaptedTasks":
         """Return these models, with those of ``newer`` added or in their place. Both must be of one fit.
 
-        A task keeps its model, with a warning, if ``newer`` had only a few stray rows of it.
+        The record stays. A task keeps its model, with a warning, if ``newer`` had only a few stray rows of it.
 
         Args:
             check: With False, take every new model, also one of few rows or with a name like that of another.
@@ -328,6 +223,11 @@ class AdaptedTasks(Model, Mapping[Any, AdaptedModel]):
         if not self.seen.has_columns(newer.seen.columns):
             raise InputError(
                 f"The earlier tasks are of {quoted(self.seen.columns)}, not of {quoted(newer.seen.columns)}. {way_out}"
+            )
+        if check and len(conflicts := self.record.conflicts_with(newer.record)):
+            raise InputError(
+                f"Both have recorded the period {quoted(conflicts['period'].unique())} at "
+                f"{quoted(conflicts['name'].unique())}, with other counts. To take the newer, pass check=False."
             )
         if check:
             added = {key: task.name for key, task in newer.tasks.items() if key not in self.tasks}
@@ -343,28 +243,44 @@ class AdaptedTasks(Model, Mapping[Any, AdaptedModel]):
                 f"There are too few new rows of {quoted(task.name for task in kept.values())}, so the earlier model "
                 "stays. To replace it, give more rows of each group, or pass check=False."
             )
-        return AdaptedTasks(self.network, self.architecture, self.schema, newer.seen, self.tasks | newer.tasks | kept)
+        later = self._followed_by(self.tasks | newer.tasks | kept, self.record.followed_by(newer.record))
+        later.seen = newer.seen
+        names = {key: task.name for key, task in later.tasks.items()}
+        warn(*about_lost_capacities(self.own_capacities, later.own_capacities, names))
+        return later
 
     def _has_origin_of(self, other: "AdaptedTasks") -> bool:
         def settings(models: AdaptedTasks) -> tuple[Any, ...]:
             forecaster = next(iter(models.tasks.values())).forecaster
-            return models.architecture, models.schema, forecaster and forecaster.aim
+            # A task's own capacity takes the place of the fit's operating point.
+            aim = forecaster and replace(forecaster.aim, capacity=models.fit_capacity, miss_cost=1.0)
+            return models.architecture, models.schema, aim
 
         tensors = other.network.state_dict()
         same_tensors = (tensor.equal(tensors[name]) for name, tensor in self.network.state_dict().items())
         return settings(self) == settings(other) and all(same_tensors)
 
+    def save(self, folder: str | PathLike[str], *, overwrite: bool = False) -> None:
+        """Make these the current models of a folder, which keeps its record and its earlier versions.
+
+        Where another job has changed a task since these models were loaded, its change stays. If both have changed
+        one, nothing is saved: load the folder again, and repeat the update.
+
+        Args:
+            overwrite: Also replace the models of another fit or job, and the counts of a period that was mended.
+        """
+        unsaved = ((models.to_files(), last_period) for models, last_period in self.lineage.unsaved)
+        own, revisions = save_tasks(Path(folder), self.to_files(), self.record, self.lineage.bases, unsaved, overwrite)
+        self.lineage = Lineage((*self.lineage.bases, own.id), tuple(revisions))
+
     def to_files(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
         description, tensors = super().to_files()
-        values, columns = self.record.to_files()
-        return description | {"record": values}, tensors | {_RECORD + name: column for name, column in columns.items()}
+        return description | {"kind": self.kind, "fit_capacity": self.fit_capacity}, tensors
 
     @classmethod
     def from_files(cls, description: dict[str, Any], tensors: dict[str, Tensor], network: nn.Module | None) -> Self:
-        columns = {name.removeprefix(_RECORD): tensors.pop(name) for name in list(tensors) if name.startswith(_RECORD)}
         models = super().from_files(description, tensors, network)
-        if columns:
-            models.record = Record.from_files(description["record"], columns)
+        models.fit_capacity = description["fit_capacity"]
         return models
 
     def rows_of(self, name: Any, table: Table) -> Table:

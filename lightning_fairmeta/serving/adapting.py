@@ -18,7 +18,8 @@ from lightning_fairmeta.features.schema import Schema
 from lightning_fairmeta.functional.episodes import Rows, map_rows
 from lightning_fairmeta.functional.networks import Weights, tensors_of
 from lightning_fairmeta.labels import LabelType
-from lightning_fairmeta.serving.adapted import AdaptedModel, AdaptedTasks
+from lightning_fairmeta.serving.adapted import AdaptedTasks
+from lightning_fairmeta.serving.adapted_model import AdaptedModel
 from lightning_fairmeta.serving.architecture import Architecture
 from lightning_fairmeta.serving.new_tasks import NewTasks
 from lightning_fairmeta.serving.seen import SeenTasks

@@ -7,27 +7,50 @@ from typing import Any
 from torch import nn
 
 from lightning_fairmeta.errors import InputError, quoted
-from lightning_fairmeta.serving.adapted import AdaptedModel, AdaptedTasks
+from lightning_fairmeta.serving.adapted import AdaptedTasks
+from lightning_fairmeta.serving.adapted_model import AdaptedModel
 from lightning_fairmeta.serving.files import read_model
+from lightning_fairmeta.serving.folder import Stored
+from lightning_fairmeta.serving.lineage import Lineage
+from lightning_fairmeta.serving.snapshots import from_snapshot
 
 
-def load(folder: str | PathLike[str], network: nn.Module | None = None) -> Any:
+def load(folder: str | PathLike[str], network: nn.Module | None = None, *, version: str | None = None) -> Any:
     """Open a saved `AdaptedModel`, `AdaptedTasks` or `TaskCorrection`. No code is run from its files.
 
     Args:
         network: Needed where the method had a network of your own. Only its architecture is used.
+        version: One of the `AdaptedTasks.versions` of the folder. Those rules come with the whole record.
     """
-    description, tensors = read_model(Path(folder))
-    if description["kind"] == "correction":
+    read = read_model(Path(folder))
+    if read.description["kind"] == "correction":
+        if version is not None:
+            raise InputError(f"{folder} holds a correction for all tasks, which has no versions. Leave out version=.")
         # It brings scikit-learn, which a model that only predicts does not need.
         from lightning_fairmeta.serving.task_correction import TaskCorrection
 
-        return TaskCorrection.from_files(description, tensors)
+        return TaskCorrection.from_files(read.description, read.tensors)
     try:
-        model_class = AdaptedTasks if description["kind"] == AdaptedTasks.kind else AdaptedModel
-        return model_class.from_files(description, tensors, network)
+        if read.description["kind"] == AdaptedTasks.kind:
+            return tasks_in(Stored.of(Path(folder), read), network, version)
+        model = AdaptedModel.from_files(read.description, read.tensors, network)
     except RuntimeError as error:
         raise InputError(f"The given network is not the one that was saved in {folder}. {error}") from error
+    if version not in (None, model.version):
+        raise InputError(
+            f"{folder} holds the model of one task, of version {model.version!r} and not {version!r}. Only a folder "
+            "of the models from adapt_all keeps earlier versions."
+        )
+    return model
+
+
+def tasks_in(stored: Stored, network: nn.Module | None = None, version: str | None = None) -> AdaptedTasks:
+    """Build the models of a folder of many tasks, by default the current ones."""
+    description, tensors = stored.model if version is None else from_snapshot(stored.snapshot(stored.find(version)))
+    models = AdaptedTasks.from_files(description, dict(tensors), network)
+    models.record = stored.record
+    models.lineage = Lineage((stored.revisions[-1].id,), tuple(stored.revisions))
+    return models
 
 
 def load_adapted(folder: str | PathLike[str]) -> AdaptedModel | AdaptedTasks:

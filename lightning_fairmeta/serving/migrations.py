@@ -202,6 +202,9 @@ def _model_2_to_3(description: dict[str, Any], tensors: dict[str, Tensor]) -> Sa
     migrated = convert_tasks(tasks, migrated, Schema.from_plain(common["schema"]))
     columns = description.get("task_columns", description["task"]["columns"][:1])
     seen = {"columns": columns, "hashes": {"train": description["task"]["learned_from"]}, "sketches": {}}
+    if kind == "tasks":
+        forecast = next(iter(tasks.values()))["forecast"]
+        common["fit_capacity"] = forecast and forecast["aim"]["capacity"]
     return common | {"architecture": architecture, "seen_tasks": seen, "tasks": tasks}, migrated
 
 

@@ -1,6 +1,5 @@
 """The one model: a schema, a scorer, and the rules of any number of tasks."""
 
-import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict
@@ -33,6 +32,7 @@ from lightning_fairmeta.serving.routing import AnyRows, Routed, route, route_for
 from lightning_fairmeta.serving.rows import EncodedRows
 from lightning_fairmeta.serving.seen import SeenTasks
 from lightning_fairmeta.serving.task import Task, pack_tasks, unpack_tasks
+from lightning_fairmeta.serving.version import version_of
 from lightning_fairmeta.tables.dialect import Dialect, Table
 from lightning_fairmeta.tables.reading import TableLike
 
@@ -96,10 +96,11 @@ class Model(ABC):
 
     @cached_property
     def version(self) -> str:
-        """A short text that identifies these rules."""
-        _, packed = pack_tasks(self.tasks)
-        content = b"".join(tensor.numpy().tobytes() for tensor in packed.values())
-        return hashlib.sha256(content).hexdigest()[:10]
+        """A short text that identifies these rules, such as ``v3f9c01b27a4e``. Saving and loading keep it.
+
+        One task's model has the version of the `AdaptedTasks` that it was taken from.
+        """
+        return version_of(self.architecture, self.schema, self.network.state_dict(), self.tasks)
 
     # From rows to logits
 
@@ -288,6 +289,7 @@ class Model(ABC):
         """Return the model in JSON's types, and its tensors."""
         tasks, packed = pack_tasks(self.tasks)
         description = {
+            "version": self.version,
             "architecture": asdict(self.architecture),
             "schema": self.schema.to_plain(),
             "seen_tasks": self.seen.to_plain(),
@@ -308,4 +310,7 @@ class Model(ABC):
                 prune.identity(classifier.get_submodule(layer), weight)
         dtype = next(tensor.dtype for tensor in tensors.values() if tensor.is_floating_point())
         classifier.to(dtype).load_state_dict(tensors)
-        return cls(classifier, architecture, schema, SeenTasks.from_plain(description["seen_tasks"]), tasks)
+        model = cls(classifier, architecture, schema, SeenTasks.from_plain(description["seen_tasks"]), tasks)
+        if "version" in description:
+            model.version = description["version"]
+        return model

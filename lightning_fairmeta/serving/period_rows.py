@@ -56,7 +56,7 @@ def read_period(model: HasTasks, rows: TableLike, decision: Any, dialect: Dialec
     """Read the tasks, groups and decisions, and encode the model's inputs if the rows have them."""
     schema = model.schema
     encoder = require_table(schema)
-    table = read_table(rows, dialect, schema.expected_columns)
+    table = rows if isinstance(rows, Table) else read_table(rows, dialect, schema.expected_columns)
     empty = are_empty(with_index_as_columns(table.cells))
     if empty.all():
         raise InputError("There are no rows, so there is nothing to record. Leave out a period without decisions.")

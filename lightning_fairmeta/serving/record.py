@@ -1,13 +1,15 @@
 """The record of the decisions that were made: counts by period, task and group, and never rows."""
 
-from collections.abc import Mapping
+import json
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+import numpy as np
 import pandas as pd
-import torch
-from torch import Tensor
+import pyarrow as pa
+import pyarrow.parquet as pq
 
 ENTRY = ["period", "task"]
 """The columns that identify an entry. ``task`` is the task's key."""
@@ -22,6 +24,12 @@ def _empty(columns: Mapping[str, type]) -> pd.DataFrame:
 
 def _keys(table: pd.DataFrame) -> pd.MultiIndex:
     return pd.MultiIndex.from_frame(table[ENTRY])
+
+
+def _mapped(column: pd.Series, convert: Callable[[Any], Any]) -> pd.Series:
+    """Convert each distinct value once. The results keep their own types."""
+    codes, values = pd.factorize(column)
+    return pd.Series(np.array(list(map(convert, values)), dtype=object)[codes], column.index, dtype=object)
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,12 +51,21 @@ class Record:
     def __len__(self) -> int:
         return len(self.entries)
 
+    @property
+    def last_period(self) -> str | None:
+        """The period that was recorded last."""
+        return self.entries["period"].iloc[-1] if len(self) else None
+
     def _select(self, keys: pd.MultiIndex, wanted: bool) -> "Record":
         return Record(*(table[_keys(table).isin(keys) == wanted] for table in (self.entries, self.cells)))
 
     def shared_with(self, other: "Record") -> "Record":
         """Return the entries that another record has too."""
         return self._select(_keys(other.entries), wanted=True)
+
+    def without(self, other: "Record") -> "Record":
+        """Return the entries that another record lacks."""
+        return self._select(_keys(other.entries), wanted=False)
 
     def conflicts_with(self, other: "Record") -> pd.DataFrame:
         """Return the entries that another record has with other counts."""
@@ -57,37 +74,31 @@ class Record:
         return self._select(_keys(differing), wanted=True).entries
 
     def followed_by(self, newer: "Record") -> "Record":
-        """Return the entries of both. Where both have one, that of ``newer`` stands."""
-        kept = self._select(_keys(newer.entries), wanted=False)
-        entries = pd.concat([kept.entries, newer.entries], ignore_index=True)
-        return Record(entries, pd.concat([kept.cells, newer.cells], ignore_index=True))
+        """Return the entries of both. Where both have one, that of ``newer`` takes its place."""
+        both = pd.concat([self.entries, newer.entries], ignore_index=True)
+        places = both.groupby(ENTRY, sort=False).ngroup().to_numpy()
+        stands = ~pd.Series(places).duplicated(keep="last").to_numpy()
+        entries = both[stands].iloc[np.argsort(places[stands])].reset_index(drop=True)
+        return Record(entries, pd.concat([self.without(newer).cells, newer.cells], ignore_index=True))
 
-    def to_files(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
-        """Return the distinct values of each column of text, and every column as a tensor of numbers or codes."""
-        values = {}
-        tensors = {}
-        for part, table in (("entries", self.entries), ("cells", self.cells)):
-            for column, cells in table.items():
-                name = f"{part}.{column}"
-                if pd.api.types.is_numeric_dtype(cells):
-                    if cells.ne(0).any():
-                        tensors[name] = torch.tensor(cells.to_numpy())
-                else:
-                    codes, distinct = pd.factorize(cells)
-                    values[name] = distinct.tolist()
-                    tensors[name] = torch.tensor(codes, dtype=torch.int32)
-        return values, tensors
+    def decided_by(self, period: str, versions: Mapping[str, str]) -> "Record":
+        """Say which versions of the rules made a period's decisions at some tasks, which are given by key."""
+        entries = self.entries.copy()
+        known = (entries["period"] == period) & entries["task"].isin(versions)
+        entries.loc[known, "version"] = entries.loc[known, "task"].map(versions)
+        return Record(entries, self.cells)
+
+    def to_bytes(self) -> bytes:
+        """Return a Parquet file with a row for each cell, which has its entry's columns too."""
+        # A name may be a number or a text.
+        entries = self.entries.assign(name=_mapped(self.entries["name"], json.dumps))
+        table = entries.merge(self.cells, on=ENTRY)
+        return table.to_parquet(compression="zstd", index=False)
 
     @classmethod
-    def from_files(cls, values: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> "Record":
-        """Undo `to_files`. A column of zeros is not stored."""
-
-        def column(part: str, name: str, dtype: type) -> pd.Series:
-            stored = tensors.get(f"{part}.{name}", torch.zeros_like(tensors[f"{part}.task"])).numpy()
-            if dtype is object:
-                stored = pd.Series(values[f"{part}.{name}"], dtype=object).to_numpy()[stored]
-            return pd.Series(stored, dtype=dtype)
-
-        entries = {name: column("entries", name, dtype) for name, dtype in _ENTRIES.items()}
-        cells = {name: column("cells", name, dtype) for name, dtype in (_CELLS | _OF_NUMBERS).items()}
-        return cls(pd.DataFrame(entries), pd.DataFrame(cells))
+    def from_bytes(cls, content: bytes) -> "Record":
+        """Undo `to_bytes`."""
+        table = pq.ParquetFile(pa.BufferReader(content)).read(use_threads=False).to_pandas(use_threads=False)
+        entries = table[list(_ENTRIES)].drop_duplicates(ENTRY, ignore_index=True).astype(_ENTRIES)
+        entries["name"] = _mapped(entries["name"], json.loads)
+        return cls(entries, table[list(_CELLS | _OF_NUMBERS)].astype(_CELLS | _OF_NUMBERS))

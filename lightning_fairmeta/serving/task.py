@@ -14,8 +14,8 @@ from lightning_fairmeta.serving.sketch import UsedRows
 
 _PLAIN = ("name", "hashes", "labelled", "unlabelled", "cautions")
 _PROFILE = "fairmeta.profile"
-_VALUES = "fairmeta.tasks."
-_SIZES = "fairmeta.sizes."
+VALUES = "fairmeta.tasks."
+SIZES = "fairmeta.sizes."
 # So many rows make a model of their own, however many an earlier one had. Fewer are strays from another export.
 _ENOUGH_TO_CORRECT = 40
 _ENOUGH_LABELS = 10
@@ -82,15 +82,15 @@ def pack_tasks(tasks: Mapping[str, Task]) -> tuple[dict[str, Any], dict[str, Ten
         each.append(task.weights | {_PROFILE: task.profile})
     packed = {}
     for name in dict.fromkeys(name for tensors in each for name in tensors):
-        packed[_VALUES + name] = torch.cat([tensors[name].reshape(-1) for tensors in each if name in tensors])
-        packed[_SIZES + name] = torch.tensor([tensors[name].numel() if name in tensors else 0 for tensors in each])
+        packed[VALUES + name] = torch.cat([tensors[name].reshape(-1) for tensors in each if name in tensors])
+        packed[SIZES + name] = torch.tensor([tensors[name].numel() if name in tensors else 0 for tensors in each])
     return plain, packed
 
 
 def unpack_tasks(plain: Mapping[str, Any], tensors: dict[str, Tensor], label_type: LabelType) -> dict[str, Task]:
     """Undo `pack_tasks`, and take its tensors out of ``tensors``. Each task's are flat."""
-    names = [name.removeprefix(_VALUES) for name in tensors if name.startswith(_VALUES)]
-    parts = {name: tensors.pop(_VALUES + name).split(tensors.pop(_SIZES + name).tolist()) for name in names}
+    names = [name.removeprefix(VALUES) for name in tensors if name.startswith(VALUES)]
+    parts = {name: tensors.pop(VALUES + name).split(tensors.pop(SIZES + name).tolist()) for name in names}
     tasks = {}
     for place, (key, fields) in enumerate(sorted(plain.items())):
         weights = {name: of_tasks[place] for name, of_tasks in parts.items() if len(of_tasks[place])}

@@ -19,7 +19,8 @@ from lightning_fairmeta.errors import InputError, check_flags, warn
 from lightning_fairmeta.features.schema import Schema
 from lightning_fairmeta.features.scores import ScoreColumn, read_scores
 from lightning_fairmeta.functional.episodes import Rows
-from lightning_fairmeta.serving.adapted import AdaptedModel, AdaptedTasks
+from lightning_fairmeta.serving.adapted import AdaptedTasks
+from lightning_fairmeta.serving.adapted_model import AdaptedModel
 from lightning_fairmeta.serving.adapting import Adapted, Learned
 from lightning_fairmeta.serving.architecture import Architecture
 from lightning_fairmeta.serving.files import write_model

@@ -1,5 +1,7 @@
 """Writing CSV that a spreadsheet shows as it is."""
 
+import re
+
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -42,3 +44,12 @@ def as_csv(table: pd.DataFrame, header: bool = True) -> bytes:
         names = _text_cells(pa.array(map(str, table.columns), pa.string()))
         lines.insert(0, ",".join(names.to_pylist()))
     return "\n".join([*lines, ""]).encode()
+
+
+def without_apostrophes(column: pd.Series) -> pd.Series:
+    """Undo what `as_csv` did to the text that a spreadsheet would run."""
+    if pd.api.types.is_numeric_dtype(column):
+        return column
+    disarmed = re.compile("'" + _FORMULA.removeprefix("^"))
+    changed = {text: text[1:] for text in column.unique() if isinstance(text, str) and disarmed.match(text)}
+    return column.astype(object).map(lambda text: changed.get(text, text)) if changed else column

@@ -119,7 +119,7 @@ def test_predictions_keep_the_named_columns_as_text_and_name_a_stranger_once(mon
     fairmeta("predict sites rows.csv --keep '[ID,site]' --keep note --out p.csv")
     assert capsys.readouterr().err.count("There is no model of") == 1
     written = pd.read_csv("p.csv", dtype=str, keep_default_na=False)
-    assert list(written) == ["id", "site", "note", "prediction", "score"]
+    assert list(written) == ["id", "site", "note", "prediction", "score", "version"]
     assert written[["id", "site", "note"]].equals(rows[["id", "site", "note"]].replace("=1+1", "'=1+1"))
     with pytest.warns(UserWarning, match="no model of"):
         np.testing.assert_allclose(written["score"].astype(float), load("sites").predict_proba(rows), atol=1e-6)

@@ -19,7 +19,7 @@ from lightning_fairmeta.serving.onnx.graph import OPSET, Graph
 from lightning_fairmeta.serving.onnx.heads import Head, head_of
 
 
-def as_onnx(classifier: nn.Module, architecture: Architecture, schema: Schema) -> bytes:
+def as_onnx(classifier: nn.Module, architecture: Architecture, schema: Schema, version: str) -> bytes:
     """Give the whole classifier, from a table's columns to scores and decisions."""
     graph = Graph()
     if schema.encoder is None:
@@ -45,7 +45,7 @@ def as_onnx(classifier: nn.Module, architecture: Architecture, schema: Schema) -
             logits = _linear(graph, layer, logits) if isinstance(layer, nn.Linear) else graph("Relu", logits)
     head = head_of(graph, schema.label_type, missing)
     head.write(_corrected(graph, rule, features, logits, head) if architecture.corrected else logits)
-    return graph.to_bytes()
+    return graph.to_bytes({"version": version})
 
 
 def _linear(graph: Graph, layer: nn.Linear, features: str) -> str:

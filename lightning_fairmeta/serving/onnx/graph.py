@@ -61,7 +61,7 @@ class Graph:
         self.nodes.append(helper.make_node("Identity", [value], [name]))
         self._outputs.append(helper.make_tensor_value_info(name, element_type(dtype), ["rows", *shape]))
 
-    def to_bytes(self) -> bytes:
+    def to_bytes(self, metadata: dict[str, str]) -> bytes:
         model = helper.make_model(
             helper.make_graph(self.nodes, "lightning-fairmeta", self._inputs, self._outputs, self.constants),
             opset_imports=[helper.make_opsetid("", OPSET), helper.make_opsetid(_ML, _ML_OPSET)],
@@ -69,5 +69,6 @@ class Graph:
             producer_name="lightning-fairmeta",
             producer_version=__version__,
         )
+        helper.set_model_props(model, metadata)
         onnx.checker.check_model(model, full_check=True)
         return model.SerializeToString()

@@ -1,0 +1,63 @@
+"""The file that ``fairmeta predict`` writes, and that ``fairmeta update`` reads back."""
+
+import re
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import pandas as pd
+import torch
+
+from lightning_fairmeta.core.codebook import normalise
+from lightning_fairmeta.labels import LabelType
+from lightning_fairmeta.outputs import FileKind
+from lightning_fairmeta.serving.version import VERSION_PATTERN
+from lightning_fairmeta.tables.spreadsheet import as_csv, without_apostrophes
+
+PREDICTION = "prediction"
+_VERSION = "version"
+
+
+def own_columns(label_type: LabelType) -> set[str]:
+    """Return the normalised names of the prediction and the scores."""
+    return set(map(normalise, label_type.table(torch.zeros(0, *label_type.shape))))
+
+
+def with_version(table: pd.DataFrame, version: str) -> pd.DataFrame:
+    """Add the last column, with a trailing underscore if the user has one of its name. An empty row stays empty."""
+    name = _VERSION
+    while name in map(normalise, table.columns):
+        name += "_"
+    return table.assign(**{name: pd.Series(version, table.index).where(table[PREDICTION].notna().to_numpy())})
+
+
+def predictions_after(columns: Iterable[Any]) -> FileKind:
+    """Describe a file of predictions that has kept any of some columns."""
+    headers = "|".join(re.escape(as_csv(pd.DataFrame(columns=[name])).decode().strip()) for name in columns)
+    scores = '([,;](score[^,;\\n]*|"score_[^\\n]*"))*'
+    return FileKind("predictions for such rows", f"(?i)(({headers})[,;])*{PREDICTION}{scores}([,;]{_VERSION}_*)?\\n")
+
+
+class Predictions(NamedTuple):
+    """A file of predictions, read back.
+
+    Attributes:
+        cells: Without the scores, which a model could take for its input of that name.
+        versions: That of the rules that decided each row.
+    """
+
+    cells: pd.DataFrame
+    versions: pd.Series
+
+
+def as_predictions(cells: pd.DataFrame, label_type: LabelType) -> Predictions | None:
+    """Recognise the output of ``fairmeta predict``, to which a user may have added rows and columns."""
+    named = [header for header in cells.columns if re.fullmatch(f"{_VERSION}_*", str(header))]
+    if PREDICTION not in cells.columns or not named:
+        return None
+    versions = cells[max(named, key=len)]
+    found = versions.dropna().unique()
+    if not any(re.fullmatch(VERSION_PATTERN, str(version)) for version in found):
+        return None
+    scores = own_columns(label_type) - {PREDICTION}
+    kept = cells[[header for header in cells.columns if normalise(header) not in scores]]
+    return Predictions(kept.apply(without_apostrophes), versions.where(versions.str.fullmatch(VERSION_PATTERN)))
