@@ -4,7 +4,7 @@ from pathlib import Path
 
 from lightning_fairmeta.cli.parser import Parser
 from lightning_fairmeta.cli.printing import as_argument
-from lightning_fairmeta.errors import quoted, warn
+from lightning_fairmeta.errors import quoted
 from lightning_fairmeta.serving.folder import list_versions, read_tasks, roll_back
 from lightning_fairmeta.serving.snapshots import own_capacities
 from lightning_fairmeta.tables.terminal import as_table
@@ -33,9 +33,9 @@ def rollback(folder: Path, *, version: str | None = None) -> None:
         return
     print(f"The rules now have version {version}. The record stays, and so does version {replaced['version']}.")
     if absent := [task["name"] for key, task in replaced["tasks"].items() if key not in current["tasks"]]:
-        warn(f"That version has no model of {quoted(absent)}. Give them one with fairmeta adapt --each_task.")
+        print(f"That version has no model of {quoted(absent)}. Give them one with fairmeta adapt --each_task.")
     before = own_capacities(replaced)
     after = own_capacities(current)
     kept = {key: task["name"] for key, task in current["tasks"].items() if key in replaced["tasks"]}
     if others := [name for key, name in kept.items() if before.get(key) != after.get(key)]:
-        warn(f"That version has another capacity at {quoted(others)}. The next update can change it with --capacity.")
+        print(f"That version has another capacity at {quoted(others)}. The next update can change it with --capacity.")
