@@ -1,7 +1,8 @@
 """An attribute's counted rows as group sums, in batches of tasks that have equally many groups.
 
-``cells`` is a DataFrame with a row for each combination of ``task``, ``group``, ``person``, ``decision`` and ``label``,
-and its number of ``rows``. The first three are codes, of which the person's is -1 where none is known.
+``cells`` is a DataFrame with a row for each combination of ``task``, ``period``, ``group``, ``person``, ``decision``
+and ``label``, and its number of ``rows``. The first four are codes, of which the person's is -1 where none is known.
+Numbers over time also have the ``lowest`` and ``highest`` of their task and period, in the user's unit.
 """
 
 from collections.abc import Iterator
@@ -17,6 +18,7 @@ from lightning_fairmeta.core.bounds import Bounds
 from lightning_fairmeta.core.codebook import places_by_code
 from lightning_fairmeta.core.intervals import allow_for_people
 from lightning_fairmeta.core.judge import Comparison
+from lightning_fairmeta.core.looks import Looks, one_look
 from lightning_fairmeta.core.sums import PARITY, GroupMeans, GroupSums
 from lightning_fairmeta.labels import LabelType
 from lightning_fairmeta.labels.numbers import robust_spread
@@ -32,10 +34,12 @@ class Scale:
 
     Attributes:
         zero: The decision that means nothing was given, from which a ratio is taken. None where no ratio has a meaning.
+        only_moments: The numbers stand in for others of the same mean and variance, whose distribution is not known.
     """
 
     label_type: LabelType
     zero: float | None
+    only_moments: bool = False
 
 
 @dataclass(frozen=True)
@@ -95,8 +99,7 @@ class TaskBatch:
     def _compared(self, criterion: str) -> GroupMeans:
         compared = self.sums.compared(criterion)
         if self.label_type.is_amount:
-            ends = self.cells.groupby("task")["decision"].agg(["min", "max"]).reindex(range(len(self.tasks)))
-            compared = compared.between(*ends.to_numpy().T[..., None, None])
+            compared = compared.between(*self._extremes.T[..., None, None])
         named = self["person"] >= 0
         if not named.any():
             return compared
@@ -110,6 +113,16 @@ class TaskBatch:
         return allow_for_people(compared, sums.compared(criterion), cells[firsts], (self["rows"] / rows)[firsts])
 
     # For numbers
+
+    @cached_property
+    def _extremes(self) -> np.ndarray:
+        """(tasks, 2): the lowest and the highest decision."""
+        by_task = self.cells.groupby("task")
+        if "lowest" in self.cells:
+            ends = self.label_type.from_users(by_task.agg({"lowest": "min", "highest": "max"}))
+        else:
+            ends = by_task["decision"].agg(["min", "max"])
+        return ends.reindex(range(len(self.tasks))).to_numpy()
 
     @cached_property
     def _cells_of_tasks(self) -> list[np.ndarray]:
@@ -131,6 +144,8 @@ class TaskBatch:
     @cached_property
     def threshold_gaps(self) -> np.ndarray:
         """(tasks,): the widest gap in selection rates that a cut-off would leave."""
+        if self.scale.only_moments:
+            return np.full(len(self.tasks), np.nan)
         columns = self["decision"], self["group"], self["rows"]
         return np.array([gaps.threshold_gap(*(column[cells] for column in columns)) for cells in self._cells_of_tasks])
 
@@ -139,13 +154,19 @@ class TaskBatch:
     def in_one_part(self, criterion: str) -> GroupMeans:
         return self.compared(criterion)[:, None]
 
-    def comparison(self, bounds: Bounds, tests: float = 1.0) -> Comparison:
+    def comparison(self, bounds: Bounds, tests: float = 1.0, looks: Looks = one_look) -> Comparison:
         compared = self.in_one_part(bounds.criterion)
-        return compare(self.scale, compared, self.in_one_part(PARITY), bounds, tests, self.inflation)
+        return compare(self.scale, compared, self.in_one_part(PARITY), bounds, tests, self.inflation, looks)
 
 
 def compare(
-    scale: Scale, compared: GroupMeans, parity: GroupMeans, bounds: Bounds, tests: float = 1.0, inflation: Any = 1.0
+    scale: Scale,
+    compared: GroupMeans,
+    parity: GroupMeans,
+    bounds: Bounds,
+    tests: float = 1.0,
+    inflation: Any = 1.0,
+    looks: Looks = one_look,
 ) -> Comparison:
     """Return a `Comparison`, from the means that the criterion compares and those of all rows."""
     if scale.zero is None:
@@ -155,10 +176,10 @@ def compare(
         amounts = amounts.between(parity.lowest - scale.zero, parity.highest - scale.zero)
     else:
         amounts = compared if bounds.criterion == PARITY else parity
-    return Comparison(compared, amounts, bounds, tests, inflation)
+    return Comparison(compared, amounts, bounds, tests, inflation, looks)
 
 
-def in_batches(cells: pd.DataFrame, num_tasks: int, scale: Scale) -> Iterator[TaskBatch]:
+def in_batches(cells: pd.DataFrame, num_tasks: int, scale: Scale, periods: int = 1) -> Iterator[TaskBatch]:
     """Divide the tasks into batches. A cell of 0 rows gives a task a group that it should have and lacks."""
     pairs, pair_of_cell = np.unique(cells["task"].to_numpy() * 2**32 + cells["group"].to_numpy(), return_inverse=True)
     tasks_of_pairs, groups_of_pairs = np.divmod(pairs, 2**32)
@@ -173,7 +194,7 @@ def in_batches(cells: pd.DataFrame, num_tasks: int, scale: Scale) -> Iterator[Ta
     classes = scale.label_type.num_classes
     for size in np.unique(sizes):
         tasks = np.flatnonzero(sizes == size)
-        values = len(tasks) * size * classes * max(size, classes)
+        values = len(tasks) * periods * size * classes * max(size, classes)
         for batch in np.array_split(tasks, min(len(tasks), 1 + values // _VALUES_AT_ONCE)):
             places = starts[batch, None] + np.arange(size) if size else np.full((len(batch), 1), -1)
             inside = decided[decided["task"].isin(batch)]

@@ -1,7 +1,9 @@
 """The audit of a table of decisions, whoever made them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
+
+import numpy as np
 
 from lightning_fairmeta.auditing.columns import DecisionColumns, read_counts
 from lightning_fairmeta.auditing.counts import refuse_unnamed_counts
@@ -10,12 +12,15 @@ from lightning_fairmeta.auditing.people import PersonFinder, count_people
 from lightning_fairmeta.auditing.result import Audit, Subject
 from lightning_fairmeta.auditing.rows import MIN_CELL, CountedRows, Request, unknown_spellings
 from lightning_fairmeta.auditing.tally import Tally, protected_columns
+from lightning_fairmeta.auditing.timeline import TOO_MANY_PERIODS, WINDOW, Timeline, code_periods
 from lightning_fairmeta.core.bounds import MinRatio
-from lightning_fairmeta.core.codebook import as_list, find_columns, normalise
+from lightning_fairmeta.core.capacities import read_capacities
+from lightning_fairmeta.core.codebook import as_list, code_tasks, find_columns, normalise
 from lightning_fairmeta.core.sums import Criterion
-from lightning_fairmeta.errors import InputError, quoted
+from lightning_fairmeta.errors import InputError, check_counts, quoted
 from lightning_fairmeta.labels import TargetType, label_class
-from lightning_fairmeta.tables.dialect import Dialect, ExpectedColumns
+from lightning_fairmeta.tables import limits
+from lightning_fairmeta.tables.dialect import Dialect, ExpectedColumns, Notation
 from lightning_fairmeta.tables.formats import with_index_as_columns
 from lightning_fairmeta.tables.reading import TableLike, stream_table
 
@@ -41,6 +46,9 @@ def audit(
     criterion: Criterion = "demographic_parity",
     count: str | int | None = None,
     person: str | int | Sequence[str | int] | None = None,
+    period: str | int | None = None,
+    window: int = WINDOW,
+    capacity: float | Mapping[Any, float | None] | None = None,
     missing: Any = None,
     min_cell: int = MIN_CELL,
     check: bool = True,
@@ -48,7 +56,8 @@ def audit(
 ) -> Audit:
     """Judge a table of decisions at each task, for each protected column and their intersections. It needs no labels.
 
-    The result has the tables ``overall``, ``tasks`` and ``groups``. Print it for the finding, or ``save`` a page.
+    The result has the tables ``overall``, ``tasks``, ``groups`` and, over time, ``periods``. Print it for the finding,
+    or ``save`` a page.
 
     Args:
         table: A DataFrame or a path, with a row for each decision. A file is read a part at a time.
@@ -70,6 +79,10 @@ def audit(
         criterion: Which gap to judge. Any but demographic parity needs a target.
         count: The column that says how many people each row stands for, as after a GROUP BY.
         person: The column, or columns, that tell people apart. The intervals then allow for several rows of one person.
+        period: The column that names each row's month, week or other period. The verdicts then stay valid however
+            often you audit the growing log.
+        window: With period, ``recent_verdict`` is of the last so many.
+        capacity: The share that each task should select, or a mapping of them. A task that is off it is reported.
         missing: The spellings of an unknown group, in place of the usual ones such as NA and Unknown. They also stand
             for a missing decision or label, as a code such as -9 does.
         min_cell: What is printed or saved has no figure of fewer people. They still count in the verdict.
@@ -91,10 +104,17 @@ def audit(
     request.check(kind)
     if criterion != "demographic_parity" and target is None:
         raise InputError(f"criterion={criterion!r} compares rows by their true label. Name its column with target=.")
+    check_counts(1, window=window)
+    if period is None and window != WINDOW:
+        raise InputError("window= counts periods. Name their column with period=.")
+    if len(as_list(period)) > 1:
+        raise InputError(f"period= names one column, not {quoted(as_list(period))}. Join them, as in '2027-01'.")
+    if capacity is not None:
+        kind.require_favourable("capacity=")
     protected = protected_columns(sensitive)
     # Each task may number its people anew.
     ids = [name for name in as_list(person) if name not in as_list(task)]
-    named = [*columns.names, *as_list(task), *protected, *as_list(count), *ids]
+    named = [*columns.names, *as_list(task), *protected, *as_list(count), *as_list(period), *ids]
     if len(set(map(normalise, named))) < len(named):
         raise InputError(f"Among {quoted(named)}, a column has more than one role. Each must be another column.")
     amounts = set(map(normalise, [*columns.amounts, *as_list(count)]))
@@ -104,8 +124,13 @@ def audit(
         tally = Tally(as_list(task), protected, people, merge=not kind.is_amount)
         for number, (cells, notation) in enumerate(stream_table(table, Dialect(**dialect), expected, _ROWS_AT_ONCE)):
             part = with_index_as_columns(cells)
-            tally.add(part, columns.read(part, notation), 1 if count is None else read_counts(part, count, notation))
+            values = columns.read(part, notation)
+            if period is not None:
+                values["period"] = part[find_columns(part, as_list(period), "period=")[0]]
+            tally.add(part, values, 1 if count is None else read_counts(part, count, notation))
             columns.check_limits(tally)
+            if period is not None:
+                tally.check_limit("period", values["period"].name, limits.PERIODS, "periods", TOO_MANY_PERIODS)
             roles = find_columns(part, named, "the audit")
             if count is None and number == 0:
                 refuse_unnamed_counts(part, roles, notation)
@@ -116,7 +141,22 @@ def audit(
     tally, notes = count_people(read, as_list(person)) if count is None else (read(as_list(person), None), [])
     cells, values = tally.counted()
     label_type, decided, of_reading = columns.interpret(values)
-    rows = CountedRows(tally, cells, values, label_type, unknown_spellings(missing), min_cell)
+    notes += of_reading
+    periods: list[str] = []
+    if period is not None:
+        tasks = code_tasks(cells, tally.tasks).codes
+        periods, of_periods = code_periods(values, tasks, period, Notation(day_first=dialect.get("day_first")))
+        notes += of_periods
+    rows = CountedRows(tally, cells, values, label_type, unknown_spellings(missing), min_cell, periods)
     bounds = request.bounds(rows.scale)
-    notes += of_reading + rows.notes
-    return Audit(judge_rows(rows, bounds), bounds, Subject.of(table, decided, tally, label_type), notes)
+    timeline = Timeline(periods, window) if periods else None
+    judged = judge_rows(rows, bounds, timeline=timeline, capacities=_capacities(capacity, rows, len(periods) or 1))
+    return Audit(judged, bounds, Subject.of(table, decided, tally, label_type), notes + rows.notes)
+
+
+def _capacities(capacity: Any, rows: CountedRows, periods: int) -> np.ndarray | None:
+    """Give each task its capacity in every period."""
+    if capacity is None:
+        return None
+    shares = read_capacities(capacity, dict(zip(rows.task_keys, rows.tasks, strict=True)))
+    return np.array([[shares.get(key, np.nan)] for key in rows.task_keys]).repeat(periods, axis=1)

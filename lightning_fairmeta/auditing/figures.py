@@ -12,14 +12,29 @@ from lightning_fairmeta.core.cautions import Caution
 from lightning_fairmeta.core.intervals import Estimate, mean_limits
 from lightning_fairmeta.core.judge import ROWS_TO_JUDGE, Comparison
 from lightning_fairmeta.core.sums import GAP_NAMES, GroupMeans
+from lightning_fairmeta.labels import LabelType
 
 
 class Tables(NamedTuple):
-    """An audit's tables with all their columns. Each cell of ``cautions`` is a list of `Caution`."""
+    """An audit's tables with all their columns. Each cell of ``cautions`` is a list of `Caution`.
+
+    Only an audit over time has rows in ``periods``.
+    """
 
     groups: pd.DataFrame
     tasks: pd.DataFrame
     overall: pd.DataFrame
+    periods: pd.DataFrame
+
+
+def judged_figures(comparison: Comparison, label_type: LabelType) -> dict[str, np.ndarray]:
+    """Return the figures that a bound can apply to, with their limits."""
+    columns = comparison.gap.columns("gap")
+    for name, ratio in zip(("impact_ratio", "adverse_ratio"), comparison.ratios, strict=False):
+        columns |= ratio.columns(name)
+    if not label_type.is_amount and not label_type.has_favourable:
+        columns |= comparison.distance.columns("distribution_gap")
+    return columns
 
 
 def task_columns(
@@ -34,13 +49,9 @@ def task_columns(
     bounds = comparison.bounds
     rows = batch.sums.sizes.sum(1)
     blocked = np.array([any(caution.blocks for caution in found) for found in cautions])
-    columns = {"rows": rows.astype(int)} | comparison.gap.columns("gap")
-    for name, ratio in zip(("impact_ratio", "adverse_ratio"), comparison.ratios, strict=False):
-        columns |= ratio.columns(name)
+    columns = {"rows": rows.astype(int)} | judged_figures(comparison, label_type)
     if label_type.is_amount:
         columns["distribution_gap"] = batch.threshold_gaps
-    elif not label_type.has_favourable:
-        columns |= comparison.distance.columns("distribution_gap")
     columns["verdict"] = comparison.verdicts(blocked)
     columns["rows_needed"] = comparison.rows_needed(rows, blocked)
     columns["excess"] = comparison.excess

@@ -6,10 +6,12 @@ from typing import Any, Protocol
 import pandas as pd
 
 from lightning_fairmeta.auditing.figures import Tables
+from lightning_fairmeta.auditing.judging import Judged
 from lightning_fairmeta.auditing.redaction import has_partial_gap
+from lightning_fairmeta.auditing.timeline import NO_PERIOD, Timeline
 from lightning_fairmeta.core.judge import MET, NOT_MET, UNDECIDED, WORST_FIRST
 from lightning_fairmeta.core.sums import PARITY
-from lightning_fairmeta.errors import as_amount, quoted
+from lightning_fairmeta.errors import as_amount, counted, quoted
 
 
 class Naming(Protocol):
@@ -23,18 +25,20 @@ class Naming(Protocol):
 
 
 def word_finding(
-    judged: Tables, worst: pd.DataFrame, naming: Naming, criterion: str, drift: pd.DataFrame, adapt_again: list[Any]
+    audit: Judged, worst: pd.DataFrame, naming: Naming, criterion: str, drift: pd.DataFrame, adapt_again: list[Any]
 ) -> list[str]:
-    """Return the sentences: first on all tasks together, then on single ones, and then on drift."""
+    """Return the sentences: on any periods, on all tasks together, on single ones, and on capacities and drift."""
+    judged = audit.shown
     sentences = [
+        *(_about_periods(judged, audit.timeline, worst, naming, criterion) if audit.timeline else ()),
         *_about_all(judged.overall, len(worst), naming, criterion),
         *_about_tasks(judged, worst, naming, criterion),
+        *_about_capacities(judged.tasks, naming),
     ]
     hidden = [caution for found in judged.tasks["cautions"] for caution in found if caution.code == "hidden_groups"]
-    if hidden:
+    if hidden or (audit.timeline and judged.periods["hidden"].any()):
         sentences.append(
-            f"No figure of fewer than {hidden[0].values['least']} people is shown, though everybody counts in the "
-            "verdicts."
+            f"No figure of fewer than {audit.min_cell} people is shown, though everybody counts in the verdicts."
         )
     if len(drift):
         moved = drift.groupby("task", sort=False)["column"].agg(lambda columns: quoted(columns, 3))
@@ -44,6 +48,50 @@ def word_finding(
     if adapt_again:
         sentences.append(f"Adapt again: {quoted(adapt_again)}.")
     return sentences
+
+
+def _where(tasks: pd.Series, num_tasks: int, naming: Naming) -> str:
+    if num_tasks == 1:
+        return ""
+    return f" at {len(tasks):,} of {num_tasks:,} {naming.plural} ({quoted(tasks, 5)})"
+
+
+def _about_periods(
+    judged: Tables, timeline: Timeline, worst: pd.DataFrame, naming: Naming, criterion: str
+) -> Iterator[str]:
+    periods = [name for name in timeline.periods if name != NO_PERIOD]
+    span = quoted(periods) if len(periods) == 1 else f"from {periods[0]!r} to {periods[-1]!r}"
+    versions = judged.periods["version"].nunique() if "version" in judged.periods else 0
+    rules = f", under {counted(versions, 'version')} of the rules" if versions else ""
+    yield f"{counted(len(periods), 'period')}, {span}{rules}. The verdicts hold however often you look."
+    if not timeline.has_moved:
+        return
+    failed = judged.tasks[judged.tasks["recent_verdict"] == NOT_MET]
+    failed = failed.sort_values("recent_gap_low", ascending=False, kind="stable")
+    if len(failed):
+        row = failed.iloc[0]
+        yield f"In {timeline.recent}, a bound is not met{_where(failed['task'].drop_duplicates(), len(worst), naming)}."
+        if pd.notna(row["recent_gap"]) and not has_partial_gap([found.code for found in row["cautions"]], criterion):
+            at = f" at {quoted([row['task']])}" if len(worst) > 1 else ""
+            limits = f"{row['recent_gap_low']:.3f} to {row['recent_gap_high']:.3f}"
+            yield f"The recent gap{at} by {row['attribute']} is {row['recent_gap']:.3f} ({limits})."
+    elif (judged.overall["recent_verdict"] == NOT_MET).any():
+        yield f"In {timeline.recent}, a bound is not met by all {naming.plural} together."
+
+
+def _about_capacities(tasks: pd.DataFrame, naming: Naming) -> Iterator[str]:
+    found = pd.DataFrame(
+        [
+            (row.task, caution.code, caution.values["side"])
+            for row in tasks.itertuples()
+            for caution in row.cautions
+            if caution.code in ("off_capacity", "recently_off_capacity")
+        ],
+        columns=["task", "code", "side"],
+    )
+    for (code, side), rows in found.drop_duplicates(["task", "side"]).groupby(["code", "side"]):
+        subject = f"{side.capitalize()} people were" if code == "off_capacity" else f"Recently, {side} people were"
+        yield f"{subject} selected than the capacity{_where(rows['task'], tasks['task'].nunique(), naming)}."
 
 
 def _about_all(overall: pd.DataFrame, num_tasks: int, naming: Naming, criterion: str) -> Iterator[str]:
@@ -71,9 +119,7 @@ def _about_tasks(judged: Tables, worst: pd.DataFrame, naming: Naming, criterion:
     tasks = judged.tasks
 
     def where(rows: pd.DataFrame) -> str:
-        if len(worst) == 1:
-            return ""
-        return f" at {len(rows):,} of {len(worst):,} {naming.plural} ({quoted(rows['task'], 5)})"
+        return _where(rows["task"], len(worst), naming)
 
     failed = worst[worst["verdict"] == NOT_MET]
     if len(failed):
@@ -86,7 +132,7 @@ def _about_tasks(judged: Tables, worst: pd.DataFrame, naming: Naming, criterion:
         else:
             yield f"The clearest case is{at} by {attribute}: {_clearest_case(groups, criterion)}."
 
-    undecided = worst[worst["verdict"] == UNDECIDED]
+    undecided = worst[(worst["verdict"] == UNDECIDED) & ~worst["caution_codes"].str.contains("recent_not_met")]
     if len(undecided):
         yield f"There is {UNDECIDED}{where(undecided)}, which is no sign of fairness."
         if suspects := undecided["task"].isin(tasks["task"][tasks["excess"] > 0]).sum():

@@ -22,6 +22,7 @@ from lightning_fairmeta.labels.numbers import robust_spread
 _OF_ALL_ROWS = {
     *("nothing_to_compare", "lacks_group", "small_groups", "absent_groups", "spellings_differ"),
     *("mostly_uncompared", "partly_uncompared", "task_not_met", "task_unfit"),
+    *("recent_not_met",),
 }
 _NAME_COLUMNS = ["task", "attribute", "group", "class", "too_small"]
 # With all its digits, a weighted sum of a few whole numbers would tell each of them.
@@ -52,7 +53,7 @@ class Redaction:
         tasks = _with_verdicts_of(whole.tasks, left.tasks, about_tasks, criterion)
         groups = self._with_hidden_groups(whole.groups, left.groups)
         if len(tasks) == 1:
-            return Tables(groups, tasks, tasks.copy())
+            return Tables(groups, tasks, tasks.copy(), left.periods)
 
         is_pooled = any(len(hidden.overall) < len(hidden.at_tasks) for hidden in (self.groups, self.labels))
         overall = left.overall
@@ -62,7 +63,7 @@ class Redaction:
         about_all = list({caution.code: caution for found in of_any_task for caution in found}.values())
         overall = _with_verdicts_of(whole.overall, overall, [about_all], criterion)
         overall["cautions"] = [[caution for caution in overall["cautions"][0] if _is_told_by(caution, tasks)]]
-        return Tables(groups, tasks, overall)
+        return Tables(groups, tasks, overall, left.periods)
 
     def _cautions(self, groups: np.ndarray, labels: np.ndarray, num_tasks: int) -> list[list[Caution]]:
         """Say at each task what is hidden."""
@@ -142,7 +143,7 @@ def _with_verdicts_of(
         if hidden and verdict == NOT_MET and verdict_left != NOT_MET:
             found.append(Caution.of("hidden_not_met"))
         cautions.append(hidden + found)
-    shown = left.assign(verdict=whole["verdict"], unknown_rows=whole["unknown_rows"], cautions=pd.Series(cautions))
+    shown = left.assign(**whole.filter(["verdict", "recent_verdict", "unknown_rows"]), cautions=pd.Series(cautions))
     is_partial = [has_partial_gap([caution.code for caution in found], criterion) for found in about_hidden]
     return shown.assign(rows_needed=left["rows_needed"].mask(whole["rows_needed"].isna() | np.array(is_partial)))
 
@@ -162,14 +163,27 @@ def without_partial_figures(table: pd.DataFrame, criterion: str) -> pd.DataFrame
     codes = table["caution_codes"].str.split()
     if not table["caution_codes"].str.contains("hidden_groups|hidden_labels").any():
         return table
-    of_shown = table.filter(regex="^(gap|impact_ratio|adverse_ratio)").add_prefix("shown_")
+    of_shown = table.filter(regex="^(recent_)?(gap|impact_ratio|adverse_ratio)").add_prefix("shown_")
     table = table.astype(dict.fromkeys(table.filter(["rows", "labelled_rows"]), "Int64"))
     of_labels = table.columns[table.columns.get_loc("caution_codes") + 1 :]
-    figures = table.select_dtypes("number").columns.difference(["task", "unknown_rows"])
+    figures = table.select_dtypes("number").columns.difference(["task", "unknown_rows", "capacity"])
     table.loc[["hidden_groups" in found for found in codes], figures] = np.nan
     table.loc[["hidden_labels" in found for found in codes], of_labels] = np.nan
-    table.loc[[has_partial_gap(found, criterion) for found in codes], ["gap", "gap_low", "gap_high"]] = np.nan
+    gaps = table.filter(regex="^(recent_)?gap").columns
+    table.loc[[has_partial_gap(found, criterion) for found in codes], gaps] = np.nan
     return table.join(of_shown)
+
+
+def without_partial_periods(periods: pd.DataFrame, tasks: pd.DataFrame, criterion: str) -> pd.DataFrame:
+    """Do the same for a table of periods, by the cautions in the table of tasks."""
+    keys = ["task", "attribute"]
+    codes = periods[keys].merge(tasks, how="left", on=keys)["caution_codes"].str.split()
+    is_partial = np.array([has_partial_gap(found, criterion) for found in codes], dtype=bool)
+    if not is_partial.any():
+        return periods
+    figures = periods.filter(regex="rows|share|gap|ratio")
+    emptied = {name: figure.mask(is_partial) for name, figure in figures.items()}
+    return periods.assign(**emptied).join(figures.add_prefix("shown_"))
 
 
 def without_small_shares(drift: pd.DataFrame, min_cell: int) -> pd.DataFrame:

@@ -2,7 +2,7 @@
 
 import datetime
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from os import PathLike
@@ -15,11 +15,12 @@ from lightning_fairmeta import pages
 from lightning_fairmeta.atomic import write_together
 from lightning_fairmeta.auditing.finding import word_finding
 from lightning_fairmeta.auditing.judging import Judged
-from lightning_fairmeta.auditing.redaction import without_partial_figures, without_small_shares
+from lightning_fairmeta.auditing.redaction import without_partial_figures, without_partial_periods, without_small_shares
+from lightning_fairmeta.auditing.running import OF_KNOWN_GROUPS
 from lightning_fairmeta.auditing.tally import Tally
 from lightning_fairmeta.core.bounds import Bounds
 from lightning_fairmeta.core.intervals import ENDS
-from lightning_fairmeta.core.judge import ROWS_TO_JUDGE, WORST_FIRST
+from lightning_fairmeta.core.judge import NOT_MET, ROWS_TO_JUDGE, WORST_FIRST, Verdict
 from lightning_fairmeta.core.sums import PARITY
 from lightning_fairmeta.labels import LabelType
 from lightning_fairmeta.outputs import FileKind
@@ -35,13 +36,15 @@ FILES = {
     "tasks.csv": _TABLE,
     "groups.csv": _TABLE,
     "drift.csv": FileKind.of_table("an audit's table", "task", "column"),
+    "periods.csv": FileKind.of_table("an audit's table", "task", "attribute", "period"),
 }
+_OPTIONAL_TABLES = ("drift", "periods")
 
 
-def check_audit_folder(folder: Path, with_drift: bool, overwrite: bool) -> None:
-    """Refuse a folder in which saving an audit would replace something else."""
+def check_audit_folder(folder: Path, tables: Collection[str], overwrite: bool) -> None:
+    """Refuse a folder in which saving an audit would replace something else. ``tables`` names its optional ones."""
     for name, kind in FILES.items():
-        if with_drift or name != "drift.csv":
+        if Path(name).stem in tables or Path(name).stem not in _OPTIONAL_TABLES:
             kind.check(folder / name, overwrite)
 
 
@@ -77,13 +80,15 @@ class Subject(NamedTuple):
 class Audit:
     """The result of an audit. Printing it gives the finding in words.
 
-    ``overall``, ``tasks`` and ``groups`` hold every figure. All that is printed, saved or logged hides small groups.
+    ``overall``, ``tasks``, ``groups`` and ``periods`` hold every figure. All that is printed, saved or logged hides
+    small groups.
 
     Attributes:
         notes: What concerns the whole audit, such as rows that were left out.
         drift: A row for each task and column that has moved since its model adapted.
         drift_checked: The number of tasks that were checked for that. None for a table of decisions.
         adapt_again: The tasks that have moved, and those that have no model of their own.
+        version: Of the rules that decided the rows, if a model did. A history has each period's in ``periods``.
         date: When the audit was made.
     """
 
@@ -94,7 +99,16 @@ class Audit:
     drift: pd.DataFrame = field(default_factory=lambda: pd.DataFrame(columns=DRIFT_COLUMNS))
     drift_checked: int | None = None
     adapt_again: list[Any] = field(default_factory=list)
+    version: str | None = None
     date: datetime.date = field(default_factory=datetime.date.today)
+
+    @property
+    def verdict(self) -> Verdict:
+        """The worst verdict of any task, or of all together. It is *not met* too where a recent verdict is."""
+        rows = pd.concat([self.judged.whole.tasks, self.judged.whole.overall])
+        if rows.filter(["recent_verdict"]).eq(NOT_MET).any(axis=None):
+            return NOT_MET
+        return min(map(str, rows["verdict"]), key=WORST_FIRST.index)  # type: ignore[arg-type,return-value]
 
     @cached_property
     def overall(self) -> pd.DataFrame:
@@ -111,12 +125,17 @@ class Audit:
         """A row for each task, attribute and group, and for each class if there are several."""
         return self._without_unused_labels(self.judged.whole.groups)
 
+    @cached_property
+    def periods(self) -> pd.DataFrame:
+        """A row for each task, attribute and period: its own figures, and the running total. Empty without periods."""
+        table = self.judged.whole.periods
+        return table.drop(columns=list(table.filter(like=OF_KNOWN_GROUPS)))
+
     def _without_unused_labels(self, table: pd.DataFrame) -> pd.DataFrame:
         """Drop the columns that need labels, unless the table had any."""
-        withheld = (
-            caution.code == "selective_labels" for found in self.judged.whole.tasks["cautions"] for caution in found
-        )
-        if self.judged.whole.groups["labelled_rows"].any() or self.bounds.criterion != PARITY or any(withheld):
+        codes = {caution.code for found in self.judged.whole.tasks["cautions"] for caution in found}
+        withheld = codes & {"selective_labels", "selective_periods"}
+        if self.judged.whole.groups["labelled_rows"].any() or self.bounds.criterion != PARITY or withheld:
             return table
         return table.iloc[:, : table.columns.get_loc("labelled_rows")]
 
@@ -137,6 +156,7 @@ class Audit:
         gap_low = tasks.get("distribution_gap_low", tasks["gap_low"])
         ratio_high = tasks.filter(like="ratio_high").min(axis=1)
         keys = {
+            "passes": ~tasks.filter(["verdict", "recent_verdict"]).eq(NOT_MET).any(axis=1),
             "verdict": tasks["verdict"].map(WORST_FIRST.index),
             "certain": -self.bounds.excess(gap_low, ratio_high),
             "measured": -tasks["excess"],
@@ -160,15 +180,17 @@ class Audit:
     def finding(self) -> list[str]:
         """The finding, as sentences."""
         worst = self.redacted.worst
-        return word_finding(self.judged.shown, worst, self.subject, self.bounds.criterion, self.drift, self.adapt_again)
+        return word_finding(self.judged, worst, self.subject, self.bounds.criterion, self.drift, self.adapt_again)
 
     def __repr__(self) -> str:
         lines = [f"Bounds: {self.bounds}.", *self.finding, *(f"Note: {note}" for note in self.notes)]
+        if self.version:
+            lines.insert(1, f"Rules: version {self.version}.")
         return "\n".join(map(printable, lines))
 
     @property
     def tables(self) -> dict[str, pd.DataFrame]:
-        """The tables as they are saved, by name, with ``drift`` only where it could be checked."""
+        """The tables as they are saved, by name, with ``drift`` only where it could be checked, and any ``periods``."""
         shown = self.redacted
         groups = shown.groups
         # A group's ratio is to the highest rate, which may be hidden.
@@ -179,7 +201,13 @@ class Audit:
             "tasks": without_partial_figures(shown.tasks, self.bounds.criterion),
             "groups": groups.assign(**ratios),
         }
-        return tables if self.drift_checked is None else tables | {"drift": shown.drift}
+        if self.judged.timeline:
+            tables["periods"] = without_partial_periods(shown.periods, shown.tasks, self.bounds.criterion)
+        if self.drift_checked is not None:
+            tables["drift"] = shown.drift
+        if self.version:
+            return {name: table.assign(version=self.version) for name, table in tables.items()}
+        return tables
 
     def save(self, folder: str | PathLike[str], title: str | None = None, *, overwrite: bool = False) -> None:
         """Write ``audit.html``, which needs no network, and the tables as CSV. Together they replace an earlier audit.
@@ -188,8 +216,9 @@ class Audit:
             title: Of the page.
             overwrite: Also replace files of those names that are not an audit's.
         """
-        check_audit_folder(Path(folder), self.drift_checked is not None, overwrite)
-        contents = {f"{name}.csv": as_csv(table) for name, table in self.tables.items()}
+        tables = self.tables
+        check_audit_folder(Path(folder), tables, overwrite)
+        contents = {f"{name}.csv": as_csv(table) for name, table in tables.items()}
         contents["audit.html"] = self.page(title)
         names = [name for name, kind in FILES.items() if name in contents or kind.matches(Path(folder, name))]
         write_together({Path(folder, name): contents.get(name) for name in names})
@@ -208,6 +237,8 @@ class Audit:
             lowest_ratios=_least_of_each_task(shown.tasks, shown.tasks.filter(regex="_ratio$").min(axis=1)),
             tasks=_by_task(shown.tasks),
             groups=_by_task(shown.groups.assign(hidden=shown.groups["rows"].isna())),
+            periods=_by_task(shown.periods),
+            timeline=self.judged.timeline,
             drift=_by_task(shown.drift),
             rows_to_judge=ROWS_TO_JUDGE,
         )

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from lightning_fairmeta.auditing.batches import Scale
-from lightning_fairmeta.auditing.selective import find_selective_labels
+from lightning_fairmeta.auditing.selective import find_selective_labels, find_selective_periods
 from lightning_fairmeta.auditing.suppression import cell_keys, count_people_by
 from lightning_fairmeta.auditing.tally import TOO_MANY_GROUPS, Tally
 from lightning_fairmeta.core.bounds import FOUR_FIFTHS, Bounds, MinRatio
@@ -113,6 +113,22 @@ class Attribute:
         unknown = self.unknown[~np.isin(cell_keys(self.unknown["task"], -1 - self.unknown["group"]), groups)]
         return replace(self, cells=cells, unknown=unknown)
 
+    def since(self, starts: np.ndarray) -> "Attribute":
+        """Leave out each task's periods before some start. A group that had rows only then is one that it lacks."""
+
+        def is_recent(cells: pd.DataFrame, starts: np.ndarray) -> pd.Series:
+            return cells["period"] >= starts[cells["task"]]
+
+        recent = is_recent(self.cells, starts)
+        placeholders = self.cells[~recent].drop_duplicates(["task", "group"]).assign(decision=np.nan, rows=0)
+        spelled, merged_into = self.as_spelled
+        return replace(
+            self,
+            cells=pd.concat([self.cells[recent], placeholders]),
+            unknown=self.unknown[is_recent(self.unknown, starts)],
+            as_spelled=(spelled[is_recent(spelled, starts[merged_into])], merged_into),
+        )
+
     def in_unit(self, label_type: LabelType) -> "Attribute":
         """Return the attribute with its numbers in another unit."""
         old = self.scale.label_type
@@ -122,9 +138,10 @@ class Attribute:
         def converted(cells: pd.DataFrame) -> pd.DataFrame:
             return cells.assign(**label_type.from_users(old.to_users(cells[["decision", "label"]])).round(9))
 
+        zero = None if self.scale.zero is None else label_type.from_users(0.0)
         return replace(
             self,
-            scale=Scale(label_type, None if self.scale.zero is None else label_type.from_users(0.0)),
+            scale=replace(self.scale, label_type=label_type, zero=zero),
             cells=converted(self.cells),
             unknown=converted(self.unknown),
             nameless=converted(self.nameless),
@@ -132,10 +149,10 @@ class Attribute:
 
 
 class CountedRows:
-    """What an audit judges. ``decisions`` and ``labels`` are targets of ``label_type``, beside the rows of ``table``.
+    """What an audit judges. ``values`` has targets of ``label_type``, and any codes of ``periods``, beside ``table``.
 
     Attributes:
-        tasks: Their names, by code.
+        tasks: Their names, by code, as ``task_keys`` has their keys.
         cells: The rows that have a task, as `batches` describes them but without a group.
         cautions: Those of each task that hold whatever the groups are.
         notes: What concerns the whole audit.
@@ -149,17 +166,24 @@ class CountedRows:
         label_type: LabelType,
         missing: frozenset[str],
         min_cell: int = MIN_CELL,
+        periods: Sequence[str] = (),
     ) -> None:
         self.sensitive = tally.sensitive
         self.min_cell = min_cell
         self._missing = missing
         tasks = code_tasks(table, tally.tasks)
         limits.check_limit(len(tasks.keys), limits.TASKS, "tasks", limits.TOO_MANY_TASKS)
+        advice = "Audit fewer tasks at a time, or longer periods."
+        limits.check_limit(len(tasks.keys) * len(periods), limits.TASKS_BY_PERIODS, "tasks times periods", advice)
         self.tasks = tasks.names
+        self.task_keys = tasks.keys
         people = code_columns(table, tally.person, MISSING).codes if tally.person else -1
         if tally.person and np.max(people, initial=-1) < 0:
             raise InputError(f"person={quoted(tally.person)} names nobody in any row. Give the column of IDs.")
         cells = values[["decision", "label", "rows"]].assign(task=tasks.codes, person=people)
+        cells["period"] = values["period"] if periods else 0
+        if periods and label_type.is_amount:
+            cells = cells.join(_extremes(cells, values, label_type))
         self.notes = list(_left_out(cells))
         self._nameless = table[tasks.codes < 0], cells[tasks.codes < 0]
         self._table = table[tasks.codes >= 0]
@@ -167,11 +191,13 @@ class CountedRows:
         if self.cells["decision"].isna().all():
             raise InputError("No row has both a task and a decision, so there is nothing to audit.")
         self._spelled_tasks = code_tasks(self._table, tally.tasks, exact=True).codes
-        self.scale = Scale(label_type, _zero_of(self.cells, label_type))
+        self.scale = Scale(label_type, _zero_of(self.cells, label_type), only_moments="lowest" in values)
         self.cautions: dict[int, list[Caution]] = defaultdict(list)
         undecided = self.cells[self.cells["decision"].isna()].groupby("task")["rows"].sum()
         for task, rows in undecided.items():
             self.cautions[task].append(Caution.of("missing_decisions", rows=rows))
+        if label_type.has_favourable and periods:
+            self._withhold_selective_periods(periods)
         if label_type.has_favourable:
             self._withhold_selective_labels()
 
@@ -208,9 +234,26 @@ class CountedRows:
             return
         self.notes += lookalikes(groups, [column.name]) + _merged_spellings(column, self._missing)
 
+    def _withhold_selective_periods(self, periods: Sequence[str]) -> None:
+        """Drop the labels of the periods in which those of one decision have come in first."""
+        decided = self.cells["decision"].notna().to_numpy()
+        groupings = [code_column(self._table[name]).codes[decided] for name in self.sensitive]
+        withheld = np.zeros(len(decided), dtype=bool)
+        withheld[decided] = find_selective_periods(self.cells[decided], groupings)
+        for task, codes in self.cells[withheld].groupby("task")["period"].unique().items():
+            self.cautions[task].append(
+                Caution.of("selective_periods", periods=[periods[code] for code in sorted(codes)])
+            )
+        if withheld.any():
+            self.cells = self.cells.assign(label=self.cells["label"].mask(withheld))
+            self.notes.append("Labels are left out of the periods in which having one depends on the decision.")
+
     def _withhold_selective_labels(self) -> None:
         """Drop the labels of each task where having one depends on the decision, overall or within a group."""
-        decided = self.cells["decision"].notna().to_numpy()
+        # A period whose labels are all still to come says nothing about that.
+        by_period = self.cells.groupby(["task", "period"])["label"].transform("count")
+        is_waiting = (by_period == 0) & (self.cells.groupby("task")["label"].transform("count") > 0)
+        decided = (self.cells["decision"].notna() & ~is_waiting).to_numpy()
         groupings = [code_column(self._table[name]).codes[decided] for name in self.sensitive]
         withheld = find_selective_labels(self.cells[decided], groupings)
         for task, cautions in withheld.items():
@@ -242,7 +285,9 @@ class CountedRows:
             every = pd.MultiIndex.from_product(
                 [range(len(self.tasks)), map(keys.index, expected)], names=["task", "group"]
             )
-            placeholders = every.to_frame(index=False).assign(decision=np.nan, label=np.nan, rows=0, person=-1)
+            placeholders = every.to_frame(index=False).assign(
+                decision=np.nan, label=np.nan, rows=0, person=-1, period=0
+            )
             cells = pd.concat([cells, placeholders], ignore_index=True)
 
         nameless = self._nameless[1].assign(group=code_columns(self._nameless[0], columns, missing).codes)
@@ -271,10 +316,19 @@ def _left_out(cells: pd.DataFrame) -> Iterator[str]:
             yield f"Left out of every figure: {counted(rows, 'row')} without a {role}."
 
 
+def _extremes(cells: pd.DataFrame, values: pd.DataFrame, label_type: LabelType) -> pd.DataFrame:
+    """Return the lowest and the highest number of each cell's task and period. A record has its own."""
+    if "lowest" in values:
+        return values[["lowest", "highest"]]
+    decisions = cells.groupby(["task", "period"])["decision"]
+    ends = pd.DataFrame({"lowest": decisions.transform("min"), "highest": decisions.transform("max")})
+    return label_type.to_users(ends)
+
+
 def _zero_of(cells: pd.DataFrame, label_type: LabelType) -> float | None:
     if not label_type.is_amount:
         return 0.0 if label_type.has_favourable else None
-    amounts = label_type.to_users(cells["decision"]) * cells["rows"]
+    amounts = label_type.to_users(cells["decision"]).clip(cells.get("lowest")) * cells["rows"]
     is_positive = -amounts[amounts < 0].sum() < _NEGATIVE_SHARE * amounts[amounts > 0].sum()
     return label_type.from_users(0.0) if is_positive else None
 

@@ -40,6 +40,14 @@ def find_selective_labels(cells: pd.DataFrame, groupings: Sequence[np.ndarray]) 
     return found
 
 
+def find_selective_periods(cells: pd.DataFrame, groupings: Sequence[np.ndarray]) -> np.ndarray:
+    """Mark the cells of each task's periods that show it, given the same as `find_selective_labels`."""
+    units = cells.groupby(["task", "period"]).ngroup()
+    has_labels = (cells["label"].groupby(units).transform("count") > 0).to_numpy()
+    found = find_selective_labels(cells.assign(task=units)[has_labels], [groups[has_labels] for groups in groupings])
+    return units.isin(list(found)).to_numpy()
+
+
 def _by_decision(chosen: np.ndarray, units: np.ndarray, cells: pd.DataFrame) -> tuple[np.ndarray, np.ndarray]:
     """Count the chosen rows and all rows, as (units, decisions)."""
     index = units, cells["decision"].to_numpy(dtype=int)

@@ -17,7 +17,7 @@ _OF_MODEL = ["group_aware", "max_grad_norm", "miss_cost", "max_gap", "min_ratio"
 _OF_EVALUATE = [*DIALECT, "person", "missing", "criterion", "max_gap", "min_ratio", "min_cell", "check"]
 _OF_AUDIT = [
     *("decision", "positive", "sensitive", "task", "target", "positive_target"),
-    *("score_column", "threshold", "target_type", "count"),
+    *("score_column", "threshold", "target_type", "count", "period", "window", "capacity"),
 ]
 _OWN_OPTIONS = {
     "adapt": [*DIALECT, "task", "capacity", "check"],

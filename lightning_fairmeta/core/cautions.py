@@ -34,6 +34,13 @@ _BLOCKING = {
     "mostly_uncompared": "Most rows, {rows:,}, are of tasks with one group or one decision for all, and are left out.",
     "task_unfit": "At {tasks:names}: {reason}",
     "gaps_cancel": "The gaps point in different directions, and cancel in this figure. A typical one is {gap:.3f}.",
+    "recent_not_met": "A bound is not met in {recent}, which earlier periods cannot make up for.",
+    "recorded_twice": "The same rows were recorded as {periods:names}, so they count twice and the intervals are too "
+    "narrow. Record the right rows with overwrite=True.",
+    "record_lacks_labels": "The record has no labels, which {criterion} needs. Audit the log of decisions with its "
+    "labels: audit(log, ..., target=, period=).",
+    "far_values": "Some numbers lie so far out that they may inflate the unit of the gap, which the record's sums "
+    "cannot show. Audit the log of decisions with period=.",
 }
 """With one of these, the verdict is never "met"."""
 
@@ -57,6 +64,10 @@ _OTHERS = {
     "missing_decisions": "Left out: {rows:row} without a decision.",
     "selective_labels": "No error rates are given, because having a label depends on the decision: {of_selected:.0%} "
     "of the selected rows have one, and {of_others:.0%} of the others. Label a random sample of all rows.",
+    "selective_periods": "The labels of {periods:names} are left out, since having one depends on the decision.",
+    "off_capacity": "It selects {side} people than its capacity, beyond what chance explains.",
+    "recently_off_capacity": "In its recent periods it selects {side} people than its capacity, beyond what chance "
+    "explains.",
     "partly_uncompared": "Left out: {rows:row} of tasks with one group or one decision for all.",
     "labels_may_follow_decisions": "Next to nobody who was turned down has a positive label. If their outcome was "
     "never seen, the error rates mean nothing.",

@@ -6,12 +6,13 @@ limit that can call them unfair holds for all pairs of groups at once, and for a
 
 import math
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import scipy
 
 from lightning_fairmeta.core import gaps
+from lightning_fairmeta.core.looks import Looks, one_look
 from lightning_fairmeta.core.sums import GroupMeans, divide
 
 # The share of the allowed error at each end. Under half, since combined limits fall just short on a few rows.
@@ -31,7 +32,7 @@ class Estimate(NamedTuple):
         return {name + end: part for end, part in zip(ENDS, self, strict=True)}
 
 
-def mean_limits(compared: GroupMeans, tail: float) -> Estimate:
+def mean_limits(compared: GroupMeans, tail: Any) -> Estimate:
     """Return each group's mean, with limits that each fail with the chance ``tail``."""
     if compared.are_rates:
         return _rate_limits(compared, tail)
@@ -47,7 +48,7 @@ def mean_limits(compared: GroupMeans, tail: float) -> Estimate:
     return Estimate(means, *limits)
 
 
-def _rate_limits(compared: GroupMeans, tail: float) -> Estimate:
+def _rate_limits(compared: GroupMeans, tail: Any) -> Estimate:
     """Clopper and Pearson's exact limits."""
     yes = np.nan_to_num(compared.means) * compared.rows
     no = compared.rows - yes
@@ -108,19 +109,22 @@ def highest_ratios(limits: Estimate) -> np.ndarray:
     return 1 / _lowest_ratios(limits).max(-2).clip(1)
 
 
-def class_distance(rates: GroupMeans, confidence: float, tests: float) -> Estimate:
+def class_distance(rates: GroupMeans, confidence: float, tests: float, looks: Looks = one_look) -> Estimate:
     """Return the widest gap of any choice of classes, with limits.
 
     The upper limit is that of one difference of rates, since the measured distance is at least the measured gap of the
     truly widest choice. The lower limit is Hoeffding's, over all choices.
     """
     classes, groups = rates.means.shape[-2:]
-    inverse = divide(1, rates.rows.min(-2))
+    rows = rates.rows.min(-2)
+    inverse = divide(1, rows)
     spread = np.sqrt(inverse[..., None] + inverse[..., None, :]) * (1 - np.eye(groups))
-    alone, together = tails(rates, confidence, tests)
+    # A pair has the smaller of its groups' tails.
+    of_groups = (np.broadcast_to(looks(tail, rows), rows.shape) for tail in tails(rates, confidence, tests))
+    alone, together = (np.minimum(tail[..., None], tail[..., None, :]) for tail in of_groups)
     distances = gaps.class_distances(rates.means)
     upper = distances - scipy.special.ndtri(alone) * spread / 2
-    lower = distances - math.sqrt((classes * math.log(2) - math.log(together * classes)) / 2) * spread
+    lower = distances - np.sqrt((classes * math.log(2) - np.log(together * classes)) / 2) * spread
     value = distances.max((-2, -1)) if groups > 1 else np.full(distances.shape[:-2], np.nan)
     return Estimate(value, np.nan_to_num(lower).max((-2, -1)), np.nan_to_num(upper, nan=1).max((-2, -1)).clip(0, 1))
 

@@ -9,6 +9,7 @@ import numpy as np
 from lightning_fairmeta.core import gaps, intervals
 from lightning_fairmeta.core.bounds import Bounds
 from lightning_fairmeta.core.intervals import Estimate
+from lightning_fairmeta.core.looks import Looks, one_look
 from lightning_fairmeta.core.sums import PARITY, GroupMeans, divide
 
 Verdict = Literal["met", "not met", "not enough evidence"]
@@ -33,6 +34,7 @@ class Comparison:
         amounts: The selection rates, or the mean amounts, whose ratio is the impact ratio. None where there is none.
         tests: How many chances the audit has to call some task "not met".
         inflation: (tasks,), how many times too large the unit of a number is. To be met, a bound must hold without it.
+        looks: How the error is shared by all the times that these tasks are judged.
     """
 
     compared: GroupMeans
@@ -40,6 +42,7 @@ class Comparison:
     bounds: Bounds
     tests: float = 1.0
     inflation: Any = 1.0
+    looks: Looks = one_look
 
     def with_rows(self, tasks: np.ndarray, times: np.ndarray) -> "Comparison":
         """Return some of the tasks, as if each had so many times its rows."""
@@ -60,7 +63,7 @@ class Comparison:
 
     def _limits(self, means: GroupMeans, together: bool) -> Estimate:
         tails = intervals.tails(means, self.bounds.confidence, self._all_tests)
-        return intervals.mean_limits(means, tails[together])
+        return intervals.mean_limits(means, self.looks(tails[together], means.rows))
 
     @cached_property
     def _alone(self) -> Estimate:
@@ -108,7 +111,7 @@ class Comparison:
         """For classes, the widest gap that several of them have together. Among three, that is the gap of one."""
         if self.compared.rows.shape[2] <= 3:
             return self.gap
-        value, low, high = intervals.class_distance(self.compared, self.bounds.confidence, self._all_tests)
+        value, low, high = intervals.class_distance(self.compared, self.bounds.confidence, self._all_tests, self.looks)
         return Estimate(value.max(1), np.fmax(low.max(1), self.gap.low), np.fmax(high.max(1), self.gap.high))
 
     @cached_property

@@ -29,7 +29,7 @@ def _environment() -> jinja2.Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    patterns = {"figure": "{:.3f}", "ratio": "{:.2f}", "percent": "{:.1%}", "number": "{:,}"}
+    patterns = {"figure": "{:.3f}", "signed": "{:+.3f}", "ratio": "{:.2f}", "percent": "{:.1%}", "number": "{:,}"}
     environment.filters |= {filter_name: _shown(pattern) for filter_name, pattern in patterns.items()}
     environment.filters["amount"] = as_amount
     return environment

@@ -81,7 +81,7 @@ class FairnessReport(Callback):
             for ending, kind in _FILES.items():
                 kind.check(folder / f"{split}-{ending}", self._overwrite)
             if self._audit and split == "test":
-                check_audit_folder(folder / "test-audit", True, self._overwrite)
+                check_audit_folder(folder / "test-audit", ["drift"], self._overwrite)
 
     def _protected_columns(self, data: Any) -> list[Any]:
         if not isinstance(data, EpisodicDataModule) or data.dataset is not None:

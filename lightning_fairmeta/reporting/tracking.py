@@ -10,7 +10,7 @@ import pandas as pd
 
 from lightning_fairmeta._lightning import is_one_of
 from lightning_fairmeta.auditing.result import Audit
-from lightning_fairmeta.errors import InputError
+from lightning_fairmeta.errors import InputError, in_words
 from lightning_fairmeta.reporting import plots
 
 CURVES = {
@@ -54,7 +54,7 @@ def log_tasks(run: Any, prefix: str, tasks: pd.DataFrame, pictures: dict[str, by
 
 
 def log_audit(run: Any, prefix: str, audit: Audit) -> None:
-    """Log an audit's tables and its page."""
+    """Log an audit's tables, its page and, over time, its curves."""
     import wandb
 
     # The groups of one column may be numbers, and those of another words.
@@ -62,11 +62,26 @@ def log_audit(run: Any, prefix: str, audit: Audit) -> None:
         name: table.astype(dict.fromkeys({"task", "group", "class"} & {*table}, str))
         for name, table in audit.tables.items()
     }
-    logged = {
+    logged: dict[str, Any] = {
         f"{prefix}/{name}": wandb.Table(dataframe=table.astype(dict.fromkeys(table.select_dtypes("Int64"), float)))
         for name, table in tables.items()
     }
+    if "periods" in tables:
+        for (attribute, figure), curves in _curves(audit.redacted.periods).items():
+            title = f"{in_words(figure).capitalize()}, by {attribute}"
+            chart = wandb.plot.line(wandb.Table(dataframe=curves), "period_number", figure, "task", title)
+            logged[f"{prefix}/{figure}/{attribute}"] = chart
     run.log(logged | {f"{prefix}/page": wandb.Html(io.StringIO(audit.page().decode()), inject=False)})
+
+
+def _curves(periods: pd.DataFrame) -> dict[tuple[Any, str], pd.DataFrame]:
+    """Return the points of the page's plots and of the selected share, by attribute and figure."""
+    numbered = periods.assign(period_number=pd.factorize(periods["period"])[0] + 1).astype({"task": str})
+    return {
+        (attribute, figure): rows[["period_number", figure, "task", "period", "direction"]].dropna()
+        for attribute, rows in numbered.groupby("attribute", sort=False)
+        for figure in numbered.filter(["signed_gap", "total_signed_gap", "selected_share"])
+    }
 
 
 def log_checkpoint(run: Any, path: Path) -> None:

@@ -53,6 +53,9 @@ class Audited(Protocol):
     @property
     def aim(self) -> Bounds | None: ...
 
+    @property
+    def version(self) -> str: ...
+
     def decide_in_parts(self, rows: Any, dialect: Dialect) -> Iterable[Decided]: ...
 
     def task_for(self, key: str) -> Task: ...
@@ -150,7 +153,7 @@ def audit_model(
         )
     subject = Subject.of(table, f"the model predicts {label_type.predicted}", tally, label_type)
     again = list(dict.fromkeys([*moved["task"], *strangers]))
-    return Audit(judge_rows(rows, bounds, of_model), bounds, subject, notes, moved, len(checked), again)
+    return Audit(judge_rows(rows, bounds, of_model), bounds, subject, notes, moved, len(checked), again, model.version)
 
 
 def _values_of(rows: EncodedRows, decisions: np.ndarray, with_old_hashes: bool) -> dict[str, np.ndarray]:

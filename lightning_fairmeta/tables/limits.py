@@ -24,6 +24,9 @@ CELLS = 2 * TASKS * GROUPS
 AUDITED_COLUMNS = 5
 INTERSECTIONS = 1000
 """An audit judges every combination of its protected columns, and every pair of groups in each."""
+PERIODS = 2000
+TASKS_BY_PERIODS = 5_000_000
+"""An audit over time has a row for each."""
 VALUES_IN_A_CALL = 2**30
 """Encoded values of the rows in one call of ``adapt``, ``predict`` or ``evaluate``."""
 LINE = 2**24

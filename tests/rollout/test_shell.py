@@ -136,7 +136,11 @@ def test_the_audit_of_models_and_that_of_their_predictions_agree(capsys):
     expected.save("expected")
     assert capsys.readouterr().out.count(expected.finding[0]) == 3
     for folder in ("of-models", "of-decisions", "of-scores"):
-        assert all(contents(folder)[name] == contents("expected")[name] for name in ("groups.csv", "tasks.csv"))
+        for name in ("groups.csv", "tasks.csv"):
+            table = pd.read_csv(f"{folder}/{name}", dtype={"version": str})
+            if folder == "of-models":
+                assert set(table.pop("version")) == {load("sites").version}
+            assert table.equals(pd.read_csv(f"expected/{name}"))
 
 
 def test_one_task_of_many_is_evaluated_without_labels_and_exported(capsys):
