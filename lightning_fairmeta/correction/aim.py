@@ -97,6 +97,10 @@ class Aim:
                 label_type.require_favourable(f"{name}=")
         return replace(self, label_type=label_type)
 
+    def with_capacity(self, capacity: float) -> "Aim":
+        """Return this aim for a task with a capacity of its own, which takes the place of any costs."""
+        return replace(self, capacity=capacity, miss_cost=1.0)
+
     def to_plain(self) -> dict[str, Any]:
         """Return the user's settings. The type of label is stored with the schema."""
         return {field.name: getattr(self, field.name) for field in fields(self) if field.name != "label_type"}

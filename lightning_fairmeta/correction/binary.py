@@ -7,8 +7,10 @@ import torch
 from torch import Tensor
 
 from lightning_fairmeta.correction.aim import MissCost
+from lightning_fairmeta.correction.capacities import prior_at
 from lightning_fairmeta.correction.decisions import Decisions
 from lightning_fairmeta.correction.forecast import USUAL_SPREAD, SelectedShare
+from lightning_fairmeta.correction.gaps import GapPrior
 from lightning_fairmeta.correction.logistic import fit_logistic, linear_logits
 from lightning_fairmeta.correction.prior import Correction, Shifted
 from lightning_fairmeta.correction.remarks import IMPUTATION_CHECK
@@ -32,12 +34,12 @@ def _mistake_costs(label_rates: Tensor, miss_cost: MissCost) -> Tensor:
     return costs / (costs @ label_rates)
 
 
-def _capacity_threshold(scores: Tensor, mask: Tensor, share: float) -> Tensor:
+def _capacity_threshold(scores: Tensor, mask: Tensor, share: Tensor | float) -> Tensor:
     """Return the threshold along the last axis that some rows pass, as near a share of them as their ties allow."""
     scores = scores.masked_fill(~mask, -torch.inf)
     sizes = mask.sum(-1, keepdim=True)
     # The k-th highest of n rows is expected to have k / (n + 1) of later rows above it.
-    ideal_rank = share * (sizes + 1.0)
+    ideal_rank = torch.as_tensor(share, dtype=torch.get_default_dtype()).view(-1, 1) * (sizes + 1.0)
     wanted = (ideal_rank - 0.5).clamp(min=1).minimum(sizes - 1).clamp(min=0)
     place = wanted.long()
     marginal = scores.topk(int(place.max()) + 1).values.gather(-1, place.expand(*scores.shape[:-1], 1))
@@ -61,12 +63,12 @@ class Selections(Decisions):
 
     Attributes:
         threshold: That of a task without rows.
-        capacity: The share of each task's rows to select, if any.
+        capacity: The share of each task's rows to select, if any: one for all, or (tasks,).
         shrinkage: How far each task's threshold moves from ``threshold`` to the one that fills its capacity.
     """
 
     threshold: float
-    capacity: float | None = None
+    capacity: Tensor | float | None = None
     shrinkage: Tensor | float = 1.0
 
     def as_one(self) -> "Selections":
@@ -253,8 +255,24 @@ class BinaryCorrection(Correction):
         weight, _ = self._weight_of_own_share(decisions)
         return replace(decisions, shrinkage=weight)
 
+    def _at_capacities(self, decisions: Selections, capacities: Tensor) -> tuple[Selections, Tensor, GapPrior]:
+        """As in a fit with a capacity, both mistakes cost the same. Each task's own rows place its threshold."""
+        gains = _of_both_labels(decisions.logits.sigmoid()).diff()[..., 0]
+        decisions = replace(decisions, gains=gains, capacity=capacities)
+        # Where a criterion compares one label, a row's influence grows with its chance of that label. In these units
+        # a multiplier moves the rows at the new threshold no further than it moved those at the fit's. Larger ones
+        # would overturn the decisions of the rows that are surest to have the label.
+        thresholds = decisions.thresholds(torch.zeros_like(self.rule.multipliers[None]))
+        of_sets = self.rule.relevance(self.rule.threshold[None]) / self.rule.relevance(thresholds)
+        units = of_sets.clamp(max=1).repeat_interleave(self.rule.columns, dim=1)
+        decisions = replace(decisions, influences=decisions.influences * units[:, None])
+        return decisions, units, prior_at(self.gaps, self.selection.usual[1], capacities)
+
     def _selected_shares(self, decisions: Selections, multipliers: Tensor) -> list[SelectedShare | None]:
         weight, prior_rows = self._weight_of_own_share(decisions)
+        if isinstance(decisions.capacity, Tensor):
+            # The usual share is that of another threshold, which only a task without rows keeps.
+            weight = decisions.sizes.clamp(max=1)
         sizes = decisions.sizes.clamp(min=1)
         shares = self.selection.usual[1].lerp(decisions.task_counts(multipliers)[:, 1] / sizes, weight)
         rows = 1 / ((1 - weight) ** 2 / prior_rows + weight**2 / sizes)

@@ -95,7 +95,9 @@ class GapPrior(nn.Module):
     def without_rows(self, shares: Tensor) -> Solution:
         """Return the solution for a task about which nothing is known but its groups' ``shares``."""
         zeros = torch.zeros_like(self.doubt)
-        prior = Posterior(self.levels.usual[:, 1], shares, zeros, zeros, self.spread.chances, self.doubt, self.scatter)
+        prior = Posterior(
+            self.levels.usual[..., 1], shares, zeros, zeros, self.spread.chances, self.doubt, self.scatter
+        )
         return Solution(self.response, prior)
 
     # Earlier tasks

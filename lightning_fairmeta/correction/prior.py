@@ -18,7 +18,7 @@ from lightning_fairmeta.correction.groups import fit_group_model, revealed_group
 from lightning_fairmeta.correction.rule import FairRule
 from lightning_fairmeta.correction.shifts import Counted, Shares, Shift
 from lightning_fairmeta.correction.tasks import FEWEST_ROWS, Adjustments, ScoredTasks, Tasks
-from lightning_fairmeta.correction.variation import SPREADS
+from lightning_fairmeta.correction.variation import SPREADS, precisions
 from lightning_fairmeta.functional.episodes import Rows, unpadded
 
 
@@ -40,12 +40,19 @@ class Shifted(NamedTuple):
 
 
 class Solved(NamedTuple):
-    """How some new tasks' rules differ from that of an unknown task, and how that was found."""
+    """How some new tasks' rules differ from that of an unknown task, and how that was found.
+
+    Attributes:
+        aims: Each task's, which differ at most in their capacity.
+        gaps: The prior of their gaps at those capacities.
+    """
 
     adjustments: Adjustments
     shifted: Shifted
     decisions: Decisions
     solution: Solution
+    aims: list[Aim]
+    gaps: GapPrior
 
 
 class Correction(nn.Module, ABC):
@@ -119,6 +126,10 @@ class Correction(nn.Module, ABC):
     def _with_threshold_prior(self, decisions: Any) -> Decisions:
         """Return new tasks' rows with their thresholds shrunk toward that one."""
         return decisions
+
+    def _at_capacities(self, decisions: Any, capacities: Tensor) -> tuple[Decisions, Tensor, GapPrior]:
+        """Return new tasks' rows under other capacities than the fit's, a factor on their units, and their prior."""
+        raise NotImplementedError
 
     def _selected_shares(self, decisions: Any, multipliers: Tensor) -> list[SelectedShare | None]:
         """Return the forecast of each new task's share of positive decisions, where the label has such."""
@@ -242,15 +253,27 @@ class Correction(nn.Module, ABC):
         extra_cost = float(self.extra_cost)
         return Forecaster(self.aim, posterior, response, row_weights, rows, [], extra_cost, bool(self.learned))
 
-    def adapt(self, tasks: Tasks) -> Solved:
-        """Estimate each task's shifts, and solve for its multipliers."""
+    def adapt(self, tasks: Tasks, capacities: Tensor | None = None) -> Solved:
+        """Estimate each task's shifts, and solve for its multipliers.
+
+        Args:
+            capacities: Each task's, in place of the fit's operating point. Only for a binary label.
+        """
         tasks = tasks.without_handfuls()
         shifted = self._shifted(tasks)
         decisions, shares, units = self._decisions(shifted, known=tasks.support)
         is_measured = tasks.members.sum(1, keepdim=True) >= FEWEST_ROWS
-        decisions = self._with_threshold_prior(replace(decisions, members=tasks.members * is_measured))
+        decisions = replace(decisions, members=tasks.members * is_measured)
+        if capacities is None:
+            decisions = self._with_threshold_prior(decisions)
+            gaps = self.gaps
+            aims = [self.aim] * len(shares)
+        else:
+            decisions, factors, gaps = self._at_capacities(decisions, capacities)
+            units = units * factors
+            aims = [self.aim.with_capacity(capacity) for capacity in capacities.tolist()]
         imputed = 1 - tasks.support.sum(1) / tasks.members.sum((1, 2)).clamp(min=1)
-        solution = self.gaps.solve_for(decisions, shares, imputed)
+        solution = gaps.solve_for(decisions, shares, imputed)
         multipliers = solution.response.multipliers
         adjustments = Adjustments(
             shifted.label_shift,
@@ -259,23 +282,25 @@ class Correction(nn.Module, ABC):
             multipliers * units,
             decisions.thresholds(multipliers),
         )
-        return Solved(adjustments, shifted, decisions, solution)
+        return Solved(adjustments, shifted, decisions, solution, aims, gaps)
 
     def forecasters(self, solved: Solved, decided: Tensor) -> Iterator[Forecaster]:
         """Yield each task's forecaster, with its cautions."""
-        _, shifted, decisions, solution = solved
+        _, shifted, decisions, solution, aims, gaps = solved
         checks = self._p_values(shifted, decisions)
         checks["mix of groups"] = self.mixes.p_value_of_counts(self._group_totals(shifted))
-        checks["gap"] = self.gaps.spread.p_value(solution.posterior.measured, solution.posterior.rows)
+        # What another capacity adds to the doubt is no sign of an unusual task.
+        telling_rows = precisions(gaps.doubt - self.gaps.doubt, solution.posterior.rows)
+        checks["gap"] = self.gaps.spread.p_value(solution.posterior.measured, telling_rows)
         p_values = torch.stack(list(checks.values()), dim=1).tolist()
         sizes = decisions.sizes.long().tolist()
         varieties = self.label_type.variety_of(decided, decisions.mask).tolist()
         expected_varieties = self._expected_variety(shifted).tolist()
         selected = self._selected_shares(decisions, solution.response.multipliers)
         for task, task_solution in enumerate(solution.of_each_task()):
-            forecaster = replace(self.forecaster(task_solution, sizes[task]), selected=selected[task])
+            forecaster = replace(self.forecaster(task_solution, sizes[task]), aim=aims[task], selected=selected[task])
             named = dict(zip(checks, p_values[task], strict=True))
-            expected = self.aim.capacity or expected_varieties[task]
+            expected = aims[task].capacity or expected_varieties[task]
             forecaster.cautions.extend(remarks.about_forecast(forecaster, named, varieties[task], expected))
             forecaster.cautions.extend(remarks.about_cost(forecaster, self.rule.group_aware))
             yield forecaster

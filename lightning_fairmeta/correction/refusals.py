@@ -1,5 +1,6 @@
 """The reasons to refuse a correction: before training, on the earlier tasks, and at a new one."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor
 
 from lightning_fairmeta.correction.aim import Aim
+from lightning_fairmeta.correction.capacities import rows_to_place
 from lightning_fairmeta.correction.decisions import Decisions
 from lightning_fairmeta.correction.forecast import Forecaster
 from lightning_fairmeta.correction.groups import boosted_trees
@@ -229,6 +231,30 @@ class Trial:
 
 
 # At new tasks
+
+
+def of_few_rows(capacity: float, rows: int) -> str | None:
+    """Refuse a capacity other than the fit's, where a task has too few rows to place its threshold."""
+    needed = rows_to_place(capacity)
+    if rows >= needed:
+        return None
+    return (
+        f"capacity={capacity} takes at least {needed:,} rows to place the threshold, so with {rows:,} the share "
+        "selected may be far from it. Give more rows, which need no label, or fit with that capacity."
+    )
+
+
+def of_ties(forecaster: Forecaster) -> str | None:
+    """Refuse a capacity other than the fit's, where equal scores clearly select twice as many, as a fit would."""
+    capacity = forecaster.aim.capacity
+    assert capacity is not None and forecaster.selected is not None
+    share, (low, _) = forecaster.selected.median_and_interval(math.erf(_CLEARLY / math.sqrt(2)))
+    if low < 2 * capacity:
+        return None
+    return (
+        f"About {share:.1%} of the rows share the highest score, and all get one decision. That is far above "
+        f"capacity={capacity}. Give a finer score, or a larger capacity."
+    )
 
 
 def _label_slopes(label_type: LabelType, logits: Tensor, targets: Tensor, known: Tensor) -> tuple[Tensor, ...]:

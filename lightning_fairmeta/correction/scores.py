@@ -66,9 +66,9 @@ class CorrectedScores:
         unbounded.correction.gaps.aim = replace(aim, max_gap=aim.label_type.widest_gap, min_ratio=None)
         return unbounded
 
-    def rules_for(self, support: Rows, unlabelled: Rows) -> TaskRules:
+    def rules_for(self, support: Rows, unlabelled: Rows, capacities: Tensor | None = None) -> TaskRules:
         """Adapt to each task."""
-        return TaskRules(self.correction, self._scored(support, unlabelled))
+        return TaskRules(self.correction, self._scored(support, unlabelled), capacities)
 
     def query_logits(self, batch: Episodes, unlabelled: Rows) -> Tensor:
         """Adapt to each task, and return the corrected logits of its query rows."""

@@ -19,15 +19,22 @@ _VALUES_AT_ONCE = 2**18
 
 
 class TaskRules:
-    """Adapts a correction to each of some tasks. Validation needs only `logits`, so the rest waits to be asked for."""
+    """Adapts a correction to each of some tasks. Validation needs only `logits`, so the rest waits to be asked for.
+
+    Args:
+        capacities: Each task's, in place of the fit's operating point.
+    """
 
     @correcting()
-    def __init__(self, correction: Correction, scored: ScoredTasks) -> None:
+    def __init__(self, correction: Correction, scored: ScoredTasks, capacities: Tensor | None = None) -> None:
         length = correction.gaps.slopes.numel() + scored.rows.mask.shape[1] + DRAWS
         values_of_a_task = length * correction.num_groups * correction.label_type.num_outputs
-        chunks = Tasks.of(scored, correction.rule).split(max(1, _VALUES_AT_ONCE // values_of_a_task))
+        tasks_at_once = max(1, _VALUES_AT_ONCE // values_of_a_task)
+        chunks = Tasks.of(scored, correction.rule).split(tasks_at_once)
+        of_chunks = [None] * len(chunks) if capacities is None else capacities.split(tasks_at_once)
         self._correction = correction
-        self._solved = [correction.adapt(tasks) for tasks in chunks]
+        self._has_capacities = capacities is not None
+        self._solved = list(map(correction.adapt, chunks, of_chunks))
         self._adjustments = Adjustments.joined([solved.adjustments for solved in self._solved])
 
     @correcting()
@@ -62,8 +69,10 @@ class TaskRules:
         aim = self._correction.aim
         group_aware = self._correction.rule.group_aware
         reasons = []
-        for _, shifted, decisions, solution in self._solved:
+        for _, shifted, decisions, solution, _, _ in self._solved:
             reasons += refusals.of_new_tasks(aim, shifted.tasks, decisions, solution.response.multipliers, group_aware)
+        if self._has_capacities:
+            return [reason or refusals.of_ties(one) for reason, one in zip(reasons, self.forecasters, strict=True)]
         return reasons
 
     @cached_property

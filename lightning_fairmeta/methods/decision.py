@@ -80,7 +80,7 @@ class DecisionPDFM(MetaLearner):
         max_grad_norm: Clip the meta-gradient to this norm.
         backend: How the inner loop runs, with the same results. auto takes the fused CPU kernel where it applies.
         min_ratio: Bound the impact ratio, such as by 0.8, in place of max_gap. For demographic parity only.
-        capacity: Select this share of each task's rows, such as 0.15.
+        capacity: Select this share of each task's rows, such as 0.15. Adapting can give a task another.
         miss_cost: The cost of a missed positive, in false alarms. With balanced, both labels weigh the same in all,
             which suits a rare outcome.
         adverse: The positive label is the bad outcome. The impact ratio is then of the other decision, and min_ratio
@@ -283,18 +283,18 @@ class DecisionPDFM(MetaLearner):
         self._refusal = refusal if tasks.check else None
         self._corrected_for = self.average.chosen_vector.cpu()
 
-    def _adapt_to(self, support: Rows, unlabelled: Rows) -> Adapted:
+    def _adapt_to(self, support: Rows, unlabelled: Rows, capacities: Tensor | None = None) -> Adapted:
         self.fit_correction()
         scorer = self._scorer()
         support = self._on_device(support)
         weights = self._adapt_scorer(scorer, support)
         with correcting():
             scored = self._scored(scorer, weights, support, self._network_rows(unlabelled))
-        return Adapted(scorer, weights, TaskRules(self.prior, scored))
+        return Adapted(scorer, weights, TaskRules(self.prior, scored, capacities))
 
     def _learned(self) -> Learned:
         self.fit_correction()
-        return replace(super()._learned(), refusal=self._refusal)
+        return replace(super()._learned(), refusal=self._refusal, capacity=self.aim.capacity)
 
     def _end_training(self) -> None:
         # This replaces the base class's check, whose figures are of the scorer without its correction.

@@ -23,6 +23,7 @@ from lightning_fairmeta.serving.adapted import AdaptedTasks
 from lightning_fairmeta.serving.adapted_model import AdaptedModel
 from lightning_fairmeta.serving.adapting import Adapted, Learned
 from lightning_fairmeta.serving.architecture import Architecture
+from lightning_fairmeta.serving.capacities import Capacities
 from lightning_fairmeta.serving.seen import SeenTasks
 from lightning_fairmeta.tables.dialect import Dialect
 from lightning_fairmeta.tables.reading import TableLike
@@ -227,6 +228,7 @@ class Method(_lightning.QuickHooks, _lightning.LightningModule):
         rows: TableLike | Rows | None = None,
         unlabelled: TableLike | Rows | None = None,
         *,
+        capacity: float | None = None,
         check: bool = True,
         **dialect: Any,
     ) -> AdaptedModel:
@@ -238,10 +240,12 @@ class Method(_lightning.QuickHooks, _lightning.LightningModule):
         Args:
             rows: The task's labelled rows: a DataFrame or a path, or `Rows` for data that is no table.
             unlabelled: More rows of the task, with their group. `DecisionPDFM` measures the task's gap on them.
+            capacity: Select this share of the task's rows, in place of the fit's capacity or ``miss_cost``. It needs a
+                method with a correction.
             check: Refuse rows that are plainly unlike those of training.
             dialect: The options of `EpisodicDataModule` that settle an ambiguous file, such as ``decimal=","``.
         """
-        return self._learned().adapt(rows, unlabelled, Dialect.of(dialect), check)
+        return self._learned().adapt(rows, unlabelled, Dialect.of(dialect), check, capacity)
 
     def adapt_all(
         self,
@@ -249,6 +253,7 @@ class Method(_lightning.QuickHooks, _lightning.LightningModule):
         unlabelled: TableLike | None = None,
         *,
         task: str | int | Sequence[str | int] | None = None,
+        capacity: Capacities = None,
         verbose: bool = True,
         check: bool = True,
         **dialect: Any,
@@ -261,11 +266,13 @@ class Method(_lightning.QuickHooks, _lightning.LightningModule):
             rows: A DataFrame or a path, with each row's task and group. An empty or absent label means unlabelled.
             unlabelled: More such rows, whose labels, if they have any, only serve to check the scores.
             task: The column, or columns, that name a row's task. By default those of training.
+            capacity: The share of its rows that each task selects: one for all, or a dict or Series by the tasks'
+                names. A task that it leaves out, or maps to None, keeps the fit's setting.
             verbose: Show a progress bar, and print the summary. Otherwise one warning names the tasks with cautions.
             check: Refuse rows that are plainly unlike those of training.
             dialect: The options of `EpisodicDataModule` that settle an ambiguous file, such as ``decimal=","``.
         """
-        return self._learned().adapt_all(rows, unlabelled, task, verbose, Dialect.of(dialect), check)
+        return self._learned().adapt_all(rows, unlabelled, task, verbose, Dialect.of(dialect), check, capacity)
 
     def _learned(self) -> Learned:
         if not self.fitted:

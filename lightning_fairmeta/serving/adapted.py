@@ -128,15 +128,28 @@ class AdaptedTasks(Model, Mapping[Any, AdaptedModel]):
         return self._models[self._keys[joint_key(name)]]
 
     @cached_property
+    def _has_capacities(self) -> bool:
+        return any(task.forecaster and task.forecaster.aim.capacity for task in self.tasks.values())
+
+    def _figures(self, task: Task) -> dict[str, Any]:
+        if task.forecaster and self._has_capacities:
+            return task.figures() | {"capacity": task.forecaster.aim.capacity}
+        return task.figures()
+
+    @cached_property
     def summary(self) -> pd.DataFrame:
-        """A row for each task: the rows that it had, its forecast if the method gives one, and its ``cautions``."""
-        return pd.DataFrame([task.figures() | {"cautions": " ".join(task.cautions)} for task in self.tasks.values()])
+        """A row for each task: the rows that it had, any forecast and ``capacity``, and its ``cautions``."""
+        return pd.DataFrame(
+            [self._figures(task) | {"cautions": " ".join(task.cautions)} for task in self.tasks.values()]
+        )
 
     def __repr__(self) -> str:
         shown = sorted(self.tasks.values(), key=lambda task: not task.cautions)[:_MOST_SHOWN]
         cautions = dict.fromkeys(caution for task in shown for caution in task.cautions)
         numbers = {caution: str(number) for number, caution in enumerate(cautions, 1)}
-        rows = [task.figures() | {"cautions": ", ".join(numbers[said] for said in task.cautions)} for task in shown]
+        rows = [
+            self._figures(task) | {"cautions": ", ".join(numbers[said] for said in task.cautions)} for task in shown
+        ]
         doubted = sum(bool(task.cautions) for task in self.tasks.values())
         lines = [
             f"{self.architecture.method} at {counted(len(self), 'task')}, {doubted:,} with cautions:",

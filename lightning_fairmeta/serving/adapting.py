@@ -4,13 +4,15 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+import numpy as np
 import pandas as pd
+import torch
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
 from lightning_fairmeta.backends.batched import BatchedNetwork
-from lightning_fairmeta.core.codebook import as_list, code_tasks, digest, find_columns
-from lightning_fairmeta.correction import remarks
+from lightning_fairmeta.core.codebook import CodedColumn, as_list, code_tasks, digest, find_columns
+from lightning_fairmeta.correction import refusals, remarks
 from lightning_fairmeta.correction.task_rules import TaskRules
 from lightning_fairmeta.correction.tasks import ScoredTasks
 from lightning_fairmeta.errors import DivergedError, InputError, counted, quoted, warn
@@ -21,6 +23,7 @@ from lightning_fairmeta.labels import LabelType
 from lightning_fairmeta.serving.adapted import AdaptedTasks
 from lightning_fairmeta.serving.adapted_model import AdaptedModel
 from lightning_fairmeta.serving.architecture import Architecture
+from lightning_fairmeta.serving.capacities import Capacities, read_capacities
 from lightning_fairmeta.serving.new_tasks import NewTasks
 from lightning_fairmeta.serving.seen import SeenTasks
 from lightning_fairmeta.serving.task import Task
@@ -66,19 +69,26 @@ class Learned:
     """What a fitted model knows of its data, and how it adapts.
 
     Attributes:
-        adapt_to: Takes the labelled and the unlabelled rows of up to ``tasks_at_once`` tasks, on the CPU.
+        adapt_to: Takes the labelled and the unlabelled rows of up to ``tasks_at_once`` tasks, on the CPU. That of a
+            correction also takes a tensor of their capacities.
         refusal: The reason for which its fit was refused, if it was.
+        capacity: That of its fit, if any.
     """
 
     schema: Schema
     architecture: Architecture
     seen_tasks: SeenTasks
-    adapt_to: Callable[[Rows, Rows], Adapted]
+    adapt_to: Callable[..., Adapted]
     tasks_at_once: int = _TASKS_AT_ONCE
     refusal: str | None = None
+    capacity: float | None = None
 
-    def adapt(self, rows: Given, unlabelled: Given, dialect: Dialect, check: bool) -> AdaptedModel:
+    def adapt(
+        self, rows: Given, unlabelled: Given, dialect: Dialect, check: bool, capacity: float | None = None
+    ) -> AdaptedModel:
         """Give one task its model, and warn of all that is amiss."""
+        if pd.api.types.is_list_like(capacity):
+            raise InputError("adapt takes one share as capacity, such as 0.15. For a share by task, use adapt_all.")
         encoded = read_task(self.schema, rows, unlabelled, dialect)
         named: dict[str, Any] = {}
         for cells in encoded.unread:
@@ -92,8 +102,9 @@ class Learned:
                 "are one task, leave out the task column, or pass check=False."
             )
         one_task = code_tasks(pd.DataFrame(index=encoded.index), [])
+        capacities = self._other_capacities(capacity, one_task)
         tasks = NewTasks(self.schema, encoded, one_task, self.architecture.corrected, check)
-        ((_, network, task),) = self._adapt(tasks, [named], check)
+        ((_, network, task),) = self._adapt(tasks, [named], capacities, check)
         warn(*task.cautions)
         seen = self.seen_tasks.with_columns(self.seen_tasks.columns)
         return AdaptedModel(
@@ -101,14 +112,22 @@ class Learned:
         )
 
     def adapt_all(
-        self, rows: Given, unlabelled: Given, task: Any, verbose: bool, dialect: Dialect, check: bool
+        self,
+        rows: Given,
+        unlabelled: Given,
+        task: Any,
+        verbose: bool,
+        dialect: Dialect,
+        check: bool,
+        capacity: Capacities = None,
     ) -> AdaptedTasks:
         """Give each task its model, with what is amiss in its row of the summary."""
         read = read_tasks(self.schema, rows, unlabelled, dialect, lambda cells: self._task_columns(cells, task))
         _, keys, names = read.tasks
+        capacities = self._other_capacities(capacity, read.tasks)
         tasks = NewTasks(self.schema, read.rows, read.tasks, self.architecture.corrected, check)
         named = [{digest(key): name} for key, name in zip(keys, names, strict=True)]
-        each = self._adapt(tasks, named, check)
+        each = self._adapt(tasks, named, capacities, check)
         adapted = {}
         for place, network, one in tqdm(each, "Adapting", len(keys), leave=False, unit="task", disable=not verbose):  # noqa: B007
             cautions = one.cautions + (one.forecaster.cautions if one.forecaster else [])
@@ -135,27 +154,54 @@ class Learned:
             f"Their columns are {quoted(cells.columns, 30)}."
         )
 
+    def _other_capacities(self, capacity: Capacities, tasks: CodedColumn) -> dict[int, float]:
+        """Return the capacities that differ from the fit's, by their task's place."""
+        if capacity is None:
+            return {}
+        self.schema.label_type.require_favourable("capacity=")
+        self.architecture.require_correction("capacity=", ", or leave it out")
+        given = read_capacities(capacity, dict(zip(tasks.keys, tasks.names, strict=True)))
+        return {
+            place: given[key] for place, key in enumerate(tasks.keys) if key in given and given[key] != self.capacity
+        }
+
+    def _batches(self, tasks: NewTasks, capacities: Mapping[int, float]) -> Iterator[tuple[np.ndarray, Adapted]]:
+        """Adapt the tasks at the fit's operating point, and then those with other capacities."""
+        most = min(self.tasks_at_once, _TASKS_AT_ONCE)
+        has_other = np.isin(np.arange(len(tasks.labelled)), list(capacities))
+        for batch, support, unlabelled in tasks.batches(np.flatnonzero(~has_other), most):
+            yield batch, self.adapt_to(support, unlabelled)
+        for batch, support, unlabelled in tasks.batches(np.flatnonzero(has_other), most):
+            shares = torch.tensor([capacities[place] for place in batch], dtype=torch.float64)
+            yield batch, self.adapt_to(support, unlabelled, shares)
+
     def _adapt(
-        self, tasks: NewTasks, named: Sequence[Mapping[str, Any]], check: bool
+        self, tasks: NewTasks, named: Sequence[Mapping[str, Any]], capacities: Mapping[int, float], check: bool
     ) -> Iterator[tuple[int, nn.Module, Task]]:
         """Adapt in batches, and yield each task with its place and the classifier that its weights go into.
 
         Args:
             named: For each task, the names that its rows have in the task column, by hash.
+            capacities: Those that differ from the fit's, by their task's place.
         """
         if check and self.refusal:
             raise InputError(f"This model's fit was refused. {self.refusal} {_WAY_OUT}")
-        for batch, support, unlabelled in tasks.batches(min(self.tasks_at_once, _TASKS_AT_ONCE)):
-            adapted = self.adapt_to(support, unlabelled)
+        sizes = tasks.labelled + tasks.unlabelled
+        too_few = {place: refusals.of_few_rows(share, int(sizes[place])) for place, share in capacities.items()}
+        if check:
+            _raise_refusals(list(too_few.values()), [named[place] for place in too_few])
+        for batch, adapted in self._batches(tasks, capacities):
             network, weights = adapted.whole()
             differing = _differing_weights(network, weights, [named[place] for place in batch])
             rules = adapted.rules
             if check and rules:
-                _raise_refusals(rules, [named[place] for place in batch])
+                _raise_refusals(rules.refusals(), [named[place] for place in batch])
             for index, place in enumerate(batch.tolist()):
                 # These concern the forecast too.
                 doubts = list(tasks.about_groups(place))
                 cautions = [*tasks.about_rows(place), *doubts]
+                if shortage := too_few.get(place):
+                    cautions.append(shortage)
                 forecaster = None
                 if rules:
                     forecaster = rules.forecasters[index]
@@ -165,7 +211,8 @@ class Learned:
                         has_unseen_group=bool(tasks.has_unseen_group[place]),
                     )
                     cautions += remarks.about_chance(rules.chances_met[index], forecaster.aim)
-                    cautions += remarks.about_capacity(forecaster)
+                    if not shortage:
+                        cautions += remarks.about_capacity(forecaster)
                     cautions += remarks.about_cost(forecaster, self.architecture.group_aware)
                 task = Task(
                     hashes=sorted(named[place]),
@@ -180,8 +227,8 @@ class Learned:
                 yield place, network, task
 
 
-def _raise_refusals(rules: TaskRules, named: Sequence[Mapping[str, Any]]) -> None:
-    refused = [(list(names.values()), reason) for names, reason in zip(named, rules.refusals(), strict=True) if reason]
+def _raise_refusals(reasons: Sequence[str | None], named: Sequence[Mapping[str, Any]]) -> None:
+    refused = [(list(names.values()), reason) for names, reason in zip(named, reasons, strict=True) if reason]
     if not refused:
         return
     (names, reason), *others = refused

@@ -185,8 +185,8 @@ class NewTasks:
         each = (order[own] for own in places_by_code(tasks[order], count)[1:])
         return [UsedRows.of(hashes[places], groups[places], has_label[places].sum()) for places in each]
 
-    def batches(self, most_tasks: int) -> Iterator[tuple[np.ndarray, Rows, Rows]]:
-        """Yield tasks of a similar size, with their labelled rows, and their unlabelled ones with any spare labels."""
+    def batches(self, chosen: np.ndarray, most_tasks: int) -> Iterator[tuple[np.ndarray, Rows, Rows]]:
+        """Yield the ``chosen`` tasks by size, with their labelled rows, and the others with any spare labels."""
         row_size = max(1, self._rows.row_size)
         # Rows that came as a tensor already fit into memory.
         is_tensor = isinstance(self._rows.features, Tensor)
@@ -194,7 +194,7 @@ class NewTasks:
         sizes = np.array([len(places) for places in self._places])
         targets = self._rows.targets
         spare = targets if self._rows.spare_targets is None else self._rows.spare_targets
-        rest = np.argsort(-sizes, kind="stable")
+        rest = chosen[np.argsort(-sizes[chosen], kind="stable")]
         while len(rest):
             tasks_at_once = max(1, min(most_tasks, VALUES_AT_ONCE // max(1, sizes[rest[0]] * row_size)))
             batch, rest = np.split(rest, [tasks_at_once])

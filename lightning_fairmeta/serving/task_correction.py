@@ -23,6 +23,7 @@ from lightning_fairmeta.serving.adapted import AdaptedTasks
 from lightning_fairmeta.serving.adapted_model import AdaptedModel
 from lightning_fairmeta.serving.adapting import Adapted, Learned
 from lightning_fairmeta.serving.architecture import Architecture
+from lightning_fairmeta.serving.capacities import Capacities
 from lightning_fairmeta.serving.files import write_model
 from lightning_fairmeta.serving.seen import SeenTasks
 from lightning_fairmeta.tables.dialect import Dialect
@@ -54,7 +55,7 @@ class TaskCorrection:
         group_aware: Use the protected column to predict, in place of the features. The gap then costs less accuracy,
             where the law allows it.
         min_ratio: Bound the impact ratio, such as by 0.8, in place of max_gap. For demographic parity only.
-        capacity: Select this share of each task's rows, such as 0.15.
+        capacity: Select this share of each task's rows, such as 0.15. Adapting can give a task another.
         miss_cost: The cost of a missed positive, in false alarms. With balanced, both labels weigh the same in all,
             which suits a rare outcome.
         adverse: The positive label is the bad outcome, so the impact ratio is of the other decision. min_ratio then
@@ -121,7 +122,7 @@ class TaskCorrection:
         )
         assert schema.feature_shape is not None
         scores = CorrectedScores(schema.feature_shape[0], schema.num_groups, aim, self.group_aware)
-        return Learned(schema, architecture, seen_tasks, self._adapt_to), scores
+        return Learned(schema, architecture, seen_tasks, self._adapt_to, capacity=aim.capacity), scores
 
     def _fit_schema(self, data: "EpisodicDataModule") -> Schema:
         """Encode the features, unless the group is known, and after them the calibrated score."""
@@ -183,6 +184,7 @@ class TaskCorrection:
         rows: TableLike | Rows | None = None,
         unlabelled: TableLike | Rows | None = None,
         *,
+        capacity: float | None = None,
         check: bool = True,
         **dialect: Any,
     ) -> AdaptedModel:
@@ -191,10 +193,11 @@ class TaskCorrection:
         Args:
             rows: The task's labelled rows, with their scores and groups: a DataFrame or a path.
             unlabelled: More such rows, without labels. The task's gap is measured on them.
+            capacity: Select this share of the task's rows, in place of the fit's capacity or ``miss_cost``.
             check: Refuse rows that are plainly unlike those of training.
             dialect: The options of `EpisodicDataModule` that settle an ambiguous file, such as ``decimal=","``.
         """
-        return self.fitted[0].adapt(rows, unlabelled, Dialect.of(dialect), check)
+        return self.fitted[0].adapt(rows, unlabelled, Dialect.of(dialect), check, capacity)
 
     def adapt_all(
         self,
@@ -202,16 +205,17 @@ class TaskCorrection:
         unlabelled: TableLike | None = None,
         *,
         task: str | int | Sequence[str | int] | None = None,
+        capacity: Capacities = None,
         verbose: bool = True,
         check: bool = True,
         **dialect: Any,
     ) -> AdaptedTasks:
         """Give each task of a table the model that `adapt` would. The arguments are those of `PDFM.adapt_all`."""
-        return self.fitted[0].adapt_all(rows, unlabelled, task, verbose, Dialect.of(dialect), check)
+        return self.fitted[0].adapt_all(rows, unlabelled, task, verbose, Dialect.of(dialect), check, capacity)
 
-    def _adapt_to(self, support: Rows, unlabelled: Rows) -> Adapted:
+    def _adapt_to(self, support: Rows, unlabelled: Rows, capacities: Tensor | None = None) -> Adapted:
         _, scores = self.fitted
-        return Adapted(scores.scorer, {}, scores.rules_for(support, unlabelled))
+        return Adapted(scores.scorer, {}, scores.rules_for(support, unlabelled, capacities))
 
     def save(self, folder: str | PathLike[str], *, overwrite: bool = False) -> None:
         """Write the correction as JSON and safetensors, for `load`. ``overwrite`` also replaces another model."""
