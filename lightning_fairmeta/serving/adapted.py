@@ -282,9 +282,7 @@ class AdaptedTasks(Model, Mapping[Any, AdaptedModel]):
         Args:
             overwrite: Also replace the models of another fit or job, and the counts of a period that was mended.
         """
-        unsaved = ((models.to_files(), last_period) for models, last_period in self.lineage.unsaved)
-        own, revisions = save_tasks(Path(folder), self.to_files(), self.record, self.lineage.bases, unsaved, overwrite)
-        self.lineage = Lineage((*self.lineage.bases, own.id), tuple(revisions))
+        self.lineage = save_tasks(Path(folder), self, self.record, self.lineage, overwrite)
 
     def to_files(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
         description, tensors = super().to_files()

@@ -132,9 +132,8 @@ class Learned:
         for place, network, one in tqdm(each, "Adapting", len(keys), leave=False, unit="task", disable=not verbose):  # noqa: B007
             cautions = one.cautions + (one.forecaster.cautions if one.forecaster else [])
             adapted[keys[place]] = replace(one, name=names[place], cautions=list(dict.fromkeys(cautions)))
-        sites = AdaptedTasks(
-            network, self.architecture, self.schema, self.seen_tasks.with_columns(read.columns), adapted
-        )
+        seen = self.seen_tasks.with_columns(read.columns)
+        sites = AdaptedTasks(network, self.architecture, self.schema, seen, adapted, self.capacity)
         doubted = [one.name for one in adapted.values() if one.cautions]
         if verbose:
             print(sites)

@@ -4,36 +4,25 @@ No save drops a recorded period. Models remember the revisions that they were lo
 base, a task that only another job has changed stays as that job left it, and one that both have changed is refused.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from lightning_fairmeta.errors import InputError, quoted, warn
 from lightning_fairmeta.outputs import would_be_lost
 from lightning_fairmeta.serving import files
-from lightning_fairmeta.serving.folder import Draft, Revision, Stored, locked, read_tasks
-from lightning_fairmeta.serving.migrations import Saved
+from lightning_fairmeta.serving.folder import Draft, Stored, locked, read_tasks
+from lightning_fairmeta.serving.lineage import Lineage
+from lightning_fairmeta.serving.model import Model
 from lightning_fairmeta.serving.record import Record
 from lightning_fairmeta.serving.replacing import about_lost_capacities, other_subject, what_would_be_lost
 from lightning_fairmeta.serving.snapshots import Snapshot, from_snapshot, own_capacities, to_snapshot, with_new_version
 
 
-def save_tasks(
-    folder: Path,
-    model: Saved,
-    record: Record,
-    bases: Sequence[str],
-    unsaved: Iterable[tuple[Saved, str | None]],
-    overwrite: bool,
-) -> tuple[Revision, list[Revision]]:
-    """Save, and return the revision of these models, and all those of the folder.
-
-    Args:
-        bases: The revisions from which they descend, in any folders.
-        unsaved: The models that came before them since then, each with its last period.
-    """
+def save_tasks(folder: Path, models: Model, record: Record, lineage: Lineage, overwrite: bool) -> Lineage:
+    """Save, and return the lineage that the models have from then on."""
     files.check_holds_only(folder, "tasks", overwrite)
-    own = to_snapshot(*model)
+    own = to_snapshot(*models.to_files())
     with locked(folder):
         stored = _read_earlier(folder, own, overwrite)
         draft = Draft(folder, stored)
@@ -42,17 +31,17 @@ def save_tasks(
         notes: list[str] = []
         if stored:
             whole_record = _joined_records(stored, record, overwrite)
-            merge = _Merge(stored, draft.snapshot, own, record, bases)
+            merge = _Merge(stored, draft.snapshot, own, record, lineage.bases)
             merged = own if overwrite else merge.result()
             notes = list(merge.notes(merged))
-        for earlier, last_period in unsaved:
-            if earlier[0]["version"] not in {own["version"], *(revision.version for revision in draft.revisions)}:
-                draft.add(to_snapshot(*earlier), last_period)
+        for earlier, last_period in lineage.unsaved:
+            if earlier.version not in {models.version, *(revision.version for revision in draft.revisions)}:
+                draft.add(to_snapshot(*earlier.to_files()), last_period)
         revision = draft.add(own, record.last_period)
         draft.add(merged, whole_record.last_period)
         draft.write(whole_record)
     warn(*notes)
-    return revision, draft.revisions
+    return Lineage((*lineage.bases, revision.id), tuple(draft.revisions))
 
 
 def _read_earlier(folder: Path, own: Snapshot, overwrite: bool) -> Stored | None:

@@ -10,9 +10,10 @@ from pathlib import Path
 import pandas as pd
 import pytest
 
-from lightning_fairmeta import load
+from lightning_fairmeta import TaskCorrection, load
+from tests.helpers import datamodule
 from tests.over_time.folders import NAMES, adapted, contents, fairmeta, month, recorded, rows_of, scores
-from tests.rollout.helpers import fitted
+from tests.rollout.helpers import fit, fitted
 
 pytestmark = pytest.mark.filterwarnings("ignore::lightning_fairmeta.errors.FairMetaWarning")
 FORK = multiprocessing.get_context("fork")
@@ -83,6 +84,33 @@ def test_a_mistake_is_refused_and_changes_nothing(capsys):
     assert (contents("sites"), contents("one")) == before and not Path("nowhere").exists()
     fairmeta("update sites 2.csv --period 2027-01 --overwrite")
     assert set(recorded("sites").items()) == {(("2027-01", name), 62) for name in NAMES}
+
+
+def capacities(folder):
+    return load(folder).summary.set_index("task")["capacity"].dropna().to_dict()
+
+
+@pytest.mark.slow
+def test_a_site_that_is_adapted_again_keeps_its_own_capacity():
+    fitted("TaskCorrection").save("fair")
+    month(200).to_csv("all.csv", index=False)
+    month(300, ["new-1", "007"]).to_csv("some.csv", index=False)
+    fairmeta("adapt fair all.csv --each_task --out sites --capacity '{new-0: 0.2}' --capacity '{NEW-1: .3}'")
+    fairmeta("update sites 1.csv --period 2027-01")
+    fairmeta("adapt fair some.csv --each_task --out sites --capacity '{007: 0.4}'")
+    assert capacities("sites") == {"new-0": 0.2, "new-1": 0.3, "007": 0.4}
+    assert load("sites")["new-1"].predict(month(300, ["new-1"])).eq("yes").mean() == pytest.approx(0.3, abs=0.08)
+    fairmeta("adapt fair some.csv --each_task --out sites --capacity none")
+    assert capacities("sites") == {"new-0": 0.2}
+
+    fit(TaskCorrection("skill", group_aware=True, capacity=0.5), datamodule()).save("other")
+    fairmeta("adapt other all.csv --each_task --out sites --overwrite")
+    assert (capacities("sites"), recorded("sites")) == ({"new-0": 0.2, "new-1": 0.5, "new-2": 0.5}, rows_of(1))
+
+    month(200, ["new-0"]).to_csv("one.csv", index=False)
+    for flags, expected in {"--capacity 0.2": 0.2, "": 0.2, "--capacity none": None}.items():
+        fairmeta(f"adapt fair one.csv --out one {flags}")
+        assert load("one").forecast().aim.capacity == expected
 
 
 def killed_at(step, command):

@@ -41,6 +41,15 @@ def test_adapting_again_keeps_the_record():
     assert scores(load("sites", version=again.version)) == scores(again)
 
 
+def test_capacities_do_not_make_another_fit_and_none_is_lost_in_silence():
+    limited = adapt_all(fitted("TaskCorrection"), new_sites(), capacity={"new-0": 0.2})
+    load("sites").updated_by(limited).save("sites")
+    with pytest.warns(FairMetaWarning, match=r"'new-0' had their own capacities \(0.2\)"):
+        load("sites").updated_by(adapted())
+    with pytest.warns(FairMetaWarning, match=r"'new-0' had their own capacities \(0.2\)"):
+        adapted().save("sites")
+
+
 @pytest.mark.slow
 def test_a_new_fit_keeps_the_record_and_the_earlier_fit():
     other = adapt_all(fit(TaskCorrection("skill", group_aware=True), datamodule()), new_sites())
