@@ -133,7 +133,7 @@ def _names_in(flag: str, value: str) -> list[str]:
     return listed
 
 
-def capacities_in(text: str | None) -> float | dict[str, float | None] | None:
+def capacities_in(text: str | None) -> Any:
     """Read one share, or a mapping from the names of tasks to shares.
 
     >>> capacities_in(".15"), capacities_in("{007: 0.1, NO: 1e-1, north: null}"), capacities_in("none")

@@ -37,7 +37,7 @@ def save_tasks(folder: Path, models: Model, record: Record, lineage: Lineage, ov
         for earlier, last_period in lineage.unsaved:
             if earlier.version not in {models.version, *(revision.version for revision in draft.revisions)}:
                 draft.add(to_snapshot(*earlier.to_files()), last_period)
-        revision = draft.add(own, record.last_period)
+        revision = draft.add(own, whole_record.last_period)
         draft.add(merged, whole_record.last_period)
         draft.write(whole_record)
     warn(*notes)
