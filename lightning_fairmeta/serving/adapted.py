@@ -230,7 +230,7 @@ class AdaptedTasks(Model, Mapping[Any, AdaptedModel]):
         Args:
             check: With False, take every new model, also one of few rows or with a name like that of another.
         """
-        way_out = "Adapt all tasks together, into a new folder."
+        way_out = "Adapt all tasks together."
         if not self._has_origin_of(newer):
             raise InputError(f"The earlier models are of another fit. {way_out}")
         if not self.seen.has_columns(newer.seen.columns):

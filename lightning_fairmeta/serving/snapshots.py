@@ -19,7 +19,8 @@ Snapshot = dict[str, Any]
 
 
 def _as_bytes(tensor: Tensor) -> np.ndarray:
-    return tensor.detach().contiguous().reshape(-1).view(torch.uint8).numpy()
+    flat = tensor.detach().reshape(-1).clone(memory_format=torch.contiguous_format)
+    return flat.view(torch.uint8).numpy()
 
 
 def _leaf(dtype: torch.dtype, shape: list[int], content: np.ndarray) -> list[Any]:
