@@ -206,7 +206,7 @@ class Audit:
         if self.drift_checked is not None:
             tables["drift"] = shown.drift
         if self.version:
-            return {name: table.assign(version=self.version) for name, table in tables.items()}
+            tables |= {name: tables[name].assign(version=self.version) for name in ("overall", "tasks")}
         return tables
 
     def save(self, folder: str | PathLike[str], title: str | None = None, *, overwrite: bool = False) -> None:

@@ -138,7 +138,7 @@ def test_the_audit_of_models_and_that_of_their_predictions_agree(capsys):
     for folder in ("of-models", "of-decisions", "of-scores"):
         for name in ("groups.csv", "tasks.csv"):
             table = pd.read_csv(f"{folder}/{name}", dtype={"version": str})
-            if folder == "of-models":
+            if (folder, name) == ("of-models", "tasks.csv"):
                 assert set(table.pop("version")) == {load("sites").version}
             assert table.equals(pd.read_csv(f"expected/{name}"))
 
