@@ -1,6 +1,6 @@
 """The columns of an audit's tables."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -63,6 +63,12 @@ def task_columns(
         other = comparison if criterion == bounds.criterion else replace(comparison, compared=compared(criterion))
         columns |= other.gap.columns(GAP_NAMES[criterion])
     return columns
+
+
+def insert_columns(tasks: pd.DataFrame, columns: Mapping[str, Any]) -> None:
+    """Add columns to a table of tasks, before its cautions and all that needs labels."""
+    for name, column in columns.items():
+        tasks.insert(list(tasks.columns).index("cautions"), name, column)
 
 
 def group_table(batch: TaskBatch, comparison: Comparison, names: np.ndarray) -> pd.DataFrame:

@@ -64,6 +64,10 @@ def _about_periods(
     versions = judged.periods["version"].nunique() if "version" in judged.periods else 0
     rules = f", under {counted(versions, 'version')} of the rules" if versions else ""
     yield f"{counted(len(periods), 'period')}, {span}{rules}. The verdicts hold however often you look."
+    uneven = judged.tasks["cautions"].map(lambda found: "periods_even_out" in {caution.code for caution in found})
+    if uneven.any():
+        where = _where(judged.tasks["task"][uneven].drop_duplicates(), len(worst), naming)
+        yield f"The total evens out single periods that break a bound{where}."
     if not timeline.has_moved:
         return
     failed = judged.tasks[judged.tasks["recent_verdict"] == NOT_MET]

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -11,16 +11,14 @@ import pandas as pd
 
 from lightning_fairmeta.auditing.attribute_judging import Judging
 from lightning_fairmeta.auditing.capacity import capacity_columns, check_capacities
-from lightning_fairmeta.auditing.figures import Tables
+from lightning_fairmeta.auditing.figures import Tables, insert_columns
+from lightning_fairmeta.auditing.over_time import OverTime
 from lightning_fairmeta.auditing.period_redaction import find_block_ends, without_small_periods
 from lightning_fairmeta.auditing.redaction import find_redactions, unit_to_show
 from lightning_fairmeta.auditing.rows import Attribute, CountedRows
-from lightning_fairmeta.auditing.running import period_table
 from lightning_fairmeta.auditing.timeline import Timeline
 from lightning_fairmeta.core.bounds import Bounds
 from lightning_fairmeta.core.cautions import Caution
-from lightning_fairmeta.core.judge import MET, NOT_MET, UNDECIDED
-from lightning_fairmeta.core.looks import running_total
 from lightning_fairmeta.labels import LabelType
 
 
@@ -87,21 +85,17 @@ def judge_rows(
         for task, caution in check_capacities(rows, capacities, bounds.confidence, timeline):
             known[task].append(caution)
             is_off_capacity[task] = True
-    over_time = timeline and _OverTime.of(rows, timeline, bounds.criterion)
+    over_time = OverTime.of(rows, timeline, capacities, bounds.criterion) if timeline else None
     # A model's unit is that of its training, and tells nothing of these rows.
     label_type = rows.scale.label_type if model else unit_to_show(rows, attributes[-1])
 
     def judge(attribute: Attribute, aim: Bounds | None, unit: LabelType) -> Tables:
         attribute = attribute.in_unit(unit)
         judging = Judging(rows.tasks, attribute, bounds, aim, known)
-        if over_time:
-            periods = period_table(attribute, len(rows.tasks), over_time.timeline, capacities, bounds, tests)
-            tables = over_time.tables(judging, tests, overall_tests)._replace(periods=periods)
-        else:
-            tables = judging.tables(tests, overall_tests)
+        tables = over_time.tables(judging, tests, overall_tests) if over_time else judging.tables(tests, overall_tests)
         if capacities is not None:
-            _insert(tables.tasks, capacity_columns(attribute, capacities, is_off_capacity, pooled=False))
-            _insert(tables.overall, capacity_columns(attribute, capacities, is_off_capacity, pooled=True))
+            insert_columns(tables.tasks, capacity_columns(attribute, capacities, is_off_capacity, pooled=False))
+            insert_columns(tables.overall, capacity_columns(attribute, capacities, is_off_capacity, pooled=True))
         return tables
 
     whole = []
@@ -128,51 +122,3 @@ def _joined(of_attributes: list[Tables], task_names: list[Any]) -> Tables:
         return table.assign(task=pd.Index(task_names)[table["task"]])
 
     return Tables(named(joined.groups), named(joined.tasks), joined.overall.assign(task="all"), named(joined.periods))
-
-
-def _insert(table: pd.DataFrame, columns: Mapping[str, Any]) -> None:
-    """Add columns to a table of tasks, before its cautions and all that needs labels."""
-    for name, column in columns.items():
-        table.insert(table.columns.get_loc("cautions"), name, column)
-
-
-class _OverTime(NamedTuple):
-    """Each task's first recent period, and whether its recent periods ended too long ago to be "met"."""
-
-    timeline: Timeline
-    starts: np.ndarray
-    are_stale: np.ndarray
-
-    @classmethod
-    def of(cls, rows: CountedRows, timeline: Timeline, criterion: str) -> "_OverTime":
-        arguments = rows.cells, len(rows.tasks), criterion
-        return cls(timeline, timeline.recent_starts(*arguments), timeline.are_stale(*arguments))
-
-    def tables(self, judging: Judging, tests: float, overall_tests: float) -> Tables:
-        """Judge all periods, with the verdict and the figures of the recent ones beside them."""
-        of_total = replace(judging, looks=running_total)
-        if not self.timeline.has_moved:
-            total = recent = of_total.tables(tests, overall_tests)
-        else:
-            of_window = replace(
-                judging, attribute=judging.attribute.since(self.starts), looks=self.timeline.looks_at_window
-            )
-            recent = of_window.tables(tests, overall_tests)
-
-            def cautions(verdict: str) -> list[Caution]:
-                return [Caution.of("recent_not_met", recent=self.timeline.recent)] if verdict == NOT_MET else []
-
-            known = {
-                task: judging.known[task] + cautions(verdict) for task, verdict in enumerate(recent.tasks["verdict"])
-            }
-            of_total = replace(of_total, known=known, known_of_all=cautions(recent.overall["verdict"][0]))
-            total = of_total.tables(tests, overall_tests)
-        _insert(total.tasks, _recent_columns(recent.tasks, self.are_stale))
-        _insert(total.overall, _recent_columns(recent.overall, self.are_stale.all()))
-        return total
-
-
-def _recent_columns(recent: pd.DataFrame, is_stale: Any) -> dict[str, pd.Series]:
-    verdicts = recent["verdict"].mask(is_stale & (recent["verdict"] == MET), UNDECIDED)
-    figures = recent.filter(regex="^(gap|impact_ratio|adverse_ratio)")
-    return {"recent_verdict": verdicts} | {f"recent_{name}": figure for name, figure in figures.items()}

@@ -1,7 +1,8 @@
 """The table of periods: each period's own figures, beside the running total up to it."""
 
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -11,11 +12,22 @@ from lightning_fairmeta.auditing.figures import judged_figures
 from lightning_fairmeta.auditing.rows import Attribute
 from lightning_fairmeta.auditing.timeline import Timeline
 from lightning_fairmeta.core.bounds import Bounds
-from lightning_fairmeta.core.looks import one_look, running_total
+from lightning_fairmeta.core.judge import Comparison
+from lightning_fairmeta.core.looks import running_total
 from lightning_fairmeta.core.sums import PARITY, GroupMeans, GroupSums, divide
 
 OF_KNOWN_GROUPS = "_of_known_groups"
 """Ends the name of a selected share that leaves out the people of unknown group."""
+BREAKS_A_BOUND = "breaks_a_bound"
+"""The column that says whether a period alone does, with an allowance for the number of tasks and periods."""
+
+
+class _Pair(NamedTuple):
+    """For each task, a set of compared means and the places of two groups, in their own order."""
+
+    sets: np.ndarray
+    first: np.ndarray
+    second: np.ndarray
 
 
 def period_table(
@@ -66,27 +78,31 @@ class _BatchOverTime:
         self.by_period = TaskBatch(batch.scale, batch.tasks[self.places], groups, cells, np.zeros(groups.shape))
 
     def table(self, names: np.ndarray, bounds: Bounds, tests: float) -> pd.DataFrame:
-        batch = self.batch
-        sets, first, second = _widest_pair(batch.compared(bounds.criterion).means)
-        pair = np.arange(len(self.places)), sets[self.places]
-        own_sums = self.by_period.sums
-        columns: dict[str, Any] = {"task": self.by_period.tasks}
-        for prefix, sums, means_of, own_tests, looks in (
-            ("", own_sums, self.by_period.compared, 1.0, one_look),
-            ("total_", self._accumulated(own_sums), self._running, tests, running_total),
-        ):
-            means = {name: self._in_range(means_of(name))[:, None] for name in {bounds.criterion, PARITY}}
-            comparison = compare(batch.scale, means[bounds.criterion], means[PARITY], bounds, own_tests, looks=looks)
-            figures: dict[str, Any] = {"rows": sums.sizes.sum(1).astype(int)}
-            if bounds.criterion != PARITY:
-                figures["labelled_rows"] = sums.counts[..., :-1].sum((1, 2)).astype(int)
-            figures |= judged_figures(comparison, batch.label_type)
-            compared = means[bounds.criterion].means[:, 0]
-            difference = compared[*pair, first[self.places]] - compared[*pair, second[self.places]]
-            figures["signed_gap"] = np.where((first != second)[self.places], difference, np.nan)
-            columns |= {prefix + name: figure for name, figure in figures.items()}
-        columns["direction"] = self._directions(names, bounds.criterion, sets, first, second)[self.places]
-        return pd.DataFrame(columns)
+        pair = _widest_pair(self.batch.compared(bounds.criterion).means)
+        own = self._comparison(self.by_period.compared, bounds)
+        total = replace(self._comparison(self._running, bounds), tests=tests, looks=running_total)
+        of_total = self._figures(total, self._accumulated(self.by_period.sums), pair)
+        return pd.DataFrame(
+            {"task": self.by_period.tasks, BREAKS_A_BOUND: replace(own, tests=tests * self.periods).is_beyond()}
+            | self._figures(own, self.by_period.sums, pair)
+            | {f"total_{name}": figure for name, figure in of_total.items()}
+            | {"direction": self._directions(names, bounds.criterion, pair)[self.places]}
+        )
+
+    def _comparison(self, means_of: Callable[[str], GroupMeans], bounds: Bounds) -> Comparison:
+        means = {criterion: self._in_range(means_of(criterion))[:, None] for criterion in {bounds.criterion, PARITY}}
+        return compare(self.batch.scale, means[bounds.criterion], means[PARITY], bounds)
+
+    def _figures(self, comparison: Comparison, sums: GroupSums, pair: _Pair) -> dict[str, np.ndarray]:
+        figures = {"rows": sums.sizes.sum(1).astype(int)}
+        if comparison.bounds.criterion != PARITY:
+            figures["labelled_rows"] = sums.counts[..., :-1].sum((1, 2)).astype(int)
+        figures |= judged_figures(comparison, self.batch.label_type)
+        sets, first, second = (of_tasks[self.places] for of_tasks in pair)
+        rows = np.arange(len(self.places))
+        means = comparison.compared.means[rows, 0, sets]
+        figures["signed_gap"] = np.where(first != second, means[rows, first] - means[rows, second], np.nan)
+        return figures
 
     def _accumulated(self, sums: GroupSums) -> GroupSums:
         def so_far(values: np.ndarray) -> np.ndarray:
@@ -109,9 +125,7 @@ class _BatchOverTime:
         of_task = self.batch.parity[self.places, :1]
         return means.between(of_task.lowest, of_task.highest)
 
-    def _directions(
-        self, names: np.ndarray, criterion: str, sets: np.ndarray, first: np.ndarray, second: np.ndarray
-    ) -> np.ndarray:
+    def _directions(self, names: np.ndarray, criterion: str, pair: _Pair) -> np.ndarray:
         """Say for each task what its signed gaps are the difference of."""
         label_type = self.batch.label_type
         endings = [""]
@@ -121,16 +135,16 @@ class _BatchOverTime:
             endings = [f", in class {name}" for name in label_type.class_names]
         directions = [
             f"{names[groups[one]]} minus {names[groups[other]]}{endings[place]}" if one != other else ""
-            for groups, place, one, other in zip(self.batch.groups, sets, first, second, strict=True)
+            for groups, place, one, other in zip(self.batch.groups, *pair, strict=True)
         ]
         return np.array(directions, dtype=object)
 
 
-def _widest_pair(means: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Return each task's set and two groups, in their own order, whose means of (tasks, sets, groups) differ most."""
+def _widest_pair(means: np.ndarray) -> _Pair:
+    """Return each task's pair whose means of (tasks, sets, groups) differ most."""
     groups = means.shape[-1]
     first, second = np.triu_indices(groups, min(1, groups - 1))
     # Of two classes, both are equally far apart but for rounding.
     distances = np.nan_to_num(abs(means[..., first] - means[..., second]), nan=-1).round(12)
     sets, pairs = np.divmod(distances.reshape(len(means), -1).argmax(1), len(first))
-    return sets, first[pairs], second[pairs]
+    return _Pair(sets, first[pairs], second[pairs])

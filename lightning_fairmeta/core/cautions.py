@@ -65,6 +65,7 @@ _OTHERS = {
     "selective_labels": "No error rates are given, because having a label depends on the decision: {of_selected:.0%} "
     "of the selected rows have one, and {of_others:.0%} of the others. Label a random sample of all rows.",
     "selective_periods": "The labels of {periods:names} are left out, since having one depends on the decision.",
+    "periods_even_out": "The total is within the bounds, but evens out single periods that are not: {periods:names}.",
     "off_capacity": "It selects {side} people than its capacity, beyond what chance explains.",
     "recently_off_capacity": "In its recent periods it selects {side} people than its capacity, beyond what chance "
     "explains.",

@@ -86,7 +86,14 @@ def test_a_recent_failure_does_not_hide_behind_a_total_that_is_met():
     assert result.tasks["gap_high"][0] < 0.1 and result.tasks["recent_gap"][0] == pytest.approx(0.3)
     assert result.tasks[["verdict", "recent_verdict"]].to_numpy().tolist() == [[UNDECIDED, "not met"], ["met", "met"]]
     assert result.verdict == "not met" and result.overall["verdict"][0] != "met"
-    assert "recent_not_met" in codes(result.tasks.iloc[0]) and "last 3 periods" in result.finding[1]
+    assert "recent_not_met" in codes(result.tasks.iloc[0]) and "last 3 periods" in str(result)
+
+
+def test_a_total_that_evens_out_opposite_periods_says_so():
+    opposite = [*months_of("a", [0], 3000, 5000, 10_000), *months_of("a", [1], 5000, 3000, 10_000)]
+    result = audit_counts(*opposite, *months_of("b", [0], 30, 50), *months_of("b", [1], 50, 30))
+    assert ["periods_even_out" in codes(task) for _, task in result.tasks.iterrows()] == [True, False]
+    assert result.tasks["verdict"][0] == "met" and "evens out" in str(result)
 
 
 def test_all_sites_together_can_show_a_recent_failure_that_none_does_alone():
