@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass, fields, replace
 from functools import reduce
-from numbers import Real
 from typing import Any, Literal
 
 import numpy as np
@@ -11,6 +10,7 @@ from torch import Tensor
 
 from lightning_fairmeta.core import gaps
 from lightning_fairmeta.core.bounds import Bounds
+from lightning_fairmeta.core.capacities import check_capacity
 from lightning_fairmeta.core.sums import CRITERIA, PARITY
 from lightning_fairmeta.errors import InputError, check_amounts, check_choice, check_flags, warn
 from lightning_fairmeta.labels import BINARY, LabelType
@@ -22,13 +22,6 @@ PRICE_OF_ACCURACY = 0.25
 _PRICE_OF_ANY_EXCESS = 0.005
 # An aim may accept any gap, but a bound that is judged must be below 1.
 _WIDEST_BOUND = 0.999
-
-
-def check_capacity(capacity: Any, at: str = "") -> None:
-    """Refuse a capacity that is no share. ``at`` says whose it is."""
-    if not isinstance(capacity, Real) or not 0 < float(capacity) < 1:
-        shown = repr(capacity) if isinstance(capacity, str) else capacity
-        raise InputError(f"capacity={shown}{at} must be a share of a task's rows, between 0 and 1. For 15% give 0.15.")
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from lightning_fairmeta import _lightning
 from lightning_fairmeta.backends.adapter import Adapter
+from lightning_fairmeta.core.capacities import Capacities
 from lightning_fairmeta.data.module import EpisodicDataModule
 from lightning_fairmeta.errors import InputError, WarnOnce, check_amounts, check_counts, quoted
 from lightning_fairmeta.features.schema import Schema
@@ -23,7 +24,6 @@ from lightning_fairmeta.serving.adapted import AdaptedTasks
 from lightning_fairmeta.serving.adapted_model import AdaptedModel
 from lightning_fairmeta.serving.adapting import Adapted, Learned
 from lightning_fairmeta.serving.architecture import Architecture
-from lightning_fairmeta.serving.capacities import Capacities
 from lightning_fairmeta.serving.seen import SeenTasks
 from lightning_fairmeta.tables.dialect import Dialect
 from lightning_fairmeta.tables.reading import TableLike

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from tqdm.auto import tqdm
 
 from lightning_fairmeta.backends.batched import BatchedNetwork
+from lightning_fairmeta.core.capacities import Capacities, read_capacities
 from lightning_fairmeta.core.codebook import CodedColumn, as_list, code_tasks, digest, find_columns
 from lightning_fairmeta.correction import refusals, remarks
 from lightning_fairmeta.correction.task_rules import TaskRules
@@ -23,7 +24,6 @@ from lightning_fairmeta.labels import LabelType
 from lightning_fairmeta.serving.adapted import AdaptedTasks
 from lightning_fairmeta.serving.adapted_model import AdaptedModel
 from lightning_fairmeta.serving.architecture import Architecture
-from lightning_fairmeta.serving.capacities import Capacities, read_capacities
 from lightning_fairmeta.serving.new_tasks import NewTasks
 from lightning_fairmeta.serving.seen import SeenTasks
 from lightning_fairmeta.serving.task import Task

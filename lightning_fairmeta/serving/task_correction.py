@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from torch import Tensor
 
+from lightning_fairmeta.core.capacities import Capacities
 from lightning_fairmeta.core.codebook import find_columns
 from lightning_fairmeta.core.sums import Criterion
 from lightning_fairmeta.correction import remarks
@@ -23,7 +24,6 @@ from lightning_fairmeta.serving.adapted import AdaptedTasks
 from lightning_fairmeta.serving.adapted_model import AdaptedModel
 from lightning_fairmeta.serving.adapting import Adapted, Learned
 from lightning_fairmeta.serving.architecture import Architecture
-from lightning_fairmeta.serving.capacities import Capacities
 from lightning_fairmeta.serving.files import write_model
 from lightning_fairmeta.serving.seen import SeenTasks
 from lightning_fairmeta.tables.dialect import Dialect
