@@ -78,7 +78,8 @@ def _about_periods(
         if pd.notna(row["recent_gap"]) and not has_partial_gap([found.code for found in row["cautions"]], criterion):
             at = f" at {quoted([row['task']])}" if len(worst) > 1 else ""
             limits = f"{row['recent_gap_low']:.3f} to {row['recent_gap_high']:.3f}"
-            yield f"The recent gap{at} by {row['attribute']} is {row['recent_gap']:.3f} ({limits})."
+            recent = f"The recent gap{at} by {row['attribute']} is {row['recent_gap']:.3f} ({limits})"
+            yield f"{recent}, and that of all periods {row['gap']:.3f}."
     elif (judged.overall["recent_verdict"] == NOT_MET).any():
         yield f"In {timeline.recent}, a bound is not met by all {naming.plural} together."
 

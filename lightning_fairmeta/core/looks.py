@@ -12,7 +12,7 @@ import scipy
 
 Looks = Callable[[float, np.ndarray], Any]
 
-# The mixture's prior is worth so many rows of a group. The boundary is then lowest at a few hundred rows, and within 5%
+# The mixture's prior is worth so many rows of a group. The boundary is then lowest at a few hundred rows, and within 7%
 # of that from 100 to 3,000.
 _MIXTURE_ROWS = 30
 # Half of the windows' error is spent on the first so many, which is a year of months.

@@ -31,6 +31,7 @@ def test_the_page_draws_each_period_with_its_sign_beside_the_total(tmp_path):
     assert all(text in page.text for text in ("f minus m", "2027-02", "-0.200", "+0.200"))
 
 
+@pytest.mark.slow
 def test_the_names_of_periods_stay_text_and_the_files_are_replaced_together(tmp_path):
     log = people_of(*REPAID).replace({"2027-01": "<script>", "2027-02": "=1+1"})
     audit_log(log).save(tmp_path)

@@ -99,6 +99,7 @@ def test_a_history_holds_each_period_to_its_own_capacity():
     assert history.tasks["off_capacity"].tolist() == [True, False]
 
 
+@slow
 def test_a_criterion_that_needs_labels_is_never_met_from_the_record():
     sites, _, _ = binary()
     assert "met" in set(sites.history(max_gap=0.9, min_ratio=None).tasks["verdict"])
@@ -108,6 +109,7 @@ def test_a_criterion_that_needs_labels_is_never_met_from_the_record():
     assert history.periods["total_gap"].isna().all()
 
 
+@slow
 def test_rows_that_were_recorded_twice_are_never_met():
     sites, log, _ = binary()
     sites = sites.update(log[(log["month"] == MONTHS[0]) & (log["site"] == "new-1")][::2], MONTHS[4], "hired")

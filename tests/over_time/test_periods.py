@@ -56,6 +56,7 @@ def test_other_periods_stay_in_the_order_of_their_first_appearance(names):
     assert in_order(names) == names
 
 
+@pytest.mark.slow
 def test_a_log_may_mix_spellings_and_have_its_rows_in_any_order(tmp_path):
     starts = pd.to_datetime(LOG["month"])
     mixed = LOG.assign(month=starts.dt.strftime("%b %Y").where(LOG.index % 2 == 0, starts.dt.strftime("%d/%m/%Y")))

@@ -28,7 +28,8 @@ def test_a_small_period_is_hidden_with_a_neighbour_and_the_total_between_them(sm
     )
 
 
-@pytest.mark.parametrize("group", ["f", *(pytest.param(name, marks=pytest.mark.slow) for name in ("x", "unknown"))])
+@pytest.mark.slow
+@pytest.mark.parametrize("group", ["f", "x", "unknown"])
 def test_nothing_that_is_shown_changes_with_the_decisions_of_a_few(group):
     """Whoever loses a decision in the small period gains one in the next, which keeps every total that may be shown."""
 
@@ -48,6 +49,7 @@ def test_a_few_people_of_unknown_group_in_each_period_are_in_no_share_that_is_sh
     assert result.periods["selected_share"].tolist() == pytest.approx([85 / 205] * 4)
 
 
+@pytest.mark.slow
 def test_people_are_counted_and_not_their_rows():
     log = people_of(*months_of("a", range(4), 20, 20, 40))
     for people, is_hidden in ((12, False), (6, True)):
@@ -57,6 +59,7 @@ def test_people_are_counted_and_not_their_rows():
         assert result.tables["periods"]["hidden"].tolist() == [is_hidden] * 4
 
 
+@pytest.mark.slow
 def test_the_labelled_rows_less_whole_periods_leave_no_few():
     log = random_log(1, 5, 200)
     result = audit_log(log.assign(good=log["good"].where(log.index < 2 * 200 + 6)), target="good")
