@@ -8,7 +8,7 @@ from torch import Tensor
 
 from lightning_fairmeta.correction.aim import MissCost
 from lightning_fairmeta.correction.capacities import prior_at
-from lightning_fairmeta.correction.decisions import Decisions
+from lightning_fairmeta.correction.decisions import Decisions, RowsInUse
 from lightning_fairmeta.correction.forecast import USUAL_SPREAD, SelectedShare
 from lightning_fairmeta.correction.gaps import GapPrior
 from lightning_fairmeta.correction.logistic import fit_logistic, linear_logits
@@ -18,6 +18,7 @@ from lightning_fairmeta.correction.rule import apply_rule
 from lightning_fairmeta.correction.shifts import Counted, Rates, Shares, Shift
 from lightning_fairmeta.correction.tasks import Tasks
 from lightning_fairmeta.correction.variation import SPREADS
+from lightning_fairmeta.labels import LabelType
 
 # The usual spread counts as so many rows. That keeps a task's above 0, and a weak score's near its own.
 _ROWS_OF_USUAL_SPREAD = 2
@@ -217,6 +218,16 @@ class BinaryCorrection(Correction):
         threshold = float(self.rule.threshold)
         capacity = self.aim.capacity
         return Selections(shifted.logits, influences, gains, counted, tasks.members, tasks.mask, threshold, capacity)
+
+    @staticmethod
+    def in_use(rows: RowsInUse, label_type: LabelType, capacities: Tensor) -> Selections:
+        logits, influences, members, mask = rows
+        gains = (logits / 2).tanh()
+        counted = torch.ones_like(logits).unsqueeze(-1)
+        decisions = Selections(logits, influences, gains, counted, members, mask, threshold=0.0)
+        if capacities.isnan().all():
+            return decisions
+        return replace(decisions, capacity=capacities.nan_to_num(0.5), shrinkage=capacities.isfinite().double())
 
     def _with_labels(self, decisions: Selections, tasks: Tasks) -> Selections:
         labels = self._labels(tasks, tasks.mask).counts

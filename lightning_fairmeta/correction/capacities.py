@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.special import ndtr, ndtri
 
 from lightning_fairmeta.correction.gaps import GapPrior
+from lightning_fairmeta.correction.solver import Response
 from lightning_fairmeta.correction.tasks import FEWEST_ROWS
 from lightning_fairmeta.correction.variation import SPREADS
 
@@ -29,6 +30,13 @@ def rows_to_place(capacity: float) -> int:
     return max(FEWEST_ROWS, math.ceil(round(2 / min(capacity, 1 - capacity), 6)))
 
 
+def contrast_drift(response: Response, distances: Tensor) -> Tensor:
+    """Return the variance that the contrasts gain when thresholds move by ``distances`` of (tasks, 1)."""
+    uncorrected = response.contrasts_at(torch.zeros_like(response.multipliers))
+    drift = _DRIFT**2 + _RELATIVE_DRIFT**2 * uncorrected.var(-1, keepdim=True)
+    return drift * distances.abs().unsqueeze(-1)
+
+
 def prior_at(fitted: GapPrior, usual_share: Tensor, capacities: Tensor) -> GapPrior:
     """Return the prior of tasks with some ``capacities``, from one that was learned where ``usual_share`` is selected.
 
@@ -38,10 +46,7 @@ def prior_at(fitted: GapPrior, usual_share: Tensor, capacities: Tensor) -> GapPr
     """
     prior = copy.deepcopy(fitted)
     distances = (ndtri(capacities) - ndtri(usual_share)).unsqueeze(-1)
-
-    uncorrected = fitted.response.contrasts_at(torch.zeros_like(fitted.multipliers))
-    drift = _DRIFT**2 + _RELATIVE_DRIFT**2 * uncorrected.var(-1, keepdim=True)
-    prior.doubt = fitted.doubt + drift * distances.abs().unsqueeze(-1)
+    prior.doubt = fitted.doubt + contrast_drift(fitted.response, distances)
 
     levels = ndtr(ndtri(fitted.levels.usual[:, 1]) + distances).clamp(_LEAST_LEVEL, 1 - _LEAST_LEVEL)
     prior.levels.usual = torch.stack([1 - levels, levels], dim=-1)

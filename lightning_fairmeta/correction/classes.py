@@ -5,10 +5,11 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from lightning_fairmeta.correction.decisions import Decisions
+from lightning_fairmeta.correction.decisions import Decisions, RowsInUse
 from lightning_fairmeta.correction.prior import Correction, Shifted
 from lightning_fairmeta.correction.shifts import Counted, Shift
 from lightning_fairmeta.correction.tasks import Tasks
+from lightning_fairmeta.labels import LabelType
 from lightning_fairmeta.tables import limits
 
 
@@ -75,6 +76,11 @@ class ClassCorrection(Correction):
         logits = shifted.logits
         tasks = shifted.tasks
         return Choices(logits, influences, logits.softmax(-1), torch.ones_like(logits), tasks.members, tasks.mask)
+
+    @staticmethod
+    def in_use(rows: RowsInUse, label_type: LabelType, capacities: Tensor) -> Choices:
+        logits, influences, members, mask = rows
+        return Choices(logits, influences, logits.softmax(-1), torch.ones_like(logits), members, mask)
 
     def _with_labels(self, decisions: Choices, tasks: Tasks) -> Choices:
         return replace(decisions, gains=self.label_type.outcomes(tasks.targets))

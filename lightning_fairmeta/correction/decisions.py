@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -12,6 +13,15 @@ from lightning_fairmeta.correction.rule import apply_rule
 _BANDWIDTH_FACTOR = 0.6
 # Where all margins are equal, the rule of thumb gives 0.
 _LEAST_BANDWIDTH = 1e-3
+
+
+class RowsInUse(NamedTuple):
+    """A period's rows as `Decisions` describes them. Each task's threshold is already taken from its logits."""
+
+    logits: Tensor
+    influences: Tensor
+    members: Tensor
+    mask: Tensor
 
 
 @dataclass(frozen=True)

@@ -38,6 +38,17 @@ def _decision_counts(rates: Tensor, totals: Tensor) -> Tensor:
     return torch.stack([((1 - rates) * totals).sum(-1), (rates * totals).sum(-1)], dim=-1)
 
 
+def largest_multipliers(group_shares: Tensor, set_shares: Tensor | float = 1.0) -> Tensor:
+    """Return the limit on the multiplier of each set of labels and group.
+
+    Near the threshold a logit of z gains z / 2 in accuracy, and an influence of p widens a gap by p over the variance
+    below. A larger multiplier would so pay more for the gap than `PRICE_OF_ACCURACY` allows, unless the group model is
+    wrong. It could then close the gap only by drowning the scores in that model's noise.
+    """
+    variances = group_shares * (1 - group_shares) * set_shares
+    return 2 / (PRICE_OF_ACCURACY * variances)
+
+
 class GapPrior(nn.Module):
     """The mean `Response` of the earlier tasks, and the prior of a task's deviation from its contrasts.
 
@@ -78,15 +89,9 @@ class GapPrior(nn.Module):
         return Response(self.multipliers, self.contrasts, self.slopes, self.curvature)
 
     def limit_multipliers(self, group_shares: Tensor, set_shares: Tensor) -> None:
-        """Set ``largest`` from the groups' shares of each set of labels, and those sets' shares of the rows.
-
-        Near the threshold a logit of z gains z / 2 in accuracy, and an influence of p widens a gap by p over the
-        variance below. A larger multiplier would so pay more for the gap than `PRICE_OF_ACCURACY` allows, unless the
-        group model is wrong. It could then close the gap only by drowning the scores in that model's noise.
-        """
-        variances = group_shares * (1 - group_shares) * set_shares[:, None]
+        """Set ``largest`` from the groups' shares of each set of labels, and those sets' shares of the rows."""
         columns = len(self.largest) // len(group_shares)
-        self.largest = 2 / (PRICE_OF_ACCURACY * variances[:, -columns:].flatten())
+        self.largest = largest_multipliers(group_shares, set_shares[:, None])[:, -columns:].flatten()
 
     def _within_limits(self, tasks: Decisions) -> Decisions:
         """Return the rows without the influences that have no multiplier, so that the search does not count on them."""

@@ -11,10 +11,11 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from lightning_fairmeta.correction.decisions import Decisions
+from lightning_fairmeta.correction.decisions import Decisions, RowsInUse
 from lightning_fairmeta.correction.prior import Correction, Shifted
 from lightning_fairmeta.correction.shifts import LEAST_VARIANCE, MeanShift, Residuals
 from lightning_fairmeta.correction.tasks import Tasks
+from lightning_fairmeta.labels import LabelType
 
 # A variance from a few rows may be near 0, so that of the earlier tasks counts as so many more rows.
 _PRIOR_ROWS = 10
@@ -91,6 +92,14 @@ class NumberCorrection(Correction):
         tasks = shifted.tasks
         decide = self.label_type.decide
         return Amounts(logits, influences, decide(logits), counted, tasks.members, tasks.mask, variances, decide)
+
+    @staticmethod
+    def in_use(rows: RowsInUse, label_type: LabelType, capacities: Tensor) -> Amounts:
+        logits, influences, members, mask = rows
+        counted = torch.ones_like(logits).unsqueeze(-1)
+        variances = torch.from_numpy(label_type.variety_of(logits, mask)) ** 2
+        decide = label_type.decide
+        return Amounts(logits, influences, decide(logits), counted, members, mask, variances, decide)
 
     def _with_labels(self, decisions: Amounts, tasks: Tasks) -> Amounts:
         return replace(decisions, gains=tasks.targets.where(tasks.mask, 0))

@@ -89,6 +89,6 @@ class Posterior(NamedTuple):
         """Return the rates of positive decisions that some contrasts of (..., sets, groups) mean."""
         return self.levels[..., None] + standard_deviations(self.levels) * centred(contrasts, self.shares)
 
-    def rate_errors(self, more_rows: Tensor | float = 0.0) -> Tensor:
+    def rate_errors(self, more_rows: Tensor | float = 0.0, count: int = DRAWS) -> Tensor:
         """Draw `errors` as differences of rates."""
-        return self.rates(self.errors(DRAWS, more_rows)) - self.levels[..., None]
+        return self.rates(self.errors(count, more_rows)) - self.levels[..., None]

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from lightning_fairmeta.correction import refusals, remarks
 from lightning_fairmeta.correction.aim import Aim
-from lightning_fairmeta.correction.decisions import Decisions
+from lightning_fairmeta.correction.decisions import Decisions, RowsInUse
 from lightning_fairmeta.correction.forecast import Forecaster, SelectedShare
 from lightning_fairmeta.correction.gaps import GapPrior, Solution
 from lightning_fairmeta.correction.groups import fit_group_model, revealed_groups
@@ -20,6 +20,7 @@ from lightning_fairmeta.correction.shifts import Counted, Shares, Shift
 from lightning_fairmeta.correction.tasks import FEWEST_ROWS, Adjustments, ScoredTasks, Tasks
 from lightning_fairmeta.correction.variation import SPREADS, precisions
 from lightning_fairmeta.functional.episodes import Rows, unpadded
+from lightning_fairmeta.labels import LabelType
 
 
 @contextmanager
@@ -115,6 +116,11 @@ class Correction(nn.Module, ABC):
     @abstractmethod
     def _to_decide(self, shifted: Shifted, influences: Tensor, known: Tensor) -> Decisions:
         """Return the rows to decide on, of which only some labels are ``known``."""
+
+    @staticmethod
+    @abstractmethod
+    def in_use(rows: RowsInUse, label_type: LabelType, capacities: Tensor) -> Decisions:
+        """Return rows that the tasks' rules have decided. A task without a capacity has NaN."""
 
     @abstractmethod
     def _with_labels(self, decisions: Any, tasks: Tasks) -> Decisions:

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 
 from lightning_fairmeta.correction.aim import Aim
 from lightning_fairmeta.correction.forecast import Forecaster
+from lightning_fairmeta.correction.steering import MOST_COST, TaskState
 
 IMPUTATION_CHECK = "imputation"
 """The name of the check that a task's groups are scored like the earlier ones, on which imputed labels rest."""
@@ -46,6 +47,23 @@ def about_capacity(forecaster: Forecaster) -> Iterator[str]:
         yield (
             f"The model selects about {share:.1%} of the rows, against capacity={capacity}, since rows with equal "
             "scores all get one decision. Give a finer score."
+        )
+
+
+def about_steering(state: TaskState, group_aware: bool) -> Iterator[str]:
+    """Yield a caution for each limit that holds a task's steering back."""
+    if state.is_held_back:
+        aim = state.forecaster.aim
+        way_out = "Watch the history. If its gap stays open, adapt again"
+        way_out += f" or loosen {aim.bound}" if group_aware else f", loosen {aim.bound}, or fit with group_aware=True"
+        yield (
+            f"The limit on steering's cost binds, so the gap may stay beyond the bound. Steering gives up at most "
+            f"{MOST_COST} in {aim.label_type.cost}, and less where that would close little. {way_out}."
+        )
+    if state.threshold and state.threshold.is_stuck:
+        yield (
+            "The share selected does not follow the threshold, which has reached its limit. Record the rows with the "
+            "model's inputs, so that the rule's own decisions can be told from those that people made."
         )
 
 

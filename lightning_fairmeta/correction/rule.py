@@ -110,6 +110,12 @@ class FairRule(nn.Module):
         logits, influences = self._logits_and_influences(features)
         return apply_rule(logits, influences, self.multipliers, self.threshold)
 
+    def trace(self, features: Tensor) -> Tensor:
+        """Return side by side each row's corrected logits, those that the multipliers act on, and its influences."""
+        logits, influences = self._logits_and_influences(features)
+        final = apply_rule(logits, influences, self.multipliers, self.threshold)
+        return torch.column_stack([final, logits - self.threshold, influences])
+
     def explain(self, features: Tensor) -> Tensor:
         """Return (rows, 4, ...): the logit before the task, what the task and the correction add, and their sum."""
         logits, influences = self._logits_and_influences(features)

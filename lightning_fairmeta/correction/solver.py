@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from lightning_fairmeta.correction.aim import PRICE_OF_ACCURACY, Aim
-from lightning_fairmeta.correction.posterior import Posterior
+from lightning_fairmeta.correction.posterior import DRAWS, Posterior
 
 # Candidates close these shares of the contrasts. Those near 1 also close what the multipliers can hardly move.
 _CLOSED_SHARES = torch.cat([torch.linspace(0.1, 0.9, 9), 1 - torch.logspace(-1.5, -3, 3)]).double()
@@ -84,11 +84,12 @@ class Problem:
     response: Response
     posterior: Posterior
     outcomes: Callable[[Tensor], tuple[Tensor, Tensor]]
+    draws: int = DRAWS
 
     @cached_property
     def _errors(self) -> Tensor:
         """(..., draws, sets, groups), with the draws side by side in memory."""
-        return self.posterior.rate_errors().movedim(0, -1).contiguous().movedim(-1, -3)
+        return self.posterior.rate_errors(count=self.draws).movedim(0, -1).contiguous().movedim(-1, -3)
 
     def loss(self, candidates: Tensor) -> Tensor:
         """Return each candidate's expected violation of the bound plus its cost in accuracy."""

@@ -19,6 +19,7 @@ from lightning_fairmeta.errors import InputError, counted, quoted, warn
 from lightning_fairmeta.features.schema import Schema
 from lightning_fairmeta.serving.adapted_model import AdaptedModel
 from lightning_fairmeta.serving.architecture import Architecture
+from lightning_fairmeta.serving.capacities import Capacities
 from lightning_fairmeta.serving.folder import list_versions
 from lightning_fairmeta.serving.history import audit_record
 from lightning_fairmeta.serving.lineage import Lineage
@@ -178,7 +179,7 @@ class AdaptedTasks(Model, Mapping[Any, AdaptedModel]):
         decision: str | int | None = None,
         *,
         window: int | None = None,
-        capacity: float | Mapping[Any, float] | None = None,
+        capacity: Capacities = None,
         check: bool = True,
         overwrite: bool = False,
         **dialect: Any,

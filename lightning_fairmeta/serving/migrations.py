@@ -198,6 +198,7 @@ def _model_2_to_3(description: dict[str, Any], tensors: dict[str, Tensor]) -> Sa
         for key, task in tasks.items()
     }
     for task in tasks.values():
+        task["steering"] = {}
         task["forecast"] = task["forecast"] and {"selected": None, "has_unseen_group": False} | task["forecast"]
     migrated = convert_tasks(tasks, migrated, Schema.from_plain(common["schema"]))
     columns = description.get("task_columns", description["task"]["columns"][:1])

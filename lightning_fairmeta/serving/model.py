@@ -113,7 +113,7 @@ class Model(ABC):
             inputs[(groups < 0) | (groups >= count), -self.schema.num_constraints :] = 1 / count
         return inputs
 
-    def _run(self, routed: Routed, run: Callable[[Any, Tensor], Tensor], shape: tuple[int, ...]) -> Tensor:
+    def run(self, routed: Routed, run: Callable[[Any, Tensor], Tensor], shape: tuple[int, ...]) -> Tensor:
         """Run each row through its classifier, to an output of ``shape``."""
         if not routed.routes:
             return torch.zeros(0, *shape)
@@ -129,22 +129,22 @@ class Model(ABC):
             raise InputError(f"The rows at index {quoted(rows.index[broken])} hold values too large to score.")
         return outputs
 
-    def _logits(self, routed: Routed) -> Tensor:
+    def logits(self, routed: Routed) -> Tensor:
         label_type = self.schema.label_type
-        return self._run(routed, lambda network, x: label_type.read_output(network(x), len(x)), label_type.shape)
+        return self.run(routed, lambda network, x: label_type.read_output(network(x), len(x)), label_type.shape)
 
     def predict_in_parts(
         self, rows: TableLike, dialect: Dialect, check: bool = True
     ) -> Iterator[tuple[pd.DataFrame, pd.DataFrame]]:
         """Yield each part of a table, with its ``prediction`` and scores. A refusal may follow the last."""
         for cells, routed in route_in_parts(self, rows, dialect, check):
-            predictions = pd.DataFrame(self.schema.label_type.table(self._logits(routed)), routed.rows.index)
+            predictions = pd.DataFrame(self.schema.label_type.table(self.logits(routed)), routed.rows.index)
             yield cells, routed.with_empty_rows(predictions)
 
     def decide_in_parts(self, rows: AnyRows | Table, dialect: Dialect) -> Iterator[Decided]:
         """Decide rows for an audit, with their labels and groups where they have any."""
         for cells, routed in route_for_audit(self, rows, dialect):
-            decisions = self.schema.label_type.decide(self._logits(routed)).double().numpy()
+            decisions = self.schema.label_type.decide(self.logits(routed)).double().numpy()
             yield Decided(cells, self.task_columns_in(cells), routed.rows, decisions)
 
     # What users call
@@ -159,7 +159,7 @@ class Model(ABC):
             check: Refuse rows that are plainly unlike those that the model saw, or are of another task.
         """
         routed = route(self, rows, Dialect.of(dialect), check)
-        decisions = self.schema.label_type.predictions(self._logits(routed))
+        decisions = self.schema.label_type.predictions(self.logits(routed))
         return routed.with_empty_rows(pd.Series(decisions, routed.rows.index, name="prediction"))
 
     def predict_proba(self, rows: AnyRows, *, check: bool = True, **dialect: Any) -> Any:
@@ -168,7 +168,7 @@ class Model(ABC):
         Classes give a DataFrame with a column for each. A number has no probability, and is refused.
         """
         routed = route(self, rows, Dialect.of(dialect), check)
-        return routed.with_empty_rows(self.schema.label_type.probabilities(self._logits(routed), routed.rows.index))
+        return routed.with_empty_rows(self.schema.label_type.probabilities(self.logits(routed), routed.rows.index))
 
     def explain(self, rows: AnyRows, *, check: bool = True, **dialect: Any) -> pd.DataFrame:
         """Show what the fairness correction does to each row, where
@@ -184,7 +184,7 @@ class Model(ABC):
         self.architecture.require_correction("An explanation")
         label_type = self.schema.label_type
         routed = route(self, rows, Dialect.of(dialect), check)
-        terms = self._run(routed, FairRule.explain, (len(Terms._fields), *label_type.shape))
+        terms = self.run(routed, FairRule.explain, (len(Terms._fields), *label_type.shape))
         columns = label_type.explain(Terms(*terms.double().transpose(0, 1).contiguous()))
         return routed.with_empty_rows(pd.DataFrame(columns, routed.rows.index))
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
+from lightning_fairmeta.auditing.periods import in_order, period_names
 from lightning_fairmeta.auditing.rows import MIN_CELL
 from lightning_fairmeta.core.codebook import (
     UNKNOWN_GROUP,
@@ -33,6 +34,9 @@ from lightning_fairmeta.tables.reading import TableLike, read_table
 
 RARE_GROUP = "(rare values)"
 """Stands in the record for the values of a protected column that training did not see, and that could name a person."""
+_HEADERS_OF_PERIODS = {"period", "year", "quarter", "month", "week"}
+# A column of more values is no column of periods, and would be slow to name.
+_MOST_PERIODS = 1000
 
 
 class PeriodRows(NamedTuple):
@@ -40,6 +44,7 @@ class PeriodRows(NamedTuple):
 
     Attributes:
         groups: Each row's group among the model's, or -1.
+        has_unseen_group: Whether a row is of a group that training did not see, and not of an unknown one.
         recorded_groups: Each row's group as the record has it, which also tells the others apart.
         decisions: Those of the table as targets, if it has any.
         routed: None for a log of decisions that lacks the model's inputs.
@@ -47,12 +52,15 @@ class PeriodRows(NamedTuple):
 
     tasks: CodedColumn
     groups: np.ndarray
+    has_unseen_group: np.ndarray
     recorded_groups: pd.Categorical
     decisions: np.ndarray | None
     routed: Routed | None
 
 
-def read_period(model: HasTasks, rows: TableLike, decision: Any, dialect: Dialect, check: bool) -> PeriodRows:
+def read_period(
+    model: HasTasks, rows: TableLike, period: str, decision: Any, dialect: Dialect, check: bool
+) -> PeriodRows:
     """Read the tasks, groups and decisions, and encode the model's inputs if the rows have them."""
     schema = model.schema
     encoder = require_table(schema)
@@ -63,11 +71,17 @@ def read_period(model: HasTasks, rows: TableLike, decision: Any, dialect: Dialec
     table = Table(table.cells[~empty], table.notation) if empty.any() else table
     cells = with_index_as_columns(table.cells)
 
+    if check:
+        _check_one_period(cells[schema.other_columns(cells)], period, table.notation)
     tasks = code_tasks(cells, model.task_columns_in(cells))
     if nameless := (tasks.codes < 0).sum():
         raise InputError(f"The task is empty in {counted(nameless, 'row')}, so they fit into no record. Name it.")
     protected = find_columns(cells, schema.sensitive, "the protected group, which the record counts by")
-    groups = _model_groups(schema, cells[protected], check)
+    limits.check_distinct(cells, protected, 2 * limits.GROUPS, "groups", "Write the groups as in training.")
+    coded = _coded(schema, cells[protected])
+    groups = coded.recode(schema.group_keys)
+    if check:
+        _check_groups(schema, coded, protected)
     decisions = None
     if decision is not None:
         (header,) = find_columns(cells, [decision], "decision=")
@@ -78,17 +92,42 @@ def read_period(model: HasTasks, rows: TableLike, decision: Any, dialect: Dialec
         routed = route_table(model, table, check)
     elif check:
         model.check_tasks(dict(zip(tasks.keys, tasks.names, strict=True)), 0)
-    return PeriodRows(tasks, groups, _recorded_groups(schema, cells[protected], groups), decisions, routed)
+    recorded_groups = _recorded_groups(schema, cells[protected], groups)
+    return PeriodRows(tasks, groups, (coded.codes >= 0) & (groups < 0), recorded_groups, decisions, routed)
 
 
-def _model_groups(schema: Schema, cells: pd.DataFrame, check: bool) -> np.ndarray:
-    """Code the groups, and refuse a period in which they are missing or have another spelling."""
-    headers = list(cells.columns)
-    limits.check_distinct(cells, headers, 2 * limits.GROUPS, "groups", "Write the groups as in training.")
-    coded = code_columns(cells, headers, missing_beside(schema.group_keys, UNKNOWN_GROUP)).spelled_as(schema.group_keys)
+def _check_one_period(cells: pd.DataFrame, period: str, notation: Notation) -> None:
+    """Refuse a log of several periods, such as one that grows each month, whose rows would be counted again."""
+    for header, column in cells.items():
+        if normalise(header) not in _HEADERS_OF_PERIODS or column.nunique() > _MOST_PERIODS:
+            continue
+        try:
+            found = set(period_names(code_column(column).names, header, notation))
+        except InputError:
+            # Then it does not clearly name this period.
+            continue
+        if period in found and len(found) > 1:
+            raise InputError(
+                f"Column {header!r} holds {quoted(in_order(sorted(found)), 4)}, but all rows would be recorded as "
+                f"{period!r}. Give that period's rows alone. If the column means something else, pass check=False."
+            )
+
+
+def recorded_as_model_groups(schema: Schema, groups: pd.Series) -> np.ndarray:
+    """Code the groups of a record's cells among the model's, or as -1."""
+    codes, texts = pd.factorize(groups)
+    cells = pd.DataFrame(map(json.loads, texts), columns=schema.sensitive, dtype=object)
+    return _coded(schema, cells).recode(schema.group_keys)[codes]
+
+
+def _coded(schema: Schema, cells: pd.DataFrame) -> CodedColumn:
+    missing = missing_beside(schema.group_keys, UNKNOWN_GROUP)
+    return code_columns(cells, list(cells.columns), missing).spelled_as(schema.group_keys)
+
+
+def _check_groups(schema: Schema, coded: CodedColumn, headers: list[Any]) -> None:
+    """Refuse a period in which the groups are missing or have another spelling."""
     groups = coded.recode(schema.group_keys)
-    if not check:
-        return groups
     unseen = coded.outside(schema.group_keys)
     check_groups(unseen, schema.group_names)
     sizes = np.bincount(groups[groups >= 0], minlength=schema.num_groups)
@@ -100,7 +139,6 @@ def _model_groups(schema: Schema, cells: pd.DataFrame, check: bool) -> np.ndarra
             f"No row is of {quoted(absent)}, but {found}. Write the groups as in training, or pass check=False to "
             "record the rows as they are."
         )
-    return groups
 
 
 def _recorded_groups(schema: Schema, cells: pd.DataFrame, groups: np.ndarray) -> pd.Categorical:
@@ -152,22 +190,3 @@ def _spelling_of(label: BinaryLabel, column: pd.Series) -> BinaryLabel:
         f"Column {column.name!r} holds {quoted(code_column(column).names)}, but the model's decisions are "
         f"{quoted(label.values)}. Spell them as predict does, and leave the cell empty where none was made."
     )
-
-
-def count_cells(rows: PeriodRows, decisions: np.ndarray, label_type: LabelType) -> pd.DataFrame:
-    """Return the period's cells, as `Record` describes them but without the period."""
-    tasks = pd.Categorical.from_codes(rows.tasks.codes, pd.Index(rows.tasks.keys, dtype=object))
-    table = pd.DataFrame({"task": tasks, "group": rows.recorded_groups, "decision": decisions})
-    if label_type.is_amount:
-        cells = _sums_of_numbers(table.assign(decision=label_type.to_users(decisions)))
-    else:
-        sizes = table.groupby(["task", "group", "decision"], dropna=False, observed=True).size()
-        cells = sizes.reset_index(name="rows").assign(variance=0.0, lowest=0.0, highest=0.0)
-    return cells.astype({"task": object, "group": object})
-
-
-def _sums_of_numbers(table: pd.DataFrame) -> pd.DataFrame:
-    by_cell = table.groupby(["task", "group", table["decision"].isna().rename("is_empty")], observed=True)["decision"]
-    cells = by_cell.agg(decision="mean", rows="size").assign(variance=by_cell.var(ddof=0).fillna(0))
-    extremes = table.groupby("task", observed=True)["decision"].agg(lowest="min", highest="max")
-    return cells.reset_index().drop(columns="is_empty").join(extremes, on="task")

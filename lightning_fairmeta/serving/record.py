@@ -67,6 +67,9 @@ class Record:
         """Return the entries that another record lacks."""
         return self._select(_keys(other.entries), wanted=False)
 
+    def without_period(self, period: str) -> "Record":
+        return Record(*(table[table["period"] != period] for table in (self.entries, self.cells)))
+
     def conflicts_with(self, other: "Record") -> pd.DataFrame:
         """Return the entries that another record has with other counts."""
         both = pd.concat([self.shared_with(other).cells, other.shared_with(self).cells])

@@ -12,7 +12,7 @@ from lightning_fairmeta.functional.networks import Weights
 from lightning_fairmeta.labels import LabelType
 from lightning_fairmeta.serving.sketch import UsedRows
 
-_PLAIN = ("name", "hashes", "labelled", "unlabelled", "cautions")
+_PLAIN = ("name", "hashes", "labelled", "unlabelled", "cautions", "steering")
 _PROFILE = "fairmeta.profile"
 VALUES = "fairmeta.tasks."
 SIZES = "fairmeta.sizes."
@@ -36,6 +36,7 @@ class Task:
         weights: The tensors in which its classifier differs from that of a task without rows.
         used_rows: By which they are recognised.
         profile: Their counts, as `features.profile` lays them out; empty where they were too few.
+        steering: Once it has been steered, the multipliers that it was ``adapted`` to and `Threshold.unconfirmed`.
     """
 
     name: Any = None
@@ -47,6 +48,7 @@ class Task:
     forecaster: Forecaster | None = None
     used_rows: UsedRows = field(default_factory=UsedRows)
     profile: Tensor = field(default_factory=_nothing)
+    steering: dict[str, Any] = field(default_factory=dict)
 
     def rows_used(self, corrected: bool) -> int:
         """Count the rows that it adapted on. Only a correction uses the unlabelled ones."""

@@ -1,0 +1,192 @@
+"""Steering: the dual update in use, which chooses each period's multipliers by the gap of all decisions so far.
+
+The part of that gap which lies beyond the bound is owed. It is spread over the next periods, and added to the
+contrasts that are expected there. The search of an adaptation then finds the multipliers that close the sum.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightning_fairmeta.core.sums import GroupSums
+from lightning_fairmeta.correction.aim import Aim
+from lightning_fairmeta.correction.decisions import Decisions
+from lightning_fairmeta.correction.forecast import Forecaster
+from lightning_fairmeta.correction.gaps import Solution, largest_multipliers
+from lightning_fairmeta.correction.posterior import standard_deviations
+from lightning_fairmeta.correction.rule import apply_rule
+from lightning_fairmeta.correction.solver import Problem, solve
+from lightning_fairmeta.correction.tasks import FEWEST_ROWS
+from lightning_fairmeta.correction.thresholds import Threshold
+from lightning_fairmeta.correction.tracking import Estimate, means_and_rows
+from lightning_fairmeta.correction.variation import centred
+
+MOST_COST = 0.02
+"""The accuracy that a period's multipliers may be expected to lose, beyond what those of the adaptation do."""
+# A debt is spread over so many periods. Fewer close the total sooner, and make single periods less fair.
+_PERIODS_TO_REPAY = 5
+# And over at least so many rows, since the gap of fewer is mostly chance.
+_ROWS_TO_REPAY = 400
+# The widest contrast that repayment adds to a period: a gap of 0.1 where half are selected, and of 0.07 at 15%.
+_MOST_REPAID = 0.2
+# The total is held so many standard errors inside the bound, of the noise that has not been repaid yet.
+_MARGIN = 2
+# The posterior is normal, so fewer draws serve than at an adaptation.
+_DRAWS = 64
+
+
+class TaskState(NamedTuple):
+    """One task's rule as steering takes it and returns it.
+
+    Attributes:
+        adapted: The multipliers that its adaptation gave.
+        threshold: None unless the label is binary.
+        is_held_back: Whether closing its gap would have cost more than steering gives up.
+    """
+
+    multipliers: Tensor
+    adapted: Tensor
+    threshold: Threshold | None
+    forecaster: Forecaster
+    is_held_back: bool = False
+
+
+class Past(NamedTuple):
+    """The recorded decisions that some tasks answer for.
+
+    Attributes:
+        sums: By task and group, with the rows of no known group last.
+        surplus: How many more people each task selected than its capacities allowed.
+        period_rows: The size of the period in which a typical row of each task was decided.
+        window: The number of periods whose gap is held, if that is limited.
+    """
+
+    sums: GroupSums
+    surplus: np.ndarray
+    period_rows: np.ndarray
+    window: int | None
+
+    def of_tasks(self, tasks: slice) -> "Past":
+        return Past(self.sums[tasks], self.surplus[tasks], self.period_rows[tasks], self.window)
+
+    @property
+    def horizons(self) -> np.ndarray:
+        """The rows over which each task repays."""
+        periods = min(_PERIODS_TO_REPAY, self.window or _PERIODS_TO_REPAY)
+        return np.maximum(periods * self.period_rows, _ROWS_TO_REPAY)
+
+
+def steer(
+    states: Sequence[TaskState], made: GroupSums, rows: Decisions | None, past: Past, usual_shares: Tensor
+) -> list[TaskState]:
+    """Return some tasks' states after a period. Their aims may differ only in the capacity.
+
+    Args:
+        made: The decisions of the tasks' present rules in that period, laid out like those of ``past``.
+        rows: Its rows, where it has the model's inputs.
+        usual_shares: The groups' shares in the rule of an unknown task.
+    """
+    before = torch.stack([state.multipliers for state in states])
+    estimate = Estimate.of([state.forecaster for state in states], before).after_decisions(made)
+    if rows is not None:
+        estimate = estimate.after_rows(rows)
+
+    sizes = made.sizes.sum(-1).tolist()
+    chosen = made.pooled().sums[:, 0, 0, 0].tolist()
+    thresholds = [
+        state.threshold.after_decisions(count, size, is_confirmed=rows is not None)
+        for state, count, size in zip(states, chosen, sizes, strict=True)
+        if state.threshold
+    ]
+    shares = list(map(Threshold.share_to_select, thresholds, past.surplus.tolist(), past.horizons.tolist()))
+    if thresholds:
+        estimate = estimate.at_shares(shares, list(map(Threshold.distance_to, thresholds, shares)))
+
+    adapted = torch.stack([state.adapted for state in states])
+    after, is_held_back = _next_multipliers(states[0].forecaster.aim, estimate, past, adapted, usual_shares)
+    if thresholds:
+        thresholds = list(map(Threshold.moved_to, thresholds, shares, _logits(rows, before), _logits(rows, after)))
+
+    estimate = estimate.moved_to(after)
+    solutions = Solution(estimate.response, estimate.posterior()).of_each_task()
+    row_weights = estimate.worth * estimate.shares
+    steered = []
+    for task, (state, (response, posterior)) in enumerate(zip(states, solutions, strict=True)):
+        threshold = thresholds[task] if thresholds else None
+        forecaster = replace(
+            state.forecaster,
+            response=response,
+            posterior=posterior,
+            row_weights=row_weights[task],
+            rows=state.forecaster.rows + int(sizes[task]),
+            selected=threshold.selected if threshold else None,
+        )
+        steered.append(TaskState(response.multipliers, state.adapted, threshold, forecaster, is_held_back[task]))
+    return steered
+
+
+def _next_multipliers(
+    aim: Aim, estimate: Estimate, past: Past, adapted: Tensor, usual_shares: Tensor
+) -> tuple[Tensor, list[bool]]:
+    """Return the multipliers that close the gap and repay, and at which tasks their cost held them back."""
+    repayment = _repayment(aim, estimate, past)
+    owing = estimate.response._replace(contrasts=estimate.response.contrasts + repayment)
+    posterior = estimate.posterior()
+
+    def outcomes(candidates: Tensor) -> tuple[Tensor, Tensor]:
+        return owing.contrasts_at(candidates), owing.cost_at(candidates)
+
+    problem = Problem(aim, owing, posterior, outcomes, _DRAWS)
+    best = solve(lambda _: problem, owing.multipliers, largest_multipliers(usual_shares).flatten())
+    # The cost is quadratic in the multipliers.
+    affordable = ((owing.cost_at(adapted) + MOST_COST) / owing.cost_at(best).clamp(min=MOST_COST)).clamp(max=1).sqrt()
+    multipliers = best * affordable.unsqueeze(1)
+
+    # The search stops short by itself where the multipliers hardly move the gap.
+    contrasts = owing.contrasts_at(multipliers)
+    excess = aim.excess(posterior.rates(torch.stack([contrasts, contrasts - repayment])))
+    is_falling_behind = (excess > 0).all(0) & ((contrasts - repayment) * repayment).sum((1, 2)).gt(0)
+    return multipliers, ((affordable < 1) | is_falling_behind).tolist()
+
+
+def _repayment(aim: Aim, estimate: Estimate, past: Past) -> Tensor:
+    """Return what each task's earlier decisions add to the contrasts that its next period is to close."""
+    means, rows = means_and_rows(past.sums)
+    deviations = centred(means, rows) * (rows >= FEWEST_ROWS)
+    coming = torch.tensor(past.horizons).view(-1, 1, 1) * estimate.shares
+    scales = standard_deviations(estimate.levels)
+
+    # Chance adds a gap to the coming rows, most in the two smallest groups, and the total gets their share of it.
+    variances = (1 / (coming * estimate.worth)).topk(2).values.sum(-1, keepdim=True)
+    noise = scales * variances.sqrt() * coming.sum(-1, keepdim=True) / rows.sum(-1, keepdim=True)
+    allowed = _allowed_range(aim, means - centred(means, rows) + deviations) - _MARGIN * noise
+    owed = deviations * (1 - (allowed / _range(deviations)).nan_to_num().clamp(0, 1))
+
+    contrasts = owed * rows / coming / scales
+    return contrasts * (_MOST_REPAID / _range(contrasts)).clamp(max=1)
+
+
+def _range(values: Tensor) -> Tensor:
+    return values.amax(-1, keepdim=True) - values.amin(-1, keepdim=True)
+
+
+def _allowed_range(aim: Aim, rates: Tensor) -> Tensor | float:
+    """Return the widest gap between some rates that keeps to the bound."""
+    if aim.min_ratio is None:
+        return aim.max_gap
+    highest = rates.amax(-1, keepdim=True)
+    if aim.adverse:
+        highest = highest.minimum(1 - rates.amin(-1, keepdim=True))
+    return (1 - aim.min_ratio) * highest
+
+
+def _logits(rows: Decisions | None, multipliers: Tensor) -> list[np.ndarray]:
+    """Return the logits of each task's rows under some multipliers, and its present threshold."""
+    if rows is None:
+        return [np.zeros(0)] * len(multipliers)
+    logits = apply_rule(rows.logits, rows.influences, multipliers, multipliers.new_zeros(len(multipliers)))
+    return [own[mask] for own, mask in zip(logits.numpy(), rows.mask.numpy(), strict=True)]
