@@ -108,7 +108,7 @@ class Audit:
         rows = pd.concat([self.judged.whole.tasks, self.judged.whole.overall])
         if rows.filter(["recent_verdict"]).eq(NOT_MET).any(axis=None):
             return NOT_MET
-        return min(map(str, rows["verdict"]), key=WORST_FIRST.index)  # type: ignore[arg-type,return-value]
+        return next(verdict for verdict in WORST_FIRST if rows["verdict"].eq(verdict).any())
 
     @cached_property
     def overall(self) -> pd.DataFrame:

@@ -57,7 +57,7 @@ class Timeline:
 
     def are_stale(self, cells: pd.DataFrame, num_tasks: int, criterion: str) -> np.ndarray:
         """Say which tasks have no such rows in the last periods of the whole audit."""
-        return ~self._has_rows(cells, num_tasks, criterion)[:, -self.window :].any(1)
+        return self._has_rows(cells, num_tasks, criterion)[:, -self.window :].sum(1) == 0
 
     def _has_rows(self, cells: pd.DataFrame, num_tasks: int, criterion: str) -> np.ndarray:
         compared = cells.dropna(subset=["decision"] if criterion == PARITY else ["decision", "label"])
