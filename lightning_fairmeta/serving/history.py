@@ -63,7 +63,7 @@ def audit_record(model: Model, record: Record, request: Request, window: int) ->
     bounds = request.bounds(rows.scale)
     capacities = of_entries("capacity") if record.entries["capacity"].notna().any() else None
     judged = judge_rows(rows, bounds, timeline=Timeline(periods, window, of_entries("version")), capacities=capacities)
-    subject = Subject("", f"the record states {schema.label_type.predicted}", model.seen.columns, [], label_type)
+    subject = Subject("", f"the recorded decision is {schema.label_type.predicted}", model.seen.columns, [], label_type)
     return Audit(judged, bounds, subject, [*map(str, of_all), *rows.notes])
 
 
