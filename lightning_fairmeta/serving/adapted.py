@@ -13,13 +13,13 @@ from torch import Tensor, nn
 from lightning_fairmeta.auditing.result import Audit
 from lightning_fairmeta.auditing.rows import MIN_CELL
 from lightning_fairmeta.core.bounds import MinRatio
+from lightning_fairmeta.core.capacities import Capacities
 from lightning_fairmeta.core.codebook import code_tasks, find_columns, joint_key, normalise
 from lightning_fairmeta.core.sums import Criterion
 from lightning_fairmeta.errors import InputError, counted, quoted, warn
 from lightning_fairmeta.features.schema import Schema
 from lightning_fairmeta.serving.adapted_model import AdaptedModel
 from lightning_fairmeta.serving.architecture import Architecture
-from lightning_fairmeta.serving.capacities import Capacities
 from lightning_fairmeta.serving.folder import list_versions
 from lightning_fairmeta.serving.history import audit_record
 from lightning_fairmeta.serving.lineage import Lineage

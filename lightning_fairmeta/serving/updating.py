@@ -10,9 +10,9 @@ import numpy as np
 
 from lightning_fairmeta.auditing.periods import period_name
 from lightning_fairmeta.auditing.rows import MIN_CELL
+from lightning_fairmeta.core.capacities import Capacities, read_capacities
 from lightning_fairmeta.core.sums import PARITY
 from lightning_fairmeta.errors import InputError, check_counts, check_flags, in_words, quoted, warn
-from lightning_fairmeta.serving.capacities import Capacities, read_capacities
 from lightning_fairmeta.serving.model import Model
 from lightning_fairmeta.serving.period_rows import PeriodRows, read_period
 from lightning_fairmeta.serving.record import ENTRY, Record
