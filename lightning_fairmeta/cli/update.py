@@ -1,5 +1,6 @@
 """``fairmeta update``."""
 
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,7 @@ from lightning_fairmeta.serving.loading import tasks_in
 from lightning_fairmeta.serving.rows import read_for
 from lightning_fairmeta.tables.dialect import Dialect
 
-_MOST_CAUTIONS = 10
+_MOST_CAUTIONS = 20
 
 
 def run(arguments: list[str]) -> None:
@@ -66,9 +67,10 @@ def update(
             _check_kept(earlier, predictions.cells, rows)
             table = table._replace(cells=predictions.cells)
             decision = decision or PREDICTION
-        sites = earlier.update(
-            table, period, decision, window=window, capacity=capacities, check=check, overwrite=overwrite
-        )
+        with warnings.catch_warnings(record=True) as caught:
+            sites = earlier.update(
+                table, period, decision, window=window, capacity=capacities, check=check, overwrite=overwrite
+            )
         tasks = code_tasks(table.cells, sites.task_columns_in(table.cells))
         if predictions:
             # They may have been made before the last update.
@@ -78,13 +80,21 @@ def update(
             sites.record = sites.record.decided_by(name, versions)
         sites.save(folder, overwrite=overwrite)
 
+    cautions = _tasks_by_caution(sites, tasks.keys)
+    shown = tuple(cautions)[:_MOST_CAUTIONS]
+    for warning in caught:
+        # The account below has those.
+        if not str(warning.message).endswith(shown):
+            warnings.showwarning(warning.message, warning.category, warning.filename, warning.lineno)
     print(f"Recorded {name!r}: {counted((tasks.codes >= 0).sum(), 'row')} at {counted(len(tasks.keys), 'task')}.")
     if sites.version == earlier.version:
         print(f"No rule has changed, so the version is still {sites.version}.")
     else:
         print(f"The rules now have version {sites.version}, after {earlier.version}.")
-    for line in _cautions(sites, tasks.keys):
-        print(with_flags(line, "update"))
+    for caution in shown:
+        print(with_flags(f"Caution at {quoted(cautions[caution], 5)}: {caution}", "update"))
+    if len(cautions) > len(shown):
+        print(f"The summary of the loaded models has {counted(len(cautions) - len(shown), 'more caution')}.")
     print(f"Judge all recorded decisions with:\n  fairmeta audit {as_argument(folder)} --out audit")
 
 
@@ -99,13 +109,10 @@ def _check_kept(sites: AdaptedTasks, cells: pd.DataFrame, rows: Path) -> None:
         )
 
 
-def _cautions(sites: AdaptedTasks, keys: list[str]) -> list[str]:
-    """Return each caution of some tasks once, with the tasks that have it."""
+def _tasks_by_caution(sites: AdaptedTasks, keys: list[str]) -> dict[str, list[Any]]:
+    """Return the distinct cautions of some tasks, with the names of those that have each."""
     having: dict[str, list[Any]] = {}
     for task in map(sites.task_for, keys):
         for caution in task.cautions:
             having.setdefault(caution, []).append(task.name)
-    lines = [f"Caution at {quoted(names, 5)}: {caution}" for caution, names in having.items()]
-    if len(lines) > _MOST_CAUTIONS:
-        return [*lines[:_MOST_CAUTIONS], f"The summary of the loaded models has {len(lines) - _MOST_CAUTIONS:,} more."]
-    return lines
+    return having

@@ -36,6 +36,16 @@ def test_the_shell_updates_as_python_does(capsys):
     assert found.record.cells.query("decision == 1")["rows"].sum() == rows["hired"].sum()
 
 
+@pytest.mark.filterwarnings("default::lightning_fairmeta.errors.FairMetaWarning")
+def test_an_update_changes_capacities_and_gives_each_caution_once(capsys):
+    fairmeta("update sites 1.csv --period 2027-01 --capacity 0.3")
+    capsys.readouterr()
+    fairmeta("update sites 1.csv --period 2027-02 --capacity '{new-1: 0.2}'")
+    assert capacities("sites") == {"new-0": 0.3, "new-1": 0.2, "new-2": 0.3}
+    printed = capsys.readouterr()
+    assert "repeat those of another period" in printed.out and "repeat" not in printed.err
+
+
 def test_predictions_are_recorded_with_the_version_that_made_them():
     names = ["=1+1", "-west", "007"]
     adapted(names=names).save("odd")

@@ -125,9 +125,8 @@ def test_jobs_at_different_sites_are_merged():
 
 
 def test_jobs_that_change_one_site_are_refused_and_overwrite_keeps_the_periods_of_both():
-    first, second = (
-        load("sites").update(month(number), f"2027-0{number}").updated_by(adapted(number)) for number in (2, 3)
-    )
+    first = load("sites").update(month(2), "2027-02", capacity=0.3)
+    second = load("sites").update(month(3), "2027-03")
     first.save("sites")
     before = contents("sites")
     with pytest.raises(InputError, match="'new-0'.*Load it again"):
