@@ -44,6 +44,7 @@ def test_the_names_of_periods_stay_text_and_the_files_are_replaced_together(tmp_
         audit_log(log).save(tmp_path)
 
 
+@pytest.mark.slow
 def test_the_shell_fails_on_a_recent_verdict_after_writing_its_files():
     counts_of(*LATE).to_csv("log.csv", index=False)
     command = shlex.split("audit log.csv --decision hired --sensitive sex --task site --count n --period month")

@@ -1,6 +1,5 @@
 """The audit of a record, against that of the log which it counts."""
 
-from dataclasses import replace
 from functools import cache
 
 import numpy as np
@@ -91,11 +90,10 @@ def test_so_is_that_of_classes_and_numbers(target_type):
 def test_a_history_holds_each_period_to_its_own_capacity():
     sites, log, _ = recorded(adapt_all(fitted("capacity"), new_sites()), new_sites((2000,) * 2, seed=2))
     assert_equal_audits(sites.history(), audit(log, "hired", "yes", "sex", "site", period="month", capacity=0.2))
-    entries = sites.record.entries
-    lowered = entries["capacity"].mask((entries["period"] == MONTHS[3]) & (entries["task"] == "new-0"), 0.02)
-    sites.record = replace(sites.record, entries=entries.assign(capacity=lowered))
-    history = sites.history(window=1)
-    np.testing.assert_allclose(history.periods["capacity"][:4], [0.2, np.nan, 0.2, 0.02])
+    # One site is told to select fewer, and goes on as before.
+    sites = sites.update(log[::3], MONTHS[4], "hired", capacity={"new-0": 0.05})
+    history = sites.update(log[1::3], MONTHS[5], "hired").history(window=1)
+    np.testing.assert_allclose(history.periods["capacity"][:6], [0.2, np.nan, 0.2, 0.2, 0.2, 0.05])
     assert history.tasks["off_capacity"].tolist() == [True, False]
 
 
@@ -112,10 +110,7 @@ def test_a_criterion_that_needs_labels_is_never_met_from_the_record():
 @slow
 def test_rows_that_were_recorded_twice_are_never_met():
     sites, log, _ = binary()
-    sites = sites.update(log[(log["month"] == MONTHS[0]) & (log["site"] == "new-1")][::2], MONTHS[4], "hired")
-    entries = sites.record.entries
-    is_repeated = entries["period"].isin([MONTHS[0], MONTHS[4]])
-    sites.record = replace(sites.record, entries=entries.assign(digest=np.where(is_repeated, "same", "")))
+    sites = sites.update(log[(log["month"] == MONTHS[0]) & (log["site"] == "new-1")], MONTHS[4], "hired")
     history = sites.history(max_gap=0.9, min_ratio=None)
     assert history.tasks["verdict"][:2].tolist() == ["met", UNDECIDED] and history.overall["verdict"][0] == UNDECIDED
     assert "recorded_twice" in codes(history.tasks.iloc[1])
@@ -126,6 +121,7 @@ def test_an_empty_record_is_refused():
         adapt_all(fitted("TaskCorrection"), new_sites()).history()
 
 
+@slow
 def test_the_audit_of_a_model_carries_its_version():
     sites, log, _ = binary()
     result = sites.audit(log)

@@ -50,6 +50,7 @@ def test_a_running_total_is_the_audit_of_the_log_up_to_it(log, options):
     np.testing.assert_allclose(totals.to_numpy(float), so_far.to_numpy(float))
 
 
+@slow
 def test_numbers_have_the_difference_of_their_means_in_one_unit():
     log = LOG.assign(hired=np.random.default_rng(0).normal(100, 10, len(LOG)))
     result = audit_log(log, target_type="continuous")
@@ -69,6 +70,7 @@ def test_a_file_in_parts_and_its_counts_give_the_same(tmp_path):
     pd.testing.assert_frame_equal(result.tasks, counted.tasks)
 
 
+@slow
 def test_the_first_look_over_time_is_already_wider_than_a_single_one_for_each_site_and_for_all():
     cells = [*months_of("a", [0], 400, 420, 1000), *months_of("b", [0], 400, 420, 1000)]
     once = audit(counts_of(*cells), "hired", sensitive="sex", task="site", count="n")
@@ -96,6 +98,7 @@ def test_a_total_that_evens_out_opposite_periods_says_so():
     assert result.tasks["verdict"][0] == "met" and "evens out" in str(result)
 
 
+@slow
 def test_all_sites_together_can_show_a_recent_failure_that_none_does_alone():
     cells = [cell for site in range(12) for cell in months_of(site, range(9), 50, 50) + months_of(site, [9], 40, 60)]
     result = audit_counts(*cells, window=1)
@@ -104,6 +107,7 @@ def test_all_sites_together_can_show_a_recent_failure_that_none_does_alone():
     assert result.verdict == "not met"
 
 
+@slow
 def test_an_absent_site_keeps_a_recent_failure_but_neither_it_nor_an_absent_group_is_recently_met():
     fair = {"women": 5000, "men": 5000, "size": 10_000}
     tasks = audit_counts(

@@ -66,6 +66,7 @@ def test_a_log_may_mix_spellings_and_have_its_rows_in_any_order(tmp_path):
         audit_log(tmp_path / "log.csv")
 
 
+@pytest.mark.slow
 def test_names_without_an_order_follow_the_rows_or_are_refused():
     named = LOG.assign(month=LOG["month"].map(dict(zip(MONTHS, ["Nov", "Dec", "Jan", "Feb"], strict=False))))
     assert audit_log(named).periods["period"].tolist() == ["nov", "dec", "jan", "feb"]

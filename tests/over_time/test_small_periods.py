@@ -13,6 +13,7 @@ def shown(result):
     return str(result), result.page(), {name: table.to_csv() for name, table in result.tables.items()}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("small", "hidden", "totals"), [(0, [0, 1], [1, 2, 3, 4]), (2, [2, 3], [0, 1, 3, 4]), (4, [3, 4], [0, 1, 2, 4])]
 )
