@@ -277,7 +277,9 @@ class BinaryCorrection(Correction):
         of_sets = self.rule.relevance(self.rule.threshold[None]) / self.rule.relevance(thresholds)
         units = of_sets.clamp(max=1).repeat_interleave(self.rule.columns, dim=1)
         decisions = replace(decisions, influences=decisions.influences * units[:, None])
-        return decisions, units, prior_at(self.gaps, self.selection.usual[1], capacities)
+        # A task without rows keeps the fit's threshold, and so its share.
+        usual_share = self.selection.usual[1]
+        return decisions, units, prior_at(self.gaps, usual_share, capacities.where(decisions.sizes > 0, usual_share))
 
     def _selected_shares(self, decisions: Selections, multipliers: Tensor) -> list[SelectedShare | None]:
         weight, prior_rows = self._weight_of_own_share(decisions)

@@ -163,6 +163,12 @@ def test_a_task_with_too_few_rows_for_its_capacity_is_refused_or_marked(size):
     assert low < selected(sites["small"], NEW) < high
 
 
+def test_a_task_without_rows_keeps_the_fits_rule_and_its_forecast():
+    site = shared().adapt(capacity=0.1, check=False)
+    assert site.predict(NEW[:200]).equals(shared().adapt().predict(NEW[:200]))
+    assert site.forecast().gap == pytest.approx(shared().adapt().forecast().gap)
+
+
 def test_ties_that_would_select_many_times_a_tasks_capacity_are_refused():
     def banded(rows):
         return rows.assign(risk=np.digitize(rows.risk, [0.3, 0.5, 0.7]))
