@@ -86,6 +86,11 @@ class Selections(Decisions):
         filling = _capacity_threshold(scores, self.mask, self.capacity)
         return torch.where(filling.isfinite(), usual.lerp(filling, self.shrinkage), usual)
 
+    @cached_property
+    def tied_shares(self) -> Tensor:
+        """A threshold that follows a capacity jumps too, so there the ties tell nothing of a move."""
+        return super().tied_shares * (1 if self.capacity is None else 1 - self.shrinkage)
+
     def counts(self, multipliers: Tensor) -> Tensor:
         """Return the rows of (tasks, groups, decision)."""
         selected = (self.final(multipliers).gt_(0).unsqueeze(1) @ self.members)[:, 0]

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
+import numpy as np
+import torch
 from torch import Tensor
 
 from lightning_fairmeta.correction.rule import apply_rule
@@ -77,6 +79,14 @@ class Decisions(ABC):
         mask = self.mask.unsqueeze(2)
         axes = (0, 1) if pooled else (1,)
         return (values * mask).sum(axes, keepdim=True) / mask.sum(axes, keepdim=True).clamp(min=1)
+
+    @cached_property
+    def tied_shares(self) -> Tensor:
+        """The share of each task's rows that repeat another's logits and influences."""
+        rows = torch.cat([self.logits.reshape(*self.mask.shape, -1), self.influences], dim=2)
+        # Sums with unequal weights tell unequal rows apart.
+        sums = (rows * torch.arange(2, rows.shape[2] + 2).sqrt()).sum(2).where(self.mask, torch.nan)
+        return torch.from_numpy(np.diff(np.sort(sums.numpy())) == 0).sum(1) / self.sizes.clamp(min=1)
 
     def pooled(self, task_means: Tensor) -> Tensor:
         """Return the mean over all rows, from each task's mean along the last axis."""

@@ -52,13 +52,18 @@ def about_capacity(forecaster: Forecaster) -> Iterator[str]:
 
 def about_steering(state: TaskState, group_aware: bool) -> Iterator[str]:
     """Yield a caution for each limit that holds a task's steering back."""
-    if state.is_held_back:
+    if state.obstacle == "cost":
         aim = state.forecaster.aim
         way_out = "Watch the history. If its gap stays open, adapt again"
         way_out += f" or loosen {aim.bound}" if group_aware else f", loosen {aim.bound}, or fit with group_aware=True"
         yield (
             f"The limit on steering's cost binds, so the gap may stay beyond the bound. Steering gives up at most "
             f"{MOST_COST} in {aim.label_type.cost}, and less where that would close little. {way_out}."
+        )
+    if state.obstacle == "ties":
+        yield (
+            "Rows with equal scores all get one decision, so the gap moves in jumps. Single periods may be far from "
+            "the bound, and the total may stay beyond it. Give a finer score."
         )
     if state.threshold and state.threshold.is_stuck:
         yield (

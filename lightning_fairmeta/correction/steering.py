@@ -6,7 +6,7 @@ contrasts that are expected there. The search of an adaptation then finds the mu
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -25,10 +25,11 @@ from lightning_fairmeta.correction.thresholds import Threshold
 from lightning_fairmeta.correction.tracking import Estimate, means_and_rows
 from lightning_fairmeta.correction.variation import centred
 
+Obstacle = Literal["cost", "ties"] | None
 MOST_COST = 0.02
 """The accuracy that a period's multipliers may be expected to lose, beyond what those of the adaptation do."""
 # A debt is spread over so many periods. Fewer close the total sooner, and make single periods less fair.
-_PERIODS_TO_REPAY = 5
+_PERIODS_TO_REPAY = 6
 # And over at least so many rows, since the gap of fewer is mostly chance.
 _ROWS_TO_REPAY = 400
 # The widest contrast that repayment adds to a period: a gap of 0.1 where half are selected, and of 0.07 at 15%.
@@ -37,6 +38,8 @@ _MOST_REPAID = 0.2
 _MARGIN = 2
 # The posterior is normal, so fewer draws serve than at an adaptation.
 _DRAWS = 64
+# Equal scores move the gap in jumps, so these parts of the way to the best multipliers are tried on the rows.
+_STEPS = torch.tensor([1, 0, 0.5, 1.5, 2], dtype=torch.float64)
 
 
 class TaskState(NamedTuple):
@@ -45,14 +48,14 @@ class TaskState(NamedTuple):
     Attributes:
         adapted: The multipliers that its adaptation gave.
         threshold: None unless the label is binary.
-        is_held_back: Whether closing its gap would have cost more than steering gives up.
+        obstacle: What keeps the multipliers from closing its gap, if anything does.
     """
 
     multipliers: Tensor
     adapted: Tensor
     threshold: Threshold | None
     forecaster: Forecaster
-    is_held_back: bool = False
+    obstacle: Obstacle = None
 
 
 class Past(NamedTuple):
@@ -107,11 +110,11 @@ def steer(
         estimate = estimate.at_shares(shares, list(map(Threshold.distance_to, thresholds, shares)))
 
     adapted = torch.stack([state.adapted for state in states])
-    after, is_held_back = _next_multipliers(states[0].forecaster.aim, estimate, past, adapted, usual_shares)
+    estimate, obstacles = _next_multipliers(states[0].forecaster.aim, estimate, rows, past, adapted, usual_shares)
+    after = estimate.response.multipliers
     if thresholds:
         thresholds = list(map(Threshold.moved_to, thresholds, shares, _logits(rows, before), _logits(rows, after)))
 
-    estimate = estimate.moved_to(after)
     solutions = Solution(estimate.response, estimate.posterior()).of_each_task()
     row_weights = estimate.worth * estimate.shares
     steered = []
@@ -125,32 +128,47 @@ def steer(
             rows=state.forecaster.rows + int(sizes[task]),
             selected=threshold.selected if threshold else None,
         )
-        steered.append(TaskState(response.multipliers, state.adapted, threshold, forecaster, is_held_back[task]))
+        steered.append(TaskState(response.multipliers, state.adapted, threshold, forecaster, obstacles[task]))
     return steered
 
 
 def _next_multipliers(
-    aim: Aim, estimate: Estimate, past: Past, adapted: Tensor, usual_shares: Tensor
-) -> tuple[Tensor, list[bool]]:
-    """Return the multipliers that close the gap and repay, and at which tasks their cost held them back."""
-    repayment = _repayment(aim, estimate, past)
-    owing = estimate.response._replace(contrasts=estimate.response.contrasts + repayment)
+    aim: Aim, estimate: Estimate, rows: Decisions | None, past: Past, adapted: Tensor, usual_shares: Tensor
+) -> tuple[Estimate, list[Obstacle]]:
+    """Move to the multipliers that close the gap and repay. Also return what stands in the way at each task."""
+    response = estimate.response
     posterior = estimate.posterior()
+    repayment = _repayment(aim, estimate, past)
 
     def outcomes(candidates: Tensor) -> tuple[Tensor, Tensor]:
-        return owing.contrasts_at(candidates), owing.cost_at(candidates)
+        return response.contrasts_at(candidates) + repayment, response.cost_at(candidates)
 
-    problem = Problem(aim, owing, posterior, outcomes, _DRAWS)
-    best = solve(lambda _: problem, owing.multipliers, largest_multipliers(usual_shares).flatten())
-    # The cost is quadratic in the multipliers.
-    affordable = ((owing.cost_at(adapted) + MOST_COST) / owing.cost_at(best).clamp(min=MOST_COST)).clamp(max=1).sqrt()
-    multipliers = best * affordable.unsqueeze(1)
+    def affordable_part(candidates: Tensor) -> Tensor:
+        # The cost is quadratic in the multipliers.
+        costs = response.cost_at(candidates).clamp(min=MOST_COST)
+        return ((response.cost_at(adapted) + MOST_COST) / costs).clamp(max=1).sqrt().unsqueeze(-1)
+
+    def falls_behind(contrasts: Tensor) -> Tensor:
+        """Say where some contrasts are beyond the bound, and add to what is owed."""
+        is_beyond = aim.excess(posterior.rates(contrasts)) > 0
+        return is_beyond & ((contrasts * repayment).sum((1, 2)) > 0)
+
+    problem = Problem(aim, response._replace(contrasts=response.contrasts + repayment), posterior, outcomes, _DRAWS)
+    best = solve(lambda _: problem, response.multipliers, largest_multipliers(usual_shares).flatten())
+    candidates = response.multipliers.lerp(best, _STEPS.view(-1, 1, 1))
+    candidates = candidates * affordable_part(candidates)
+    tied_shares = best.new_zeros(len(best)) if rows is None else rows.tied_shares
+    contrasts = estimate.contrasts_of(candidates, rows)
+    problem = replace(problem, outcomes=lambda _: (contrasts + repayment, response.cost_at(candidates)))
+    winners = problem.loss(candidates).argmin(0), torch.arange(len(best))
 
     # The search stops short by itself where the multipliers hardly move the gap.
-    contrasts = owing.contrasts_at(multipliers)
-    excess = aim.excess(posterior.rates(torch.stack([contrasts, contrasts - repayment])))
-    is_falling_behind = (excess > 0).all(0) & ((contrasts - repayment) * repayment).sum((1, 2)).gt(0)
-    return multipliers, ((affordable < 1) | is_falling_behind).tolist()
+    is_too_dear = falls_behind(response.contrasts_at(best)) | (affordable_part(best)[:, 0] < 1)
+    is_too_coarse = falls_behind(contrasts[winners]) & (tied_shares > 0.5)
+    obstacles: list[Obstacle] = [
+        "cost" if dear else "ties" if coarse else None for dear, coarse in zip(is_too_dear, is_too_coarse, strict=True)
+    ]
+    return estimate.moved_to(candidates[winners], contrasts[winners]), obstacles
 
 
 def _repayment(aim: Aim, estimate: Estimate, past: Past) -> Tensor:

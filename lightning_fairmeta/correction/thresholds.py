@@ -6,7 +6,7 @@ import numpy as np
 from scipy.special import ndtr, ndtri
 
 from lightning_fairmeta.correction.forecast import SelectedShare
-from lightning_fairmeta.correction.tracking import LEAST_SHARE, elapsed
+from lightning_fairmeta.correction.tracking import LEAST_SHARE, USUAL_CHI_SQUARED, elapsed
 
 # How far the share is taken to drift in a period, in standard deviations of one decision: a point at a share of 15%.
 _DRIFT = 0.03
@@ -46,9 +46,13 @@ class Threshold(NamedTuple):
         if not rows:
             return self
         earlier = self.selected
-        all_rows = earlier.rows + rows
         start = _probit(earlier.share)
-        change = _probit((earlier.share * earlier.rows + chosen) / all_rows) - start
+        usual = float(ndtr(start))
+        variance = 1 / earlier.rows + 1 / rows
+        chi_squared = (chosen / rows - usual) ** 2 / (usual * (1 - usual) * variance)
+        earlier_rows = 1 / (1 / earlier.rows + max(chi_squared / USUAL_CHI_SQUARED - 1, 0) * variance)
+        all_rows = earlier_rows + rows
+        change = _probit((usual * earlier_rows + chosen) / all_rows) - start
         unconfirmed = 0.0
         if self.capacity and not is_confirmed:
             unconfirmed = min(max(self.unconfirmed + change, -_MOST_UNCONFIRMED), _MOST_UNCONFIRMED)

@@ -20,8 +20,8 @@ from lightning_fairmeta.correction.variation import SPREADS, centred, precisions
 _DRIFT = 0.02
 # A period of fewer rows has its share of that variance, so that seven small days drift as far as one week.
 _ROWS_OF_A_PERIOD = 200
-# A surprise beyond two standard errors is taken for a jump.
-_USUAL_CHI_SQUARED = 4
+USUAL_CHI_SQUARED = 4
+"""A surprise beyond two standard errors is taken for a jump."""
 # What was known of the slopes and of the mix of groups counts as so many rows against a period's.
 _EARLIER_ROWS = 300
 # A kernel on fewer rows has no useful bandwidth.
@@ -133,9 +133,22 @@ class Estimate(NamedTuple):
         drift = contrast_drift(self.response, self.levels.new_tensor(distances).unsqueeze(1))
         return self._replace(variances=self.variances + drift).with_levels(self.levels.new_tensor(shares).unsqueeze(1))
 
-    def moved_to(self, multipliers: Tensor) -> "Estimate":
-        """Return what is expected of other multipliers."""
-        contrasts = self.response.contrasts_at(multipliers)
+    def contrasts_of(self, candidates: Tensor, decisions: Decisions | None) -> Tensor:
+        """Return the contrasts that some multipliers are expected to give.
+
+        The slopes smooth over single rows, which will not come again. Scores that many rows share will, so as far as a
+        period's rows are tied, the changes in their decisions count instead.
+        """
+        response = self.response
+        by_slopes = response.contrasts_at(candidates)
+        if decisions is None or not decisions.tied_shares.any():
+            return by_slopes
+        rates, _ = decisions.outcomes(torch.cat([response.multipliers[None], candidates]))
+        on_rows = response.contrasts + (rates[1:] - rates[0]) / standard_deviations(self.levels)
+        return by_slopes.lerp(on_rows, decisions.tied_shares.view(-1, 1, 1) * (decisions.totals > 0))
+
+    def moved_to(self, multipliers: Tensor, contrasts: Tensor) -> "Estimate":
+        """Return the estimate under other multipliers, which are expected to give these contrasts."""
         errors = _RELATIVE_ERROR_OF_SLOPES * centred(contrasts - self.response.contrasts, self.shares)
         response = self.response._replace(multipliers=multipliers, contrasts=contrasts)
         return self._replace(response=response, variances=self.variances + errors.square().mean(-1, keepdim=True))
@@ -147,4 +160,4 @@ def _jump_variance(surprises: Tensor, variances: Tensor, rows: Tensor) -> Tensor
     groups = (rows > 0).sum(-1, keepdim=True)
     chi_squared = (weights * centred(surprises, weights) ** 2).sum(-1, keepdim=True) / (groups - 1).clamp(min=1)
     mean_variance = (groups / weights.sum(-1, keepdim=True)).nan_to_num()
-    return (chi_squared / _USUAL_CHI_SQUARED - 1).clamp(min=0) * mean_variance
+    return (chi_squared / USUAL_CHI_SQUARED - 1).clamp(min=0) * mean_variance
