@@ -25,7 +25,9 @@ def capacities(sites):
     return {name: site.forecaster.aim.capacity for name, site in sites.items()}
 
 
-@pytest.mark.parametrize("options", [{}, {"capacity": 0.2}, {"group_aware": True}])
+@pytest.mark.parametrize(
+    "options", [{}, {"capacity": 0.2}, pytest.param({"group_aware": True}, marks=pytest.mark.slow)]
+)
 def test_each_task_selects_its_own_share_with_a_small_gap(options):
     asked = {"north": 0.1, "south": 0.7}
     sites = adapt_all(shared(**options), unlabelled=sites_of(*asked, rows=2000), capacity=asked)
@@ -74,6 +76,7 @@ def test_capacities_are_saved_and_shown_also_from_a_loaded_correction():
     assert selected(sites["b"], NEW[200:400]) == pytest.approx(0.25, abs=0.006)
 
 
+@pytest.mark.slow
 def test_a_capacity_takes_the_place_of_costs():
     site = shared(miss_cost=4).adapt(unlabelled=NEW[:2000], capacity=0.15)
     assert selected(site, NEW[:2000]) == pytest.approx(0.15, abs=0.001)
@@ -144,6 +147,7 @@ def test_a_method_without_a_correction_refuses_a_capacity():
         adapt_all(fitted("Pretrain"), new_sites(), capacity=0.1)
 
 
+@pytest.mark.slow
 def test_a_number_refuses_a_capacity():
     table = tasks(4, 100).assign(outcome=lambda rows: rows.skill + rows.proxy)
     data = EpisodicDataModule(table, "site", "outcome", sensitive="sex", test_tasks=0, target_type="continuous")
