@@ -66,12 +66,14 @@ def test_predictions_are_recorded_with_the_version_that_made_them():
     assert set(record.entries["version"]) == {adapted(names=names).version}
 
 
+@pytest.mark.slow
 def test_a_period_is_not_read_as_a_number():
     for number, period in enumerate(["2027.10", "2027.1"], 1):
         fairmeta(f"update sites {number}.csv --period {period}")
     assert load("sites").record.entries["period"].nunique() == 2
 
 
+@pytest.mark.slow
 def test_a_mistake_is_refused_and_changes_nothing(capsys):
     fairmeta("update sites 1.csv --period 2027-01")
     fairmeta("predict sites 2.csv --keep site --out p.csv")

@@ -107,6 +107,7 @@ def test_other_counts_of_a_period_need_overwrite_and_keep_its_place():
     assert load("sites").record.entries["period"].is_monotonic_increasing
 
 
+@pytest.mark.slow
 def test_jobs_at_different_sites_are_merged():
     north, south = (
         load("sites").update(month(2, [name]), "2027-02").updated_by(adapted(2, [name, f"near-{name}"]))
@@ -137,6 +138,7 @@ def test_jobs_that_change_one_site_are_refused_and_overwrite_keeps_the_periods_o
     assert (load("sites").version, recorded("sites")) == (second.version, rows_of(1, 2, 3))
 
 
+@pytest.mark.slow
 def test_models_that_are_saved_again_undo_nothing():
     first = adapted()
     first.save("other")
@@ -146,6 +148,7 @@ def test_models_that_are_saved_again_undo_nothing():
     assert (load("other").version, recorded("other")) == (later.version, rows_of(1))
 
 
+@pytest.mark.slow
 def test_models_from_elsewhere_that_lack_a_period_are_refused():
     with pytest.raises(InputError, match="Load it again"):
         adapted(2).update(month(2), "2027-02").save("sites")

@@ -80,6 +80,7 @@ def test_another_process_gives_the_same_rules_the_same_version():
     assert printed.strip() == adapt_all(fitted("TaskCorrection"), "new.csv").version
 
 
+@pytest.mark.slow
 def test_a_sites_onnx_file_has_the_version_of_its_set():
     adapted()["new-1"].export_onnx("site.onnx")
     metadata = onnxruntime.InferenceSession("site.onnx").get_modelmeta().custom_metadata_map
@@ -136,6 +137,7 @@ def test_saving_an_earlier_version_makes_it_current():
     assert load("sites").versions["version"].tolist() == [adapted(seed).version for seed in (1, 2, 1)]
 
 
+@pytest.mark.slow
 def test_a_damaged_version_does_not_keep_the_current_one_from_working():
     adapted(1).save("sites")
     adapted(2).save("sites")
@@ -147,6 +149,7 @@ def test_a_damaged_version_does_not_keep_the_current_one_from_working():
         load("sites", version=adapted(1).version)
 
 
+@pytest.mark.slow
 def test_the_folder_grows_with_neither_rows_nor_repeated_saves_nor_other_sites():
     def size(folder):
         return sum(map(len, contents(folder).values()))
