@@ -216,16 +216,13 @@ def _seconds(folder: Path, action: Callable[[AdaptedTasks], Any]) -> float:
     return time.perf_counter() - start
 
 
-def _megabytes(folder: Path) -> str:
-    return f"{sum(path.stat().st_size for path in folder.rglob('*') if path.is_file()) / 1e6:.1f}"
-
-
 def speed(keep: Path) -> None:
-    """Time 2,000 sites with a million rows, on freshly loaded models, and weigh their folder."""
+    """Time 2,000 sites with a million rows, on freshly loaded models."""
     with tempfile.TemporaryDirectory() as temporary:
         root = Path(temporary)
         scale.write(scale.Case(1_420_000), root)
         table = pd.read_csv(root / "table.csv")
+        table["x9"] += 2 * table["group"]
         data = EpisodicDataModule(table[:20_000], "task", "label", sensitive="group")
         table = table[20_000:].drop(columns="label").assign(task=np.arange(1_400_000) % 2000)
         first, rows = table[:400_000], table[400_000:]
@@ -239,16 +236,6 @@ def speed(keep: Path) -> None:
             actions = (lambda sites: sites.predict(rows), lambda sites: sites.update(rows, 1))
             predict, update = np.median([[_seconds(root / name, one) for one in actions] for _ in range(3)], axis=0)
             row(name, f"{predict:.1f} s", f"{update:.1f} s", f"{update / predict:.2f}")
-
-        header("Periods", "MB with 50,000 rows each", "MB with 250,000")
-        adapted = load(root / "Group-aware")
-        models = dict.fromkeys((50_000, 250_000), adapted)
-        for period in range(1, 13):
-            for size in models:
-                models[size] = models[size].update(rows.sample(size, random_state=period), period)
-                models[size].save(root / str(size))
-            if period in (1, 6, 12):
-                row(period, *(_megabytes(root / str(size)) for size in models))
 
 
 def main() -> None:

@@ -25,6 +25,11 @@ def _probit(share: float) -> float:
     return float(ndtri(min(max(share, LEAST_SHARE), 1 - LEAST_SHARE)))
 
 
+def _passed_by(share: float, logits: np.ndarray) -> float:
+    """Return the quantile above which a share of the logits lie. `np.quantile` is slow to call for each task."""
+    return float(np.interp((1 - share) * (len(logits) - 1), np.arange(len(logits)), np.sort(logits)))
+
+
 class Threshold(NamedTuple):
     """One task's threshold, with the share that it is expected to select. Without a capacity it never moves.
 
@@ -83,8 +88,8 @@ class Threshold(NamedTuple):
         earlier = self.selected
         step = earlier.spread * self.distance_to(share)
         if len(before):
-            on_rows = np.quantile(after, 1 - share) - np.quantile(before, 1 - earlier.share)
-            step += float(on_rows - step) * len(before) / (len(before) + _ROWS_OF_THE_CURVE)
+            on_rows = _passed_by(share, after) - _passed_by(earlier.share, before)
+            step += (on_rows - step) * len(before) / (len(before) + _ROWS_OF_THE_CURVE)
         error = _RELATIVE_ERROR * (share - earlier.share)
         effective_rows = 1 / (1 / earlier.rows + error**2 / (share * (1 - share)))
         return self._replace(value=self.value + step, selected=earlier._replace(share=share, rows=effective_rows))
