@@ -39,6 +39,22 @@ def roll_out(rows: int, rng: np.random.Generator) -> pd.DataFrame:
     return sites.assign(outcome=sites["outcome"].where(sites.index < 20))
 
 
+def year(rng: np.random.Generator) -> dict[str, pd.DataFrame]:
+    """Give three sites' applicants of each month. From April on, a new test of skill at north favours men."""
+    months = {}
+    for month in pd.period_range("2026-12", "2027-12", freq="M"):
+        rows = pd.concat(simulate(site, 600, 0.8, rng) for site in ("north", "south", "west"))
+        if month >= pd.Period("2027-04"):
+            rows["skill"] += 2 * ((rows["site"] == "north") & (rows["sex"] == "male"))
+        months[f"applicants-{month}.csv"] = scored(rows).drop(columns="outcome")
+    return months
+
+
+def scored(table: pd.DataFrame) -> pd.DataFrame:
+    """Add a scorecard, which stands for a model that was made from other data."""
+    return table.assign(risk=(4 * table["skill"] + 3 * table["hours"]).round(1))
+
+
 def main() -> None:
     rng = np.random.default_rng(0)
     sites = [simulate(f"site-{number}", 300, rng.uniform(0.5, 2), rng) for number in range(1, 9)]
@@ -54,9 +70,10 @@ def main() -> None:
     }
     for name, table in tables.items():
         table.to_csv(name, index=False)
-        # A scorecard stands for a model that was made from other data.
-        table.assign(risk=(4 * table["skill"] + 3 * table["hours"]).round(1)).to_csv(f"scored-{name}", index=False)
+        scored(table).to_csv(f"scored-{name}", index=False)
     staff(rng).to_csv("staff.csv", index=False)
+    for name, table in year(np.random.default_rng(3)).items():
+        table.to_csv(name, index=False)
 
 
 if __name__ == "__main__":

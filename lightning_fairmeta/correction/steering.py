@@ -162,8 +162,11 @@ def _next_multipliers(
     problem = replace(problem, outcomes=lambda _: (contrasts + repayment, response.cost_at(candidates)))
     winners = problem.loss(candidates).argmin(0), torch.arange(len(best))
 
+    # A limit that only narrows the margin inside the bound is no obstacle.
+    rates = torch.stack([_recorded_rates(past)[0], posterior.rates(contrasts[winners])])
+    is_limited = (affordable_part(best)[:, 0] < 1) & (aim.excess(rates) > 0).any(0)
     # The search stops short by itself where the multipliers hardly move the gap.
-    is_too_dear = falls_behind(response.contrasts_at(best)) | (affordable_part(best)[:, 0] < 1)
+    is_too_dear = is_limited | falls_behind(response.contrasts_at(best))
     is_too_coarse = falls_behind(contrasts[winners]) & (tied_shares > 0.5)
     obstacles: list[Obstacle] = [
         "cost" if dear else "ties" if coarse else None for dear, coarse in zip(is_too_dear, is_too_coarse, strict=True)
@@ -171,17 +174,23 @@ def _next_multipliers(
     return estimate.moved_to(candidates[winners], contrasts[winners]), obstacles
 
 
+def _recorded_rates(past: Past) -> tuple[Tensor, Tensor]:
+    """Return each group's rate and rows. A group of too few people to owe anything has its task's rate."""
+    means, rows = means_and_rows(past.sums)
+    return means.where(rows >= FEWEST_ROWS, means - centred(means, rows)), rows
+
+
 def _repayment(aim: Aim, estimate: Estimate, past: Past) -> Tensor:
     """Return what each task's earlier decisions add to the contrasts that its next period is to close."""
-    means, rows = means_and_rows(past.sums)
-    deviations = centred(means, rows) * (rows >= FEWEST_ROWS)
+    rates, rows = _recorded_rates(past)
+    deviations = centred(rates, rows)
     coming = torch.tensor(past.horizons).view(-1, 1, 1) * estimate.shares
     scales = standard_deviations(estimate.levels)
 
     # Chance adds a gap to the coming rows, most in the two smallest groups, and the total gets their share of it.
     variances = (1 / (coming * estimate.worth)).topk(2).values.sum(-1, keepdim=True)
     noise = scales * variances.sqrt() * coming.sum(-1, keepdim=True) / rows.sum(-1, keepdim=True)
-    allowed = _allowed_range(aim, means - centred(means, rows) + deviations) - _MARGIN * noise
+    allowed = _allowed_range(aim, rates) - _MARGIN * noise
     owed = deviations * (1 - (allowed / _range(deviations)).nan_to_num().clamp(0, 1))
 
     contrasts = owed * rows / coming / scales
