@@ -64,6 +64,7 @@ nav:
       - docs/your-model.md
       - docs/training.md
       - docs/new-sites.md
+      - docs/over-time.md
       - docs/audit.md
       - docs/serving.md
   - Going further:
