@@ -108,6 +108,23 @@ def gap_variances(compared: GroupMeans, least_rows: int = LEAST_ROWS) -> np.ndar
     return np.where(np.isfinite(noisiest), noisiest, np.nan)
 
 
+def squared_gap_estimates(compared: GroupMeans, num_outputs: int, least_rows: int) -> list[np.ndarray]:
+    """Return estimates of each task's squared gap, none of which errs downward."""
+    squares = squared_gaps(compared, least_rows)
+    if num_outputs == 1:
+        return [squares.max(-1)]
+    # The largest of the classes' estimates picks up noise, and so stays above 0 even without a gap. Two groups'
+    # differences add up to 0 over the classes, so no square exceeds this share of the squares' sum. That sum is free of
+    # noise, but too large where few classes make up the gap.
+    return [squares.max(-1), (1 - 1 / num_outputs) * squares.sum(-1)]
+
+
+def widest_gap_variance(compared: GroupMeans, num_outputs: int, least_rows: int) -> np.ndarray:
+    """Return the sampling variance of each task's gap."""
+    variances = gap_variances(compared, least_rows)
+    return variances.max(-1) if num_outputs == 1 else (1 - 1 / num_outputs) * variances.sum(-1)
+
+
 def true_gap_limit(squares: np.ndarray, variances: np.ndarray, widest: float = 1.0) -> float:
     """Return the 97.5% upper limit of some tasks' true gap, from their `squared_gaps` and `gap_variances`.
 

@@ -91,10 +91,16 @@ def _loss_within_tasks(logits: Tensor, groups: Tensor, sizes: Sequence[int]) -> 
     return float(cross_entropy(logits, groups))
 
 
-def fit_group_model(tasks: Sequence[Rows], num_groups: int) -> tuple[GroupModel, list[Tensor]]:
+def fit_group_model(
+    tasks: Sequence[Rows], num_groups: int, proxies: Tensor | None = None
+) -> tuple[GroupModel, list[Tensor]]:
     """Fit logistic regression, blended with boosted trees as far as cross-validation over the tasks favours those.
 
     Also return each task's logits from a model that did not see it, which are as good as a new task's will be.
+
+    Args:
+        proxies: Marks the inputs that the model may use. It learns from zeros in place of the others, so they get no
+            weight and no split.
     """
     rows = join_rows(tasks)
     sizes = [len(task.mask) for task in tasks]
@@ -102,7 +108,7 @@ def fit_group_model(tasks: Sequence[Rows], num_groups: int) -> tuple[GroupModel,
     features = rows.features.flatten(1).double()
     # A column that is constant within every task can only mimic the task's shift, and misleads at a new task.
     varies = torch.stack([(part != part[:1]).any(0) for part in features.split(sizes)]).any(0)
-    features = features * varies
+    features = features.where(varies if proxies is None else varies & proxies, 0)
     with_trees = rows.features.ndim == 2 and features.shape[1] <= _MOST_COLUMNS and num_groups <= _MOST_GROUPS
 
     linear = {strength: features.new_zeros(len(groups), num_groups) for strength in STRENGTHS}

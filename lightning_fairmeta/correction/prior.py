@@ -187,12 +187,12 @@ class Correction(nn.Module, ABC):
 
     # Earlier tasks
 
-    def fit_groups(self, batches: Sequence[Rows]) -> Sequence[Tensor | None]:
+    def fit_groups(self, batches: Sequence[Rows], proxies: Tensor | None = None) -> Sequence[Tensor | None]:
         """Fit the model of the group, which does not depend on the scorer. Return each batch's ``group_logits``."""
         if self.rule.group_aware:
             return [None] * len(batches)
         tasks = [task for batch in batches for task in unpadded(batch)]
-        model, held_out_logits = fit_group_model(tasks, self.num_groups)
+        model, held_out_logits = fit_group_model(tasks, self.num_groups, proxies)
         self.rule.trees = model.trees
         self.rule.groups.weight.copy_(model.linear[:, :-1])
         self.rule.groups.bias.copy_(model.linear[:, -1])

@@ -51,10 +51,10 @@ class CorrectedScores:
             rows = rows._replace(features=append_groups(rows.features, rows.groups, self.correction.num_groups))
         return ScoredTasks(with_unknown_groups_midway(rows, self.correction.rule), logits, parts[0].mask.shape[1])
 
-    def fit(self, batches: Sequence[Episodes], balanced_support: bool) -> None:
-        """Learn from whole tasks."""
+    def fit(self, batches: Sequence[Episodes], balanced_support: bool, proxies: Tensor | None = None) -> None:
+        """Learn from whole tasks. ``proxies`` marks the inputs from which the group may be estimated."""
         with correcting():
-            group_logits = self.correction.fit_groups([join_rows(batch, dim=1) for batch in batches])
+            group_logits = self.correction.fit_groups([join_rows(batch, dim=1) for batch in batches], proxies)
             pairs = zip(batches, group_logits, strict=True)
             scored = [self._scored(*batch)._replace(group_logits=logits) for batch, logits in pairs]
             self.refusal = self.correction.fit(scored, balanced_support)

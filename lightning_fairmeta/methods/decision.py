@@ -14,6 +14,7 @@ from lightning_fairmeta.core.sums import Criterion
 from lightning_fairmeta.correction import blend, refusals, remarks
 from lightning_fairmeta.correction.aim import Aim, MissCost
 from lightning_fairmeta.correction.prior import Correction, correcting
+from lightning_fairmeta.correction.proxies import Proxies, proxy_inputs, read_proxies
 from lightning_fairmeta.correction.regression import regression_for
 from lightning_fairmeta.correction.task_rules import TaskRules
 from lightning_fairmeta.correction.tasks import ScoredTasks, with_unknown_groups_midway
@@ -33,7 +34,7 @@ _STEPS_BETWEEN_CHECKS = 50
 _NEEDS_TASKS = "DecisionPDFM measures gaps on whole tasks, so it needs an EpisodicDataModule, not a loader."
 _PRIOR = "prior."
 # Training does not depend on these, and every fit ends by fitting the correction anew.
-_FREE_ON_RESUMING = ("max_gap", "min_ratio", "capacity", "miss_cost", "adverse")
+_FREE_ON_RESUMING = ("max_gap", "min_ratio", "capacity", "miss_cost", "adverse", "proxies")
 
 
 @dataclass(frozen=True)
@@ -85,6 +86,8 @@ class DecisionPDFM(MetaLearner):
             which suits a rare outcome.
         adverse: The positive label is the bad outcome. The impact ratio is then of the other decision, and min_ratio
             bounds the ratios of both.
+        proxies: The only columns from which the group may be estimated. By default all features. The network still
+            sees the others.
 
     Examples:
         >>> from pytorch_lightning import Trainer
@@ -119,12 +122,15 @@ class DecisionPDFM(MetaLearner):
         capacity: float | None = None,
         miss_cost: MissCost = 1.0,
         adverse: bool = False,
+        proxies: Proxies = None,
     ) -> None:
         super().__init__(network, None, hidden, group_aware, meta_lr, max_grad_norm, weight_decay)
         self.aim = Aim.checked(criterion, max_gap, min_ratio, adverse, capacity, miss_cost)
         check_counts(0, inner_steps=inner_steps)
         check_amounts(inner_lr=inner_lr)
+        self.proxies = read_proxies(proxies)
         self.save_hyperparameters(ignore=["network"])
+        self.hparams["proxies"] = self.proxies
         self._keep_plain_hparams()
         self.architecture = replace(self.architecture, criterion=criterion, corrected=True, adverse=bool(adverse))
         self.adapter = Adapter(backend)
@@ -184,6 +190,7 @@ class DecisionPDFM(MetaLearner):
         super()._begin_fit()
         if (data := self._episodic_data()) is None:
             raise InputError(_NEEDS_TASKS)
+        proxies = proxy_inputs(self.schema, self.proxies)
         batches = [
             [Episodes(*map(self._network_rows, batch)) for batch in data.whole_tasks(split, self.aim.rows_of_a_task)]
             for split in self.learns_from
@@ -194,7 +201,8 @@ class DecisionPDFM(MetaLearner):
             # Trees say little of what a user's own network can learn, as from images.
             if data.check and not self.architecture.users_network:
                 refusals.check_rare_label(self.aim, training, linear)
-            group_logits = self.prior.fit_groups([join_rows(batch, dim=1) for split in batches for batch in split])
+            whole = [join_rows(batch, dim=1) for split in batches for batch in split]
+            group_logits = self.prior.fit_groups(whole, proxies)
         self._tasks = _WholeTasks(batches[0], batches[1], linear, group_logits, data.balance_classes, data.check)
         # The validation tasks may be others than those on which the best weights were chosen, or there may be none.
         if self.average.has_best:
@@ -328,6 +336,7 @@ class DecisionPDFM(MetaLearner):
     def _structure(self) -> dict[str, Any]:
         # At their defaults the newer settings are None, as they are in a checkpoint that lacks them.
         settings = self.aim.to_plain() | {"miss_cost": None if self.aim.miss_cost == 1 else self.aim.miss_cost}
+        settings["proxies"] = self.proxies
         return super()._structure() | settings | {"adverse": self.aim.min_ratio and self.aim.adverse}
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:

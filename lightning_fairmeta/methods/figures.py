@@ -13,7 +13,7 @@ from torch.nn.functional import pad
 
 from lightning_fairmeta.core import gaps
 from lightning_fairmeta.core.codebook import places_by_code
-from lightning_fairmeta.core.sums import GAP_NAMES, PARITY, GroupMeans, GroupSums
+from lightning_fairmeta.core.sums import GAP_NAMES, PARITY, GroupSums
 from lightning_fairmeta.features.schema import Schema
 from lightning_fairmeta.functional.episodes import Rows, join_rows, map_rows
 from lightning_fairmeta.functional.neighbours import (
@@ -80,23 +80,6 @@ class _Episodes:
         return np.array([gaps.threshold_gap(self.decisions[rows], self.groups[rows]) for rows in each])
 
 
-def _squared_gaps(compared: GroupMeans, num_outputs: int, least_rows: int) -> list[np.ndarray]:
-    """Return estimates of each episode's squared gap, none of which errs downward."""
-    squares = gaps.squared_gaps(compared, least_rows)
-    if num_outputs == 1:
-        return [squares.max(-1)]
-    # The largest of the classes' estimates picks up noise, and so stays above 0 even without a gap. Two groups'
-    # differences add up to 0 over the classes, so no square exceeds this share of the squares' sum. That sum is free of
-    # noise, but too large where few classes make up the gap.
-    return [squares.max(-1), (1 - 1 / num_outputs) * squares.sum(-1)]
-
-
-def _gap_variance(compared: GroupMeans, num_outputs: int, least_rows: int) -> np.ndarray:
-    """Return the sampling variance of each episode's gap."""
-    variances = gaps.gap_variances(compared, least_rows)
-    return variances.max(-1) if num_outputs == 1 else (1 - 1 / num_outputs) * variances.sum(-1)
-
-
 def neighbours_of(rows: Rows) -> Neighbours:
     """Find each episode's neighbours among its unmasked rows."""
     return neighbours_within_tasks(rows.features, rows.mask, _NEIGHBOURS)
@@ -129,10 +112,10 @@ def record_episodes(
     scored = episodes.sums.sizes > 0
     compared = episodes.sums.compared(criterion)
     small = in_task & (compared.rows.min(-2) < gaps.LEAST_ROWS)
-    estimates = _squared_gaps(compared, label_type.num_outputs, gaps.LEAST_ROWS)
-    of_all_groups = _squared_gaps(compared, label_type.num_outputs, least_rows=1)
-    variance = _gap_variance(compared, label_type.num_outputs, gaps.LEAST_ROWS)
-    figures["variance_of_all_groups"] = _gap_variance(compared, label_type.num_outputs, least_rows=1)
+    estimates = gaps.squared_gap_estimates(compared, label_type.num_outputs, gaps.LEAST_ROWS)
+    of_all_groups = gaps.squared_gap_estimates(compared, label_type.num_outputs, least_rows=1)
+    variance = gaps.widest_gap_variance(compared, label_type.num_outputs, gaps.LEAST_ROWS)
+    figures["variance_of_all_groups"] = gaps.widest_gap_variance(compared, label_type.num_outputs, least_rows=1)
     noisy_square = figures[GAP_NAMES[criterion]] ** 2
     for suffix, square, square_of_all in zip(("", _OTHER), estimates, of_all_groups, strict=False):
         figures["squared_gap" + suffix] = square

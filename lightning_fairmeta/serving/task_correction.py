@@ -13,6 +13,7 @@ from lightning_fairmeta.core.codebook import find_columns
 from lightning_fairmeta.core.sums import Criterion
 from lightning_fairmeta.correction import remarks
 from lightning_fairmeta.correction.aim import Aim, MissCost
+from lightning_fairmeta.correction.proxies import Proxies, check_proxies, proxy_inputs, read_proxies
 from lightning_fairmeta.correction.regression import regression_for
 from lightning_fairmeta.correction.score_checks import check_scores, check_varies, score_names
 from lightning_fairmeta.correction.scores import CorrectedScores
@@ -60,6 +61,8 @@ class TaskCorrection:
             which suits a rare outcome.
         adverse: The positive label is the bad outcome, so the impact ratio is of the other decision. min_ratio then
             bounds the ratios of both decisions.
+        proxies: The only columns from which the group may be estimated. By default all features and the score. A list
+            leaves the score out too unless it names it, since a score carries the columns that it was made from.
 
     Examples:
         >>> from lightning_fairmeta import EpisodicDataModule
@@ -81,6 +84,7 @@ class TaskCorrection:
         capacity: float | None = None,
         miss_cost: MissCost = 1.0,
         adverse: bool = False,
+        proxies: Proxies = None,
     ) -> None:
         several = list(score_column.values()) if isinstance(score_column, Mapping) else score_column
         names = several if isinstance(several, list | tuple) else [several]
@@ -92,6 +96,7 @@ class TaskCorrection:
         check_flags(group_aware=group_aware)
         self.score_column = score_column
         self.group_aware = bool(group_aware)
+        self.proxies = read_proxies(proxies)
         self.aim = Aim.checked(criterion, max_gap, min_ratio, adverse, capacity, miss_cost)
         self._fitted: tuple[Learned, CorrectedScores] | None = None
 
@@ -133,6 +138,7 @@ class TaskCorrection:
         names = find_columns(table.frame, score_names(self.score_column, table.labels), "score_column=")
         if taken := [name for name in names if name in (*roles.task, roles.target, *roles.sensitive)]:
             raise InputError(f"score_column={taken[0]!r} is also the task, the label or the protected column.")
+        check_proxies(self.proxies, [*table.kinds, *names])
         rows = data.task_set.rows_to_learn_from(_SPLITS)
         labels = table.labels.learned_on(table.targets[data.task_set.rows_to_learn_from(["train"])])
         scores = np.stack([read_scores(table.frame[name], table.notation)[rows] for name in names], axis=1)
@@ -170,7 +176,8 @@ class TaskCorrection:
         for split in _SPLITS:
             learned.seen_tasks.add(split, data.task_table, data.task_set.of(split), encoded.task_set.store())
             batches += encoded.whole_tasks(split, self.aim.rows_of_a_task)
-        scores.fit(batches, data.balance_classes)
+        proxies = None if self.group_aware else proxy_inputs(learned.schema, self.proxies)
+        scores.fit(batches, data.balance_classes, proxies)
         if data.check and scores.refusal:
             raise InputError(f"{scores.refusal} To keep such a rule, give check=False.")
         warn(*remarks.about_cost(scores.correction.forecaster(), self.group_aware))
@@ -222,7 +229,11 @@ class TaskCorrection:
         learned, scores = self.fitted
         given: Any = self.score_column
         names = given if isinstance(given, str | int) else score_names(given, learned.schema.label_type)
-        settings = {"score_column": names, "group_aware": self.group_aware} | self.aim.to_plain()
+        settings = {
+            "score_column": names,
+            "group_aware": self.group_aware,
+            "proxies": self.proxies,
+        } | self.aim.to_plain()
         known = {"schema": learned.schema.to_plain(), "seen_tasks": learned.seen_tasks.to_plain()}
         write_model(
             Path(folder), "correction", {"correction": settings} | known, scores.correction.state_dict(), overwrite
