@@ -23,7 +23,8 @@ from benchmarks.tables import header, row
 
 TABLES = ("acs-income", "adult-occupation", "nypd-stops-race", "nypd-stops-sex", "stroke-hospitals")
 SMALL_TASKS = ("adult", "communities", "bank")
-RIVALS = ("pooled_trees", "pooled_fairlearn", "OxonFair", "trees_fairlearn")
+RIVALS = ("pooled_trees", "pooled_fairlearn", "OxonFair", "LinearPost", "fixed_blend")
+RIVALS += ("trees_fairlearn", "trees_site_thresholds")
 RESAMPLES = 2000
 CLEAR_GAP = 0.06
 """Three times the default bound. Only the folds that begin with a wider gap are judged."""
@@ -102,7 +103,7 @@ def _differences(results: Results, groups: list[tuple[str, Sequence[str]]], pair
 def parity(results: Results) -> None:
     results.need(TABLES, RIVALS + OURS)
     _levels(results, groups := each_and_all(TABLES), RIVALS + OURS)
-    _differences(results, groups, product(OURS, ("pooled_fairlearn", "OxonFair")))
+    _differences(results, groups, product(OURS, RIVALS[1:5]))
 
 
 def _folds(records: pd.DataFrame) -> pd.DataFrame:
@@ -192,7 +193,7 @@ def plot(results: Results, path: Path) -> None:
     """Draw each method's accuracy against its true gap, with a panel for each table and one for their mean."""
     figure = Figure(figsize=(10, 6.2), layout="constrained")
     for axes, (name, tables) in zip(figure.subplots(2, 3).flat, each_and_all(TABLES), strict=True):
-        for method, marker in zip(RIVALS + OURS, "xs^voD", strict=True):
+        for method, marker in zip(RIVALS + OURS, "xs^P*v<oD", strict=True):
             gap, accuracy = (results.figure(tables, method, key) for key in ("squared_gap", "accuracy"))
             (point,) = axes.plot(gap[0], accuracy[0], marker, label=method)
             axes.hlines(accuracy[0], *np.quantile(gap[1:], [0.025, 0.975]), colors=point.get_color(), alpha=0.4)

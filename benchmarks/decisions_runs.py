@@ -20,6 +20,7 @@ from lightning_fairmeta.atomic import atomic_write
 from lightning_fairmeta.comparison import protocol
 from lightning_fairmeta.comparison.candidates import RIVALS
 from lightning_fairmeta.comparison.rivals import Scorer, on_query
+from lightning_fairmeta.comparison.thresholds import at_each_task
 from lightning_fairmeta.comparison.tree_rivals import CorrectedTrees, CrossFitted
 from lightning_fairmeta.core.gaps import gap, impact_ratio
 from lightning_fairmeta.core.sums import GroupSums
@@ -55,6 +56,8 @@ AIMS: dict[str, dict[str, Any]] = {
 }
 UNLABELLED = {"0": 0, "200": 200, "all": None}
 """The numbers of unlabelled rows at which forecasts are checked."""
+MULTIPLIERS = np.r_[0, np.outer(np.geomspace(0.05, 30, 200), [1, -1]).ravel()]
+"""Those that the fixed blend tries, from the smallest up."""
 
 
 class Site(NamedTuple):
@@ -100,17 +103,61 @@ def _trees(data: EpisodicDataModule, needs_labels: bool) -> CrossFitted:
     return CrossFitted(data, Aim("equal_opportunity") if needs_labels else Aim())
 
 
+@lru_cache(maxsize=1)
+def _groups(data: EpisodicDataModule) -> tuple[Any, Tensor]:
+    """Return the rivals' model of the group, and its held-out logits of the earlier tasks' rows."""
+    model, logits = fit_group_model(list(map(join_rows, _trees(data, False).tasks)), data.num_groups)
+    return model, torch.cat(logits)
+
+
+def _group_probabilities(data: EpisodicDataModule, rows: Rows) -> np.ndarray:
+    flat = rows.features.flatten(0, rows.mask.ndim - 1).double()
+    return _groups(data)[0].logits(flat).softmax(1).reshape(*rows.mask.shape, -1).numpy()
+
+
+def linear_post(data: EpisodicDataModule) -> Scorer:
+    """LinearPost (Xian and Zhao, 2024) on each new task's rows, over the same trees and model of the group."""
+    return at_each_task(_trees(data, False).trees.of_rows, partial(_group_probabilities, data), Aim())
+
+
+def _multiplier(logits: np.ndarray, chances: np.ndarray, groups: np.ndarray) -> float:
+    """Return the smallest multiplier that brings two groups' rates within the bound, or else nearest to it."""
+    if len(np.unique(groups)) < 2:
+        return 0.0
+    selected = logits > MULTIPLIERS[:, None] * (chances - chances.mean())
+    gaps = np.abs(selected[:, groups == 1].mean(1) - selected[:, groups == 0].mean(1))
+    return float(MULTIPLIERS[gaps.clip(Aim.max_gap / 2).argmin()])
+
+
+def fixed_blend(data: EpisodicDataModule) -> Scorer:
+    """Our kind of rule for two groups, whose multiplier blends the task's own with the pooled one by n / (n + 200)."""
+    fitted = _trees(data, False)
+    pooled = _multiplier(fitted.logits, _groups(data)[1].softmax(1)[:, 1].numpy(), fitted.rows.groups.numpy())
+
+    def scorer(batch: Episodes, unlabelled: Rows) -> Tensor:
+        seen = join_rows([batch.support, unlabelled], dim=1)
+        logits, scored = map(fitted.trees.of_rows, (seen, batch.query))
+        chances, of_scored = (_group_probabilities(data, rows)[..., 1] for rows in (seen, batch.query))
+        for task, mask in enumerate(seen.mask.numpy()):
+            own = _multiplier(logits[task, mask], chances[task, mask], seen.groups[task].numpy()[mask])
+            multiplier = pooled + (own - pooled) * mask.sum() / (mask.sum() + 200)
+            scored[task] -= multiplier * (of_scored[task] - chances[task, mask].mean())
+        return torch.from_numpy(scored)
+
+    return scorer
+
+
 def oxonfair(data: EpisodicDataModule) -> Scorer:
     """OxonFair on the pooled tasks, over the same trees and the same kind of group model as `TaskCorrection`."""
     from oxonfair import DataDict, FairPredictor, group_metrics
 
     fitted = _trees(data, False)
-    group_model, group_logits = fit_group_model(list(map(join_rows, fitted.tasks)), data.num_groups)
+    group_model, group_logits = _groups(data)
 
     def chances(logits: np.ndarray, of_groups: Tensor) -> np.ndarray:
         return np.c_[expit(-logits), expit(logits), of_groups.softmax(1)]
 
-    rows = chances(fitted.logits, torch.cat(group_logits))
+    rows = chances(fitted.logits, group_logits)
     tuning = DataDict(fitted.rows.targets.long().numpy(), rows, fitted.rows.groups.numpy())
     # Its documentation recommends the hybrid search where groups are inferred. The bound is fairlearn's.
     model = FairPredictor(lambda x: x[:, :2].copy(), tuning, inferred_groups=lambda x: x[:, 2:], use_fast="hybrid")
@@ -247,12 +294,15 @@ def execute(runs: Sequence[Run], keep: Path) -> None:
         if run.method in OURS:
             batches, more = _ours(run, data)
         else:
-            own = {"OxonFair": oxonfair, "coin": coin}
-            scorer = own[run.method](data) if run.method in own else RIVALS[run.method](data, "demographic_parity")
-            batches = [scorer(batch, batch.query) for batch in protocol.rivals_loader(data)]
+            own = {"OxonFair": oxonfair, "LinearPost": linear_post, "fixed_blend": fixed_blend, "coin": coin}
+            scorer = own[run.method](data) if run.method in own else RIVALS[run.method](data, Aim())
+            loader = protocol.rivals_loader(data)
+            batches = [scorer(batch, loader.unlabelled(number)) for number, batch in enumerate(loader)]
         figures = protocol.score_rival(_replay(batches), data).join(more)
         if run.method == "coin" or run.aim in ("free", "opportunity", "odds"):
             for criterion in ("equal_opportunity", "equalized_odds"):
-                figures[f"squared_{criterion}"] = protocol.score_rival(_replay(batches), data, criterion)["squared_gap"]
+                figures[f"squared_{criterion}"] = protocol.score_rival(_replay(batches), data, Aim(criterion))[
+                    "squared_gap"
+                ]
         with atomic_write(run.path(keep)) as file:
             figures.rename_axis("task").to_csv(file)

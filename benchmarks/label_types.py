@@ -25,6 +25,7 @@ from lightning_fairmeta.atomic import atomic_write
 from lightning_fairmeta.comparison import protocol
 from lightning_fairmeta.comparison.candidates import RIVALS
 from lightning_fairmeta.comparison.rivals import Scorer
+from lightning_fairmeta.correction.aim import Aim
 from lightning_fairmeta.labels import TargetType
 from lightning_fairmeta.methods.figures import by_task
 
@@ -38,7 +39,7 @@ RIVALS_SHOWN = ("constant", "pooled_trees", "pooled_decorrelated", "trees_correc
 
 def _scorer(run: Run, data: EpisodicDataModule) -> Scorer:
     if run.method in RIVALS:
-        return RIVALS[run.method](data, "demographic_parity")
+        return RIVALS[run.method](data, Aim())
     torch.manual_seed(run.seed)
     protocol.fit(model := DecisionPDFM(**AIMS[run.aim]), data, STEPS)
     return model.query_logits

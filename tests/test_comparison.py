@@ -19,7 +19,7 @@ from tests.helpers import datamodule, sites
 HOSTILE = ["<script>alert(1)</script>", "=1+1", "$x^$", "東京"]
 TABLE = sites((100,) * 4 + (10,)).replace({"site": dict(zip(sites().site.unique(), HOSTILE, strict=False))})
 RIVALS = ["constant", "pooled_linear", "pooled_fairlearn", "site_fairlearn"]
-RIVALS += ["pooled_trees", "trees_fairlearn", "trees_corrected"]
+RIVALS += ["pooled_trees", "trees_fairlearn", "trees_site_thresholds", "trees_corrected"]
 QUICK = {"folds": 2, "steps": 30, "workers": 1}
 
 
@@ -43,7 +43,7 @@ def test_folds_test_every_task_that_can_show_a_gap_once():
 def test_the_results_have_a_row_for_each_method_and_shots(compared):
     results, folder = compared
     assert results["method"].unique().tolist() == ["DecisionPDFM", "FairMAML", "PDFM+FairBatch", *RIVALS]
-    assert (len(results), set(results["tasks"]), set(results["failed"])) == (20, {2}, {0})
+    assert (len(results), set(results["tasks"]), set(results["failed"])) == (22, {2}, {0})
     assert (results["accuracy_low"] <= results["accuracy"]).all()
     assert results.query("method == 'FairMAML'")["weights"].tolist() == ["10", "10"], "the other weight failed"
     assert results.query("method == 'constant'")[["constant", "parity_gap"]].to_numpy().tolist() == [[1, 0]] * 2
@@ -66,7 +66,7 @@ def test_the_pooled_rival_is_scikit_learns_on_the_scored_rows(compared):
 
 def test_a_rival_that_needs_the_group_is_marked_and_does_not_compete(compared):
     results, folder = compared
-    assert set(results["method"][results["needs_group"]]) == {"trees_fairlearn"}
+    assert set(results["method"][results["needs_group"]]) == {"trees_fairlearn", "trees_site_thresholds"}
     assert (folder / "report.html").read_text(encoding="utf-8").count("trees_fairlearn<small>needs the group") == 2
     choice, _, rest = results.attrs["finding"].partition("trees_fairlearn, which needs each row's group")
     assert "trees_fairlearn" not in choice and rest
@@ -101,7 +101,7 @@ def test_a_criterion_is_what_the_fair_methods_close_and_all_are_judged_by():
     assert results["opportunity_gap"].to_dict() == pytest.approx(measured.to_dict())
     assert (results["worst_opportunity_gap"] >= results["opportunity_gap"]).all()
     assert parity["true_gap"]["pooled_trees"] > results["true_gap"]["pooled_trees"] + 0.1
-    for method in ("pooled_fairlearn", "trees_fairlearn", "trees_corrected", "DecisionPDFM"):
+    for method in ("pooled_fairlearn", "trees_fairlearn", "trees_site_thresholds", "trees_corrected", "DecisionPDFM"):
         assert measured[method] < measured["pooled_trees"] / 2 and results["parity_gap"][method] > 0.1
 
 
@@ -140,9 +140,9 @@ def test_an_interrupted_comparison_goes_on_from_its_finished_runs(monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         compare(data(), "MaskedMAML", out="out", **QUICK)
     pd.testing.assert_frame_equal(compare(data(), "MaskedMAML", out="out", **QUICK), expected)
-    assert len(started) == 16 + 1
+    assert len(started) == 18 + 1
     compare(data(TABLE.assign(skill=-TABLE.skill)), [], out="out", **QUICK)
-    assert len(started) == 17 + 14, "another table reuses nothing"
+    assert len(started) == 19 + 16, "another table reuses nothing"
 
 
 @pytest.mark.slow

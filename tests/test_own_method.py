@@ -224,7 +224,8 @@ def test_a_comparison_scores_a_method_of_ones_own_as_it_does_ours_and_never_reus
         == second["accuracy"]["PDFM"]
         != second["accuracy"]["mine"]
     )
-    assert first.index[first["needs_group"]].tolist() == ["<b>aware", "trees_fairlearn"] and not first["failed"].any()
+    assert first.index[first["needs_group"]].tolist() == ["<b>aware", "trees_fairlearn", "trees_site_thresholds"]
+    assert not first["failed"].any()
     page = Path("out/report.html").read_text(encoding="utf-8")
     assert "A method of your own." in page and "<b>aware" not in page
 

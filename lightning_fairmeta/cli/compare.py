@@ -15,7 +15,7 @@ from lightning_fairmeta.errors import InputError
 from lightning_fairmeta.methods.base import MetaLearner
 from lightning_fairmeta.tables.terminal import printable
 
-_SHOWN = ["true_gap", "true_gap_high", "guarded_gap", "constant", "failed", "needs_group"]
+_SHOWN = ["true_gap", "true_gap_high", "guarded_gap", "impact_ratio", "constant", "failed", "needs_group"]
 _CRITERION = "The gap by which all are judged. By default that of the config's model, or else demographic_parity."
 
 
@@ -50,7 +50,7 @@ def run(arguments: list[str]) -> None:
             options["methods"] = named | {f"{type(model).__name__} (config)": partial(copy.deepcopy, model)}
     data = EpisodicDataModule(**options.pop("data"))
     results = compare(data, criterion=criterion or PARITY, **options)
-    shown = results[["method", "shots", *data.task_table.labels.measures, *_SHOWN]]
+    shown = results.filter(["method", "shots", *data.task_table.labels.measures, *_SHOWN])
     print(shown.to_string(index=False, float_format="%.3f"), end="\n\n")
     print(*map(printable, results.attrs["finding"].split("\n")), sep="\n")
     print(f"The report is {options['out']}/report.html.")

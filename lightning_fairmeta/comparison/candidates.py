@@ -8,7 +8,7 @@ import torch
 
 from lightning_fairmeta.comparison import rivals, tree_rivals
 from lightning_fairmeta.core.codebook import as_list
-from lightning_fairmeta.core.sums import PARITY
+from lightning_fairmeta.correction.aim import Aim
 from lightning_fairmeta.data.module import EpisodicDataModule
 from lightning_fairmeta.errors import InputError, quoted
 from lightning_fairmeta.labels import LabelType
@@ -22,7 +22,7 @@ class Candidate:
 
     Attributes:
         summary: What it does, for the reader of a report.
-        takes_criterion: Whether the method is given the comparison's criterion.
+        takes_aim: Whether the method is given the comparison's criterion and capacity.
         with_fairbatch: Whether it trains with `FairBatch`, which is given that criterion.
         needs_favourable: Whether it has a meaning only for a yes-or-no label.
     """
@@ -30,7 +30,7 @@ class Candidate:
     method: Callable[..., MetaLearner]
     summary: str = "A method of your own."
     options: dict[str, Any] = field(default_factory=dict)
-    takes_criterion: bool = False
+    takes_aim: bool = False
     with_fairbatch: bool = False
     needs_favourable: bool = False
 
@@ -43,15 +43,15 @@ class Candidate:
     def needs_group(self) -> bool:
         """Whether it reads the protected column of each row that it decides on."""
         with torch.random.fork_rng(devices=[]):
-            return self.build(None, PARITY).architecture.group_aware
+            return self.build(None, Aim()).architecture.group_aware
 
-    def build(self, weight: float | None, criterion: str) -> MetaLearner:
+    def build(self, weight: float | None, aim: Aim) -> MetaLearner:
         """Return a new model."""
         options = dict(self.options)
         if self.weight_argument and weight is not None:
             options[self.weight_argument] = weight
-        if self.takes_criterion:
-            options["criterion"] = criterion
+        if self.takes_aim:
+            options |= {"criterion": aim.criterion, "capacity": aim.capacity}
         return self.method(**options)
 
 
@@ -67,22 +67,22 @@ class Rival:
         most_draws: A limit on the draws that a run scores.
     """
 
-    fit: Callable[[EpisodicDataModule, str], rivals.Scorer]
+    fit: Callable[[EpisodicDataModule, Aim], rivals.Scorer]
     summary: str
     favourable: bool | None = None
     needs_group: bool = False
     is_simple: bool = True
     most_draws: int | None = None
 
-    def __call__(self, data: EpisodicDataModule, criterion: str) -> rivals.Scorer:
-        return self.fit(data, criterion)
+    def __call__(self, data: EpisodicDataModule, aim: Aim) -> rivals.Scorer:
+        return self.fit(data, aim)
 
 
 CANDIDATES = {
     "DecisionPDFM": Candidate(
         METHODS["DecisionPDFM"],
         "Learns a model from earlier tasks, and corrects its decisions at each new task to close the gap.",
-        takes_criterion=True,
+        takes_aim=True,
     ),
     "FMAML": Candidate(
         METHODS["FMAML"],
@@ -153,6 +153,13 @@ _RIVALS = (
     Rival(
         tree_rivals.trees_fairlearn,
         "Those trees, with a threshold for each group from fairlearn. It needs each row's group.",
+        favourable=True,
+        needs_group=True,
+    ),
+    Rival(
+        tree_rivals.trees_site_thresholds,
+        "Those trees, with a threshold for each group that is fitted on the new task's own rows. It needs each row's "
+        "group.",
         favourable=True,
         needs_group=True,
     ),

@@ -101,7 +101,8 @@ def _choice(results: pd.DataFrame, criterion: str, label_type: LabelType) -> str
     others = useful.drop(index=name)
     figures = _gap_and_level(best, label_type)
     if criterion == PARITY and best["true_gap"] > (1 - FOUR_FIFTHS) * best.get("selection_rate", inf):
-        figures += f" (it selects {best['selection_rate']:.1%} of the rows, so check its impact ratio as well)"
+        figures += f" (it selects {best['selection_rate']:.1%} of the rows, so mind its impact ratio of "
+        figures += f"{best['impact_ratio']:.2f})"
     # Written so that a limit which one task cannot give, being NaN, tells nothing apart.
     as_fair = ~(others["guarded_gap_low"] > best["guarded_gap_high"])
     as_accurate = label_type.could_match(others, best)

@@ -9,13 +9,15 @@ from pytorch_lightning import Trainer
 from pytorch_lightning.plugins.environments import LightningEnvironment
 
 from lightning_fairmeta.comparison.rivals import Scorer
-from lightning_fairmeta.core.sums import PARITY
+from lightning_fairmeta.correction.aim import Aim
 from lightning_fairmeta.data.loaders import EvaluationLoader
 from lightning_fairmeta.data.module import UNLABELLED, EpisodicDataModule
 from lightning_fairmeta.data.splits import ROWS_TO_JUDGE, can_be_judged
 from lightning_fairmeta.errors import InputError
 from lightning_fairmeta.methods.base import MetaLearner
-from lightning_fairmeta.methods.figures import by_task, neighbours_of, record_episodes
+from lightning_fairmeta.methods.figures import at_capacity, by_task, neighbours_of, record_episodes
+
+_PARITY = Aim()
 
 
 def folds(data: EpisodicDataModule, count: int, seed: int, **changes: Any) -> Iterator[EpisodicDataModule]:
@@ -41,12 +43,11 @@ def fit(model: MetaLearner, data: EpisodicDataModule, steps: int, **options: Any
     return trainer
 
 
-def score_method(
-    model: MetaLearner, data: EpisodicDataModule, trainer: Trainer, split: str, criterion: str
-) -> pd.DataFrame:
+def score_method(model: MetaLearner, data: EpisodicDataModule, trainer: Trainer, split: str, aim: Aim) -> pd.DataFrame:
     """Return a fitted method's figures for each task of a split."""
     trainer.limit_val_batches = 1.0
-    model.evaluator.criterion = criterion
+    model.evaluator.criterion = aim.criterion
+    model.evaluator.capacity = aim.capacity
     evaluate = trainer.test if split == "test" else trainer.validate
     evaluate(model, data, verbose=False)
     return model.evaluator.task_figures[split]
@@ -58,14 +59,14 @@ def rivals_loader(data: EpisodicDataModule, most_draws: int | None = None) -> Ev
 
 
 def score_rival(
-    scorer: Scorer, data: EpisodicDataModule, criterion: str = PARITY, most_draws: int | None = None
+    scorer: Scorer, data: EpisodicDataModule, aim: Aim = _PARITY, most_draws: int | None = None
 ) -> pd.DataFrame:
     """Return a rival's figures for each test task."""
-    return by_task(record_rival(scorer, data, criterion, most_draws))
+    return by_task(record_rival(scorer, data, aim, most_draws))
 
 
 def record_rival(
-    scorer: Scorer, data: EpisodicDataModule, criterion: str = PARITY, most_draws: int | None = None
+    scorer: Scorer, data: EpisodicDataModule, aim: Aim = _PARITY, most_draws: int | None = None
 ) -> list[pd.DataFrame]:
     """Return a rival's figures for each draw of the test tasks."""
     loader = rivals_loader(data, most_draws)
@@ -75,7 +76,8 @@ def record_rival(
         tasks = loader.task_names(number)
         neighbours = neighbours_of(batch.query)
         logits = scorer(batch, loader.unlabelled(number))
-        records.append(
-            record_episodes(logits, batch.query, schema, neighbours, tasks, loader.has_group(number), criterion)
-        )
+        if aim.capacity is not None:
+            logits = at_capacity(logits, batch.query.mask, aim.capacity)
+        has_group = loader.has_group(number)
+        records.append(record_episodes(logits, batch.query, schema, neighbours, tasks, has_group, aim.criterion))
     return records

@@ -20,7 +20,8 @@ _CONFIDENCE = 0.95
 def _measures(label_type: LabelType, criterion: str) -> list[str]:
     """Return the figures that have an interval, apart from the guarded gap."""
     measured_gaps = dict.fromkeys([GAP_NAMES[criterion], GAP_NAMES[PARITY]])
-    return [*label_type.measures, "true_gap", *measured_gaps, "dbc", "cons", *label_type.other_gaps]
+    ratios = ["impact_ratio"] if label_type.has_favourable else []
+    return [*label_type.measures, "true_gap", *measured_gaps, *ratios, "dbc", "cons", *label_type.other_gaps]
 
 
 def _columns(label_type: LabelType, criterion: str) -> list[str]:

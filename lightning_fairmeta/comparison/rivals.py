@@ -17,6 +17,7 @@ from fairlearn.reductions import (
 from sklearn.linear_model import LogisticRegression
 from torch import Tensor
 
+from lightning_fairmeta.correction.aim import Aim
 from lightning_fairmeta.correction.logistic import linear_logits
 from lightning_fairmeta.correction.regression import regression_for
 from lightning_fairmeta.data.module import EpisodicDataModule
@@ -83,7 +84,7 @@ def _fairlearn(rows: list[np.ndarray], criterion: str, seed: int) -> Callable[[n
     return lambda new: 2.0 * np.asarray(model.predict(new, random_state=generator)) - 1
 
 
-def constant(data: EpisodicDataModule, criterion: str) -> Scorer:
+def constant(data: EpisodicDataModule, aim: Aim) -> Scorer:
     """The training tasks' commonest label, or their mean, for every row."""
     logits = regression_for(data.task_set.schema.label_type).constant(_pooled(data)[1])
     return on_query(lambda rows: np.full((len(rows), *np.shape(logits)), logits))
@@ -95,12 +96,12 @@ def _linear(data: EpisodicDataModule, features: np.ndarray, targets: np.ndarray)
     return lambda rows: linear_logits(weights, torch.from_numpy(rows))
 
 
-def pooled_linear(data: EpisodicDataModule, criterion: str) -> Scorer:
+def pooled_linear(data: EpisodicDataModule, aim: Aim) -> Scorer:
     """Logistic, multinomial or ridge regression on the pooled training tasks."""
     return on_query(_linear(data, *_pooled(data)[:2]))
 
 
-def pooled_decorrelated(data: EpisodicDataModule, criterion: str) -> Scorer:
+def pooled_decorrelated(data: EpisodicDataModule, aim: Aim) -> Scorer:
     """That regression, on features from which fairlearn's CorrelationRemover took what goes with the group."""
     features, targets, groups = _pooled(data)
     count = data.num_groups
@@ -118,19 +119,19 @@ def pooled_decorrelated(data: EpisodicDataModule, criterion: str) -> Scorer:
     return scorer
 
 
-def pooled_fairlearn(data: EpisodicDataModule, criterion: str) -> Scorer:
+def pooled_fairlearn(data: EpisodicDataModule, aim: Aim) -> Scorer:
     """fairlearn's ExponentiatedGradient over that regression, on the pooled training tasks."""
-    return on_query(_fairlearn(_pooled(data), criterion, data.seed))
+    return on_query(_fairlearn(_pooled(data), aim.criterion, data.seed))
 
 
-def site_fairlearn(data: EpisodicDataModule, criterion: str) -> Scorer:
+def site_fairlearn(data: EpisodicDataModule, aim: Aim) -> Scorer:
     """The same reduction on each task's support rows alone."""
 
     def scorer(batch: Episodes, unlabelled: Rows) -> Tensor:
         logits = []
         for features, targets, groups, mask, query in zip(*batch.support, batch.query.features, strict=True):
             support = [features[mask].flatten(1).double().numpy(), targets[mask].long().numpy(), groups[mask].numpy()]
-            logits.append(_fairlearn(support, criterion, data.seed)(query.flatten(1).double().numpy()))
+            logits.append(_fairlearn(support, aim.criterion, data.seed)(query.flatten(1).double().numpy()))
         return torch.from_numpy(np.stack(logits))
 
     return scorer

@@ -18,10 +18,11 @@ from lightning_fairmeta.comparison.finding import finding
 from lightning_fairmeta.comparison.results import choose_weight, records_of, tabulate
 from lightning_fairmeta.comparison.runs import Outcome, Run, RunCache, execute, fingerprint
 from lightning_fairmeta.core.codebook import as_list
-from lightning_fairmeta.core.sums import CRITERIA, GAP_NAMES, Criterion
+from lightning_fairmeta.core.sums import GAP_NAMES, Criterion
+from lightning_fairmeta.correction.aim import Aim
 from lightning_fairmeta.data.module import EpisodicDataModule
 from lightning_fairmeta.data.splits import can_be_judged
-from lightning_fairmeta.errors import InputError, check_amounts, check_choice, check_counts, warn
+from lightning_fairmeta.errors import InputError, check_amounts, check_counts, warn
 from lightning_fairmeta.labels import LabelType
 from lightning_fairmeta.methods.figures import summarise
 from lightning_fairmeta.outputs import FileKind
@@ -44,6 +45,7 @@ def compare(
     methods: str | Sequence[str] | Mapping[str, Any] = candidates.DEFAULT,
     *,
     criterion: Criterion = "demographic_parity",
+    capacity: float | None = None,
     shots: int | Sequence[int] | None = None,
     folds: int = 3,
     folds_run: int | None = None,
@@ -65,6 +67,7 @@ def compare(
         methods: Class names, FMAML-opportunity, PDFM+FairBatch, or all. Or a dict from names to functions that build
             a model, for methods of your own. The rivals always take part.
         criterion: The gap by which all are judged. DecisionPDFM, FairBatch and the fair rivals aim to close it.
+        capacity: Every method selects this share of each task's scored rows: those that it ranks highest.
         shots: One number of shots or several. By default the data's.
         folds: How many parts the tasks are divided into.
         folds_run: Test on only so many of those parts, for each seed.
@@ -78,7 +81,7 @@ def compare(
     """
     if not isinstance(data, EpisodicDataModule):
         raise InputError(f"compare takes an EpisodicDataModule, but got a {type(data).__name__}.")
-    check_choice("criterion", criterion, CRITERIA)
+    aim = Aim.checked(criterion, Aim.max_gap, None, False, capacity, Aim.miss_cost)
     sizes = list(dict.fromkeys(as_list(shots) or [data.shots]))
     seeds = list(dict.fromkeys(as_list(seeds) or [data.seed]))
     folds_run = folds if folds_run is None else folds_run
@@ -99,7 +102,7 @@ def compare(
     if data.task_table.splits_are_fixed:
         raise InputError("compare divides tasks anew, but N-way episodes share items. Use Trainer.test on each model.")
     label_type = data.task_table.labels
-    label_type.check_criterion(criterion)
+    aim = aim.for_label(label_type)
     entered = candidates.entrants(methods, label_type)
     tuned = [name for name, own in entered.items() if isinstance(own, Candidate) and own.weight_argument]
     parts = _parts(data, sizes, seeds, folds, folds_run)
@@ -108,7 +111,9 @@ def compare(
         raise InputError("Fixed weights are chosen on validation tasks, but val_tasks holds none. Give it some.")
 
     ours = [name for name, own in entered.items() if candidates.is_built_in(name, own)]
-    cache = RunCache(None if out is None else Path(out) / "runs", fingerprint(first, folds, steps, criterion), ours)
+    cache = RunCache(
+        None if out is None else Path(out) / "runs", fingerprint(first, folds, steps, aim.to_plain()), ours
+    )
     tuned_at = min(sizes, key=lambda size: abs(size - 10))
     planned = [Run(name, *part) for name in entered for part in parts]
     searches = {
@@ -116,7 +121,7 @@ def compare(
         for run in planned
         if run.method in tuned
     }
-    outcomes, sweep = _Runner(parts, entered, steps, criterion, cache, workers).run_all(planned, searches, label_type)
+    outcomes, sweep = _Runner(parts, entered, steps, aim, cache, workers).run_all(planned, searches, label_type)
     for run, outcome in (sweep | outcomes).items():
         if "error" in outcome:
             warn(f"The run {run} failed: {outcome['error']}")
@@ -129,7 +134,7 @@ def compare(
     if out is not None:
         tasks = records_of(outcomes, "test")
         settings = {"shots": tuned_at, "folds": folds, "folds_run": folds_run, "seeds": seeds, "steps": steps}
-        settings |= {"criterion": criterion}
+        settings |= {"criterion": criterion, "capacity": aim.capacity}
         summaries = {name: own.summary for name, own in entered.items()}
         page = render_report(results, tasks, records_of(sweep, "val"), first, settings, summaries)
         shown = hide_small_tasks(tasks.set_index("task", drop=False), data).assign(weight=tasks["weight"].to_numpy())
@@ -170,7 +175,7 @@ class _Runner:
     parts: Parts
     entered: Entrants
     steps: int
-    criterion: str
+    aim: Aim
     cache: RunCache
     workers: int | None
 
@@ -200,7 +205,7 @@ class _Runner:
         for run in runs:
             if run not in done:
                 data = self.parts[run.shots, run.seed, run.fold]
-                calls.append(joblib.delayed(execute)(run, self.entered[run.method], data, self.steps, self.criterion))
+                calls.append(joblib.delayed(execute)(run, self.entered[run.method], data, self.steps, self.aim))
         workers = (self.workers or -1) if calls else 1
         pool = joblib.Parallel(workers, return_as="generator_unordered", batch_size=1, max_nbytes=None)
         with warnings.catch_warnings():

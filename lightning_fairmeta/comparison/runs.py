@@ -18,6 +18,7 @@ from lightning_fairmeta import __version__
 from lightning_fairmeta.atomic import atomic_write
 from lightning_fairmeta.comparison import protocol
 from lightning_fairmeta.comparison.candidates import Candidate, Rival
+from lightning_fairmeta.correction.aim import Aim
 from lightning_fairmeta.data.module import EpisodicDataModule
 from lightning_fairmeta.fairbatch.callback import FairBatch
 
@@ -54,19 +55,19 @@ def _quietly(seed: int) -> Iterator[None]:
 
 
 def execute(
-    run: Run, entrant: Candidate | Rival, data: EpisodicDataModule, steps: int, criterion: str
+    run: Run, entrant: Candidate | Rival, data: EpisodicDataModule, steps: int, aim: Aim
 ) -> tuple[Run, Outcome]:
     """Train and score. A failure becomes the outcome, so that it ends no other run."""
     try:
         with _quietly(run.seed):
             if isinstance(entrant, Rival):
-                figures = {"test": protocol.score_rival(entrant(data, criterion), data, criterion, entrant.most_draws)}
+                figures = {"test": protocol.score_rival(entrant(data, aim), data, aim, entrant.most_draws)}
             else:
-                model = entrant.build(run.weight, criterion)
-                callbacks = [FairBatch(criterion=criterion)] if entrant.with_fairbatch else []
+                model = entrant.build(run.weight, aim)
+                callbacks = [FairBatch(criterion=aim.criterion)] if entrant.with_fairbatch else []
                 trainer = protocol.fit(model, data, steps, callbacks=callbacks)
                 splits = ["test"] if run.weight is None else ["val", "test"]
-                figures = {split: protocol.score_method(model, data, trainer, split, criterion) for split in splits}
+                figures = {split: protocol.score_method(model, data, trainer, split, aim) for split in splits}
     except Exception as error:
         return run, {"error": f"{type(error).__name__}: {error}"}
     return run, {split: table.reset_index().to_dict("records") for split, table in figures.items()}

@@ -1,4 +1,4 @@
-"""Boosted trees on the pooled training tasks: alone, and made fair afterwards in two ways."""
+"""Boosted trees on the pooled training tasks: alone, and made fair afterwards in three ways."""
 
 import numpy as np
 import torch
@@ -8,6 +8,7 @@ from torch import Tensor
 
 from lightning_fairmeta.comparison.pooled_trees import PooledTrees
 from lightning_fairmeta.comparison.rivals import Scorer, on_query
+from lightning_fairmeta.comparison.thresholds import at_each_task, true_members
 from lightning_fairmeta.correction.aim import Aim
 from lightning_fairmeta.correction.groups import folds_of
 from lightning_fairmeta.correction.scores import CorrectedScores
@@ -47,9 +48,9 @@ class CrossFitted:
             self.logits[held_out] = trees.logits(features[held_out])
 
 
-def pooled_trees(data: EpisodicDataModule, criterion: str) -> Scorer:
+def pooled_trees(data: EpisodicDataModule, aim: Aim) -> Scorer:
     """Boosted trees on the pooled training and validation tasks."""
-    rows = join_rows(part for task in _tasks(data, Aim(criterion)) for part in task)
+    rows = join_rows(part for task in _tasks(data, aim) for part in task)
     return on_query(PooledTrees(*_arrays(rows), data.task_set.schema.label_type).logits)
 
 
@@ -63,16 +64,16 @@ class _GivenLogits(ClassifierMixin, BaseEstimator):
         return logits[:, 0]
 
 
-def trees_fairlearn(data: EpisodicDataModule, criterion: str) -> Scorer:
+def trees_fairlearn(data: EpisodicDataModule, aim: Aim) -> Scorer:
     """fairlearn's ThresholdOptimizer over those trees. It needs each row's group, and decides at random."""
-    fitted = CrossFitted(data, Aim(criterion))
+    fitted = CrossFitted(data, aim)
     generator = np.random.RandomState(data.seed)
     targets = fitted.rows.targets.long().numpy()
     groups = fitted.rows.groups.numpy()
     # fairlearn refuses a group that lacks a label. Such a group keeps the trees' decisions.
     usable = np.intersect1d(groups[targets == 0], groups[targets == 1])
     kept = np.isin(groups, usable)
-    model = ThresholdOptimizer(estimator=_GivenLogits(), constraints=_CONSTRAINTS[criterion])
+    model = ThresholdOptimizer(estimator=_GivenLogits(), constraints=_CONSTRAINTS[aim.criterion])
     model.fit(fitted.logits[kept, None], targets[kept], sensitive_features=groups[kept])
 
     def scorer(batch: Episodes, unlabelled: Rows) -> Tensor:
@@ -85,6 +86,13 @@ def trees_fairlearn(data: EpisodicDataModule, criterion: str) -> Scorer:
         return torch.from_numpy(logits)
 
     return scorer
+
+
+def trees_site_thresholds(data: EpisodicDataModule, aim: Aim) -> Scorer:
+    """A threshold on those trees for each group, fitted on the new task's own rows. It needs each row's group."""
+    rows = join_rows(part for task in _tasks(data, aim) for part in task)
+    trees = PooledTrees(*_arrays(rows), data.task_set.schema.label_type)
+    return at_each_task(trees.of_rows, lambda rows: true_members(rows, data.num_groups), aim)
 
 
 class CorrectedTrees:
@@ -112,7 +120,6 @@ class CorrectedTrees:
         return self.scores.query_logits(Episodes(*map(self.with_score, batch)), self.with_score(unlabelled))
 
 
-def trees_corrected(data: EpisodicDataModule, criterion: str) -> Scorer:
+def trees_corrected(data: EpisodicDataModule, aim: Aim) -> Scorer:
     """`TaskCorrection` over those trees, with its defaults."""
-    aim = Aim(criterion)
     return CorrectedTrees(data, CrossFitted(data, aim), aim)

@@ -20,6 +20,7 @@ from lightning_fairmeta.errors import DivergedError, InputError, quoted
 from lightning_fairmeta.functional.episodes import Episodes, check_episodes, clear_padding, join_rows, map_rows
 from lightning_fairmeta.functional.neighbours import Neighbours
 from lightning_fairmeta.methods.figures import (
+    at_capacity,
     by_task,
     neighbours_of,
     never_compared,
@@ -42,11 +43,13 @@ class Evaluator:
     Attributes:
         task_figures: For "val" and "test", a row for each task of the latest evaluation.
         criterion: Where set, as by a comparison, the model is judged by this in place of its own.
+        capacity: Where set, the model selects exactly this share of each task's scored rows.
     """
 
     def __init__(self) -> None:
         self.task_figures: dict[str, pd.DataFrame] = {}
         self.criterion: str | None = None
+        self.capacity: float | None = None
         self._records: list[tuple[int, pd.DataFrame]] = []
         self._neighbours = WeakKeyDictionary[EvaluationLoader, dict[int, Neighbours]]()
 
@@ -75,6 +78,8 @@ class Evaluator:
         loader = loaders[dataloader_idx]
         logits = _logits(model, loader, batch, batch_idx)
         query = map_rows(batch.query, Tensor.cpu)
+        if self.capacity is not None:
+            logits = at_capacity(logits, query.mask, self.capacity)
         if isinstance(loader, EvaluationLoader):
             tasks = loader.task_names(batch_idx)
             if len(loaders) > 1:

@@ -85,6 +85,13 @@ def neighbours_of(rows: Rows) -> Neighbours:
     return neighbours_within_tasks(rows.features, rows.mask, _NEIGHBOURS)
 
 
+def at_capacity(logits: Tensor, mask: Tensor, capacity: float) -> Tensor:
+    """Shift each episode's logits, so that its highest rows are selected up to a share. A lottery settles ties."""
+    lots = torch.rand(logits.shape, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
+    logits = logits.double() + 1e-9 * lots
+    return logits - logits.where(mask, torch.nan).nanquantile(1 - capacity, dim=1, keepdim=True).nan_to_num()
+
+
 def record_episodes(
     logits: Tensor,
     rows: Rows,
@@ -103,6 +110,8 @@ def record_episodes(
     label_type = schema.label_type
     episodes = _Episodes(logits, rows, schema)
     figures = episodes.figures()
+    if label_type.has_favourable:
+        figures["impact_ratio"] = gaps.impact_ratio(episodes.sums.compared().means, skip_lacking=True)
     if label_type.is_amount:
         figures["distribution_gap"] = episodes.distribution_gaps()
     similarity = consistency_of_classes if label_type.num_outputs > 1 else consistency
@@ -199,6 +208,8 @@ def summarise(tasks: pd.DataFrame, label_type: LabelType = BINARY) -> dict[str, 
     idle = predicts_nothing(tasks, label_type) or np.isnan(guarded)
     guarded = float(np.nanmax([true_gap, guarded, float(idle)]))
     figures = {name: mean for name, mean in means.items() if name not in WORKING_COLUMNS}
+    # Only a comparison reports it, where the guarded gap beside it shows up a model that selects everybody.
+    figures.pop("impact_ratio", None)
     figures |= {
         "true_gap": true_gap,
         "true_gap_high": noise_limit(tasks, label_type),
