@@ -18,7 +18,7 @@ from lightning_fairmeta.tables.terminal import as_table
 def run(arguments: list[str]) -> None:
     """Fit a `TaskCorrection`, save it, and say what it does on the test tasks and what to expect at a new one."""
     parser = data_parser("correct", "Make the scores of your own model fair at each new task.")
-    parser.add_class_arguments(TaskCorrection, as_group=False)
+    parser.add_class_arguments(TaskCorrection, as_group=False, skip={"estimator"})
     parser.add_argument("--out", type=str, required=True, help="The folder for the correction.")
     parser.add_argument("--overwrite", type=bool, default=False, help="Also replace another model or correction.")
     parser.add_argument("--check", type=bool, default=True, help="With false, fit on rows that the checks refuse.")

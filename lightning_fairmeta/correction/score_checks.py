@@ -27,6 +27,15 @@ _ORDER_SAMPLE = 100_000
 _WAY_OUT = "To fit on it as it is, give check=False."
 
 
+def check_score_column(given: Any) -> None:
+    """Refuse what is neither a column's name, nor a list of them, nor a mapping to them."""
+    several = list(given.values()) if isinstance(given, Mapping) else given
+    names = several if isinstance(several, list | tuple) else [several]
+    if not names or any(isinstance(name, bool) or not isinstance(name, str | int) for name in names):
+        way_out = "Give it as estimator=." if hasattr(given, "fit") else "Add the scores to the table as a column."
+        raise InputError(f"score_column must be the name of a column, but is a {type(given).__name__}. {way_out}")
+
+
 def score_names(given: Any, label_type: LabelType) -> list[Any]:
     """Return the column of each of the model's outputs, from a name, a list, or a mapping from each class."""
     count = label_type.num_outputs

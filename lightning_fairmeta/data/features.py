@@ -42,7 +42,7 @@ class FeatureColumns:
     tasks: np.ndarray
     groups: np.ndarray
     finds_codes: bool
-    _typed: dict[tuple[Any, Kind], pd.Series] = field(default_factory=dict, init=False)
+    parsed: dict[tuple[Any, Kind], pd.Series] = field(default_factory=dict, init=False)
     _found_codes: dict[Any, dict[str, float]] = field(default_factory=dict, init=False)
     _warn_once: WarnOnce = field(default_factory=WarnOnce, init=False)
 
@@ -86,11 +86,11 @@ class FeatureColumns:
         new = {
             (name, kind): (self.as_written if kind == "category" else self.frame)[name]
             for name, kind in kinds.items()
-            if (name, kind) not in self._typed
+            if (name, kind) not in self.parsed
         }
         parsed = in_threads(lambda key: typed(new[key], key[1], self.notation), new, len(new) * len(self.frame))
-        self._typed |= {key: column.reset_index(drop=True) for key, column in zip(new, parsed, strict=True)}
-        columns = {name: self._typed[name, kind] for name, kind in kinds.items()}
+        self.parsed |= {key: column.reset_index(drop=True) for key, column in zip(new, parsed, strict=True)}
+        columns = {name: self.parsed[name, kind] for name, kind in kinds.items()}
         return pd.DataFrame(columns, index=pd.RangeIndex(len(self.frame)), copy=False)
 
     def read_by(self, encoder: Encoder) -> list[ReadColumn]:

@@ -1,6 +1,8 @@
 """A table with the roles of its columns: tasks, labels, groups and features."""
 
-from collections.abc import Iterable, Sequence
+import copy
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from math import prod
 from typing import Any
@@ -148,6 +150,17 @@ class TaskTable:
     def kinds(self) -> dict[Any, Kind]:
         """The feature columns with their kinds."""
         return self.features.kinds
+
+    def with_scores(self, scores: Mapping[str, np.ndarray]) -> "TaskTable":
+        """Return the table with more columns, which are known to be numbers and are no features."""
+        table = copy.copy(self)
+        table.frame = self.frame.assign(**scores)
+        table.roles = replace(self.roles, kinds={**self.roles.kinds, **dict.fromkeys(scores, "number")})
+        table.features = copy.copy(self.features)
+        table.features.frame = table.frame
+        # The parsed scores of one estimator must not serve for another.
+        table.features.parsed = dict(self.features.parsed)
+        return table
 
     def rows_of(self, tasks: Sequence[int] | np.ndarray) -> pd.DataFrame:
         """Give some tasks' rows. A column that only the whole table shows how to read is rewritten in plain text."""

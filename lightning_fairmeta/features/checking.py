@@ -101,6 +101,7 @@ class RowCheck:
     def __init__(self, schema: Schema, uses_group: bool = False) -> None:
         self.columns, self.usual = schema.profiled
         self.uses_group = uses_group
+        self._has_estimator = schema.estimator is not None
         self.names: dict[str, Any] = {}
         self.profiles: dict[str, np.ndarray] = {}
         self._examples: dict[tuple[str, str], pd.Series] = {}
@@ -137,6 +138,9 @@ class RowCheck:
             (column, usual, profile.shares(column, counts))
             for column, usual, counts in zip(self.columns, self.usual, parts, strict=True)
         ]
+        if self._has_estimator:
+            # It is known to be the same model, so only its inputs can be broken.
+            found = [one for one in found if not isinstance(one[0], ScoreColumn)]
         return found if self.uses_group else found[:-1]
 
     def faults(self, earlier: Mapping[str, np.ndarray] | None = None) -> list[Fault]:

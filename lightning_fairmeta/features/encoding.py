@@ -11,6 +11,7 @@ import torch
 
 from lightning_fairmeta.core.codebook import find_columns, normalise
 from lightning_fairmeta.features.columns import CategoryColumn, NumberColumn
+from lightning_fairmeta.features.estimator import Estimator
 from lightning_fairmeta.features.scores import ScoreColumn
 from lightning_fairmeta.features.tails import Tails
 from lightning_fairmeta.processes import in_threads
@@ -76,9 +77,14 @@ class CompactRows:
 
 @dataclass(frozen=True)
 class Encoder:
-    """Standardises numbers and gives categories indicators, by what it saw in the training tasks."""
+    """Standardises numbers and gives categories indicators, by what it saw in the training tasks.
+
+    Attributes:
+        estimator: Where there is one, it fills the columns of scores, which are the last, and no table has those.
+    """
 
     columns: list[Column]
+    estimator: Estimator | None = None
 
     @classmethod
     def fit(
@@ -111,19 +117,33 @@ class Encoder:
     def width(self) -> int:
         return sum(column.width for column in self.columns)
 
+    @cached_property
+    def kinds(self) -> dict[str, Kind]:
+        """The columns that a table must have, by name."""
+        if self.estimator is None:
+            return {column.name: column.kind for column in self.columns}
+        features = [column for column in self.columns if not isinstance(column, ScoreColumn)]
+        return {str(column.name): column.kind for column in (*features, *self.estimator.inputs)}
+
     def headers(self, table: pd.DataFrame) -> dict[Any, Kind]:
-        """Find each column in a table by its name, and give its kind."""
-        found = find_columns(table, [column.name for column in self.columns], "the model's features")
-        return {header: column.kind for header, column in zip(found, self.columns, strict=True)}
+        """Find each of those columns in a table by its name, and give its kind."""
+        return dict(
+            zip(find_columns(table, list(self.kinds), "the model's features"), self.kinds.values(), strict=True)
+        )
 
     def read(self, table: pd.DataFrame, notation: Notation = UNKNOWN) -> list[ReadColumn]:
-        """Read the cells of each column."""
+        """Read the cells of each column. This is where rows get their scores from an estimator."""
 
         def read_column(pair: tuple[Column, pd.Series]) -> ReadColumn:
             column, cells = pair
             return ReadColumn(cells, column.read(cells, notation))
 
-        pairs = [(column, table[header]) for column, header in zip(self.columns, self.headers(table), strict=True)]
+        cells = {name: table[header] for name, header in zip(self.kinds, self.headers(table), strict=True)}
+        if self.estimator:
+            scores = self.estimator.scores(table, notation)
+            for column, own in zip(self.columns[-scores.shape[1] :], scores.T, strict=True):
+                cells[column.name] = pd.Series(own, table.index, name=column.name)
+        pairs = [(column, cells[column.name]) for column in self.columns]
         return in_threads(read_column, pairs, len(table) * len(pairs))
 
     def compact(self, read: Sequence[ReadColumn]) -> CompactRows:
@@ -155,8 +175,8 @@ class Encoder:
 
     @cached_property
     def keys(self) -> list[str]:
-        """The columns' normalised names."""
-        return [normalise(column.name) for column in self.columns]
+        """The normalised names of the columns that a table must have."""
+        return list(map(normalise, self.kinds))
 
     def transform_one(self, values: Sequence[float]) -> np.ndarray:
         """Encode the values that `read_ordinary` gave for one row."""
@@ -174,8 +194,8 @@ class Encoder:
         return [asdict(column) for column in self.columns]
 
     @classmethod
-    def from_plain(cls, columns: list[dict[str, Any]]) -> "Encoder":
-        return cls(list(map(_column_from_plain, columns)))
+    def from_plain(cls, columns: list[dict[str, Any]], estimator: dict[str, Any] | None = None) -> "Encoder":
+        return cls(list(map(_column_from_plain, columns)), Estimator.from_plain(estimator) if estimator else None)
 
 
 def _column_from_plain(plain: dict[str, Any]) -> Column:

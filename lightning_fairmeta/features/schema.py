@@ -1,14 +1,16 @@
 """What a model must remember about its data to read more of it."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 import pandas as pd
 
 from lightning_fairmeta.core.codebook import normalise
+from lightning_fairmeta.errors import InputError
 from lightning_fairmeta.features.columns import CategoryColumn
 from lightning_fairmeta.features.encoding import Column, Encoder
+from lightning_fairmeta.features.estimator import Estimator
 from lightning_fairmeta.features.profile import Usual
 from lightning_fairmeta.features.usual import assume_usual
 from lightning_fairmeta.functional.episodes import count_constraints
@@ -58,6 +60,22 @@ class Schema:
     def num_constraints(self) -> int:
         return count_constraints(self.num_groups)
 
+    @property
+    def estimator(self) -> Estimator | None:
+        return self.encoder.estimator if self.encoder else None
+
+    def scored_by(self, estimator: Estimator | None) -> "Schema":
+        """Return the schema of rows that get their scores from an estimator, or with None from their table."""
+        return replace(self, encoder=self.encoder and replace(self.encoder, estimator=estimator))
+
+    def with_estimator(self, fitted: Any) -> "Schema":
+        """Take back the user's fitted estimator, or None, and refuse what the model was not made for."""
+        if self.estimator:
+            return self.scored_by(self.estimator.given(fitted))
+        if fitted is not None:
+            raise InputError("This model was not fitted with an estimator. Leave out estimator=.")
+        return self
+
     @cached_property
     def profiled(self) -> tuple[list[Column], list[Usual]]:
         """The columns of a profile, which are the encoder's and then the group, and what is usual for each."""
@@ -74,7 +92,7 @@ class Schema:
     @property
     def expected_columns(self) -> ExpectedColumns:
         """What to tell the reader of a new task's rows."""
-        kinds = {normalise(column.name): column.kind for column in self.encoder.columns} if self.encoder else {}
+        kinds = {normalise(name): kind for name, kind in self.encoder.kinds.items()} if self.encoder else {}
         roles = map(normalise, [self.label_type.column, *self.sensitive])
         kinds |= {normalise(self.label_type.column): "number"} if self.label_type.is_amount else {}
         dates = [name for name, kind in kinds.items() if kind == "date"]
@@ -97,12 +115,12 @@ class Schema:
             "usual": list(map(asdict, self.usual)),
             "group_spellings": self.group_spellings,
             "missing": self.missing,
-        }
+        } | ({"estimator": self.estimator.to_plain()} if self.estimator else {})
 
     @classmethod
     def from_plain(cls, plain: dict[str, Any]) -> "Schema":
         label_type = label_from_plain(plain["labels"])
-        encoder = Encoder.from_plain(plain["encoder"]) if plain["encoder"] else None
+        encoder = Encoder.from_plain(plain["encoder"], plain.get("estimator")) if plain["encoder"] else None
         groups = plain["group_keys"], plain["group_names"], plain["sensitive"]
         usual = [Usual(**fields) for fields in plain["usual"]]
         return cls(

@@ -124,6 +124,11 @@ class AdaptedModel(Model):
         Args:
             overwrite: Also replace a file that is no earlier export.
         """
+        if self.schema.estimator:
+            raise InputError(
+                "ONNX cannot hold your estimator. Serve the model with joblib or MLflow, or fit the correction on a "
+                "score column, which the file then takes as an input."
+            )
         ONNX_MODEL.check(Path(path), overwrite)
         if find_spec("onnx") is None:
             raise InputError("This needs onnx. Install lightning-fairmeta with its extra 'onnx'.")

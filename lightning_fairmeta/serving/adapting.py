@@ -1,7 +1,7 @@
 """From new tasks' rows to their models, in the same way for every method and for `TaskCorrection`."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,6 +28,7 @@ from lightning_fairmeta.serving.new_tasks import NewTasks
 from lightning_fairmeta.serving.seen import SeenTasks
 from lightning_fairmeta.serving.task import Task
 from lightning_fairmeta.serving.task_tables import Given, read_task, read_tasks
+from lightning_fairmeta.serving.training_rows import TrainingRows
 from lightning_fairmeta.tables.dialect import Dialect
 
 _WAY_OUT = "To adapt all the same, pass check=False."
@@ -73,6 +74,7 @@ class Learned:
             correction also takes a tensor of their capacities.
         refusal: The reason for which its fit was refused, if it was.
         capacity: That of its fit, if any.
+        training_rows: The held-out scores of the rows that its estimator was trained on, as far as they are known.
     """
 
     schema: Schema
@@ -82,6 +84,7 @@ class Learned:
     tasks_at_once: int = _TASKS_AT_ONCE
     refusal: str | None = None
     capacity: float | None = None
+    training_rows: TrainingRows = field(default_factory=TrainingRows)
 
     def adapt(
         self, rows: Given, unlabelled: Given, dialect: Dialect, check: bool, capacity: float | None = None
@@ -103,6 +106,7 @@ class Learned:
             )
         one_task = code_tasks(pd.DataFrame(index=encoded.index), [])
         capacities = self._other_capacities(capacity, one_task)
+        encoded = self.training_rows.rescored(self.schema, self.seen_tasks, encoded, one_task, [named], check)
         tasks = NewTasks(self.schema, encoded, one_task, self.architecture.corrected, check)
         ((_, network, task),) = self._adapt(tasks, [named], capacities, check)
         warn(*task.cautions)
@@ -125,8 +129,9 @@ class Learned:
         read = read_tasks(self.schema, rows, unlabelled, dialect, lambda cells: self._task_columns(cells, task))
         _, keys, names = read.tasks
         capacities = self._other_capacities(capacity, read.tasks)
-        tasks = NewTasks(self.schema, read.rows, read.tasks, self.architecture.corrected, check)
         named = [{digest(key): name} for key, name in zip(keys, names, strict=True)]
+        encoded = self.training_rows.rescored(self.schema, self.seen_tasks, read.rows, read.tasks, named, check)
+        tasks = NewTasks(self.schema, encoded, read.tasks, self.architecture.corrected, check)
         each = self._adapt(tasks, named, capacities, check)
         adapted = {}
         for place, network, one in tqdm(each, "Adapting", len(keys), leave=False, unit="task", disable=not verbose):  # noqa: B007

@@ -15,11 +15,14 @@ from lightning_fairmeta.serving.lineage import Lineage
 from lightning_fairmeta.serving.snapshots import from_snapshot
 
 
-def load(folder: str | PathLike[str], network: nn.Module | None = None, *, version: str | None = None) -> Any:
+def load(
+    folder: str | PathLike[str], network: nn.Module | None = None, *, estimator: Any = None, version: str | None = None
+) -> Any:
     """Open a saved `AdaptedModel`, `AdaptedTasks` or `TaskCorrection`. No code is run from its files.
 
     Args:
         network: Needed where the method had a network of your own. Only its architecture is used.
+        estimator: Needed where the correction had one: its ``estimator_``. One that scores otherwise is refused.
         version: One of the `AdaptedTasks.versions` of the folder. Those rules come with the whole record.
     """
     read = read_model(Path(folder))
@@ -29,18 +32,21 @@ def load(folder: str | PathLike[str], network: nn.Module | None = None, *, versi
         # It brings scikit-learn, which a model that only predicts does not need.
         from lightning_fairmeta.serving.task_correction import TaskCorrection
 
-        return TaskCorrection.from_files(read.description, read.tensors)
+        return TaskCorrection.from_files(read.description, read.tensors, estimator)
+    model: AdaptedModel | AdaptedTasks
     try:
         if read.description["kind"] == AdaptedTasks.kind:
-            return tasks_in(Stored.of(Path(folder), read), network, version)
-        model = AdaptedModel.from_files(read.description, read.tensors, network)
+            model = tasks_in(Stored.of(Path(folder), read), network, version)
+        else:
+            model = AdaptedModel.from_files(read.description, read.tensors, network)
     except RuntimeError as error:
         raise InputError(f"The given network is not the one that was saved in {folder}. {error}") from error
-    if version not in (None, model.version):
+    if isinstance(model, AdaptedModel) and version not in (None, model.version):
         raise InputError(
             f"{folder} holds the model of one task, of version {model.version!r} and not {version!r}. Only a folder "
             "of the models from adapt_all keeps earlier versions."
         )
+    model.schema = model.schema.with_estimator(estimator)
     return model
 
 

@@ -115,7 +115,7 @@ def encode_rows(
     labels = normalise(schema.label_type.column) in headers if labels is None else labels
     groups = headers.issuperset(map(normalise, schema.sensitive)) if groups is None else groups
     roles = [schema.label_type.column, *schema.sensitive]
-    find_columns(frame, [column.name for column in encoder.columns], "the model's inputs", taken=roles)
+    find_columns(frame, list(encoder.kinds), "the model's inputs", taken=roles)
     read = encoder.read(frame, notation)
     features = encoder.compact(read)
     targets, codes, names = np.full(len(frame), np.nan), np.full(len(frame), -1), list(schema.group_names)
@@ -144,6 +144,8 @@ def _read_groups(codes: np.ndarray, names: list[Any], num_groups: int, index: pd
 def encode_ordinary_row(schema: Schema, cells: Mapping[str, Any], with_group: bool) -> EncodedRows | None:
     """Encode one row, by normalised header, without pandas. Return None if any cell needs parsing or a check."""
     encoder = require_table(schema)
+    if encoder.estimator:
+        return None
     values = []
     for key, column, usual in zip(encoder.keys, *schema.profiled, strict=False):
         value = column.read_ordinary(cells[key]) if key in cells else None

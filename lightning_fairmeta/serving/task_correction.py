@@ -1,6 +1,8 @@
 """The correction over the scores of any model."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from inspect import signature
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -15,8 +17,9 @@ from lightning_fairmeta.correction import remarks
 from lightning_fairmeta.correction.aim import Aim, MissCost
 from lightning_fairmeta.correction.proxies import Proxies, check_proxies, proxy_inputs, read_proxies
 from lightning_fairmeta.correction.regression import regression_for
-from lightning_fairmeta.correction.score_checks import check_scores, check_varies, score_names
+from lightning_fairmeta.correction.score_checks import check_score_column, check_scores, check_varies, score_names
 from lightning_fairmeta.correction.scores import CorrectedScores
+from lightning_fairmeta.data.cross_fitting import check_estimator, cross_fit
 from lightning_fairmeta.errors import InputError, check_flags, warn
 from lightning_fairmeta.features.schema import Schema
 from lightning_fairmeta.features.scores import ScoreColumn, read_scores
@@ -27,6 +30,7 @@ from lightning_fairmeta.serving.adapting import Adapted, Learned
 from lightning_fairmeta.serving.architecture import Architecture
 from lightning_fairmeta.serving.files import write_model
 from lightning_fairmeta.serving.seen import SeenTasks
+from lightning_fairmeta.serving.training_rows import TrainingRows
 from lightning_fairmeta.tables.dialect import Dialect
 from lightning_fairmeta.tables.reading import TableLike
 
@@ -47,14 +51,17 @@ class TaskCorrection:
     multipliers close the gap, and how far tasks differ. A new task's rows then move them, as far as there are enough.
 
     Args:
-        score_column: Holds numbers that rise with the chance of the positive label, such as probabilities, logits or
-            points. They must come from a model that did not train on these rows. For a number it holds predictions.
+        score_column: In place of an estimator, a column of numbers that rise with the chance of the positive label,
+            such as probabilities, logits or points. They must come from a model that did not train on these rows.
+            For a number it holds predictions.
             For classes, give a column for each: a mapping from class to column, or a list. A list is matched
             by name where each column is named for a class, and is otherwise in the classes' sorted order.
         criterion: Which rates of positive decisions must agree between the groups.
         max_gap: The largest difference between two groups' rates that is acceptable at a task.
         group_aware: Use the protected column to predict, in place of the features. The gap then costs less accuracy,
             where the law allows it.
+        estimator: Anything with scikit-learn's ``fit`` and ``predict_proba``, ``decision_function`` or, for a number,
+            ``predict``. Copies of it are trained on the table's features, and the models then take raw rows.
         min_ratio: Bound the impact ratio, such as by 0.8, in place of max_gap. For demographic parity only.
         capacity: Select this share of each task's rows, such as 0.15. Adapting can give a task another.
         miss_cost: The cost of a missed positive, in false alarms. With balanced, both labels weigh the same in all,
@@ -75,39 +82,47 @@ class TaskCorrection:
 
     def __init__(
         self,
-        score_column: str | int | Sequence[str | int] | Mapping[Any, str | int],
+        score_column: str | int | Sequence[str | int] | Mapping[Any, str | int] | None = None,
         criterion: Criterion = "demographic_parity",
         max_gap: float = 0.02,
         group_aware: bool = False,
         *,
+        estimator: Any = None,
         min_ratio: float | None = None,
         capacity: float | None = None,
         miss_cost: MissCost = 1.0,
         adverse: bool = False,
         proxies: Proxies = None,
     ) -> None:
-        several = list(score_column.values()) if isinstance(score_column, Mapping) else score_column
-        names = several if isinstance(several, list | tuple) else [several]
-        if not names or any(isinstance(name, bool) or not isinstance(name, str | int) for name in names):
-            raise InputError(
-                f"score_column must be the name of a column, but is a {type(score_column).__name__}. "
-                "Add the scores to the table as a column."
-            )
+        if (score_column is None) == (estimator is None):
+            raise InputError("Give either score_column=, the column of your model's scores, or estimator=.")
+        if estimator is None:
+            check_score_column(score_column)
+        else:
+            check_estimator(estimator)
         check_flags(group_aware=group_aware)
         self.score_column = score_column
+        self.estimator = estimator
         self.group_aware = bool(group_aware)
         self.proxies = read_proxies(proxies)
         self.aim = Aim.checked(criterion, max_gap, min_ratio, adverse, capacity, miss_cost)
         self._fitted: tuple[Learned, CorrectedScores] | None = None
 
     def __repr__(self) -> str:
-        return f"<TaskCorrection of {self.score_column!r}: {self.aim.criterion}, {self.aim.bound}>"
+        scorer = repr(self.score_column) if self.estimator is None else type(self.estimator).__name__
+        return f"<TaskCorrection of {scorer}: {self.aim.criterion}, {self.aim.bound}>"
 
     @property
     def fitted(self) -> tuple[Learned, CorrectedScores]:
         if self._fitted is None:
             raise InputError("The correction has not been fitted. Call fit, or load a saved one.")
         return self._fitted
+
+    @property
+    def estimator_(self) -> Any:
+        """The estimator as fitted on the training and validation tasks, or None for a score column. `load` needs it."""
+        estimator = self.fitted[0].schema.estimator
+        return estimator.fitted if estimator else None
 
     @property
     def multipliers(self) -> Tensor:
@@ -129,13 +144,10 @@ class TaskCorrection:
         scores = CorrectedScores(schema.feature_shape[0], schema.num_groups, aim, self.group_aware)
         return Learned(schema, architecture, seen_tasks, self._adapt_to, capacity=aim.capacity), scores
 
-    def _fit_schema(self, data: "EpisodicDataModule") -> Schema:
-        """Encode the features, unless the group is known, and after them the calibrated score."""
+    def _fit_schema(self, data: "EpisodicDataModule", score_column: Any) -> Schema:
+        """Encode the features, unless the group is known and no estimator reads them, and then the calibrated score."""
         table, roles = data.task_table, data.task_table.roles
-        if table.dataset is not None:
-            raise InputError("TaskCorrection reads its score from a table's column, and a data set has none.")
-        self.aim.for_label(table.labels)
-        names = find_columns(table.frame, score_names(self.score_column, table.labels), "score_column=")
+        names = find_columns(table.frame, score_names(score_column, table.labels), "score_column=")
         if taken := [name for name in names if name in (*roles.task, roles.target, *roles.sensitive)]:
             raise InputError(f"score_column={taken[0]!r} is also the task, the label or the protected column.")
         check_proxies(self.proxies, [*table.kinds, *names])
@@ -151,31 +163,47 @@ class TaskCorrection:
             ScoreColumn(str(name), "number", knots.tolist(), logits.tolist())
             for name, (knots, logits) in zip(names, curves, strict=True)
         ]
-        kinds = {} if self.group_aware else {other: kind for other, kind in table.kinds.items() if other not in names}
+        has_features = not self.group_aware or self.estimator is not None
+        kinds = {other: kind for other, kind in table.kinds.items() if other not in names} if has_features else {}
         return data.task_set.fit_schema(rows, kinds, columns, labels)
 
-    def fit(self, data: "EpisodicDataModule", *, verbose: bool = True, check: bool = True) -> "TaskCorrection":
+    def fit(
+        self, data: "TableLike | EpisodicDataModule", *, verbose: bool = True, check: bool = True, **options: Any
+    ) -> "TaskCorrection":
         """Learn from the training and validation tasks, and return the correction itself.
 
         Args:
-            data: A table with the column of scores.
+            data: The earlier tasks' rows: a DataFrame, a path or an `EpisodicDataModule`.
             verbose: Print what to expect at a new task.
             check: Refuse scores that are shuffled, reversed or of their model's own training rows, and a rule that is
                 no better than a constant or leaves most of the gap. ``check=False`` on ``data`` turns it off too.
+            options: For a plain table, ``task``, ``target``, ``sensitive`` and any other arguments of
+                `EpisodicDataModule`, such as ``positive`` and ``drop``. No task is held out for a test by default.
         """
-        if not hasattr(data, "task_table"):
-            raise InputError(f"fit takes an EpisodicDataModule, but got a {type(data).__name__}.")
         check_flags(check=check)
+        data = _as_module(data, options)
         data.prepare_data()
         if not check:
             data = data.with_settings(check=False)
         data.setup("predict")
-        learned, scores = self._parts(self._fit_schema(data), SeenTasks())
-        encoded = data.encoded_by(learned.schema)
-        batches = []
+        if data.task_table.dataset is not None:
+            raise InputError("TaskCorrection takes its scores from a table's columns, and a data set has none.")
+        self.aim.for_label(data.task_table.labels)
+        data, score_column, estimator = (
+            (data, self.score_column, None)
+            if self.estimator is None
+            else cross_fit(self.estimator, data, self.group_aware)
+        )
+        schema = self._fit_schema(data, score_column)
+        encoded = data.encoded_by(schema)
+        batches = [batch for split in _SPLITS for batch in encoded.whole_tasks(split, self.aim.rows_of_a_task)]
+        learned, scores = self._parts(schema.scored_by(estimator), SeenTasks())
+        # The rule learns from an estimator's held-out scores, but rows are known again by its final ones.
+        store = encoded.task_set.store(learned.schema)
         for split in _SPLITS:
-            learned.seen_tasks.add(split, data.task_table, data.task_set.of(split), encoded.task_set.store())
-            batches += encoded.whole_tasks(split, self.aim.rows_of_a_task)
+            learned.seen_tasks.add(split, data.task_table, data.task_set.of(split), store)
+        if estimator:
+            learned = replace(learned, training_rows=TrainingRows.of(data, store, score_column))
         proxies = None if self.group_aware else proxy_inputs(learned.schema, self.proxies)
         scores.fit(batches, data.balance_classes, proxies)
         if data.check and scores.refusal:
@@ -228,22 +256,40 @@ class TaskCorrection:
         """Write the correction as JSON and safetensors, for `load`. ``overwrite`` also replaces another model."""
         learned, scores = self.fitted
         given: Any = self.score_column
-        names = given if isinstance(given, str | int) else score_names(given, learned.schema.label_type)
-        settings = {
-            "score_column": names,
-            "group_aware": self.group_aware,
-            "proxies": self.proxies,
-        } | self.aim.to_plain()
+        names = given if isinstance(given, str | int | None) else score_names(given, learned.schema.label_type)
+        settings = {"score_column": names, "group_aware": self.group_aware, "proxies": self.proxies}
+        settings |= self.aim.to_plain()
         known = {"schema": learned.schema.to_plain(), "seen_tasks": learned.seen_tasks.to_plain()}
         write_model(
             Path(folder), "correction", {"correction": settings} | known, scores.correction.state_dict(), overwrite
         )
 
     @classmethod
-    def from_files(cls, description: dict[str, Any], tensors: dict[str, Tensor]) -> "TaskCorrection":
-        """Build what `save` wrote."""
-        fair = cls(**description["correction"])
+    def from_files(
+        cls, description: dict[str, Any], tensors: dict[str, Tensor], estimator: Any = None
+    ) -> "TaskCorrection":
+        """Build what `save` wrote, around the user's fitted estimator if it had one."""
+        schema = Schema.from_plain(description["schema"]).with_estimator(estimator)
+        fair = cls(**description["correction"], estimator=estimator)
         seen_tasks = SeenTasks.from_plain(description["seen_tasks"])
-        fair._fitted = fair._parts(Schema.from_plain(description["schema"]), seen_tasks)
+        fair._fitted = fair._parts(schema, seen_tasks)
         fair._fitted[1].correction.load_state_dict(tensors)
         return fair
+
+
+def _as_module(data: Any, options: dict[str, Any]) -> "EpisodicDataModule":
+    # It brings Lightning, which a correction that only adapts does not need.
+    from lightning_fairmeta.data.module import EpisodicDataModule
+
+    if isinstance(data, EpisodicDataModule):
+        if options:
+            raise InputError(
+                f"The data module has its own settings. Give {next(iter(options))}= to it, and not to fit."
+            )
+        return data
+    if unknown := options.keys() - signature(EpisodicDataModule).parameters.keys():
+        raise InputError(
+            f"fit takes no {min(unknown)}=. Its options are those of EpisodicDataModule, and a setting of the "
+            "correction goes to its constructor."
+        )
+    return EpisodicDataModule(data, **{"test_tasks": 0} | options)

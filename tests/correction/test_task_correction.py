@@ -285,7 +285,7 @@ def test_a_new_tasks_score_that_is_unlike_the_earlier_ones_is_refused(fair, scor
 def test_other_mistakes_are_named():
     with pytest.raises(ValueError, match="has not been fitted"):
         TaskCorrection("risk").adapt(NEW)
-    with pytest.raises(ValueError, match="takes an EpisodicDataModule, but got a DataFrame"):
+    with pytest.raises(ValueError, match="Give task= and target= and sensitive="):
         TaskCorrection("risk").fit(TABLE)
     items = EpisodicDataModule.from_dataset(torch.randn(4800, 2), TABLE.site, TABLE.outcome, TABLE.sex)
     with pytest.raises(ValueError, match="a data set has none"):
