@@ -62,6 +62,7 @@ nav:
   - Fair at each site:
       - docs/your-table.md
       - docs/your-model.md
+      - docs/choosing.md
       - docs/training.md
       - docs/new-sites.md
       - docs/over-time.md

@@ -4,9 +4,11 @@ from inspect import signature
 from typing import Any
 
 from lightning_fairmeta.cli.config_parser import data_parser, parse_options
+from lightning_fairmeta.cli.page import add_page_argument, check_page, write_page
 from lightning_fairmeta.cli.printing import as_argument
 from lightning_fairmeta.comparison.protocol import score_rival
 from lightning_fairmeta.core.sums import GAP_NAMES, PARITY
+from lightning_fairmeta.correction.aim import Aim
 from lightning_fairmeta.data.module import EpisodicDataModule
 from lightning_fairmeta.errors import InputError, counted, warn
 from lightning_fairmeta.methods.figures import summarise
@@ -22,12 +24,15 @@ def run(arguments: list[str]) -> None:
     parser.add_argument("--out", type=str, required=True, help="The folder for the correction.")
     parser.add_argument("--overwrite", type=bool, default=False, help="Also replace another model or correction.")
     parser.add_argument("--check", type=bool, default=True, help="With false, fit on rows that the checks refuse.")
+    add_page_argument(parser)
     _, of_a_fit = parse_options(parser, arguments)
     parser.set_defaults(_aim_of(of_a_fit.get("model")))
     options, _ = parse_options(parser, arguments)
     out = options.pop("out")
     overwrite = options.pop("overwrite")
     check_holds_only(out, "correction", overwrite)
+    page = options.pop("page", None)
+    check_page(page, overwrite)
     settings = options.pop("data")
     settings["check"] &= options.pop("check")
     data = EpisodicDataModule(**settings)
@@ -38,8 +43,9 @@ def run(arguments: list[str]) -> None:
             print(_on_test_tasks(fair, data), end="\n\n")
         except InputError as error:
             warn(f"The test tasks could not be scored: {error}")
-    print(fair.fitted[1].correction.forecaster().outlook())
+    fair.print_outlook()
     print(f"\nGive a new task its model with:\n  fairmeta adapt {as_argument(out)} ROWS --unlabelled ROWS --out DIR")
+    write_page(page, fair)
 
 
 def _aim_of(model: Any) -> dict[str, Any]:
@@ -57,7 +63,7 @@ def _on_test_tasks(fair: TaskCorrection, data: EpisodicDataModule) -> str:
 
     records: list[dict[str, Any]] = []
     for name, scorer in {"without the correction": scores.without_bound(), "with it": scores}.items():
-        figures = summarise(score_rival(scorer.query_logits, data, criterion), label_type)
+        figures = summarise(score_rival(scorer.query_logits, data, Aim(criterion)), label_type)
         shown = {key: figures[key] for key in (label_type.variety[0], *label_type.measures)}
         records.append({"decisions": name} | shown | {"measured_gap": figures[gap]})
     lines = [

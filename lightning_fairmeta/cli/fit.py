@@ -4,6 +4,7 @@ import itertools
 import json
 import traceback
 import warnings
+from argparse import SUPPRESS
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from pytorch_lightning.utilities.exceptions import MisconfigurationException
 from lightning_fairmeta._lightning import IgnoresCheckpointSettings
 from lightning_fairmeta.cli import spelling
 from lightning_fairmeta.cli.config_parser import DEFAULT_MODEL
+from lightning_fairmeta.cli.page import add_page_argument, check_page, write_page
 from lightning_fairmeta.cli.parser import Parser
 from lightning_fairmeta.cli.printing import as_argument
 from lightning_fairmeta.cli.resuming import CommandStamp, only_checkpoint
@@ -74,11 +76,17 @@ class _TrainingCLI(IgnoresCheckpointSettings, LightningCLI):
     def subcommands() -> dict[str, set[str]]:
         return {name: skipped for name, skipped in LightningCLI.subcommands().items() if name != "predict"}
 
+    def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        if self._arguments[0] == "fit":
+            add_page_argument(parser)
+            parser.add_argument("--overwrite", type=bool, default=SUPPRESS, help="Let --page replace any other file.")
+
     def parse_arguments(self, parser: Any, args: Any) -> None:
         """Take the model's class and settings from the checkpoint, except those that the user gave."""
         super().parse_arguments(parser, args)
         command = self._arguments[0]
         self._checkpoint = None
+        self._take_page_options(command)
         path = self.config[command].get("ckpt_path")
         if path is None and command != "fit":
             raise InputError(f"Give --ckpt_path: without it, {command} would score a model that was never trained.")
@@ -94,6 +102,12 @@ class _TrainingCLI(IgnoresCheckpointSettings, LightningCLI):
         if method in METHODS:
             model = {"class_path": f"lightning_fairmeta.{method}", "init_args": self._checkpoint["hyper_parameters"]}
             self.config = self.parser.parse_args([command, f"--model={json.dumps(model)}", *self._arguments[1:]])
+            self._take_page_options(command)
+
+    def _take_page_options(self, command: str) -> None:
+        """They are no settings of the model, so neither the saved config nor a checkpoint's stamp holds them."""
+        self._page = self.config[command].pop("page", None)
+        self._overwrite = self.config[command].pop("overwrite", False)
 
     def _last_checkpoint(self, command: str) -> str | None:
         """A fit goes on only from its own settings, while scoring takes any model of the table."""
@@ -119,6 +133,15 @@ class _TrainingCLI(IgnoresCheckpointSettings, LightningCLI):
         # A fit loads it by itself, and only then lets DecisionPDFM take another bound.
         if self._checkpoint is not None and self.subcommand != "fit":
             self.model.on_load_checkpoint(self._checkpoint)
+
+    def before_fit(self) -> None:
+        if self._page is not None and not isinstance(self.model, DecisionPDFM):
+            raise InputError(f"--page shows the bounds of a correction, which {type(self.model).__name__} has not.")
+        check_page(self._page, self._overwrite)
+
+    def after_fit(self) -> None:
+        if isinstance(self.model, DecisionPDFM) and self.trainer.is_global_zero:
+            write_page(self._page, self.model)
 
 
 def run(arguments: list[str]) -> None:

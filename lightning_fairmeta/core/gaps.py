@@ -95,6 +95,20 @@ def squared_gaps(compared: GroupMeans, least_rows: int = LEAST_ROWS) -> np.ndarr
     return np.fmax.reduce(pairs, axis=-1)
 
 
+def squared_gap_bounds(compared: GroupMeans, least_rows: int = LEAST_ROWS) -> np.ndarray:
+    """Estimate, without bias, twice the sum of the squared deviations of each set's true means.
+
+    No squared gap exceeds that, and with two groups it is the squared gap. Among more groups with small gaps it is
+    closer than `squared_gaps`, whose largest pair picks up noise.
+    """
+    counted = compared.rows >= least_rows
+    groups = counted.sum(-1)
+    means = np.where(counted, compared.means, 0)
+    noise = np.where(counted, compared.variances / np.maximum(compared.rows - 1, 1), 0).sum(-1)
+    squares = (means**2).sum(-1) - divide(means.sum(-1) ** 2, groups)
+    return np.where(groups > 1, 2 * (squares - noise + divide(noise, groups)), np.nan)
+
+
 def gap_variances(compared: GroupMeans, least_rows: int = LEAST_ROWS) -> np.ndarray:
     """Return, for each set, the sampling variance of the noisiest pair that `squared_gaps` counts."""
     if compared.are_rates:

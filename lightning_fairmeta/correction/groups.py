@@ -14,7 +14,7 @@ from lightning_fairmeta.correction.trees import LEAVES, Trees
 from lightning_fairmeta.functional.episodes import Rows, join_rows
 
 # Each fold costs a fit of every model, and three leave each fit most of the rows.
-_FOLDS = 3
+FOLDS = 3
 _SHARES_OF_TREES = (0.0, 0.25, 0.5, 0.75, 1.0)
 # Trees cost time in proportion to both, and learn little from single pixels or very rare groups.
 _MOST_COLUMNS = 1000
@@ -46,10 +46,10 @@ def boosted_trees(features: np.ndarray, classes: np.ndarray) -> HistGradientBoos
 
 def folds_of(sizes: Sequence[int]) -> Tensor:
     """Return the fold of each row of some tasks. A task stays whole, unless there are too few tasks."""
-    if len(sizes) < _FOLDS:
-        return torch.arange(sum(sizes)) % _FOLDS
+    if len(sizes) < FOLDS:
+        return torch.arange(sum(sizes)) % FOLDS
     ranks = torch.tensor(sizes).argsort(stable=True).argsort()
-    return (ranks % _FOLDS).repeat_interleave(torch.tensor(sizes))
+    return (ranks % FOLDS).repeat_interleave(torch.tensor(sizes))
 
 
 class GroupModel(NamedTuple):

@@ -65,8 +65,8 @@ def _for_a_costly_bound(aim: Aim, group_aware: bool) -> str:
     if group_aware:
         return f"Loosen {aim.bound}, or use a finer score, since equal scores in a group all get one decision."
     return (
-        "The features may say too little of the group. Add some that do, give group_aware=True where the law allows "
-        f"it, or loosen {aim.bound}."
+        "The features may say too little of the group. Give group_aware=True where the law allows it, or loosen "
+        f"{aim.bound}. tradeoff(data) shows what each would cost."
     )
 
 

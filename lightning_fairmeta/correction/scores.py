@@ -11,6 +11,7 @@ from lightning_fairmeta.correction.prior import correcting
 from lightning_fairmeta.correction.regression import regression_for
 from lightning_fairmeta.correction.task_rules import TaskRules
 from lightning_fairmeta.correction.tasks import ScoredTasks, with_unknown_groups_midway
+from lightning_fairmeta.correction.tradeoff import EarlierTasks
 from lightning_fairmeta.functional.episodes import Episodes, Rows, append_groups, count_constraints, join_rows
 
 
@@ -51,13 +52,15 @@ class CorrectedScores:
             rows = rows._replace(features=append_groups(rows.features, rows.groups, self.correction.num_groups))
         return ScoredTasks(with_unknown_groups_midway(rows, self.correction.rule), logits, parts[0].mask.shape[1])
 
-    def fit(self, batches: Sequence[Episodes], balanced_support: bool, proxies: Tensor | None = None) -> None:
-        """Learn from whole tasks. ``proxies`` marks the inputs from which the group may be estimated."""
+    def fit(self, batches: Sequence[Episodes], balanced_support: bool, proxies: Tensor | None = None) -> EarlierTasks:
+        """Learn from whole tasks, and return them. ``proxies`` marks the inputs that may tell of the group."""
         with correcting():
             group_logits = self.correction.fit_groups([join_rows(batch, dim=1) for batch in batches], proxies)
             pairs = zip(batches, group_logits, strict=True)
             scored = [self._scored(*batch)._replace(group_logits=logits) for batch, logits in pairs]
             self.refusal = self.correction.fit(scored, balanced_support)
+        kinds = self.correction.num_groups, self.correction.label_type
+        return EarlierTasks(batches, group_logits, lambda _, rows: self.logits(rows), *kinds, balanced_support)
 
     def without_bound(self) -> "CorrectedScores":
         """Return a copy that decides at the same operating point, but accepts any gap."""

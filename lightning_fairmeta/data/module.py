@@ -33,7 +33,7 @@ from lightning_fairmeta.tables.reading import ArrowTable
 Name = str | int | float
 Value = Name | bool
 # Bounds on the sample of whole tasks that a correction holds in memory.
-_MOST_TASKS, _MOST_VALUES = {"train": 200, "val": 40}, 2**24
+_MOST_TASKS, _MOST_VALUES = {"train": 200, "val": 40, "test": 40}, 2**24
 _LEAST_BATCHES = 8
 UNLABELLED = 0.5
 """The default share of a held-out task's other rows that a method with a correction gets without labels."""

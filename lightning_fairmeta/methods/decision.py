@@ -4,6 +4,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor, nn
 
@@ -18,6 +20,8 @@ from lightning_fairmeta.correction.proxies import Proxies, proxy_inputs, read_pr
 from lightning_fairmeta.correction.regression import regression_for
 from lightning_fairmeta.correction.task_rules import TaskRules
 from lightning_fairmeta.correction.tasks import ScoredTasks, with_unknown_groups_midway
+from lightning_fairmeta.correction.tradeoff import SITE_ROWS, Plan
+from lightning_fairmeta.data.module import EpisodicDataModule
 from lightning_fairmeta.errors import InputError, check_amounts, check_counts, warn
 from lightning_fairmeta.features.schema import Schema
 from lightning_fairmeta.functional.constraints import BoundedCovariance
@@ -26,8 +30,10 @@ from lightning_fairmeta.functional.networks import Weights, freeze_only
 from lightning_fairmeta.functional.primal_dual import InnerLoop, MetaGradient
 from lightning_fairmeta.methods import checkpoints, trainer_setup
 from lightning_fairmeta.methods.base import MetaLearner
+from lightning_fairmeta.methods.tradeoff import curve_of_scorer
 from lightning_fairmeta.methods.weight_average import WeightAverage
 from lightning_fairmeta.serving.adapting import Adapted, Learned
+from lightning_fairmeta.serving.review import Review
 from lightning_fairmeta.tables import limits
 
 _STEPS_BETWEEN_CHECKS = 50
@@ -140,6 +146,7 @@ class DecisionPDFM(MetaLearner):
         self._tasks: _WholeTasks = None  # type: ignore[assignment]
         self._corrected_for: Tensor | None = None
         self._refusal: str | None = None
+        self._data: EpisodicDataModule | None = None
 
     @property
     def multipliers(self) -> Tensor:
@@ -191,6 +198,7 @@ class DecisionPDFM(MetaLearner):
         if (data := self._episodic_data()) is None:
             raise InputError(_NEEDS_TASKS)
         proxies = proxy_inputs(self.schema, self.proxies)
+        self._data = data
         batches = [
             [Episodes(*map(self._network_rows, batch)) for batch in data.whole_tasks(split, self.aim.rows_of_a_task)]
             for split in self.learns_from
@@ -327,9 +335,50 @@ class DecisionPDFM(MetaLearner):
             self.print_outlook()
 
     def print_outlook(self) -> None:
-        """Say what to expect at a new task."""
+        """Say what to expect at a new task and, after a fit on a table, who gains and who loses."""
         self.fit_correction()
+        if self._data is not None and self.schema.encoder:
+            print(self.review(), end="\n\n")
         print(self.prior.forecaster().outlook())
+
+    def review(self) -> Review:
+        """Return what the correction does at the tasks of the latest fit."""
+        tasks = self._data_or_latest(None).task_set
+        learned_from = np.concatenate([tasks.of(split) for split in self.learns_from])
+        return Review.of(self._learned(), tasks.table, tasks.store(self.schema), learned_from)
+
+    def tradeoff(
+        self,
+        data: EpisodicDataModule | None = None,
+        *,
+        bounds: Sequence[float] | None = None,
+        rows: int = SITE_ROWS,
+        labelled: int = 0,
+    ) -> pd.DataFrame:
+        """Show what each of several bounds costs, as `TaskCorrection.tradeoff` does, and with the same arguments.
+
+        The network stays as it is, and is judged on the validation and test tasks. One that was trained with
+        ``group_aware=True`` cannot do without the group, and so has only the rows with it.
+        """
+        learned = self._learned()
+        plan = Plan.checked(self.aim, bounds, rows, labelled)
+        scorer = self._scorer()
+
+        def score(support: Rows, whole: Rows) -> Tensor:
+            weights = self._adapt_scorer(scorer, self._on_device(support))
+            scored = self._scored(scorer, weights, self._network_rows(whole))
+            logits = self.prior.rule.uncorrected(
+                scored.rows.features.flatten(0, 1), scored.network_logits.flatten(0, 1)
+            )
+            return logits.view_as(scored.network_logits)
+
+        return curve_of_scorer(learned, score, self._data_or_latest(data), plan, self.proxies)
+
+    def _data_or_latest(self, data: Any) -> EpisodicDataModule:
+        data = self._data if data is None else data
+        if not isinstance(data, EpisodicDataModule):
+            raise InputError("A checkpoint holds no rows. Give tradeoff the EpisodicDataModule of the fit.")
+        return data
 
     # Checkpoints and copies
 
@@ -391,4 +440,4 @@ class DecisionPDFM(MetaLearner):
 
     def __getstate__(self) -> dict[str, Any]:
         # Only a copy that has yet to update its correction needs the rows.
-        return super().__getstate__() | {"_tasks": self._tasks if self._outdated else None}
+        return super().__getstate__() | {"_tasks": self._tasks if self._outdated else None, "_data": None}

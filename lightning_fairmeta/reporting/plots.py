@@ -35,6 +35,8 @@ _LABELS = {
     "loss": "Validation loss",
 }
 _MOST_TASKS = 30
+# As a share of an axis, about the height of a line of text.
+_LABEL_DISTANCE = 0.07
 
 
 def _figure(columns: int, height: float = 3.8) -> tuple[Figure, list[Axes]]:
@@ -145,6 +147,29 @@ def trade_off(tasks: pd.DataFrame, measure: str = "accuracy", gap: str = "parity
         axes.annotate(_short(name), point, xytext=(4, 4), textcoords="offset points", **_as_names([name]))
     axes.set(xlabel=_LABELS[gap], ylabel=_LABELS[measure])
     _note_tasks_without_gap(axes, tasks[gap])
+    return figure
+
+
+def cost_of_bounds(points: pd.DataFrame, x_label: str, y_label: str) -> Figure:
+    """Plot each ``line`` of ``quality`` against ``gap``, with each point's ``bound`` and a ring on the ``chosen``."""
+    figure, (axes,) = _figure(1, height=4.4)
+    names = list(points["line"].unique())
+    spans = points[["gap", "quality"]].max() - points[["gap", "quality"]].min()
+    for name, line in points.dropna(subset="gap").groupby("line", sort=False):
+        style = _style(str(name), names)
+        axes.plot(line["gap"], line["quality"], **style)
+        # Bounds that give nearly the same result share one label.
+        steps = (line[["gap", "quality"]].diff().abs() / spans).max(axis=1)
+        for _, alike in line.groupby((steps > _LABEL_DISTANCE).cumsum()):
+            text = " to ".join(dict.fromkeys(alike["bound"].iloc[[0, -1]]))
+            side = {"xytext": (10, -16), "ha": "left"} if name == names[0] else {"xytext": (-8, 8), "ha": "right"}
+            point = (alike["gap"].mean(), alike["quality"].mean())
+            axes.annotate(text, point, textcoords="offset points", color=style["color"], **side)
+    chosen = points[points["chosen"]]
+    axes.scatter(chosen["gap"], chosen["quality"], s=240, facecolors="none", edgecolors="black", zorder=3)
+    axes.margins(0.14)
+    axes.set(xlabel=x_label, ylabel=y_label, xlim=(0, None))
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside upper center", ncols=2, frameon=False)
     return figure
 
 

@@ -166,6 +166,9 @@ class AdaptedTasks(Model, Mapping[Any, AdaptedModel]):
     def key_for(self, key: str | None) -> str | None:
         return key if key in self.tasks else None
 
+    def capacity_for(self, key: str | None) -> float | None:
+        return self.fit_capacity if key is None else super().capacity_for(key)
+
     def strangers(self, named: Mapping[str, Any]) -> list[Any]:
         return [name for key, name in named.items() if key not in self.tasks]
 

@@ -20,20 +20,22 @@ from lightning_fairmeta.auditing.rows import MIN_CELL, Request
 from lightning_fairmeta.core.bounds import FOUR_FIFTHS, Bounds, MinRatio
 from lightning_fairmeta.core.sums import Criterion
 from lightning_fairmeta.correction.rule import FairRule
-from lightning_fairmeta.errors import InputError, quoted
+from lightning_fairmeta.errors import InputError, check_flags, quoted
 from lightning_fairmeta.features.schema import Schema
 from lightning_fairmeta.functional.episodes import Rows
 from lightning_fairmeta.functional.networks import sharing_weights
 from lightning_fairmeta.labels.base import Terms
 from lightning_fairmeta.serving.architecture import Architecture
+from lightning_fairmeta.serving.changes import Outcomes, changes_by
 from lightning_fairmeta.serving.files import Kind, write_model
 from lightning_fairmeta.serving.model_audit import Decided, audit_model
-from lightning_fairmeta.serving.routing import AnyRows, Routed, route, route_for_audit, route_in_parts
-from lightning_fairmeta.serving.rows import EncodedRows
+from lightning_fairmeta.serving.routing import AnyRows, Routed, route, route_for_audit, route_in_parts, route_table
+from lightning_fairmeta.serving.rows import EncodedRows, read_for
 from lightning_fairmeta.serving.seen import SeenTasks
 from lightning_fairmeta.serving.task import Task, pack_tasks, unpack_tasks
 from lightning_fairmeta.serving.version import version_of
 from lightning_fairmeta.tables.dialect import Dialect, Table
+from lightning_fairmeta.tables.formats import with_index_as_columns
 from lightning_fairmeta.tables.reading import TableLike
 
 
@@ -187,6 +189,38 @@ class Model(ABC):
         terms = self.run(routed, FairRule.explain, (len(Terms._fields), *label_type.shape))
         columns = label_type.explain(Terms(*terms.double().transpose(0, 1).contiguous()))
         return routed.with_empty_rows(pd.DataFrame(columns, routed.rows.index))
+
+    def changes(
+        self, rows: TableLike, by: str | int | Sequence[str | int] | None = None, *, check: bool = True, **dialect: Any
+    ) -> pd.DataFrame:
+        """Show who gains and who loses: the share selected without the fairness correction and with it.
+
+        The result has ``column``, ``value``, ``rows``, ``selected_before`` and ``selected_after``. Numbers are put in
+        ranges, and values of under 10 rows are pooled. Under a capacity, each task selects as many before as after.
+        Classes have a row for each ``class``, and a number has ``mean_before`` and ``mean_after``.
+
+        Args:
+            rows: A DataFrame or a path.
+            by: Any of its columns, also one that the model never saw. By default all but the task, the label, the
+                scores and identifiers.
+            check: Refuse rows that `predict` would refuse.
+        """
+        self.architecture.require_correction("changes")
+        check_flags(check=check)
+        label_type = self.schema.label_type
+        table = read_for(self.schema, rows, Dialect.of(dialect))
+        routed = route_table(self, table, check)
+        cells = with_index_as_columns(table.cells)
+        cells = cells if routed.empty is None else cells[~routed.empty.to_numpy()]
+        terms = self.run(routed, FairRule.explain, (len(Terms._fields), *label_type.shape))
+        with_capacity = [places for key, places in routed.routes.items() if self.capacity_for(key)]
+        outcomes = Outcomes.of(terms, label_type, with_capacity)
+        return changes_by(table._replace(cells=cells), outcomes, self.schema, self.task_columns_in(cells), by)
+
+    def capacity_for(self, key: str | None) -> float | None:
+        """Return the share that a task's rule selects, if that is fixed. None is the key of an unknown task."""
+        forecaster = None if key is None else self.tasks[key].forecaster
+        return forecaster.aim.capacity if forecaster else None
 
     def _request(
         self,

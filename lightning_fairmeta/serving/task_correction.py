@@ -1,13 +1,15 @@
 """The correction over the scores of any model."""
 
+import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from inspect import signature
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 from torch import Tensor
 
 from lightning_fairmeta.core.capacities import Capacities
@@ -19,6 +21,7 @@ from lightning_fairmeta.correction.proxies import Proxies, check_proxies, proxy_
 from lightning_fairmeta.correction.regression import regression_for
 from lightning_fairmeta.correction.score_checks import check_score_column, check_scores, check_varies, score_names
 from lightning_fairmeta.correction.scores import CorrectedScores
+from lightning_fairmeta.correction.tradeoff import SITE_ROWS, EarlierTasks, Plan
 from lightning_fairmeta.data.cross_fitting import check_estimator, cross_fit
 from lightning_fairmeta.errors import InputError, check_flags, warn
 from lightning_fairmeta.features.schema import Schema
@@ -29,6 +32,7 @@ from lightning_fairmeta.serving.adapted_model import AdaptedModel
 from lightning_fairmeta.serving.adapting import Adapted, Learned
 from lightning_fairmeta.serving.architecture import Architecture
 from lightning_fairmeta.serving.files import write_model
+from lightning_fairmeta.serving.review import Review
 from lightning_fairmeta.serving.seen import SeenTasks
 from lightning_fairmeta.serving.training_rows import TrainingRows
 from lightning_fairmeta.tables.dialect import Dialect
@@ -38,6 +42,18 @@ if TYPE_CHECKING:
     from lightning_fairmeta.data.module import EpisodicDataModule
 
 _SPLITS = ("train", "val")
+
+
+class _FitRows(NamedTuple):
+    """What a fit leaves in memory for `tradeoff` and `review`. No file, pickle or copy holds it.
+
+    Attributes:
+        data: As it was given, while ``encoded`` has the scores that the correction learned from.
+    """
+
+    data: "EpisodicDataModule"
+    encoded: "EpisodicDataModule"
+    earlier: EarlierTasks
 
 
 class TaskCorrection:
@@ -107,6 +123,10 @@ class TaskCorrection:
         self.proxies = read_proxies(proxies)
         self.aim = Aim.checked(criterion, max_gap, min_ratio, adverse, capacity, miss_cost)
         self._fitted: tuple[Learned, CorrectedScores] | None = None
+        self._rows: _FitRows | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_rows": None}
 
     def __repr__(self) -> str:
         scorer = repr(self.score_column) if self.estimator is None else type(self.estimator).__name__
@@ -174,7 +194,7 @@ class TaskCorrection:
 
         Args:
             data: The earlier tasks' rows: a DataFrame, a path or an `EpisodicDataModule`.
-            verbose: Print what to expect at a new task.
+            verbose: Print what the group is estimated from, who gains and loses, and what to expect at a new task.
             check: Refuse scores that are shuffled, reversed or of their model's own training rows, and a rule that is
                 no better than a constant or leaves most of the gap. ``check=False`` on ``data`` turns it off too.
             options: For a plain table, ``task``, ``target``, ``sensitive`` and any other arguments of
@@ -185,6 +205,19 @@ class TaskCorrection:
         data.prepare_data()
         if not check:
             data = data.with_settings(check=False)
+        learned, scores, rows = self._learn(data, self.aim.rows_of_a_task)
+        if data.check and scores.refusal:
+            raise InputError(f"{scores.refusal} To keep such a rule, give check=False.")
+        warn(*remarks.about_cost(scores.correction.forecaster(), self.group_aware))
+        self._fitted = learned, scores
+        self._rows = rows
+        if verbose:
+            self.print_outlook()
+        return self
+
+    def _learn(self, given: "EpisodicDataModule", rows_of_a_task: int) -> tuple[Learned, CorrectedScores, _FitRows]:
+        """Fit the parts, and leave the correction itself as it is."""
+        data = given
         data.setup("predict")
         if data.task_table.dataset is not None:
             raise InputError("TaskCorrection takes its scores from a table's columns, and a data set has none.")
@@ -196,7 +229,7 @@ class TaskCorrection:
         )
         schema = self._fit_schema(data, score_column)
         encoded = data.encoded_by(schema)
-        batches = [batch for split in _SPLITS for batch in encoded.whole_tasks(split, self.aim.rows_of_a_task)]
+        batches = [batch for split in _SPLITS for batch in encoded.whole_tasks(split, rows_of_a_task)]
         learned, scores = self._parts(schema.scored_by(estimator), SeenTasks())
         # The rule learns from an estimator's held-out scores, but rows are known again by its final ones.
         store = encoded.task_set.store(learned.schema)
@@ -205,14 +238,69 @@ class TaskCorrection:
         if estimator:
             learned = replace(learned, training_rows=TrainingRows.of(data, store, score_column))
         proxies = None if self.group_aware else proxy_inputs(learned.schema, self.proxies)
-        scores.fit(batches, data.balance_classes, proxies)
-        if data.check and scores.refusal:
-            raise InputError(f"{scores.refusal} To keep such a rule, give check=False.")
-        warn(*remarks.about_cost(scores.correction.forecaster(), self.group_aware))
-        self._fitted = learned, scores
-        if verbose:
-            print(scores.correction.forecaster().outlook())
-        return self
+        return learned, scores, _FitRows(given, encoded, scores.fit(batches, data.balance_classes, proxies))
+
+    def print_outlook(self) -> None:
+        """Say what to expect at a new task and, after a fit, who gains and who loses."""
+        if self._rows:
+            print(self.review(), end="\n\n")
+        print(self.fitted[1].correction.forecaster().outlook())
+
+    def review(self) -> Review:
+        """Return what the correction does at the tasks of the latest fit."""
+        tasks = self._rows_of_fit().encoded.task_set
+        learned_from = np.concatenate([tasks.of(split) for split in _SPLITS])
+        return Review.of(self.fitted[0], tasks.table, tasks.store(), learned_from)
+
+    def _rows_of_fit(self) -> _FitRows:
+        if self._rows is None:
+            raise InputError(
+                "This needs the earlier tasks' rows, which only a fit leaves in memory and no file holds. Call fit, or "
+                "give tradeoff the data of the fit."
+            )
+        return self._rows
+
+    def tradeoff(
+        self,
+        data: "TableLike | EpisodicDataModule | None" = None,
+        *,
+        bounds: Sequence[float] | None = None,
+        rows: int = SITE_ROWS,
+        labelled: int = 0,
+        **options: Any,
+    ) -> pd.DataFrame:
+        """Show what each of several bounds costs at a new task, without the group at prediction and with it.
+
+        Each earlier task in turn adapts on some of its rows, under what was learned from other tasks, and is scored
+        on its other rows. The result has a row for each bound, and one for none, whose ``max_gap`` is infinite.
+
+        Its ``gap`` is the true gap, and ``gap_high`` the upper limit of that. ``changed`` is the share of decisions
+        that differ from those without a bound, or for a number the mean difference. ``refused`` says whether a fit is
+        likely to refuse that bound.
+
+        Args:
+            data: The earlier tasks. By default those of the latest fit. With it, the correction need not be fitted.
+            bounds: The values of ``max_gap`` to try, or of ``min_ratio`` where that is the correction's bound.
+            rows: Those that a new task has to adapt on. An earlier task can spare up to half of its own, so the
+                result's ``rows`` may be fewer.
+            labelled: How many of those have a label.
+            options: For a plain table, as in `fit`.
+        """
+        kept = self._rows_of_fit() if data is None else None
+        data = _as_module(kept.data if kept else data, options)
+        data.prepare_data()
+        plan = Plan.checked(self.aim.for_label(data.task_table.labels), bounds, rows, labelled)
+        is_enough = plan.rows_of_a_task == self.aim.rows_of_a_task
+        own = kept if kept and is_enough else self._learn(data, plan.rows_of_a_task)[2]
+        curves = [own.earlier.curve(plan)]
+        other = copy.copy(self)
+        other.group_aware = not self.group_aware
+        try:
+            _, _, of_other = other._learn(data, plan.rows_of_a_task)  # noqa: SLF001 (of this class)
+            curves.append(of_other.earlier.curve(plan))
+        except InputError as error:
+            warn(f"The trade-off has no rows for group_aware={other.group_aware}, whose fit is refused. {error}")
+        return pd.concat(curves).sort_values("group_aware", kind="stable", ignore_index=True)
 
     def adapt(
         self,

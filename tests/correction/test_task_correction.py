@@ -338,7 +338,7 @@ def test_the_shell_gives_the_model_of_python(capsys):
     main(f"correct {FLAGS} --score_column risk --capacity 0.3 --group_aware true --out fair".split())
     printed = capsys.readouterr().out
     fair = TaskCorrection("risk", capacity=0.3, group_aware=True).fit(EpisodicDataModule("sites.csv", **ROLES))
-    assert (outlook := capsys.readouterr().out).startswith("At a new task") and outlook in printed
+    assert "At a new task" in (outlook := capsys.readouterr().out) and outlook in printed
     without, with_it = (line.split()[-4:] for line in printed.splitlines()[3:5])
     assert float(without[0]) == pytest.approx(0.3, abs=0.04) and float(without[-1]) > 2 * float(with_it[-1])
 

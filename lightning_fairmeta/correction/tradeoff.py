@@ -1,0 +1,208 @@
+"""What each of several bounds costs, by cross-validation over the earlier tasks."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import pandas as pd
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from lightning_fairmeta.core.codebook import as_list
+from lightning_fairmeta.correction.aim import Aim
+from lightning_fairmeta.correction.groups import FOLDS, folds_of
+from lightning_fairmeta.correction.prior import Correction, correcting
+from lightning_fairmeta.correction.regression import regression_for
+from lightning_fairmeta.correction.task_rules import TaskRules
+from lightning_fairmeta.correction.tasks import ScoredTasks
+from lightning_fairmeta.correction.tradeoff_figures import record_draws, summarise_draws
+from lightning_fairmeta.errors import InputError, check_amounts, check_counts
+from lightning_fairmeta.functional.episodes import VALUES_AT_ONCE, Episodes, Rows, append_groups, join_rows, map_rows
+from lightning_fairmeta.labels import LabelType
+
+SITE_ROWS = 200
+"""The rows that a new task is assumed to have, which is the middle case of a fit's outlook."""
+_GAPS = (0.02, 0.05, 0.1, 0.2)
+_RATIOS = (0.95, 0.9, 0.8, 0.6)
+# Half of a smaller task's rows could not show a gap.
+_LEAST_TASK_ROWS = 20
+# Few tasks are drawn several times, toward so many draws in all. More draws of one task would only repeat its rows.
+_DRAWS = 48
+_MOST_DRAWS_OF_A_TASK = 6
+
+Score = Callable[[Rows, Rows], Tensor]
+"""From some tasks' labelled rows and all their rows, to the uncorrected logits of the latter."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The bounds to try, of which the last accepts any gap, and the rows that a new task is assumed to have."""
+
+    aims: list[Aim]
+    rows: int
+    labelled: int
+
+    @classmethod
+    def checked(cls, aim: Aim, bounds: Any, rows: int, labelled: int) -> "Plan":
+        """Return the plan of a user's arguments. The bounds are of the same kind as that of ``aim``."""
+        check_counts(0, rows=rows, labelled=labelled)
+        if labelled > rows:
+            raise InputError(f"labelled={labelled} of a task's rows={rows} cannot have a label. Raise rows.")
+        given = as_list(bounds)
+        for bound in given:
+            check_amounts(bounds=bound)
+        if aim.min_ratio is None:
+            aims = [replace(aim, max_gap=float(gap)) for gap in sorted(set(given or [*_GAPS, aim.max_gap]))]
+        else:
+            ratios = sorted(set(given or [*_RATIOS, aim.min_ratio]), reverse=True)
+            aims = [replace(aim, min_ratio=float(ratio)) for ratio in ratios]
+        for one in aims:
+            Aim.checked(**one.to_plain())
+        unbounded = replace(aim, max_gap=aim.label_type.widest_gap, min_ratio=None)
+        return cls([*aims, unbounded], int(rows), int(labelled))
+
+    @property
+    def rows_of_a_task(self) -> int:
+        """The rows to take of an earlier task, so that as many are left to score as it adapts on."""
+        return max(self.aims[0].rows_of_a_task, 2 * self.rows)
+
+    def bounds(self) -> list[dict[str, float]]:
+        """Return each aim's bound, as the columns of the curve."""
+        *bounded, _ = self.aims
+        if bounded[0].min_ratio is None:
+            return [{"max_gap": gap} for gap in (*(aim.max_gap for aim in bounded), math.inf)]
+        return [{"max_gap": math.nan, "min_ratio": aim.min_ratio or 0.0} for aim in self.aims]
+
+
+class _Draws(NamedTuple):
+    """Rehearsals of new tasks, each of which adapts on some rows of an earlier one and is scored on the others."""
+
+    tasks: Tensor
+    adapting: ScoredTasks
+    scored: ScoredTasks
+
+
+@dataclass(frozen=True)
+class EarlierTasks:
+    """Whole tasks on which to rehearse new ones. They hold people's rows, and so are never saved.
+
+    Attributes:
+        batches: With features that lack the group.
+        group_logits: Each batch's, from a model that did not see the task. None for a rule that knows the group.
+        unseen: How many of the tasks, counted from the last, the scorer has not trained on. By default all.
+    """
+
+    batches: Sequence[Episodes]
+    group_logits: Sequence[Tensor | None]
+    score: Score
+    num_groups: int
+    label_type: LabelType
+    balanced_support: bool
+    unseen: int | None = None
+
+    @property
+    def group_aware(self) -> bool:
+        return self.group_logits[0] is None
+
+    @correcting()
+    def curve(self, plan: Plan) -> pd.DataFrame:
+        """Return a row for each bound. A task is scored under priors that were learned from other tasks."""
+        tasks = self._joined()
+        aims = [aim.for_label(self.label_type) for aim in plan.aims]
+        records: list[list[pd.DataFrame]] = [[] for _ in plan.aims]
+        refusals: list[list[bool]] = [[] for _ in plan.aims]
+        folds = self._folds(tasks.rows.mask.sum(1))
+        times = min(math.ceil(_DRAWS / sum(len(judged) for _, judged in folds)), _MOST_DRAWS_OF_A_TASK)
+        generator = torch.Generator().manual_seed(0)
+        for others, judged in folds:
+            earlier = self._for_rule(_select(tasks, others))
+            corrections = [self._new_correction(earlier, aim) for aim in aims]
+            for correction, refused in zip(corrections, refusals, strict=True):
+                refused.append(correction.fit([earlier], self.balanced_support) is not None)
+            for draws in self._draws(tasks, judged.repeat(times), plan, generator):
+                logits = [TaskRules(correction, draws.adapting).logits(draws.scored) for correction in corrections]
+                used = draws.adapting.rows.mask.sum(1)
+                for of_aim, corrected in zip(records, logits, strict=True):
+                    figures = record_draws(aims[0], corrected, logits[-1], draws.scored.rows, self.num_groups)
+                    of_aim.append(figures.assign(task=draws.tasks.numpy(), rows=used.numpy()))
+        return pd.DataFrame(
+            bound
+            | {"group_aware": self.group_aware}
+            | summarise_draws(pd.concat(of_aim), aims[0])
+            | {"refused": 2 * sum(refused) > len(refused)}
+            for bound, of_aim, refused in zip(plan.bounds(), records, refusals, strict=True)
+        )
+
+    def _joined(self) -> ScoredTasks:
+        """Return all tasks as one batch, scored as a fit scores them."""
+        width = max(batch.support.mask.shape[1] for batch in self.batches)
+
+        def joined(parts: Sequence[Any]) -> Tensor:
+            """Pad the support and the query of each batch's (tasks, rows, ...) to one length each."""
+            cuts = [batch.support.mask.shape[1] for batch in self.batches]
+            tasks = [task.tensor_split([cut]) for part, cut in zip(parts, cuts, strict=True) for task in part]
+            return torch.cat([pad_sequence(list(half), batch_first=True) for half in zip(*tasks, strict=True)], dim=1)
+
+        whole = [join_rows(batch, dim=1) for batch in self.batches]
+        logits = [self.score(batch.support, rows) for batch, rows in zip(self.batches, whole, strict=True)]
+        rows = Rows(*map(joined, zip(*whole, strict=True)))
+        return ScoredTasks(rows, joined(logits), width, None if self.group_aware else joined(self.group_logits))
+
+    def _folds(self, sizes: Tensor) -> list[tuple[Tensor, Tensor]]:
+        """Return, for each fold, the tasks to learn from and those to judge."""
+        tasks = torch.arange(len(sizes))
+        if len(sizes) < FOLDS:
+            raise InputError(f"A trade-off holds tasks out in turn, so it needs {FOLDS}, but there are {len(sizes)}.")
+        if self.unseen is None:
+            fold_of_task = folds_of(sizes.tolist())[sizes.cumsum(0) - 1]
+            held_out = [fold_of_task == fold for fold in range(FOLDS)]
+        else:
+            held_out = [tasks >= len(sizes) - self.unseen]
+        folds = [(tasks[~fold], tasks[fold & (sizes >= _LEAST_TASK_ROWS)]) for fold in held_out]
+        folds = [(others, judged) for others, judged in folds if len(judged)]
+        if not folds:
+            raise InputError(
+                f"A trade-off is measured on held-out tasks of {_LEAST_TASK_ROWS} rows or more, and there is none. "
+                "Join small tasks, or hold out larger ones."
+            )
+        return folds
+
+    def _for_rule(self, tasks: ScoredTasks) -> ScoredTasks:
+        if not self.group_aware:
+            return tasks
+        features = append_groups(tasks.rows.features.flatten(2), tasks.rows.groups, self.num_groups)
+        return tasks._replace(rows=tasks.rows._replace(features=features))
+
+    def _new_correction(self, tasks: ScoredTasks, aim: Aim) -> Correction:
+        inputs = tasks.rows.features.shape[2:].numel()
+        return regression_for(aim.label_type).correction(inputs, self.num_groups, aim, self.group_aware)
+
+    def _draws(self, tasks: ScoredTasks, chosen: Tensor, plan: Plan, generator: torch.Generator) -> Iterator[_Draws]:
+        """Shuffle the rows of each chosen task. It adapts on the first, up to half of them."""
+        at_once = max(1, VALUES_AT_ONCE // tasks.rows.features[0].numel())
+        noise = torch.rand(len(chosen), tasks.rows.mask.shape[1], generator=generator)
+        orders = (noise + ~tasks.rows.mask[chosen]).argsort(dim=1)
+        for part, order in zip(chosen.split(at_once), orders.split(at_once), strict=True):
+            shuffled = _select(tasks, (part.unsqueeze(1), order))
+            rows = shuffled.rows
+            places = torch.arange(rows.mask.shape[1])
+            is_used = places < (rows.mask.sum(1, keepdim=True) // 2).clamp(max=plan.rows)
+            has_label = is_used & (places < plan.labelled)
+            support = map_rows(rows._replace(mask=has_label), lambda values: values[:, : max(1, plan.labelled)])
+            scored = self._for_rule(shuffled._replace(network_logits=self.score(support, rows), labelled=0))
+            known = scored.rows._replace(targets=rows.targets.where(has_label, torch.nan), mask=is_used)
+            adapting = scored._replace(rows=known, labelled=plan.labelled)
+            yield _Draws(
+                part,
+                _select(adapting, (slice(None), slice(max(1, plan.rows)))),
+                scored._replace(rows=scored.rows._replace(mask=rows.mask & ~is_used)),
+            )
+
+
+def _select(tasks: ScoredTasks, index: Any) -> ScoredTasks:
+    """Index the axes of tasks and rows."""
+    group_logits = None if tasks.group_logits is None else tasks.group_logits[index]
+    rows = map_rows(tasks.rows, lambda values: values[index])
+    return ScoredTasks(rows, tasks.network_logits[index], tasks.labelled, group_logits)
