@@ -36,7 +36,7 @@ def _configured_model(section: Any) -> tuple[MetaLearner, bool]:
 def run(arguments: list[str]) -> None:
     """Compare, and print the main figures and the finding."""
     parser = data_parser("compare", "Compare methods on tasks that none of them saw.")
-    parser.add_function_arguments(compare, skip={"data", "criterion"}, as_group=False)
+    parser.add_function_arguments(compare, skip={"data", "criterion", "estimator"}, as_group=False)
     parser.add_argument("--criterion", type=Criterion | None, help=_CRITERION)
     options, of_a_fit = parse_options(parser, arguments)
     if options["out"] is None:

@@ -8,7 +8,7 @@ import pandas as pd
 from pytorch_lightning import Trainer
 from pytorch_lightning.plugins.environments import LightningEnvironment
 
-from lightning_fairmeta.comparison.rivals import Scorer
+from lightning_fairmeta.comparison.rivals import OfSchema, Scorer
 from lightning_fairmeta.correction.aim import Aim
 from lightning_fairmeta.data.loaders import EvaluationLoader
 from lightning_fairmeta.data.module import UNLABELLED, EpisodicDataModule
@@ -69,6 +69,8 @@ def record_rival(
     scorer: Scorer, data: EpisodicDataModule, aim: Aim = _PARITY, most_draws: int | None = None
 ) -> list[pd.DataFrame]:
     """Return a rival's figures for each draw of the test tasks."""
+    if isinstance(scorer, OfSchema):
+        data = data.encoded_by(scorer.schema)
     loader = rivals_loader(data, most_draws)
     schema = data.task_set.schema
     records = []

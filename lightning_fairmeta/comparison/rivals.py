@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -21,6 +21,7 @@ from lightning_fairmeta.correction.aim import Aim
 from lightning_fairmeta.correction.logistic import linear_logits
 from lightning_fairmeta.correction.regression import regression_for
 from lightning_fairmeta.data.module import EpisodicDataModule
+from lightning_fairmeta.features.schema import Schema
 from lightning_fairmeta.functional.episodes import Episodes, Rows
 
 Scorer = Callable[[Episodes, Rows], Tensor]
@@ -36,6 +37,16 @@ _MOST_VALUES = 2**26
 _BOUND = 0.01
 _STRENGTH = 0.1
 """scikit-learn's C."""
+
+
+class OfSchema(NamedTuple):
+    """A scorer of rows that are encoded by a schema of its own."""
+
+    scorer: Scorer
+    schema: Schema
+
+    def __call__(self, batch: Episodes, unlabelled: Rows) -> Tensor:
+        return self.scorer(batch, unlabelled)
 
 
 def _pooled(data: EpisodicDataModule) -> list[np.ndarray]:

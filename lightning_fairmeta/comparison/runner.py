@@ -12,7 +12,7 @@ import pandas as pd
 from tqdm.auto import tqdm
 
 from lightning_fairmeta.atomic import write_together
-from lightning_fairmeta.comparison import candidates, protocol
+from lightning_fairmeta.comparison import candidates, protocol, your_model
 from lightning_fairmeta.comparison.candidates import Candidate, Entrants
 from lightning_fairmeta.comparison.finding import finding
 from lightning_fairmeta.comparison.results import choose_weight, records_of, tabulate
@@ -44,6 +44,8 @@ def compare(
     data: EpisodicDataModule,
     methods: str | Sequence[str] | Mapping[str, Any] = candidates.DEFAULT,
     *,
+    score_column: str | int | Sequence[str | int] | Mapping[Any, str | int] | None = None,
+    estimator: Any = None,
     criterion: Criterion = "demographic_parity",
     capacity: float | None = None,
     shots: int | Sequence[int] | None = None,
@@ -66,6 +68,9 @@ def compare(
         data: The table and its roles. Its test_tasks and unlabelled are not used.
         methods: Class names, FMAML-opportunity, PDFM+FairBatch, or all. Or a dict from names to functions that build
             a model, for methods of your own. The rivals always take part.
+        score_column: Your own model's scores, as `TaskCorrection` takes them. It takes part as it is, with thresholds
+            fitted at each task, and with the correction.
+        estimator: The same for a model that is trained here, on each fold's earlier tasks.
         criterion: The gap by which all are judged. DecisionPDFM, FairBatch and the fair rivals aim to close it.
         capacity: Every method selects this share of each task's scored rows: those that it ranks highest.
         shots: One number of shots or several. By default the data's.
@@ -109,6 +114,10 @@ def compare(
     first = next(iter(parts.values()))
     if tuned and not len(first.task_set.of("val")):
         raise InputError("Fixed weights are chosen on validation tasks, but val_tasks holds none. Give it some.")
+
+    if score_column is not None or estimator is not None:
+        model = {"score_column": score_column, "estimator": estimator}
+        entered |= your_model.entrants_of(model, first.with_settings(check=data.check))
 
     ours = [name for name, own in entered.items() if candidates.is_built_in(name, own)]
     cache = RunCache(

@@ -1,9 +1,10 @@
-"""The rival that fits thresholds on a task's own rows, and comparisons under a capacity."""
+"""The rival that fits thresholds on a task's own rows, and comparisons under a capacity or of a user's model."""
 
 import numpy as np
 import pandas as pd
 import pytest
 from scipy.special import expit
+from sklearn.linear_model import LogisticRegression
 
 from lightning_fairmeta import compare
 from lightning_fairmeta.comparison.thresholds import Thresholds, gains_and_cells
@@ -54,3 +55,21 @@ def test_under_a_capacity_all_select_that_share_and_show_their_impact_ratio():
     assert results["impact_ratio"].tolist() == pytest.approx(((0.2 - half) / (0.2 + half)).tolist(), abs=0.03)
     ratios = results["impact_ratio"]
     assert ratios[["DecisionPDFM", "trees_corrected", "trees_site_thresholds"]].min() > ratios["pooled_trees"] + 0.1
+
+
+@pytest.mark.slow
+def test_your_own_model_takes_part_as_a_column_of_scores_or_as_an_estimator():
+    table = sites((800,) * 6).drop(columns="colour")
+    table["risk"] = 1.5 * table["skill"] + table["proxy"]
+    options = {"folds": 3, "folds_run": 1, "workers": 1}
+    given = compare(datamodule(table, draws=1), [], score_column="risk", **options).set_index("method")
+    trained = compare(datamodule(table.drop(columns="risk"), draws=1), [], estimator=LogisticRegression(), **options)
+    for results in (given, trained.set_index("method")):
+        assert not results["failed"].any()
+        # Both are the model that made the labels, which the pooled regression finds too.
+        assert results["accuracy"]["your_model"] == pytest.approx(results["accuracy"]["pooled_linear"], abs=0.01)
+        gaps = results["parity_gap"]
+        assert max(gaps["your_model_thresholds"], gaps["your_model_corrected"]) < gaps["your_model"] / 2
+        assert results["needs_group"].filter(like="your").tolist() == [False, True, False]
+    with pytest.raises(ValueError, match="no column 'rsk'"):
+        compare(datamodule(table), [], score_column="rsk")
