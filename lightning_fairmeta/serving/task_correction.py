@@ -237,7 +237,7 @@ class TaskCorrection:
             learned.seen_tasks.add(split, data.task_table, data.task_set.of(split), store)
         if estimator:
             learned = replace(learned, training_rows=TrainingRows.of(data, store, score_column))
-        proxies = None if self.group_aware else proxy_inputs(learned.schema, self.proxies)
+        proxies = None if self.group_aware else proxy_inputs(schema, self.proxies)
         return learned, scores, _FitRows(given, encoded, scores.fit(batches, data.balance_classes, proxies))
 
     def print_outlook(self) -> None:
