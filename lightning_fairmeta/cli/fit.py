@@ -141,7 +141,7 @@ class _TrainingCLI(IgnoresCheckpointSettings, LightningCLI):
 
     def after_fit(self) -> None:
         if isinstance(self.model, DecisionPDFM) and self.trainer.is_global_zero:
-            write_page(self._page, self.model)
+            write_page(self._page, self.model, self.datamodule)
 
 
 def run(arguments: list[str]) -> None:

@@ -34,13 +34,17 @@ def check_page(page: str | None, overwrite: bool = False) -> None:
     _PAGE.check(Path(page), overwrite)
 
 
-def write_page(page: str | None, fitted: "TaskCorrection | DecisionPDFM") -> None:
-    """Write the page of a fit that has been saved, or else say how to get it."""
+def write_page(page: str | None, fitted: "TaskCorrection | DecisionPDFM", *data: Any) -> None:
+    """Write the page of a fit that has been saved, or else say how to get it.
+
+    Args:
+        data: That of a DecisionPDFM, which lacks it where other processes trained.
+    """
     if page is None:
         print("To see what other bounds would cost, add --page tradeoff.html")
         return
     # It brings matplotlib, which is slow to import.
     from lightning_fairmeta.reporting.tradeoff import write_tradeoff
 
-    write_tradeoff(page, fitted.tradeoff(), fitted.review(), fitted.aim)
+    write_tradeoff(page, fitted.tradeoff(*data), fitted.review(*data), fitted.aim)
     print(f"What each bound costs, and who gains and loses, is in {as_argument(page)}")

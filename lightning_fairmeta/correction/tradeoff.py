@@ -154,7 +154,10 @@ class EarlierTasks:
         """Return, for each fold, the tasks to learn from and those to judge."""
         tasks = torch.arange(len(sizes))
         if len(sizes) < FOLDS:
-            raise InputError(f"A trade-off holds tasks out in turn, so it needs {FOLDS}, but there are {len(sizes)}.")
+            raise InputError(
+                f"A trade-off holds tasks out in turn, so it needs {FOLDS}, but has {len(sizes)}. Add tasks, or lower "
+                "test_tasks."
+            )
         if self.unseen is None:
             fold_of_task = folds_of(sizes.tolist())[sizes.cumsum(0) - 1]
             held_out = [fold_of_task == fold for fold in range(FOLDS)]

@@ -46,28 +46,32 @@ def in_bands(column: pd.Series, kind: Kind, notation: Notation, min_cell: int) -
 
 def _coded(column: pd.Series, kind: Kind, notation: Notation) -> tuple[np.ndarray, list[str]]:
     """Return each row's code, which is -1 where it is empty, and the names of the codes in their order."""
+    if kind == "number" and pd.api.types.is_float_dtype(column):
+        return _ranges(column.to_numpy(float, na_value=np.nan), kind)
     # A column that the model never read may hold words among its numbers.
     with suppress(InputError):
         if kind != "category" and not pd.api.types.is_bool_dtype(column):
-            return _ranges(as_numbers(typed(column, kind, notation), kind), kind)
+            numbers = as_numbers(typed(column, kind, notation), kind)
+            return _ranges(np.floor(numbers) if kind == "date" else numbers, kind)
     coded = code_column(column)
     return coded.codes, list(map(str, coded.names))
 
 
 def _ranges(numbers: np.ndarray, kind: Kind) -> tuple[np.ndarray, list[str]]:
-    known = np.isfinite(numbers)
+    known = ~np.isnan(numbers)
     distinct = np.unique(numbers[known])
     if len(distinct) <= _MOST_SINGLE_NUMBERS:
         return np.where(known, distinct.searchsorted(numbers), -1), [_written(value, kind) for value in distinct]
-    edges = _round_edges(numbers[known], distinct)
+    edges = _round_edges(numbers[np.isfinite(numbers)])
     texts = [_written(edge, kind) for edge in edges]
     above = "after" if kind == "date" else "over"
     between = [f"{above} {low}, up to {high}" for low, high in pairwise(texts)]
     return np.where(known, edges.searchsorted(numbers), -1), [f"up to {texts[0]}", *between, f"{above} {texts[-1]}"]
 
 
-def _round_edges(numbers: np.ndarray, distinct: np.ndarray) -> np.ndarray:
+def _round_edges(numbers: np.ndarray) -> np.ndarray:
     """Return the quartiles, rounded to the second digit of the spread, which also keeps one row's value out of them."""
+    distinct = np.unique(numbers)
     quartiles = np.quantile(numbers, _QUARTILES, method="inverted_cdf")
     spread = np.ptp(quartiles) or np.ptp(np.quantile(distinct, _QUARTILES))
     digits = 1 - math.floor(math.log10(spread))

@@ -34,6 +34,7 @@ from lightning_fairmeta.methods.tradeoff import curve_of_scorer
 from lightning_fairmeta.methods.weight_average import WeightAverage
 from lightning_fairmeta.serving.adapting import Adapted, Learned
 from lightning_fairmeta.serving.review import Review
+from lightning_fairmeta.serving.rows import require_table
 from lightning_fairmeta.tables import limits
 
 _STEPS_BETWEEN_CHECKS = 50
@@ -341,11 +342,13 @@ class DecisionPDFM(MetaLearner):
             print(self.review(), end="\n\n")
         print(self.prior.forecaster().outlook())
 
-    def review(self) -> Review:
-        """Return what the correction does at the tasks of the latest fit."""
-        tasks = self._data_or_latest(None).task_set
+    def review(self, data: EpisodicDataModule | None = None) -> Review:
+        """Return what a fit prints first: its ``proxies``, and its ``changes`` at the earlier tasks."""
+        learned = self._learned()
+        require_table(self.schema)
+        tasks = self._data_or_latest(data).task_set
         learned_from = np.concatenate([tasks.of(split) for split in self.learns_from])
-        return Review.of(self._learned(), tasks.table, tasks.store(self.schema), learned_from)
+        return Review.of(learned, tasks.table, tasks.store(self.schema), learned_from)
 
     def tradeoff(
         self,
@@ -377,7 +380,7 @@ class DecisionPDFM(MetaLearner):
     def _data_or_latest(self, data: Any) -> EpisodicDataModule:
         data = self._data if data is None else data
         if not isinstance(data, EpisodicDataModule):
-            raise InputError("A checkpoint holds no rows. Give tradeoff the EpisodicDataModule of the fit.")
+            raise InputError("A checkpoint holds no rows. Give the EpisodicDataModule of the fit as data=.")
         return data
 
     # Checkpoints and copies

@@ -9,7 +9,7 @@ import pandas as pd
 from torch import Tensor
 
 from lightning_fairmeta.auditing.rows import MIN_CELL
-from lightning_fairmeta.core.codebook import as_list, find_columns, normalise
+from lightning_fairmeta.core.codebook import as_list, factorize, find_columns, normalise
 from lightning_fairmeta.errors import InputError, quoted
 from lightning_fairmeta.features.bands import OTHERS, in_bands, names_people
 from lightning_fairmeta.features.schema import Schema
@@ -87,7 +87,7 @@ def _columns(table: Table, schema: Schema, tasks: Sequence[Any], by: Any) -> Ite
     features = {normalise(column.name): column for column in schema.encoder.columns} if schema.encoder else {}
     scores = [key for key, column in features.items() if isinstance(column, ScoreColumn)]
     skipped = {*map(normalise, [*tasks, schema.label_type.column]), *scores}
-    usual = [header for header in cells.columns if normalise(header) not in skipped]
+    usual = [header for header in cells.columns if normalise(header) not in skipped and _has_values(cells[header])]
     for header in usual if by is None else find_columns(cells, as_list(by), "by="):
         feature = features.get(normalise(header))
         codes = getattr(feature, "missing", None) or schema.missing.get(normalise(header))
@@ -100,6 +100,15 @@ def _columns(table: Table, schema: Schema, tasks: Sequence[Any], by: Any) -> Ite
                 f"by= names {quoted([header])}, which looks like an identifier of people, and those are never shown. "
                 "If it is none, give the column another name."
             )
+
+
+def _has_values(column: pd.Series) -> bool:
+    """Say whether cells are single values. A column that a fit was told to drop may hold lists, or anything else."""
+    try:
+        factorize(column)
+    except InputError:
+        return False
+    return not pd.api.types.is_complex_dtype(column)
 
 
 def largest_changes(changes: pd.DataFrame, label_type: LabelType, most: int) -> pd.DataFrame:

@@ -247,7 +247,7 @@ class TaskCorrection:
         print(self.fitted[1].correction.forecaster().outlook())
 
     def review(self) -> Review:
-        """Return what the correction does at the tasks of the latest fit."""
+        """Return what a fit prints first: its ``proxies``, and its ``changes`` at the earlier tasks."""
         tasks = self._rows_of_fit().encoded.task_set
         learned_from = np.concatenate([tasks.of(split) for split in _SPLITS])
         return Review.of(self.fitted[0], tasks.table, tasks.store(), learned_from)

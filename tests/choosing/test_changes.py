@@ -6,7 +6,7 @@ import pytest
 
 from lightning_fairmeta import EpisodicDataModule, TaskCorrection, load
 from lightning_fairmeta.errors import InputError
-from tests.choosing.helpers import OTHERS, adapted, fitted, students
+from tests.choosing.helpers import OTHERS, adapted, fitted, school_data, students
 from tests.helpers import sites
 from tests.rollout import helpers as rollout
 
@@ -147,6 +147,13 @@ def test_numbers_and_classes_have_their_own_figures(target_type):
         by_class = young.set_index("class")
         assert by_class["selected_after"].to_dict() == pytest.approx(dict(explained["prediction"].value_counts(True)))
         assert by_class.loc["c", "selected_before"] > by_class.loc["c", "selected_after"] + 0.03
+
+
+def test_a_dropped_column_of_lists_does_not_stop_the_report_of_a_fit(capsys):
+    table = students(3, 100).assign(visits=[[1, 2]] * 300)
+    TaskCorrection("risk", group_aware=True).fit(school_data(table, drop=["visits", "disabled"]))
+    printed = capsys.readouterr().out
+    assert "disabled" in printed and "visits" not in printed
 
 
 def test_a_method_without_a_correction_is_refused():

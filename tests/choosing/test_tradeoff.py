@@ -55,6 +55,7 @@ def test_the_curve_agrees_with_separate_fits_at_unseen_tasks():
         assert row["changed"] == pytest.approx(measured["changed"], abs=0.012)
 
 
+@pytest.mark.slow
 def test_without_a_bound_the_figures_are_those_of_the_scores_at_the_capacity():
     curve = fitted(capacity=0.25).tradeoff(bounds=[0.05], rows=100)
     table = students()
