@@ -18,6 +18,8 @@ from lightning_fairmeta.serving.review import Review
 
 _PEOPLE = 1000
 _LARGEST_CHANGES = 5
+# Where a gap could be this much wider than its estimate, neighbouring bounds cannot be told apart.
+_ROUGH = 0.05
 _LINES = {False: "Without the group at prediction", True: "With the group at prediction"}
 
 
@@ -48,6 +50,7 @@ def write_tradeoff(path: str | PathLike[str], curve: pd.DataFrame, review: Revie
         lines={name: line.to_dict("records") for name, line in points.groupby("line", sort=False)},
         chosen=own[own["chosen"]].iloc[0].to_dict(),
         unbounded=own.iloc[-1].to_dict(),
+        is_rough=bool((curve["gap_high"] - curve["gap"]).max() > _ROUGH),
         proxies=None if review.proxies is None else review.proxies.to_dict(),
         protected=changes[is_protected].to_dict("records"),
         falls=largest[has_fallen].to_dict("records"),
