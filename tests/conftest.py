@@ -12,6 +12,7 @@ from tests.reference.oracle import import_learn2learn
 collect_ignore = ["devices/emulator.py"]
 pytest.register_assert_rewrite("tests.tools.trials")
 os.environ.update(MPLBACKEND="Agg", WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", OMP_NUM_THREADS="1")
+os.environ.update(MLFLOW_DISABLE_TELEMETRY="true", DO_NOT_TRACK="true")
 # Tests run side by side, and some fork, which OpenMP's threads do not survive.
 torch.set_num_threads(1)
 # A forked child that collected its parent's garbage, such as an ONNX session, would wait for threads that it lacks.

@@ -175,8 +175,8 @@ class Encoder:
 
     @cached_property
     def keys(self) -> list[str]:
-        """The normalised names of the columns that a table must have."""
-        return list(map(normalise, self.kinds))
+        """The columns' normalised names."""
+        return [normalise(column.name) for column in self.columns]
 
     def transform_one(self, values: Sequence[float]) -> np.ndarray:
         """Encode the values that `read_ordinary` gave for one row."""

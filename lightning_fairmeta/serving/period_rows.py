@@ -88,7 +88,7 @@ def read_period(
         decisions = _read_decisions(schema.label_type, cells[header], table.notation)
 
     routed = None
-    if decision is None or set(encoder.keys) <= set(map(normalise, cells.columns)):
+    if decision is None or set(map(normalise, encoder.kinds)) <= set(map(normalise, cells.columns)):
         routed = route_table(model, table, check)
     elif check:
         model.check_tasks(dict(zip(tasks.keys, tasks.names, strict=True)), 0)

@@ -200,3 +200,14 @@ def test_one_source_of_scores_and_of_settings_is_given():
             TaskCorrection(**arguments)
     with pytest.raises(ValueError, match="Give task= to it"):
         TaskCorrection("skill").fit(EpisodicDataModule(earlier(), **ROLES), task="site")
+
+
+@pytest.mark.slow
+def test_without_the_group_at_prediction_it_is_estimated_from_the_proxies_alone():
+    fair = TaskCorrection(estimator=Spy(), max_gap=0.1, proxies=["proxy"])
+    site = fair.fit(earlier(), **ROLES, verbose=False).adapt()
+    rows = later().drop(columns="sex")
+    corrections = [site.explain(rows.assign(proxy=proxy), check=False)["correction"] for proxy in (0.0, 1.0)]
+    assert list(fair.estimator_.asked) == FEATURES
+    assert [correction.std() for correction in corrections] == pytest.approx([0, 0], abs=1e-5)
+    assert corrections[0].mean() > corrections[1].mean()
