@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -25,6 +25,30 @@ _ROWS_TO_BE_PERFECT = 30
 _BETTER_ORDER = 0.05
 _ORDER_SAMPLE = 100_000
 _WAY_OUT = "To fit on it as it is, give check=False."
+
+
+class Advice(NamedTuple):
+    """What to do about scores that are constant, reversed, no better than chance, or nearly perfect."""
+
+    constant: str
+    reversed: str
+    random: str
+    perfect: str
+
+
+FOR_A_COLUMN = Advice(
+    "Check score_column=.",
+    "Negate it, or check target= and positive=.",
+    "Check that it is in their order.",
+    "So does a model on the rows that it trained on. The rule would then be wrong for new rows, so give scores of "
+    "held-out rows.",
+)
+FOR_AN_ESTIMATOR = Advice(
+    "The estimator has learned nothing. Give it more rows, or less regularisation.",
+    "The estimator must give higher scores to the label 1, which stands for positive=.",
+    "The estimator learns nothing that holds at other tasks. Check it and its features.",
+    "These tasks were held out, so look for features that give the label away, or rows that stand in several tasks.",
+)
 
 
 def check_score_column(given: Any) -> None:
@@ -91,16 +115,21 @@ def _rank_sums(scores: np.ndarray, is_positive: np.ndarray, tasks: np.ndarray) -
     )
 
 
-def check_varies(scores: np.ndarray, names: list[str]) -> None:
+def check_varies(scores: np.ndarray, names: list[str], advice: Advice = FOR_A_COLUMN) -> None:
     """Refuse scores of (rows, outputs) that are the same in every row, and so cannot be calibrated."""
     if (scores == scores[0]).all():
         raise InputError(
-            f"The score {quoted(names)} is constant: it is {scores[0, 0]:g} in every row. Check score_column=."
+            f"The score {quoted(names)} is constant: it is {scores[0, 0]:g} in every row. {advice.constant}"
         )
 
 
 def check_scores(
-    scores: np.ndarray, targets: np.ndarray, tasks: np.ndarray, names: list[str], label_type: LabelType
+    scores: np.ndarray,
+    targets: np.ndarray,
+    tasks: np.ndarray,
+    names: list[str],
+    label_type: LabelType,
+    advice: Advice = FOR_A_COLUMN,
 ) -> None:
     """Refuse scores of (rows, outputs) that do not rank the rows of each task as an honest model's would.
 
@@ -109,15 +138,15 @@ def check_scores(
     """
     name = quoted(names)
     if len(names) == 1:
-        _check_ranking(scores[:, 0], upper_half(targets), tasks, name)
+        _check_ranking(scores[:, 0], upper_half(targets), tasks, name, advice)
         return
     indicators = targets[:, None] == np.arange(len(names))
     relative = scores - scores.mean(1, keepdims=True)
     _check_order(relative, indicators, names, label_type.class_names)
-    _check_ranking((relative - relative.mean(0)).ravel(), indicators.ravel(), tasks.repeat(len(names)), name)
+    _check_ranking((relative - relative.mean(0)).ravel(), indicators.ravel(), tasks.repeat(len(names)), name, advice)
 
 
-def _check_ranking(scores: np.ndarray, is_positive: np.ndarray, tasks: np.ndarray, name: str) -> None:
+def _check_ranking(scores: np.ndarray, is_positive: np.ndarray, tasks: np.ndarray, name: str, advice: Advice) -> None:
     codes, task_names = pd.factorize(tasks)
     each = _rank_sums(scores, is_positive, codes)
     total = each.sum()
@@ -125,8 +154,7 @@ def _check_ranking(scores: np.ndarray, is_positive: np.ndarray, tasks: np.ndarra
     noise = _CLEARLY * np.sqrt(total["variance"])
     if total["surplus"] < -noise:
         raise InputError(
-            f"The score {name} is reversed: it falls as the label rises (AUC {auc:.2f}). Negate it, or check target= "
-            f"and positive=. {_WAY_OUT}"
+            f"The score {name} is reversed: it falls as the label rises (AUC {auc:.2f}). {advice.reversed} {_WAY_OUT}"
         )
     is_reversed = each["surplus"] < -_CLEARLY_AT_ONE_TASK * np.sqrt(each["variance"])
     if is_reversed.any():
@@ -136,16 +164,12 @@ def _check_ranking(scores: np.ndarray, is_positive: np.ndarray, tasks: np.ndarra
         )
     if total["surplus"] <= noise:
         raise InputError(
-            f"The score {name} ranks a task's rows no better than chance (AUC {auc:.2f}). Check that it is in their "
-            f"order. {_WAY_OUT}"
+            f"The score {name} ranks a task's rows no better than chance (AUC {auc:.2f}). {advice.random} {_WAY_OUT}"
         )
     large = each[each["rarer_rows"] >= _ROWS_TO_BE_PERFECT]
     is_perfect = 0.5 + large["surplus"] / large["pairs"] > _NEARLY_PERFECT
     if (auc > _NEARLY_PERFECT and total["rarer_rows"] >= _ROWS_TO_BE_PERFECT) or is_perfect.mean() >= 0.5:
-        raise InputError(
-            f"The score {name} ranks rows almost perfectly (AUC {auc:.3f}), as a model does on the rows that it "
-            f"trained on. The rule would then be wrong for new rows, so give scores of held-out rows. {_WAY_OUT}"
-        )
+        raise InputError(f"The score {name} ranks rows almost perfectly (AUC {auc:.3f}). {advice.perfect} {_WAY_OUT}")
 
 
 def _check_order(scores: np.ndarray, indicators: np.ndarray, names: list[str], class_names: list[str]) -> None:

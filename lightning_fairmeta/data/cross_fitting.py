@@ -1,5 +1,6 @@
 """Training a user's estimator so that every row gets its score from a copy that never saw the row's task."""
 
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -20,6 +21,8 @@ if TYPE_CHECKING:
 
 # Each copy then has four fifths of the rows, and scores much as the final one does.
 _FOLDS = 5
+# In the correlation of scores and labels. A regression gains about 0.001 on its own rows, and a forest 0.3.
+_LEAST_OPTIMISM = 0.01
 
 
 class CrossFit(NamedTuple):
@@ -69,18 +72,27 @@ def cross_fit(estimator: Any, data: "EpisodicDataModule", group_aware: bool = Fa
     table.features.warn_of_identifiers(used=())
 
     training, final = _train_final(estimator, table, rows, group_aware)
-    scores = np.zeros((len(table.frame), table.labels.num_outputs))
-    others = np.setdiff1d(np.arange(len(scores)), rows)
-    if len(others):
-        scores[others] = final.run(training.features(others))
+    final_scores = final.run(training.features(np.arange(len(table.frame))))
+    scores = final_scores.copy()
     for trained, held_out in GroupKFold(min(_FOLDS, num_tasks)).split(rows, groups=table.tasks[rows]):
         scores[rows[held_out]] = training.on(rows[trained]).run(training.features(rows[held_out]))
-    check_finite(scores, table.frame.index)
+    check_finite(np.c_[scores, final_scores], table.frame.index)
+    targets = table.targets[rows]
+    optimism = _correlation(final_scores[rows], targets) - _correlation(scores[rows], targets)
+    final = replace(final, memorises=bool(optimism > _LEAST_OPTIMISM))
 
     names = ["<estimator>"] if scores.shape[1] == 1 else [f"<estimator: {name}>" for name in table.labels.class_names]
     scored = data.with_settings()
     scored.task_table = table.with_scores(dict(zip(names, scores.T, strict=True)))
     return CrossFit(scored, names, final.probed())
+
+
+def _correlation(scores: np.ndarray, targets: np.ndarray) -> float:
+    """Correlate scores of (rows, outputs) with the labels, or with an indicator of each class."""
+    outcomes = targets[:, None] if scores.shape[1] == 1 else targets[:, None] == np.arange(scores.shape[1])
+    scores = scores - scores.mean(0)
+    outcomes = outcomes - outcomes.mean(0)
+    return float((scores * outcomes).sum() / (np.linalg.norm(scores) * np.linalg.norm(outcomes) or 1))
 
 
 class _Training:

@@ -66,6 +66,7 @@ class Estimator:
     Attributes:
         method: The estimator's method that gives the scores.
         classes: For each class of the label, whether the estimator was trained on it. Empty for a number.
+        memorises: Whether it scores its own training rows better than others.
         probes: The numbers of those probes that the estimator could score, and ``answers`` its scores of them.
         fitted: The user's object, or None where it has not been handed back.
     """
@@ -73,6 +74,7 @@ class Estimator:
     inputs: list[Input]
     method: str
     classes: list[bool]
+    memorises: bool = True
     probes: list[int] = field(default_factory=list)
     answers: list[list[float]] = field(default_factory=list)
     fitted: Any = field(default=None, compare=False, repr=False)

@@ -19,7 +19,14 @@ from lightning_fairmeta.correction import remarks
 from lightning_fairmeta.correction.aim import Aim, MissCost
 from lightning_fairmeta.correction.proxies import Proxies, check_proxies, proxy_inputs, read_proxies
 from lightning_fairmeta.correction.regression import regression_for
-from lightning_fairmeta.correction.score_checks import check_score_column, check_scores, check_varies, score_names
+from lightning_fairmeta.correction.score_checks import (
+    FOR_A_COLUMN,
+    FOR_AN_ESTIMATOR,
+    check_score_column,
+    check_scores,
+    check_varies,
+    score_names,
+)
 from lightning_fairmeta.correction.scores import CorrectedScores
 from lightning_fairmeta.correction.tradeoff import SITE_ROWS, EarlierTasks, Plan
 from lightning_fairmeta.data.cross_fitting import check_estimator, cross_fit
@@ -175,9 +182,11 @@ class TaskCorrection:
         labels = table.labels.learned_on(table.targets[data.task_set.rows_to_learn_from(["train"])])
         scores = np.stack([read_scores(table.frame[name], table.notation)[rows] for name in names], axis=1)
         targets = labels.from_users(table.targets[rows])
-        check_varies(scores, names)
+        advice = FOR_A_COLUMN if self.estimator is None else FOR_AN_ESTIMATOR
+        check_varies(scores, names, advice)
         if data.check:
-            check_scores(scores, targets, np.array(table.task_names, dtype=object)[table.tasks[rows]], names, labels)
+            tasks = np.array(table.task_names, dtype=object)[table.tasks[rows]]
+            check_scores(scores, targets, tasks, names, labels, advice)
         curves = regression_for(labels).calibrate_scores(scores, targets)
         columns = [
             ScoreColumn(str(name), "number", knots.tolist(), logits.tolist())

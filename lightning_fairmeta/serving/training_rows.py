@@ -69,7 +69,7 @@ class TrainingRows:
         Args:
             named: For each task, the names that its rows have in the task column, by hash.
         """
-        if schema.estimator is None or not rows.read:
+        if not _memorises(schema) or not rows.read:
             return rows
         hashes = row_hashes(rows.features)
         places = self.keys.get_indexer(_keys(hashes, tasks.codes, [next(iter(names), "") for names in named]))
@@ -80,8 +80,8 @@ class TrainingRows:
             raise InputError(
                 f"The estimator was trained on these rows{f' of {quoted(names, 5)}' if names else ''}. It scores them "
                 "better than any later row, so the rule and its forecast would be wrong. Give newer rows. Or adapt "
-                "straight after fit, with the task column as in training, which uses their held-out scores. If the "
-                "estimator is too simple to memorise rows, pass check=False."
+                "before you save the correction, with the task column as in training, which uses their held-out "
+                "scores. To adapt all the same, pass check=False."
             )
         if not is_known.any():
             return rows
@@ -90,6 +90,10 @@ class TrainingRows:
         for place, held_out in enumerate(self.scores.T, len(encoder.columns) - self.scores.shape[1]):
             read[place] = ReadColumn(read[place].cells, np.where(is_known, held_out[places], read[place].values))
         return rows._replace(features=encoder.compact(read[: len(encoder.columns)]), read=read)
+
+
+def _memorises(schema: Schema) -> bool:
+    return schema.estimator is not None and schema.estimator.memorises
 
 
 def _keys(hashes: np.ndarray, tasks: np.ndarray, task_hashes: Sequence[str]) -> np.ndarray:

@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 from scipy.stats import spearmanr
 from sklearn.compose import make_column_transformer
+from sklearn.dummy import DummyClassifier
 from sklearn.linear_model import LinearRegression, LogisticRegression, RidgeClassifier
 from sklearn.model_selection import GridSearchCV, GroupKFold, cross_val_predict
 from sklearn.pipeline import make_pipeline
@@ -184,6 +185,7 @@ class Ranks(Spy):
         (LogisticRegression, {}, r"LogisticRegression\(\)"),
         (print, {}, "score_column="),
         (LinearRegression(), {"drop": "colour"}, "no method predict_proba"),
+        (DummyClassifier(strategy="uniform"), {}, "has learned nothing"),
         (Ranks(), {}, "depends on the other rows"),
         (Spy(), {"test_tasks": 3, "val_tasks": 0}, "two tasks"),
         (Spy(), {"capacity": 0.1}, "takes no capacity="),

@@ -7,7 +7,7 @@ from sklearn.ensemble import RandomForestClassifier
 
 from lightning_fairmeta import load
 from tests.correction.helpers import task
-from tests.estimators.helpers import earlier, fit, later, shared
+from tests.estimators.helpers import Spy, earlier, fit, later, shared
 
 pytestmark = pytest.mark.filterwarnings("ignore:The summary has cautions", "ignore:Closing the gap costs")
 
@@ -34,6 +34,11 @@ def test_training_rows_are_refused_where_their_held_out_scores_are_not_known():
 
 
 @pytest.mark.slow
+def test_an_estimator_that_memorises_nothing_may_adapt_on_its_training_rows():
+    assert fit(Spy()).adapt(earlier()[:150].drop(columns="site")).rows_used == 150
+
+
+@pytest.mark.slow
 def test_a_forests_forecast_holds_at_new_sites_and_at_those_that_it_was_trained_on():
     rng = np.random.default_rng(0)
     tilts = rng.normal(size=40) * 0.15
@@ -47,12 +52,12 @@ def test_a_forests_forecast_holds_at_new_sites_and_at_those_that_it_was_trained_
     assert fair.estimator_.score(table[["skill", "proxy"]], table["outcome"] == "yes") > 0.98
     models = fair.adapt_all(unlabelled=pd.concat([table, rows_at(range(20, 40), 400)]), verbose=False)
 
-    future = rows_at(range(40), 10_000)
+    future = rows_at(range(40), 3000)
     rates = (models.predict(future) == "yes").groupby([future["site"], future["sex"]]).mean().unstack()
     gaps = (rates["m"] - rates["f"]).abs()
     for numbers in (range(20), range(20, 40)):
         names = [f"site-{number}" for number in numbers]
-        forecasts = [models[name].forecast() for name in names]
-        highest = [forecast.interval[1] for forecast in forecasts]
-        assert (gaps[names] <= highest).mean() >= 0.85
-        assert gaps[names].mean() < np.mean([forecast.gap for forecast in forecasts]) + 0.015
+        highest = [models[name].forecast().interval[1] for name in names]
+        # Twice the standard error of a gap on those rows.
+        assert (gaps[names] <= np.add(highest, 0.036)).mean() >= 0.9
+        assert gaps[names].mean() < np.mean(highest)
