@@ -38,6 +38,12 @@ class CrossFit(NamedTuple):
     score_columns: list[str]
     estimator: Estimator
 
+    @property
+    def reads_group(self) -> bool:
+        """Whether the estimator takes a protected column."""
+        protected = set(map(str, self.data.task_table.roles.sensitive))
+        return any(str(column.name) in protected for column in self.estimator.inputs)
+
 
 def check_estimator(estimator: Any) -> None:
     """Refuse what cannot be trained."""

@@ -33,6 +33,7 @@ from lightning_fairmeta.serving.routing import AnyRows, Routed, route, route_for
 from lightning_fairmeta.serving.rows import EncodedRows, read_for
 from lightning_fairmeta.serving.seen import SeenTasks
 from lightning_fairmeta.serving.task import Task, pack_tasks, unpack_tasks
+from lightning_fairmeta.serving.training_rows import refuse_training_rows
 from lightning_fairmeta.serving.version import version_of
 from lightning_fairmeta.tables.dialect import Dialect, Table
 from lightning_fairmeta.tables.formats import with_index_as_columns
@@ -203,13 +204,15 @@ class Model(ABC):
             rows: A DataFrame or a path.
             by: Any of its columns, also one that the model never saw. By default all but the task, the label, the
                 scores and identifiers.
-            check: Refuse rows that `predict` would refuse.
+            check: Refuse rows that `predict` would refuse, and those that an estimator has memorised.
         """
         self.architecture.require_correction("changes")
         check_flags(check=check)
         label_type = self.schema.label_type
         table = read_for(self.schema, rows, Dialect.of(dialect))
         routed = route_table(self, table, check)
+        if check:
+            refuse_training_rows(self.schema, self.seen, routed.rows, routed.routes.values())
         cells = with_index_as_columns(table.cells)
         cells = cells if routed.empty is None else cells[~routed.empty.to_numpy()]
         terms = self.run(routed, FairRule.explain, (len(Terms._fields), *label_type.shape))

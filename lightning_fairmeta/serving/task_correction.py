@@ -29,7 +29,7 @@ from lightning_fairmeta.correction.score_checks import (
 )
 from lightning_fairmeta.correction.scores import CorrectedScores
 from lightning_fairmeta.correction.tradeoff import SITE_ROWS, EarlierTasks, Plan
-from lightning_fairmeta.data.cross_fitting import check_estimator, cross_fit
+from lightning_fairmeta.data.cross_fitting import CrossFit, check_estimator, cross_fit
 from lightning_fairmeta.errors import InputError, check_flags, warn
 from lightning_fairmeta.features.schema import Schema
 from lightning_fairmeta.features.scores import ScoreColumn, read_scores
@@ -61,6 +61,7 @@ class _FitRows(NamedTuple):
     data: "EpisodicDataModule"
     encoded: "EpisodicDataModule"
     earlier: EarlierTasks
+    trained: CrossFit | None
 
 
 class TaskCorrection:
@@ -224,18 +225,18 @@ class TaskCorrection:
             self.print_outlook()
         return self
 
-    def _learn(self, given: "EpisodicDataModule", rows_of_a_task: int) -> tuple[Learned, CorrectedScores, _FitRows]:
-        """Fit the parts, and leave the correction itself as it is."""
+    def _learn(
+        self, given: "EpisodicDataModule", rows_of_a_task: int, trained: CrossFit | None = None
+    ) -> tuple[Learned, CorrectedScores, _FitRows]:
+        """Fit the parts, and leave the correction itself as it is. ``trained`` is an earlier fit of the estimator."""
         data = given
         data.setup("predict")
         if data.task_table.dataset is not None:
             raise InputError("TaskCorrection takes its scores from a table's columns, and a data set has none.")
         self.aim.for_label(data.task_table.labels)
-        data, score_column, estimator = (
-            (data, self.score_column, None)
-            if self.estimator is None
-            else cross_fit(self.estimator, data, self.group_aware)
-        )
+        if self.estimator is not None and (trained is None or (trained.reads_group and not self.group_aware)):
+            trained = cross_fit(self.estimator, data, self.group_aware)
+        data, score_column, estimator = trained or (data, self.score_column, None)
         schema = self._fit_schema(data, score_column)
         encoded = data.encoded_by(schema)
         batches = [batch for split in _SPLITS for batch in encoded.whole_tasks(split, rows_of_a_task)]
@@ -244,10 +245,10 @@ class TaskCorrection:
         store = encoded.task_set.store(learned.schema)
         for split in _SPLITS:
             learned.seen_tasks.add(split, data.task_table, data.task_set.of(split), store)
-        if estimator:
-            learned = replace(learned, training_rows=TrainingRows.of(data, store, score_column))
+        if trained:
+            learned = replace(learned, training_rows=TrainingRows.of(data, store, trained.score_columns))
         proxies = None if self.group_aware else proxy_inputs(schema, self.proxies)
-        return learned, scores, _FitRows(given, encoded, scores.fit(batches, data.balance_classes, proxies))
+        return learned, scores, _FitRows(given, encoded, scores.fit(batches, data.balance_classes, proxies), trained)
 
     def print_outlook(self) -> None:
         """Say what to expect at a new task and, after a fit, who gains and who loses."""
@@ -300,12 +301,12 @@ class TaskCorrection:
         data.prepare_data()
         plan = Plan.checked(self.aim.for_label(data.task_table.labels), bounds, rows, labelled)
         is_enough = plan.rows_of_a_task == self.aim.rows_of_a_task
-        own = kept if kept and is_enough else self._learn(data, plan.rows_of_a_task)[2]
+        own = kept if kept and is_enough else self._learn(data, plan.rows_of_a_task, kept.trained if kept else None)[2]
         curves = [own.earlier.curve(plan)]
         other = copy.copy(self)
         other.group_aware = not self.group_aware
         try:
-            _, _, of_other = other._learn(data, plan.rows_of_a_task)  # noqa: SLF001 (of this class)
+            _, _, of_other = other._learn(data, plan.rows_of_a_task, own.trained)  # noqa: SLF001 (of this class)
             curves.append(of_other.earlier.curve(plan))
         except InputError as error:
             warn(f"The trade-off has no rows for group_aware={other.group_aware}, whose fit is refused. {error}")
@@ -323,7 +324,7 @@ class TaskCorrection:
         """Give a new task its own model. Threads may call it at once.
 
         Args:
-            rows: The task's labelled rows, with their scores and groups: a DataFrame or a path.
+            rows: The task's labelled rows, with their groups and any score column: a DataFrame or a path.
             unlabelled: More such rows, without labels. The task's gap is measured on them.
             capacity: Select this share of the task's rows, in place of the fit's capacity or ``miss_cost``.
             check: Refuse rows that are plainly unlike those of training.

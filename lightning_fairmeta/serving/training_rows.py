@@ -4,7 +4,7 @@ A forest gives those rows nearly their own labels as scores, and no later row su
 them would not hold, and its forecast would flatter. So they get their held-out scores back, or else are refused.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -90,6 +90,20 @@ class TrainingRows:
         for place, held_out in enumerate(self.scores.T, len(encoder.columns) - self.scores.shape[1]):
             read[place] = ReadColumn(read[place].cells, np.where(is_known, held_out[places], read[place].values))
         return rows._replace(features=encoder.compact(read[: len(encoder.columns)]), read=read)
+
+
+def refuse_training_rows(schema: Schema, seen: SeenTasks, rows: EncodedRows, routes: Iterable[np.ndarray]) -> None:
+    """Refuse to draw figures from rows that the estimator has memorised. ``routes`` has the places of each task's."""
+    if not _memorises(schema):
+        return
+    tasks = np.zeros(len(rows.index), dtype=int)
+    for task, places in enumerate(routes):
+        tasks[places] = task
+    if seen.has_rows(row_hashes(rows.features), tasks, tasks.max(initial=0) + 1).any():
+        raise InputError(
+            "The estimator was trained on these rows. It is surer of them than of any later row, so the correction "
+            "would seem to change fewer decisions than it will. Give newer rows, or pass check=False."
+        )
 
 
 def _memorises(schema: Schema) -> bool:

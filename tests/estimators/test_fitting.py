@@ -213,3 +213,11 @@ def test_without_the_group_at_prediction_it_is_estimated_from_the_proxies_alone(
     assert list(fair.estimator_.asked) == FEATURES
     assert [correction.std() for correction in corrections] == pytest.approx([0, 0], abs=1e-5)
     assert corrections[0].mean() > corrections[1].mean()
+
+
+@pytest.mark.slow
+def test_the_tradeoff_has_no_rows_without_the_group_for_a_pipeline_that_reads_it():
+    assert set(fit(Spy()).tradeoff(bounds=[0.1])["group_aware"]) == {False, True}
+    columns = make_column_transformer((OneHotEncoder(), ["colour", "sex"]), remainder="passthrough")
+    with pytest.warns(UserWarning, match="no rows for group_aware=False"):
+        assert set(fit(make_pipeline(columns, LogisticRegression())).tradeoff(bounds=[0.1])["group_aware"]) == {True}

@@ -20,6 +20,13 @@ def test_an_audit_of_the_training_rows_is_never_met():
     assert models.audit(rows, **loose).tasks["verdict"].tolist() != ["met"]
 
 
+def test_changes_are_not_told_from_the_training_rows():
+    _, models = shared()
+    assert models.changes(later(), by="sex")["rows"].sum() == 240
+    with pytest.raises(ValueError, match="was trained on these rows"):
+        models.changes(earlier().assign(site="north"))
+
+
 def test_training_rows_are_refused_where_their_held_out_scores_are_not_known():
     fair, _ = shared()
     rows = earlier()[:150]
