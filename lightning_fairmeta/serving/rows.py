@@ -167,7 +167,8 @@ def are_empty(cells: pd.DataFrame) -> np.ndarray:
         if not empty.any():
             break
         rest = column[empty]
-        empty[empty] = (rest.isna() | rest.isin([""])).to_numpy()
+        # pyarrow refuses to look for text among numbers or dates.
+        empty[empty] = (rest.isna() | (rest.dtype.kind in "OU" and rest.isin([""]))).to_numpy()
     return empty
 
 

@@ -221,3 +221,8 @@ def test_the_tradeoff_has_no_rows_without_the_group_for_a_pipeline_that_reads_it
     columns = make_column_transformer((OneHotEncoder(), ["colour", "sex"]), remainder="passthrough")
     with pytest.warns(UserWarning, match="no rows for group_aware=False"):
         assert set(fit(make_pipeline(columns, LogisticRegression())).tradeoff(bounds=[0.1])["group_aware"]) == {True}
+
+
+def test_an_empty_row_of_arrow_columns_gets_no_decision():
+    rows = later()[:2].reindex([0, 999, 1]).convert_dtypes(dtype_backend="pyarrow")
+    assert shared()[1].predict(rows).isna().tolist() == [False, True, False]
