@@ -15,6 +15,7 @@ from lightning_fairmeta.errors import InputError, quoted
 from lightning_fairmeta.features.encoding import Encoder
 from lightning_fairmeta.features.estimator import Estimator, EstimatorError, check_finite, reporting_errors
 from lightning_fairmeta.features.estimator_inputs import Input, frame_of
+from lightning_fairmeta.tables.kinds import Kind
 
 if TYPE_CHECKING:
     from lightning_fairmeta.data.module import EpisodicDataModule
@@ -166,9 +167,9 @@ def _inputs(table: TaskTable, rows: np.ndarray, with_group: bool) -> list[Input]
     kinds = table.kinds
     features.check_categories(kinds)
     fitted = Encoder.fit(features.typed(kinds), kinds, rows, features.missing(kinds), table.groups.codes, table.tasks)
-    columns = dict(zip(kinds, fitted.columns, strict=True))
+    columns: dict[Any, Any] = dict(zip(kinds, fitted.columns, strict=True))
     if with_group:
-        protected = dict.fromkeys(table.roles.sensitive, "category")
+        protected: dict[Any, Kind] = dict.fromkeys(table.roles.sensitive, "category")
         unknown = {name: [*UNKNOWN_GROUP, *table.roles.missing.get(name, ())] for name in protected}
         columns |= zip(protected, Encoder.fit(table.frame, protected, rows, unknown).columns, strict=True)
     return [

@@ -164,13 +164,15 @@ class Estimator:
 
     @classmethod
     def from_plain(cls, plain: dict[str, Any]) -> "Estimator":
-        return cls(**plain | {"inputs": [Input(**column) for column in plain["inputs"]]})
+        fields: dict[str, Any] = plain | {"inputs": [Input(**column) for column in plain["inputs"]]}
+        return cls(**fields)
 
 
 def _differ(answers: np.ndarray, recorded: list[list[float]]) -> np.ndarray:
     """Mark those of the first probes whose scores are not the recorded ones."""
     tolerance = _TOLERANCE * np.std(recorded)
-    return ~np.isclose(answers, recorded[: len(answers)], _RELATIVE_TOLERANCE, tolerance).all(1)
+    are_close = np.isclose(answers, recorded[: len(answers)], _RELATIVE_TOLERANCE, tolerance)
+    return ~np.asarray(are_close.all(1))
 
 
 def check_finite(scores: np.ndarray, index: pd.Index) -> None:

@@ -390,4 +390,5 @@ def _as_module(data: Any, options: dict[str, Any]) -> "EpisodicDataModule":
             f"fit takes no {min(unknown)}=. Its options are those of EpisodicDataModule, and a setting of the "
             "correction goes to its constructor."
         )
-    return EpisodicDataModule(data, **{"test_tasks": 0} | options)
+    settings: dict[str, Any] = {"test_tasks": 0} | options
+    return EpisodicDataModule(data, **settings)

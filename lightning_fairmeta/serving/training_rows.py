@@ -76,7 +76,7 @@ class TrainingRows:
         is_known = places >= 0
         others = ~is_known & (tasks.codes >= 0)
         if check and (found := seen.has_rows(hashes[others], tasks.codes[others], len(named))).any():
-            names = [name for place in np.flatnonzero(found) for name in named[place].values()]
+            names = [name for place in np.flatnonzero(found).tolist() for name in named[place].values()]
             raise InputError(
                 f"The estimator was trained on these rows{f' of {quoted(names, 5)}' if names else ''}. It scores them "
                 "better than any later row, so the rule and its forecast would be wrong. Give newer rows. Or adapt "

@@ -59,6 +59,7 @@ def test_the_estimator_gets_the_features_in_their_own_types_however_rows_come():
     assert fair.estimator_.asked["colour"].iloc[-1] == "mauve"
 
 
+@pytest.mark.slow
 def test_it_decides_as_a_column_of_scores_that_were_held_out_by_hand():
     fair, models = shared()
     table = earlier()

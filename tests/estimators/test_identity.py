@@ -103,6 +103,7 @@ def test_onnx_and_the_shell_name_the_way_out(capsys):
         assert "score column" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_no_file_and_no_pickle_holds_a_row():
     fair, models = shared()
     fair.save("fair")
