@@ -184,6 +184,7 @@ def test_the_sweeps_command_is_accepted(monkeypatch, capsys):
         ("predict site sites.csv --out out.csv --keep [?,id]", "--keep"),
         ("audit sites.csv --decision outcome --sensitive sex --max_gap wide", "max_gap"),
         ("audit sites.csv --decision outcome --sensitive sex --day_first perhaps", "day_first"),
+        (f"correct {DATA} --score_column skill --model.max_gap 0.1 --out fair", "option of fairmeta fit"),
         ("learn", "learn"),
         ("adapt . sites.csv --out site", "holds no checkpoint"),
     ],

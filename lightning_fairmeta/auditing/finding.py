@@ -7,6 +7,7 @@ import pandas as pd
 
 from lightning_fairmeta.auditing.figures import Tables
 from lightning_fairmeta.auditing.judging import Judged
+from lightning_fairmeta.auditing.periods import skipped_months
 from lightning_fairmeta.auditing.redaction import has_partial_gap
 from lightning_fairmeta.auditing.timeline import NO_PERIOD, Timeline
 from lightning_fairmeta.core.judge import MET, NOT_MET, UNDECIDED, WORST_FIRST
@@ -64,6 +65,8 @@ def _about_periods(
     versions = judged.periods["version"].nunique() if "version" in judged.periods else 0
     rules = f", under {counted(versions, 'version')} of the rules" if versions else ""
     yield f"{counted(len(periods), 'period')}, {span}{rules}. The verdicts hold however often you look."
+    if skipped := skipped_months(periods):
+        yield f"There are no decisions of {quoted(skipped)}, so no verdict covers that time."
     uneven = judged.tasks["cautions"].map(lambda found: "periods_even_out" in {caution.code for caution in found})
     if uneven.any():
         where = _where(judged.tasks["task"][uneven].drop_duplicates(), len(worst), naming)

@@ -98,6 +98,25 @@ def by_time(names: Sequence[str]) -> list[str] | None:
     return sorted(names, key=lambda name: [numbers[name][place] for place in years + others])
 
 
+def are_dates(names: Sequence[str]) -> bool:
+    """Say whether some names that `period_name` gave are all of years, quarters, months, weeks or days."""
+    return not any(pd.isna(_start_of(name)) for name in names)
+
+
+def skipped_months(names: Sequence[str]) -> list[str]:
+    """Return the months that are missing between some periods, if those are all months.
+
+    >>> skipped_months(["2027-01", "2027-02", "2027-04"]), skipped_months(["2027-01", "2027-04", "2027-07"])
+    (['2027-03'], [])
+    """
+    if not all(re.fullmatch(r"\d{4}-\d\d", name) for name in names) or not are_dates(names):
+        return []
+    months = pd.period_range(min(names), max(names), freq="M").astype(str)
+    skipped = [month for month in months if month not in names]
+    # Otherwise the periods are longer, and named by their first month.
+    return skipped if len(skipped) < len(names) - 1 else []
+
+
 def _start_of(name: str) -> Any:
     """Return the moment at which a period begins, or NaT."""
     if re.fullmatch(r"\d{4}-W\d\d", name):

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import Any
 
 import pandas as pd
 import torch
@@ -10,7 +10,7 @@ import torch
 from lightning_fairmeta.core.codebook import normalise
 from lightning_fairmeta.labels import LabelType
 from lightning_fairmeta.outputs import FileKind
-from lightning_fairmeta.serving.version import VERSION_PATTERN
+from lightning_fairmeta.serving.version import versions_in
 from lightning_fairmeta.tables.spreadsheet import as_csv, without_apostrophes
 
 PREDICTION = "prediction"
@@ -37,27 +37,12 @@ def predictions_after(columns: Iterable[Any]) -> FileKind:
     return FileKind("predictions for such rows", f"(?i)(({headers})[,;])*{PREDICTION}{scores}([,;]{_VERSION}_*)?\\n")
 
 
-class Predictions(NamedTuple):
-    """A file of predictions, read back.
+def as_predictions(cells: pd.DataFrame, label_type: LabelType) -> pd.DataFrame | None:
+    """Recognise the output of ``fairmeta predict``, to which a user may have added rows and columns.
 
-    Attributes:
-        cells: Without the scores, which a model could take for its input of that name.
-        versions: That of the rules that decided each row.
+    Return it without the scores, which a model could take for its input of that name.
     """
-
-    cells: pd.DataFrame
-    versions: pd.Series
-
-
-def as_predictions(cells: pd.DataFrame, label_type: LabelType) -> Predictions | None:
-    """Recognise the output of ``fairmeta predict``, to which a user may have added rows and columns."""
-    named = [header for header in cells.columns if re.fullmatch(f"{_VERSION}_*", str(header))]
-    if PREDICTION not in cells.columns or not named:
-        return None
-    versions = cells[max(named, key=len)]
-    found = versions.dropna().unique()
-    if not any(re.fullmatch(VERSION_PATTERN, str(version)) for version in found):
+    if PREDICTION not in cells.columns or versions_in(cells) is None:
         return None
     scores = own_columns(label_type) - {PREDICTION}
-    kept = cells[[header for header in cells.columns if normalise(header) not in scores]]
-    return Predictions(kept.apply(without_apostrophes), versions.where(versions.str.fullmatch(VERSION_PATTERN)))
+    return cells[[header for header in cells.columns if normalise(header) not in scores]].apply(without_apostrophes)

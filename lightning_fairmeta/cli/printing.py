@@ -45,6 +45,9 @@ def with_flags(message: object, command: str = "fit") -> str:
     text = escaped(str(message))
     named = dict.fromkeys(re.findall(r"(?<=[ (])([a-z_]+)=", text))
     prefixes = dict.fromkeys([*_OF_DATA, *DIALECT], "--data.") | dict.fromkeys(_OF_MODEL, "--model.")
+    if command == "update":
+        # It fits nothing, and the flags of a fit depend on the command that did.
+        prefixes = {}
     prefixes |= dict.fromkeys(_OWN_OPTIONS.get(command, ()), "--")
     prefixes["overwrite"] = "--"
     values = {name: f' "{mapping}"' for name, mapping in re.findall(r"(kinds|missing)=({.*?})", text)}

@@ -63,21 +63,15 @@ def update(
         earlier = tasks_in(stored)
         table = read_for(earlier.schema, rows, Dialect(**dialect))
         predictions = as_predictions(table.cells, earlier.schema.label_type)
-        if predictions:
-            _check_kept(earlier, predictions.cells, rows)
-            table = table._replace(cells=predictions.cells)
+        if predictions is not None:
+            _check_kept(earlier, predictions, rows)
+            table = table._replace(cells=predictions)
             decision = decision or PREDICTION
         with warnings.catch_warnings(record=True) as caught:
             sites = earlier.update(
                 table, period, decision, window=window, capacity=capacities, check=check, overwrite=overwrite
             )
         tasks = code_tasks(table.cells, sites.task_columns_in(table.cells))
-        if predictions:
-            # They may have been made before the last update.
-            made_by = pd.DataFrame({"task": tasks.codes, "version": predictions.versions.to_numpy()})
-            made_by = made_by[tasks.codes >= 0].dropna().drop_duplicates()
-            versions = {tasks.keys[code]: ", ".join(own) for code, own in made_by.groupby("task")["version"]}
-            sites.record = sites.record.decided_by(name, versions)
         sites.save(folder, overwrite=overwrite)
 
     cautions = _tasks_by_caution(sites, tasks.keys)
@@ -87,6 +81,8 @@ def update(
         if not str(warning.message).endswith(shown):
             warnings.showwarning(warning.message, warning.category, warning.filename, warning.lineno)
     print(f"Recorded {name!r}: {counted((tasks.codes >= 0).sum(), 'row')} at {counted(len(tasks.keys), 'task')}.")
+    if decision in (None, PREDICTION):
+        print("The decisions are the models' own. Where people made others, name their column with --decision.")
     if sites.version == earlier.version:
         print(f"No rule has changed, so the version is still {sites.version}.")
     else:

@@ -35,8 +35,10 @@ _BLOCKING = {
     "task_unfit": "At {tasks:names}: {reason}",
     "gaps_cancel": "The gaps point in different directions, and cancel in this figure. A typical one is {gap:.3f}.",
     "recent_not_met": "A bound is not met in {recent}, which earlier periods cannot make up for.",
-    "recorded_twice": "The same rows were recorded as {periods:names}, so they count twice and the intervals are too "
-    "narrow. Record the right rows with overwrite=True.",
+    "recorded_twice": "The same rows stand more than once in {periods:names}, so the intervals are too narrow. Record "
+    "the right rows with overwrite=True.",
+    "rare_groups_joined": "The record joins rare groups that training did not see, which can hide a gap between them. "
+    "Audit the log of decisions with period=.",
     "record_lacks_labels": "The record has no labels, which {criterion} needs. Audit the log of decisions with its "
     "labels: audit(log, ..., target=, period=).",
     "far_values": "Some numbers lie so far out that they may inflate the unit of the gap, which the record's sums "

@@ -97,7 +97,7 @@ class AdaptedTasks(Model, Mapping[Any, AdaptedModel]):
     @property
     def own_capacities(self) -> dict[str, float]:
         """The capacities that are not the fit's, by their task's key."""
-        shares = {key: task.forecaster and task.forecaster.aim.capacity for key, task in self.tasks.items()}
+        shares = {key: task.capacity for key, task in self.tasks.items()}
         return {key: share for key, share in shares.items() if share and share != self.fit_capacity}
 
     @cached_property
@@ -130,7 +130,7 @@ class AdaptedTasks(Model, Mapping[Any, AdaptedModel]):
 
     @cached_property
     def _has_capacities(self) -> bool:
-        return any(task.forecaster and task.forecaster.aim.capacity for task in self.tasks.values())
+        return any(task.capacity for task in self.tasks.values())
 
     def _figures(self, task: Task) -> dict[str, Any]:
         if task.forecaster and self._has_capacities:
@@ -192,10 +192,11 @@ class AdaptedTasks(Model, Mapping[Any, AdaptedModel]):
             rows: The people who were decided on, with their task and group: a DataFrame or a path.
             period: Its name, such as "2027-01". One that is already recorded at any of these tasks is refused.
             decision: The column of the decisions that were made. By default they are taken to be the models' own.
+                A column ``version`` beside it says which rules made them.
             window: Hold the gap of the last so many periods, and not that of all so far.
             capacity: The share to select from now on: one for all tasks, or a mapping for some.
             check: Refuse rows that `predict` would refuse, and groups that are not spelled as in training.
-            overwrite: Replace the counts of a period that is already recorded.
+            overwrite: Replace the counts of a period that is already recorded. Empty decisions withdraw it.
         """
         tasks, record = update_tasks(
             self, self.record, rows, period, decision, window, capacity, check, overwrite, Dialect.of(dialect)

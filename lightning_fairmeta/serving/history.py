@@ -1,6 +1,7 @@
 """The audit of the decisions that a model has recorded."""
 
 import json
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -9,9 +10,8 @@ import numpy as np
 import pandas as pd
 
 from lightning_fairmeta.auditing.judging import judge_rows
-from lightning_fairmeta.auditing.periods import in_order
 from lightning_fairmeta.auditing.result import Audit, Subject
-from lightning_fairmeta.auditing.rows import CountedRows, Request
+from lightning_fairmeta.auditing.rows import MIN_CELL, CountedRows, Request
 from lightning_fairmeta.auditing.tally import Tally
 from lightning_fairmeta.auditing.timeline import Timeline
 from lightning_fairmeta.core.cautions import Caution
@@ -21,7 +21,8 @@ from lightning_fairmeta.errors import InputError, check_counts, in_words
 from lightning_fairmeta.labels import ClassLabel, LabelType, NumberLabel
 from lightning_fairmeta.labels.numbers import robust_spread
 from lightning_fairmeta.serving.model import Model
-from lightning_fairmeta.serving.record import Record
+from lightning_fairmeta.serving.period_rows import RARE_GROUP
+from lightning_fairmeta.serving.record import ENTRY, Record
 
 
 def audit_record(model: Model, record: Record, request: Request, window: int) -> Audit:
@@ -34,9 +35,9 @@ def audit_record(model: Model, record: Record, request: Request, window: int) ->
             "No decisions are recorded, so there is no history. Record a period with sites = sites.update(rows, "
             "period), which returns new models, or judge other rows with sites.audit(rows)."
         )
-    periods = in_order(record.entries["period"].unique().tolist())
+    periods = record.periods
     names = record.entries.drop_duplicates("task").set_index("task")["name"]
-    cells, label_type = _as_decisions(record.cells, schema.label_type)
+    cells, label_type = _as_decisions(record, schema.label_type)
 
     codes, groups = pd.factorize(cells["group"])
     log = pd.DataFrame(map(json.loads, groups), columns=schema.sensitive, dtype=object).iloc[codes]
@@ -52,9 +53,9 @@ def audit_record(model: Model, record: Record, request: Request, window: int) ->
     keys = {normalise(name): key for key, name in names.items()}
     task_keys = [keys[key] for key in rows.task_keys]
     of_all = list(_beyond_sums(record, label_type, request.criterion))
-    repeated = _recorded_twice(record.entries)
+    of_tasks = _of_tasks(record)
     for task, key in enumerate(task_keys):
-        rows.cautions[task] += of_all + repeated.get(key, [])
+        rows.cautions[task] += of_all + of_tasks[key]
 
     def of_entries(column: str) -> np.ndarray:
         by_period = record.entries.pivot(index="task", columns="period", values=column)
@@ -63,16 +64,20 @@ def audit_record(model: Model, record: Record, request: Request, window: int) ->
     bounds = request.bounds(rows.scale)
     capacities = of_entries("capacity") if record.entries["capacity"].notna().any() else None
     judged = judge_rows(rows, bounds, timeline=Timeline(periods, window, of_entries("version")), capacities=capacities)
-    subject = Subject("", f"the recorded decision is {schema.label_type.predicted}", model.seen.columns, [], label_type)
+    subject = Subject("", f"it was decided {schema.label_type.predicted}", model.seen.columns, [], label_type)
     return Audit(judged, bounds, subject, [*map(str, of_all), *rows.notes])
 
 
-def _as_decisions(cells: pd.DataFrame, label_type: LabelType) -> tuple[pd.DataFrame, LabelType]:
+def _as_decisions(record: Record, label_type: LabelType) -> tuple[pd.DataFrame, LabelType]:
     """Return cells whose decisions are targets of the label that an audit of their log would find."""
+    cells = record.cells
     if isinstance(label_type, NumberLabel):
         points = _two_points(cells)
         decided = points.dropna(subset="decision")
         spread = robust_spread(decided["decision"].to_numpy(), decided["rows"].to_numpy())
+        # Two points show no long tail, which would have narrowed the unit.
+        shares = cells.merge(record.entries, on=ENTRY)["robust_share"]
+        spread *= np.average(shares, weights=cells["rows"])
         in_unit = NumberLabel(label_type.column, float(decided["decision"].median()), spread or 1.0)
         return points.assign(decision=in_unit.from_users(points["decision"])), in_unit
     cells = cells.drop(columns=["lowest", "highest"])
@@ -102,7 +107,12 @@ def _beyond_sums(record: Record, label_type: LabelType, criterion: str) -> Itera
         yield Caution.of("far_values")
 
 
-def _recorded_twice(entries: pd.DataFrame) -> dict[Any, list[Caution]]:
-    """Return the cautions, by key, of the tasks that have the same rows in several periods."""
-    repeated = entries[entries.duplicated(["task", "digest"], keep=False) & (entries["digest"] != "")]
-    return {key: [Caution.of("recorded_twice", periods=list(own))] for key, own in repeated.groupby("task")["period"]}
+def _of_tasks(record: Record) -> dict[Any, list[Caution]]:
+    """Return the cautions, by key, of the tasks whose rows count twice or whose groups the record cannot tell apart."""
+    cautions = defaultdict(list)
+    for key, periods in record.repeated().groupby("task")["period"]:
+        cautions[key].append(Caution.of("recorded_twice", periods=list(periods)))
+    rare = record.cells[record.cells["group"].str.contains(RARE_GROUP, regex=False)].groupby("task")["rows"].sum()
+    for key in rare.index[rare >= MIN_CELL]:
+        cautions[key].append(Caution.of("rare_groups_joined"))
+    return cautions

@@ -27,6 +27,7 @@ from lightning_fairmeta.labels import BinaryLabel, LabelType
 from lightning_fairmeta.serving.routing import HasTasks, Routed, route_table
 from lightning_fairmeta.serving.rows import are_empty, require_table
 from lightning_fairmeta.serving.task_checks import check_groups
+from lightning_fairmeta.serving.version import versions_in
 from lightning_fairmeta.tables import limits
 from lightning_fairmeta.tables.dialect import Dialect, Notation, Table
 from lightning_fairmeta.tables.formats import with_index_as_columns
@@ -37,6 +38,8 @@ RARE_GROUP = "(rare values)"
 _HEADERS_OF_PERIODS = {"period", "year", "quarter", "month", "week"}
 # A column of more values is no column of periods, and would be slow to name.
 _MOST_PERIODS = 1000
+_NO = ["no", "n", "false", "0"]
+_YES = ["yes", "y", "true", "1"]
 
 
 class PeriodRows(NamedTuple):
@@ -48,6 +51,8 @@ class PeriodRows(NamedTuple):
         recorded_groups: Each row's group as the record has it, which also tells the others apart.
         decisions: Those of the table as targets, if it has any.
         routed: None for a log of decisions that lacks the model's inputs.
+        versions: Those of the rules that made the decisions, by task, as far as the rows name them.
+        cells: All that was read.
     """
 
     tasks: CodedColumn
@@ -56,6 +61,8 @@ class PeriodRows(NamedTuple):
     recorded_groups: pd.Categorical
     decisions: np.ndarray | None
     routed: Routed | None
+    versions: dict[str, str]
+    cells: pd.DataFrame
 
 
 def read_period(
@@ -83,9 +90,13 @@ def read_period(
     if check:
         _check_groups(schema, coded, protected)
     decisions = None
+    versions = {}
     if decision is not None:
         (header,) = find_columns(cells, [decision], "decision=")
         decisions = _read_decisions(schema.label_type, cells[header], table.notation)
+        versions = _versions_by_task(cells, tasks)
+        if check and schema.label_type.has_favourable:
+            _check_blanks(decisions, header)
 
     routed = None
     if decision is None or set(encoder.keys) <= set(map(normalise, cells.columns)):
@@ -93,7 +104,8 @@ def read_period(
     elif check:
         model.check_tasks(dict(zip(tasks.keys, tasks.names, strict=True)), 0)
     recorded_groups = _recorded_groups(schema, cells[protected], groups)
-    return PeriodRows(tasks, groups, (coded.codes >= 0) & (groups < 0), recorded_groups, decisions, routed)
+    has_unseen_group = (coded.codes >= 0) & (groups < 0)
+    return PeriodRows(tasks, groups, has_unseen_group, recorded_groups, decisions, routed, versions, cells)
 
 
 def _check_one_period(cells: pd.DataFrame, period: str, notation: Notation) -> None:
@@ -170,10 +182,23 @@ def _read_decisions(label_type: LabelType, column: pd.Series, notation: Notation
     """Read decisions that are spelled like the predictions or like the labels or, for a selection, as yes and no."""
     if isinstance(label_type, BinaryLabel):
         label_type = _spelling_of(label_type, column)
-    decisions = label_type.transform(column, notation)
-    if np.isnan(decisions).all():
-        raise InputError(f"Column {column.name!r} is empty, so there is no decision to record.")
-    return decisions
+    return label_type.transform(column, notation)
+
+
+def _check_blanks(decisions: np.ndarray, header: Any) -> None:
+    if np.isnan(decisions).sum() >= MIN_CELL and (decisions == 1).any() and not (decisions == 0).any():
+        raise InputError(
+            f"Column {header!r} is either positive or empty, and an empty cell counts as no decision. Fill in the "
+            "negative decisions. If everybody who was decided on was selected, pass check=False."
+        )
+
+
+def _versions_by_task(cells: pd.DataFrame, tasks: CodedColumn) -> dict[str, str]:
+    versions = versions_in(cells)
+    if versions is None:
+        return {}
+    made_by = pd.DataFrame({"task": tasks.codes, "version": versions.to_numpy()}).dropna().drop_duplicates()
+    return {tasks.keys[code]: ", ".join(own) for code, own in made_by.groupby("task")["version"]}
 
 
 def _spelling_of(label: BinaryLabel, column: pd.Series) -> BinaryLabel:
@@ -184,8 +209,8 @@ def _spelling_of(label: BinaryLabel, column: pd.Series) -> BinaryLabel:
             return spelling
     # Where the label "no" is the favourable one, True could mean that label or its opposite.
     is_reversed = matching(False, label.positive) or matching(True, label.negative)
-    if not is_reversed and all(matching(key, ["yes", "no"]) for key in keys):
-        return replace(label, negative=["no"], positive=["yes"])
+    if not is_reversed and keys <= {*_NO, *_YES}:
+        return replace(label, negative=_NO, positive=_YES)
     raise InputError(
         f"Column {column.name!r} holds {quoted(code_column(column).names)}, but the model's decisions are "
         f"{quoted(label.values)}. Spell them as predict does, and leave the cell empty where none was made."

@@ -11,9 +11,13 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from lightning_fairmeta.auditing.periods import in_order
+
 ENTRY = ["period", "task"]
 """The columns that identify an entry. ``task`` is the task's key."""
-_ENTRIES = {"period": object, "task": object, "name": object, "version": object, "capacity": float, "digest": object}
+COPIES = "copies"
+"""The digest of rows that all stand several times."""
+_ENTRIES = dict.fromkeys([*ENTRY, "name", "version", "digest"], object) | {"capacity": float, "robust_share": float}
 _CELLS = {"period": object, "task": object, "group": object, "decision": float, "rows": int}
 _OF_NUMBERS = {"variance": float, "lowest": float, "highest": float}
 
@@ -39,6 +43,7 @@ class Record:
     Attributes:
         entries: A row for each period and task, in the order of recording. It has the task's ``name``, the ``version``
             of the rules and the ``capacity`` that held in that period, and a ``digest`` of all the period's rows.
+            For numbers, ``robust_share`` is their `robust_spread` over their standard deviation, and otherwise 1.
         cells: The ``rows`` of each entry, by ``group`` and ``decision``. A group is a JSON list of the protected
             columns' values. A decision is a target of the label's type, or NaN for none.
             Numbers have one cell for each group, whose decision is their mean in the user's unit, with their
@@ -52,9 +57,14 @@ class Record:
         return len(self.entries)
 
     @property
+    def periods(self) -> list[str]:
+        """In order of time."""
+        return in_order(self.entries["period"].unique().tolist())
+
+    @property
     def last_period(self) -> str | None:
-        """The period that was recorded last."""
-        return self.entries["period"].iloc[-1] if len(self) else None
+        """The latest period."""
+        return self.periods[-1] if len(self) else None
 
     def _select(self, keys: pd.MultiIndex, wanted: bool) -> "Record":
         return Record(*(table[_keys(table).isin(keys) == wanted] for table in (self.entries, self.cells)))
@@ -84,12 +94,10 @@ class Record:
         entries = both[stands].iloc[np.argsort(places[stands])].reset_index(drop=True)
         return Record(entries, pd.concat([self.without(newer).cells, newer.cells], ignore_index=True))
 
-    def decided_by(self, period: str, versions: Mapping[str, str]) -> "Record":
-        """Say which versions of the rules made a period's decisions at some tasks, which are given by key."""
-        entries = self.entries.copy()
-        known = (entries["period"] == period) & entries["task"].isin(versions)
-        entries.loc[known, "version"] = entries.loc[known, "task"].map(versions)
-        return Record(entries, self.cells)
+    def repeated(self) -> pd.DataFrame:
+        """Return the entries whose rows are copies of each other, or of another period's at their task."""
+        entries = self.entries[self.entries["digest"] != ""]
+        return entries[entries.duplicated(["task", "digest"], keep=False) | (entries["digest"] == COPIES)]
 
     def to_bytes(self) -> bytes:
         """Return a Parquet file with a row for each cell, which has its entry's columns too."""

@@ -1,6 +1,6 @@
 """From a period's rows to its entries in the record, and from the record to what steering answers for."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import pandas as pd
@@ -9,31 +9,62 @@ from lightning_fairmeta.auditing.periods import in_order
 from lightning_fairmeta.core.codebook import places_by_code
 from lightning_fairmeta.core.sums import GroupSums, divide
 from lightning_fairmeta.correction.steering import Past
-from lightning_fairmeta.features.hashing import mixed, row_hashes
+from lightning_fairmeta.features.hashing import row_hashes
 from lightning_fairmeta.features.schema import Schema
 from lightning_fairmeta.labels import LabelType
+from lightning_fairmeta.labels.numbers import robust_spread
 from lightning_fairmeta.serving.model import Model
 from lightning_fairmeta.serving.period_rows import PeriodRows, recorded_as_model_groups
-from lightning_fairmeta.serving.record import ENTRY, Record
+from lightning_fairmeta.serving.record import COPIES, ENTRY, Record
 
-# Rows that change so often from one to the next do not recur by chance, and their digest tells nothing of one person.
-_CHANGES_FOR_A_DIGEST = 30
+# So many rows of so many kinds do not recur by chance, and their digest tells nothing of one person.
+_ROWS_FOR_A_DIGEST = 30
+_KINDS_FOR_A_DIGEST = 10
 _DIGEST_BITS = 40
 
 
 def record_of(model: Model, period: str, rows: PeriodRows, decisions: np.ndarray, earlier: Record) -> Record:
     """Count one period's decisions, which are given as targets."""
-    forecasters = [model.task_for(key).forecaster for key in rows.tasks.keys]
+    label_type = model.schema.label_type
+    decided = decisions[~np.isnan(decisions)]
+    robust_share = 1.0
+    if label_type.is_amount and len(decided) and decided.std():
+        robust_share = robust_spread(decided, np.ones(len(decided))) / decided.std()
+    versions, capacities = zip(*_rules_in_force(model, period, rows, earlier), strict=True)
     entries = {
         "period": period,
         "task": rows.tasks.keys,
         "name": rows.tasks.names,
-        "version": model.version,
-        "capacity": [forecaster and forecaster.aim.capacity for forecaster in forecasters],
-        "digest": _digests(rows, earlier.without_period(period)),
+        "version": versions,
+        "digest": _digests(rows, ~np.isnan(decisions), earlier.without_period(period)),
+        "capacity": capacities,
+        "robust_share": robust_share,
     }
-    cells = _count_cells(rows, decisions, model.schema.label_type).assign(period=period)
-    return Record(pd.DataFrame(entries, dtype=object).astype({"capacity": float}), cells.astype({"period": object}))
+    cells = _count_cells(rows, decisions, label_type).assign(period=period).astype({"period": object})
+    return Record(pd.DataFrame(entries, dtype=object).astype({"capacity": float, "robust_share": float}), cells)
+
+
+def from_period_on(period: str, record: Record) -> list[str]:
+    """Return a period and the recorded ones that come after it."""
+    periods = in_order(list(dict.fromkeys([*record.entries["period"].unique(), period])))
+    return periods[periods.index(period) :]
+
+
+def _rules_in_force(model: Model, period: str, rows: PeriodRows, earlier: Record) -> Iterator[tuple[str, float | None]]:
+    """Yield each task's version and capacity in a period.
+
+    Decisions that come late, or replace others, were made by the rules of the task's first entry from then on.
+    """
+    later = [] if rows.decisions is None else from_period_on(period, earlier)
+    places = pd.Index(later, dtype=object).get_indexer(earlier.entries["period"])
+    following = earlier.entries.assign(place=places)[places >= 0].sort_values("place").drop_duplicates("task")
+    known = {entry.task: (entry.version, entry.capacity) for entry in following.itertuples()}
+    for key in rows.tasks.keys:
+        task = model.task_for(key)
+        has_changed_since = task.steering.get("until") in later
+        present = model.version, task.steering["earlier_capacity"] if has_changed_since else task.capacity
+        version, capacity = known.get(key, present)
+        yield rows.versions.get(key, version), capacity
 
 
 def _count_cells(rows: PeriodRows, decisions: np.ndarray, label_type: LabelType) -> pd.DataFrame:
@@ -54,30 +85,37 @@ def _sums_of_numbers(table: pd.DataFrame) -> pd.DataFrame:
     return cells.reset_index().drop(columns="is_empty").join(extremes, on="task")
 
 
-def _digests(rows: PeriodRows, earlier: Record) -> list[str]:
-    """Return each task's number of rows and a checksum of their features in order, or those of an earlier period.
+def _digests(rows: PeriodRows, is_decided: np.ndarray, earlier: Record) -> list[str]:
+    """Return each task's number of rows and a checksum of them, or those of an earlier period.
 
-    The latter stand where the rows begin with that period's, as a stale export does, or a log that has grown.
+    The latter stand where the rows begin with that period's, as a log does that has grown.
     """
     if rows.routed is None:
-        return [""] * len(rows.tasks.keys)
-    known = earlier.entries[earlier.entries["digest"] != ""].drop_duplicates("task", keep="last")
+        hashes = pd.util.hash_pandas_object(rows.cells, index=False).to_numpy()
+    else:
+        hashes = row_hashes(rows.routed.rows.features)
+    known = earlier.entries[~earlier.entries["digest"].isin(["", COPIES])].drop_duplicates("task", keep="last")
     last_digests = dict(zip(known["task"], known["digest"], strict=True))
-    hashes = row_hashes(rows.routed.rows.features)
+    codes = np.where(is_decided, rows.tasks.codes, -1)
     digests = []
-    for key, places in zip(rows.tasks.keys, places_by_code(rows.tasks.codes, len(rows.tasks.keys))[1:], strict=True):
+    for key, places in zip(rows.tasks.keys, places_by_code(codes, len(rows.tasks.keys))[1:], strict=True):
         own = hashes[places]
-        last = last_digests.get(key)
-        is_repeated = last and _digest(own[: int(last.partition("-")[0])]) == last
-        digests.append(last if last and is_repeated else _digest(own))
+        last = last_digests.get(key, "0-")
+        _, counts = np.unique(own, return_counts=True)
+        if _checksum(own[: int(last.partition("-")[0])]) == last:
+            digests.append(last)
+        elif len(own) < _ROWS_FOR_A_DIGEST or len(counts) < _KINDS_FOR_A_DIGEST:
+            digests.append("")
+        else:
+            # By chance, even 30 kinds of rows all have an even number only once in a billion tables.
+            digests.append(
+                COPIES if len(counts) >= _ROWS_FOR_A_DIGEST and np.gcd.reduce(counts) > 1 else _checksum(own)
+            )
     return digests
 
 
-def _digest(hashes: np.ndarray) -> str:
-    if np.count_nonzero(hashes[1:] != hashes[:-1]) < _CHANGES_FOR_A_DIGEST:
-        return ""
-    checksum = int(mixed(hashes + np.arange(len(hashes), dtype=np.uint64)).sum())
-    return f"{len(hashes)}-{checksum % 2**_DIGEST_BITS:x}"
+def _checksum(hashes: np.ndarray) -> str:
+    return f"{len(hashes)}-{int(hashes.sum()) % 2**_DIGEST_BITS:x}"
 
 
 def sums_of(
@@ -99,8 +137,9 @@ def past_of(schema: Schema, record: Record, keys: Sequence[str], window: int | N
     """Sum up some tasks' recorded decisions: all, or those that will share a window with the next period's."""
     cells = record.cells.dropna(subset="decision")
     if window is not None:
-        periods = in_order(record.entries["period"].unique().tolist())
-        cells = cells[cells["period"].isin(periods[::-1][: window - 1])]
+        places = pd.Series(pd.Index(record.periods).get_indexer(cells["period"]), cells.index)
+        ages = places.groupby(cells["task"]).rank(method="dense", ascending=False)
+        cells = cells[ages < window]
     tasks = pd.Index(keys, dtype=object).get_indexer(cells["task"])
     decisions = schema.label_type.from_users(cells["decision"].to_numpy())
     groups = recorded_as_model_groups(schema, cells["group"])

@@ -48,10 +48,12 @@ class Period(NamedTuple):
     """A period's rows as steering takes them.
 
     Attributes:
-        decisions: Those of the present rules or, where the rows lack the model's inputs, those that were made.
-        traced: None in that case.
+        decisions: Those of the present rules or, where the rows lack the model's inputs, those that were made. NaN
+            where they say nothing new of the present rules.
+        traced: None without the model's inputs.
     """
 
+    name: str
     tasks: CodedColumn
     groups: np.ndarray
     decisions: np.ndarray
@@ -90,7 +92,11 @@ def steered_tasks(
                 rows = regression_for(label_type).correction.in_use(padded, label_type, shares.double())
             states = steer(states, made[batch], rows, past.of_tasks(batch), rule.shares.double())
         for key, task, state in zip(keys[batch], tasks, states, strict=True):
-            yield key, _with_state(task, state, rule), list(remarks.about_steering(state, rule.group_aware))
+            yield (
+                key,
+                _with_state(task, state, rule, period.name),
+                list(remarks.about_steering(state, rule.group_aware)),
+            )
 
 
 def _padded(traced: Traced, groups: np.ndarray, places: list[np.ndarray], num_groups: int) -> RowsInUse:
@@ -120,9 +126,11 @@ def _state_of(task: Task, rule: FairRule, capacity: float | None) -> TaskState:
     return TaskState(multipliers, adapted, threshold, forecaster)
 
 
-def _with_state(task: Task, state: TaskState, rule: FairRule) -> Task:
+def _with_state(task: Task, state: TaskState, rule: FairRule, period: str) -> Task:
     weights = task.weights | {"multipliers": state.multipliers.to(rule.multipliers.dtype)}
-    steering = {"adapted": state.adapted.tolist(), "unconfirmed": 0.0}
+    steering = task.steering | {"adapted": state.adapted.tolist()}
+    if state.forecaster.aim.capacity != task.capacity:
+        steering |= {"earlier_capacity": task.capacity, "until": period}
     if state.threshold and state.threshold.capacity:
         weights["threshold"] = rule.threshold.new_tensor(state.threshold.value)
         steering["unconfirmed"] = state.threshold.unconfirmed

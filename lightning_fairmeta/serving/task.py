@@ -37,6 +37,7 @@ class Task:
         used_rows: By which they are recognised.
         profile: Their counts, as `features.profile` lays them out; empty where they were too few.
         steering: Once it has been steered, the multipliers that it was ``adapted`` to and `Threshold.unconfirmed`.
+            After a change of capacity, also the ``earlier_capacity`` and the period that it held ``until``.
     """
 
     name: Any = None
@@ -49,6 +50,10 @@ class Task:
     used_rows: UsedRows = field(default_factory=UsedRows)
     profile: Tensor = field(default_factory=_nothing)
     steering: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def capacity(self) -> float | None:
+        return None if self.forecaster is None else self.forecaster.aim.capacity
 
     def rows_used(self, corrected: bool) -> int:
         """Count the rows that it adapted on. Only a correction uses the unlabelled ones."""

@@ -1,5 +1,6 @@
 """An update: record a period's decisions, steer each task's rule by the record, and say what is amiss."""
 
+import re
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
@@ -8,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from lightning_fairmeta.auditing.periods import period_name
+from lightning_fairmeta.auditing.periods import are_dates, period_name
 from lightning_fairmeta.auditing.rows import MIN_CELL
 from lightning_fairmeta.core.capacities import Capacities, read_capacities
 from lightning_fairmeta.core.sums import PARITY
@@ -23,8 +24,8 @@ from lightning_fairmeta.tables.dialect import Dialect
 from lightning_fairmeta.tables.reading import TableLike
 
 _REPEATED_ROWS = (
-    "The rows repeat those of another period, so the history is never met. If the export was stale, record the right "
-    "rows with overwrite=True."
+    "The rows repeat each other or another period's, so the history is never met. Record the right rows with "
+    "overwrite=True."
 )
 _UNSEEN_GROUP = (
     "Some rows are of a group that training did not see. The history judges its gap, but steering leaves it out. Fit "
@@ -52,8 +53,9 @@ def update_tasks(
     not_steered = _why_not_steered(model)
     capacities = _new_capacities(model, capacity, not_steered)
     rows = read_period(model, table, period, decision, dialect, check)
-    if not overwrite:
-        _check_is_new(period, rows, record)
+    if check:
+        _check_name(period, record)
+    replaced = _entries_to_replace(model, period, rows, record, overwrite)
 
     traced = None
     own_decisions = rows.decisions
@@ -63,6 +65,7 @@ def update_tasks(
         own_decisions = model.schema.label_type.decide(logits).double().numpy()
     assert own_decisions is not None
     new = record_of(model, period, rows, own_decisions if rows.decisions is None else rows.decisions, record)
+    stale = [*replaced, *([] if traced else _decided_by_earlier_rules(model, new, record))]
     record = record.followed_by(new)
 
     tasks = dict(model.tasks)
@@ -70,11 +73,12 @@ def update_tasks(
     if not_steered:
         warn(f"The decisions are recorded, but no rule is steered: {not_steered}")
     else:
-        to_steer = Period(rows.tasks, rows.groups, own_decisions, traced)
+        fresh_decisions = np.where(rows.tasks.recode(stale) < 0, own_decisions, np.nan)
+        to_steer = Period(period, rows.tasks, rows.groups, fresh_decisions, traced)
         for key, task, of_steering in steered_tasks(model, to_steer, record, window, capacities):
             tasks[key] = task
             cautions[key] = of_steering
-    for key in _with_repeated_rows(new, record):
+    for key in new.entries.merge(record.repeated(), on=ENTRY)["task"]:
         cautions[key].append(_REPEATED_ROWS)
     for key in _with_unseen_group(rows):
         cautions[key].append(_UNSEEN_GROUP)
@@ -102,9 +106,8 @@ def _new_capacities(model: Model, capacity: Capacities, not_steered: str | None)
         return {}
     model.architecture.require_correction("A capacity")
     model.schema.label_type.require_favourable("capacity=")
-    present = {key: task.forecaster and task.forecaster.aim.capacity for key, task in model.tasks.items()}
     given = read_capacities(capacity, {key: task.name for key, task in model.tasks.items()})
-    changed = {key: share for key, share in given.items() if share != present[key]}
+    changed = {key: share for key, share in given.items() if share != model.tasks[key].capacity}
     if changed and not_steered:
         raise InputError(
             "These rules are not steered, so another threshold could leave them unfair. Leave out capacity= here, "
@@ -113,21 +116,39 @@ def _new_capacities(model: Model, capacity: Capacities, not_steered: str | None)
     return changed
 
 
-def _check_is_new(period: str, rows: PeriodRows, record: Record) -> None:
+def _check_name(period: str, record: Record) -> None:
+    """Refuse a date that is a recorded one with other punctuation, as 202701 is beside 2027-01."""
+    for recorded in record.periods:
+        if recorded.replace("-", "") == re.sub(r"[\W_]", "", period) and recorded != period and are_dates([recorded]):
+            raise InputError(
+                f"period={period!r} looks like the recorded {recorded!r}. If it is another, pass check=False."
+            )
+
+
+def _entries_to_replace(model: Model, period: str, rows: PeriodRows, record: Record, overwrite: bool) -> list[str]:
+    """Return the keys of the tasks that have recorded a period, if the rows may take its place."""
     entries = record.entries
     again = entries[(entries["period"] == period) & entries["task"].isin(rows.tasks.keys)]
-    if len(again):
+    recorded = f"The period {period!r} is already recorded at {quoted(again['name'], 5)}"
+    if len(again) and not overwrite:
         raise InputError(
-            f"The period {period!r} is already recorded at {quoted(again['name'], 5)}, so nothing was changed. "
-            "To replace its counts with these, pass overwrite=True."
+            f"{recorded}, so nothing was changed. To replace its counts, give all its rows with the decisions that "
+            "were made, and overwrite=True."
         )
+    if rows.decisions is None and (again["version"] != model.version).any():
+        raise InputError(
+            f"{recorded}, and the rules have changed since, so they would not repeat its decisions. Name the column "
+            "of those with decision=."
+        )
+    if rows.decisions is not None and np.isnan(rows.decisions).all() and not len(again):
+        raise InputError("The column of decisions is empty, so there is nothing to record.")
+    return again["task"].tolist()
 
 
-def _with_repeated_rows(new: Record, record: Record) -> list[str]:
-    """Return the keys of the tasks whose new rows are recorded under another period too."""
-    digests = record.entries[record.entries["digest"] != ""]
-    repeated = digests[digests.duplicated(["task", "digest"], keep=False)]
-    return new.entries.merge(repeated, on=ENTRY)["task"].tolist()
+def _decided_by_earlier_rules(model: Model, new: Record, record: Record) -> list[str]:
+    """Return the keys of the tasks whose rules have been steered since the version that made the new decisions."""
+    known = new.entries.merge(record.entries, on=["task", "version"])
+    return known["task"][known["version"] != model.version].unique().tolist()
 
 
 def _with_unseen_group(rows: PeriodRows) -> list[str]:

@@ -2,9 +2,11 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Mapping
 from dataclasses import asdict
 
+import pandas as pd
 import torch
 from torch import Tensor
 
@@ -16,6 +18,16 @@ from lightning_fairmeta.serving.task import Task
 _DIGITS = 12
 VERSION_PATTERN = f"v[0-9a-f]{{{_DIGITS}}}"
 """Without the letter, a spreadsheet would take some for numbers, such as 1234e56789."""
+
+
+def versions_in(cells: pd.DataFrame) -> pd.Series | None:
+    """Return the version of the rules that decided each row, if a column says so as ``fairmeta predict`` does."""
+    named = [header for header in cells.columns if re.fullmatch("version_*", str(header))]
+    if not named:
+        return None
+    column = cells[max(named, key=len)]
+    found = [version for version in column.dropna().unique() if re.fullmatch(VERSION_PATTERN, str(version))]
+    return column.where(column.isin(found)) if found else None
 
 
 def _values(tensor: Tensor) -> bytes:

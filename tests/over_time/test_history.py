@@ -26,7 +26,7 @@ def recorded(sites, rows, months=(0, 1, 3, 2), **options):
         decided = rows[place :: len(months)].assign(month=MONTHS[month])
         if month == 1:
             decided = decided[decided["site"] != decided["site"].min()]
-        log.append(decided.assign(hired=sites.predict(decided)))
+        log.append(decided.assign(hired=sites.predict(decided), version=sites.version))
         versions[MONTHS[month]] = sites.version
         sites = sites.update(log[-1], MONTHS[month], "hired", **options)
     return sites, pd.concat(log), versions

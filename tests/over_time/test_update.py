@@ -1,9 +1,14 @@
 """What `update` records, and what it refuses."""
 
+import warnings
+
+import numpy as np
 import pandas as pd
 import pytest
 
-from tests.over_time.streams import adapted, people
+from lightning_fairmeta import audit
+from tests.label_types import helpers as label_types
+from tests.over_time.streams import adapted, gaps, people
 from tests.rollout.helpers import adapt_all, fitted, new_sites
 
 pytestmark = pytest.mark.filterwarnings("error::lightning_fairmeta.errors.FairMetaWarning")
@@ -42,8 +47,9 @@ def test_the_earlier_models_stay_as_they_were():
         lambda hired: (hired == "yes").astype(float),
         lambda hired: " " + hired.str.upper(),
         lambda hired: (hired == "yes").astype(str),
+        lambda hired: hired.replace({"yes": "Y"}),
     ],
-    ids=["labels", "bool", "float", "upper", "text"],
+    ids=["labels", "bool", "float", "upper", "text", "letter"],
 )
 def test_the_decisions_that_were_made_are_counted_however_they_are_spelled(spell):
     rows = month().assign(hired=lambda rows: rows["good"])
@@ -74,13 +80,112 @@ def test_a_period_is_recorded_once_at_each_site_unless_it_is_overwritten():
     assert counts(mended) == counts_of(month(3))
 
 
-@pytest.mark.parametrize("again", [month(), pd.concat([month(), month(3)])], ids=["stale", "grown"])
-def test_rows_that_were_recorded_under_another_period_are_never_met(again):
-    sites = adapted().update(month(), 1)
+def test_overwriting_never_decides_the_rows_anew_or_steers_by_them_again():
+    rows = people({"north": 1.0, "south": 1.0}, 1000, 2)
+    rows["hired"] = adapted().predict(rows)
+    sites = adapted().update(rows[["site", "sex", "hired"]], 1, "hired")
+    with pytest.raises(ValueError, match="decision="):
+        sites.update(rows, 1, overwrite=True)
+    again = sites.update(rows[["site", "sex", "hired"]], 1, "hired", overwrite=True)
+    assert (again.predict(rows) != sites.predict(rows)).mean() < 0.005
+    assert set(again.history().periods["version"]) == {adapted().version}
+
+
+def test_empty_decisions_withdraw_a_period():
+    sites = adapted().update(month(), "2072-01", "hired")
+    sites = sites.update(month().assign(hired=None), "2072-01", "hired", overwrite=True)
+    sites = sites.update(month(), "2027-01", "hired")
+    assert counts(sites) == counts_of(month())
+    assert sites.history(max_gap=0.9, min_ratio=None).verdict == "met"
+
+
+def test_a_date_is_not_recorded_again_in_another_spelling():
+    with pytest.raises(ValueError, match="looks like the recorded '2027-01'"):
+        adapted().update(month(), "2027-01").update(month(3), 202701)
+
+
+@pytest.mark.parametrize("reports_in_march", [True, False])
+def test_a_late_period_has_the_capacity_and_the_rules_of_its_time(reports_in_march):
+    first = adapted(capacity=0.15, min_ratio=0.8)
+    march = month(3) if reports_in_march else month(3).query("site == 'south'")
+    sites = first.update(march, "2027-03", capacity=0.3)
+    late = month().assign(hired=first.predict(month()), **{} if reports_in_march else {"version": first.version})
+    history = sites.update(late, "2027-02", "hired").history()
+    february = history.periods.query("period == '2027-02'")
+    assert february[["capacity", "version"]].to_numpy().tolist() == [[0.15, first.version]] * 2
+
+
+def test_a_backlog_of_one_version_is_not_taken_for_the_work_of_later_ones():
+    leads = {"north": 0.8, "south": 0.8}
+    sites = first = adapted()
+    for number in range(5):
+        rows = people(leads, 1000, number)
+        log = rows[["site", "sex"]].assign(hired=first.predict(rows), version=first.version)
+        with warnings.catch_warnings(action="ignore"):
+            sites = sites.update(log, number, "hired")
+    probe = people(leads, 20_000, 9)
+    true = gaps(probe.assign(hired=sites.predict(probe) == "yes"))
+    assert (true.to_numpy() < sites.summary["gap_high"]).all()
+
+
+def test_a_month_that_nobody_recorded_is_named():
+    sites = adapted()
+    for number in (1, 2, 4):
+        sites = sites.update(month(number), f"2027-{number}")
+    assert "no decisions of '2027-03'" in repr(sites.history())
+
+
+def test_a_window_counts_a_sites_own_periods():
+    north, south = (
+        month(rows=300).query(f"site == '{site}'").assign(hired=lambda rows: rows["good"]) for site in SITES
+    )
+    later = month(3).query("site == 'north'")
+    first = adapted().update(north, 1, "hired")
+    alone, beside = (sites.update(later, 3, window=3) for sites in (first, first.update(south, 2)))
+    assert alone.predict_proba(later).equals(beside.predict_proba(later))
+
+
+def test_rare_groups_that_the_record_joins_are_never_met():
+    sites = adapted()
+    for number in range(8):
+        rows = month(number)[["site", "sex", "hired"]].query("site == 'north'")
+        rare = pd.DataFrame({"site": "north", "sex": ["x", "y"] * 9, "hired": ["yes", "no"] * 9})
+        with warnings.catch_warnings(action="ignore"):
+            sites = sites.update(pd.concat([rows, rare]), number, "hired")
+    (task,) = sites.history(max_gap=0.9, min_ratio=None).tasks.itertuples()
+    assert task.verdict == "not enough evidence" and "rare_groups_joined" in task.caution_codes
+
+
+@pytest.mark.slow
+def test_a_long_tail_of_numbers_narrows_the_unit_as_it_does_in_the_log():
+    fair = label_types.fitted("continuous", "TaskCorrection", group_aware=True)
+    sites = adapt_all(fair, label_types.new_site("continuous", 200, scored=True))
+    places = np.arange(20_000)
+    pay = 50_000 + np.random.default_rng(0).normal(size=20_000) * 900 + 1000 * (places % 2) + 40_000 * (places < 1000)
+    log = pd.DataFrame({"site": "new", "sex": np.array(["f", "m"])[places % 2], "pay": pay, "month": 1})
+    with warnings.catch_warnings(action="ignore"):
+        history = sites.update(log, 1, "pay").history()
+    of_log = audit(log, "pay", sensitive="sex", task="site", period="month", target_type="continuous")
+    assert history.verdict == of_log.verdict == "not met"
+    assert history.tasks["gap"].item() == pytest.approx(of_log.tasks["gap"].item(), rel=0.02)
+
+
+@pytest.mark.parametrize(
+    ("again", "columns"),
+    [
+        (lambda: month()[::-1], ["site", "sex", "score", "hired"]),
+        (lambda: month()[::-1], ["site", "sex", "proxy", "hired"]),
+        (lambda: pd.concat([month(), month(3)]), ["site", "sex", "score", "hired"]),
+        (lambda: pd.concat([month(3), month(3)]), ["site", "sex", "score", "hired"]),
+    ],
+    ids=["stale", "stale log", "grown", "doubled"],
+)
+def test_rows_that_count_twice_are_never_met(again, columns):
+    sites = adapted().update(month()[columns], 1, "hired")
     with pytest.warns(UserWarning, match="At 'north', 'south': The rows repeat"):
-        sites = sites.update(again, 2)
+        sites = sites.update(again()[columns], 2, "hired")
     assert sites.history(max_gap=0.9, min_ratio=None).verdict == "not enough evidence"
-    assert sites.update(month(3), 2, overwrite=True).history(max_gap=0.9, min_ratio=None).verdict == "met"
+    assert sites.update(month(3), 2, "hired", overwrite=True).history(max_gap=0.9, min_ratio=None).verdict == "met"
 
 
 @pytest.mark.parametrize(
@@ -97,7 +202,8 @@ def test_rows_that_were_recorded_under_another_period_are_never_met(again):
         (lambda rows: rows.assign(sex=None), {}, "'sex' is empty"),
         (lambda rows: rows.assign(score=100 * rows["score"]), {}, "'score'"),
         (lambda rows: rows.assign(hired=rows["score"]), {}, "the model's decisions are"),
-        (lambda rows: rows.assign(hired=None), {}, "'hired' is empty"),
+        (lambda rows: rows.assign(hired=None), {}, "decisions is empty"),
+        (lambda rows: rows.replace({"hired": {"no": None}}), {}, "either positive or empty"),
         (lambda rows: rows.assign(Month=["2027-01", "2027-02"] * 100), {}, "'Month' holds '2027-01', '2027-02'"),
         (lambda rows: rows, {"decision": "hire"}, "Did you mean 'hired'"),
         (lambda rows: rows, {"period": None}, "Name the period"),
