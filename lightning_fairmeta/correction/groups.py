@@ -53,10 +53,15 @@ def folds_of(sizes: Sequence[int]) -> Tensor:
 
 
 class GroupModel(NamedTuple):
-    """The logits of a row's group are the sum of those of ``linear``, which has the bias last, and of ``trees``."""
+    """The logits of a row's group are the sum of those of ``linear``, which has the bias last, and of ``trees``.
+
+    Attributes:
+        held_out: For each task that it was fitted on, the same kind of model from the other folds' tasks.
+    """
 
     linear: Tensor
     trees: Trees
+    held_out: Sequence["GroupModel"] = ()
 
     def logits(self, features: Tensor) -> Tensor:
         return linear_logits(self.linear, features) + self.trees(features.float())
@@ -114,13 +119,17 @@ def fit_group_model(
     linear = {strength: features.new_zeros(len(groups), num_groups) for strength in STRENGTHS}
     of_trees = features.new_zeros(len(groups), num_groups)
     folds = folds_of(sizes)
-    for fold in folds.unique():
+    fold_weights = {}
+    fold_trees = {}
+    for fold in folds.unique().tolist():
         held_out = folds == fold
         training = (features[~held_out], groups[~held_out], num_groups)
         for strength in STRENGTHS:
-            linear[strength][held_out] = linear_logits(fit_logistic(*training, strength), features[held_out])
+            fold_weights[fold, strength] = fit_logistic(*training, strength)
+            linear[strength][held_out] = linear_logits(fold_weights[fold, strength], features[held_out])
         if with_trees:
-            of_trees[held_out] = _fit_trees(*training).logits(features[held_out])
+            fold_trees[fold] = _fit_trees(*training)
+            of_trees[held_out] = fold_trees[fold].logits(features[held_out])
 
     def loss(logits: Tensor) -> float:
         return _loss_within_tasks(logits, groups, sizes)
@@ -132,16 +141,22 @@ def fit_group_model(
     constant = (groups.bincount(minlength=num_groups).double() + 0.5).log()
     # A model of mere noise could close a gap on the rows that a task adapts on, and would only cost accuracy on others.
     if loss(logits) >= loss(constant.expand_as(logits)):
-        bias_only = pad(constant[:, None], (features.shape[1], 0))
-        return GroupModel(bias_only, Trees(num_groups)), list(constant.expand_as(logits).split(sizes))
+        model = GroupModel(pad(constant[:, None], (features.shape[1], 0)), Trees(num_groups))
+        return model._replace(held_out=[model] * len(sizes)), list(constant.expand_as(logits).split(sizes))
 
     weights = fit_logistic(features, groups, num_groups, strength)
-    trees = Trees(num_groups)
-    if share:
-        bias_only, trees = _fit_trees(features, groups, num_groups)
-        trees.leaves *= share
-        weights = weights.lerp(bias_only, share)
-    return GroupModel(weights, trees), list(logits.split(sizes))
+    model = _blended(weights, _fit_trees(features, groups, num_groups) if share else None, share)
+    of_folds = [_blended(fold_weights[fold, strength], fold_trees.get(fold), share) for fold in folds.unique().tolist()]
+    held_out_models = [of_folds[part[0]] for part in folds.split(sizes)]
+    return model._replace(held_out=held_out_models), list(logits.split(sizes))
+
+
+def _blended(weights: Tensor, of_trees: GroupModel | None, share: float) -> GroupModel:
+    """Return a regression with a share of some trees, whose leaves it scales in place."""
+    if of_trees is None or not share:
+        return GroupModel(weights, Trees(len(weights)))
+    of_trees.trees.leaves *= share
+    return GroupModel(weights.lerp(of_trees.linear, share), of_trees.trees)
 
 
 def revealed_groups(probabilities: Tensor, members: Tensor) -> Tensor:

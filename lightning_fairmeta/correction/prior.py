@@ -14,7 +14,7 @@ from lightning_fairmeta.correction.aim import Aim
 from lightning_fairmeta.correction.decisions import Decisions, RowsInUse
 from lightning_fairmeta.correction.forecast import Forecaster, SelectedShare
 from lightning_fairmeta.correction.gaps import GapPrior, Solution
-from lightning_fairmeta.correction.groups import fit_group_model, revealed_groups
+from lightning_fairmeta.correction.groups import GroupModel, fit_group_model, revealed_groups
 from lightning_fairmeta.correction.rule import FairRule
 from lightning_fairmeta.correction.shifts import Counted, Shares, Shift
 from lightning_fairmeta.correction.tasks import FEWEST_ROWS, Adjustments, ScoredTasks, Tasks
@@ -75,6 +75,8 @@ class Correction(nn.Module, ABC):
     """
 
     label_shift: Any
+    held_out_groups: Sequence[GroupModel] = ()
+    """After `fit_groups`, its `GroupModel.held_out`. No file holds them."""
     worth: Tensor
     unexplained: Tensor
     extra_cost: Tensor
@@ -193,6 +195,7 @@ class Correction(nn.Module, ABC):
             return [None] * len(batches)
         tasks = [task for batch in batches for task in unpadded(batch)]
         model, held_out_logits = fit_group_model(tasks, self.num_groups, proxies)
+        self.held_out_groups = model.held_out
         self.rule.trees = model.trees
         self.rule.groups.weight.copy_(model.linear[:, :-1])
         self.rule.groups.bias.copy_(model.linear[:, -1])

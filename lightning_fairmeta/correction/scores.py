@@ -60,7 +60,8 @@ class CorrectedScores:
             scored = [self._scored(*batch)._replace(group_logits=logits) for batch, logits in pairs]
             self.refusal = self.correction.fit(scored, balanced_support)
         kinds = self.correction.num_groups, self.correction.label_type
-        return EarlierTasks(batches, group_logits, lambda _, rows: self.logits(rows), *kinds, balanced_support)
+        models = self.correction.held_out_groups
+        return EarlierTasks(batches, group_logits, models, lambda _, rows: self.logits(rows), *kinds, balanced_support)
 
     def without_bound(self) -> "CorrectedScores":
         """Return a copy that decides at the same operating point, but accepts any gap."""

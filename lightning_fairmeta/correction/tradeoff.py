@@ -12,7 +12,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from lightning_fairmeta.core.codebook import as_list
 from lightning_fairmeta.correction.aim import Aim
-from lightning_fairmeta.correction.groups import FOLDS, folds_of
+from lightning_fairmeta.correction.groups import FOLDS, GroupModel, folds_of
 from lightning_fairmeta.correction.prior import Correction, correcting
 from lightning_fairmeta.correction.regression import regression_for
 from lightning_fairmeta.correction.task_rules import TaskRules
@@ -28,6 +28,8 @@ _GAPS = (0.02, 0.05, 0.1, 0.2)
 _RATIOS = (0.95, 0.9, 0.8, 0.6)
 # Half of a smaller task's rows could not show a gap.
 _LEAST_TASK_ROWS = 20
+# On a fit's thousand rows of each of a dozen tasks, a true gap of 0.05 can come out as 0.02.
+_SCORED_ROWS = 4000
 # Few tasks are drawn several times, toward so many draws in all. More draws of one task would only repeat its rows.
 _DRAWS = 48
 _MOST_DRAWS_OF_A_TASK = 6
@@ -65,8 +67,8 @@ class Plan:
 
     @property
     def rows_of_a_task(self) -> int:
-        """The rows to take of an earlier task, so that as many are left to score as it adapts on."""
-        return max(self.aims[0].rows_of_a_task, 2 * self.rows)
+        """The most rows of an earlier task to adapt and score on."""
+        return self.rows + max(self.rows, _SCORED_ROWS)
 
     def bounds(self) -> list[dict[str, float]]:
         """Return each aim's bound, as the columns of the curve."""
@@ -91,11 +93,13 @@ class EarlierTasks:
     Attributes:
         batches: With features that lack the group.
         group_logits: Each batch's, from a model that did not see the task. None for a rule that knows the group.
+        group_models: Those models, one for each task.
         unseen: How many of the tasks, counted from the last, the scorer has not trained on. By default all.
     """
 
     batches: Sequence[Episodes]
     group_logits: Sequence[Tensor | None]
+    group_models: Sequence[GroupModel]
     score: Score
     num_groups: int
     label_type: LabelType
@@ -107,8 +111,12 @@ class EarlierTasks:
         return self.group_logits[0] is None
 
     @correcting()
-    def curve(self, plan: Plan) -> pd.DataFrame:
-        """Return a row for each bound. A task is scored under priors that were learned from other tasks."""
+    def curve(self, plan: Plan, extended: Sequence[Rows]) -> pd.DataFrame:
+        """Return a row for each bound. A task is scored under priors that were learned from other tasks.
+
+        Args:
+            extended: The same tasks one by one, with up to `Plan.rows_of_a_task` rows.
+        """
         tasks = self._joined()
         aims = [aim.for_label(self.label_type) for aim in plan.aims]
         records: list[list[pd.DataFrame]] = [[] for _ in plan.aims]
@@ -121,7 +129,7 @@ class EarlierTasks:
             corrections = [self._new_correction(earlier, aim) for aim in aims]
             for correction, refused in zip(corrections, refusals, strict=True):
                 refused.append(correction.fit([earlier], self.balanced_support) is not None)
-            for draws in self._draws(tasks, judged.repeat(times), plan, generator):
+            for draws in self._draws(extended, judged, times, plan, generator):
                 logits = [TaskRules(correction, draws.adapting).logits(draws.scored) for correction in corrections]
                 used = draws.adapting.rows.mask.sum(1)
                 for of_aim, corrected in zip(records, logits, strict=True):
@@ -182,9 +190,23 @@ class EarlierTasks:
         inputs = tasks.rows.features.shape[2:].numel()
         return regression_for(aim.label_type).correction(inputs, self.num_groups, aim, self.group_aware)
 
-    def _draws(self, tasks: ScoredTasks, chosen: Tensor, plan: Plan, generator: torch.Generator) -> Iterator[_Draws]:
-        """Shuffle the rows of each chosen task. It adapts on the first, up to half of them."""
-        at_once = max(1, VALUES_AT_ONCE // tasks.rows.features[0].numel())
+    def _padded(self, extended: Sequence[Rows], judged: list[int]) -> ScoredTasks:
+        """Return some tasks as one batch, with the held-out logits of their groups. Each draw scores them anew."""
+        parts = zip(*(extended[task] for task in judged), strict=True)
+        rows = Rows(*(pad_sequence(list(part), batch_first=True) for part in parts))
+        group_logits = None
+        if not self.group_aware:
+            each = [self.group_models[task].logits(extended[task].features.flatten(1).double()) for task in judged]
+            group_logits = pad_sequence(each, batch_first=True)
+        return ScoredTasks(rows, torch.zeros_like(rows.targets), 0, group_logits)
+
+    def _draws(
+        self, extended: Sequence[Rows], judged: Tensor, times: int, plan: Plan, generator: torch.Generator
+    ) -> Iterator[_Draws]:
+        """Shuffle the rows of each judged task so many times. It adapts on the first, up to half of them."""
+        tasks = self._padded(extended, judged.tolist())
+        chosen = torch.arange(len(judged)).repeat(times)
+        at_once = max(1, 2 * VALUES_AT_ONCE // tasks.rows.features[0].numel())
         noise = torch.rand(len(chosen), tasks.rows.mask.shape[1], generator=generator)
         orders = (noise + ~tasks.rows.mask[chosen]).argsort(dim=1)
         for part, order in zip(chosen.split(at_once), orders.split(at_once), strict=True):
@@ -198,7 +220,7 @@ class EarlierTasks:
             known = scored.rows._replace(targets=rows.targets.where(has_label, torch.nan), mask=is_used)
             adapting = scored._replace(rows=known, labelled=plan.labelled)
             yield _Draws(
-                part,
+                judged[part],
                 _select(adapting, (slice(None), slice(max(1, plan.rows)))),
                 scored._replace(rows=scored.rows._replace(mask=rows.mask & ~is_used)),
             )

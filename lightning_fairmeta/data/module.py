@@ -23,7 +23,7 @@ from lightning_fairmeta.data.ways import WaysTable, draw_tasks, ways_options
 from lightning_fairmeta.errors import InputError, check_aligned, check_amounts, check_counts, check_flags, quoted, warn
 from lightning_fairmeta.features.roles import Roles
 from lightning_fairmeta.features.schema import Schema
-from lightning_fairmeta.functional.episodes import Episodes
+from lightning_fairmeta.functional.episodes import Episodes, Rows
 from lightning_fairmeta.labels import TargetType, label_class
 from lightning_fairmeta.processes import Processes
 from lightning_fairmeta.tables.dialect import Dialect
@@ -303,11 +303,21 @@ class EpisodicDataModule(LightningDataModule):
 
     def whole_tasks(self, split: str, most_rows: int) -> list[Episodes]:
         """Give a split's tasks, each once with many query rows, the same on every process."""
+        return list(self._whole_tasks(split, most_rows))
+
+    def extended_tasks(self, split: str, most_rows: int, more_rows: int) -> list[Rows]:
+        """Give the tasks of ``whole_tasks(split, most_rows)`` in its order, one by one, with up to ``more_rows``."""
+        order = [draw.task for batch in self._whole_tasks(split, most_rows).batches for draw in batch]
+        larger = self._whole_tasks(split, more_rows)
+        positions = {draw.task: np.r_[draw.support, draw.scored] for batch in larger.batches for draw in batch}
+        return [larger.store.gather(positions[task]) for task in order]
+
+    def _whole_tasks(self, split: str, most_rows: int) -> EvaluationLoader:
         table, store = self.task_table, self._store(split)
         tasks = np.sort(np.random.default_rng(self.seed).permutation(self.task_set.of(split))[: _MOST_TASKS[split]])
         rows = min(most_rows, max(4 * self.shots, _MOST_VALUES // (store.row_size * max(1, len(tasks)))))
         draws = EvaluationSampler(table, self.shots, self.balance_classes, 0.0, rows, self.seed).draw(split, tasks, 1)
-        return list(EvaluationLoader(table, store, draws, self.tasks_per_batch, Processes()))
+        return EvaluationLoader(table, store, draws, self.tasks_per_batch, Processes())
 
     def _warn_of_small_tasks(self) -> None:
         names = [self.task_table.task_names[task] for task in self.task_set.of(LEFT_OUT)]

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import pandas as pd
 from torch import Tensor
 
+from lightning_fairmeta.correction.groups import GroupModel
 from lightning_fairmeta.correction.prior import correcting
 from lightning_fairmeta.correction.proxies import proxy_inputs
 from lightning_fairmeta.correction.regression import regression_for
@@ -35,19 +36,23 @@ def curve_of_scorer(
             f"The model trained on the held-out tasks {quoted(seen)}, so their figures would flatter it. Use the split "
             "and seed of its fit."
         )
-    held_out = [batch for split in _HELD_OUT for batch in data.whole_tasks(split, plan.rows_of_a_task)]
-    batches = data.whole_tasks("train", plan.rows_of_a_task) + held_out
+    most = plan.aims[0].rows_of_a_task
+    held_out = [batch for split in _HELD_OUT for batch in data.whole_tasks(split, most)]
+    batches = data.whole_tasks("train", most) + held_out
+    extended = data.extended_tasks("train", most, most)
+    extended += [task for split in _HELD_OUT for task in data.extended_tasks(split, most, plan.rows_of_a_task)]
     unseen = sum(len(batch.query.mask) for batch in held_out)
-    ways: list[Sequence[Tensor | None]] = [[None] * len(batches)]
+    ways: list[tuple[Sequence[Tensor | None], Sequence[GroupModel]]] = [([None] * len(batches), [])]
     # A network that takes the group cannot do without it.
     if not learned.architecture.group_aware:
         whole = [join_rows(batch, dim=1) for batch in batches]
         inputs = learned.architecture.count_inputs(schema)
         with correcting():
             correction = regression_for(schema.label_type).correction(inputs, schema.num_groups, plan.aims[0], False)
-            ways.insert(0, correction.fit_groups(whole, proxy_inputs(schema, proxies)))
+            group_logits = correction.fit_groups(whole, proxy_inputs(schema, proxies))
+        ways.insert(0, (group_logits, correction.held_out_groups))
     earlier = [
-        EarlierTasks(batches, logits, score, schema.num_groups, schema.label_type, data.balance_classes, unseen)
-        for logits in ways
+        EarlierTasks(batches, *way, score, schema.num_groups, schema.label_type, data.balance_classes, unseen)
+        for way in ways
     ]
-    return pd.concat([one.curve(plan) for one in earlier], ignore_index=True)
+    return pd.concat([one.curve(plan, extended) for one in earlier], ignore_index=True)

@@ -162,6 +162,7 @@ def cost_of_bounds(points: pd.DataFrame, x_label: str, y_label: str) -> Figure:
         steps = (line[["gap", "quality"]].diff().abs() / spans).max(axis=1)
         for _, alike in line.groupby((steps > _LABEL_DISTANCE).cumsum()):
             text = " to ".join(dict.fromkeys(alike["bound"].iloc[[0, -1]]))
+            side: dict[str, Any]
             side = {"xytext": (10, -16), "ha": "left"} if name == names[0] else {"xytext": (-8, 8), "ha": "right"}
             point = (alike["gap"].mean(), alike["quality"].mean())
             axes.annotate(text, point, textcoords="offset points", color=style["color"], **side)

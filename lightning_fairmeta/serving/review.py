@@ -61,7 +61,8 @@ class Review:
         with torch.no_grad():
             for task, mask in enumerate(rows.mask):
                 own = {name: stacked[task].to(rule.blend) for name, stacked in weights.items()}
-                terms.append(sharing_weights(rule, own).explain(inputs[task, mask]))
+                of_task: Any = sharing_weights(rule, own)
+                terms.append(of_task.explain(inputs[task, mask]))
         sizes = rows.mask.sum(1).numpy()
         of_tasks = np.split(np.arange(sizes.sum()), sizes.cumsum()[:-1])
         outcomes = Outcomes.of(torch.cat(terms), schema.label_type, of_tasks if learned.capacity else [])

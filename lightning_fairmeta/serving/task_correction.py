@@ -63,6 +63,11 @@ class _FitRows(NamedTuple):
     earlier: EarlierTasks
     trained: CrossFit | None
 
+    def curve(self, plan: Plan) -> pd.DataFrame:
+        sizes = plan.aims[0].rows_of_a_task, plan.rows_of_a_task
+        extended = [task for split in _SPLITS for task in self.encoded.extended_tasks(split, *sizes)]
+        return self.earlier.curve(plan, extended)
+
 
 class TaskCorrection:
     """Makes the decisions of a model that you already have fair at each new task. It needs no Trainer.
@@ -215,7 +220,7 @@ class TaskCorrection:
         data.prepare_data()
         if not check:
             data = data.with_settings(check=False)
-        learned, scores, rows = self._learn(data, self.aim.rows_of_a_task)
+        learned, scores, rows = self._learn(data)
         if data.check and scores.refusal:
             raise InputError(f"{scores.refusal} To keep such a rule, give check=False.")
         warn(*remarks.about_cost(scores.correction.forecaster(), self.group_aware))
@@ -226,7 +231,7 @@ class TaskCorrection:
         return self
 
     def _learn(
-        self, given: "EpisodicDataModule", rows_of_a_task: int, trained: CrossFit | None = None
+        self, given: "EpisodicDataModule", trained: CrossFit | None = None
     ) -> tuple[Learned, CorrectedScores, _FitRows]:
         """Fit the parts, and leave the correction itself as it is. ``trained`` is an earlier fit of the estimator."""
         data = given
@@ -239,7 +244,7 @@ class TaskCorrection:
         data, score_column, estimator = trained or (data, self.score_column, None)
         schema = self._fit_schema(data, score_column)
         encoded = data.encoded_by(schema)
-        batches = [batch for split in _SPLITS for batch in encoded.whole_tasks(split, rows_of_a_task)]
+        batches = [batch for split in _SPLITS for batch in encoded.whole_tasks(split, self.aim.rows_of_a_task)]
         learned, scores = self._parts(schema.scored_by(estimator), SeenTasks())
         # The rule learns from an estimator's held-out scores, but rows are known again by its final ones.
         store = encoded.task_set.store(learned.schema)
@@ -300,14 +305,13 @@ class TaskCorrection:
         data = _as_module(kept.data if kept else data, options)
         data.prepare_data()
         plan = Plan.checked(self.aim.for_label(data.task_table.labels), bounds, rows, labelled)
-        is_enough = plan.rows_of_a_task == self.aim.rows_of_a_task
-        own = kept if kept and is_enough else self._learn(data, plan.rows_of_a_task, kept.trained if kept else None)[2]
-        curves = [own.earlier.curve(plan)]
+        own = kept or self._learn(data)[2]
+        curves = [own.curve(plan)]
         other = copy.copy(self)
         other.group_aware = not self.group_aware
         try:
-            _, _, of_other = other._learn(data, plan.rows_of_a_task, own.trained)  # noqa: SLF001 (of this class)
-            curves.append(of_other.earlier.curve(plan))
+            _, _, of_other = other._learn(data, own.trained)  # noqa: SLF001 (of this class)
+            curves.append(of_other.curve(plan))
         except InputError as error:
             warn(f"The trade-off has no rows for group_aware={other.group_aware}, whose fit is refused. {error}")
         return pd.concat(curves).sort_values("group_aware", kind="stable", ignore_index=True)
