@@ -2,7 +2,8 @@
 
 import warnings
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -39,7 +40,8 @@ _STRENGTH = 0.1
 """scikit-learn's C."""
 
 
-class OfSchema(NamedTuple):
+@dataclass(frozen=True)
+class OfSchema:
     """A scorer of rows that are encoded by a schema of its own."""
 
     scorer: Scorer
