@@ -58,13 +58,14 @@ def _rules_in_force(model: Model, period: str, rows: PeriodRows, earlier: Record
     later = [] if rows.decisions is None else from_period_on(period, earlier)
     places = pd.Index(later, dtype=object).get_indexer(earlier.entries["period"])
     following = earlier.entries.assign(place=places)[places >= 0].sort_values("place").drop_duplicates("task")
+    known: dict[Any, tuple[Any, Any]]
     known = {entry.task: (entry.version, entry.capacity) for entry in following.itertuples()}
     for key in rows.tasks.keys:
         task = model.task_for(key)
         has_changed_since = task.steering.get("until") in later
         present = model.version, task.steering["earlier_capacity"] if has_changed_since else task.capacity
         version, capacity = known.get(key, present)
-        yield rows.versions.get(key, version), capacity
+        yield rows.versions.get(key) or version, capacity
 
 
 def _count_cells(rows: PeriodRows, decisions: np.ndarray, label_type: LabelType) -> pd.DataFrame:
