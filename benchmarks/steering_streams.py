@@ -34,6 +34,7 @@ TABLES = {
     "salaries": ("salaries", ["group"]),
 }
 """The file of each table, and the columns whose intersections are its groups."""
+TARGET_TYPES: dict[str, Any] = {"crash-injuries": "multiclass", "salaries": "continuous"}
 
 
 def _read(name: str) -> pd.DataFrame:
@@ -74,7 +75,8 @@ def fitted(name: str, fold: int, **options: Any) -> TaskCorrection:
     """Fit a correction on the other folds."""
     table, scores = scored(name)
     earlier = table[table["fold"] != fold].drop(columns="fold")
-    data = EpisodicDataModule(earlier, "task", "label", sensitive="group", test_tasks=0)
+    target_type = TARGET_TYPES.get(name, "binary")
+    data = EpisodicDataModule(earlier, "task", "label", sensitive="group", test_tasks=0, target_type=target_type)
     return TaskCorrection(scores if len(scores) > 1 else scores[0], **options).fit(data, verbose=False)
 
 

@@ -252,7 +252,7 @@ def test_adapt_and_predict_do_what_python_does_a_part_at_a_time(checkpoint, rows
     monkeypatch.setattr("lightning_fairmeta.serving.routing._CELLS_AT_ONCE", 2500)
     fairmeta(f"adapt {checkpoint} --unlabelled others.csv labelled.csv --out site")
     fairmeta(f"predict site {rows} --out out.csv")
-    pd.testing.assert_frame_equal(pd.read_csv("out.csv"), expected, atol=1e-6)
+    pd.testing.assert_frame_equal(pd.read_csv("out.csv"), expected.assign(version=load("site").version), atol=1e-6)
     assert [len(cells) for cells, _ in load("site").predict_in_parts(rows, Dialect())] == [500, 220]
 
 
