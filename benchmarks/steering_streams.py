@@ -37,6 +37,7 @@ TABLES = {
 TARGET_TYPES: dict[str, Any] = {"crash-injuries": "multiclass", "salaries": "continuous"}
 
 
+@cache
 def _read(name: str) -> pd.DataFrame:
     file, protected = TABLES[name]
     if file == "adult-occupation":
@@ -51,13 +52,13 @@ def _read(name: str) -> pd.DataFrame:
 
 
 @cache
-def scored(name: str) -> tuple[pd.DataFrame, list[str]]:
+def scored(name: str, seed: int = 0) -> tuple[pd.DataFrame, list[str]]:
     """Return a table with each task's ``fold``, and the columns of its scores by trees that did not see that fold."""
     table = _read(name)
     features = table.drop(columns=["task", "label", "group"])
     features = features.astype(dict.fromkeys(features.select_dtypes(exclude="number"), "category"))
     tasks, _ = pd.factorize(table["task"])
-    folds = np.random.default_rng(0).permutation(tasks.max() + 1)[tasks] % FOLDS
+    folds = np.random.default_rng(seed).permutation(tasks.max() + 1)[tasks] % FOLDS
     is_number = table["label"].dtype == float
     parts = []
     for fold in range(FOLDS):

@@ -179,6 +179,11 @@ class BinaryCorrection(Correction):
         logits = torch.stack([torch.zeros_like(tasks.logits), tasks.logits], dim=-1)
         return Counted(logits, _of_both_labels(tasks.targets).nan_to_num() * known.unsqueeze(-1))
 
+    def _derivatives(self, logits: Tensor, targets: Tensor, known: Tensor) -> tuple[Tensor, Tensor]:
+        probabilities = logits.sigmoid()
+        mask = known.unsqueeze(2)
+        return (targets.unsqueeze(2) - probabilities).where(mask, 0), probabilities * (1 - probabilities) * mask
+
     def _estimate_label_shift(self, tasks: Tasks) -> Tensor:
         return super()._estimate_label_shift(tasks).diff()[:, 0]
 

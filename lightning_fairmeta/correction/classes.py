@@ -72,6 +72,11 @@ class ClassCorrection(Correction):
     def _labels(self, tasks: Tasks, known: Tensor) -> Counted:
         return Counted(tasks.logits, self.label_type.outcomes(tasks.targets) * known.unsqueeze(-1))
 
+    def _derivatives(self, logits: Tensor, targets: Tensor, known: Tensor) -> tuple[Tensor, Tensor]:
+        probabilities = logits.softmax(2)
+        mask = known.unsqueeze(2)
+        return (self.label_type.outcomes(targets) - probabilities) * mask, probabilities * (1 - probabilities) * mask
+
     def _to_decide(self, shifted: Shifted, influences: Tensor, known: Tensor) -> Choices:
         logits = shifted.logits
         tasks = shifted.tasks

@@ -1,7 +1,7 @@
 """What some multipliers do to the decisions on the rows of each of several tasks."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -124,6 +124,17 @@ class Decisions(ABC):
         Args:
             pooled: Smooth the decisions with the bandwidth of all rows together, and not with each task's.
         """
+
+    def moved_by(self, added: Tensor, multipliers: Tensor) -> Tensor:
+        """Return how far a part of the logits has moved the rates, as (tasks, sets, groups).
+
+        The slope halfway along that move is much less noisy than a count of the decisions that it changed.
+        """
+        halfway = apply_rule(self.logits - added / 2, self.influences, multipliers, added.new_zeros(len(added)))
+        by_output = added.reshape(*self.mask.shape, -1)
+        along = replace(self, logits=halfway, influences=-by_output)
+        slopes, _ = along.slopes(added.new_zeros(1, by_output.shape[2]))
+        return slopes.sum(0)
 
     def _bandwidth(self, margins: Tensor, pooled: bool) -> Tensor:
         """Return the width of a kernel around the threshold by Silverman's rule, from margins of (tasks, rows, n)."""

@@ -14,6 +14,9 @@ from lightning_fairmeta.correction.shifts import Shares
 from lightning_fairmeta.correction.solver import Problem, Response, solve
 from lightning_fairmeta.correction.variation import PooledMean, Spread, central_variance
 
+# A head's move of a gap is known to about half its size. Taken as exact, a large move makes the forecast flatter.
+_VARIANCE_OF_A_MOVE = 0.5
+
 
 class Solution(NamedTuple):
     """The chosen multipliers, in ``response``, and the posterior of their gaps."""
@@ -161,9 +164,14 @@ class GapPrior(nn.Module):
 
     # New tasks
 
-    def solve_for(self, tasks: Decisions, shares: Tensor, imputed: Tensor) -> Solution:
-        """Choose each task's multipliers. ``imputed`` is the share of its rows that have no label."""
-        problem_at = partial(self._problem_at, self._within_limits(tasks), shares, imputed[:, None, None])
+    def solve_for(self, tasks: Decisions, shares: Tensor, imputed: Tensor, moved: Tensor) -> Solution:
+        """Choose each task's multipliers.
+
+        Args:
+            imputed: The share of its rows that have no label.
+            moved: How far its head has moved its rates. The prior is of tasks without one.
+        """
+        problem_at = partial(self._problem_at, self._within_limits(tasks), shares, imputed[:, None, None], moved)
         best = solve(problem_at, self.multipliers.expand(len(shares), -1), self.largest)
         problem = problem_at(best)
         prior = self.without_rows(shares)
@@ -176,7 +184,9 @@ class GapPrior(nn.Module):
         posterior = Posterior(*map(where_measured, problem.posterior, prior.posterior))
         return Solution(response, posterior)
 
-    def _problem_at(self, tasks: Decisions, shares: Tensor, imputed: Tensor, multipliers: Tensor) -> Problem:
+    def _problem_at(
+        self, tasks: Decisions, shares: Tensor, imputed: Tensor, moved: Tensor, multipliers: Tensor
+    ) -> Problem:
         """Return each task's problem at some multipliers, with what its rows show shrunk toward the prior."""
         rates, costs = tasks.outcomes_of(multipliers)
         levels = self.levels.estimate_shares(_decision_counts(rates, tasks.totals))[..., 1]
@@ -186,6 +196,7 @@ class GapPrior(nn.Module):
         curvature = _scaled_to_cost(curvature, multipliers, costs)
         # A converted checkpoint did not store these two, so there the task's are used.
         prior = self.response if self.slopes.any() else self.response._replace(slopes=slopes, curvature=curvature)
+        prior = prior._replace(contrasts=prior.contrasts + moved / scales)
 
         measured = rates / scales + imputed * self.bias - prior.contrasts_at(multipliers)
         posterior = Posterior(
@@ -194,7 +205,7 @@ class GapPrior(nn.Module):
             tasks.rows,
             measured,
             spread_probabilities=self.spread.posterior(measured, tasks.rows),
-            mean_variance=self.doubt + (1 - imputed) ** 2 * self.scatter,
+            mean_variance=self.doubt + (1 - imputed) ** 2 * self.scatter + _VARIANCE_OF_A_MOVE * (moved / scales) ** 2,
             imputation_variance=imputed**2 * self.scatter,
         )
         shrinkage = posterior.shrinkage()

@@ -74,6 +74,14 @@ class NumberCorrection(Correction):
     def _labels(self, tasks: Tasks, known: Tensor) -> Residuals:
         return Residuals((tasks.targets - tasks.logits).where(known, 0), known)
 
+    def _derivatives(self, logits: Tensor, targets: Tensor, known: Tensor) -> tuple[Tensor, Tensor]:
+        """A task whose residuals are larger than the earlier tasks', if only by one wild label, is trusted less."""
+        mask = known.unsqueeze(2)
+        residuals = (targets.unsqueeze(2) - logits).where(mask, 0)
+        variances = residuals.square().sum(1, keepdim=True) / mask.sum(1, keepdim=True).clamp(min=1)
+        precisions = mask / variances.maximum(self.label_shift.noise)
+        return residuals * precisions, precisions
+
     def _squares(self, shifted: Shifted) -> tuple[Tensor, Tensor]:
         """Return each task's sum of squares of its predictions around their mean, and its number of rows."""
         sizes = shifted.tasks.mask.sum(1)

@@ -15,6 +15,7 @@ from lightning_fairmeta.correction.decisions import Decisions, RowsInUse
 from lightning_fairmeta.correction.forecast import Forecaster, SelectedShare
 from lightning_fairmeta.correction.gaps import GapPrior, Solution
 from lightning_fairmeta.correction.groups import GroupModel, fit_group_model, revealed_groups
+from lightning_fairmeta.correction.heads import EarlierTask, HeadPrior, Heads
 from lightning_fairmeta.correction.rule import FairRule
 from lightning_fairmeta.correction.shifts import Counted, Shares, Shift
 from lightning_fairmeta.correction.tasks import FEWEST_ROWS, Adjustments, ScoredTasks, Tasks
@@ -65,6 +66,7 @@ class Correction(nn.Module, ABC):
     Attributes:
         rule: The rule of a task about which nothing is known, without its network.
         label_shift: The prior of a task's shift of the scorer's logits.
+        heads: The prior of the weights of its head.
         group_shift: The prior of its shift of the group model's logits.
         mixes: The prior of its groups' shares in each set of labels.
         gaps: The prior of its groups' rates of positive decisions.
@@ -89,6 +91,7 @@ class Correction(nn.Module, ABC):
         self.aim = aim
         self.rule = FairRule(nn.Identity(), inputs, num_groups, aim.label_type, aim.criterion, group_aware)
         sets = len(self.rule.shares)
+        self.heads = HeadPrior(self.rule.head)
         self.group_shift = Shift()
         self.mixes = Shares(sets, num_groups)
         self.gaps = GapPrior(aim, sets, num_groups, len(self.rule.multipliers))
@@ -108,6 +111,10 @@ class Correction(nn.Module, ABC):
     @abstractmethod
     def _labels(self, tasks: Tasks, known: Tensor) -> Any:
         """Return the logits and the ``known`` labels in the form that ``label_shift`` takes."""
+
+    @abstractmethod
+    def _derivatives(self, logits: Tensor, targets: Tensor, known: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the `heads.Derivatives` of this type of label, which are 0 where it is not ``known``."""
 
     def _estimate_label_shift(self, tasks: Tasks) -> Tensor:
         return self.label_shift.estimate(self._labels(tasks, tasks.support))
@@ -217,6 +224,7 @@ class Correction(nn.Module, ABC):
         tasks = Tasks.joined([Tasks.of(batch, self.rule) for batch in batches])
         mask = tasks.mask
         self.label_shift.learn(self._labels(tasks, mask))
+        self._fit_heads(batches, tasks)
         if balanced_support:
             self.label_shift.set_typical(SPREADS[0])
         if not self.rule.group_aware:
@@ -243,6 +251,17 @@ class Correction(nn.Module, ABC):
         trial = refusals.Trial(self.forecaster(), labelled, tasks.targets, uncorrected_rates, self.rule.group_aware)
         return trial.refusal() if is_trained else trial.refusal_of_short_fit()
 
+    def _fit_heads(self, batches: Sequence[ScoredTasks], tasks: Tasks) -> None:
+        logits = tasks.logits_by_output
+        shifts = self._estimate_label_shift(tasks._replace(support=tasks.mask)).view(len(logits), 1, -1)
+        slopes, curvatures = self._derivatives(logits + shifts, tasks.targets, tasks.mask)
+        features = [task.features.flatten(1) for batch in batches for task in unpadded(batch.rows)]
+        earlier = [
+            EarlierTask(features[task], logits[task, mask], slopes[task, mask], curvatures[task, mask])
+            for task, mask in enumerate(tasks.mask)
+        ]
+        self.heads.learn(self.rule.head, earlier)
+
     def _fit_mixes(self, shifted: Shifted) -> None:
         mask = shifted.tasks.mask
         sizes = mask.sum(1, keepdim=True)
@@ -261,6 +280,31 @@ class Correction(nn.Module, ABC):
         row_weights = self.worth[:, None] * posterior.shares
         extra_cost = float(self.extra_cost)
         return Forecaster(self.aim, posterior, response, row_weights, rows, [], extra_cost, bool(self.learned))
+
+    def heads_for(self, tasks: Tasks, inputs: Tensor) -> Heads:
+        """Fit each task's head to its labelled rows. ``inputs`` are the `LinearHead.inputs` of all its rows.
+
+        A head moves the gap, so a task gets one only where its rows can measure that.
+        """
+        has_gap = (tasks.members.sum(1) >= FEWEST_ROWS).sum(1) > 1
+        known = tasks.support & (has_gap & self.label_type.can_learn_from(tasks.targets, tasks.support)).unsqueeze(1)
+        # The labelled rows come first.
+        end = 1 + max(known.any(0).nonzero()[:, 0].tolist(), default=0)
+        logits = tasks.logits_by_output[:, :end]
+        weight = self.heads.estimate(inputs[:, :end], logits, tasks.targets[:, :end], known[:, :end], self._derivatives)
+        return Heads.centred(weight, inputs, tasks.mask)
+
+    def _moved_by_heads(self, shifted: Shifted, decisions: Decisions) -> Tensor:
+        """Return how far each task's head has moved its groups' rates.
+
+        A row counts by its probability of each group. That has the same mean as its group, and much less noise.
+        """
+        from_head = shifted.tasks.from_head
+        if not from_head.any():
+            return torch.zeros_like(decisions.totals)
+        if not self.rule.group_aware:
+            decisions = replace(decisions, members=shifted.group_probabilities * decisions.mask.unsqueeze(2))
+        return decisions.moved_by(from_head, self.rule.multipliers[None])
 
     def adapt(self, tasks: Tasks, capacities: Tensor | None = None) -> Solved:
         """Estimate each task's shifts, and solve for its multipliers.
@@ -282,7 +326,7 @@ class Correction(nn.Module, ABC):
             units = units * factors
             aims = [self.aim.with_capacity(capacity) for capacity in capacities.tolist()]
         imputed = 1 - tasks.support.sum(1) / tasks.members.sum((1, 2)).clamp(min=1)
-        solution = gaps.solve_for(decisions, shares, imputed)
+        solution = gaps.solve_for(decisions, shares, imputed, self._moved_by_heads(shifted, decisions))
         multipliers = solution.response.multipliers
         adjustments = Adjustments(
             shifted.label_shift,
@@ -296,7 +340,11 @@ class Correction(nn.Module, ABC):
     def forecasters(self, solved: Solved, decided: Tensor) -> Iterator[Forecaster]:
         """Yield each task's forecaster, with its cautions."""
         _, shifted, decisions, solution, aims, gaps = solved
-        checks = self._p_values(shifted, decisions)
+        # The earlier tasks were measured without heads, and a head could hide what is unusual about a task's scores.
+        tasks = shifted.tasks
+        logits = shifted.logits - tasks.from_head
+        without_heads = shifted._replace(tasks=tasks.plus(-tasks.from_head), logits=logits)
+        checks = self._p_values(without_heads, replace(decisions, logits=logits))
         checks["mix of groups"] = self.mixes.p_value_of_counts(self._group_totals(shifted))
         # What another capacity adds to the doubt is no sign of an unusual task.
         telling_rows = precisions(gaps.doubt - self.gaps.doubt, solution.posterior.rows)

@@ -323,7 +323,7 @@ def of_new_tasks(aim: Aim, tasks: Tasks, rows: Decisions, multipliers: Tensor, g
                 f"{positives[task]:,.0f} are positive by their scores. {_FOR_A_RARE_LABEL} Otherwise check the scores."
             )
 
-    for task, fault in _contradictions(label_type, rows.logits, tasks):
+    for task, fault in _contradictions(label_type, rows.logits - tasks.from_head, tasks):
         reasons[task] = (
             f"{fault} Check that the scores, the features and the labels mean what they did in training, and are in "
             "the rows' order."

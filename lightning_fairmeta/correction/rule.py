@@ -15,6 +15,9 @@ from lightning_fairmeta.correction.trees import Trees
 from lightning_fairmeta.functional.episodes import count_constraints
 from lightning_fairmeta.labels import LabelType
 
+# A head's cost grows with the cube of its columns, and some hundreds of labels can fit no more.
+_MOST_HEAD_COLUMNS = 64
+
 
 def apply_rule(logits: Tensor, influences: Tensor, multipliers: Tensor, threshold: Tensor) -> Tensor:
     """Return ``logits - multipliers . influences - threshold``. This is the one place that applies a rule.
@@ -40,11 +43,39 @@ def apply_rule(logits: Tensor, influences: Tensor, multipliers: Tensor, threshol
     return corrections.add_(logits).sub_(threshold)
 
 
+class LinearHead(nn.Module):
+    """What a task's labelled rows add to each row's logits: a linear function of those and of some features.
+
+    Attributes:
+        columns: The places of those features, which are the same for all tasks.
+        weight: (outputs, outputs + columns). It and ``bias`` are 0 for a task without labels.
+    """
+
+    columns: Tensor
+    weight: Tensor
+    bias: Tensor
+
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__()
+        self.register_buffer("columns", torch.arange(min(inputs, _MOST_HEAD_COLUMNS)))
+        self.register_buffer("weight", torch.zeros(outputs, outputs + len(self.columns)))
+        self.register_buffer("bias", torch.zeros(outputs))
+
+    def inputs(self, features: Tensor, logits: Tensor) -> Tensor:
+        """Return what the weights multiply, from flat features and logits of (..., outputs)."""
+        return torch.cat([logits, features.index_select(-1, self.columns).to(logits.dtype)], dim=-1)
+
+    def forward(self, features: Tensor, logits: Tensor) -> Tensor:
+        inputs = self.inputs(features, logits.reshape(-1, len(self.bias)))
+        return nn.functional.linear(inputs, self.weight, self.bias).view_as(logits)
+
+
 class FairRule(nn.Module):
     """A whole classifier, from (rows, ...) to logits, with the fairness correction inside.
 
-    Its uncorrected logit is ``blend * network(x) + linear(x) + shift``. The logits of a row's group are ``groups(x)
-    + trees(x)``; a group-aware rule reads the group from the last columns of its input instead.
+    Its uncorrected logit is ``blend * network(x) + linear(x)``, to which a task adds its ``head`` and its ``shift``.
+    The logits of a row's group are ``groups(x) + trees(x)``; a group-aware rule reads the group from the last columns
+    of its input instead.
 
     Attributes:
         columns: The number of groups that have a constraint, which are the last ones. Two groups need only one.
@@ -69,6 +100,7 @@ class FairRule(nn.Module):
         self.linear = nn.utils.skip_init(nn.Linear, inputs, label_type.num_outputs)
         self.groups = nn.utils.skip_init(nn.Linear, inputs, num_groups)
         self.trees = Trees(num_groups)
+        self.head = LinearHead(inputs, label_type.num_outputs)
         for parameter in (*self.linear.parameters(), *self.groups.parameters()):
             parameter.requires_grad_(False).zero_()
         self.register_buffer("compared", torch.tensor(label_type.compared_matrix(criterion)).float(), persistent=False)
@@ -82,7 +114,7 @@ class FairRule(nn.Module):
         return features.flatten(1).to(self.blend.dtype)
 
     def uncorrected(self, features: Tensor, network_logits: Tensor) -> Tensor:
-        """Return the logits before the task's shift and the correction."""
+        """Return the logits before the task's head and shift, and the correction."""
         return self.blend * network_logits + self.linear(self._flat(features)).reshape(-1, *self.label_type.shape)
 
     def group_logits(self, features: Tensor) -> Tensor:
@@ -100,26 +132,28 @@ class FairRule(nn.Module):
         surplus = group_probabilities[..., None, -self.columns :] - shares
         return (self.relevance(logits).unsqueeze(-1) * surplus).flatten(-2)
 
-    def _logits_and_influences(self, features: Tensor) -> tuple[Tensor, Tensor]:
-        network_logits = self.network(features).reshape(-1, *self.label_type.shape)
-        logits = self.uncorrected(features, network_logits) + self.shift
+    def _terms(self, features: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the logits that the correction acts on, the head's part of them, and the influences."""
+        before = self.uncorrected(features, self.network(features).reshape(-1, *self.label_type.shape))
+        from_head = self.head(self._flat(features), before)
+        logits = before + from_head + self.shift
         group_probabilities = self._flat(features) if self.group_aware else self.group_logits(features).softmax(1)
-        return logits, self.influences(logits, group_probabilities, self.shares)
+        return logits, from_head, self.influences(logits, group_probabilities, self.shares)
 
     def forward(self, features: Tensor) -> Tensor:
-        logits, influences = self._logits_and_influences(features)
+        logits, _, influences = self._terms(features)
         return apply_rule(logits, influences, self.multipliers, self.threshold)
 
     def trace(self, features: Tensor) -> Tensor:
         """Return side by side each row's corrected logits, those that the multipliers act on, and its influences."""
-        logits, influences = self._logits_and_influences(features)
+        logits, _, influences = self._terms(features)
         final = apply_rule(logits, influences, self.multipliers, self.threshold)
         return torch.column_stack([final, logits - self.threshold, influences])
 
     def explain(self, features: Tensor) -> Tensor:
-        """Return (rows, 4, ...): the logit before the task, what the task and the correction add, and their sum."""
-        logits, influences = self._logits_and_influences(features)
+        """Return (rows, 5, ...): the logit before the task, what its shift, head and correction add, and the sum."""
+        logits, from_head, influences = self._terms(features)
         of_task = (self.shift - self.threshold).expand_as(logits)
         correction = apply_rule(torch.zeros_like(logits), influences, self.multipliers, logits.new_zeros(()))
         final = apply_rule(logits, influences, self.multipliers, self.threshold)
-        return torch.stack([logits - self.shift, of_task, correction, final], dim=1)
+        return torch.stack([logits - self.shift - from_head, of_task, from_head, correction, final], dim=1)

@@ -30,7 +30,10 @@ class TaskRules:
         length = correction.gaps.slopes.numel() + scored.rows.mask.shape[1] + DRAWS
         values_of_a_task = length * correction.num_groups * correction.label_type.num_outputs
         tasks_at_once = max(1, _VALUES_AT_ONCE // values_of_a_task)
-        chunks = Tasks.of(scored, correction.rule).split(tasks_at_once)
+        tasks = Tasks.of(scored, correction.rule)
+        inputs = correction.rule.head.inputs(scored.rows.features.flatten(2), tasks.logits_by_output)
+        self._heads = correction.heads_for(tasks, inputs)
+        chunks = tasks.plus(self._heads.outputs(inputs)).split(tasks_at_once)
         of_chunks = [None] * len(chunks) if capacities is None else capacities.split(tasks_at_once)
         self._correction = correction
         self._has_capacities = capacities is not None
@@ -48,13 +51,16 @@ class TaskRules:
     @property
     def weights(self) -> Weights:
         """The tensors that turn that classifier into each task's, with a leading axis of tasks."""
-        return self._adjustments.weights(self._correction.rule)
+        of_heads = {"head.weight": self._heads.weight, "head.bias": self._heads.bias}
+        return self._adjustments.weights(self._correction.rule) | of_heads
 
     @correcting()
     def logits(self, query: ScoredTasks) -> Tensor:
         """Return the corrected logits of other rows of the same tasks."""
         rule = self._correction.rule
-        return self._adjustments.logits(Tasks.of(query, rule), rule)
+        tasks = Tasks.of(query, rule)
+        inputs = rule.head.inputs(query.rows.features.flatten(2), tasks.logits_by_output)
+        return self._adjustments.logits(tasks.plus(self._heads.outputs(inputs)), rule)
 
     @cached_property
     def decisions(self) -> Tensor:

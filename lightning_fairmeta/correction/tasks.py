@@ -54,6 +54,7 @@ class Tasks(NamedTuple):
         members: The same shape: 1 for the row's group, and all 0 for padding or an unknown group.
         support: Which rows the task adapts on with their labels.
         mask: False for padding.
+        from_head: The part of ``logits`` that each task's head has added, once it has one.
     """
 
     logits: Tensor
@@ -62,6 +63,7 @@ class Tasks(NamedTuple):
     members: Tensor
     support: Tensor
     mask: Tensor
+    from_head: Tensor
 
     @classmethod
     def of(cls, scored: ScoredTasks, rule: FairRule) -> "Tasks":
@@ -82,7 +84,9 @@ class Tasks(NamedTuple):
             group_logits[has_group] = members[has_group].log()
         elif scored.group_logits is not None:
             group_logits = scored.group_logits
-        return cls(logits, group_logits, rows.targets.double(), members, scored.support, rows.mask)
+        return cls(
+            logits, group_logits, rows.targets.double(), members, scored.support, rows.mask, torch.zeros_like(logits)
+        )
 
     @classmethod
     def joined(cls, batches: Sequence["Tasks"]) -> "Tasks":
@@ -98,6 +102,16 @@ class Tasks(NamedTuple):
         mask = self.mask & (self.mask.sum(1, keepdim=True) >= FEWEST_ROWS)
         support = self.support & (self.support.sum(1, keepdim=True) >= FEWEST_ROWS)
         return self._replace(members=self.members * mask.unsqueeze(-1), support=support, mask=mask)
+
+    @property
+    def logits_by_output(self) -> Tensor:
+        """The logits as (tasks, rows, outputs), whatever the type of label."""
+        return self.logits.reshape(*self.mask.shape, -1)
+
+    def plus(self, from_head: Tensor) -> "Tasks":
+        """Return the tasks with (tasks, rows, outputs) from their heads added to the logits."""
+        from_head = from_head.view_as(self.logits)
+        return self._replace(logits=self.logits + from_head, from_head=self.from_head + from_head)
 
     @property
     def is_mixed(self) -> Tensor:

@@ -36,6 +36,7 @@ class Terms(NamedTuple):
 
     before: Tensor
     shift: Tensor
+    head: Tensor
     correction: Tensor
     logits: Tensor
 

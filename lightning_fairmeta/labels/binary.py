@@ -189,6 +189,7 @@ class BinaryLabel(LabelType):
         return {
             "score_before": self.scores(terms.before)["score"],
             "task_shift": terms.shift.numpy(),
+            "task_head": terms.head.numpy(),
             "correction": terms.correction.numpy(),
             "score": self.scores(terms.logits)["score"],
             "prediction": self.predictions(terms.logits),

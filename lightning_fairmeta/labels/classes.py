@@ -137,11 +137,11 @@ class ClassLabel(LabelType):
         return pd.DataFrame(logits.double().softmax(-1).numpy(), index, self.values)
 
     def explain(self, terms: Terms) -> Columns:
-        before, shift, correction, logits = terms
+        before, shift, head, correction, logits = terms
         changed = self.decide(logits) != self.decide(logits - correction)
         parts = self._named("score_before", before.softmax(-1)) | self._named("task_shift", shift)
         after = self.scores(logits) | {"prediction": self.predictions(logits), "changed": changed.numpy()}
-        return parts | self._named("correction", correction) | after
+        return parts | self._named("task_head", head) | self._named("correction", correction) | after
 
     @property
     def predicted(self) -> str:

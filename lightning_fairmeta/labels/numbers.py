@@ -218,6 +218,7 @@ class NumberLabel(LabelType):
         return {
             "prediction_before": self.predictions(terms.before),
             "task_shift": terms.shift.numpy() * self.scale,
+            "task_head": terms.head.numpy() * self.scale,
             "correction": terms.correction.numpy() * self.scale,
             "prediction": self.predictions(terms.logits),
         }

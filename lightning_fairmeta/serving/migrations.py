@@ -11,7 +11,9 @@ from torch.nn.functional import pad
 
 from lightning_fairmeta.correction.aim import Aim
 from lightning_fairmeta.correction.binary import BinaryCorrection
+from lightning_fairmeta.correction.heads import HeadPrior
 from lightning_fairmeta.correction.prior import correcting
+from lightning_fairmeta.correction.rule import LinearHead
 from lightning_fairmeta.correction.trees import Trees
 from lightning_fairmeta.correction.variation import SPREADS
 from lightning_fairmeta.features.schema import Schema
@@ -76,6 +78,23 @@ def _rule_1_to_2(rule: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return {**rule, **no_trees, "threshold": torch.zeros(()), "shift": torch.zeros(())}
 
 
+def _with_empty_head(tensors: Mapping[str, Tensor], rule: str, prior: str | None = None) -> dict[str, Tensor]:
+    """Format 3 gave a rule a head, and a correction its prior. Both are 0 here, so labels only shift a task's logits.
+
+    Args:
+        rule: The prefix of the rule's tensors, and ``prior`` that of the correction's, where there is one.
+    """
+    linear = tensors.get(f"{rule}linear.weight")
+    if linear is None:
+        return dict(tensors)
+    outputs, inputs = linear.shape
+    head = LinearHead(inputs, outputs).to(linear.dtype)
+    added = head.state_dict(prefix=f"{rule}head.")
+    if prior is not None:
+        added |= HeadPrior(head).double().state_dict(prefix=f"{prior}heads.")
+    return {**tensors, **added}
+
+
 def _converted_correction(stored: Mapping[str, Tensor], structure: Mapping[str, Any]) -> BinaryCorrection:
     """Keep the stored rule with its linear group model, and the spreads between tasks that format 1 had.
 
@@ -87,7 +106,7 @@ def _converted_correction(stored: Mapping[str, Tensor], structure: Mapping[str, 
     correction = BinaryCorrection(inputs, groups, aim, structure["group_aware"])
     rule = correction.rule
     gaps = correction.gaps
-    rule.load_state_dict(_rule_1_to_2(_under("rule.", stored)))
+    rule.load_state_dict(_with_empty_head(_rule_1_to_2(_under("rule.", stored)), ""))
 
     def of_each_group(columns: Tensor, total: float) -> Tensor:
         return torch.cat([total - columns, columns], dim=1) if groups == 2 else columns
@@ -122,6 +141,8 @@ def _checkpoint_2_to_3(checkpoint: dict[str, Any]) -> dict[str, Any]:
         refusal = _TAKEN_DURING_A_FIT if entry.pop("outdated", False) else None
         entry = {"averaged": [], "refusal": refusal} | entry
     migrated = checkpoint | {CHECKPOINT_KEY: entry}
+    if "max_gap" in entry["structure"]:
+        migrated["state_dict"] = _with_empty_head(checkpoint["state_dict"], "prior.rule.", "prior.")
     if "hyper_parameters" in checkpoint:
         migrated["hyper_parameters"] = _without_removed_arguments(entry["method"], checkpoint["hyper_parameters"])
     if entry["method"] in ("MAML", "MaskedMAML") and entry["structure"]["constraint"] != "built in":
@@ -180,8 +201,11 @@ def _model_2_to_3(description: dict[str, Any], tensors: dict[str, Tensor]) -> Sa
     kind = kind_of(description)
     common = {"format_version": 3, "kind": kind, "schema": _schema_2_to_3(description["schema"])}
     if kind == "correction":
-        return description | common | {"seen_tasks": _seen_tasks_2_to_3(description["seen_tasks"])}, tensors
+        common["seen_tasks"] = _seen_tasks_2_to_3(description["seen_tasks"])
+        return description | common, _with_empty_head(tensors, "rule.", "")
 
+    if description["blueprint"]["corrected"]:
+        tensors = _with_empty_head(tensors, "")
     architecture = description["blueprint"] | {"reads_scores": description["blueprint"]["method"] == "TaskCorrection"}
     of_one_task = ("fairmeta.used_rows", "fairmeta.profile")
     dropped = (*of_one_task, "network.") if architecture["reads_scores"] else of_one_task

@@ -176,13 +176,14 @@ class Model(ABC):
     def explain(self, rows: AnyRows, *, check: bool = True, **dialect: Any) -> pd.DataFrame:
         """Show what the fairness correction does to each row, where
 
-            logit(score) = logit(score_before) + task_shift + correction
+            logit(score) = logit(score_before) + task_shift + task_head + correction
 
         ``task_shift`` is the same for all rows of a task: it follows the task's rate of positive labels, and the
-        capacity or the costs. ``changed`` says whether the ``prediction`` would be another without ``correction``.
+        capacity or the costs. ``task_head`` is what the task's labelled rows taught about a row like this one.
+        ``changed`` says whether the ``prediction`` would be another without ``correction``.
 
         Classes have these columns once for each class. For a number, ``prediction`` is the sum of
-        ``prediction_before``, ``task_shift`` and ``correction``, in the label's unit.
+        ``prediction_before``, ``task_shift``, ``task_head`` and ``correction``, in the label's unit.
         """
         self.architecture.require_correction("An explanation")
         label_type = self.schema.label_type

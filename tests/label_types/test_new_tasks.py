@@ -56,13 +56,13 @@ def test_the_terms_of_an_explanation_add_up_to_the_prediction(target_type):
     site, rows = adapted(fitted(target_type, "DecisionPDFM"), rows), rows[2000:]
     terms = site.explain(rows)
     if target_type == "continuous":
-        total = terms[["prediction_before", "task_shift", "correction"]].sum(axis=1)
+        total = terms[["prediction_before", "task_shift", "task_head", "correction"]].sum(axis=1)
         np.testing.assert_allclose(total, site.predict(rows), atol=0.05)
     else:
-        before, shift, correction = (
-            terms.filter(like=name).to_numpy() for name in ("score_before", "task_shift", "correction")
+        before, shift, head, correction = (
+            terms.filter(like=name).to_numpy() for name in ("score_before", "task_shift", "task_head", "correction")
         )
-        after = before * np.exp(shift + correction)
+        after = before * np.exp(shift + head + correction)
         np.testing.assert_allclose(after / after.sum(1, keepdims=True), site.predict_proba(rows), atol=1e-5)
         assert site.predict(rows).tolist() == site.predict_proba(rows).idxmax(axis=1).tolist()
         assert site.predict_proba(rows).columns.tolist() == CLASSES

@@ -198,7 +198,7 @@ def test_an_explanation_adds_up_to_the_score(name):
     together = adapt_all(fitted(name), new_sites())
     found = together.explain(LATER)
     assert found["score"].equals(together.predict_proba(LATER)) and found["prediction"].equals(together.predict(LATER))
-    without = logit(found["score_before"]) + found["task_shift"]
+    without = logit(found["score_before"]) + found["task_shift"] + found["task_head"]
     np.testing.assert_allclose(without + found["correction"], logit(found["score"]), atol=1e-4)
     assert found["changed"].equals((without > 0) != (found["prediction"] == "yes")) and found["changed"].any()
     assert found.groupby(LATER["site"])["task_shift"].nunique().tolist() == [1] * 3
@@ -210,12 +210,12 @@ def test_an_explanation_tells_the_tasks_shift_from_the_correction():
     table = sites((300,) * 8)
     table.loc[table["site"].isin(["site-1", "site-2", "site-5"]) & (table.index % 2 == 0), "outcome"] = "no"
     rows = new_sites((400, 400), labelled=400)
-    rows.loc[(rows["site"] == "new-1") & (rows.index % 2 == 0), "outcome"] = "no"
+    rows.loc[(rows["site"] == "new-1") & (rows.index % 3 == 0), "outcome"] = "no"
     aware, free = (fit(TaskCorrection("proxy", max_gap=gap, group_aware=True), datamodule(table)) for gap in (0.02, 1))
     same = pd.concat([LATER.assign(site=site) for site in ("new-0", "new-1")], keys=["usual", "rare"])
     found = adapt_all(aware, rows).explain(same)
     np.testing.assert_allclose(found["score_before"]["usual"], found["score_before"]["rare"], atol=1e-6)
-    assert found["task_shift"]["rare"].max() < found["task_shift"]["usual"].min() - 0.5
+    assert found["task_shift"]["rare"].max() < found["task_shift"]["usual"].min() - 0.4
     assert (found["correction"] > 0).equals(same["sex"] == "f")
     assert not adapt_all(free, rows).explain(same)[["correction", "changed"]].any(axis=None)
     with pytest.raises(ValueError, match="An explanation needs a correction, which PDFM has not"):

@@ -7,7 +7,7 @@ import onnx
 import torch
 from torch import nn
 
-from lightning_fairmeta.correction.rule import FairRule
+from lightning_fairmeta.correction.rule import FairRule, LinearHead
 from lightning_fairmeta.correction.scores import ScoreColumns
 from lightning_fairmeta.correction.trees import LEAVES, Trees
 from lightning_fairmeta.errors import InputError
@@ -48,7 +48,7 @@ def as_onnx(classifier: nn.Module, architecture: Architecture, schema: Schema, v
     return graph.to_bytes({"version": version})
 
 
-def _linear(graph: Graph, layer: nn.Linear, features: str) -> str:
+def _linear(graph: Graph, layer: nn.Linear | LinearHead, features: str) -> str:
     return graph("Add", graph("MatMul", features, layer.weight.T), layer.bias)
 
 
@@ -93,7 +93,11 @@ def _trees(graph: Graph, trees: Trees, features: str) -> str:
 def _corrected(graph: Graph, rule: FairRule, features: str, network_logits: str, head: Head) -> str:
     """Do what `FairRule` does, on logits of (rows, outputs)."""
     logits = graph("Add", graph("Mul", network_logits, rule.blend), _linear(graph, rule.linear, features))
-    logits, chances = graph("Add", logits, rule.shift), features
+    if rule.head.weight.any():
+        inputs = graph("Concat", logits, graph("Gather", features, rule.head.columns.numpy(), axis=1), axis=1)
+        logits = graph("Add", logits, _linear(graph, rule.head, inputs))
+    logits = graph("Add", logits, rule.shift)
+    chances = features
     if not rule.group_aware:
         chances = _linear(graph, rule.groups, features)
         chances = graph("Add", chances, _trees(graph, rule.trees, features)) if len(rule.trees.leaves) else chances
