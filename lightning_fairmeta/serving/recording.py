@@ -1,6 +1,7 @@
 """From a period's rows to its entries in the record, and from the record to what steering answers for."""
 
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import pandas as pd
