@@ -26,6 +26,8 @@ _TASKS_OF_MEAN_VARIANCE = 2
 # So wide that a task's rate of each label is no reason for a weight. The task's shift then replaces the intercept.
 _INTERCEPT_VARIANCE = 1.0
 _NEWTON_STEPS = 4
+# Such a row has a label that its logit gave under one chance in a thousand.
+_MOST_SURPRISE = 1000
 
 
 class EarlierTask(NamedTuple):
@@ -40,6 +42,11 @@ class EarlierTask(NamedTuple):
         """Return (rows, n) inputs without the part that the task's shift stands for."""
         weights = self.curvatures.sum(1)
         return inputs - weights @ inputs / weights.sum().clamp(min=LEAST_VARIANCE)
+
+
+def without_outliers(slopes: Tensor, curvatures: Tensor) -> Tensor:
+    """Leave out the slopes of rows with next to no curvature, each of which would ask for endless weights."""
+    return slopes * (slopes.square() <= _MOST_SURPRISE * curvatures)
 
 
 def _telling_columns(tasks: Sequence[EarlierTask], count: int) -> Tensor:

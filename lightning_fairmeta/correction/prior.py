@@ -15,7 +15,7 @@ from lightning_fairmeta.correction.decisions import Decisions, RowsInUse
 from lightning_fairmeta.correction.forecast import Forecaster, SelectedShare
 from lightning_fairmeta.correction.gaps import GapPrior, Solution
 from lightning_fairmeta.correction.groups import GroupModel, fit_group_model, revealed_groups
-from lightning_fairmeta.correction.heads import EarlierTask, HeadPrior, Heads
+from lightning_fairmeta.correction.heads import EarlierTask, HeadPrior, Heads, without_outliers
 from lightning_fairmeta.correction.rule import FairRule
 from lightning_fairmeta.correction.shifts import Counted, Shares, Shift
 from lightning_fairmeta.correction.tasks import FEWEST_ROWS, Adjustments, ScoredTasks, Tasks
@@ -255,6 +255,7 @@ class Correction(nn.Module, ABC):
         logits = tasks.logits_by_output
         shifts = self._estimate_label_shift(tasks._replace(support=tasks.mask)).view(len(logits), 1, -1)
         slopes, curvatures = self._derivatives(logits + shifts, tasks.targets, tasks.mask)
+        slopes = without_outliers(slopes, curvatures)
         features = [task.features.flatten(1) for batch in batches for task in unpadded(batch.rows)]
         earlier = [
             EarlierTask(features[task], logits[task, mask], slopes[task, mask], curvatures[task, mask])
