@@ -250,7 +250,7 @@ def test_a_winner_is_named_only_where_the_intervals_tell_it_apart(rival, expecte
 @pytest.mark.parametrize(("rates", "expected"), [([0.03, 0.06], True), ([0.43, 0.46], False)])
 def test_a_recommended_gap_that_is_large_beside_the_selection_rate_says_so(rates, expected):
     said = finding(results_of(only=scored([[2000, 2000]] * 5, rates, right=1)))
-    assert said.startswith("Use only") and ("check its impact ratio" in said) == expected
+    assert said.startswith("Use only") and ("mind its impact ratio" in said) == expected
 
 
 def test_one_task_tells_no_methods_apart():
