@@ -43,7 +43,7 @@ def test_an_update_changes_capacities_and_gives_each_caution_once(capsys):
     fairmeta("update sites 1.csv --period 2027-02 --capacity '{new-1: 0.2}'")
     assert capacities("sites") == {"new-0": 0.3, "new-1": 0.2, "new-2": 0.3}
     printed = capsys.readouterr()
-    assert "repeat those of another period" in printed.out and "repeat" not in printed.err
+    assert printed.out.count("The rows repeat") == 1 and "repeat" not in printed.err
 
 
 def test_predictions_are_recorded_with_the_version_that_made_them():

@@ -97,7 +97,8 @@ def test_a_job_that_runs_twice_counts_once():
 
 def test_other_counts_of_a_period_need_overwrite_and_keep_its_place():
     load("sites").update(month(2), "2027-02").save("sites")
-    mended = load("sites").update(month(1).query("site == 'new-1'")[:50], "2027-01", overwrite=True)
+    rows = month(1).assign(hired=adapted().predict(month(1))).query("site == 'new-1'")[:50]
+    mended = load("sites").update(rows, "2027-01", "hired", overwrite=True)
     with pytest.raises(InputError, match="other counts of the period '2027-01' at 'new-1'"):
         mended.save("sites")
     with pytest.raises(InputError, match="other counts"):
