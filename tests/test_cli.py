@@ -42,6 +42,7 @@ def table(isolated):
     NEW.to_csv("new.csv", index=False)
 
 
+@pytest.mark.slow
 def test_fit_prints_the_command_that_tests_its_checkpoint(capsys):
     fairmeta(
         f"fit {DATA} --model PDFM --model.inner_lr 0.3 --model.hidden [5] --data.test_tasks 2 --trainer.max_steps 3"
@@ -63,6 +64,7 @@ def test_another_class_gets_its_own_defaults(choice, capsys):
     assert (settings["inner_steps"], settings["inner_lr"]) == (10, 0.01)
 
 
+@pytest.mark.slow
 def test_the_commands_that_fit_prints_run_from_a_folder_with_spaces(capsys):
     fairmeta(f"fit {DATA} --trainer.max_steps 1 --trainer.default_root_dir 'my run'")
     tests, adapts = re.findall("fairmeta (.*)", capsys.readouterr().out)

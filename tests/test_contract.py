@@ -65,6 +65,7 @@ def test_a_checkpoint_adapts_saves_and_predicts_as_the_module_evaluates(name, tr
         np.testing.assert_allclose(scores, expected[scores.index], atol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_resumed_run_ends_like_an_unbroken_one(name, trainer):
     # DecisionPDFM checks its average at steps 50 and 100.
     unbroken = fitted(name, trainer(max_steps=101))

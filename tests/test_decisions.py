@@ -48,6 +48,7 @@ def test_a_new_task_gets_under_half_of_the_gap_without_the_constraint(criterion,
     assert fair.evaluate(new[2000:]).balanced_accuracy > 0.7
 
 
+@pytest.mark.slow
 def test_a_looser_bound_is_used_and_kept():
     table, new = sites((1000,) * 8), sites((12_000,), seed=1)
     tight, loose = (fitted(table, max_gap=gap).adapt(new[:20], new[20:5000]) for gap in (0.02, 0.15))
@@ -62,6 +63,7 @@ def tilted(table, tilts):
 
 
 @pytest.mark.parametrize("criterion", ["equal_opportunity", "equalized_odds"])
+@pytest.mark.slow
 def test_rows_without_labels_narrow_a_gap_that_depends_on_labels(criterion):
     model = fitted(tilted(sites((600,) * 10), np.linspace(-0.3, 0.3, 10)), criterion=criterion)
     new = tilted(sites((12_000,), seed=1), [0.6])
@@ -80,6 +82,7 @@ def test_a_tasks_own_rows_count_as_far_as_there_are_enough_of_them():
     )  # sampling alone gives the first a deviation of .02
 
 
+@pytest.mark.slow
 def test_nothing_is_learned_from_the_test_tasks_or_from_unlabelled_rows_labels():
     table, split = sites(), {"test_tasks": ["site-0"], "unlabelled": 0.5}
     (draw,) = datamodule(table, **split).predict_dataloader().batches[0]
@@ -176,6 +179,7 @@ def test_a_plain_loader_is_refused():
         trainer().fit(DecisionPDFM(), iter([random_episodes()]))
 
 
+@pytest.mark.slow
 def test_a_task_whose_proxy_points_the_other_way_gets_no_wider_gap():
     table, new = sites((1000,) * 8), sites((12_000,), seed=1)
     new = new.assign(proxy=1 - new.proxy, skill=new.skill + (new.sex == "m"))
@@ -205,6 +209,7 @@ def test_fit_is_refused_where_the_mean_gap_of_its_tasks_stays_open():
         fitted(table)
 
 
+@pytest.mark.slow
 def test_fit_says_when_the_gap_costs_much_accuracy_and_its_advice_helps():
     table = tilted(sites((600,) * 8), [0.8] * 8)
     noise = np.random.default_rng(1).normal(size=(2, len(table)))

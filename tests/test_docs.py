@@ -27,8 +27,8 @@ FIGURE = re.compile(r"(-?\d+\.\d+|(?<=about )\d[\d,]*|(?<=is )\d+(?=%))")
 TOLERANCE, ESTIMATE_TOLERANCE = 0.01, 0.2
 # For commands whose page shows no output.
 SHORTER = {"fit": "--trainer.max_steps 2 --trainer.limit_val_batches 0 --trainer.accelerator cpu --data.draws 1"}
-# A comparison fits all the rivals, which takes longer than the other pages together. A trade-off fits many bounds.
-SLOW_PAGES = {"comparing", "choosing"}
+# These fit several models, or all the rivals. A trade-off fits many bounds.
+SLOW_PAGES = {"comparing", "choosing", "label-types", "over-time", "training", "your-model"}
 UNWARNED = pytest.mark.filterwarnings("error::lightning_fairmeta.errors.FairMetaWarning")
 
 

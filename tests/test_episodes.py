@@ -171,6 +171,7 @@ def test_a_data_set_needs_one_value_for_each_item():
         EpisodicDataModule.from_dataset(torch.zeros(3, 1), tasks=[0] * 3, targets=[0] * 3, groups=[0, 1])
 
 
+@pytest.mark.slow
 def test_steering_changes_the_mix_of_groups_and_nothing_else():
     table, data = numbered((3000, 3000, 9), val_tasks=0, test_tasks=0, steps_per_epoch=60)
     plain, steered = data.train_dataloader(), data.train_dataloader()

@@ -55,6 +55,7 @@ def test_a_checkpoint_stays_whole_and_never_passes_through_the_temporary_folder(
     assert_same_state(PDFM.load_from_checkpoint("last.ckpt"), model)
 
 
+@pytest.mark.slow
 def test_the_next_run_goes_on_from_the_last_whole_checkpoint(fault):
     sites().to_csv("sites.csv", index=False)
     main(

@@ -93,6 +93,7 @@ def test_an_offline_run_holds_every_key_of_the_workspace_and_no_row(processes, m
     assert not any(str(value)[:9].encode() in content for value in sites()["skill"])
 
 
+@pytest.mark.slow
 def test_an_audit_of_the_test_tasks_goes_to_wandb_or_to_the_loggers_folder():
     table = sites((200,) * 8).assign(band=[1, 2, 2, 1] * 400)
     model, data = PDFM(), datamodule(table, drop="band")

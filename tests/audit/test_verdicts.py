@@ -40,6 +40,7 @@ def test_a_small_gap_with_a_low_impact_ratio_is_not_met():
 
 
 @pytest.mark.parametrize("criterion", ["equal_opportunity", "equalized_odds"])
+@pytest.mark.slow
 def test_a_model_is_judged_by_its_own_criterion(criterion):
     table = sites((1500,) * 6 + (21_000,))
     table = table.assign(score=1.5 * table["skill"] + table["proxy"])

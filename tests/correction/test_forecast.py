@@ -68,6 +68,7 @@ def test_with_many_rows_the_forecast_is_the_sampling_error_of_their_gap():
     assert forecast.impact_ratio == pytest.approx(1 - forecast.gap / own.mean(), abs=0.002)
 
 
+@pytest.mark.slow
 def test_the_rows_that_it_asks_for_raise_the_chance_that_far(fair):
     rng, before, after = np.random.default_rng(2), [], []
     for _ in range(12):

@@ -45,6 +45,7 @@ def test_a_bound_that_only_a_useless_rule_could_keep_is_refused(options):
         corrected(without_proxy(), **options)
 
 
+@pytest.mark.slow
 def test_each_way_out_of_that_refusal_works():
     table = without_proxy()
     rows = without_proxy(seed=1).assign(site="new")

@@ -53,6 +53,7 @@ def rows_of_three_epochs():
 
 
 @pytest.mark.parametrize("criterion", ["demographic_parity", "equal_opportunity", "equalized_odds"])
+@pytest.mark.slow
 def test_the_defaults_close_a_gap_on_held_out_rows_in_ten_epochs(criterion, unsteered_gaps):
     data, steered = biased(4096), Logistic(0.02)
     fit(FairBatch(**columns(data), criterion=criterion), steered, loader(data, batch_size=128), epochs=10)

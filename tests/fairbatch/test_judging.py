@@ -94,6 +94,7 @@ def test_a_model_is_validated_without_a_fit_on_as_many_batches_as_the_trainer_ta
     assert logged(run, expected := by_fairlearn(module, slice(300))) == pytest.approx(expected, abs=1e-6)
 
 
+@pytest.mark.slow
 def test_the_most_accurate_checkpoint_within_the_bound_is_kept_and_a_run_stops_on_the_gap():
     fair = FairBatch(1, 2, "demographic_parity", val_groups=2, max_gap=0.03)
     keep = ModelCheckpoint("best", monitor="fairbatch/val/fair_accuracy", mode="max")

@@ -156,6 +156,7 @@ def test_clients_that_spell_a_group_differently_share_its_cells():
     assert first["shares"] == second["shares"] == pytest.approx(pooled.shares)
 
 
+@pytest.mark.slow
 def test_federated_clients_resume_exactly_and_send_only_names_and_cell_sums(monkeypatch):
     def noting(method):
         def send(self, item):

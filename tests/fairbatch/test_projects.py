@@ -180,6 +180,7 @@ def test_a_sampler_without_replacement_starts_from_the_mix_that_it_really_draws(
 
 
 @pytest.mark.parametrize("known", [0.2, 0.8])
+@pytest.mark.slow
 def test_rows_without_a_group_are_trained_on_and_not_measured_and_the_true_gap_closes(known):
     data, measured = biased(4096), set()
     hidden = torch.rand(4096, generator=torch.Generator().manual_seed(7)) > known

@@ -51,6 +51,7 @@ def test_a_model_refuses_data_with_another_type_of_label():
 
 @each_type
 @quiet
+@pytest.mark.slow
 def test_the_shell_goes_from_a_table_to_an_audit(target_type, capsys):
     def printed(command):
         fairmeta(command)

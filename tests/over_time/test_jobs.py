@@ -94,7 +94,7 @@ def test_a_mistake_is_refused_and_changes_nothing(capsys):
             fairmeta(command)
         assert cause in capsys.readouterr().err
     assert (contents("sites"), contents("one")) == before and not Path("nowhere").exists()
-    fairmeta("update sites 2.csv --period 2027-01 --overwrite")
+    fairmeta("update sites 2.csv --period 2027-01 --overwrite --decision outcome")
     assert set(recorded("sites").items()) == {(("2027-01", name), 62) for name in NAMES}
 
 

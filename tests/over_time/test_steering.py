@@ -56,6 +56,7 @@ def test_four_groups_are_brought_together():
     assert gaps(log).max() <= 0.02
 
 
+@pytest.mark.slow
 def test_a_ratio_and_a_capacity_are_both_kept():
     first = adapted(capacity=0.15, min_ratio=0.8)
     _, log = run(first, months(level=0.6))
