@@ -1,7 +1,7 @@
 """A task's own linear head: the prior of its weights, learned from earlier tasks, and their posterior mode.
 
-Each weight is normal around 0, with a variance for each input. An input whose effect was the same at all earlier tasks,
-and that the scorer has right, gets a variance near 0, and so hardly any weight.
+Each weight is normal around 0, with a variance for each input. An input whose effect was the same at all earlier tasks
+gets a variance near 0, and so hardly any weight.
 """
 
 from collections.abc import Callable, Sequence
@@ -25,6 +25,8 @@ _ROUNDS = 12
 _TASKS_OF_MEAN_VARIANCE = 2
 # So wide that a task's rate of each label is no reason for a weight. The task's shift then replaces the intercept.
 _INTERCEPT_VARIANCE = 1.0
+# So wide that it only settles inputs that copy each other.
+_SHARED_VARIANCE = 100.0
 _NEWTON_STEPS = 4
 # Such a row has a label that its logit gave under one chance in a thousand.
 _MOST_SURPRISE = 1000
@@ -59,6 +61,18 @@ def _telling_columns(tasks: Sequence[EarlierTask], count: int) -> Tensor:
         information = task.curvatures.T @ features.square()
         evidence += (((task.slopes.T @ features).square() - information) / (information + 1 / _FIRST_VARIANCE)).sum(0)
     return evidence.argsort(descending=True, stable=True)[:count].sort().values
+
+
+def _around_shared_effect(information: Tensor, gradients: Tensor, outputs: int) -> Tensor:
+    """Return the gradients once the weights that fit all tasks together are taken out.
+
+    What the scorer misses at every task alike is no difference between tasks, and a few labels would only add noise.
+    """
+    information = information.unflatten(0, (-1, outputs))
+    gradients = gradients.unflatten(0, (-1, outputs))
+    precision = information.sum(0) + torch.eye(gradients.shape[-1]) / _SHARED_VARIANCE
+    shared = torch.linalg.solve(precision, gradients.sum(0))
+    return (gradients - torch.einsum("toij,oj->toi", information, shared)).flatten(0, 1)
 
 
 def _likeliest_variances(information: Tensor, gradients: Tensor, outputs: int) -> Tensor:
@@ -148,7 +162,8 @@ class HeadPrior(nn.Module):
         is_copy = products[:outputs].isclose(products.diagonal(), 1e-9).any(0) & (torch.arange(len(scales)) >= outputs)
         factors = ~is_copy / scales
         scaled = torch.stack(information) * factors.outer(factors)
-        self.variances = _likeliest_variances(scaled, torch.stack(gradients) * factors, outputs) * factors**2
+        deviations = _around_shared_effect(scaled, torch.stack(gradients) * factors, outputs)
+        self.variances = _likeliest_variances(scaled, deviations, outputs) * factors**2
 
     def estimate(
         self, inputs: Tensor, logits: Tensor, targets: Tensor, known: Tensor, derivatives: Derivatives

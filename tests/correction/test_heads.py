@@ -11,6 +11,7 @@ from scipy.special import expit, logit
 
 from lightning_fairmeta import DecisionPDFM, EpisodicDataModule, TaskCorrection, load
 from lightning_fairmeta.errors import InputError
+from tests import helpers
 from tests.helpers import ROLES, trainer
 
 pytestmark = pytest.mark.filterwarnings("ignore::lightning_fairmeta.errors.FairMetaWarning")
@@ -195,3 +196,11 @@ def test_a_trained_model_has_heads_too_and_its_checkpoint_keeps_their_prior():
     rows = task(3300, 100, local=-1.5)
     site = DecisionPDFM.load_from_checkpoint("model.ckpt").adapt(rows[:300])
     assert error(site, rows[300:]) < error(model.adapt(), rows[300:]) - 0.05
+
+
+def test_what_the_score_misses_at_every_task_alike_gives_no_head():
+    table = helpers.sites((1000,) * 7)
+    is_new = table["site"] == "site-0"
+    fair = TaskCorrection("skill").fit(helpers.datamodule(table[~is_new], test_tasks=0), verbose=False)
+    rows = table[is_new]
+    assert fair.adapt(rows[:20], rows[20:500]).explain(rows[500:])["task_head"].abs().mean() < 0.05

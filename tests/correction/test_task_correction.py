@@ -382,4 +382,4 @@ def test_the_gap_closes_where_sites_differ_in_their_mix_of_groups(seed):
     fair = TaskCorrection("risk").fit(data, verbose=False)
     rows = site("new", 0.3, 43_000)
     assert (rows["risk"] > 0).groupby(rows["sex"]).mean().diff().abs().max() > 0.08
-    assert fair.adapt(rows[:20], rows[20:3000]).evaluate(rows[3000:]).gap < 0.035
+    assert fair.adapt(rows[:20], rows[20:3000]).evaluate(rows[3000:]).gap < 0.03
