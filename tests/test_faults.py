@@ -137,7 +137,7 @@ def test_a_comparison_goes_on_from_its_finished_runs(fault):
     min(Path("out/runs").iterdir()).unlink()
     fault(run, len(page) // 2)
     assert Path("out/report.html").read_bytes() == page
-    assert len(list(Path("out/runs").glob("*.json"))) == 8
+    assert len(list(Path("out/runs").glob("*.json"))) == 9
     pd.testing.assert_frame_equal(run(), expected)
 
 
