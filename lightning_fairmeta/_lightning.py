@@ -7,7 +7,7 @@ inherit from both where both are installed.
 import copy
 import inspect
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial, wraps
 from importlib.util import find_spec
 from types import CodeType, FunctionType
@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any
 import pytorch_lightning as standalone
 import torch
 from pytorch_lightning import Trainer
+from pytorch_lightning.utilities import CombinedLoader
 
 from lightning_fairmeta.errors import InputError
 
@@ -214,25 +215,47 @@ def first_batch(trainer: Trainer) -> Any:
     return batch
 
 
-def intercept_training_loader(trainer: Trainer, replace: Callable[[Any], Any]) -> Callable[[], None]:
-    """Pass each training loader through ``replace``, and give a function that undoes this.
+def _override(owner: Any, name: str, method: Callable[..., Any]) -> Callable[[], None]:
+    """Give one object another method, and return a function that undoes this."""
+    earlier = vars(owner).get(name)
+    vars(owner)[name] = method
+
+    def undo() -> None:
+        vars(owner).pop(name, None)
+        if earlier:
+            vars(owner)[name] = earlier
+
+    return undo
+
+
+def intercept_training_loader(trainer: Trainer, replace: Callable[[Any], Any]) -> list[Callable[[], None]]:
+    """Pass the training loader through ``replace``, unless there are several. Return the functions that undo this.
 
     Workers draw their first rows before any hook of a callback sees the loader, so no hook would do.
     """
-    strategy = trainer.strategy
-    original = strategy.process_dataloader
-    overridden = "process_dataloader" in vars(strategy)
+    source = trainer.fit_loop._data_source
+    request = source.dataloader
+    original = trainer.strategy.process_dataloader
+    are_several = False
+
+    def note() -> Any:
+        nonlocal are_several
+        given = request()
+        loaders = given.iterables if is_one_of(given, "CombinedLoader") else given  # type: ignore[union-attr]
+        are_several = isinstance(loaders, list | tuple | Mapping)
+        return given
 
     def process(loader: Any) -> Any:
-        return original(replace(loader) if trainer.training else loader)
+        return original(replace(loader) if trainer.training and not are_several else loader)
 
-    def undo() -> None:
-        vars(strategy).pop("process_dataloader", None)
-        if overridden:
-            vars(strategy)["process_dataloader"] = original
+    return [_override(source, "dataloader", note), _override(trainer.strategy, "process_dataloader", process)]
 
-    vars(strategy)["process_dataloader"] = process
-    return undo
+
+def first_validation_loader(trainer: Any) -> Any:
+    """Give the first validation loader of a fit, which need not have validated yet."""
+    loop = trainer.fit_loop.epoch_loop.val_loop
+    given = loop._combined_loader or loop._data_source.dataloader()
+    return (given if is_one_of(given, "CombinedLoader") else CombinedLoader(given)).flattened[0]
 
 
 def transfer_batch(trainer: Trainer, batch: Any) -> Any:

@@ -2,6 +2,7 @@
 
 A *cell* is the rows of one label and one group. Arrays over cells are (labels, groups).
 
-One `Controller` turns a `Measurement` of the cells into their shares, by one of the ``rules``. Three drivers measure
-for it and draw what it asks for: ``batches`` of a loader, ``episodes`` of a meta-learner, ``refits`` of an estimator.
+One `Controller` turns a `Measurement` of the cells into their shares, by one of the ``rules``. A *driver* measures for
+it and applies the shares: by ``sampling`` a loader's rows, by ``weighting`` their gradients, in a meta-learner's
+``episodes``, or in ``refits`` of an estimator.
 """

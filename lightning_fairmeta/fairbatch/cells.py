@@ -43,6 +43,12 @@ class CellLayout:
         """(labels, 1): whether a label is the favourable one."""
         return (np.arange(len(self.labels)) == self.positive)[:, None]
 
+    def count(self, labels: np.ndarray, groups: np.ndarray) -> np.ndarray:
+        """Return how many of some rows are in each cell. Those with a label or a group of -1 are in none."""
+        known = (labels >= 0) & (groups >= 0)
+        cells = labels[known] * len(self.groups) + groups[known]
+        return np.bincount(cells, minlength=self.sizes.size).reshape(self.sizes.shape)
+
     def named(self, values: np.ndarray) -> dict[tuple[Any, Any], float]:
         """Return the value of each cell that has rows, by (label, group)."""
         return {(self.labels[y], self.groups[z]): float(values[y, z]) for y, z in np.argwhere(self.sizes > 0)}
@@ -51,6 +57,14 @@ class CellLayout:
         """Name some cells for a message."""
         return quoted((self.labels[y], self.groups[z]) for y, z in np.argwhere(chosen))
 
+    def can_trade(self, criterion: str) -> bool:
+        """Say whether there are two groups between which the criterion could move rows."""
+        present = self.sizes > 0
+        if criterion == "loss_parity":
+            return bool(present.any(0).sum() >= 2)
+        shared = present.sum(1) >= 2
+        return bool(shared[self.positive] if criterion == "equal_opportunity" else shared.any())
+
     def check(self, criterion: str) -> None:
         """Refuse cells on which the criterion has no meaning, and name the empty ones that it would compare."""
         present = self.sizes > 0
@@ -58,14 +72,7 @@ class CellLayout:
             raise InputError(
                 f"groups holds only {quoted(self.groups) or 'missing values'}. A gap needs at least two groups."
             )
-        if self.positive is None and criterion in ("equal_opportunity", "demographic_parity"):
-            raise InputError(
-                f"criterion={criterion!r} is about one favourable label, but targets holds {len(self.labels)} "
-                f"classes: {quoted(self.labels)}. Name it with positive=, or use 'equalized_odds' or 'loss_parity'."
-            )
-        shared = present.sum(1) >= 2
-        can_trade = shared[self.positive] if criterion == "equal_opportunity" else shared.any()
-        if criterion != "loss_parity" and not can_trade:
+        if not self.can_trade(criterion):
             raise InputError(
                 f"The (label, group) cells {self.where(~present)} are empty, which leaves criterion={criterion!r} "
                 "no two groups to trade rows between. Add such rows, or merge groups."

@@ -94,7 +94,7 @@ class FairBatchClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
             # These treat all labels alike.
             positive = max(labels, key=str)
         settings = Settings(self.criterion, positive, tolerance=self.tolerance)
-        pools = Pools(rows, settings, None, Processes(), sparing=False)
+        pools = Pools(rows, settings, None, Processes())
         pools.layout.check(self.criterion)
         fewest = np.bincount(pools.labels).min()
         if fewest < max(2, self.folds):

@@ -12,6 +12,9 @@ from lightning_fairmeta.errors import InputError, check_aligned, quoted, warn
 from lightning_fairmeta.fairbatch.columns import MOST_COLUMNS, plain, plain_values
 from lightning_fairmeta.processes import Processes
 
+WAY_OUT = "Give forward= a function of (module, batch) that returns the logits, or the name of such a method."
+IGNORED = -100
+"""The label of rows that torch's losses leave out."""
 _MOST_CODES = 20
 _LEAST_ROWS_OF_A_CODE = 10
 
@@ -52,6 +55,74 @@ def outside(values: Sequence[Any], names: Sequence[Any]) -> list[Any]:
     return distinct([*names, *values])[len(names) :]
 
 
+class Codes(dict[Any, int]):
+    """Remembers `places`, since each batch brings the same few values."""
+
+    def __init__(self, names: Sequence[Any]) -> None:
+        self.names = list(names)
+
+    def __missing__(self, value: Any) -> int:
+        self[value] = int(places([value], self.names)[0])
+        return self[value]
+
+    def of(self, values: Sequence[Any]) -> np.ndarray:
+        return np.fromiter(map(self.__getitem__, values), int, len(values))
+
+
+class LabelCodes:
+    """How labels meet a model's outputs: one label of some classes, or several independent ones of 0 and 1.
+
+    Attributes:
+        names: The classes, in the order of the logits.
+        outputs: The name of each independent label, or one empty name.
+    """
+
+    def __init__(self, names: Sequence[Any], outputs: Sequence[str] = ("",)) -> None:
+        self.names = list(names)
+        self.outputs = list(outputs)
+        self._codes = Codes(names)
+        # Batches may hold a label one-hot, or the number of one that is named in words.
+        numbers = range(len(names))
+        self._codes.update({tuple(int(other == place) for other in numbers): place for place in numbers})
+        if (places(numbers, names) < 0).all():
+            self._codes.update(zip(numbers, numbers, strict=True))
+
+    @classmethod
+    def found_in(cls, targets: Sequence[Any], classes: Sequence[Any] | None, keys: Sequence[Any] = ()) -> "LabelCodes":
+        """Take the classes from the labels that occur. ``keys`` may name the independent ones."""
+        if targets and isinstance(targets[0], tuple):
+            width = len(targets[0])
+            return cls([0, 1], [str(key) for key in (keys if len(keys) == width else range(width))])
+        return cls(ordered_labels([target for target in dict.fromkeys(targets) if target != IGNORED], classes))
+
+    def of(self, targets: Sequence[Any]) -> np.ndarray:
+        """Return the labels' places as (rows, outputs), with -1 for those that the loss leaves out."""
+        is_single = len(self.outputs) == 1
+        values = targets if is_single else [part if part == part else None for row in targets for part in _parts(row)]
+        codes = self._codes.of(values)
+        if unknown := {values[place] for place in np.flatnonzero(codes < 0)} - {IGNORED, None}:
+            raise InputError(
+                f"Some rows have the labels {quoted(unknown)}, but training has {quoted(self.names)}. Give each row "
+                "one of those or -100, neither mixed nor smoothed, or name the model's classes with classes=."
+            )
+        return codes.reshape(len(targets), len(self.outputs))
+
+    def split(self, logits: np.ndarray, rows: int) -> list[np.ndarray]:
+        """Return each output's logits as (rows, 1) or (rows, classes), and refuse any other shape."""
+        shapes = [(rows,), (rows, 1), (rows, 2)] if len(self.names) == 2 else [(rows, len(self.names))]
+        if len(self.outputs) > 1:
+            shapes = [(rows, len(self.outputs))]
+        squeezed = [shape[1:] for shape in shapes if rows == 1]
+        if logits.shape not in shapes + squeezed:
+            count = len(self.names if len(self.outputs) == 1 else self.outputs)
+            raise InputError(
+                f"The logits of {rows} rows have shape {logits.shape}, but the {count} labels in targets need "
+                f"{' or '.join(map(str, shapes))}. If the model has further classes, name them all with classes=, and "
+                f"if it has several independent labels, give them all as targets. {WAY_OUT}"
+            )
+        return np.split(logits.reshape(rows, -1), len(self.outputs), axis=1)
+
+
 @dataclass(frozen=True)
 class TrainingRows:
     """Each row's label and group, as plain values. A group that is not known is None.
@@ -75,8 +146,7 @@ class TrainingRows:
         categories = getattr(getattr(targets, "dtype", None), "categories", None)
         order = None if categories is None else distinct(categories[categories.isin(labels)].tolist())
         training_rows = cls(labels, read_groups("groups", groups, len(labels)), order)
-        for column in zip(*map(_parts, distinct(training_rows.groups)), strict=False):
-            _check_group_values(set(column), len(training_rows.groups))
+        check_groups(training_rows.groups, len(training_rows.groups))
         if rows is not None:
             training_rows.check_length(rows)
         elif len(labels) != len(training_rows.groups):
@@ -85,6 +155,10 @@ class TrainingRows:
                 "every training row."
             )
         return training_rows
+
+    @property
+    def has_several_labels(self) -> bool:
+        return bool(self.targets) and isinstance(self.targets[0], tuple)
 
     def check_length(self, rows: int) -> None:
         """Refuse labels or groups that cannot belong to a data set of so many rows."""
@@ -110,11 +184,21 @@ def check_length(name: str, values: list[Any], rows: int, split: str) -> None:
         )
 
 
+def are_independent(labels: Sequence[Any]) -> bool:
+    """Say whether tuples hold several labels of 0 and 1, and are no one-hot form of a single one."""
+    rows = set(labels)
+    are_binary = all(part in (0, 1, IGNORED, None) or part != part for row in rows for part in _parts(row))
+    return are_binary and len(set(map(len, map(_parts, rows)))) == 1 and any(row.count(1) != 1 for row in rows)
+
+
 def read_labels(name: str, given: Any) -> list[Any]:
-    """Return one label for each row, and refuse any that is null."""
+    """Return each row's label, or a tuple of its independent labels, and refuse any that is null."""
     labels = plain_values(name, given)
-    if labels and isinstance(labels[0], tuple):
-        raise InputError(f"A row of {name} is {labels[0]!r}. Give one label a row; use argmax on one-hot rows.")
+    if labels and isinstance(labels[0], tuple) and not are_independent(labels):
+        raise InputError(
+            f"A row of {name} is {labels[0]!r}. Give one label a row, or several independent ones of 0 and 1; use "
+            "argmax on one-hot rows."
+        )
     null = np.flatnonzero(pd.isna(np.fromiter(labels, dtype=object)))
     if len(null):
         raise InputError(f"{name} has {len(null)} missing values, in rows {quoted(null)}. Drop those rows.")
@@ -136,8 +220,13 @@ def read_groups(name: str, given: Any, rows: int) -> list[Any]:
     return groups
 
 
-def _check_group_values(values: set[Any], rows: int) -> None:
+def check_groups(groups: Sequence[Any], rows: int) -> None:
     """Refuse a measurement or an identifier in place of groups, whose cells are too small to show a gap."""
+    for column in zip(*map(_parts, distinct(groups)), strict=False):
+        _check_group_values(set(column), rows)
+
+
+def _check_group_values(values: set[Any], rows: int) -> None:
     too_many = len(values) > max(_MOST_CODES, rows / _LEAST_ROWS_OF_A_CODE)
     are_numbers = len(values) > _MOST_CODES and all(isinstance(value, int | float) for value in values)
     if are_numbers and (too_many or any(value % 1 for value in values)):
@@ -161,6 +250,11 @@ def spellings(values: Sequence[Any], processes: Processes) -> list[Any]:
 
 def ordered_labels(targets: Sequence[Any], classes: Sequence[Any] | None) -> list[Any]:
     """Return the labels in the order of the model's outputs: that of ``classes``, or else sorted."""
+    if any(isinstance(target, tuple) for target in targets[:1]):
+        raise InputError(
+            "targets has several labels for each row, which no choice of rows can serve. Give one label, or use the "
+            "FairBatch callback without lever='sampling'."
+        )
     found = distinct(targets)
     if classes is not None and (unnamed := outside(found, classes)):
         raise InputError(f"targets holds {quoted(unnamed)}, but classes= names only {quoted(classes)}.")

@@ -42,6 +42,11 @@ def from_dataset(argument: str, given: Any, dataset: Any) -> Any:
     return function(dataset) if callable(function) else function
 
 
+def has_columns(dataset: Any, names: list[str | int]) -> bool:
+    """Say whether a data set has these columns, where a loader's batches may have others."""
+    return all(_column(dataset, name, [0]) is not None for name in names)
+
+
 def _check_order(argument: str, given: Any, dataset: Any) -> None:
     """Refuse a pandas column that has the rows of the data set's own frame in another order."""
     if not hasattr(given, "iloc"):

@@ -7,29 +7,51 @@ import numpy as np
 import torch
 
 from lightning_fairmeta.core.codebook import normalise
+from lightning_fairmeta.core.sums import divide
 from lightning_fairmeta.errors import DivergedError, InputError
-from lightning_fairmeta.fairbatch.cells import LEAST_SHOWN
-from lightning_fairmeta.fairbatch.measurement import LIKE_PROBABILITY, LOSS, ROWS, Measurement
+from lightning_fairmeta.fairbatch.cells import BY_LABEL, LEAST_SHOWN, CellLayout
+from lightning_fairmeta.fairbatch.measurement import FIELDS, LIKE_PROBABILITY, LOSS, RIGHT, ROWS, Measurement
 from lightning_fairmeta.fairbatch.migrations import FORMAT_VERSION
 from lightning_fairmeta.fairbatch.rules import Rule
 from lightning_fairmeta.fairbatch.settings import Settings
 
+MEASURED_ROWS = 128
+"""The least rows of a measurement."""
 _MOST_RECENT = 32
+_MEMORY = 0.95
+"""Of the sums that compare training and held-out rows, for each measurement."""
+_EXCESS = (2.0, 6.0)
+"""How many times its variance the training rows' squared lead must be, to be doubted and to be ignored."""
 _ROWS_TO_SUSPECT = 2000
 """An untrained network's few logits may all lie in [0, 1] by chance."""
 
 
 class Controller:
-    """Turns measurements into shares. Every process holds an equal one. ``source`` names what drives it."""
+    """Turns measurements into shares. Every process holds an equal one. ``source`` names what drives it.
+
+    Training rows are many, and held-out rows are honest. They steer in turns, and the more the former mislead, the
+    more turns the latter get.
+
+    Attributes:
+        held_sizes: The held-out rows of each cell, if there are any.
+        held_batches: How many batches of them have been measured, so that a resumed run draws the next.
+    """
 
     def __init__(self, settings: Settings, rule: Rule, source: str) -> None:
         self.settings = settings
         self.rule = rule
-        self.layout = rule.layout
         self.state = rule.start()
         self._source = source
         self._recent: list[np.ndarray] = []
         self._recent_epoch = 0
+        self.held_sizes: np.ndarray | None = None
+        self.held_batches = 0
+        self._compared = np.zeros((2, FIELDS, *self.layout.sizes.shape))
+        self._credit = 0.5
+
+    @property
+    def layout(self) -> CellLayout:
+        return self.rule.layout
 
     @property
     def shares(self) -> np.ndarray:
@@ -39,19 +61,55 @@ class Controller:
     @property
     def recent(self) -> Measurement | None:
         """The latest epoch's last measurements together."""
-        return Measurement(self.layout, np.sum(self._recent, axis=0)) if self._recent else None
+        return self.measurement(np.sum(self._recent, axis=0)) if self._recent else None
 
-    def update(self, sums: np.ndarray, epoch: int = 0, steering: np.ndarray | None = None) -> None:
+    def measurement(self, sums: np.ndarray) -> Measurement:
+        """Return the sums of rows that are shown."""
+        return Measurement(self.layout, sums, self.held_sizes if self.is_misled else None)
+
+    @property
+    def distrust(self) -> float:
+        """How far the training rows mislead, from 0 to 1."""
+        if self.held_sizes is None:
+            return 0.0
+        training, held_out = self._compared
+        both = Measurement(self.layout, training), Measurement(self.layout, held_out, self.held_sizes)
+        return _distrust(*both, self.settings.criterion)
+
+    @property
+    def is_misled(self) -> bool:
+        """Whether only the figures of held-out rows may be shown."""
+        return self.distrust > 0.5
+
+    def is_held_out_turn(self, least_share: float) -> bool:
+        """Say whether held-out rows steer next. They get at least a share of the turns."""
+        self._credit += max(least_share, self.distrust)
+        is_turn = self._credit >= 1
+        self._credit -= is_turn
+        return is_turn
+
+    def compare(self, training: np.ndarray | float = 0, held_out: np.ndarray | float = 0) -> None:
+        """Add sums to those which show whether the training rows mislead."""
+        self._compared = _MEMORY * self._compared + np.stack(np.broadcast_arrays(training, held_out))
+
+    def update(self, sums: np.ndarray, epoch: int = 0, steering: Any = None, held_out: bool = False) -> None:
         """Record the sums of a `Measurement`, and move the shares by them, or by ``steering`` where that is given."""
         if not np.isfinite(sums).all():
             # NaN is never above 0, so such rows would pass for fair decisions.
             raise DivergedError(
                 "FairBatch measured logits that are not finite. Lower the learning rate, or look for NaN in the data."
             )
-        earlier = self._recent[1 - _MOST_RECENT :] if epoch == self._recent_epoch else []
-        self._recent = [*earlier, sums]
-        self._recent_epoch = epoch
+        if held_out or not self.is_misled:
+            earlier = self._recent[1 - _MOST_RECENT :] if epoch == self._recent_epoch else []
+            self._recent = [*earlier, sums]
+            self._recent_epoch = epoch
         self.state = self.rule.update(self.state, Measurement(self.layout, sums if steering is None else steering))
+
+    def regroup(self, places: np.ndarray) -> None:
+        """Take the groups in another order, from each one's earlier place, or -1 for a new one."""
+        self.state = {name: regrouped(values, places) for name, values in self.state.items()}
+        self._recent = [regrouped(sums, places) for sums in self._recent]
+        self._compared = regrouped(self._compared, places)
 
     def figures(self, shares: dict[tuple[Any, Any], float]) -> dict[str, float]:
         """Return the shares that are drawn, and what the latest epoch's last measurements show, but of small cells."""
@@ -59,7 +117,11 @@ class Controller:
         figures = _by_cell("share", shares, small)
         recent = self.recent
         if recent is not None:
-            figures |= _by_cell("loss", self.layout.named(recent.cell_means(LOSS)), small) | recent.figures()
+            figures |= _by_cell("loss", self.layout.named(recent.cell_means(LOSS)), small) | self.settings.figures(
+                recent
+            )
+        if self.held_sizes is not None:
+            figures["memorising"] = self.distrust
         return figures
 
     def check_scores(self) -> None:
@@ -92,36 +154,80 @@ class Controller:
             "state": {name: torch.tensor(values) for name, values in self.state.items()},
             "recent": torch.tensor(np.array(self._recent)),
             "recent_epoch": self._recent_epoch,
+            "compared": torch.tensor(self._compared),
+            "held_batches": self.held_batches,
+            "credit": self._credit,
         }
 
-    def load_state_dict(self, saved: dict[str, Any]) -> None:
-        for name, here in self._identity().items():
-            if not _agree(saved[name], here):
-                raise InputError(
-                    f"FairBatch's earlier state has {name}={saved[name]!r}, but this run has {here!r}. Continue with "
-                    "the same data and arguments, or load only the weights and start a new run."
-                )
+    def load_state_dict(self, saved: dict[str, Any]) -> np.ndarray:
+        """Continue from a stored state, and return the place that each group has in it."""
+        identity = self._identity()
+        places = _earlier_places(saved["groups"], identity["groups"])
+        for name, here in identity.items():
+            if (places is None) if name == "groups" else _normalised(saved[name]) != _normalised(here):
+                raise other_run(name, saved[name], here)
+        assert places is not None
         self.state = {name: values.cpu().numpy() for name, values in saved["state"].items()}
         self._recent = list(saved["recent"].cpu().numpy())
         self._recent_epoch = saved["recent_epoch"]
+        self._compared = 0 * self._compared if saved["compared"] is None else saved["compared"].cpu().numpy()
+        self.held_batches = saved["held_batches"]
+        self._credit = saved["credit"]
+        if (places != np.arange(len(places))).any():
+            self.regroup(places)
+        return places
 
 
-def _agree(saved: Any, here: Any) -> bool:
-    """Say whether two entries of an identity are the same, where a list may leave names out."""
-    if not isinstance(here, list):
-        return saved == here
-    named = [pair for pair in zip(saved, here, strict=False) if None not in pair]
-    return len(saved) == len(here) and all(normalise(first) == normalise(second) for first, second in named)
+def _distrust(training: Measurement, held_out: Measurement, criterion: str) -> float:
+    """Return how far the training rows mislead, from 0 to 1, by how much more often the model is right on them."""
+    layout = training.layout
+    if criterion in BY_LABEL:
+        weights = layout.favourable | (criterion == "equalized_odds")
+    else:
+        weights = divide(layout.sizes, layout.sizes.sum(0)) ** 2
+    measured = (training.sums[ROWS] > 0) & (held_out.sums[ROWS] > 0)
+    lead = np.maximum(training.cell_means(RIGHT) - held_out.cell_means(RIGHT), 0)
+    variance = training.variances(RIGHT) + held_out.variances(RIGHT)
+    excess = divide(np.sum(weights * lead**2, where=measured), np.sum(weights * variance, where=measured))
+    return float(np.interp(np.nan_to_num(excess), _EXCESS, (0, 1)))
+
+
+def other_run(name: str, saved: Any, here: Any) -> InputError:
+    """Return the error for a stored state that cannot be of this run."""
+    return InputError(
+        f"FairBatch's earlier state has {name}={saved!r}, but this run has {here!r}. Continue with the same data and "
+        "arguments, or load only the weights and start a new run."
+    )
+
+
+def regrouped(values: np.ndarray, places: np.ndarray) -> np.ndarray:
+    """Reorder the last axis, of groups, with zeros for a place of -1."""
+    return np.insert(values, values.shape[-1], 0, axis=-1)[..., places] if values.ndim else values
+
+
+def _normalised(entry: Any) -> Any:
+    return [normalise(name) for name in entry] if isinstance(entry, list) else entry
+
+
+def _earlier_places(saved: list[Any], here: list[Any]) -> np.ndarray | None:
+    """Find each group among the stored ones, or return None if they are others. Unnamed ones keep their order."""
+    named = {normalise(name): place for place, name in enumerate(saved) if name is not None}
+    places = np.array([-1 if name is None else named.get(normalise(name), -1) for name in here])
+    if len(saved) != len(here):
+        return None
+    places[places < 0] = np.setdiff1d(np.arange(len(saved)), places)
+    pairs = [(saved[place], name) for place, name in zip(places, here, strict=True)]
+    return places if all(None in pair or normalise(pair[0]) == normalise(pair[1]) for pair in pairs) else None
 
 
 def _by_cell(name: str, values: dict[tuple[Any, Any], float], hidden: set[tuple[Any, Any]]) -> dict[str, float]:
     named = {cell: value for cell, value in values.items() if cell not in hidden}
-    keys = [f"{name}/{_key(label)}/{_key(group)}" for label, group in named]
+    keys = [f"{name}/{key_of(label)}/{key_of(group)}" for label, group in named]
     if len(set(keys)) < len(keys):
         keys = [f"{key}.{place}" for place, key in enumerate(keys)]
     return dict(zip(keys, named.values(), strict=True))
 
 
-def _key(name: Any) -> str:
+def key_of(name: Any) -> str:
     """Spell a label or a group with the characters that every logger takes."""
-    return "_".join(map(_key, name)) if isinstance(name, tuple) else re.sub(r"[^\w.-]", "_", str(name))
+    return "_".join(map(key_of, name)) if isinstance(name, tuple) else re.sub(r"[^\w.-]", "_", str(name))

@@ -7,8 +7,9 @@ import numpy as np
 from lightning_fairmeta.errors import InputError
 from lightning_fairmeta.fairbatch.cells import CellLayout
 from lightning_fairmeta.fairbatch.controller import Controller
+from lightning_fairmeta.fairbatch.decisions import Scored
 from lightning_fairmeta.fairbatch.logits import Model
-from lightning_fairmeta.fairbatch.measurement import Measurement, sum_cells
+from lightning_fairmeta.fairbatch.measurement import Measurement
 from lightning_fairmeta.fairbatch.settings import Settings
 from lightning_fairmeta.functional.episodes import Episodes
 from lightning_fairmeta.processes import Processes
@@ -38,7 +39,7 @@ class EpisodeDriver:
     """Measures the adapted model on unsteered episodes, pooled over their tasks, and weighs the loader's cells."""
 
     def __init__(self, settings: Settings, loader: EpisodeLoader, module: Any, processes: Processes) -> None:
-        for name in ("positive", "clean_share", "federated", "seed", "classes"):
+        for name in ("positive", "clean_share", "federated", "seed", "classes", "lever"):
             if getattr(settings, name) is not getattr(Settings, name):
                 raise InputError(
                     f"FairBatch's {name}= is for a DataLoader. An EpisodicDataModule draws the rows and knows their "
@@ -48,6 +49,7 @@ class EpisodeDriver:
         self._loader = loader
         self._processes = processes
         self.layout = CellLayout([0, 1], list(loader.group_names), _ENDLESS * loader.cell_shares, positive=1)
+        self.layout.check(settings.criterion)
         constrained = _has_constraint(module)
         if constrained and settings.published and settings.check:
             raise InputError(
@@ -56,7 +58,8 @@ class EpisodeDriver:
             )
         # The labels of all tasks together say little of the gap within each, and an episode keeps its labels.
         rule = settings.rule_for(self.layout, may_reverse=constrained, starts_ahead=False, moves_labels=False)
-        self.controller = Controller(settings, rule, "episodes")
+        self.controller = Controller(settings.of_outputs(1)[0], rule, "episodes")
+        self.controllers = {"": self.controller}
         self.steps = len(loader)
         self._consumed = 0
         self._model: Model | None = None
@@ -67,9 +70,12 @@ class EpisodeDriver:
         weights = np.divide(self.controller.shares, natural, out=np.ones_like(natural), where=natural > 0)
         self._loader.steer(np.maximum(weights, _LEAST_WEIGHT))
 
-    def connect(self, model: Model | None) -> None:
+    def connect(self, model: Model) -> None:
         """Measure this model from now on."""
         self._model = model
+
+    def disconnect(self) -> None:
+        self._model = None
 
     def advance(self) -> None:
         """Count one batch as consumed, and measure if that is due."""
@@ -79,29 +85,30 @@ class EpisodeDriver:
         if (position + 1) % interval == 0:
             batches = _BATCHES_OF_PUBLISHED_RULE if self.settings.published else 1
             first = (self._consumed * self._processes.count + self._processes.rank) * batches
-            sums = np.sum([self._measure(first + number) for number in range(batches)], axis=0)
-            self.controller.update(self._processes.add(sums), epoch)
+            parts = zip(*(self._score(first + number) for number in range(batches)), strict=True)
+            scored = Scored(*map(np.concatenate, parts))
+            self.controller.update(scored.sums(self.layout, self.controller.settings, self._processes), epoch)
             self._apply()
 
-    def _measure(self, number: int) -> np.ndarray:
+    def _score(self, number: int) -> Scored:
         assert self._model is not None
         episodes = self._loader.probe(number, _EPISODES)
         targets, groups, mask = (part.numpy(force=True) for part in episodes.query[1:])
         logits = self._model.logits(episodes)
         if logits.shape != mask.shape:
             raise InputError(f"forward= gave shape {logits.shape}, but must give the query's logits, {mask.shape}.")
-        return sum_cells(self.layout, logits[mask][:, None], targets[mask].astype(int), groups[mask])
+        return Scored(logits[mask][:, None], targets[mask].astype(int), groups[mask])
 
-    def measure_last(self) -> Measurement | None:
+    def measure_last(self) -> dict[str, Measurement | None]:
         """Return the latest measurements, since adapting anew would cost too much."""
-        return self.controller.recent
+        return {"": self.controller.recent}
 
     @property
     def shares(self) -> dict[tuple[Any, Any], float]:
         return self.layout.named(self.controller.shares)
 
-    def figures(self) -> dict[str, float]:
-        return self.controller.figures(self.shares)
+    def figures(self) -> dict[str, dict[str, float]]:
+        return {"": self.controller.figures(self.shares)}
 
     def state_dict(self) -> dict[str, Any]:
         return self.controller.state_dict() | {"consumed": self._consumed}

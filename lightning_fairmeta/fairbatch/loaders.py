@@ -1,7 +1,9 @@
 """Copies of a user's DataLoader that draw other rows, with its collate function, workers and all else."""
 
 import copy
-from collections.abc import Callable, Iterable, Iterator
+import itertools
+from collections import deque
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -9,42 +11,39 @@ import torch
 from torch.utils import data
 from torch.utils.data import DataLoader
 
+from lightning_fairmeta._lightning import users_sampler
 from lightning_fairmeta.errors import InputError
 
 
-def check_steerable(loader: Any, processes: int, unwrap: Callable[[Any], Any]) -> tuple[int, np.ndarray | None]:
-    """Return a loader's batch size and its rows' weights, or refuse it where choosing its rows would lose something.
+def is_indexed(loader: Any) -> bool:
+    """Say whether a loader's batches are of rows that its batch sampler names, and that can be loaded again."""
+    if not isinstance(loader, DataLoader) or isinstance(loader.dataset, data.IterableDataset):
+        return False
+    has_own_order = hasattr(loader, "load_state_dict") or not loader.in_order
+    return hasattr(loader.dataset, "__len__") and loader.batch_sampler is not None and not has_own_order
 
-    ``unwrap`` finds the user's sampler inside one that a framework has put round it.
-    """
+
+def obstacle_to_sampling(loader: Any, processes: int) -> str | None:
+    """Say what would be lost if FairBatch chose a loader's rows, or return None."""
     if not isinstance(loader, DataLoader):
-        raise InputError(
-            f"FairBatch cannot choose the rows of a {type(loader).__name__}. Train on a torch DataLoader over a "
-            "map-style data set, or on an EpisodicDataModule."
-        )
+        return f"it cannot choose the rows of a {type(loader).__name__}"
     if isinstance(loader.dataset, data.IterableDataset) or not hasattr(loader.dataset, "__len__"):
-        raise InputError(
-            f"FairBatch draws rows by their index, but {type(loader.dataset).__name__} is an iterable data set or "
-            "has no length. Give a map-style one, with __getitem__ and __len__."
-        )
+        return f"{type(loader.dataset).__name__} is an iterable data set or has no length"
     if hasattr(loader, "load_state_dict"):
-        raise InputError(
-            f"{type(loader).__name__} restores its own position, and so does FairBatch, which would skip rows twice "
-            "on resuming. Use a plain DataLoader."
-        )
+        return f"{type(loader).__name__} restores its own position"
     batches: Any = loader.batch_sampler
     if batches is None:
-        raise InputError("With batch_size=None the data set makes the batches. Give the DataLoader a batch_size.")
+        return "with batch_size=None the data set makes the batches"
     sampler = batches.sampler if type(batches) is data.BatchSampler else batches
-    if type(batches) is data.BatchSampler and type(unwrap(sampler)) is data.WeightedRandomSampler:
-        return batches.batch_size, _chances(unwrap(sampler), len(loader.dataset))
-    if not _is_plain(sampler, loader.dataset, processes):
-        name = type(unwrap(sampler)).__name__
-        raise InputError(
-            f"FairBatch chooses the rows itself and would discard your {name}. Build the DataLoader with only "
-            "batch_size and shuffle. To train on some rows, use a Subset; to weigh them, a WeightedRandomSampler."
-        )
-    return batches.batch_size, None
+    if type(users_sampler(sampler)) is data.WeightedRandomSampler or _is_plain(sampler, loader.dataset, processes):
+        return None
+    return f"it would discard your {type(users_sampler(sampler)).__name__}"
+
+
+def row_weights(loader: Any) -> np.ndarray | None:
+    """Return how often a loader draws each row, up to a factor, unless it draws all alike."""
+    sampler = users_sampler(loader.batch_sampler.sampler)
+    return _chances(sampler, len(loader.dataset)) if type(sampler) is data.WeightedRandomSampler else None
 
 
 def _chances(sampler: data.WeightedRandomSampler, rows: int) -> np.ndarray:
@@ -73,11 +72,31 @@ def _is_plain(sampler: Any, dataset: Any, processes: int) -> bool:
     return whole and not getattr(sampler, "replacement", False)
 
 
-def with_batches(loader: DataLoader, batches: Iterable[list[int]], **changes: Any) -> DataLoader:
+def with_batches(loader: DataLoader, batches: Iterable[list[int]] | None, **changes: Any) -> DataLoader:
     """Copy a loader and give it a batch sampler. Unlike building it anew, this works for any subclass."""
     twin = copy.copy(loader)
     vars(twin).update(batch_sampler=batches, _iterator=None, **changes)
     return twin
+
+
+class NotedBatches:
+    """Stands in for a user's batch sampler, and notes the rows of the batches that are on their way."""
+
+    def __init__(self, batches: Any) -> None:
+        self._batches = batches
+        self.pending: deque[list[int]] = deque()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "_batches"), name)
+
+    def __len__(self) -> int:
+        return len(self._batches)
+
+    def __iter__(self) -> Iterator[list[int]]:
+        self.pending.clear()
+        for rows in self._batches:
+            self.pending.append([int(row) for row in rows])
+            yield rows
 
 
 class _Feed:
@@ -99,12 +118,17 @@ class SideLoader:
         generator = torch.Generator().manual_seed(0)
         self._loader = with_batches(loader, self._feed, num_workers=workers, generator=generator, in_order=True)
 
+    def with_rows(self, batches: Iterator[list[int]]) -> Iterator[tuple[Any, list[int]]]:
+        """Yield each batch with its rows. The batches may be endless, and are loaded ahead."""
+        asked, answered = itertools.tee(batches)
+        return zip(self.load(asked), answered, strict=True)
+
     def load(self, batches: Iterator[list[int]]) -> Iterator[Any]:
         self._feed.batches = batches
         for batch in self._loader:
             if not self._feed.asked:
                 raise InputError(
                     f"{type(self._loader).__name__} does not take its rows from its batch_sampler, so FairBatch cannot "
-                    "choose them. Use a plain DataLoader."
+                    "tell them. Use a plain DataLoader."
                 )
             yield batch

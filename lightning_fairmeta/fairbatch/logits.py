@@ -1,8 +1,6 @@
 """Getting logits out of a module that was written without knowledge of FairBatch."""
 
 import inspect
-import itertools
-import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
@@ -10,18 +8,18 @@ from typing import Any
 
 import numpy as np
 import torch
+from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils.data import DataLoader
 
 from lightning_fairmeta.errors import InputError
-from lightning_fairmeta.fairbatch.loaders import SideLoader
+from lightning_fairmeta.fairbatch.coding import WAY_OUT
 from lightning_fairmeta.functional.networks import evaluating
 
 Forward = Callable[[Any, Any], Any] | str | None
 Call = Callable[[nn.Module, Any], Any]
-WAY_OUT = "Give forward= a function of (module, batch) that returns the logits, or the name of such a method."
 LABEL_KEYS = ("labels", "label", "targets", "target", "y")
+_WRAPPERS = ("DistributedDataParallel", "_FabricModule")
 _LEAST_PROBABILITY = 1e-7
 """About the precision of float32, in which a sigmoid rounds to 0 or 1."""
 
@@ -72,19 +70,21 @@ class Model:
 
     def logits(self, batch: Any, prepared: bool = False) -> np.ndarray:
         """Score a batch, and leave the module as it was."""
-        with evaluating(self.module), torch.no_grad():
-            batch = batch if prepared else self.prepare(batch)
-            with self.precision():
-                output = self._find_call(batch) if self.forward is None else _logits_in(self._call(batch))
-                if self.gives_probabilities is None:
-                    self.gives_probabilities = bool(((output >= 0) & (output <= 1)).all()) and self._is_squashed(batch)
-        scores = output.detach().cpu().double().numpy()
+        scores = self.output(batch if prepared else self.prepare(batch)).cpu().double().numpy()
         return _logits_of(scores) if self.gives_probabilities else scores
+
+    def output(self, batch: Any, with_gradients: bool = False) -> Tensor:
+        """Return the scores of a prepared batch, in evaluation mode."""
+        with evaluating(self.module), torch.set_grad_enabled(with_gradients), self.precision():
+            output = self._find_call(batch) if self.forward is None else logits_in(self._call(batch))
+            if self.gives_probabilities is None:
+                self.gives_probabilities = bool(((output >= 0) & (output <= 1)).all()) and self._is_squashed(batch)
+        return output if with_gradients else output.detach()
 
     def _is_squashed(self, batch: Any) -> bool:
         """Say whether a sigmoid or a softmax gives the scores. An untrained network's logits may lie in [0, 1] too."""
         with _Probabilities() as probabilities:
-            output = _logits_in(self._call(batch))
+            output = logits_in(self._call(batch))
         return bool(torch.isin(output.cpu().double(), probabilities.last.cpu().double()).all())
 
     def _call(self, batch: Any) -> Any:
@@ -99,7 +99,7 @@ class Model:
         failures = {}
         for description, call in usual_calls(self.module, batch, (*LABEL_KEYS, *self.not_inputs)):
             try:
-                logits = _logits_in(call(self.module, batch))
+                logits = logits_in(call(self.module, batch))
             except torch.OutOfMemoryError:
                 raise
             except Exception as error:
@@ -160,6 +160,8 @@ def usual_calls(module: nn.Module, batch: Any, not_inputs: tuple[Any, ...]) -> I
 
 def _model_in(module: nn.Module) -> tuple[str, Callable[..., Any]]:
     """Return the path and the ``forward`` of the module or, where it has none, of its one part with weights."""
+    if hasattr(module, "module") and type(module).__name__ in _WRAPPERS:
+        return "", _model_in(module.module)[1]  # type: ignore[arg-type]
     origin = getattr(module.forward, "__module__", None) or ""
     parts = [(name, part) for name, part in module.named_children() if next(part.parameters(), None) is not None]
     is_inherited = origin.endswith(("lightning.core.module", "pytorch.core.module", "nn.modules.module", "_lightning"))
@@ -168,7 +170,7 @@ def _model_in(module: nn.Module) -> tuple[str, Callable[..., Any]]:
     return "", module.forward
 
 
-def _logits_in(output: Any) -> Tensor:
+def logits_in(output: Any) -> Tensor:
     output = output.get("logits", output) if isinstance(output, Mapping) else getattr(output, "logits", output)
     if isinstance(output, tuple) and all(part is None or isinstance(part, Tensor) for part in output):
         # Such as (loss, logits).
@@ -180,36 +182,12 @@ def _logits_in(output: Any) -> Tensor:
     return output
 
 
-def by_class(logits: np.ndarray, rows: int, classes: int) -> np.ndarray:
-    """Return the logits of so many rows as (rows, 1) or (rows, classes), and refuse any others."""
-    shapes = [(rows,), (rows, 1), (rows, 2)] if classes == 2 else [(rows, classes)]
-    squeezed = [shape[1:] for shape in shapes if rows == 1]
-    if logits.shape not in shapes + squeezed:
-        raise InputError(
-            f"The logits of {rows} rows have shape {logits.shape}, but the {classes} labels in targets need "
-            f"{' or '.join(map(str, shapes))}. If the model has further classes, name them all with classes=. {WAY_OUT}"
-        )
-    return logits.reshape(rows, -1)
+def copied(batch: Any) -> Any:
+    """Return a copy of a batch, which a module may change as it likes."""
+    return apply_to_collection(batch, Tensor, Tensor.clone)
 
 
-class LoaderScorer:
-    """Scores rows of a training loader's data set, in batches no larger than its own.
-
-    Attributes:
-        prefetch_depth: The number of batches whose rows the loader asks for before they are needed.
-    """
-
-    def __init__(self, loader: DataLoader, model: Model, classes: int) -> None:
-        self.loader = loader
-        self.model = model
-        self.classes = classes
-        self.prefetch_depth = loader.num_workers * (loader.prefetch_factor or 0)
-        self.sample_loader = SideLoader(loader, math.ceil(loader.num_workers / 4))
-        self._whole_loader = SideLoader(loader, loader.num_workers)
-
-    def score(self, batches: Iterator[np.ndarray], whole_pass: bool = False) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """Yield the rows of each batch with their logits. The batches may be endless, and are loaded ahead."""
-        asked, answered = itertools.tee(batches)
-        loader = self._whole_loader if whole_pass else self.sample_loader
-        for batch, rows in zip(loader.load(rows.tolist() for rows in asked), answered, strict=True):
-            yield rows, by_class(self.model.logits(batch), len(rows), self.classes)
+def beside(module: nn.Module, batch: Any) -> Any:
+    """Move a batch to a module's device."""
+    weight = next(module.parameters(), None)
+    return batch if weight is None or weight.is_cpu else apply_to_collection(batch, Tensor, Tensor.to, weight.device)

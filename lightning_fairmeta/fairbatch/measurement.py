@@ -13,6 +13,9 @@ FIELDS = 6
 ROWS, LOSS, POSITIVE_LOSS, FAVOURED, RIGHT, LIKE_PROBABILITY = range(FIELDS)
 """Rows; -log p(own label); -log p(favourable label); favourable decisions; right decisions; scores in [0, 1]."""
 
+_FEW_SELECTED = 0.03
+"""Where fewer are selected, no gap in selection could be much above the usual bound."""
+
 GAP_OF = GAP_NAMES | {"loss_parity": "loss_gap"}
 """The criteria, and the gap that each closes."""
 
@@ -30,7 +33,7 @@ def label_losses(logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
     return class_losses(logits)[np.arange(len(labels)), labels]
 
 
-def decide(logits: np.ndarray) -> np.ndarray:
+def likeliest(logits: np.ndarray) -> np.ndarray:
     """Return each row's likeliest label."""
     return logits[:, 0] > 0 if logits.shape[1] == 1 else logits.argmax(1)
 
@@ -38,26 +41,31 @@ def decide(logits: np.ndarray) -> np.ndarray:
 def sum_cells(
     layout: CellLayout, logits: np.ndarray, labels: np.ndarray, groups: np.ndarray, decisions: np.ndarray | None = None
 ) -> np.ndarray:
-    """Return the sums of a `Measurement`, from logits of (rows, 1) or (rows, labels). Group -1 does not count."""
+    """Return the sums of a `Measurement`, from logits of (rows, 1) or (rows, labels). Rows with a -1 do not count."""
     positive = layout.positive or 0
-    decisions = decide(logits) if decisions is None else decisions
+    decisions = likeliest(logits) if decisions is None else decisions
     losses = class_losses(logits)
     like_probability = ((logits >= 0) & (logits <= 1)).all(1)
     own_losses = losses[np.arange(len(labels)), labels]
     values = np.column_stack(
         [own_losses, losses[:, positive], decisions == positive, decisions == labels, like_probability]
     )
-    known = groups >= 0
+    known = (labels >= 0) & (groups >= 0)
     sums = GroupSums.of_values(values[known], (groups[known], labels[known]), layout.sizes.T.shape)
     return np.stack([sums.counts.T, *sums.sums.T]).copy(order="C")
 
 
 @dataclass(frozen=True)
 class Measurement:
-    """A model's sums over some rows of each cell, as (fields, labels, groups)."""
+    """A model's sums over some rows of each cell, as (fields, labels, groups).
+
+    Attributes:
+        distinct: How many different rows of each cell stand behind the sums at most, by default all.
+    """
 
     layout: CellLayout
     sums: np.ndarray
+    distinct: np.ndarray | None = None
 
     def cell_means(self, field: int) -> np.ndarray:
         """Return each cell's mean, or NaN where none of its rows was measured."""
@@ -111,13 +119,20 @@ class Measurement:
             figures["positive_rate"] = self.mean(FAVOURED)
         return figures
 
-    def standard_error(self, criterion: str) -> float:
-        """Return the standard error of a gap: that of the difference between the two groups that make it."""
-        field = RIGHT if criterion in BY_LABEL else FAVOURED if criterion == "demographic_parity" else LOSS
+    def variances(self, field: int) -> np.ndarray:
+        """Return the sampling variance of each cell's mean."""
         rows = np.maximum(self.sums[ROWS], 1)
         rates = (self.sums[field] + 0.5) / (rows + 1)
         # A loss spreads about as widely as its mean is.
-        variances = ((self.sums[LOSS] / rows) ** 2 if field == LOSS else rates * (1 - rates)) / rows
+        spread = (self.sums[LOSS] / rows) ** 2 if field == LOSS else rates * (1 - rates)
+        return spread / rows.clip(1, np.maximum(self.layout.sizes if self.distinct is None else self.distinct, 1))
+
+    def standard_error(self, criterion: str) -> float:
+        """Return the standard error of a gap: that of the difference between the two groups that make it."""
+        if np.isnan(self.gap(criterion)):
+            return np.nan
+        field = RIGHT if criterion in BY_LABEL else FAVOURED if criterion == "demographic_parity" else LOSS
+        variances = self.variances(field)
         if criterion in BY_LABEL:
             means = self.cell_means(RIGHT)
             widths = np.nan_to_num(gap(means[:, None], skip_lacking=True), nan=-1)
@@ -142,3 +157,10 @@ class Measurement:
             return self.is_constant()
         positive_rate = self.layout.sizes[self.layout.positive].sum() / self.layout.sizes.sum()
         return BINARY.is_nearly_constant(self.mean(FAVOURED), positive_rate)
+
+    def hardly_selects(self) -> bool:
+        """Say whether a rare label is given far more rarely still, as by a model that needs a lower threshold."""
+        if self.layout.positive is None:
+            return False
+        positive_rate = self.layout.sizes[self.layout.positive].sum() / self.layout.sizes.sum()
+        return bool(self.mean(FAVOURED) < min(_FEW_SELECTED, positive_rate / 2))

@@ -19,8 +19,9 @@ def fairbatch_state_1_to_2(saved: dict[str, Any]) -> dict[str, Any]:
 
 
 def fairbatch_state_2_to_3(saved: dict[str, Any]) -> dict[str, Any]:
-    """Format 3 may have None for the name of a small group, so a state that names them all is valid as it is."""
-    return saved | {"format_version": 3}
+    """Add that the run held no rows out. Format 3 may have None for a small group's name, but needs none."""
+    unknown = dict.fromkeys(("compared", "measured", "order", "steered"))
+    return saved | unknown | {"format_version": 3, "holds_back": False, "held_batches": 0, "credit": 0.0}
 
 
 def current_state(saved: dict[str, Any]) -> dict[str, Any]:

@@ -4,18 +4,17 @@ A *pool* is a cell's rows, or those of one label whose group is not known. Array
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from typing import Any
 
 import numpy as np
 
 from lightning_fairmeta.core.codebook import places_by_code
 from lightning_fairmeta.fairbatch.cells import CellLayout
-from lightning_fairmeta.fairbatch.coding import TrainingRows, distinct, find_positive, ordered_labels, places, spellings
+from lightning_fairmeta.fairbatch.coding import TrainingRows, distinct, ordered_labels, places, spellings
 from lightning_fairmeta.fairbatch.settings import Settings
 from lightning_fairmeta.processes import Processes
 
-_MOSTLY_KNOWN = 0.5
-_ONE_SPARED_IN = 3
 _LEAST_KEPT = 0.1
 _GOLDEN = (5**0.5 - 1) / 2
 
@@ -26,55 +25,50 @@ class Pools:
     Args:
         weights: Each row's weight in the user's own sampler.
         owners: The processes that each hold other rows.
-        sparing: Where most rows lack a group, the others are drawn so often that the model memorises them. So a third
-            of those are drawn as if they had no group either, and only they are measured.
+        ignored: Labels whose rows are left out.
 
     Attributes:
         layout: Of all those rows.
-        labels: Each row's label by its place in the layout, as is ``groups``, which is -1 where it is not known.
-        codes: Each row's pool, once flattened.
+        labels: Each row's label by its place in the layout, as is ``groups``, or -1 where it is not known.
+        codes: Each row's pool, once flattened, or -1 for a row that is not drawn.
         unsteered: Each pool's share of the batches without FairBatch.
     """
 
     def __init__(
-        self, rows: TrainingRows, settings: Settings, weights: np.ndarray | None, owners: Processes, sparing: bool
+        self,
+        rows: TrainingRows,
+        settings: Settings,
+        weights: np.ndarray | None,
+        owners: Processes,
+        ignored: Collection[Any] = (),
     ) -> None:
-        label_names = ordered_labels(spellings(rows.targets, owners), settings.classes or rows.order)
+        spelled = [label for label in spellings(rows.targets, owners) if label not in ignored]
+        label_names = ordered_labels(spelled, settings.classes or rows.order)
         group_names = distinct(spellings(rows.groups, owners))
         self.labels = places(rows.targets, label_names)
         self.groups = places(rows.groups, group_names)
         self._weights = weights
         self._shape = len(label_names), len(group_names) + 1
-        ungrouped = self.labels * self._shape[1] + len(group_names)
-        self.codes = np.where(self.groups >= 0, self.labels * self._shape[1] + self.groups, ungrouped)
+        pools = self.labels * self._shape[1] + self.groups % self._shape[1]
+        self.codes = np.where(self.labels >= 0, pools, -1)
 
         sizes = owners.add(self._count(self.codes))
         amounts = owners.add(self._count(self.codes, weights))
         # The known rows of a label stand for all of its rows.
         weighted = amounts[:, :-1] * _ratio(amounts.sum(1, keepdims=True), amounts[:, :-1].sum(1, keepdims=True))
-        positive = find_positive(settings.positive, label_names)
+        positive = settings.positive_among(label_names)
         self.layout = CellLayout(label_names, group_names, sizes[:, :-1], positive, weighted)
         self.total_rows = int(sizes.sum())
 
-        self._measured = self.codes
-        if sparing and self.layout.sizes.sum() < _MOSTLY_KNOWN * self.total_rows:
-            spared = np.zeros(len(self.codes), dtype=bool)
-            for pool in self.split(self.codes):
-                spared[pool[1::_ONE_SPARED_IN]] = True
-            alone = sizes.ravel()[self.codes] < 2
-            self._measured = np.where(spared | alone, self.codes, ungrouped)
-            self.codes = np.where(spared, ungrouped, self.codes)
         own_amounts = self._count(self.codes, weights)
-        all_amounts = owners.add(own_amounts)
-        own_measured = self._count(self._measured)
-        self.unsteered = all_amounts / all_amounts.sum()
+        self.unsteered = amounts / amounts.sum()
         self.own_mix = own_amounts / own_amounts.sum()
         # The part of each pool that is this process's.
-        self.own_part_to_train = _ratio(own_amounts, all_amounts)
-        self.own_part_to_measure = _ratio(own_measured, owners.add(own_measured))
+        self.own_part_to_train = _ratio(own_amounts, amounts)
+        self.own_part_to_measure = _ratio(self._count(self.codes), sizes)
 
     def _count(self, codes: np.ndarray, weights: np.ndarray | None = None) -> np.ndarray:
-        return np.bincount(codes, weights, math.prod(self._shape)).reshape(self._shape)
+        return np.bincount(codes + 1, weights, math.prod(self._shape) + 1)[1:].reshape(self._shape)
 
     def split(self, codes: np.ndarray) -> list[np.ndarray]:
         """Return the places of each pool's rows among some codes, where -1 is of no pool."""
@@ -97,13 +91,13 @@ class Pools:
         known = (of_all - kept * _ratio(natural, natural.sum(1, keepdims=True))).clip(0)
         return np.concatenate([known, kept], axis=1)
 
-    def to_measure(self) -> list[np.ndarray]:
-        """Return each pool's rows, once each."""
-        return self.split(self._measured)
+    def rows(self, kept: np.ndarray) -> list[np.ndarray]:
+        """Return the rows of each pool that are ``kept``, once each."""
+        return self.split(np.where(kept, self.codes, -1))
 
-    def to_train(self, kept: np.ndarray | None, key: list[int]) -> list[np.ndarray]:
-        """Return each pool's rows, or those that are ``kept``, each as often as its weight asks."""
-        pools = self.split(self.codes if kept is None else np.where(kept, self.codes, -1))
+    def weighted_rows(self, kept: np.ndarray, key: list[int]) -> list[np.ndarray]:
+        """Return those rows, each as often as its weight asks."""
+        pools = self.rows(kept)
         weights = self._weights
         if weights is None:
             return pools

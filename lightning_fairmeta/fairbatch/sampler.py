@@ -1,20 +1,21 @@
 """FairBatch for a training loop of your own."""
 
+import inspect
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import fields
+from functools import partial
 from typing import Any
 
-from lightning_utilities.core.apply_func import apply_to_collection
-from torch import Tensor, nn
+from torch import nn
 from torch.utils.data import DataLoader, Sampler
 
 from lightning_fairmeta.errors import InputError, check_counts
-from lightning_fairmeta.fairbatch.batch_labels import try_out
-from lightning_fairmeta.fairbatch.batches import BatchDriver
 from lightning_fairmeta.fairbatch.coding import TrainingRows
-from lightning_fairmeta.fairbatch.logits import Forward, LoaderScorer, Model, check_forward
+from lightning_fairmeta.fairbatch.held_out import safe_rows
+from lightning_fairmeta.fairbatch.logits import Forward, Model, beside, check_forward
 from lightning_fairmeta.fairbatch.migrations import current_state
+from lightning_fairmeta.fairbatch.sampling import SamplingDriver
 from lightning_fairmeta.fairbatch.settings import Settings
 from lightning_fairmeta.processes import Processes
 
@@ -59,6 +60,8 @@ class FairBatchSampler(Sampler[list[int]]):
         seed: int | None = None,
         classes: Sequence[Any] | None = None,
         check: bool = True,
+        threshold: float | None = None,
+        capacity: float | None = None,
     ) -> None:
         check_counts(1, batch_size=batch_size)
         check_forward(forward)
@@ -73,6 +76,8 @@ class FairBatchSampler(Sampler[list[int]]):
             seed=seed,
             classes=classes,
             check=check,
+            threshold=threshold,
+            capacity=capacity,
         )
         self._rows = TrainingRows.read(targets, groups)
         self._batch_size = int(batch_size)
@@ -82,22 +87,24 @@ class FairBatchSampler(Sampler[list[int]]):
         self._was_stepped = False
         self._begun: int | None = None
         self._dealt = 0
+        self._connected: tuple[Any, Any] = (None, None)
+        self._is_new = True
 
-    def _new_driver(self, processes: Processes) -> BatchDriver:
-        return BatchDriver(self._settings, self._rows, self._batch_size, self._steps(processes), processes)
+    def _new_driver(self, processes: Processes) -> SamplingDriver:
+        return SamplingDriver(self._settings, self._rows, self._batch_size, self._steps(processes), processes)
 
     def _steps(self, processes: Processes) -> int:
         return math.ceil(len(self._rows.targets) / processes.count / self._batch_size)
 
     def hand_over(
         self, settings: Settings, rows: TrainingRows | None, loader: DataLoader, processes: Processes
-    ) -> BatchDriver:
-        """Let a callback with these settings and rows do the driver, and refuse one that disagrees."""
+    ) -> SamplingDriver:
+        """Let a callback with these settings and rows drive, and refuse one that disagrees."""
         for field in fields(Settings):
             theirs = getattr(settings, field.name)
             ours = getattr(self._settings, field.name)
             left_out = theirs is None and field.default is None
-            if theirs != ours and not left_out and field.name not in ("max_gap", "check"):
+            if theirs != ours and not left_out and field.name not in ("max_gap", "check", "lever"):
                 raise InputError(
                     f"FairBatch has {field.name}={theirs!r}, but the loader's FairBatchSampler has {ours!r}. Give "
                     "both the same, or use a DataLoader without the sampler."
@@ -111,9 +118,29 @@ class FairBatchSampler(Sampler[list[int]]):
         return self._driver
 
     def __len__(self) -> int:
-        return self._steps(self._driver.processes)
+        copies = self._copies()
+        return self._steps(self._driver.processes) * copies
 
     def __iter__(self) -> Iterator[list[int]]:
+        return self._batches(self._copies())
+
+    def _copies(self) -> int:
+        """Return how often the caller needs each batch.
+
+        Accelerate wraps a batch sampler in one that keeps every n-th batch for its process, and tells it nothing. The
+        rows are divided already, so that caller gets each batch n times.
+        """
+        caller = inspect.currentframe().f_back.f_back.f_locals.get("self")  # type: ignore[union-attr]
+        if type(caller).__name__ != "BatchSamplerShard":
+            return 1
+        if self._driver.processes != Processes.current():
+            saved = None if self._is_new else self.state_dict()
+            self._driver = self._new_driver(Processes.current())
+            if saved:
+                self.load_state_dict(saved)
+        return caller.num_processes  # type: ignore[union-attr]
+
+    def _batches(self, copies: int) -> Iterator[list[int]]:
         driver = self._driver
         if self._begun == driver.epoch and not self.stepped_by_callback:
             if self._dealt == driver.steps and not self._was_stepped and self._settings.check:
@@ -127,26 +154,37 @@ class FairBatchSampler(Sampler[list[int]]):
         self._dealt = 0
         for rows in driver.batches():
             self._dealt += 1
-            yield rows
+            yield from [rows] * copies
 
     def step(self, model: nn.Module, loader: DataLoader) -> None:
         """Count a batch as trained on. Every few batches, measure ``model`` on rows that ``loader`` loads."""
         driver = self._driver
-        scorer = driver.scorer
-        if scorer is None or scorer.model.module is not model or scorer.loader is not loader:
-            if getattr(loader, "batch_sampler", None) is not self:
-                raise InputError("step needs the loader that was built as DataLoader(data, batch_sampler=sampler).")
-            self._rows.check_length(len(loader.dataset))  # type: ignore[arg-type]
-            scored = Model(model, self.forward, lambda batch: _beside(model, batch))
-            scorer = LoaderScorer(loader, scored, len(driver.layout.labels))
-            try_out(scorer, driver.sample_batches(), driver.pools, self._settings.check)
-            driver.connect(scorer)
+        if driver.model is None or self._connected[0] is not model or self._connected[1] is not loader:
+            self._connect(model, loader)
         if self._begun != driver.epoch or self._dealt == 0:
             raise InputError("step was called with no batch to count. Call it once after every batch of the loader.")
         self._was_stepped = True
         driver.advance()
         if driver.epoch != self._begun:
             driver.controller.check_scores()
+
+    def _connect(self, model: nn.Module, given: Any) -> None:
+        # Fabric and Accelerate each wrap the loader.
+        loader = getattr(given, "_dataloader", getattr(given, "base_dataloader", given))
+        batches = getattr(loader, "batch_sampler", None)
+        if getattr(batches, "batch_sampler", batches) is not self:
+            raise InputError("step needs the loader that was built as DataLoader(data, batch_sampler=sampler).")
+        if self._driver.processes != Processes.current():
+            raise InputError("FairBatchSampler was built before the processes were joined. Build it after launching.")
+        self._rows.check_length(len(loader.dataset))
+        if self._is_new and not self._settings.published:
+            self._driver.hold_back(safe_rows(model) > len(self._rows.targets))
+        self._driver.connect(loader, Model(model, self.forward, partial(beside, model)))
+        self._connected = model, given
+        self._is_new = False
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_connected": (None, None)}
 
     @property
     def shares(self) -> dict[tuple[Any, Any], float]:
@@ -156,7 +194,7 @@ class FairBatchSampler(Sampler[list[int]]):
     @property
     def figures(self) -> dict[str, float]:
         """What the callback would log, without the prefix ``fairbatch/``."""
-        return self._driver.figures()
+        return self._driver.figures()[""]
 
     def state_dict(self) -> dict[str, Any]:
         """Return all that a new sampler needs to continue after the last `step`."""
@@ -165,9 +203,4 @@ class FairBatchSampler(Sampler[list[int]]):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._driver.load_state_dict(current_state(state_dict))
         self._begun = None
-
-
-def _beside(model: nn.Module, batch: Any) -> Any:
-    """Move a batch to the model's device."""
-    weight = next(model.parameters(), None)
-    return batch if weight is None or weight.is_cpu else apply_to_collection(batch, Tensor, Tensor.to, weight.device)
+        self._is_new = False

@@ -5,6 +5,7 @@ from dataclasses import asdict
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from lightning_fairmeta._lightning import is_one_of
 from lightning_fairmeta.errors import in_words, warn
@@ -19,30 +20,50 @@ _SHORT_RUN = 500
 _SMALL_GROUP = 100
 _MEMORISED = 0.98
 _ONLY_IN_TRAINING = (
-    "It looks closed on the training rows, so the model may be memorising them, or the validation rows may differ. "
-    "Regularise the model, stop earlier, or add rows of the smaller groups."
+    "It looks closed on the rows that steered, which may be too few, or differ from the validation rows. Add rows of "
+    "the smaller groups."
 )
 
 
-def warn_of_outcome(controller: Controller, steps: int, training: Measurement, validation: Measurement | None) -> None:
+def logged(prefix: str, outputs: dict[str, dict[str, float]]) -> dict[str, float]:
+    """Return the keys to log. Of several labels, each has its own figures, and the plain keys have the worst."""
+    figures = {f"{prefix}/{name}/{key}": value for name, own in outputs.items() for key, value in own.items()}
+    if "" in outputs:
+        return {key.replace("//", "/", 1): value for key, value in figures.items()}
+    table = pd.DataFrame(list(outputs.values()))
+    for key in table:
+        if key in GAP_OF.values():
+            figures[f"{prefix}/{key}"] = float(table[key].max(skipna=False))
+        elif key in ("accuracy", "fair_accuracy", "impact_ratio"):
+            figures[f"{prefix}/{key}"] = float(table[key].min(skipna=False))
+    return figures
+
+
+def warn_of_outcome(
+    controller: Controller, output: str, steps: int, training: Measurement | None, validation: Measurement | None
+) -> None:
     """Warn of a model that is constant or has memorised its rows, and of a gap that is still open."""
+    if training is None:
+        return
     settings = controller.settings
-    if training.is_nearly_constant():
+    subject = f"For the label {output!r}: " if output else ""
+    if settings.is_trivial(training):
         warn(
-            "The model gave every row that FairBatch last measured, or nearly, the same decision, so its small gaps "
-            "mean nothing. Train for longer, or check that forward= gives logits that decide at 0."
+            f"{subject}The model gave every row that FairBatch last measured, or nearly, the same decision, so it logs "
+            "no gap. If you will decide at another probability than 0.5, give threshold= or capacity=. Otherwise "
+            "train for longer, or check that forward= gives logits."
         )
-    elif validation is None and training.mean(RIGHT) > _MEMORISED:
+    elif validation is None and controller.held_sizes is None and training.mean(RIGHT) > _MEMORISED:
         warn(
-            f"The model is right on {training.mean(RIGHT):.1%} of its training rows, so FairBatch's gaps there say "
-            "little about new rows. Give it val_groups=, and a validation loader."
+            f"{subject}The model is right on {training.mean(RIGHT):.1%} of its training rows, so FairBatch's gaps "
+            "there say little about new rows. Give it val_groups=, and a validation loader."
         )
-    in_training = _open_gap(settings, training, "training")
+    in_training = _open_gap(settings, training, "held-out" if controller.is_misled else "training")
     in_validation = validation and _open_gap(settings, validation, "validation")
     if in_training or in_validation:
         remedies = " ".join(_remedies(controller, steps)) if in_training else _ONLY_IN_TRAINING
         default = "Train for longer, and keep the checkpoint with the best fairbatch/val/fair_accuracy."
-        warn(f"{in_validation or in_training} {remedies or default}")
+        warn(f"{subject}{in_validation or in_training} {remedies or default}")
 
 
 def _open_gap(settings: Settings, measured: Measurement, split: str) -> str | None:
@@ -87,17 +108,16 @@ def log_settings(trainer: Any, settings: Settings) -> None:
 def log_summary(
     trainer: Any,
     settings: Settings,
-    shares: dict[tuple[Any, Any], float],
-    splits: dict[str, Measurement],
+    splits: list[tuple[str, Measurement, dict[tuple[Any, Any], float]]],
     path: list[list[float]],
 ) -> None:
-    """Log a table of the groups in each split, and a plot of a path of (step, gap, accuracy)."""
+    """Log a table of the groups in each split with its shares, and a plot of a path of (step, gap, accuracy)."""
     for logger in _loggers(trainer):
-        records = [record for split, measured in splits.items() for record in _group_records(split, measured, shares)]
+        records = [record for split in splits for record in _group_records(*split)]
         if records:
             logger.log_table("fairbatch/groups", list(records[0]), [list(record.values()) for record in records])
-        if path:
-            logger.log_image("fairbatch/trade_off", [_trade_off(settings, np.array(path), list(splits)[-1])])
+        if path and splits:
+            logger.log_image("fairbatch/trade_off", [_trade_off(settings, np.array(path), splits[-1][0].split()[0])])
 
 
 def _group_records(split: str, measured: Measurement, shares: dict[tuple[Any, Any], float]) -> Iterator[dict[str, Any]]:

@@ -1,16 +1,17 @@
 """Whether the model that FairBatch measures is the one that the module trains."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
-from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 
 from lightning_fairmeta.errors import InputError
-from lightning_fairmeta.fairbatch.logits import Model, by_class
+from lightning_fairmeta.fairbatch.coding import LabelCodes
+from lightning_fairmeta.fairbatch.logits import Model, copied
 from lightning_fairmeta.fairbatch.measurement import label_losses
 
 _FIRST_STEP = 4
@@ -72,29 +73,36 @@ def _clearly_above(values: np.ndarray, bound: float) -> bool:
     return len(values) > 1 and values.mean() - 2 * values.std(ddof=1) / math.sqrt(len(values)) > bound
 
 
-class LossCheck:
+class StepCheck:
     """At steps 4, 8, 16 and so on, compares FairBatch's view of the training batch with the module's own.
 
     Augmentation, class weights, smoothing and dropout make the two differ too. So it stops a run only for inputs that
     are rescaled alike in every batch, or for losses that point to one cause at two checks in a row.
     """
 
-    def __init__(self, model: Model, classes: int) -> None:
+    def __init__(self, model: Model, labels: LabelCodes) -> None:
         self._model = model
-        self._classes = classes
+        self._names = labels
         self._training_input: _FirstInput | None = None
         self._measured_features: list[Tensor] = []
         self._trained_features: list[Tensor] = []
         self._suspected: str | None = None
 
-    def before_step(self, step: int, batch: Any, labels: np.ndarray) -> None:
-        """Keep the training batch and begin to watch the module, if this step is checked."""
-        if step < _FIRST_STEP or step.bit_count() != 1 or not len(labels):
+    def before_step(self, step: int, batch: Any, labels: Callable[[], np.ndarray], others: list[Any]) -> None:
+        """Keep the training batch and begin to watch the module, if this step is checked.
+
+        Args:
+            labels: Gives those of the first output.
+            others: The step's batches from further loaders.
+        """
+        if step < _FIRST_STEP or step.bit_count() != 1 or not (labels() >= 0).any():
             return
         self.close()
         self._step = step
-        self._batch = apply_to_collection(batch, Tensor, Tensor.clone)
-        self._labels = labels
+        self._batch = copied(batch)
+        self._others = copied(others)
+        self._counted = labels() >= 0
+        self._labels = labels()[self._counted]
         self._training_input = _FirstInput(self._model.module)
 
     def after_step(self, loss: Tensor, accumulated_batches: int) -> None:
@@ -103,8 +111,12 @@ class LossCheck:
             return
         trained_on = self._training_input.value
         batch = self._batch
+        others = self._others
         self.close()
         logits, measured_on = self._score(batch)
+        if others:
+            self._check_order(trained_on, measured_on, others)
+            return
         cause = None
         if self._fits_other_labels(logits, loss.item() * accumulated_batches):
             cause = _OTHER_LABELS
@@ -117,15 +129,31 @@ class LossCheck:
             raise _refusal(cause)
         self._suspected = cause if self._step >= _SETTLED_STEP else None
 
+    def _check_order(self, trained_on: Tensor | None, measured_on: Tensor | None, others: list[Any]) -> None:
+        """Refuse a step that begins with the batch of a later loader."""
+
+        def begins_with(inputs: Tensor | None) -> bool:
+            return trained_on is not None and inputs is not None and trained_on[: len(inputs)].equal(inputs)
+
+        if not begins_with(measured_on) and any(begins_with(self._run(other)[1]) for other in others):
+            raise InputError(
+                "The training step scores the loaders' batches in another order than the Trainer has the loaders in, "
+                "so FairBatch would weight the wrong rows. Give the loaders in the order in which they are scored."
+            )
+
     def _score(self, batch: Any, substitute: Tensor | None = None) -> tuple[np.ndarray, Tensor | None]:
+        logits, first_input = self._run(batch, substitute)
+        return self._names.split(logits, len(self._counted))[0][self._counted], first_input
+
+    def _run(self, batch: Any, substitute: Tensor | None = None) -> tuple[np.ndarray, Tensor | None]:
         """Return the logits that FairBatch would measure, and what the first layer is given for them."""
         first_input = _FirstInput(self._model.module, substitute)
         try:
             with torch.random.fork_rng(devices=[]):
-                logits = self._model.logits(apply_to_collection(batch, Tensor, Tensor.clone), prepared=True)
+                logits = self._model.logits(copied(batch), prepared=True)
         finally:
             first_input.close()
-        return by_class(logits, len(self._labels), self._classes), first_input.value
+        return logits, first_input.value
 
     def _is_always_rescaled(self, measured_on: Tensor, trained_on: Tensor) -> bool:
         """Add a batch's inputs to those of earlier checks, and say whether one function rescaled them all."""
@@ -148,7 +176,7 @@ class LossCheck:
         # Class weights shift all logits, which must not count as a model that knows nothing.
         with np.errstate(invalid="ignore"):
             centred = label_losses(logits - logits.mean(0), self._labels)
-        guess = math.log(self._classes)
+        guess = math.log(len(self._names.names))
         return _clearly_above(centred, guess) and _clearly_above(losses, max(guess, 1.5 * training_loss))
 
     def close(self) -> None:
@@ -157,6 +185,7 @@ class LossCheck:
             self._training_input.close()
         self._training_input = None
         self._batch = None
+        self._others = []
 
 
 def _refusal(cause: str) -> InputError:

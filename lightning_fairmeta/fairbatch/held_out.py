@@ -1,0 +1,159 @@
+"""Steering by rows that the network has not learned. On those that it has, a gap looks closed whatever it is.
+
+Each row has a *lot* between 0 and 1, which it keeps whenever it comes again. The rows with the lowest are held out.
+"""
+
+import itertools
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from torch import nn
+
+from lightning_fairmeta.errors import InputError
+from lightning_fairmeta.fairbatch.cells import CellLayout
+from lightning_fairmeta.fairbatch.coding import Codes, LabelCodes
+from lightning_fairmeta.fairbatch.controller import MEASURED_ROWS, Controller
+from lightning_fairmeta.fairbatch.decisions import Scored
+from lightning_fairmeta.fairbatch.logits import Model
+from lightning_fairmeta.fairbatch.readers import Rows
+from lightning_fairmeta.processes import Processes
+
+_ROWS_PER_WEIGHT = 10
+"""A model with fewer weights than a tenth of its rows fits them hardly better than new ones."""
+_HELD_SHARES = (0.02, 0.2)
+_HELD_PER_CELL = 512
+"""So many rows measure a rate to 0.02."""
+LEAST_TURNS = 0.25
+"""Held-out rows get this share of the measurements anyway, or memorising would go unseen."""
+_NOTED_LOTS = 4096
+_LEAST_RECOGNISED = 0.6
+"""Less than all, since a pass may drop some rows or draw with replacement."""
+_WAY_OUT = "Give val_groups= and a validation loader. If each epoch has new rows, give check=False."
+FULL_CELL = 32
+"""Measuring the few rows of a smaller cell over and over would tell nothing new."""
+
+
+def safe_rows(module: nn.Module) -> float:
+    """Return the number of training rows from which on a network cannot memorise them."""
+    weights = sum(np.inf if nn.parameter.is_lazy(weight) else weight.numel() for weight in module.parameters())
+    return weights * _ROWS_PER_WEIGHT
+
+
+def held_shares(sizes: np.ndarray) -> np.ndarray:
+    """Return the share of each cell's training rows to hold back. It never grows as more rows come."""
+    return np.clip(_HELD_PER_CELL / np.maximum(sizes, 1), *_HELD_SHARES)
+
+
+def draws(rows: np.ndarray, chances: np.ndarray, size: int, rank: int, first: int) -> Iterator[list[int]]:
+    """Yield endless batches of some rows, each of which depends on its number alone."""
+    totals = chances.cumsum()
+    for number in itertools.count(first):
+        generator = np.random.default_rng([rank, number])
+        yield rows[totals.searchsorted((np.arange(size) + generator.random(size)) / size * totals[-1])].tolist()
+
+
+def check_order(earlier: list[int] | None, now: list[int] | None) -> None:
+    """Refuse rows that are held back by their place, and have come again in another order, from their checksums."""
+    if earlier and now and earlier[0] == now[0] and earlier[1] != now[1]:
+        raise InputError(
+            "The training rows are in another order than earlier in this run, so FairBatch no longer knows which it "
+            f"has held back, and would steer by rows that the network has learned. Keep their order. Or: {_WAY_OUT}"
+        )
+
+
+class Recognition:
+    """Checks that the lots of a first pass come again in the second, as they do not under augmentation.
+
+    Args:
+        is_aligned: Whether the first rows to come are the start of a pass.
+
+    Attributes:
+        has_few_kinds: Whether most rows are copies. New rows are then like those that the network has learned.
+    """
+
+    def __init__(self, is_aligned: bool = True) -> None:
+        self._passes = 0 if is_aligned else -1
+        self._first = np.zeros(0)
+        self._is_back = np.zeros(0, dtype=bool)
+        self.has_few_kinds = False
+
+    def add(self, lots: np.ndarray) -> None:
+        if self._passes == 0 and len(self._first) < _NOTED_LOTS:
+            if not len(self._first):
+                self.has_few_kinds = len(np.unique(lots)) < len(lots) / 2
+            self._first = np.append(self._first, lots)
+            self._is_back = np.zeros(len(self._first), dtype=bool)
+        elif self._passes == 1:
+            self._is_back |= np.isin(self._first, lots)
+
+    def end_pass(self) -> None:
+        self._passes += 1
+        if self._passes == 2 and self._is_back.mean() < _LEAST_RECOGNISED:
+            raise InputError(
+                "The rows of the second epoch differ from those of the first, as under augmentation, so FairBatch "
+                f"cannot hold any back, and would steer by rows that the network has learned. {_WAY_OUT}"
+            )
+
+
+@dataclass
+class HeldOutRows:
+    """This process's rows that steer and are not trained on: some training rows, or half of the validation rows.
+
+    Attributes:
+        load: From each row's chance to be drawn, and the number of the first batch, to endless batches.
+        owners: The processes that each hold other rows.
+    """
+
+    targets: list[Any]
+    groups: list[Any]
+    load: Callable[[np.ndarray, int], Iterator[Rows]]
+    model: Model
+    labels: LabelCodes
+    owners: Processes
+
+    def __post_init__(self) -> None:
+        self._label_codes = self.labels.of(self.targets)
+        self._batches: Iterator[Rows] | None = None
+        self._group_codes = Codes([])
+        self._sizes: dict[int, np.ndarray] = {}
+        cells = list(zip(self.targets, self.groups, strict=True))
+        sizes = sum(self.owners.gather(Counter(cells)), Counter())
+        self._chances = np.array([1 / max(sizes[cell], FULL_CELL) for cell in cells])
+        # Owners measure equally many rows, however many they hold.
+        self._weight = float(self._chances.sum() / np.mean(self.owners.gather(self._chances.sum())))
+
+    def _codes(self, layout: CellLayout) -> Codes:
+        if self._group_codes.names != layout.groups:
+            self._group_codes = Codes(layout.groups)
+            self._sizes = {}
+        return self._group_codes
+
+    def sizes(self, layout: CellLayout, output: int, processes: Processes) -> np.ndarray:
+        """Return how many rows each cell has here, the same on every process."""
+        codes = self._codes(layout)
+        if output not in self._sizes:
+            counts = layout.count(self._label_codes[:, output], codes.of(self.groups))
+            self._sizes[output] = processes.add(counts) * self.owners.count / processes.count
+        return self._sizes[output]
+
+    def measure(
+        self, controller: Controller, output: int, processes: Processes, rows: int = MEASURED_ROWS
+    ) -> np.ndarray:
+        """Return the sums of at least so many rows."""
+        layout = controller.layout
+        scored = []
+        while rows > 0:
+            self._batches = self._batches or self.load(self._chances, controller.held_batches)
+            batch = next(self._batches)
+            logits = self.labels.split(self.model.logits(batch.batch), len(batch.groups))[output]
+            scored.append((logits, self.labels.of(batch.targets)[:, output], self._codes(layout).of(batch.groups)))
+            rows -= len(batch.groups) * processes.count
+        controller.held_batches += len(scored)
+        logits, labels, groups = map(np.concatenate, zip(*scored, strict=True))
+        known = (labels >= 0) & (groups >= 0)
+        return Scored(logits[known], labels[known], groups[known]).sums(
+            layout, controller.settings, processes, self._weight
+        )
