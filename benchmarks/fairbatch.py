@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import fairbatch_data as data
+import fairbatch_digits
 import fairbatch_runs as runs
 import pandas as pd
 import scipy
@@ -61,6 +62,35 @@ def rivals() -> Iterator[Line]:
 def short() -> Iterator[Line]:
     for table in ("adult", "acs-income"):
         yield from _steered(table, table, 5, CRITERIA[:1], batch_size=32, steps=150)
+
+
+def decaying() -> Iterator[Line]:
+    short_run = {"batch_size": 32, "steps": 150, "lr": 0.003, "decays": True}
+    for table in ("adult", "acs-income", "acs-income-race", "communities", "nypd-stops", "stroke-hospitals", "bank"):
+        yield from _steered(table, table, 5, CRITERIA[:1], **short_run)
+    yield from _steered("gusto at 0.07", "gusto", 5, CRITERIA[:1], threshold=0.07, **short_run)
+
+
+def digits() -> Iterator[Line]:
+    run = fairbatch_digits.conv_net
+    yield Line(plain := "no callback", 5, partial(run, fair=None))
+    for lever in ("sampling", "weights"):
+        for validates in (False, True):
+            name = f"{lever}, {'with' if validates else 'without'} val_groups"
+            yield Line(name, 5, partial(run, fair={"lever": lever}, validates=validates), plain, "opportunity")
+
+
+def loaders() -> Iterator[Line]:
+    for table in ("adult", "acs-income"):
+        for criterion in CRITERIA[:2]:
+            yield Line(sampled := f"{table}: FairBatch, {criterion}", 5, _mlp(table, criterion))
+            for kind in ("stream", "buckets"):
+                run = partial(runs.other_loader, table, kind, criterion)
+                yield Line(f"{table}: {kind}, {criterion}", 5, run, sampled, GAP_OF[criterion])
+
+
+def threshold() -> Iterator[Line]:
+    yield from _steered("gusto at 0.07", "gusto", 5, CRITERIA[:2], threshold=0.07)
 
 
 def harder() -> Iterator[Line]:
@@ -122,6 +152,10 @@ def overhead() -> Iterator[Line]:
 PARTS = {
     rivals: GAPS,
     short: GAPS,
+    decaying: GAPS,
+    digits: [*GAPS, "logged", "logged_error", "logged_off"],
+    loaders: GAPS,
+    threshold: GAPS,
     harder: [*GAPS, "balanced_accuracy"],
     tables: GAPS,
     published: ["accuracy", "parity_distance", "opportunity_distance", "odds_distance"],
@@ -145,6 +179,7 @@ def main() -> None:
     parser.add_argument("parts", nargs="*", help=f"any of {', '.join(by_name)}; all by default")
     parser.add_argument("--only", default="", help="run only the lines whose name holds this")
     parser.add_argument("--seeds", type=int, help="instead of each line's own number")
+    parser.add_argument("--first_seed", type=int, default=0, help="the published runs begin at 0, so tune on others")
     parser.add_argument("--keep", type=Path, help="a file of finished runs, to read and to add to")
     parser.add_argument("--seconds", type=float, help="start no run after so long, and exit with status 3")
     arguments = parser.parse_args()
@@ -159,13 +194,17 @@ def main() -> None:
     done, began = dict(map(json.loads, kept)), time.monotonic()
 
     for part in [by_name[name] for name in arguments.parts] or PARTS:
-        if part in (rivals, short, published, noisy, tables) and not os.environ.get("FAIRMETA_DATA"):
+        if part in (rivals, short, decaying, loaders, threshold, published, noisy, tables) and not os.environ.get(
+            "FAIRMETA_DATA"
+        ):
             print(f"\n{part.__name__}: skipped, since FAIRMETA_DATA names no folder")
             continue
         table, each = {}, {}
         for name, seeds, run, against, gap in (line for line in part() if arguments.only in line.name):
-            keys = [f"{part.__name__}: {name}: {seed}" for seed in range(arguments.seeds or seeds)]
-            for seed, key in enumerate(keys):
+            own_seeds = range(arguments.first_seed, arguments.first_seed + (arguments.seeds or seeds))
+            # Parts share the runs that they name alike.
+            keys = [f"{part.__name__.replace('loaders', 'rivals')}: {name}: {seed}" for seed in own_seeds]
+            for seed, key in zip(own_seeds, keys, strict=True):
                 if key in done:
                     continue
                 if arguments.seconds is not None and time.monotonic() - began > arguments.seconds:
@@ -175,7 +214,10 @@ def main() -> None:
                     with arguments.keep.open("a") as file:
                         print(json.dumps([key, done[key]]), file=file)
             each[name] = pd.DataFrame([done[key] for key in keys])
-            table[name] = {**each[name][PARTS[part]].agg("median" if part is overhead else "mean"), "seeds": len(keys)}
+            table[name] = {
+                **each[name].reindex(columns=PARTS[part]).agg("median" if part is overhead else "mean"),
+                "seeds": len(keys),
+            }
             for title, column in (("gap", gap), ("accuracy", "accuracy")) if against in each else ():
                 table[name][f"paired {title}"] = _interval(each[name][column] - each[against][column])
         shown = pd.DataFrame.from_dict(table, orient="index").loc[list(table)].round(3)

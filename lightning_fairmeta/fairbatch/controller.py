@@ -22,6 +22,7 @@ _MEMORY = 0.95
 """Of the sums that compare training and held-out rows, for each measurement."""
 _EXCESS = (2.0, 6.0)
 """How many times its variance the training rows' squared lead must be, to be doubted and to be ignored."""
+_MISLEADING = 0.5
 _ROWS_TO_SUSPECT = 2000
 """An untrained network's few logits may all lie in [0, 1] by chance."""
 
@@ -79,7 +80,7 @@ class Controller:
     @property
     def is_misled(self) -> bool:
         """Whether only the figures of held-out rows may be shown."""
-        return self.distrust > 0.5
+        return self.distrust > _MISLEADING
 
     def is_held_out_turn(self, least_share: float) -> bool:
         """Say whether held-out rows steer next. They get at least a share of the turns."""
@@ -99,11 +100,13 @@ class Controller:
             raise DivergedError(
                 "FairBatch measured logits that are not finite. Lower the learning rate, or look for NaN in the data."
             )
-        if held_out or not self.is_misled:
+        distrust = self.distrust
+        if held_out or distrust <= _MISLEADING:
             earlier = self._recent[1 - _MOST_RECENT :] if epoch == self._recent_epoch else []
             self._recent = [*earlier, sums]
             self._recent_epoch = epoch
-        self.state = self.rule.update(self.state, Measurement(self.layout, sums if steering is None else steering))
+        measured = Measurement(self.layout, sums if steering is None else steering)
+        self.state = self.rule.update(self.state, measured, distrust)
 
     def regroup(self, places: np.ndarray) -> None:
         """Take the groups in another order, from each one's earlier place, or -1 for a new one."""

@@ -35,8 +35,8 @@ class Rule(ABC):
         """Return the state before any measurement."""
 
     @abstractmethod
-    def update(self, state: State, measured: Measurement) -> State:
-        """Return the state after a measurement."""
+    def update(self, state: State, measured: Measurement, memorising: float = 0) -> State:
+        """Return the state after a measurement. ``memorising``, from 0 to 1, says how far the model does that."""
 
     def at_bound(self, state: State) -> np.ndarray:
         """Say which cells the rule can move no further."""
@@ -97,7 +97,7 @@ class PublishedRule(Rule):
     def start(self) -> State:
         return {"shares": self.layout.natural}
 
-    def update(self, state: State, measured: Measurement) -> State:
+    def update(self, state: State, measured: Measurement, memorising: float = 0) -> State:
         shares = state["shares"].copy()
         within_group = self.layout.sizes / np.where(self.layout.sizes.any(0), self.layout.sizes.sum(0), 1)
         if self.criterion == "loss_parity":
@@ -161,6 +161,7 @@ class AdaptiveRule(Rule):
     limit: float = 3.0
     floor: float = 0.1
     leak: float = 0.3
+    memorising_gain: float = 4.0
     label_gain: float = 100.0
     label_limit: float = 0.7
 
@@ -208,20 +209,24 @@ class AdaptiveRule(Rule):
             "direction": np.ones(()),
         }
 
-    def update(self, state: State, measured: Measurement) -> State:
+    def update(self, state: State, measured: Measurement, memorising: float = 0) -> State:
         recent = Measurement(self.layout, self.memory * state["sums"] + measured.sums)
         behind = state["direction"] * self._shortfalls(recent, self._precision)
+        if self.criterion == "equal_opportunity":
+            behind = behind - memorising * ~self.layout.favourable * behind[self.layout.positive]
         tolerance = self.tolerance / self._unit(recent)
+        force = 1 + self.memorising_gain * memorising
         excess = behind * (1 - tolerance / np.maximum(_range(behind), tolerance + 1e-12))
         offsets = _centred(state["integral"], self._precision)
         # Offsets that are nearly level have no direction yet, and only a gap beyond the tolerance moves them.
         pull = np.where(_range(offsets) > 0.1, behind - tolerance * offsets / _range(offsets).clip(0.1), excess)
 
-        prior = self.shrinkage * self._variance
+        prior = self.shrinkage * self._variance / force
         signs = np.sign(pull - prior * (offsets - self._head_start))
         flips = state["flips"] + (signs * state["signs"] < 0)
         rate = 1 / (1 + flips / self.patience)
-        offsets = (offsets + rate * self.step * (pull + prior * self._head_start)) / (1 + rate * self.step * prior)
+        step = rate * self.step * force
+        offsets = (offsets + step * (pull + prior * self._head_start)) / (1 + step * prior)
         if self.criterion == "equalized_odds":
             offsets -= self.leak * rate * self.step * offsets.mean(0)
         offsets = offsets.clip(-self.limit, self.limit)
@@ -230,7 +235,7 @@ class AdaptiveRule(Rule):
         updates = int(state["updates"]) + 1
         conflict = state["conflict"] + (behind.mean(0) - state["conflict"]) * max(1 / max(updates, 30), 0.02)
         state = state | {
-            "shares": self._with_labels_moved(self._tilt(with_gain, self.floor), conflict),
+            "shares": self._with_labels_moved(self._tilt(with_gain, self.floor / force), conflict),
             "integral": offsets,
             "sums": recent.sums,
             "signs": signs,
@@ -300,7 +305,7 @@ class RefitRule(Rule):
             "overshot": np.stack([zeros, zeros]),
         }
 
-    def update(self, state: State, measured: Measurement) -> State:
+    def update(self, state: State, measured: Measurement, memorising: float = 0) -> State:
         if self.secant:
             return self._secant_step(state, measured)
         signs = np.sign(self._shortfalls(measured))
