@@ -254,7 +254,7 @@ def intercept_training_loader(trainer: Trainer, replace: Callable[[Any], Any]) -
 def first_validation_loader(trainer: Any) -> Any:
     """Give the first validation loader of a fit, which need not have validated yet."""
     loop = trainer.fit_loop.epoch_loop.val_loop
-    given = loop._combined_loader or loop._data_source.dataloader()
+    given = loop._data_source.dataloader() if loop._combined_loader is None else loop._combined_loader
     return (given if is_one_of(given, "CombinedLoader") else CombinedLoader(given)).flattened[0]
 
 

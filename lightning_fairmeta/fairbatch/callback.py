@@ -314,7 +314,7 @@ class FairBatch(_lightning.Callback):
         order = holder.checksums() if isinstance(holder, IndexReader) and not self._settings.federated else None
         if self._settings.check:
             check_order(self._order, order)
-            self._step_check = StepCheck(model, driver.labels)
+            self._step_check = StepCheck(model, driver.labels, isinstance(driver, WeightingDriver))
         self._order = order
         self._validator.labels = driver.labels
         self._connected = True

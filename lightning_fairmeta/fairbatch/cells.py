@@ -10,6 +10,8 @@ from lightning_fairmeta.errors import InputError, quoted, warn
 
 BY_LABEL = ("equal_opportunity", "equalized_odds")
 """The criteria that compare the cells of a label. The others compare whole groups."""
+FULL_CELL = 32
+"""Measuring the few rows of a smaller cell over and over would tell nothing new."""
 LEAST_SHOWN = 10
 """As in an audit, the figures of fewer people are not logged, and the name of a smaller group is not stored."""
 

@@ -7,9 +7,8 @@ import numpy as np
 import torch
 
 from lightning_fairmeta.core.codebook import normalise
-from lightning_fairmeta.core.sums import divide
 from lightning_fairmeta.errors import DivergedError, InputError
-from lightning_fairmeta.fairbatch.cells import BY_LABEL, LEAST_SHOWN, CellLayout
+from lightning_fairmeta.fairbatch.cells import FULL_CELL, LEAST_SHOWN, CellLayout
 from lightning_fairmeta.fairbatch.measurement import FIELDS, LIKE_PROBABILITY, LOSS, RIGHT, ROWS, Measurement
 from lightning_fairmeta.fairbatch.migrations import FORMAT_VERSION
 from lightning_fairmeta.fairbatch.rules import Rule
@@ -20,8 +19,10 @@ MEASURED_ROWS = 128
 _MOST_RECENT = 32
 _MEMORY = 0.95
 """Of the sums that compare training and held-out rows, for each measurement."""
-_EXCESS = (2.0, 6.0)
-"""How many times its variance the training rows' squared lead must be, to be doubted and to be ignored."""
+_LEADS = (1.5, 3.0)
+"""By how many standard errors the training rows must lead, to be doubted and to be ignored."""
+_HIDDEN_ERRORS = (0.15, 0.4)
+"""The share of the errors that training rows must hide for a model to begin to memorise, and to do so fully."""
 _MISLEADING = 0.5
 _ROWS_TO_SUSPECT = 2000
 """An untrained network's few logits may all lie in [0, 1] by chance."""
@@ -34,6 +35,8 @@ class Controller:
     more turns the latter get.
 
     Attributes:
+        distrust: How far the training rows mislead, from 0 to 1.
+        memorising: How far the model has learned them by heart, from 0 to that.
         held_sizes: The held-out rows of each cell, if there are any.
         held_batches: How many batches of them have been measured, so that a resumed run draws the next.
     """
@@ -49,6 +52,8 @@ class Controller:
         self.held_batches = 0
         self._compared = np.zeros((2, FIELDS, *self.layout.sizes.shape))
         self._credit = 0.5
+        self.distrust = 0.0
+        self.memorising = 0.0
 
     @property
     def layout(self) -> CellLayout:
@@ -69,18 +74,14 @@ class Controller:
         return Measurement(self.layout, sums, self.held_sizes if self.is_misled else None)
 
     @property
-    def distrust(self) -> float:
-        """How far the training rows mislead, from 0 to 1."""
-        if self.held_sizes is None:
-            return 0.0
-        training, held_out = self._compared
-        both = Measurement(self.layout, training), Measurement(self.layout, held_out, self.held_sizes)
-        return _distrust(*both, self.settings.criterion)
-
-    @property
     def is_misled(self) -> bool:
         """Whether only the figures of held-out rows may be shown."""
         return self.distrust > _MISLEADING
+
+    def trust(self) -> None:
+        """Steer by training rows alone from now on, since there are too many to memorise."""
+        self.held_sizes = None
+        self.distrust = self.memorising = 0.0
 
     def is_held_out_turn(self, least_share: float) -> bool:
         """Say whether held-out rows steer next. They get at least a share of the turns."""
@@ -92,6 +93,18 @@ class Controller:
     def compare(self, training: np.ndarray | float = 0, held_out: np.ndarray | float = 0) -> None:
         """Add sums to those which show whether the training rows mislead."""
         self._compared = _MEMORY * self._compared + np.stack(np.broadcast_arrays(training, held_out))
+        if self.held_sizes is not None:
+            self._judge()
+
+    def _judge(self) -> None:
+        """Compare the errors over all cells. Those of one label alone also differ where the threshold has moved."""
+        training, held_out = self._compared
+        both = Measurement(self.layout, training), Measurement(self.layout, held_out, self.held_sizes)
+        weights = np.minimum(held_out[ROWS], FULL_CELL) * (training[ROWS] > 0)
+        seen, unseen = (np.nansum(weights * (1 - own.cell_means(RIGHT))) for own in both)
+        error = np.sqrt(np.sum(weights**2 * sum(own.variances(RIGHT) for own in both)))
+        self.distrust = float(np.interp((unseen - seen) / max(error, 1e-12), _LEADS, (0, 1)))
+        self.memorising = self.distrust * float(np.interp(1 - seen / max(unseen, 1e-12), _HIDDEN_ERRORS, (0, 1)))
 
     def update(self, sums: np.ndarray, epoch: int = 0, steering: Any = None, held_out: bool = False) -> None:
         """Record the sums of a `Measurement`, and move the shares by them, or by ``steering`` where that is given."""
@@ -100,13 +113,12 @@ class Controller:
             raise DivergedError(
                 "FairBatch measured logits that are not finite. Lower the learning rate, or look for NaN in the data."
             )
-        distrust = self.distrust
-        if held_out or distrust <= _MISLEADING:
+        if held_out or not self.is_misled:
             earlier = self._recent[1 - _MOST_RECENT :] if epoch == self._recent_epoch else []
             self._recent = [*earlier, sums]
             self._recent_epoch = epoch
         measured = Measurement(self.layout, sums if steering is None else steering)
-        self.state = self.rule.update(self.state, measured, distrust)
+        self.state = self.rule.update(self.state, measured, self.memorising)
 
     def regroup(self, places: np.ndarray) -> None:
         """Take the groups in another order, from each one's earlier place, or -1 for a new one."""
@@ -160,6 +172,7 @@ class Controller:
             "compared": torch.tensor(self._compared),
             "held_batches": self.held_batches,
             "credit": self._credit,
+            "distrust": [self.distrust, self.memorising],
         }
 
     def load_state_dict(self, saved: dict[str, Any]) -> np.ndarray:
@@ -176,23 +189,10 @@ class Controller:
         self._compared = 0 * self._compared if saved["compared"] is None else saved["compared"].cpu().numpy()
         self.held_batches = saved["held_batches"]
         self._credit = saved["credit"]
+        self.distrust, self.memorising = saved["distrust"]
         if (places != np.arange(len(places))).any():
             self.regroup(places)
         return places
-
-
-def _distrust(training: Measurement, held_out: Measurement, criterion: str) -> float:
-    """Return how far the training rows mislead, from 0 to 1, by how much more often the model is right on them."""
-    layout = training.layout
-    if criterion in BY_LABEL:
-        weights = layout.favourable | (criterion == "equalized_odds")
-    else:
-        weights = divide(layout.sizes, layout.sizes.sum(0)) ** 2
-    measured = (training.sums[ROWS] > 0) & (held_out.sums[ROWS] > 0)
-    lead = np.maximum(training.cell_means(RIGHT) - held_out.cell_means(RIGHT), 0)
-    variance = training.variances(RIGHT) + held_out.variances(RIGHT)
-    excess = divide(np.sum(weights * lead**2, where=measured), np.sum(weights * variance, where=measured))
-    return float(np.interp(np.nan_to_num(excess), _EXCESS, (0, 1)))
 
 
 def other_run(name: str, saved: Any, here: Any) -> InputError:

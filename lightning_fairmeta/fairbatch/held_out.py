@@ -13,7 +13,7 @@ import numpy as np
 from torch import nn
 
 from lightning_fairmeta.errors import InputError
-from lightning_fairmeta.fairbatch.cells import CellLayout
+from lightning_fairmeta.fairbatch.cells import FULL_CELL, CellLayout
 from lightning_fairmeta.fairbatch.coding import Codes, LabelCodes
 from lightning_fairmeta.fairbatch.controller import MEASURED_ROWS, Controller
 from lightning_fairmeta.fairbatch.decisions import Scored
@@ -32,8 +32,6 @@ _NOTED_LOTS = 4096
 _LEAST_RECOGNISED = 0.6
 """Less than all, since a pass may drop some rows or draw with replacement."""
 _WAY_OUT = "Give val_groups= and a validation loader. If each epoch has new rows, give check=False."
-FULL_CELL = 32
-"""Measuring the few rows of a smaller cell over and over would tell nothing new."""
 
 
 def safe_rows(module: nn.Module) -> float:

@@ -83,6 +83,8 @@ class TransformersCallback(TrainerCallback):
         self._length = len(data) if hasattr(data, "__len__") else 0
         self._is_connected = False
         self._wrapper.watcher = self._before_step
+        # The first batch finds the head. If that is the whole model, torch would skip a first hook that came so late.
+        self._placeholder = self._module.register_forward_hook(lambda *arguments: None)
 
     def _before_step(self, batch: dict[str, Any]) -> None:
         if not self._module.training:
@@ -132,6 +134,7 @@ class TransformersCallback(TrainerCallback):
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         assert self._wrapper
         self._wrapper.watcher = None
+        self._placeholder.remove()
         self._is_connected = False
         self._driver.disconnect()
         for name, measured in self._driver.measure_last().items():

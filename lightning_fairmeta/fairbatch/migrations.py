@@ -21,7 +21,8 @@ def fairbatch_state_1_to_2(saved: dict[str, Any]) -> dict[str, Any]:
 def fairbatch_state_2_to_3(saved: dict[str, Any]) -> dict[str, Any]:
     """Add that the run held no rows out. Format 3 may have None for a small group's name, but needs none."""
     unknown = dict.fromkeys(("compared", "measured", "order", "steered"))
-    return saved | unknown | {"format_version": 3, "holds_back": False, "held_batches": 0, "credit": 0.0}
+    none_held_out = {"holds_back": False, "held_batches": 0, "credit": 0.0, "distrust": [0.0, 0.0]}
+    return saved | unknown | none_held_out | {"format_version": 3}
 
 
 def current_state(saved: dict[str, Any]) -> dict[str, Any]:

@@ -145,6 +145,8 @@ class AdaptiveRule(Rule):
             favourable rows of a group hide its disadvantage from the constraint, which then helps that group less,
             and the gap on unsteered rows can widen without end.
         shrinkage: The change of a rate for each unit of offset, about 0.15, over the square of a usual gap, about 0.09.
+        memorising_gain: A network that has learned its rows hardly feels their weights, so it is pushed harder. It can
+            still learn that a group means a label, so under opportunity the other labels move in the opposite way.
         leak: Under equalized odds, more rows of a group under every label hardly move its decisions. Where the labels'
             gaps pull against each other, that direction would otherwise wind up to the limit.
     """
@@ -161,7 +163,7 @@ class AdaptiveRule(Rule):
     limit: float = 3.0
     floor: float = 0.1
     leak: float = 0.3
-    memorising_gain: float = 4.0
+    memorising_gain: float = 8.0
     label_gain: float = 100.0
     label_limit: float = 0.7
 

@@ -15,10 +15,11 @@ import torch
 from torch.utils.data import DataLoader
 
 from lightning_fairmeta.errors import InputError
+from lightning_fairmeta.fairbatch.cells import FULL_CELL
 from lightning_fairmeta.fairbatch.coding import IGNORED, LabelCodes, TrainingRows
 from lightning_fairmeta.fairbatch.controller import MEASURED_ROWS, Controller, regrouped
 from lightning_fairmeta.fairbatch.decisions import Scored
-from lightning_fairmeta.fairbatch.held_out import FULL_CELL, LEAST_TURNS, HeldOutRows, draws, held_shares
+from lightning_fairmeta.fairbatch.held_out import LEAST_TURNS, HeldOutRows, draws, held_shares
 from lightning_fairmeta.fairbatch.label_check import BatchLabels, try_out
 from lightning_fairmeta.fairbatch.loaders import SideLoader
 from lightning_fairmeta.fairbatch.logits import Model
@@ -245,7 +246,9 @@ class SamplingDriver:
         rows = max(MEASURED_ROWS, _MEASURED_PER_CELL * self.layout.sizes.size)
         batches = max(1, min(math.ceil(rows / self._common_batch), self.steps // _STEPS_PER_MEASURED_BATCH))
         interval = batches * _STEPS_PER_MEASURED_BATCH
-        if self.epoch * self.steps >= _STEPS_TO_SETTLE:
+        if self.controller.memorising:
+            interval //= 2
+        elif self.epoch * self.steps >= _STEPS_TO_SETTLE:
             interval *= 2
         return batches, min(interval, self.steps)
 
@@ -265,7 +268,6 @@ class SamplingDriver:
             focus = present
         else:
             focus = sizes / np.maximum(sizes.sum(0), 1)
-        # Measuring the few rows of a tiny cell over and over would tell nothing new.
         shares = (0.6 * focus / focus.sum() + 0.4 * present / present.sum()) * np.minimum(sizes / FULL_CELL, 1)
         return np.pad(shares / shares.sum(), [(0, 0), (0, 1)]) * self.pools.own_part_to_measure
 

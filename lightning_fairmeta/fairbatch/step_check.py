@@ -68,6 +68,12 @@ def _is_rescaled(first: Tensor, second: Tensor) -> bool:
     return bool(is_rising) and not first.allclose(second, 0.01, 0.01)
 
 
+def _is_reordered(first: Tensor, second: Tensor) -> bool:
+    """Say whether two batches hold the same inputs in different rows."""
+    ours, theirs = _some_features(first), _some_features(second)
+    return not ours.equal(theirs) and ours.sort(0).values.equal(theirs.sort(0).values)
+
+
 def _clearly_above(values: np.ndarray, bound: float) -> bool:
     """Say whether a mean exceeds a bound by two standard errors."""
     return len(values) > 1 and values.mean() - 2 * values.std(ddof=1) / math.sqrt(len(values)) > bound
@@ -80,8 +86,9 @@ class StepCheck:
     are rescaled alike in every batch, or for losses that point to one cause at two checks in a row.
     """
 
-    def __init__(self, model: Model, labels: LabelCodes) -> None:
+    def __init__(self, model: Model, labels: LabelCodes, weights_rows: bool) -> None:
         self._model = model
+        self._weights_rows = weights_rows
         self._names = labels
         self._training_input: _FirstInput | None = None
         self._measured_features: list[Tensor] = []
@@ -121,6 +128,11 @@ class StepCheck:
         if self._fits_other_labels(logits, loss.item() * accumulated_batches):
             cause = _OTHER_LABELS
         if measured_on is not None and trained_on is not None and measured_on.shape == trained_on.shape:
+            if self._weights_rows and _is_reordered(measured_on, trained_on):
+                raise InputError(
+                    "The training step scores the batch's rows in another order, so FairBatch would weight the wrong "
+                    "ones. Keep their order, or sort them in collate_fn together with their labels and groups."
+                )
             if self._is_always_rescaled(measured_on, trained_on):
                 raise _refusal(_OTHER_INPUTS)
             if not measured_on.equal(trained_on.to(measured_on)) and self._fits_other_inputs(logits, batch, trained_on):

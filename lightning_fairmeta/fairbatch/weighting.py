@@ -95,7 +95,7 @@ class WeightingDriver:
         self._hook = GradientWeights(find_head(model, copied(first.batch), len(first.groups), len(labels.outputs)))
         self._safe_rows = safe_rows(model.module) if safe_rows(model.module) > rows else 0
         self._validation = validation
-        self.holds_back &= validation is None and self._can_memorise
+        self.holds_back = self.holds_back and validation is None and self._can_memorise
         self._tabulate()
 
     def disconnect(self) -> None:
@@ -117,7 +117,7 @@ class WeightingDriver:
 
     @property
     def _can_memorise(self) -> bool:
-        return self._safe_rows > self._sizes[0].sum()
+        return bool(self._safe_rows > self._sizes[0].sum())
 
     def before_step(self, parts: Sequence[Rows | int]) -> None:
         """Set the weights of a step's batches, one from each loader. A number is of rows that have no group."""
@@ -232,7 +232,6 @@ class WeightingDriver:
         scored = Scored(logits[known], labels[known], groups[known])
         decisions = scored.decide(layout, controller.settings, Processes())
         sums = sum_cells(layout, *scored, decisions)
-        controller.held_sizes = None
         is_held_out = False
         if self.holds_back:
             is_held = np.concatenate([batch.is_held[:, output] for batch in batches])[known]
@@ -248,6 +247,8 @@ class WeightingDriver:
             if is_held_out:
                 sums = self._held_out.measure(controller, output, self.processes)
                 controller.compare(held_out=sums)
+        else:
+            controller.trust()
         controller.update(sums, self.epoch, held_out=is_held_out)
 
     def _tabulate(self) -> None:

@@ -4,7 +4,7 @@ import pytorch_lightning as pl
 import torch
 from torch import nn
 from torch.nn.functional import binary_cross_entropy_with_logits
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 from tests import helpers
 
@@ -33,6 +33,26 @@ def loader(data, **options):
     return DataLoader(data, **{"batch_size": 32, "shuffle": True} | options)
 
 
+class Stream(IterableDataset):
+    """Gives whole batches as dicts, in the table's order, and each process its own."""
+
+    def __init__(self, data, batch_size=32):
+        self.batches = [named(data[rows]) for rows in torch.arange(len(data)).split(batch_size)]
+
+    def __iter__(self):
+        if not torch.distributed.is_initialized():
+            return iter(self.batches)
+        return iter(self.batches[torch.distributed.get_rank() :: torch.distributed.get_world_size()])
+
+
+def named(batch):
+    return dict(zip(("features", "label", "sex", "row"), batch, strict=True))
+
+
+def stream(data, batch_size=32):
+    return DataLoader(Stream(data, batch_size), batch_size=None)
+
+
 class Steps:
     """A logistic model that notes the rows of every batch."""
 
@@ -46,6 +66,7 @@ class Steps:
         return self.network(features).squeeze(1)
 
     def training_step(self, batch, batch_idx):
+        batch = list(batch.values()) if isinstance(batch, dict) else batch
         self.seen.append(batch[3].tolist())
         return binary_cross_entropy_with_logits(self(batch[0]), batch[1].float())
 
@@ -55,6 +76,13 @@ class Steps:
 
 class Logistic(Steps, pl.LightningModule):
     pass
+
+
+class Validated(Logistic):
+    def validation_step(self, batch, batch_idx, dataloader_idx=0):
+        pass
+
+    test_step = validation_step
 
 
 class Fixed(Logistic):
@@ -71,10 +99,10 @@ def trainer(*callbacks, epochs=2, make=helpers.trainer, **options):
 NEW_ROWS = biased(20000, seed=99)
 
 
-def held_out_gaps(module, rows=NEW_ROWS):
+def held_out_gaps(module, rows=NEW_ROWS, cutoff=0):
     """Accuracy and the gaps on new rows, by plain arithmetic."""
     features, targets, groups, _ = rows.tensors
-    decided = (module(features) > 0).float()
+    decided = (module(features) > cutoff).float()
 
     def gap(inside):
         return abs(decided[inside & (groups == 0)].mean() - decided[inside & (groups == 1)].mean()).item()

@@ -102,6 +102,8 @@ def test_the_batches_hold_the_logged_shares_and_the_gaps_are_those_of_arithmetic
     low, high = np.log1p(np.exp(-2)), np.log1p(np.exp(2))
     expected = {"parity_gap": 0.75, "opportunity_gap": 1, "odds_gap": 1, "loss_gap": 0.5}
     expected |= {"accuracy": 0.875, "positive_rate": 0.375}
+    # Recalls of 0 in 50 and of 150 in 150, each with half a row added to both outcomes.
+    expected["gap_error"] = np.sqrt(sum(0.5 * (rows + 0.5) / (rows + 1) ** 2 / rows for rows in (50, 150)))
     for cell, share, loss in [("0/0", 0.375, low), ("0/1", 0.125, low), ("1/0", 0.225, high), ("1/1", 0.275, low)]:
         expected |= {f"share/{cell}": share, f"loss/{cell}": loss}
     logged = {key.removeprefix("fairbatch/"): value.item() for key, value in run.callback_metrics.items()}
@@ -384,22 +386,22 @@ class OwnOrder(DataLoader):
 @pytest.mark.parametrize(
     ("batches", "message"),
     [
-        (DataLoader(Stream(), 8), "iterable data set.*map-style"),
-        ([loader(DATA), loader(DATA)], "one training loader"),
-        ({"a": loader(DATA), "b": loader(biased(64))}, "dict of 2.*ConcatDataset"),
+        (DataLoader(Stream(), 8), "iterable data set"),
+        ([loader(DATA), loader(DATA)], "there are several loaders"),
+        ({"a": loader(DATA), "b": loader(biased(64))}, "there are several loaders"),
         (iter(loader(DATA)), "cannot choose the rows of a"),
         (DataLoader(DATA, 8, sampler=WeightedRandomSampler([1, 3], 512)), "has 2 weights.*each of the 512 rows"),
-        (DataLoader(DATA, 8, sampler=SubsetRandomSampler(range(9))), "discard your SubsetRandomSampler.*Subset"),
+        (DataLoader(DATA, 8, sampler=SubsetRandomSampler(range(9))), "discard your SubsetRandomSampler"),
         (DataLoader(DATA, 8, sampler=RandomSampler(DATA, num_samples=9)), "discard your RandomSampler"),
         (DataLoader(DATA, batch_sampler=OwnBatches(RandomSampler(DATA), 8, False)), "discard your OwnBatches"),
-        (DataLoader(DATA, batch_size=None), "Give the DataLoader a batch_size"),
+        (DataLoader(DATA, batch_size=None), "the data set makes the batches"),
         (OwnOrder(DATA, 8), "OwnOrder does not take its rows from its batch_sampler"),
         (loader(biased(100)), "targets has 512 values, but the training data has 100 rows"),
         (loader([{"x": row[0][:1]} for row in DATA]), "could not get logits for a dict.*Give forward="),
     ],
 )
-def test_what_cannot_be_steered_is_refused_before_the_first_step(batches, message):
-    module, run = Logistic(), trainer(FairBatch(**columns(DATA)))
+def test_what_cannot_be_sampled_is_refused_before_the_first_step(batches, message):
+    module, run = Logistic(), trainer(FairBatch(**columns(DATA), lever="sampling"))
     with pytest.raises(InputError, match=message):
         run.fit(module, batches)
     assert module.seen == []

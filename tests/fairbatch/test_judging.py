@@ -19,15 +19,10 @@ from torch.utils.data import DataLoader, SubsetRandomSampler, TensorDataset, def
 
 from lightning_fairmeta import FairBatch, FairBatchSampler
 from lightning_fairmeta.errors import FairMetaWarning, InputError
-from tests.fairbatch.helpers import Logistic, biased, held_out_gaps, loader, trainer
+from tests.fairbatch.helpers import Logistic, Validated, biased, held_out_gaps, loader, trainer
 
 DATA, HELD_OUT = biased(1024), biased(700, seed=5)
 X, Y, GROUPS, NUMBERS = DATA.tensors
-
-
-class Validated(Logistic):
-    def validation_step(self, batch, batch_idx, dataloader_idx=0):
-        pass
 
 
 def said_by(module, fair, *loaders, **options):
@@ -112,10 +107,11 @@ def test_the_most_accurate_checkpoint_within_the_bound_is_kept_and_a_run_stops_o
     assert run.current_epoch < 10 and by_fairlearn(module)["parity_gap"] < 0.03
 
 
-def test_a_constant_model_has_the_worst_fair_accuracy():
+def test_a_constant_model_has_no_gap_and_the_worst_fair_accuracy():
     run = trainer(FairBatch(1, 2, val_groups=2))
     (figures,) = run.validate(Validated(), loader(HELD_OUT), verbose=False)
-    assert (figures["fairbatch/val/parity_gap"], figures["fairbatch/val/fair_accuracy"]) == (0, -1)
+    assert np.isnan(figures["fairbatch/val/parity_gap"])
+    assert figures["fairbatch/val/fair_accuracy"] == -1
 
 
 @pytest.mark.parametrize(
@@ -150,10 +146,19 @@ def test_a_collate_function_that_sorts_is_refused_and_one_that_mixes_is_not():
     with pytest.raises(InputError, match="The loader's collate_fn changes the order"):
         trainer(FairBatch(1, 2)).fit(Logistic(), loader(DATA, collate_fn=sorting))
     with pytest.raises(InputError, match="validation loader's collate_fn changes the order"):
-        trainer(FairBatch(1, 2, val_groups=2)).fit(Validated(), loader(DATA), loader(HELD_OUT, collate_fn=sorting))
+        fair = FairBatch(1, 2, val_groups=HELD_OUT.tensors[2])
+        trainer(fair).fit(Validated(), loader(DATA), loader(HELD_OUT, collate_fn=sorting))
     module = Validated()
     trainer(FairBatch(Y, GROUPS, val_groups=2)).fit(module, loader(DATA, collate_fn=mixing), loader(HELD_OUT))
     assert logged(module.trainer, expected := by_fairlearn(module)) == pytest.approx(expected, abs=1e-6)
+
+
+def test_sorted_batches_that_hold_their_groups_are_weighted_and_validated():
+    module = Validated()
+    run = trainer(FairBatch(1, 2, val_groups=2, lever="weights"), epochs=4)
+    run.fit(module, loader(DATA, collate_fn=sorting), loader(HELD_OUT, collate_fn=sorting))
+    assert logged(run, expected := by_fairlearn(module)) == pytest.approx(expected, abs=1e-6)
+    assert held_out_gaps(module)["equal_opportunity"] < 0.1
 
 
 def mixed_with_neighbours(labels):
@@ -239,7 +244,7 @@ def test_a_gap_that_is_open_only_on_validation_rows_is_named():
     said = said_by(
         Validated(), FairBatch(1, 2, "demographic_parity", val_groups=2), loader(DATA), loader(shifted), epochs=6
     )
-    assert "on validation rows, against max_gap=0.05. It looks closed on the training rows" in said
+    assert "on validation rows, against max_gap=0.05. It looks closed on the rows that steered" in said
 
 
 def test_a_short_run_that_leaves_five_groups_apart_says_what_to_change():

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, SubsetRandomSampler, TensorDataset, Wei
 
 from lightning_fairmeta import FairBatch, FairBatchSampler
 from lightning_fairmeta.processes import Processes
-from tests.fairbatch.helpers import Logistic, biased, columns, held_out_gaps, loader, trainer
+from tests.fairbatch.helpers import Logistic, biased, columns, held_out_gaps, loader, stream, trainer
 from tests.helpers import free_port, two_processes
 
 DATA = biased(1024)
@@ -183,7 +183,7 @@ def test_private_shards_without_the_argument_and_a_wrapped_sampler_are_refused()
         trainer(FairBatch(**OWN_COLUMNS), make=two_processes).fit(Client())
     batches = DataLoader(DATA, 8, sampler=SubsetRandomSampler(range(99)))
     with pytest.raises(Exception, match="discard your SubsetRandomSampler"):
-        trainer(FairBatch(**columns(DATA)), make=two_processes).fit(Logistic(), batches)
+        trainer(FairBatch(**columns(DATA), lever="sampling"), make=two_processes).fit(Logistic(), batches)
 
 
 def test_two_processes_keep_a_samplers_weights_and_count_each_validation_row_once():
@@ -200,3 +200,14 @@ def test_two_processes_keep_a_samplers_weights_and_count_each_validation_row_onc
     assert logged["val/parity_gap"] == pytest.approx(
         abs(float(decided[groups == 0].mean() - decided[groups == 1].mean()))
     )
+
+
+@pytest.mark.parametrize("batches", [stream(DATA, 16), loader(DATA, batch_size=16)], ids=["a stream", "a table"])
+def test_two_processes_weight_their_own_rows_by_equal_shares(batches):
+    module = Logistic()
+    fair = FairBatch("label", "sex") if batches.batch_size is None else FairBatch(**columns(DATA), lever="weights")
+    trainer(fair, Note(), epochs=4, make=two_processes).fit(module, batches)
+    first, second = notes()
+    assert sorted(np.ravel(first["rows"][:32] + second["rows"][:32])) == list(range(1024))
+    assert first["shares"] == second["shares"]
+    assert held_out_gaps(module)["equal_opportunity"] < 0.08

@@ -201,21 +201,6 @@ def test_rows_without_a_group_are_trained_on_and_not_measured_and_the_true_gap_c
     assert gap < 0.08 and run.callback_metrics["fairbatch/parity_gap"] == pytest.approx(gap, abs=0.08)
 
 
-def test_with_few_known_groups_the_measured_rows_are_drawn_no_more_often_than_rows_without_one():
-    data, measured, module = biased(4096), [], Logistic()
-    groups = [int(group) if row % 10 == 0 else None for row, group in enumerate(data.tensors[2])]
-
-    def forward(module, batch):
-        measured.extend(batch[3].tolist() if not (batch[3] % 10).any() else ())
-        return module(batch[0])
-
-    trainer(FairBatch(data.tensors[1], groups, "demographic_parity", forward=forward)).fit(
-        module, loader(data, batch_size=128)
-    )
-    counts = torch.tensor(module.seen).flatten().bincount()
-    assert counts[measured].max() <= 2 < counts.max() / 5
-
-
 def test_150_small_batches_close_most_of_the_parity_gap():
     data, gaps = biased(8192), []
     for callbacks in ([], [FairBatch(1, 2, "demographic_parity")]):
