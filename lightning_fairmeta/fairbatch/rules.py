@@ -147,8 +147,6 @@ class AdaptiveRule(Rule):
         shrinkage: The change of a rate for each unit of offset, about 0.15, over the square of a usual gap, about 0.09.
         memorising_gain: A network that has learned its rows hardly feels their weights, so it is pushed harder. It can
             still learn that a group means a label, so under opportunity the other labels move in the opposite way.
-        leak: Under equalized odds, more rows of a group under every label hardly move its decisions. Where the labels'
-            gaps pull against each other, that direction would otherwise wind up to the limit.
     """
 
     tolerance: float = 0.005
@@ -162,7 +160,6 @@ class AdaptiveRule(Rule):
     shrinkage: float = 20.0
     limit: float = 3.0
     floor: float = 0.1
-    leak: float = 0.3
     memorising_gain: float = 8.0
     label_gain: float = 100.0
     label_limit: float = 0.7
@@ -229,8 +226,6 @@ class AdaptiveRule(Rule):
         rate = 1 / (1 + flips / self.patience)
         step = rate * self.step * force
         offsets = (offsets + step * (pull + prior * self._head_start)) / (1 + step * prior)
-        if self.criterion == "equalized_odds":
-            offsets -= self.leak * rate * self.step * offsets.mean(0)
         offsets = offsets.clip(-self.limit, self.limit)
         with_gain = (offsets + rate * self.gain * excess / (1 + 6 * prior)).clip(-self.limit, self.limit)
 

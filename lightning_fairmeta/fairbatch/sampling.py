@@ -35,8 +35,8 @@ _STEPS_PER_MEASURED_BATCH = 8
 _MEASURED_PER_CELL = 8
 _TRAINED_PER_LAST_ROW = 16
 _LAST_ROWS = (384, 4096)
-_STEPS_TO_SETTLE = 500
-"""Epochs that begin later measure half as often, since the rule then moves slowly."""
+_STEPS_TO_SETTLE = (500, 1000)
+"""Epochs that begin after each of these measure half as often, since the rule then moves slowly."""
 _TRAINING, _MEASURING = range(2)
 
 
@@ -248,8 +248,8 @@ class SamplingDriver:
         interval = batches * _STEPS_PER_MEASURED_BATCH
         if self.controller.memorising:
             interval //= 2
-        elif self.epoch * self.steps >= _STEPS_TO_SETTLE:
-            interval *= 2
+        else:
+            interval *= 2 ** bisect_right(_STEPS_TO_SETTLE, self.epoch * self.steps)
         return batches, min(interval, self.steps)
 
     def sample_batches(self, first: int = 0) -> Iterator[np.ndarray]:

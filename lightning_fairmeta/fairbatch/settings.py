@@ -15,6 +15,8 @@ from lightning_fairmeta.fairbatch.measurement import GAP_OF, Measurement
 from lightning_fairmeta.fairbatch.rules import AdaptiveRule, PublishedRule, Rule
 
 _USUAL_BOUND = 0.05
+_GENTLY = {"step": 0.25, "gain": 0.75}
+"""A threshold or a capacity usually cuts where scores are crowded, and the usual steps would swing the gap to and fro."""
 
 
 @dataclass(frozen=True)
@@ -148,7 +150,9 @@ class Settings:
     def rule_for(self, layout: CellLayout, **options: Any) -> Rule:
         """Return the update rule. ``options`` are for `AdaptiveRule`."""
         if not self.published:
-            return AdaptiveRule(layout, self.criterion, self.tolerance, **options)
+            return AdaptiveRule(
+                layout, self.criterion, self.tolerance, **options | (_GENTLY if self.is_deployed else {})
+            )
         if self.criterion == "demographic_parity" and len(layout.labels) > 2:
             raise InputError(
                 f"The published rule for demographic parity needs two classes, but targets holds {len(layout.labels)}. "

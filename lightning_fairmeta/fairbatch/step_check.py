@@ -61,11 +61,11 @@ def _some_features(inputs: Tensor) -> Tensor:
 
 
 def _is_rescaled(first: Tensor, second: Tensor) -> bool:
-    """Say whether each feature of ``second`` is one rising function of that in ``first``, and not the same."""
+    """Say whether each feature of ``second`` is one rising function of that in ``first``."""
     ordered, order = first.sort(0)
     steps = second.gather(0, order).diff(dim=0)
     is_rising = torch.where(ordered.diff(dim=0) > 0, steps >= 0, steps == 0).all()
-    return bool(is_rising) and not first.allclose(second, 0.01, 0.01)
+    return bool(is_rising)
 
 
 def _is_reordered(first: Tensor, second: Tensor) -> bool:
@@ -174,8 +174,9 @@ class StepCheck:
         self._measured_features.append(_some_features(measured_on))
         self._trained_features.append(_some_features(trained_on))
         measured = torch.cat(self._measured_features)
+        trained = torch.cat(self._trained_features)
         is_enough = len(self._measured_features) > 1 and len(measured) >= _ROWS_TO_ORDER
-        return is_enough and _is_rescaled(measured, torch.cat(self._trained_features))
+        return is_enough and not measured.allclose(trained, 0.01, 0.01) and _is_rescaled(measured, trained)
 
     def _fits_other_inputs(self, logits: np.ndarray, batch: Any, trained_on: Tensor) -> bool:
         """Say whether the model does clearly better on the training step's inputs. Augmented ones are harder."""
