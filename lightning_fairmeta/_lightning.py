@@ -241,7 +241,7 @@ def intercept_training_loader(trainer: Trainer, replace: Callable[[Any], Any]) -
     def note() -> Any:
         nonlocal are_several
         given = request()
-        loaders = given.iterables if is_one_of(given, "CombinedLoader") else given  # type: ignore[union-attr]
+        loaders = given.iterables if is_one_of(given, "CombinedLoader") else given
         are_several = isinstance(loaders, list | tuple | Mapping)
         return given
 

@@ -1,31 +1,23 @@
 """FairBatch for any Lightning project."""
 
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-import numpy as np
 from pytorch_lightning import LightningModule, Trainer
 from torch import Tensor
 
 from lightning_fairmeta import _lightning
 from lightning_fairmeta.errors import InputError, warn
 from lightning_fairmeta.fairbatch import summary
-from lightning_fairmeta.fairbatch.coding import TrainingRows
-from lightning_fairmeta.fairbatch.columns import from_dataset
-from lightning_fairmeta.fairbatch.episodes import EpisodeDriver, EpisodeLoader
-from lightning_fairmeta.fairbatch.held_out import HeldOutRows, check_order, safe_rows
-from lightning_fairmeta.fairbatch.loaders import is_indexed, obstacle_to_sampling, row_weights, with_batches
-from lightning_fairmeta.fairbatch.logits import Forward, Model, check_forward
+from lightning_fairmeta.fairbatch.episodes import EpisodeLoader
+from lightning_fairmeta.fairbatch.levers import Driver, Lever, Project, choose_lever, fair_sampler
+from lightning_fairmeta.fairbatch.logits import Forward, check_forward
 from lightning_fairmeta.fairbatch.measurement import GAP_OF
 from lightning_fairmeta.fairbatch.migrations import current_state
-from lightning_fairmeta.fairbatch.readers import IndexReader, KeyReader, Probe, Rows, keys_of
-from lightning_fairmeta.fairbatch.sampler import FairBatchSampler
-from lightning_fairmeta.fairbatch.sampling import SamplingDriver
+from lightning_fairmeta.fairbatch.readers import KeyReader, keys_of
 from lightning_fairmeta.fairbatch.settings import Settings
-from lightning_fairmeta.fairbatch.step_check import StepCheck
-from lightning_fairmeta.fairbatch.training_batches import TrainingBatches
 from lightning_fairmeta.fairbatch.validation import Validator
 from lightning_fairmeta.fairbatch.weighting import WeightingDriver
 from lightning_fairmeta.processes import Processes
@@ -119,48 +111,33 @@ class FairBatch(_lightning.Callback):
             capacity,
             lever,
         )
-        self._targets = targets
-        self._groups = groups
-        self._forward = forward
-        self._val_groups = val_groups
-        self._val_targets = val_targets
         self._validator = Validator(self._settings, groups if val_groups is None else val_groups, val_targets, targets)
+        self._project = Project(self._settings, targets, groups, forward, self._validator, val_groups is not None)
         # The step, gap and accuracy of each validation or, without val_groups, of each epoch.
         self._path: list[list[float]] = []
-        # Checksums of the rows, where some are held back by their place.
-        self._order: list[int] | None = None
-        self._driver: SamplingDriver | WeightingDriver | EpisodeDriver | None = None
+        self._lever: Lever | None = None
+        # It outlives its lever, for the shares and for a fit that goes on.
+        self._driver: Driver | None = None
         self._saved: dict[str, Any] | None = None
         self._undo: list[Callable[[], None]] = []
-        self._loader: Any = None
-        self._batches: TrainingBatches | None = None
-        self._step_check: StepCheck | None = None
-        self._connected = False
-        self._rows_to_weight = 0
-        self._has_trained = False
 
     @property
     def shares(self) -> dict[tuple[Any, Any], float]:
         """The share of a batch that each (label, group) should have now. Empty before a fit in this process."""
         return self._driver.shares if self._driver else {}
 
-    @property
-    def _validates(self) -> bool:
-        return self._val_groups is not None
-
     def for_transformers(self) -> Any:
         """Return a callback for Hugging Face's ``Trainer``. ``targets`` and ``groups`` must name its columns."""
         from lightning_fairmeta.fairbatch.hugging_face import TransformersCallback
 
-        keys = keys_of(self._targets), keys_of(self._groups)
+        reader = KeyReader(self._project.targets, self._project.groups)
+        keys = keys_of(reader.targets), keys_of(reader.groups)
         if not all(keys) or not all(isinstance(key, str) for key in itertools.chain(*keys)):
             raise InputError("For Hugging Face's Trainer, give targets= and groups= as the names of columns.")
         if self._settings.needs_sampling:
             raise InputError(f"Hugging Face's Trainer chooses the rows, so leave {self._settings.needs_sampling} out.")
         self._driver = WeightingDriver(self._settings, Processes())
-        return TransformersCallback(
-            self._driver, KeyReader(self._targets, self._groups), self._forward, self._validator
-        )
+        return TransformersCallback(self._driver, reader, self._project.forward, self._validator)
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage != "fit":
@@ -171,7 +148,7 @@ class FairBatch(_lightning.Callback):
             raise InputError(
                 "FairBatch scores the module between steps, when FSDP has sharded its weights. Use strategy='ddp'."
             )
-        if self._validates and trainer.limit_val_batches and not trainer.enable_validation:
+        if self._project.validates and trainer.limit_val_batches and not trainer.enable_validation:
             raise InputError(
                 "val_groups= would have no effect, since this fit does not validate. Give the module a validation_step "
                 "and the fit a validation loader, or give the Trainer limit_val_batches=0."
@@ -180,7 +157,7 @@ class FairBatch(_lightning.Callback):
         if trainer.global_step == 0:
             self._driver = None
             self._path = []
-            self._order = self._validator.steered = None
+            self._project.order = self._validator.steered = None
         self._undo = _lightning.intercept_training_loader(trainer, partial(self._take_over, trainer))
 
     def _take_over(self, trainer: Trainer, loader: Any) -> Any:
@@ -189,197 +166,50 @@ class FairBatch(_lightning.Callback):
         ``loader`` is None where there are several.
         """
         saved = self.state_dict()
-        earlier = self._driver
-        if earlier:
-            earlier.disconnect()
-        processes = Processes.of(trainer)
-        driver: SamplingDriver | WeightingDriver | EpisodeDriver | None
-        self._batches = None
-        if isinstance(loader, EpisodeLoader):
-            if self._targets is not None or self._validates:
-                raise InputError("An EpisodicDataModule knows its labels and groups. Leave targets= and groups= out.")
-            driver = EpisodeDriver(self._settings, loader, trainer.lightning_module, processes)
-        elif self._targets is None and not _fair_sampler(loader):
-            raise InputError("With a DataLoader, give FairBatch targets= and groups=, in the data set's order.")
-        elif driver := self._sampling_driver(trainer, loader):
-            driver.hold_back(self._may_mislead(trainer, loader) and not self._steers_by_validation(trainer))
-            loader = loader if _fair_sampler(loader) else with_batches(loader, _Batches(driver))
-        else:
-            self._batches = TrainingBatches(loader, self._targets, self._groups, self._may_reorder(trainer, loader))
-            loader = self._batches.loader
-            driver = earlier if isinstance(earlier, WeightingDriver) else WeightingDriver(self._settings, processes)
-        if saved and driver is not earlier:
-            driver.load_state_dict(saved)
-        self._driver = driver
-        self._loader = loader
+        if self._lever:
+            self._lever.release()
+        self._lever = choose_lever(self._project, trainer, loader, self._driver)
+        if saved and self._lever.driver is not self._driver:
+            self._lever.driver.load_state_dict(saved)
+        self._driver = self._lever.driver
         self._saved = None
-        self._connected = False
-        return loader
-
-    def _sampling_driver(self, trainer: Trainer, loader: Any) -> SamplingDriver | None:
-        """Return a driver that chooses a loader's rows, or None where their gradients are to be weighted."""
-        settings = self._settings
-        processes = Processes.of(trainer)
-        if sampler := _fair_sampler(loader):
-            if settings.lever == "weights":
-                raise InputError("A FairBatchSampler chooses the rows. Leave it or lever='weights' out.")
-            rows = None if self._targets is None else self._read_rows(loader.dataset)
-            return sampler.hand_over(settings, rows, loader, processes)
-        obstacle = "there are several loaders" if loader is None else obstacle_to_sampling(loader, processes.count)
-        if obstacle and settings.needs_sampling:
-            raise InputError(
-                f"With {settings.needs_sampling} FairBatch chooses the rows, but {obstacle}. Leave that out, or train "
-                "on one DataLoader with only batch_size and shuffle, or a WeightedRandomSampler."
-            )
-        if obstacle or settings.lever == "weights":
-            return None
-        rows = self._read_rows(loader.dataset)
-        if rows.has_several_labels and not settings.needs_sampling:
-            return None
-        contents = Probe(loader).contents() if self._may_reorder(trainer, loader) else None
-        batch_size = loader.batch_sampler.batch_size
-        return SamplingDriver(settings, rows, batch_size, len(loader), processes, row_weights(loader), contents)
-
-    def _may_mislead(self, trainer: Trainer, loader: Any) -> bool:
-        """Say whether the adaptive rule needs rows that the network has not learned. All processes agree."""
-        rows = Processes.of(trainer).gather(len(loader.dataset))
-        total = sum(rows) if self._settings.federated else rows[0]
-        return not self._settings.published and safe_rows(trainer.lightning_module) > total
-
-    def _steers_by_validation(self, trainer: Trainer) -> bool:
-        return self._validates and trainer.enable_validation
-
-    def _may_reorder(self, trainer: Trainer, loader: Any) -> bool:
-        """Say whether rows must be held back by their content, since the next loader may have them in another order."""
-        reloads = trainer.reload_dataloaders_every_n_epochs and is_indexed(loader)  # type: ignore[attr-defined]
-        return bool(reloads) and not self._steers_by_validation(trainer) and self._may_mislead(trainer, loader)
-
-    def _read_rows(self, data: Any) -> TrainingRows:
-        targets = from_dataset("targets", self._targets, data)
-        return TrainingRows.read(targets, from_dataset("groups", self._groups, data), len(data))
-
-    def _model(self, trainer: Trainer, usual_forward: Forward = None) -> Model:
-        """Return the module, with the way in which to get its logits."""
-        sampler = _fair_sampler(self._loader)
-        forward = self._forward or (sampler.forward if sampler else usual_forward)
-        names = tuple(key for key in keys_of(self._targets) + keys_of(self._groups) if isinstance(key, str))
-        prepare = partial(_lightning.transfer_batch, trainer)
-        return Model(trainer.lightning_module, forward, prepare, trainer.precision_plugin.forward_context, names)
+        return self._lever.loader
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._connect(trainer)
-        summary.log_settings(trainer, self._settings)
-
-    def _connect(self, trainer: Trainer) -> None:
-        """Refuse a run that would not be steered, and tie the driver to the module unless that takes a batch."""
-        module = trainer.lightning_module
-        if self._loader is None and self._batches is None:
+        if self._lever is None:
             loaders = trainer.train_dataloader
-            is_steered = _fair_sampler(loaders) or isinstance(loaders, EpisodeLoader)
+            is_steered = fair_sampler(loaders) or isinstance(loaders, EpisodeLoader)
             if not (is_steered or isinstance(loaders, list | tuple | Mapping)):
                 raise InputError(
                     "FairBatch could not take over the training loader, so the run would not be steered. Build it as "
                     "DataLoader(data, batch_sampler=FairBatchSampler(targets, groups, batch_size))."
                 )
             self._take_over(trainer, loaders if is_steered else None)
-        driver = self._driver
-        if isinstance(driver, EpisodeDriver):
-            if self._forward is None and not hasattr(module, "query_logits"):
-                raise InputError("Give FairBatch forward=, from (module, episodes) to the adapted query logits.")
-            driver.steps = int(trainer.num_training_batches)
-            driver.connect(self._model(trainer, "query_logits"))
-            self._connected = True
-        elif isinstance(driver, SamplingDriver):
-            driver.steps = int(trainer.num_training_batches)
-            model = self._model(trainer)
-            self._validator.batch_labels = driver.connect(self._loader, model)
-            self._finish_connecting(driver, model, driver.reader if driver.holds_back else None)
-            if self._steers_by_validation(trainer) and self._may_mislead(trainer, self._loader):
-                driver.steer_by(self._steering_rows(trainer, model))
-
-    def _connect_weights(
-        self, trainer: Trainer, driver: WeightingDriver, batches: TrainingBatches, first: Rows
-    ) -> None:
-        model = self._model(trainer)
-        keys = keys_of(self._targets)
-        if isinstance(batches.reader, IndexReader):
-            driver.labels, self._validator.batch_labels = batches.try_out(model, self._settings, keys)
-        validation = partial(self._steering_rows, trainer, model) if self._steers_by_validation(trainer) else None
-        driver.connect(model, first, keys, batches.rows, validation)
-        self._finish_connecting(driver, model, batches.reader if driver.holds_back else None)
-
-    def _finish_connecting(self, driver: SamplingDriver | WeightingDriver, model: Model, holder: Any) -> None:
-        """Set up the checks. ``holder`` is the reader by whose lots rows are held back, if any are."""
-        assert driver.labels
-        order = holder.checksums() if isinstance(holder, IndexReader) and not self._settings.federated else None
-        if self._settings.check:
-            check_order(self._order, order)
-            self._step_check = StepCheck(model, driver.labels, isinstance(driver, WeightingDriver))
-        self._order = order
-        self._validator.labels = driver.labels
-        self._connected = True
-
-    def _steering_rows(self, trainer: Trainer, model: Model) -> HeldOutRows:
-        limit = trainer.limit_val_batches
-        most_batches = limit if isinstance(limit, int) else np.inf
-        loader = _lightning.first_validation_loader(trainer)
-        return self._validator.steering_rows(loader, most_batches, model, Processes.of(trainer))
+        assert self._lever
+        self._lever.connect()
+        summary.log_settings(trainer, self._settings)
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
-        if not self._connected:
-            self._connect(trainer)
-        driver = self._driver
-        if isinstance(driver, WeightingDriver) and self._batches:
-            parts = self._batches.read(batch, trainer.train_dataloader)
-            first, *others = (part for part in parts if isinstance(part, Rows))
-            if not self._connected:
-                self._connect_weights(trainer, driver, self._batches, first)
-            driver.before_step(parts)
-            self._rows_to_weight = sum(len(part.groups) for part in (first, *others))
-            if self._step_check and first is parts[0] and (labels := driver.labels):
-                later = [part.batch for part in others]
-                self._step_check.before_step(driver.step, first.batch, lambda: labels.of(first.targets)[:, 0], later)
-        elif self._step_check and isinstance(driver, SamplingDriver) and self._loader.in_order:
-            step = driver.epoch * driver.steps + driver.position
-            self._step_check.before_step(step, batch, driver.current_labels, [])
-        self._has_trained = False
+        if self._lever:
+            self._lever.before_step(batch)
 
     def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Tensor) -> None:
-        self._has_trained = True
-        if self._step_check:
-            self._step_check.after_step(loss, trainer.accumulate_grad_batches)
-        if self._settings.federated and isinstance(self._driver, SamplingDriver) and loss.requires_grad:
-            weight = self._driver.gradient_weight
-            loss.register_hook(lambda gradient: gradient * weight)
+        if self._lever:
+            self._lever.before_backward(loss)
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        if self._step_check:
-            self._step_check.close()
-        if isinstance(self._driver, WeightingDriver) and self._has_trained:
-            self._driver.check_step(self._rows_to_weight)
-        # An epoch's work is done here too, since a checkpoint may be written before the hook at its end.
-        if self._driver and self._connected:
-            self._driver.advance()
+        if self._lever:
+            self._lever.after_step()
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        driver = self._driver
-        if driver is None or not self._connected:
-            return
-        # A module cuts an epoch short by returning -1 from on_train_batch_start.
-        cut_short = trainer.is_last_batch and trainer.fit_loop.batch_idx + 1 < trainer.num_training_batches
-        if isinstance(driver, SamplingDriver) and driver.position and cut_short:
-            driver.end_epoch()
-        if isinstance(driver, WeightingDriver) and not trainer.fast_dev_run:  # type: ignore[attr-defined]
-            is_unlimited = isinstance(trainer.limit_train_batches, float) and trainer.limit_train_batches == 1
-            driver.end_epoch(is_whole=trainer.is_last_batch and is_unlimited)
-        for controller in driver.controllers.values():
-            controller.check_scores()
-        self._log(trainer, "fairbatch", driver.figures(), on_path=not self._validates)
+        if self._lever and self._lever.is_connected:
+            self._lever.end_epoch()
+            self._log(trainer, "fairbatch", self._lever.driver.figures(), on_path=not self._project.validates)
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if not self._validates:
+        if not self._project.validates:
             return
         loader = _lightning.evaluation_loaders(trainer)[0]
         if trainer.sanity_checking:
@@ -389,7 +219,7 @@ class FairBatch(_lightning.Callback):
             self._log(trainer, "fairbatch/val", figures, on_path=trainer.state.fn == "fit")
 
     def on_test_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._targets is None:
+        if self._project.targets is None:
             return
         loader = _lightning.evaluation_loaders(trainer)[0]
         if self._validator.can_read(loader):
@@ -402,9 +232,10 @@ class FairBatch(_lightning.Callback):
             )
 
     def _evaluate(self, trainer: Trainer, loader: Any, batches: float, is_test: bool) -> dict[str, dict[str, float]]:
-        if isinstance(self._driver, SamplingDriver | WeightingDriver):
+        if self._driver:
             self._validator.training_groups = self._driver.group_names
-        return self._validator.validate(loader, batches, self._model(trainer), Processes.of(trainer), is_test)
+        model = self._project.model(trainer, self._lever.forward if self._lever else None)
+        return self._validator.validate(loader, batches, model, Processes.of(trainer), is_test)
 
     def _log(self, trainer: Trainer, prefix: str, outputs: dict[str, dict[str, float]], on_path: bool) -> None:
         figures = summary.logged(prefix, outputs)
@@ -440,51 +271,27 @@ class FairBatch(_lightning.Callback):
         """Leave the Trainer as it was, and hold on to no loader, worker or module."""
         for undo in self._undo:
             undo()
-        if self._driver:
-            self._driver.disconnect()
-        if self._step_check:
-            self._step_check.close()
+        if self._lever:
+            self._lever.release()
         self._validator.release()
-        if sampler := _fair_sampler(self._loader):
-            sampler.stepped_by_callback = False
         self._undo = []
-        self._loader = self._batches = self._step_check = None
-        self._connected = False
+        self._lever = None
 
     def state_dict(self) -> dict[str, Any]:
         state = self._driver.state_dict() if self._driver else self._saved
         if not state:
             return {}
-        return state | {"path": list(self._path), "order": self._order, "steered": self._validator.steered}
+        return state | {"path": list(self._path), "order": self._project.order, "steered": self._validator.steered}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if not state_dict:
             return
         saved = current_state(state_dict)
         self._path = list(saved["path"])
-        self._order = saved["order"]
+        self._project.order = saved["order"]
         self._validator.steered = saved["steered"]
-        if self._driver is not None and (self._loader is not None or self._batches):
-            self._driver.load_state_dict(saved)
+        if self._lever:
+            self._lever.driver.load_state_dict(saved)
         else:
             self._driver = None
             self._saved = saved
-
-
-class _Batches:
-    """The batch sampler that the callback puts into its copy of the user's loader."""
-
-    def __init__(self, driver: SamplingDriver) -> None:
-        self._driver = driver
-        self._length = driver.steps
-
-    def __len__(self) -> int:
-        return self._length
-
-    def __iter__(self) -> Iterator[list[int]]:
-        return self._driver.batches()
-
-
-def _fair_sampler(loader: Any) -> FairBatchSampler | None:
-    sampler = getattr(loader, "batch_sampler", None)
-    return sampler if isinstance(sampler, FairBatchSampler) else None

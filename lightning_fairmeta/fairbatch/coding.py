@@ -100,7 +100,7 @@ class LabelCodes:
         is_single = len(self.outputs) == 1
         values = targets if is_single else [part if part == part else None for row in targets for part in _parts(row)]
         codes = self._codes.of(values)
-        if unknown := {values[place] for place in np.flatnonzero(codes < 0)} - {IGNORED, None}:
+        if unknown := {values[place] for place in np.flatnonzero(codes < 0).tolist()} - {IGNORED, None}:
             raise InputError(
                 f"Some rows have the labels {quoted(unknown)}, but training has {quoted(self.names)}. Give each row "
                 "one of those or -100, neither mixed nor smoothed, or name the model's classes with classes=."

@@ -48,7 +48,8 @@ class EpisodeDriver:
         self.settings = settings
         self._loader = loader
         self._processes = processes
-        self.layout = CellLayout([0, 1], list(loader.group_names), _ENDLESS * loader.cell_shares, positive=1)
+        self.group_names = list(loader.group_names)
+        self.layout = CellLayout([0, 1], self.group_names, _ENDLESS * loader.cell_shares, positive=1)
         self.layout.check(settings.criterion)
         constrained = _has_constraint(module)
         if constrained and settings.published and settings.check:

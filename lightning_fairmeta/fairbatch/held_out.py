@@ -118,7 +118,7 @@ class HeldOutRows:
         self._group_codes = Codes([])
         self._sizes: dict[int, np.ndarray] = {}
         cells = list(zip(self.targets, self.groups, strict=True))
-        sizes = sum(self.owners.gather(Counter(cells)), Counter())
+        sizes: Counter[Any] = sum(self.owners.gather(Counter(cells)), Counter())
         self._chances = np.array([1 / max(sizes[cell], FULL_CELL) for cell in cells])
         # Owners measure equally many rows, however many they hold.
         self._weight = float(self._chances.sum() / np.mean(self.owners.gather(self._chances.sum())))

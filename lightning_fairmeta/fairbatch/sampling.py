@@ -118,6 +118,14 @@ class SamplingDriver:
         shares = np.pad(held_shares(self.layout.sizes), (0, 1)) * holds_back
         self._trained = self.reader.lots >= shares[self.pools.labels, self.pools.groups]
 
+    def disconnect(self) -> None:
+        """Let go of the model, and of the loaders with their workers."""
+        self.model: Any = None
+        self._sample_loader: Any = None
+        self._whole_loader: Any = None
+        self._held_out: HeldOutRows | None = None
+        self._samples = None
+
     def connect(self, loader: DataLoader, model: Model) -> BatchLabels | None:
         """Measure this model on this loader's rows from now on, and return where its batches hold the labels."""
         self.disconnect()
@@ -145,14 +153,6 @@ class SamplingDriver:
         """Turn to these rows as far as the training rows mislead."""
         self._held_out = held_out
         self.controller.held_sizes = held_out.sizes(self.layout, 0, self.processes)
-
-    def disconnect(self) -> None:
-        """Let go of the model, and of the loaders with their workers."""
-        self.model: Any = None
-        self._sample_loader: Any = None
-        self._whole_loader: Any = None
-        self._held_out: HeldOutRows | None = None
-        self._samples = None
 
     @property
     def shares(self) -> dict[tuple[Any, Any], float]:

@@ -15,8 +15,8 @@ from lightning_fairmeta.fairbatch.measurement import GAP_OF, Measurement
 from lightning_fairmeta.fairbatch.rules import AdaptiveRule, PublishedRule, Rule
 
 _USUAL_BOUND = 0.05
-_GENTLY = {"step": 0.25, "gain": 0.75}
-"""A threshold or a capacity usually cuts where scores are crowded, and the usual steps would swing the gap to and fro."""
+_GENTLY: dict[str, Any] = {"step": 0.25, "gain": 0.75}
+"""A threshold or a capacity usually cuts where scores are crowded, and larger steps would swing the gap to and fro."""
 
 
 @dataclass(frozen=True)

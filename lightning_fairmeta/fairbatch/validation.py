@@ -152,7 +152,7 @@ class Validator:
                 groups = [group if lot < _STEERING_SHARE else None for group, lot in zip(*rows[2:], strict=True)]
                 yield rows._replace(groups=groups), indices
 
-        found = []
+        found: list[tuple[int, Any, Any]] = []
         with torch.random.fork_rng(devices=[]):
             for rows, indices in read(data.batches(np.inf if data.side_loader else most_batches)):
                 size = len(rows.groups)

@@ -75,6 +75,15 @@ class WeightingDriver:
     def group_names(self) -> list[Any]:
         return self._groups.names
 
+    def disconnect(self) -> None:
+        """Leave no hook on the module, and hold on to no loader."""
+        if self._hook:
+            self._hook.remove()
+        self._hook = None
+        self._model: Any = None
+        self._validation: Callable[[], HeldOutRows] | None = None
+        self._held_out: HeldOutRows | None = None
+
     def connect(
         self, model: Model, first: Rows, keys: Sequence[Any], rows: int, validation: Callable[[], HeldOutRows] | None
     ) -> None:
@@ -97,15 +106,6 @@ class WeightingDriver:
         self._validation = validation
         self.holds_back = self.holds_back and validation is None and self._can_memorise
         self._tabulate()
-
-    def disconnect(self) -> None:
-        """Leave no hook on the module, and hold on to no loader."""
-        if self._hook:
-            self._hook.remove()
-        self._hook = None
-        self._model: Any = None
-        self._validation: Callable[[], HeldOutRows] | None = None
-        self._held_out: HeldOutRows | None = None
 
     def _labels_of(self, model: Model, first: Rows, keys: Sequence[Any]) -> LabelCodes:
         """Take a batch's labels to number the model's classes, unless each row has several."""
