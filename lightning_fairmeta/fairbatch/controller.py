@@ -16,7 +16,8 @@ from lightning_fairmeta.fairbatch.settings import Settings
 
 MEASURED_ROWS = 128
 """The least rows of a measurement."""
-_MOST_RECENT = 32
+_MOST_RECENT = 8
+"""Measurements in a logged figure. Over more, a gap that swings from side to side would cancel."""
 _MEMORY = 0.95
 """Of the sums that compare training and held-out rows, for each measurement."""
 _LEADS = (1.5, 3.0)

@@ -104,7 +104,8 @@ class GradientWeights:
         if self.taken < rows:
             raise InputError(
                 f"The training step passed {self.taken} of the batch's {rows} rows through the layer that gives "
-                f"FairBatch's logits, so it cannot weight them all. {_WAY_OUT}"
+                "FairBatch's logits, so it cannot weight them all. Score every row with that layer, and leave rows "
+                "out of the loss afterwards. Of several loaders, put those with groups first."
             )
 
     def remove(self) -> None:

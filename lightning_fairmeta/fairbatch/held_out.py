@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 from torch import nn
+from torch.utils.data import DataLoader
 
 from lightning_fairmeta.errors import InputError
 from lightning_fairmeta.fairbatch.cells import FULL_CELL, CellLayout
@@ -18,7 +19,7 @@ from lightning_fairmeta.fairbatch.coding import Codes, LabelCodes
 from lightning_fairmeta.fairbatch.controller import MEASURED_ROWS, Controller
 from lightning_fairmeta.fairbatch.decisions import Scored
 from lightning_fairmeta.fairbatch.logits import Model
-from lightning_fairmeta.fairbatch.readers import Rows
+from lightning_fairmeta.fairbatch.readers import Probe, Rows, has_few_kinds
 from lightning_fairmeta.processes import Processes
 
 _ROWS_PER_WEIGHT = 10
@@ -38,6 +39,12 @@ def safe_rows(module: nn.Module) -> float:
     """Return the number of training rows from which on a network cannot memorise them."""
     weights = sum(np.inf if nn.parameter.is_lazy(weight) else weight.numel() for weight in module.parameters())
     return weights * _ROWS_PER_WEIGHT
+
+
+def contents_of(loader: DataLoader, module: nn.Module, may_reorder: bool = False) -> np.ndarray | None:
+    """Return `Probe.contents`. A network with far fewer weights than rows learns no single row, even from copies."""
+    is_large = safe_rows(module) > len(loader.dataset) * _ROWS_PER_WEIGHT / 2  # type: ignore[arg-type]
+    return Probe(loader).contents(may_reorder) if may_reorder or is_large else None
 
 
 def held_shares(sizes: np.ndarray) -> np.ndarray:
@@ -69,19 +76,27 @@ class Recognition:
         is_aligned: Whether the first rows to come are the start of a pass.
 
     Attributes:
-        has_few_kinds: Whether most rows are copies. New rows are then like those that the network has learned.
+        has_few_kinds: As the function of that name says of the first rows.
     """
 
     def __init__(self, is_aligned: bool = True) -> None:
         self._passes = 0 if is_aligned else -1
         self._first = np.zeros(0)
         self._is_back = np.zeros(0, dtype=bool)
+        self._lowest = np.zeros(0)
         self.has_few_kinds = False
 
+    @property
+    def distinct_rows(self) -> float:
+        """How many different rows have come, estimated from how low their lowest lots are."""
+        count = len(self._lowest)
+        return count if count < _NOTED_LOTS else count / float(self._lowest[-1])
+
     def add(self, lots: np.ndarray) -> None:
+        self._lowest = np.union1d(self._lowest, lots)[:_NOTED_LOTS]
         if self._passes == 0 and len(self._first) < _NOTED_LOTS:
             if not len(self._first):
-                self.has_few_kinds = len(np.unique(lots)) < len(lots) / 2
+                self.has_few_kinds = has_few_kinds(lots)
             self._first = np.append(self._first, lots)
             self._is_back = np.zeros(len(self._first), dtype=bool)
         elif self._passes == 1:

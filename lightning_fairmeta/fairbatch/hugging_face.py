@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -11,7 +12,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader
 from transformers import TrainerCallback
 
-from lightning_fairmeta.errors import InputError
+from lightning_fairmeta.errors import InputError, warn
 from lightning_fairmeta.fairbatch import summary
 from lightning_fairmeta.fairbatch.logits import Forward, Model, beside
 from lightning_fairmeta.fairbatch.migrations import current_state
@@ -21,6 +22,19 @@ from lightning_fairmeta.fairbatch.weighting import WeightingDriver
 from lightning_fairmeta.processes import Processes
 
 _STORED_AS = "FairBatch"
+_LABELS = "fairbatch_labels"
+
+
+@dataclass
+class _KeepsLabels:
+    """A collator that adds a copy of the labels. Label smoothing and many a ``compute_loss`` take the first away."""
+
+    collate: Callable[[list[Any]], Any]
+    keys: list[str]
+
+    def __call__(self, items: list[Any]) -> dict[str, Any]:
+        batch = dict(self.collate(items))
+        return batch | {_LABELS: {key: batch[key] for key in (*self.keys, "labels") if key in batch}}
 
 
 class _ForwardWithGroups:
@@ -36,8 +50,9 @@ class _ForwardWithGroups:
         self.__signature__ = signature.replace(parameters=parameters)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        labels = kwargs.pop(_LABELS, {})
         if self.watcher:
-            self.watcher(kwargs)
+            self.watcher(kwargs | labels)
         return self.forward(*args, **{key: value for key, value in kwargs.items() if key not in self.keys})
 
     def __getstate__(self) -> dict[str, Any]:
@@ -79,7 +94,9 @@ class TransformersCallback(TrainerCallback):
             if _STORED_AS not in state.stateful_callbacks:
                 raise InputError("The checkpoint is of a run without FairBatch. Load only its weights, and start anew.")
             self._driver.load_state_dict(current_state(_from_json(state.stateful_callbacks[_STORED_AS])))
-        data = kwargs["train_dataloader"].dataset
+        loader = getattr(kwargs["train_dataloader"], "base_dataloader", kwargs["train_dataloader"])
+        loader.collate_fn = _KeepsLabels(loader.collate_fn, keys_of(self._reader.targets))
+        data = loader.dataset
         self._length = len(data) if hasattr(data, "__len__") else 0
         self._is_connected = False
         self._wrapper.watcher = self._before_step
@@ -89,7 +106,8 @@ class TransformersCallback(TrainerCallback):
     def _before_step(self, batch: dict[str, Any]) -> None:
         if not self._module.training:
             return
-        rows = self._reader.read({key: value for key, value in batch.items() if value is not None})
+        # The Trainer adds numbers of its own, which evaluation lacks.
+        rows = self._reader.read({key: value for key, value in batch.items() if getattr(value, "ndim", 0)})
         if not self._is_connected:
             self._driver.connect(self._model, rows, keys_of(self._reader.targets), self._length, None)
             self._is_connected = True
@@ -124,10 +142,15 @@ class TransformersCallback(TrainerCallback):
     def on_evaluate(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         given = kwargs["eval_dataloader"]
         loader = DataLoader(given.dataset, args.eval_batch_size, collate_fn=given.collate_fn)
+        if not self._validator.can_read(loader):
+            warn(f"FairBatch logs no gaps of these evaluation rows, which lack the column {self._reader.groups!r}.")
+            return
         self._validator.labels = self._driver.labels
         self._validator.training_groups = self._driver.group_names
         measured = self._validator.validate(loader, float("inf"), self._model, Processes())
-        figures = summary.logged("eval_fairbatch", measured)
+        # Such as "eval", or "eval_north" for one of several sets.
+        prefix = next(key for key in kwargs["metrics"] if key.endswith("_runtime")).removesuffix("_runtime")
+        figures = summary.logged(f"{prefix}_fairbatch", measured)
         kwargs["metrics"].update(figures)
         state.log_history[-1].update(figures)
 

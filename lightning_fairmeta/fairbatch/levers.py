@@ -15,10 +15,10 @@ from lightning_fairmeta.errors import InputError
 from lightning_fairmeta.fairbatch.coding import TrainingRows
 from lightning_fairmeta.fairbatch.columns import from_dataset
 from lightning_fairmeta.fairbatch.episodes import EpisodeDriver, EpisodeLoader
-from lightning_fairmeta.fairbatch.held_out import HeldOutRows, check_order, safe_rows
+from lightning_fairmeta.fairbatch.held_out import HeldOutRows, check_order, contents_of, safe_rows
 from lightning_fairmeta.fairbatch.loaders import is_indexed, obstacle_to_sampling, row_weights, with_batches
 from lightning_fairmeta.fairbatch.logits import Forward, Model
-from lightning_fairmeta.fairbatch.readers import IndexReader, Probe, Rows, keys_of
+from lightning_fairmeta.fairbatch.readers import IndexReader, Rows, keys_of
 from lightning_fairmeta.fairbatch.sampler import FairBatchSampler
 from lightning_fairmeta.fairbatch.sampling import SamplingDriver
 from lightning_fairmeta.fairbatch.settings import Settings
@@ -71,10 +71,12 @@ class Project:
     def holds_back(self, trainer: Trainer, loader: Any) -> bool:
         return self.may_memorise(trainer, loader) and not self.has_validation_rows(trainer)
 
-    def holds_back_by_content(self, trainer: Trainer, loader: Any) -> bool:
-        """Say whether rows are held back, and the next loader may have them in another order."""
-        reloads = trainer.reload_dataloaders_every_n_epochs and is_indexed(loader)  # type: ignore[attr-defined]
-        return bool(reloads) and self.holds_back(trainer, loader)
+    def contents(self, trainer: Trainer, loader: Any) -> np.ndarray | None:
+        """Return `contents_of` where rows are held back. Another loader may follow, with them in another order."""
+        if not (is_indexed(loader) and self.holds_back(trainer, loader)):
+            return None
+        reloads = bool(trainer.reload_dataloaders_every_n_epochs)  # type: ignore[attr-defined]
+        return contents_of(loader, trainer.lightning_module, reloads)
 
 
 class Lever(ABC):
@@ -173,7 +175,7 @@ class SamplingLever(Lever):
         super().__init__(project, trainer, loader if sampler else with_batches(loader, _Batches(driver)))
         self.forward = sampler.forward if sampler else None
         self.driver = driver
-        driver.hold_back(project.holds_back(trainer, loader))
+        driver.hold_back(project.holds_back(trainer, loader), project.contents(trainer, loader))
 
     def connect(self) -> None:
         project = self.project
@@ -189,7 +191,7 @@ class SamplingLever(Lever):
         super().before_step(batch)
         if self._step_check and self.loader.in_order:
             step = self.driver.epoch * self.driver.steps + self.driver.position
-            self._step_check.before_step(step, batch, self.driver.current_labels, [])
+            self._step_check.before_step(step, [batch], self.driver.current_labels)
 
     def before_backward(self, loss: Tensor) -> None:
         super().before_backward(loss)
@@ -218,8 +220,7 @@ class WeightsLever(Lever):
     driver: WeightingDriver
 
     def __init__(self, project: Project, trainer: Trainer, loader: Any, driver: WeightingDriver) -> None:
-        by_content = project.holds_back_by_content(trainer, loader)
-        self._batches = TrainingBatches(loader, project.targets, project.groups, by_content)
+        self._batches = TrainingBatches(loader, project.targets, project.groups, partial(project.contents, trainer))
         super().__init__(project, trainer, self._batches.loader)
         self.driver = driver
         self._rows = 0
@@ -240,16 +241,18 @@ class WeightsLever(Lever):
         self._begin_checks(self.driver, model, batches.reader if self.driver.holds_back else None)
 
     def before_step(self, batch: Any) -> None:
-        parts = self._batches.read(batch, self.trainer.train_dataloader)
-        first, *others = (part for part in parts if isinstance(part, Rows))
+        batches = self._batches.split(batch, self.trainer.train_dataloader)
+        parts = self._batches.read(batches)
+        grouped = [place for place, part in enumerate(parts) if isinstance(part, Rows)]
+        first = parts[grouped[0]]
+        assert isinstance(first, Rows)
         if not self.is_connected:
             self._connect_by(first)
         self.driver.before_step(parts)
-        self._rows = sum(len(part.groups) for part in (first, *others))
+        self._rows = sum(part if isinstance(part, int) else len(part.groups) for part in parts[: grouped[-1] + 1])
         self._has_trained = False
-        if self._step_check and first is parts[0] and (labels := self.driver.labels):
-            later = [part.batch for part in others]
-            self._step_check.before_step(self.driver.step, first.batch, lambda: labels.of(first.targets)[:, 0], later)
+        if self._step_check and (labels := self.driver.labels):
+            self._step_check.before_step(self.driver.step, batches, lambda: labels.of(first.targets)[:, 0])
 
     def before_backward(self, loss: Tensor) -> None:
         super().before_backward(loss)
@@ -300,9 +303,8 @@ def _sampling_driver(project: Project, trainer: Trainer, loader: Any) -> Samplin
     rows = project.read_rows(loader.dataset)
     if rows.has_several_labels and not settings.needs_sampling:
         return None
-    contents = Probe(loader).contents() if project.holds_back_by_content(trainer, loader) else None
     batch_size = loader.batch_sampler.batch_size
-    return SamplingDriver(settings, rows, batch_size, len(loader), processes, row_weights(loader), contents)
+    return SamplingDriver(settings, rows, batch_size, len(loader), processes, row_weights(loader))
 
 
 def fair_sampler(loader: Any) -> FairBatchSampler | None:

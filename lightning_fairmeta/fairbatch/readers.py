@@ -19,6 +19,9 @@ from lightning_fairmeta.fairbatch.loaders import SideLoader
 
 _HASHED_VALUES = 512
 _PROBED_ROWS = 16
+_LEAST_COPIES = 4
+"""Among 8 times the root of the rows, so many are expected if one row in eight has a copy."""
+_ROWS_TO_TELL_KINDS = 128
 
 
 class Rows(NamedTuple):
@@ -98,6 +101,12 @@ def content_lots(batch: Any, rows: int) -> np.ndarray:
     return total / 2.0**64
 
 
+def has_few_kinds(lots: np.ndarray) -> bool:
+    """Say whether most of the first rows are copies. New rows are then like those that a network has learned."""
+    first = lots[:_ROWS_TO_TELL_KINDS]
+    return len(np.unique(first)) < len(first) / 2
+
+
 @dataclass
 class KeyReader:
     """Reads labels and groups from the batches of any loader. Without ``targets``, it reads no labels."""
@@ -120,7 +129,7 @@ class IndexReader:
 
     Attributes:
         targets: Empty where the labels are not known.
-        contents: Each row's lot by its content, for rows that may come in another order next time.
+        contents: Each row's lot by its content, for rows that have copies, or may come in another order next time.
     """
 
     targets: list[Any]
@@ -133,7 +142,7 @@ class IndexReader:
         if self.targets:
             self._cells += (self._cells.max() + 1) * pd.factorize(np.fromiter(self.targets, object))[0]
         by_cell = pd.Series(order).groupby(self._cells)
-        self.lots = ((by_cell.rank(method="first") - 0.5) / by_cell.transform("size")).to_numpy()
+        self.lots = ((by_cell.rank(method="min") - 0.5) / by_cell.transform("size")).to_numpy()
 
     def read(self, batch: Any, rows: Any) -> Rows:
         targets = [self.targets[row] for row in rows] if self.targets else []
@@ -166,9 +175,20 @@ class Probe:
             loaded = SideLoader(self._loader, self._loader.num_workers).load(iter(batches))
             return list(map(content_lots, loaded, map(len, batches)) if lots else loaded)
 
-    def contents(self) -> np.ndarray | None:
-        """Load every row, and return its lot by its content, if that can tell it."""
+    def contents(self, may_reorder: bool = False) -> np.ndarray | None:
+        """Return each row's lot by its content, if its place would not do and its content can tell it.
+
+        That loads every row. A place does not do where rows move, or where a held-back row's copy would be trained on.
+        """
         if not (self.repeats and self.keeps_order):
             return None
-        batches = np.array_split(np.arange(self._size), self._size // (self._loader.batch_size or _PROBED_ROWS) + 1)
-        return np.concatenate(self._load([rows.tolist() for rows in batches], lots=True))
+        if not may_reorder:
+            sample = self._lots(np.random.default_rng(0).permutation(self._size)[: int(8 * self._size**0.5)])
+            if has_few_kinds(sample) or len(sample) - len(np.unique(sample)) < _LEAST_COPIES:
+                return None
+        return self._lots(np.arange(self._size))
+
+    def _lots(self, rows: np.ndarray) -> np.ndarray:
+        size = self._loader.batch_size or getattr(self._loader.batch_sampler, "batch_size", _PROBED_ROWS)
+        batches = np.array_split(rows, len(rows) // max(2, size) + 1)
+        return np.concatenate(self._load([batch.tolist() for batch in batches], lots=True))

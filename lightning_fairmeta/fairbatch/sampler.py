@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, Sampler
 
 from lightning_fairmeta.errors import InputError, check_counts
 from lightning_fairmeta.fairbatch.coding import TrainingRows
-from lightning_fairmeta.fairbatch.held_out import safe_rows
+from lightning_fairmeta.fairbatch.held_out import contents_of, safe_rows
 from lightning_fairmeta.fairbatch.logits import Forward, Model, beside, check_forward
 from lightning_fairmeta.fairbatch.migrations import current_state
 from lightning_fairmeta.fairbatch.sampling import SamplingDriver
@@ -177,8 +177,9 @@ class FairBatchSampler(Sampler[list[int]]):
         if self._driver.processes != Processes.current():
             raise InputError("FairBatchSampler was built before the processes were joined. Build it after launching.")
         self._rows.check_length(len(loader.dataset))
-        if self._is_new and not self._settings.published:
-            self._driver.hold_back(safe_rows(model) > len(self._rows.targets))
+        may_memorise = not self._settings.published and safe_rows(model) > len(self._rows.targets)
+        if self._driver.holds_back or (self._is_new and may_memorise):
+            self._driver.hold_back(True, contents_of(loader, model))
         self._driver.connect(loader, Model(model, self.forward, partial(beside, model)))
         self._connected = model, given
         self._is_new = False

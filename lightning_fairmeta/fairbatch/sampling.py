@@ -7,7 +7,6 @@ import zlib
 from bisect import bisect_right
 from collections import deque
 from collections.abc import Iterator
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -60,7 +59,6 @@ class SamplingDriver:
         steps: int,
         processes: Processes,
         weights: np.ndarray | None = None,
-        contents: np.ndarray | None = None,
     ) -> None:
         self.settings = settings
         self.processes = processes
@@ -88,7 +86,6 @@ class SamplingDriver:
         self.controller = Controller(settings.of_outputs(1)[0], rule, "rows")
         self.controllers = {"": self.controller}
         self._rows = rows
-        self._contents = contents
         self._trained = np.ones(len(rows.targets), dtype=bool)
         self.holds_back = False
         self.disconnect()
@@ -106,15 +103,12 @@ class SamplingDriver:
         self._measured = 0
         self._samples: Iterator[tuple[np.ndarray, np.ndarray]] | None = None
 
-    @cached_property
-    def reader(self) -> IndexReader:
-        return IndexReader(self._rows.targets, self._rows.groups, self._contents)
-
-    def hold_back(self, holds_back: bool) -> None:
-        """Draw some rows of each cell no more, to steer by them, or draw all."""
-        if holds_back == self.holds_back:
+    def hold_back(self, holds_back: bool, contents: np.ndarray | None = None) -> None:
+        """Draw some rows of each cell no more, to steer by them, or draw all. ``contents`` are for `IndexReader`."""
+        if holds_back == self.holds_back and contents is None:
             return
         self.holds_back = holds_back
+        self.reader = IndexReader(self._rows.targets, self._rows.groups, contents)
         shares = np.pad(held_shares(self.layout.sizes), (0, 1)) * holds_back
         self._trained = self.reader.lots >= shares[self.pools.labels, self.pools.groups]
 
@@ -193,12 +187,12 @@ class SamplingDriver:
         deck = self._deck(_TRAINING)
         first = self.position if first is None else first
         epoch = self.epoch
-        holds_back = self.holds_back
+        trained = self._trained
         ahead: deque[list[int]] = deque()
         for position in itertools.count():
             if position >= self.steps or epoch != self.epoch:
                 return
-            if holds_back != self.holds_back:
+            if trained is not self._trained:
                 yield from self.batches(max(first, position))
                 return
             if not ahead:

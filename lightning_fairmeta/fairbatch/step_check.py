@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from lightning_fairmeta.errors import InputError
 from lightning_fairmeta.fairbatch.coding import LabelCodes
 from lightning_fairmeta.fairbatch.logits import Model, copied
 from lightning_fairmeta.fairbatch.measurement import label_losses
+from lightning_fairmeta.fairbatch.readers import tensors_in
 
 _FIRST_STEP = 4
 _SETTLED_STEP = 32
@@ -33,8 +35,9 @@ _OTHER_LABELS = (
 class _FirstInput:
     """Notes what the first layer with weights is given, and hands it any ``substitute``, until it is closed."""
 
-    def __init__(self, module: nn.Module, substitute: Tensor | None = None) -> None:
+    def __init__(self, module: nn.Module, substitute: Tensor | None = None, needs_gradient: bool = False) -> None:
         self.value: Tensor | None = None
+        self._needs_gradient = needs_gradient
         self._substitute = substitute
         self._handles = []
         for layer in module.modules():
@@ -45,6 +48,8 @@ class _FirstInput:
     @torch.compiler.disable
     def _note(self, layer: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...] | None:
         if self.value is not None or not inputs or not isinstance(inputs[0], Tensor):
+            return None
+        if self._needs_gradient and not torch.is_grad_enabled():
             return None
         self.value = inputs[0].detach().clone()
         return None if self._substitute is None else (self._substitute.to(self.value), *inputs[1:])
@@ -95,35 +100,32 @@ class StepCheck:
         self._trained_features: list[Tensor] = []
         self._suspected: str | None = None
 
-    def before_step(self, step: int, batch: Any, labels: Callable[[], np.ndarray], others: list[Any]) -> None:
-        """Keep the training batch and begin to watch the module, if this step is checked.
+    def before_step(self, step: int, batches: list[Any], labels: Callable[[], np.ndarray]) -> None:
+        """Keep each loader's batch and begin to watch the module, if this step is checked.
 
         Args:
             labels: Gives those of the first output.
-            others: The step's batches from further loaders.
         """
         if step < _FIRST_STEP or step.bit_count() != 1 or not (labels() >= 0).any():
             return
         self.close()
         self._step = step
-        self._batch = copied(batch)
-        self._others = copied(others)
+        self._batches = copied(batches)
         self._counted = labels() >= 0
         self._labels = labels()[self._counted]
-        self._training_input = _FirstInput(self._model.module)
+        self._training_input = _FirstInput(self._model.module, needs_gradient=len(batches) > 1)
 
     def after_step(self, loss: Tensor, accumulated_batches: int) -> None:
         """Take the loss that the module trains on, and refuse to go on with another model than that."""
         if self._training_input is None:
             return
         trained_on = self._training_input.value
-        batch = self._batch
-        others = self._others
+        batch, *others = self._batches
         self.close()
-        logits, measured_on = self._score(batch)
         if others:
-            self._check_order(trained_on, measured_on, others)
+            self._check_order(trained_on, batch, others)
             return
+        logits, measured_on = self._score(batch)
         cause = None
         if self._fits_other_labels(logits, loss.item() * accumulated_batches):
             cause = _OTHER_LABELS
@@ -141,13 +143,18 @@ class StepCheck:
             raise _refusal(cause)
         self._suspected = cause if self._step >= _SETTLED_STEP else None
 
-    def _check_order(self, trained_on: Tensor | None, measured_on: Tensor | None, others: list[Any]) -> None:
+    def _check_order(self, trained_on: Tensor | None, first: Any, others: list[Any]) -> None:
         """Refuse a step that begins with the batch of a later loader."""
 
-        def begins_with(inputs: Tensor | None) -> bool:
-            return trained_on is not None and inputs is not None and trained_on[: len(inputs)].equal(inputs)
+        def begins_with(batch: Any) -> bool:
+            candidates = tensors_in(batch)
+            # A loader without labels may give another kind of batch than the one that FairBatch can score.
+            with suppress(Exception):
+                candidates = [self._run(batch)[1], *candidates]  # type: ignore[list-item]
+            inputs = [part for part in candidates if part is not None]
+            return trained_on is not None and any(trained_on[: len(part)].equal(part.to(trained_on)) for part in inputs)
 
-        if not begins_with(measured_on) and any(begins_with(self._run(other)[1]) for other in others):
+        if not begins_with(first) and any(map(begins_with, others)):
             raise InputError(
                 "The training step scores the loaders' batches in another order than the Trainer has the loaders in, "
                 "so FairBatch would weight the wrong rows. Give the loaders in the order in which they are scored."
@@ -197,8 +204,7 @@ class StepCheck:
         if self._training_input is not None:
             self._training_input.close()
         self._training_input = None
-        self._batch = None
-        self._others = []
+        self._batches = []
 
 
 def _refusal(cause: str) -> InputError:

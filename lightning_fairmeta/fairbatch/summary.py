@@ -53,10 +53,10 @@ def warn_of_outcome(
             "no gap. If you will decide at another probability than 0.5, give threshold= or capacity=. Otherwise "
             "train for longer, or check that forward= gives logits."
         )
-    elif validation is None and controller.held_sizes is None and training.mean(RIGHT) > _MEMORISED:
+    elif validation is None and not controller.is_misled and training.mean(RIGHT) > _MEMORISED:
         warn(
             f"{subject}The model is right on {training.mean(RIGHT):.1%} of its training rows, so FairBatch's gaps "
-            "there say little about new rows. Give it val_groups=, and a validation loader."
+            "there may say little about new rows. Give it val_groups=, and a validation loader."
         )
     in_training = _open_gap(settings, training, "held-out" if controller.is_misled else "training")
     in_validation = validation and _open_gap(settings, validation, "validation")

@@ -1,7 +1,7 @@
 """Reading the batches of a Trainer's loaders for the weights lever."""
 
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -23,14 +23,14 @@ class TrainingBatches:
 
     Args:
         loader: The only training loader, or None where there are several.
-        may_reorder: Whether the data set may have its rows in another order next time.
+        contents: From the loader to those of `IndexReader`.
 
     Attributes:
         loader: What to train on: the user's loader, or a copy that notes the rows which it draws.
         rows: The length of its data set, or 0 where that is not known.
     """
 
-    def __init__(self, loader: Any, targets: Any, groups: Any, may_reorder: bool = False) -> None:
+    def __init__(self, loader: Any, targets: Any, groups: Any, contents: Callable[[Any], np.ndarray | None]) -> None:
         self.loader = loader
         self.reader: KeyReader | IndexReader = KeyReader(targets, groups)
         self.rows = 0
@@ -52,7 +52,7 @@ class TrainingBatches:
             from_dataset("targets", targets, data), from_dataset("groups", groups, data), len(data)
         )
         self._given = given
-        self.reader = IndexReader(given.targets, given.groups, probe.contents() if may_reorder else None)
+        self.reader = IndexReader(given.targets, given.groups, contents(loader))
         self._noted = NotedBatches(loader.batch_sampler)
         self.loader = with_batches(loader, self._noted)
 
@@ -67,11 +67,14 @@ class TrainingBatches:
         loader = SideLoader(self.loader, min(1, self.loader.num_workers))
         return labels, try_out(loader, model, batches, labels, codes, settings.check)
 
-    def read(self, batch: Any, loaders: Any) -> list[Rows | int]:
-        """Return the rows from each of the Trainer's loaders, or only their number where they have no groups."""
+    def split(self, batch: Any, loaders: Any) -> list[Any]:
+        """Return the batch from each of the Trainer's loaders."""
+        return list(_parts(batch, loaders))
+
+    def read(self, parts: list[Any]) -> list[Rows | int]:
+        """Return the rows of each of those, or only their number where they have no groups."""
         if self._noted is not None:
-            return [self.reader.read(batch, self._noted.pending.popleft())]
-        parts = list(_parts(batch, loaders))
+            return [self.reader.read(parts[0], self._noted.pending.popleft())]
         have_groups = np.array([holds(part, self._groups) for part in parts])
         # Where none has, reading says what is missing.
         have_groups |= not have_groups.any()

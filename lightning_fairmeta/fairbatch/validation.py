@@ -237,8 +237,8 @@ class Validator:
         unjudged = self._unjudged_groups(measured.layout, settings.criterion)
         if unjudged:
             self._warn_once(
-                f"The validation gap is NaN and fair_accuracy is never positive, since {quoted(unjudged)} lack the "
-                "rows that it compares. Add such validation rows, or merge groups."
+                f"The validation gap is NaN and fair_accuracy is never positive, since the groups {quoted(unjudged)} "
+                "lack the rows that it compares. Add such validation rows, or merge groups."
             )
         gap = measured.gap(settings.criterion)
         if np.isnan(gap) or settings.is_trivial(measured):

@@ -65,6 +65,8 @@ class WeightingDriver:
         self._groups = Codes([])
         # As (outputs, labels, groups): the rows of this epoch, and the most that any epoch had.
         self._counts = self._sizes = np.zeros((0, 0, 0), int)
+        self._distinct_rows = 0.0
+        self._is_stream = False
         self._scored_every = 1
         self._next_update = _STEPS_PER_UPDATE // 2
         self._seen: list[_Seen] = []
@@ -103,6 +105,7 @@ class WeightingDriver:
         self._model = model
         self._hook = GradientWeights(find_head(model, copied(first.batch), len(first.groups), len(labels.outputs)))
         self._safe_rows = safe_rows(model.module) if safe_rows(model.module) > rows else 0
+        self._is_stream = not rows
         self._validation = validation
         self.holds_back = self.holds_back and validation is None and self._can_memorise
         self._tabulate()
@@ -117,7 +120,13 @@ class WeightingDriver:
 
     @property
     def _can_memorise(self) -> bool:
-        return bool(self._safe_rows > self._sizes[0].sum())
+        return bool(self._safe_rows > self._distinct_sizes[0].sum())
+
+    @property
+    def _distinct_sizes(self) -> np.ndarray:
+        """The cells' sizes without repeats, of which an endless stream has many within one epoch."""
+        rows = self._sizes[0].sum()
+        return self._sizes * (self._distinct_rows / rows if self._is_stream and self._distinct_rows < rows else 1)
 
     def before_step(self, parts: Sequence[Rows | int]) -> None:
         """Set the weights of a step's batches, one from each loader. A number is of rows that have no group."""
@@ -176,8 +185,9 @@ class WeightingDriver:
         self._counts = self._counts + added
         self._sizes = np.maximum(self._sizes, self._counts)
         lots = np.concatenate([batch.lots for batch in seen])
+        self._recognition.add(lots)
+        self._distinct_rows = max(self._distinct_rows, self._recognition.distinct_rows)
         if self.holds_back:
-            self._recognition.add(lots)
             self.holds_back = self._can_memorise and not self._recognition.has_few_kinds
         self._steer([batch for batch in seen if batch.logits is not None], math.ceil(len(lots) / batches))
         self._tabulate()
@@ -236,7 +246,7 @@ class WeightingDriver:
         if self.holds_back:
             is_held = np.concatenate([batch.is_held[:, output] for batch in batches])[known]
             held = sum_cells(layout, scored.logits, scored.labels, np.where(is_held, scored.groups, -1), decisions)
-            controller.held_sizes = layout.sizes * held_shares(layout.sizes)
+            controller.held_sizes = self._distinct_sizes[output] * held_shares(self._distinct_sizes[output])
             controller.compare(training=sums - held, held_out=held)
             is_held_out = controller.is_held_out_turn(0)
             sums = held if is_held_out else sums
@@ -255,7 +265,7 @@ class WeightingDriver:
         """Work out each cell's weight and held share. The last label and group stand for those that are not known."""
         assert self.labels
         padding = [(0, 0), (0, 1), (0, 1)]
-        self._held_shares = self.holds_back * np.pad(held_shares(self._sizes), padding)
+        self._held_shares = self.holds_back * np.pad(held_shares(self._distinct_sizes), padding)
         if self.holds_back and not self.group_names:
             self._held_shares += held_shares(np.zeros(1))
         self._weights = 1 / (1 - self._held_shares)
@@ -297,6 +307,7 @@ class WeightingDriver:
             "sizes": torch.tensor(self._sizes),
             "controllers": {name: controller.state_dict() for name, controller in self.controllers.items()},
             "holds_back": self.holds_back,
+            "distinct_rows": self._distinct_rows,
             "epoch": self.epoch,
             "step": self.step,
             "scored_every": self._scored_every,
@@ -322,6 +333,7 @@ class WeightingDriver:
         places = np.flatnonzero([name is not None for name in names])
         self._regroup([names[place] for place in places], places)
         self.holds_back = saved["holds_back"]
+        self._distinct_rows = saved["distinct_rows"]
         self.epoch = saved["epoch"]
         self.step = saved["step"]
         self._scored_every = saved["scored_every"]

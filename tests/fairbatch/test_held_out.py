@@ -1,5 +1,6 @@
 """A network that learns its rows is steered and judged by others."""
 
+import itertools
 import sys
 from pathlib import Path
 
@@ -8,7 +9,7 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
 
-from lightning_fairmeta import FairBatch
+from lightning_fairmeta import FairBatch, FairBatchSampler
 from lightning_fairmeta.errors import InputError
 from tests.fairbatch.helpers import Table, Validated, biased, loader, named, stream, trainer
 
@@ -128,6 +129,35 @@ def test_a_resumed_run_whose_rows_have_moved_is_refused():
     run.save_checkpoint("last.ckpt")
     with pytest.raises(InputError, match="another order than earlier in this run"):
         trainer(FairBatch(1, 2)).fit(Reshuffled(), ckpt_path="last.ckpt")
+
+
+OVERSAMPLED = Table(*TRAINING[torch.arange(1024).repeat_interleave(1 + 2 * DATA.tensors[1])])
+
+
+@pytest.mark.parametrize("lever", ["sampling", "weights"])
+def test_the_copies_of_a_row_are_held_back_with_it(lever):
+    module, run = Memoriser(), trainer(FairBatch(1, 2, lever=lever), epochs=3)
+    run.fit(module, loader(OVERSAMPLED, batch_size=64))
+    assert 0.15 < 1 - module.learned[:1024][DATA.tensors[1] == 1].float().mean() < 0.25
+    assert run.callback_metrics["fairbatch/opportunity_gap"] > 0.35
+
+
+def test_the_sampler_holds_copies_back_too():
+    sampler = FairBatchSampler(*OVERSAMPLED.tensors[1:3], 64)
+    batches, module, seen = DataLoader(OVERSAMPLED, batch_sampler=sampler), Memoriser(), set()
+    for epoch in range(6):
+        for batch in batches:
+            seen.update(batch[3][batch[1] == 1].tolist() if epoch else ())
+            sampler.step(module, batches)
+    assert 0.75 < len(seen) / DATA.tensors[1].sum() < 0.85
+
+
+def test_an_endless_stream_of_the_same_rows_keeps_its_held_back_ones():
+    module, run = Memoriser(), trainer(FairBatch("label", "sex"), max_steps=100)
+    run.fit(module, itertools.cycle(list(stream(TRAINING, 256))))
+    assert 0.15 < 1 - module.learned[:1024].float().mean() < 0.25
+    assert run.callback_metrics["fairbatch/opportunity_gap"] > 0.35
+    assert run.callback_metrics["fairbatch/gap_error"] > 0.05
 
 
 class Augmented(IterableDataset):

@@ -164,6 +164,26 @@ def test_several_loaders_are_weighted_together(joined):
     assert held_out_gaps(module)["demographic_parity"] < 0.08
 
 
+class SemiSupervised(Logistic):
+    def __init__(self, first_with_gradient):
+        super().__init__()
+        self.first_with_gradient = first_with_gradient
+
+    def training_step(self, batch, batch_idx):
+        with torch.set_grad_enabled(self.first_with_gradient):
+            unlabelled = self(batch["b"])
+        return super().training_step(batch["a"], batch_idx) + 0.001 * unlabelled.square().mean()
+
+
+SOME_LABELLED = {"a": stream(DATA), "b": DataLoader(X.flip(0), 32)}
+
+
+def test_a_loader_without_groups_may_be_scored_first_if_nothing_is_learned_from_that():
+    module = SemiSupervised(first_with_gradient=False)
+    trainer(FairBatch("label", "sex", "demographic_parity")).fit(module, SOME_LABELLED)
+    assert held_out_gaps(module)["demographic_parity"] < 0.1
+
+
 class Halved(Logistic):
     def training_step(self, batch, batch_idx):
         return bce(self(batch["features"][:16]), batch["label"][:16].float())
@@ -184,6 +204,8 @@ class Shuffling(Logistic):
     ("module", "batches", "columns", "message"),
     [
         (Two(order=("b", "a")), HALVES, ("label", "sex"), "in another order than the Trainer has"),
+        (SemiSupervised(True), SOME_LABELLED, ("label", "sex"), "in another order than the Trainer has"),
+        (SemiSupervised(False), dict(reversed(SOME_LABELLED.items())), ("label", "sex"), "those with groups first"),
         (Halved(), stream(DATA), ("label", "sex"), "passed 16 of the batch's 32 rows"),
         (Bypassing(), stream(DATA), ("label", "sex"), "passed 0 of the batch's 32 rows"),
         (Shuffling(), stream(DATA), ("label", "sex"), "rows in another order"),
