@@ -1,6 +1,8 @@
 # wandb sweep configs/sweep.yaml, then the wandb agent command that it prints.
 # It names no metric to minimise, since a constant model has the smallest gap. Read val/true_gap beside
 # val/balanced_accuracy.
+# WandbLogger's default project, where fairmeta dashboard looks. WANDB_PROJECT overrides it for all three.
+project: lightning_logs
 method: grid
 parameters:
   model.max_gap:

@@ -1,4 +1,4 @@
-# Needs the extra "wandb". fairmeta dashboard --entity YOU creates the workspace for these runs.
+# Needs the extra "wandb". After a fit, fairmeta dashboard creates the workspace for these runs.
 trainer:
   logger: WandbLogger
   callbacks:

@@ -10,7 +10,7 @@ from tests.reference.oracle import import_learn2learn
 
 # Looking for its doctests would register the emulated device in every process.
 collect_ignore = ["devices/emulator.py"]
-pytest.register_assert_rewrite("tests.tools.trials")
+pytest.register_assert_rewrite("tests.tools.trials", "tests.tracking.helpers")
 os.environ.update(MPLBACKEND="Agg", WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", OMP_NUM_THREADS="1")
 os.environ.update(MLFLOW_DISABLE_TELEMETRY="true", DO_NOT_TRACK="true")
 # Tests run side by side, and some fork, which OpenMP's threads do not survive.

@@ -114,7 +114,7 @@ def test_a_small_group_that_is_never_selected_shows_in_every_gap():
     trainer(max_steps=1).fit(model, data)
     (results,) = trainer(callbacks=[FairnessReport()]).test(model, data, verbose=False)
     assert 0.8 < results["test/true_gap"] < results["test/true_gap_high"]
-    assert results["test/groups_without_true_gap"] == 8 and results["test/groups_never_compared"] == 0
+    assert results["counts/test/groups_without_true_gap"] == 8 and results["counts/test/groups_never_compared"] == 0
     assert results["test/guarded_gap"] == pytest.approx(0.87, abs=0.04)
     assert set(pd.read_csv("test-tasks.csv")["small_groups"]) == {"c"}
 
@@ -138,7 +138,7 @@ def test_a_group_that_is_in_no_held_out_gap_is_counted_and_named(others):
     model, data = MaskedMAML(), datamodule(table, val_tasks=["site-0"], test_tasks=["site-1"], draws=1, shots=3)
     trainer(max_steps=1).fit(model, data)
     with pytest.warns(UserWarning, match="No 'test/' gap says anything of 'c':"):
-        assert trainer().test(model, data, verbose=False)[0]["test/groups_never_compared"] == 1
+        assert trainer().test(model, data, verbose=False)[0]["counts/test/groups_never_compared"] == 1
 
 
 @pytest.mark.slow
@@ -154,14 +154,14 @@ def test_with_a_loader_of_your_own_a_group_that_is_only_in_the_support_is_counte
     batch.query.groups[0] = 1
     trainer(max_steps=1).fit(model, iter([batch]))
     (results,) = trainer().test(model, iter([batch]), verbose=False)
-    assert (results["test/tasks_without_gap"], results["test/groups_without_gap"]) == (1, 1)
+    assert (results["counts/test/tasks_without_gap"], results["counts/test/groups_without_gap"]) == (1, 1)
 
 
 def test_training_logs_the_share_of_episodes_without_a_gap():
     batch, run = random_episodes(tasks=4, rows=30), trainer(max_steps=1)
     batch.query.groups[0] = 1
     run.fit(MaskedMAML(num_groups=2), iter([batch]))
-    assert run.callback_metrics["train/share_without_gap"] == 0.25
+    assert run.callback_metrics["counts/train/share_without_gap"] == 0.25
 
 
 @pytest.mark.parametrize("tasks", [1, 2, 20])

@@ -300,4 +300,4 @@ def test_a_fit_does_not_validate_on_its_training_tasks():
         trainer(max_steps=1).fit(model, data)
     run = trainer()
     run.fit(model, datamodule(val_tasks=["site-0"], check=False))
-    assert run.callback_metrics["val/tasks"] == 1
+    assert run.callback_metrics["counts/val/tasks"] == 1

@@ -12,14 +12,13 @@ from xml.etree import ElementTree
 import pandas as pd
 import pytest
 import wandb
-from packaging.version import Version
 from pytorch_lightning.loggers import CSVLogger, TensorBoardLogger, WandbLogger
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from lightning_fairmeta import PDFM, FairBatch, FairnessReport, audit, compare
-from lightning_fairmeta.cli import main
-from lightning_fairmeta.reporting import plots, tracking
+from lightning_fairmeta.reporting import panels, plots, tracking
 from tests.helpers import datamodule, sites, trainer
+from tests.tracking.helpers import FOLDERS, assert_full, summary_of, written_runs
 
 SCRIPT = """
 import sys, wandb
@@ -28,12 +27,11 @@ from tests.test_reporting import run_with
 run_with(WandbLogger(), devices=2, strategy="ddp")
 wandb.finish()
 """
-OF_NUMBERS = ["val/rmse", "val/correlation", "val/distribution_gap"]
 
 
 @pytest.fixture(autouse=True)
 def own_wandb_folders(monkeypatch, tmp_path):
-    for variable in ("WANDB_DIR", "WANDB_DATA_DIR", "WANDB_CACHE_DIR"):
+    for variable in FOLDERS:
         monkeypatch.setenv(variable, str(tmp_path))
     yield
     wandb.teardown()
@@ -48,30 +46,6 @@ def run_with(logger, **options):
     return run, run.test(model, data, verbose=False)[0]
 
 
-def written_runs():
-    """The folders of the offline runs. W&B's service may still be writing them when ``finish`` has returned."""
-    wandb.teardown()
-    return list(Path("wandb").glob("offline-run-*"))
-
-
-def summary_of(folder):
-    if Version(wandb.__version__) < Version("0.32"):
-        pytest.skip("The run was written, but this wandb has no command that reads it back")
-    # Without --keys it gives only the first hundred.
-    command = [sys.executable, "-m", "wandb", "leet", "summary", "--keys", "*", str(folder)]
-    return json.loads(subprocess.check_output(command))["summary"]
-
-
-def keys_of_panels():
-    panels = [panel for section in tracking.build_workspace("team", "project").sections for panel in section.panels]
-    for panel in panels:
-        if getattr(panel, "metric_regex", None):
-            yield panel.metric_regex
-        for field in ("x", "y", "media_keys", "table_name"):
-            named = getattr(panel, field, None) or []
-            yield from (re.escape(getattr(key, "name", key)) for key in (named if isinstance(named, list) else [named]))
-
-
 @pytest.mark.parametrize("processes", [1, pytest.param(2, marks=pytest.mark.slow)])
 def test_an_offline_run_holds_every_key_of_the_workspace_and_no_row(processes, monkeypatch):
     if processes == 1:
@@ -82,9 +56,8 @@ def test_an_offline_run_holds_every_key_of_the_workspace_and_no_row(processes, m
         Path("script.py").write_text(SCRIPT)
         subprocess.run([sys.executable, "script.py"], check=True, timeout=240)
     (folder,) = written_runs()
-    logged, wanted = summary_of(folder), list(keys_of_panels())
-    assert len(wanted) > 15
-    assert [key for key in wanted if not any(re.fullmatch(key, own) for own in logged)] == OF_NUMBERS
+    logged = summary_of(folder)
+    assert_full(tracking.build_workspace("team", "project", logged), logged)
 
     (table,) = folder.glob("files/media/table/test/*.json")
     assert len(json.loads(table.read_text())["data"]) == 2
@@ -156,33 +129,9 @@ def test_other_loggers_get_the_same_scalars_and_the_report_goes_to_their_folder(
     run, tested = run_with(loggers)
     columns = set(pd.read_csv(f"{loggers[0].log_dir}/metrics.csv")) - {"step"}
     assert columns == set(EventAccumulator(loggers[1].log_dir).Reload().Tags()["scalars"])
-    assert {key for curves in tracking.CURVES.values() for keys in curves for key in keys} - columns == {*OF_NUMBERS}
+    assert panels.KEYS_OF_A_PLAIN_FIT - columns == {"val/tasks", "val/task_gaps", "val/trade_off"}
     assert pd.read_csv(f"{run.log_dir}/test-tasks.csv")["parity_gap"].mean() == pytest.approx(tested["test/parity_gap"])
     assert Path(run.log_dir, "test-trade_off.png").read_bytes().startswith(b"\x89PNG")
-
-
-def test_the_dashboard_says_what_it_lacks(monkeypatch, capsys):
-    for message in ("W&B is offline", "its extra 'wandb'"):
-        with pytest.raises(SystemExit, match="2"):
-            main(["dashboard", "--entity", "team"])
-        assert message in capsys.readouterr().err
-        monkeypatch.setattr(tracking, "find_spec", lambda _: None)
-
-
-def test_a_servers_refusal_of_the_dashboard_is_one_message(monkeypatch, capsys):
-    from wandb_workspaces.workspaces import Workspace
-
-    class WandbApiFailedError(Exception):
-        """Like W&B's own, it is no wandb.Error."""
-
-    def refuse(workspace):
-        raise WandbApiFailedError("permission denied")
-
-    monkeypatch.setattr(Workspace, "save", refuse)
-    monkeypatch.setattr(tracking, "_is_offline", lambda: False)
-    with pytest.raises(SystemExit, match="2"):
-        main(["dashboard", "--entity", "team"])
-    assert capsys.readouterr().err == "fairmeta: error: W&B did not save the workspace: permission denied\n"
 
 
 def test_a_plot_holds_names_of_any_script_as_text():

@@ -2,12 +2,14 @@
 
 import itertools
 import json
+import os
 import traceback
 import warnings
 from argparse import SUPPRESS
 from pathlib import Path
 from typing import Any
 
+from jsonargparse import Namespace
 from pytorch_lightning import LightningModule, Trainer
 from pytorch_lightning.cli import LightningArgumentParser, LightningCLI, SaveConfigCallback
 from pytorch_lightning.utilities.exceptions import MisconfigurationException
@@ -18,13 +20,16 @@ from lightning_fairmeta.cli.config_parser import DEFAULT_MODEL
 from lightning_fairmeta.cli.page import add_page_argument, check_page, write_page
 from lightning_fairmeta.cli.parser import Parser
 from lightning_fairmeta.cli.printing import as_argument
-from lightning_fairmeta.cli.resuming import CommandStamp, only_checkpoint
+from lightning_fairmeta.cli.resuming import CommandStamp, only_checkpoint, wandb_loggers
 from lightning_fairmeta.data.module import EpisodicDataModule
 from lightning_fairmeta.errors import InputError
 from lightning_fairmeta.methods import checkpoints
 from lightning_fairmeta.methods.base import MetaLearner
 from lightning_fairmeta.methods.catalogue import METHODS
 from lightning_fairmeta.methods.decision import DecisionPDFM
+
+# Where torchrun, SLURM, MPI and LSF say how many processes they have started.
+_LAUNCHED_PROCESSES = ("WORLD_SIZE", "SLURM_NTASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "JSM_NAMESPACE_SIZE")
 
 
 class _TrainingParser(Parser, LightningArgumentParser):
@@ -90,7 +95,7 @@ class _TrainingCLI(IgnoresCheckpointSettings, LightningCLI):
         path = self.config[command].get("ckpt_path")
         if path is None and command != "fit":
             raise InputError(f"Give --ckpt_path: without it, {command} would score a model that was never trained.")
-        self._stamp = CommandStamp(self.config[command])
+        self._stamp = CommandStamp(_completed(self.config[command]))
         if path == "last" or (path and Path(path).is_dir()):
             path = self._last_checkpoint(command) if path == "last" else str(only_checkpoint(path))
             self.config[command]["ckpt_path"] = path
@@ -121,8 +126,17 @@ class _TrainingCLI(IgnoresCheckpointSettings, LightningCLI):
         return str(newest)
 
     def instantiate_classes(self) -> None:
+        # The saved config keeps what the user gave, so that it also serves another folder, machine or run.
+        command = self._arguments[0]
+        config = self.config.clone()
+        config[command] = _completed(config[command])
+        if command == "fit" and self._checkpoint is not None:
+            _continue_run(config[command]["trainer"], self._stamp.wandb_run_of(self._checkpoint))
         try:
-            super().instantiate_classes()
+            self.config_init = self.parser.instantiate_classes(config)
+            self.datamodule = self.config_init[command]["data"]
+            self.model = self.config_init[command]["model"]
+            self.trainer = self.instantiate_trainer()
         except Exception as error:
             # Only constructors run here, so whatever they refuse is a setting.
             cause: Any = error
@@ -142,6 +156,34 @@ class _TrainingCLI(IgnoresCheckpointSettings, LightningCLI):
     def after_fit(self) -> None:
         if isinstance(self.model, DecisionPDFM) and self.trainer.is_global_zero:
             write_page(self._page, self.model, self.datamodule)
+
+
+def _completed(settings: Namespace) -> Namespace:
+    """Return a copy of a command's settings, in which two of Lightning's defaults are replaced."""
+    settings = settings.clone()
+    trainer = settings["trainer"]
+    for logger in wandb_loggers(trainer):
+        # Checkpoints follow the logger's folder.
+        if logger.get("init_args.save_dir", ".") == "." and trainer["default_root_dir"]:
+            logger["init_args.save_dir"] = str(trainer["default_root_dir"])
+
+    is_small = not any(settings["model"].get(f"init_args.{name}") for name in ("network", "encoder"))
+    is_left_open = (trainer["devices"], trainer["strategy"], trainer["num_nodes"]) == ("auto", "auto", 1)
+    is_launched = any(os.environ.get(name, "1") != "1" for name in _LAUNCHED_PROCESSES)
+    if is_small and is_left_open and not is_launched:
+        trainer["devices"] = 1
+    return settings
+
+
+def _continue_run(trainer: Namespace, run_id: str | None) -> None:
+    """Have the WandbLogger go on with a run, unless the user has named one."""
+    if run_id is None or os.environ.get("WANDB_RUN_ID"):
+        return
+    for logger in wandb_loggers(trainer):
+        if not logger.get("init_args.id") and not logger.get("init_args.version"):
+            logger["init_args.id"] = run_id
+            # The folder is named for the run, and holds its earlier checkpoint.
+            warnings.filterwarnings("ignore", message="Checkpoint directory .* exists and is not empty")
 
 
 def run(arguments: list[str]) -> None:

@@ -10,6 +10,7 @@ from typing import Any
 from jsonargparse import Namespace
 from pytorch_lightning import Callback, LightningModule, Trainer
 
+from lightning_fairmeta._lightning import is_one_of
 from lightning_fairmeta.core.codebook import as_list
 from lightning_fairmeta.data.module import EpisodicDataModule
 from lightning_fairmeta.errors import InputError, quoted
@@ -17,11 +18,12 @@ from lightning_fairmeta.methods import checkpoints
 from lightning_fairmeta.serving.migrations import identifying_arguments
 
 _KEY = "fairmeta_command"
+_RUN_KEY = "fairmeta_wandb_run"
 _DEPTH = 5
 
 
 class CommandStamp(Callback):
-    """Marks checkpoints with hashes of a command's table, and of all its settings for the model and the data."""
+    """Marks checkpoints with their W&B run, and hashes of a command's table and of its model's and data's settings."""
 
     def __init__(self, config: Any) -> None:
         method = pkgutil.resolve_name(config["model"]["class_path"])
@@ -36,6 +38,13 @@ class CommandStamp(Callback):
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         checkpoint[_KEY] = self._stamp
+        for logger in trainer.loggers:
+            if is_one_of(logger, "WandbLogger"):
+                checkpoint[_RUN_KEY] = logger.version
+
+    def wandb_run_of(self, checkpoint: dict[str, Any]) -> str | None:
+        """Return the ID of the W&B run that wrote a checkpoint, if that had the same settings."""
+        return checkpoint.get(_RUN_KEY) if checkpoint.get(_KEY) == self._stamp else None
 
     def newest(self, same: str) -> Path | None:
         """Return the newest checkpoint under the command's folders that has the same "table" or "settings"."""
@@ -45,6 +54,12 @@ class CommandStamp(Callback):
                 if isinstance(content, dict) and content.get(_KEY, {}).get(same) == self._stamp[same]:
                     return path
         return None
+
+
+def wandb_loggers(trainer: Namespace) -> list[Namespace]:
+    """Return the sections of a Trainer's config that describe a WandbLogger."""
+    loggers = [logger for logger in _listed(trainer["logger"]) if isinstance(logger, Namespace)]
+    return [logger for logger in loggers if logger["class_path"].endswith(".WandbLogger")]
 
 
 def only_checkpoint(path: str) -> Path:

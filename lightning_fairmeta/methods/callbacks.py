@@ -6,6 +6,8 @@ callbacks, a subclass may call it or not.
 
 # ruff: noqa: SLF001 (these callbacks are a part of MetaLearner)
 
+from os import PathLike
+from pathlib import Path
 from typing import Any
 
 from lightning_fairmeta import _lightning
@@ -31,6 +33,7 @@ class MethodHooks(_lightning.Callback):
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
         pl_module._begin_fit()
+        _describe_run(trainer, pl_module)
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         pl_module._begin_training()
@@ -47,18 +50,45 @@ class MethodHooks(_lightning.Callback):
 
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
         pl_module.evaluator.start(pl_module, "val")
+        if trainer.state.fn != "fit":
+            _describe_run(trainer, pl_module)
 
     def on_validation_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         pl_module.evaluator.finish(pl_module, "val")
 
     def on_test_start(self, trainer: Any, pl_module: Any) -> None:
         pl_module.evaluator.start(pl_module, "test")
+        _describe_run(trainer, pl_module)
 
     def on_test_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         pl_module.evaluator.finish(pl_module, "test")
 
     def on_predict_start(self, trainer: Any, pl_module: Any) -> None:
         pl_module.evaluator.start(pl_module, "test")
+
+
+def _describe_run(trainer: Any, model: Any) -> None:
+    """Give a W&B run's config what runs are grouped by. What it has under these names already stays."""
+    if not trainer.is_global_zero or not trainer.enable_autolog_hparams:
+        return
+    settings = {"method": type(model).__name__, "seed": model._step_seed}
+    if data := model._episodic_data():
+        settings |= {
+            "table": _name_of_table(data),
+            "shots": data.shots,
+            "tasks_per_batch": data.tasks_per_batch,
+            "data_seed": data.seed,
+            "episode_seed": data.episode_seed,
+        }
+    for logger in trainer.loggers:
+        if _lightning.is_one_of(logger, "WandbLogger"):
+            logger.experiment.config.setdefaults(settings)
+
+
+def _name_of_table(data: Any) -> str:
+    """Return a built-in name, a file's name without its folder, or else the name of the data's class."""
+    source = data._source if data.dataset is None else data.dataset
+    return Path(source).name if isinstance(source, str | PathLike) else type(source).__name__
 
 
 def missing_hooks(trainer: Any) -> list[Any]:

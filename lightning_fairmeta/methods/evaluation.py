@@ -22,6 +22,7 @@ from lightning_fairmeta.functional.neighbours import Neighbours
 from lightning_fairmeta.methods.figures import (
     at_capacity,
     by_task,
+    logged_key,
     neighbours_of,
     never_compared,
     predicts_nothing,
@@ -139,8 +140,10 @@ class Evaluator:
         in_bar = (label_type.measures[0], GAP_NAMES[criterion]) if split == "val" else ()
         for name, value in figures.items():
             figure = torch.tensor(value, dtype=torch.get_default_dtype(), device=model.device)
-            model.log(f"{split}/{name}", figure, prog_bar=name in in_bar, sync_dist=True, add_dataloader_idx=False)
+            key = logged_key(split, name)
+            model.log(key, figure, prog_bar=name in in_bar, sync_dist=True, add_dataloader_idx=False)
         _lightning.keep_logged_in_place(model, f"{split}/")
+        _lightning.keep_logged_in_place(model, f"counts/{split}/")
 
 
 def _object_to_idle_model(model: Method, split: str) -> None:

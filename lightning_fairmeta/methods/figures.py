@@ -37,6 +37,12 @@ _MAY_BE_UNDEFINED = {"gap": "parity_gap", "true_gap": "squared_gap"} | {
 _NEIGHBOURS = 5
 _MOST_TRAINING_BATCHES = 50
 _OTHER = "_by_other_estimate"
+_COUNTERS = ("tasks", "groups_", "share_without_")
+
+
+def logged_key(split: str, name: str) -> str:
+    """Return a figure's key. Those that count tasks, groups and episodes stand apart, under ``counts/``."""
+    return f"counts/{split}/{name}" if name.startswith(_COUNTERS) else f"{split}/{name}"
 
 
 class _Episodes:

@@ -17,6 +17,7 @@ from lightning_fairmeta.functional.episodes import Episodes
 from lightning_fairmeta.functional.networks import build_of
 from lightning_fairmeta.methods import trainer_setup
 from lightning_fairmeta.methods.batch_checks import BatchChecks
+from lightning_fairmeta.methods.figures import logged_key
 from lightning_fairmeta.methods.method import Method
 from lightning_fairmeta.methods.schedules import Schedules
 from lightning_fairmeta.methods.training_log import TrainingLog
@@ -108,8 +109,9 @@ class Training:
         figures = self.log.report()
         figures |= model._constraint_figures(figures.pop("violations"))
         for name, value in figures.items():
-            model.log(f"train/{name}", value, prog_bar=name == "loss", batch_size=1)
+            model.log(logged_key("train", name), value, prog_bar=name == "loss", batch_size=1)
         _lightning.keep_logged_in_place(model, "train/")
+        _lightning.keep_logged_in_place(model, "counts/train/")
 
 
 def _episodic_loader(model: Method) -> TrainingLoader | None:

@@ -42,7 +42,7 @@ def test_a_subclass_may_bring_callbacks_of_its_own(calls_super):
     run.fit(Own(inner_steps=1), datamodule())
     count = len(run.callbacks)
     (figures,) = run.validate(Own.load_from_checkpoint("best.ckpt"), datamodule(), verbose=False)
-    assert figures["val/tasks"] == 1
+    assert figures["counts/val/tasks"] == 1
     assert len(run.callbacks) == count
 
 
