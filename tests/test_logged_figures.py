@@ -102,7 +102,7 @@ def test_a_correction_is_tested_as_it_is_used(parity):
 def test_validation_gives_a_correction_its_unlabelled_rows_also_during_a_fit():
     model, run = DecisionPDFM(hidden=[4]), trainer()
     run.fit(model, data())
-    during = {key: float(value) for key, value in run.callback_metrics.items() if key.startswith("val/")}
+    during = {key: float(value) for key, value in run.callback_metrics.items() if "val/" in key}
     for module in (data(), data(unlabelled=0.5)):
         assert trainer().validate(model, module, verbose=False)[0] == pytest.approx(during, nan_ok=True)
 
