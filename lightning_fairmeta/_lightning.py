@@ -116,6 +116,11 @@ def is_one_of(tool: object, *names: str) -> bool:
     return any(cls.__name__ in names for cls in type(tool).__mro__)
 
 
+def cluster_environment(trainer: Any) -> Any:
+    """Give the cluster's plugin, which a strategy of one device does not hold."""
+    return trainer._accelerator_connector.cluster_environment
+
+
 def is_fitting(module: Any) -> bool:
     """Say whether a module is within a call of ``fit``, from its setup on."""
     return module._trainer is not None and module._trainer.state.fn == "fit" and not module._trainer.state.stopped

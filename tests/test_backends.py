@@ -188,6 +188,23 @@ def test_a_recorded_step_follows_new_batches_weights_and_shapes():
     torch.testing.assert_close(*zip(*results, strict=True))
 
 
+def test_a_recorded_step_follows_a_changed_number_and_a_replaced_buffer():
+    class Tempered(nn.Linear):
+        def forward(self, features):
+            return super().forward(features) / self.temperature + self.shift
+
+    def freeze(step, device):
+        outputs = step()
+        return lambda: outputs
+
+    network, episodes = Tempered(3, 1), random_episodes()
+    graph, shifts = GraphBackend(network, LOOP, record=freeze), [torch.zeros(()), torch.ones(())]
+    for network.temperature, shift in ((1.0, shifts[0]), (0.5, shifts[0]), (0.5, shifts[1])):
+        network.register_buffer("shift", shift)
+        expected = GeneralBackend(network, LOOP).meta_gradient(episodes, ONE)
+        torch.testing.assert_close(graph.meta_gradient(episodes, ONE), expected)
+
+
 def test_a_step_that_cannot_be_recorded_runs_all_the_same():
     def refuse(step, device):
         raise RuntimeError("called a synchronizing CUDA operation")
@@ -225,6 +242,11 @@ def test_a_failed_capture_names_its_own_cause_and_gives_the_stream_back(fails_wh
 def test_a_cuda_graph_is_refused_on_the_cpu():
     with pytest.raises(ValueError, match="needs a CUDA device"):
         trainer().fit(PDFM(backend="cuda_graph"), datamodule())
+
+
+def test_a_cuda_graph_is_refused_where_it_could_freeze_a_weight_of_the_users():
+    with pytest.raises(ValueError, match="would freeze any Python value"):
+        trainer().fit(PDFM(backend="cuda_graph", outer_term=lambda logits, *others: logits.mean()), datamodule())
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])

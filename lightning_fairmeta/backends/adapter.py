@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from lightning_fairmeta.backends.fused import layout
 from lightning_fairmeta.backends.general import GeneralBackend
 from lightning_fairmeta.backends.graph import GraphBackend
+from lightning_fairmeta.backends.hosted import HostedBackend
 from lightning_fairmeta.errors import InputError, check_choice
 from lightning_fairmeta.functional.constraints import CellConstraint
 from lightning_fairmeta.functional.episodes import Episodes, Rows, map_rows
@@ -30,8 +31,6 @@ class Backend(Protocol):
 
 def _fused_obstacle(network: nn.Module, loop: InnerLoop) -> str | None:
     weight = next(network.parameters())
-    if weight.device.type != "cpu":
-        return f"the model is on {weight.device.type} and the kernel runs on the CPU"
     if weight.dtype not in (torch.float32, torch.float64):
         return f"the network is in {weight.dtype}"
     if not isinstance(loop.constraint, CellConstraint):
@@ -60,7 +59,9 @@ def choose_backend(name: BackendName, network: nn.Module, loop: InnerLoop, other
         # Importing Numba takes a second, which other backends need not pay.
         from lightning_fairmeta.backends.fused.backend import FusedBackend
 
-        return FusedBackend(network, loop)
+        if device.type == "cpu":
+            return FusedBackend(network, loop)
+        return HostedBackend(network, lambda on_host: FusedBackend(on_host, loop))
     if name == "fused":
         raise InputError(f"backend='fused' does not apply, because {obstacle}. Use backend='auto' or 'general'.")
     return GeneralBackend(network, loop, others)
@@ -75,6 +76,12 @@ class Adapter:
 
     def start_training(self, network: nn.Module, loop: InnerLoop, others: Sequence[Tensor]) -> bool:
         """Choose the backend that trains, and say whether it is a fast one."""
+        is_built_in = isinstance(loop.constraint, CellConstraint) and loop.loss is None and loop.outer_term is None
+        if self._name == "cuda_graph" and not is_built_in:
+            raise InputError(
+                "backend='cuda_graph' would freeze any Python value that your constraint, loss or outer_term reads, "
+                "such as a weight that a callback changes. Use backend='general'."
+            )
         if self._name == "cuda_graph" and (device := next(network.parameters()).device).type != "cuda":
             raise InputError(f"backend='cuda_graph' needs a CUDA device, but the model is on {device}. Use 'auto'.")
         self.backend = choose_backend(self._name, network, loop, others)

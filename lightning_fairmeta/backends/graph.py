@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from lightning_fairmeta.backends.general import GeneralBackend
 from lightning_fairmeta.errors import warn
 from lightning_fairmeta.functional.episodes import Episodes, Rows
+from lightning_fairmeta.functional.networks import tensors_of
 from lightning_fairmeta.functional.primal_dual import InnerLoop, MetaGradient
 
 Result = TypeVar("Result")
@@ -92,8 +93,9 @@ class GraphBackend(GeneralBackend):
         network = self.forward.network
         key = (
             *((tensor.shape, tensor.dtype) for tensor in given),
-            *(tensor.data_ptr() for tensor in network.parameters()),
-            *(module.training for module in network.modules()),
+            *(tensor.data_ptr() for tensor in tensors_of(network).values()),
+            # Such as a layer's mode, or a temperature that a callback lowers.
+            *(value for layer in network.modules() for value in vars(layer).values() if isinstance(value, int | float)),
         )
         if key not in self._graphs and self._capturable and len(self._graphs) < _MOST_GRAPHS:
             self._capture(key, given)
@@ -127,4 +129,7 @@ class GraphBackend(GeneralBackend):
             )
         else:
             if len(self._graphs) == _MOST_GRAPHS:
-                warn(f"Batches came in {_MOST_GRAPHS} shapes. Others run without a CUDA graph; pad to one shape.")
+                warn(
+                    f"Batches came in {_MOST_GRAPHS} shapes, or the network's settings changed. Others run without a "
+                    "CUDA graph; pad to one shape."
+                )

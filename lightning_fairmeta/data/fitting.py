@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 
 from lightning_fairmeta.core.codebook import key_parts, normalise
-from lightning_fairmeta.data.store import DatasetFeatures
+from lightning_fairmeta.data.dataset import DatasetFeatures
 from lightning_fairmeta.data.table import TaskTable
 from lightning_fairmeta.errors import InputError, quoted
 from lightning_fairmeta.features.checking import warn_of_wild_cells
 from lightning_fairmeta.features.columns import spellings_of
+from lightning_fairmeta.features.embedder import Embedder
 from lightning_fairmeta.features.encoding import Encoder
 from lightning_fairmeta.features.schema import Schema
 from lightning_fairmeta.features.scores import ScoreColumn
@@ -28,12 +29,15 @@ def fit_schema(
     kinds: Mapping[Any, Kind],
     scores: Sequence[ScoreColumn] = (),
     labels: LabelType | None = None,
+    embedder: Embedder | None = None,
 ) -> Schema:
     """Describe a table, learning the encoder, and the labels unless they are given, from some rows alone.
 
     It encodes the columns of ``kinds``, and after them ``scores``.
     """
     schema = _without_features(table, labels or table.labels.learned_on(table.targets[rows]), scores)
+    if table.dataset is not None and embedder:
+        return replace(schema, feature_shape=[table.dataset.embeddings(embedder).shape[1]], embedder=embedder)
     if table.dataset is not None:
         return replace(schema, feature_shape=list(DatasetFeatures(table.dataset, table.positions).shape))
 

@@ -12,8 +12,9 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from lightning_fairmeta.data.dataset import PADDING
 from lightning_fairmeta.data.sampling import Draw, TrainingSampler
-from lightning_fairmeta.data.store import PADDING, RowStore
+from lightning_fairmeta.data.store import RowStore
 from lightning_fairmeta.data.table import TaskTable
 from lightning_fairmeta.functional.episodes import VALUES_AT_ONCE, Episodes, Rows
 from lightning_fairmeta.processes import Processes

@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
@@ -13,6 +13,7 @@ import torch
 
 from lightning_fairmeta._lightning import LightningDataModule
 from lightning_fairmeta.core.codebook import as_list
+from lightning_fairmeta.data.dataset import Items
 from lightning_fairmeta.data.loaders import EvaluationLoader, TrainingLoader
 from lightning_fairmeta.data.sampling import EvaluationSampler, TrainingSampler
 from lightning_fairmeta.data.splits import LEFT_OUT, check_held_out, check_training_tasks, find_tasks
@@ -21,6 +22,7 @@ from lightning_fairmeta.data.table import TaskTable, built_in_named
 from lightning_fairmeta.data.tasks import TaskSet
 from lightning_fairmeta.data.ways import WaysTable, draw_tasks, ways_options
 from lightning_fairmeta.errors import InputError, check_aligned, check_amounts, check_counts, check_flags, quoted, warn
+from lightning_fairmeta.features import dataset_columns
 from lightning_fairmeta.features.roles import Roles
 from lightning_fairmeta.features.schema import Schema
 from lightning_fairmeta.functional.episodes import Episodes, Rows
@@ -131,7 +133,8 @@ class EpisodicDataModule(LightningDataModule):
         check_flags(check=check)
         check_held_out("val_tasks", val_tasks)
         check_held_out("test_tasks", test_tasks)
-        self._source, self.dataset = table, None
+        self._source = table
+        self.dataset: Items | None = None
         self._table_class: type[TaskTable] = TaskTable
         self._dialect = Dialect(encoding, separator, header_row, sheet, decimal, day_first)
         (labels := label_class(target_type)).check_settings(positive, balance_classes)
@@ -149,17 +152,20 @@ class EpisodicDataModule(LightningDataModule):
     def from_dataset(
         cls,
         dataset: Any,
-        tasks: Sequence[Any] | None = None,
-        targets: Sequence[Any] | None = None,
-        groups: Sequence[Any] | None = None,
+        tasks: Sequence[Any] | str | None = None,
+        targets: Sequence[Any] | str | None = None,
+        groups: Sequence[Any] | str | None = None,
         *,
         ways: int | None = None,
+        features: str | Sequence[str] | None = None,
+        collate_fn: Callable[[list[Any]], Any] | None = None,
         **options: Any,
     ) -> "EpisodicDataModule":
-        """Serve a map-style data set, such as images, loading each item when an episode needs it.
+        """Serve a map-style data set, such as images or texts.
 
-        An item is its features, or a tuple or dict that begins with them. ``tasks``, ``targets`` and ``groups``
-        hold one value for each item, in the data set's order. ``options`` are those of the constructor.
+        An item is its features, a tuple that begins with them, or a dict, whose keys ``features`` names. ``tasks``,
+        ``targets`` and ``groups`` each name a column or key, or hold one value for each item, in the data set's order.
+        ``collate_fn`` makes a batch of items for a method's ``encoder``. ``options`` are those of the constructor.
 
         Without ``tasks``, it serves N-way episodes: each is of ``ways`` classes, by default 5, with ``shots`` support
         rows of each. ``val_tasks`` and ``test_tasks`` then hold out classes.
@@ -171,6 +177,10 @@ class EpisodicDataModule(LightningDataModule):
         if tasks is not None and ways is not None:
             raise InputError("ways= makes tasks out of the classes, but tasks= is given too. Leave out one of the two.")
         given = ({} if tasks is None else {"tasks": tasks}) | {"targets": targets, "groups": groups}
+        keys = {role: key for role, key in given.items() if isinstance(key, str)}
+        given |= {role: dataset_columns.from_dataset(role, key, dataset) for role, key in keys.items()}
+        if leaking := set(as_list(features)) & {keys.get("targets"), keys.get("groups")}:
+            raise InputError(f"features= names {quoted(leaking)}, which is the label or the group. Leave it out.")
         check_aligned(dataset=dataset, **given)
         columns = {}
         for name, values in given.items():
@@ -180,7 +190,7 @@ class EpisodicDataModule(LightningDataModule):
             columns[name] = [item.tolist() if isinstance(item, torch.Tensor) else item for item in items]
         options |= {} if tasks is not None else ways_options(options)
         module = cls(frame := pd.DataFrame(columns), task="tasks", target="targets", sensitive="groups", **options)
-        module.dataset = dataset
+        module.dataset = Items(dataset, as_list(features), collate_fn, keys)
         if tasks is None:
             held_out = module.val_tasks, module.test_tasks
             module._source, names = draw_tasks(frame, 5 if ways is None else ways, module.shots, *held_out, module.seed)
@@ -250,8 +260,9 @@ class EpisodicDataModule(LightningDataModule):
         if not self._announced and not self.task_table.quiet:
             self._warn_of_small_tasks()
         self._announced = True
-        # A fitted model brings its own encoder, so a table for testing needs no training tasks.
-        if stage in (None, "fit"):
+        # A fitted model brings its own encoder, so a table for testing needs no training tasks. What a data set's
+        # rows are depends on the method's encoder.
+        if stage in (None, "fit") and self.dataset is None:
             _ = self.task_set.schema
 
     def train_dataloader(self) -> TrainingLoader:

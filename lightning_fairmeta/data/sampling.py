@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from lightning_fairmeta.data.dataset import PADDING
 from lightning_fairmeta.data.splits import SPLITS
-from lightning_fairmeta.data.store import PADDING
 from lightning_fairmeta.data.table import TaskTable
 
 # Training episodes are drawn in blocks, each from its own generator. Changing this changes every run.

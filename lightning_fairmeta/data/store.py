@@ -1,6 +1,5 @@
 """Encoded rows, from which batches are gathered by position."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -9,61 +8,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_fairmeta.errors import InputError
+from lightning_fairmeta.data.dataset import PADDING, DatasetFeatures, EmbeddedFeatures
 from lightning_fairmeta.features.encoding import CompactRows
 from lightning_fairmeta.features.hashing import row_hashes
 from lightning_fairmeta.features.schema import Schema
 from lightning_fairmeta.functional.episodes import Rows
-
-PADDING = -1
-"""The position that stands for no row."""
-
-
-class DatasetFeatures:
-    """Loads features from a map-style data set when a batch needs them.
-
-    An item is the features, a sequence that begins with them, or a mapping whose first value they are.
-    """
-
-    def __init__(self, dataset: Any, items: np.ndarray) -> None:
-        self.dataset, self.items = dataset, items
-        first = self._load(0)
-        self.shape, self.dtype = first.shape, torch.float32 if first.is_floating_point() else first.dtype
-        self.width = first.numel()
-
-    def _load(self, position: int) -> Tensor:
-        item = self.dataset[int(self.items[position])]
-        if isinstance(item, Mapping):
-            item = item.get("features", next(iter(item.values())))
-        elif isinstance(item, tuple) or (isinstance(item, list) and np.ndim(item[0])):
-            item = item[0]
-        try:
-            return torch.as_tensor(item)
-        except (TypeError, RuntimeError, ValueError) as error:
-            raise InputError(
-                f"Item {self.items[position]} of the data set begins with a {type(item).__name__}. "
-                "Give the data set a transform that makes it a tensor."
-            ) from error
-
-    def spread(self, positions: np.ndarray) -> Tensor:
-        features = torch.zeros((len(positions), *self.shape), dtype=self.dtype)
-        for place, position in enumerate(positions.tolist()):
-            if position == PADDING:
-                continue
-            if (row := self._load(position)).shape != self.shape:
-                raise InputError(
-                    f"Item {self.items[position]} of the data set has shape {tuple(row.shape)}, but the first has "
-                    f"{tuple(self.shape)}. Resize or pad the items to one shape."
-                )
-            features[place] = row
-        return features
 
 
 @dataclass(frozen=True)
 class RowStore:
     """Every usable row. ``targets`` and ``groups`` end in one more, of zeros, and so does a tensor of ``features``."""
 
-    features: Tensor | CompactRows | DatasetFeatures
+    features: Tensor | CompactRows | DatasetFeatures | EmbeddedFeatures
     targets: Tensor
     groups: Tensor
     schema: Schema
@@ -78,7 +34,7 @@ class RowStore:
     @cached_property
     def hashes(self) -> np.ndarray:
         """The hash of each row of a table."""
-        assert not isinstance(self.features, DatasetFeatures)
+        assert not isinstance(self.features, DatasetFeatures | EmbeddedFeatures)
         features = self.features.cpu() if isinstance(self.features, Tensor) else self.features
         return row_hashes(features)[: len(self.targets) - 1]
 

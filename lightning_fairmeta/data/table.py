@@ -21,8 +21,9 @@ from lightning_fairmeta.core.codebook import (
     digest,
     normalise,
 )
+from lightning_fairmeta.data.dataset import DatasetFeatures, EmbeddedFeatures, Items
 from lightning_fairmeta.data.features import FeatureColumns
-from lightning_fairmeta.data.store import DatasetFeatures, RowStore
+from lightning_fairmeta.data.store import RowStore
 from lightning_fairmeta.datasets.catalogue import BUILT_IN, BuiltIn
 from lightning_fairmeta.errors import InputError, counted, quoted, warn
 from lightning_fairmeta.features import checks
@@ -61,7 +62,7 @@ class TaskTable:
 
     splits_are_fixed = False
 
-    def __init__(self, table: TableLike, roles: Roles, dialect: Dialect, dataset: Any = None) -> None:
+    def __init__(self, table: TableLike, roles: Roles, dialect: Dialect, dataset: Items | None = None) -> None:
         built_in = built_in_named(table)
         frame, self.notation = (
             Table(built_in.load()) if built_in else read_table(table, dialect, roles.expected_columns)
@@ -181,9 +182,12 @@ class TaskTable:
         # Binary labels of ready tensors have no names to check.
         unnamed = schema.label_type == BINARY and self.labels.name == BINARY.name
         own = self.targets if unnamed else schema.label_type.recode(self.targets, self.labels)
-        features: Tensor | CompactRows | DatasetFeatures
-        if schema.encoder:
+        features: Tensor | CompactRows | DatasetFeatures | EmbeddedFeatures
+        if self.dataset is None:
+            assert schema.encoder
             features = schema.encoder.compact(self.features.read_by(schema.encoder))
+        elif schema.embedder:
+            features = EmbeddedFeatures(self.dataset.embeddings(schema.embedder), self.positions)
         else:
             features = DatasetFeatures(self.dataset, self.positions)
         if isinstance(features, CompactRows) and len(self.targets) * features.width <= _MOST_SPREAD_VALUES:

@@ -16,6 +16,7 @@ from lightning_fairmeta.data.store import RowStore
 from lightning_fairmeta.data.table import TaskTable
 from lightning_fairmeta.errors import counted
 from lightning_fairmeta.features.checking import RowCheck
+from lightning_fairmeta.features.embedder import Embedder
 from lightning_fairmeta.features.encoding import ReadColumn
 from lightning_fairmeta.features.schema import Schema
 from lightning_fairmeta.features.scores import ScoreColumn
@@ -57,17 +58,24 @@ class TaskSet:
         """The schema, whose encoder has seen the training tasks alone."""
         return self.fit_schema(self.rows_to_learn_from(["train"]), self.table.kinds)
 
+    def schema_for(self, embedder: Embedder | None) -> Schema:
+        """Return `schema`, or that of the rows which an encoder makes of a data set's items."""
+        if embedder is None:
+            return self.schema
+        return self.fit_schema(self.rows_to_learn_from(["train"]), {}, embedder=embedder)
+
     def fit_schema(
         self,
         rows: np.ndarray,
         kinds: Mapping[Any, Kind],
         scores: Sequence[ScoreColumn] = (),
         labels: LabelType | None = None,
+        embedder: Embedder | None = None,
     ) -> Schema:
         """Check the table, unless that is turned off, and learn a schema from some of its rows."""
         if self._check:
             check_table(self.table, kinds, rows, scores)
-        return fit_schema(self.table, rows, kinds, scores, labels)
+        return fit_schema(self.table, rows, kinds, scores, labels, embedder)
 
     def store(self, schema: Schema | None = None) -> RowStore:
         """Give all rows, encoded by a fitted model's schema or else by `schema`."""

@@ -1,7 +1,7 @@
 """FairBatch for any Lightning project."""
 
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, MutableSequence, Sequence
 from functools import partial
 from typing import Any
 
@@ -94,6 +94,7 @@ class FairBatch(_lightning.Callback):
         if val_groups is None and val_targets is not None:
             raise InputError("val_targets= needs val_groups= too.")
         check_forward(forward)
+        targets, groups, val_targets, val_groups = map(_as_list_if_one, (targets, groups, val_targets, val_groups))
         self._settings = Settings(
             criterion,
             positive,
@@ -295,3 +296,8 @@ class FairBatch(_lightning.Callback):
         else:
             self._driver = None
             self._saved = saved
+
+
+def _as_list_if_one(given: Any) -> Any:
+    """Hydra's lists are no instances of Python's."""
+    return list(given) if isinstance(given, MutableSequence) else given

@@ -9,7 +9,7 @@ import pandas as pd
 
 from lightning_fairmeta.core.codebook import MISSING, UNKNOWN_GROUP, code_columns, matching, normalise
 from lightning_fairmeta.errors import InputError, check_aligned, quoted, warn
-from lightning_fairmeta.fairbatch.columns import MOST_COLUMNS, plain, plain_values
+from lightning_fairmeta.features.dataset_columns import MOST_COLUMNS, plain, plain_values
 from lightning_fairmeta.processes import Processes
 
 WAY_OUT = "Give forward= a function of (module, batch) that returns the logits, or the name of such a method."

@@ -13,7 +13,8 @@ from torch import Tensor
 from lightning_fairmeta.errors import InputError, quoted
 from lightning_fairmeta.fairbatch.coding import LabelCodes
 from lightning_fairmeta.fairbatch.loaders import SideLoader
-from lightning_fairmeta.fairbatch.logits import LABEL_KEYS, Model
+from lightning_fairmeta.fairbatch.logits import Model
+from lightning_fairmeta.features.items import LABEL_KEYS
 
 Candidates = dict[Any, list[Any]]
 """The parts of some batches that could be their labels, by key or place, the likeliest first."""

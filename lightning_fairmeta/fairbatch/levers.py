@@ -13,7 +13,6 @@ from torch import Tensor
 from lightning_fairmeta import _lightning
 from lightning_fairmeta.errors import InputError
 from lightning_fairmeta.fairbatch.coding import TrainingRows
-from lightning_fairmeta.fairbatch.columns import from_dataset
 from lightning_fairmeta.fairbatch.episodes import EpisodeDriver, EpisodeLoader
 from lightning_fairmeta.fairbatch.held_out import HeldOutRows, check_order, safe_rows
 from lightning_fairmeta.fairbatch.loaders import is_indexed, obstacle_to_sampling, row_weights, with_batches
@@ -26,6 +25,7 @@ from lightning_fairmeta.fairbatch.step_check import StepCheck
 from lightning_fairmeta.fairbatch.training_batches import TrainingBatches
 from lightning_fairmeta.fairbatch.validation import Validator
 from lightning_fairmeta.fairbatch.weighting import WeightingDriver
+from lightning_fairmeta.features.dataset_columns import from_dataset
 from lightning_fairmeta.processes import Processes
 
 Driver = SamplingDriver | WeightingDriver | EpisodeDriver

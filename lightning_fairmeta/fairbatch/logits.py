@@ -14,11 +14,11 @@ from torch.overrides import TorchFunctionMode
 
 from lightning_fairmeta.errors import InputError
 from lightning_fairmeta.fairbatch.coding import WAY_OUT
+from lightning_fairmeta.features.items import LABEL_KEYS
 from lightning_fairmeta.functional.networks import evaluating
 
 Forward = Callable[[Any, Any], Any] | str | None
 Call = Callable[[nn.Module, Any], Any]
-LABEL_KEYS = ("labels", "label", "targets", "target", "y")
 _WRAPPERS = ("DistributedDataParallel", "_FabricModule")
 _LEAST_PROBABILITY = 1e-7
 """About the precision of float32, in which a sigmoid rounds to 0 or 1."""

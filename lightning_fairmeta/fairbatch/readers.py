@@ -13,9 +13,9 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from lightning_fairmeta.errors import InputError, quoted
-from lightning_fairmeta.fairbatch.columns import MOST_COLUMNS, plain_values
 from lightning_fairmeta.fairbatch.label_check import reorders
 from lightning_fairmeta.fairbatch.loaders import SideLoader
+from lightning_fairmeta.features.dataset_columns import MOST_COLUMNS, plain_values
 
 _HASHED_VALUES = 512
 _PROBED_ROWS = 16

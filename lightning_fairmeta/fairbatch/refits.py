@@ -14,12 +14,12 @@ from sklearn.utils.validation import has_fit_parameter
 
 from lightning_fairmeta.errors import InputError, quoted
 from lightning_fairmeta.fairbatch.coding import places
-from lightning_fairmeta.fairbatch.columns import plain_values
 from lightning_fairmeta.fairbatch.controller import Controller
 from lightning_fairmeta.fairbatch.measurement import RIGHT, Measurement, sum_cells
 from lightning_fairmeta.fairbatch.pools import Deck, Pools
 from lightning_fairmeta.fairbatch.rules import RefitRule
 from lightning_fairmeta.fairbatch.settings import Settings
+from lightning_fairmeta.features.dataset_columns import plain_values
 
 _ONE_HELD_OUT_IN = 4
 

@@ -10,9 +10,9 @@ from lightning_fairmeta.core.sums import GAP_NAMES
 from lightning_fairmeta.errors import InputError, check_amounts, check_choice, check_counts, check_flags, quoted
 from lightning_fairmeta.fairbatch.cells import CellLayout
 from lightning_fairmeta.fairbatch.coding import distinct, find_positive
-from lightning_fairmeta.fairbatch.columns import plain_values
 from lightning_fairmeta.fairbatch.measurement import GAP_OF, Measurement
 from lightning_fairmeta.fairbatch.rules import AdaptiveRule, PublishedRule, Rule
+from lightning_fairmeta.features.dataset_columns import plain_values
 
 _USUAL_BOUND = 0.05
 _GENTLY: dict[str, Any] = {"step": 0.25, "gain": 0.75}

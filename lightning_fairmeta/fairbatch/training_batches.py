@@ -8,12 +8,12 @@ import numpy as np
 
 from lightning_fairmeta.errors import InputError
 from lightning_fairmeta.fairbatch.coding import LabelCodes, TrainingRows, distinct, places
-from lightning_fairmeta.fairbatch.columns import from_dataset
 from lightning_fairmeta.fairbatch.label_check import REORDERED, BatchLabels, try_out
 from lightning_fairmeta.fairbatch.loaders import NotedBatches, SideLoader, is_indexed, with_batches
 from lightning_fairmeta.fairbatch.logits import Model
 from lightning_fairmeta.fairbatch.readers import IndexReader, KeyReader, Probe, Rows, holds, keys_of, tensors_in
 from lightning_fairmeta.fairbatch.settings import Settings
+from lightning_fairmeta.features.dataset_columns import from_dataset
 
 _TRIED_ROWS = 8
 

@@ -13,7 +13,6 @@ from lightning_fairmeta.errors import DivergedError, InputError, WarnOnce, check
 from lightning_fairmeta.fairbatch import coding, label_check
 from lightning_fairmeta.fairbatch.cells import CellLayout
 from lightning_fairmeta.fairbatch.coding import Codes, LabelCodes
-from lightning_fairmeta.fairbatch.columns import from_dataset, has_columns
 from lightning_fairmeta.fairbatch.controller import key_of
 from lightning_fairmeta.fairbatch.decisions import Scored
 from lightning_fairmeta.fairbatch.held_out import HeldOutRows, draws
@@ -23,6 +22,7 @@ from lightning_fairmeta.fairbatch.logits import Model
 from lightning_fairmeta.fairbatch.measurement import GAP_OF, Measurement, sum_cells
 from lightning_fairmeta.fairbatch.readers import IndexReader, KeyReader, Probe, Rows, holds, keys_of
 from lightning_fairmeta.fairbatch.settings import Settings
+from lightning_fairmeta.features.dataset_columns import from_dataset, has_columns
 from lightning_fairmeta.processes import Processes
 
 _STEERING_SHARE = 0.5

@@ -5,10 +5,12 @@ from functools import cached_property
 from typing import Any
 
 import pandas as pd
+from torch import nn
 
 from lightning_fairmeta.core.codebook import normalise
 from lightning_fairmeta.errors import InputError
 from lightning_fairmeta.features.columns import CategoryColumn
+from lightning_fairmeta.features.embedder import Collate, Embedder
 from lightning_fairmeta.features.encoding import Column, Encoder
 from lightning_fairmeta.features.estimator import Estimator
 from lightning_fairmeta.features.profile import Usual
@@ -29,6 +31,7 @@ class Schema:
         usual: What the training tasks showed of each of the encoder's columns. An old file has none.
         group_spellings: Every way in which the table wrote the groups, for ONNX.
         missing: The user's codes for a missing label, group or score, by normalised column. A feature holds its own.
+        embedder: The user's pretrained encoder, for data that is no table.
     """
 
     feature_shape: list[int] | None
@@ -40,6 +43,7 @@ class Schema:
     usual: list[Usual] = field(default_factory=list)
     group_spellings: list[str] = field(default_factory=list, compare=False)
     missing: dict[str, list[str]] = field(default_factory=dict)
+    embedder: Embedder | None = None
 
     @classmethod
     def of_codes(cls, feature_shape: list[int] | None, num_groups: int, label_type: LabelType = BINARY) -> "Schema":
@@ -76,6 +80,14 @@ class Schema:
             raise InputError("This model was not fitted with an estimator. Leave out estimator=.")
         return self
 
+    def with_embedder(self, encoder: nn.Module | None, collate_fn: Collate | None) -> "Schema":
+        """Do the same for the user's pretrained encoder."""
+        if self.embedder:
+            return replace(self, embedder=self.embedder.given(encoder, collate_fn))
+        if encoder is not None:
+            raise InputError("This model was not fitted on an encoder's output. Leave out encoder=.")
+        return self
+
     @cached_property
     def profiled(self) -> tuple[list[Column], list[Usual]]:
         """The columns of a profile, which are the encoder's and then the group, and what is usual for each."""
@@ -105,6 +117,7 @@ class Schema:
 
     def to_plain(self) -> dict[str, Any]:
         """Give the schema in JSON's types."""
+        users_own = {"estimator": self.estimator, "embedder": self.embedder}
         return {
             "feature_shape": self.feature_shape,
             "group_keys": self.group_keys,
@@ -115,7 +128,7 @@ class Schema:
             "usual": list(map(asdict, self.usual)),
             "group_spellings": self.group_spellings,
             "missing": self.missing,
-        } | ({"estimator": self.estimator.to_plain()} if self.estimator else {})
+        } | {name: part.to_plain() for name, part in users_own.items() if part}
 
     @classmethod
     def from_plain(cls, plain: dict[str, Any]) -> "Schema":
@@ -123,6 +136,6 @@ class Schema:
         encoder = Encoder.from_plain(plain["encoder"], plain.get("estimator")) if plain["encoder"] else None
         groups = plain["group_keys"], plain["group_names"], plain["sensitive"]
         usual = [Usual(**fields) for fields in plain["usual"]]
-        return cls(
-            plain["feature_shape"], *groups, label_type, encoder, usual, plain["group_spellings"], plain["missing"]
-        )
+        embedder = Embedder(**plain["embedder"]) if "embedder" in plain else None
+        spellings = plain["group_spellings"]
+        return cls(plain["feature_shape"], *groups, label_type, encoder, usual, spellings, plain["missing"], embedder)

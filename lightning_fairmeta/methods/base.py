@@ -84,6 +84,9 @@ class MetaLearner(Method):
         self._training.follow_changes(self)
         self._descend.expect_backward_pass()
         self.backward_passes += 1
+        if self.trainer.world_size > 1:
+            # DDP waits for a gradient of every weight.
+            loss = loss + 0 * sum(weight.sum() for weight in trainable(self).values())
         super().manual_backward(loss, *args, **kwargs)
 
     def _end_training(self) -> None:
@@ -121,7 +124,8 @@ class MetaLearner(Method):
     def _structure(self) -> dict[str, Any]:
         """Give the settings without which a checkpoint's weights would mean something else."""
         network = checkpoints.USERS_OWN if self.architecture.users_network else self.architecture.hidden
-        return {"network": network, "group_aware": self.architecture.group_aware}
+        encoder = None if self._encoder is None else checkpoints.USERS_OWN
+        return {"network": network, "encoder": encoder, "group_aware": self.architecture.group_aware}
 
     def _checkpoint_entry(self) -> dict[str, Any]:
         """Give, in plain types, all that the model has learned beside its tensors."""
@@ -143,7 +147,7 @@ class MetaLearner(Method):
         self.fitted = entry["fitted"]
         self.seen_tasks = SeenTasks.from_plain(entry["seen_tasks"])
         self._step_seed = entry["step_seed"]
-        self._build(Schema.from_plain(entry["schema"]))
+        self._build(Schema.from_plain(entry["schema"]).with_embedder(self._encoder, self.collate_fn))
         frozen_now = frozen_names(self.network)
         self._frozen = frozen_now if entry["frozen"] is None else entry["frozen"]
         # A model that is frozen for inference stays so.

@@ -1,7 +1,7 @@
 """Reading and writing checkpoints. All that we add to one loads with ``weights_only=True``."""
 
 import io
-from collections.abc import Mapping
+from collections.abc import Mapping, MutableSequence
 from contextlib import suppress
 from enum import Enum
 from os import PathLike
@@ -38,7 +38,7 @@ def _plain(value: Any) -> Any:
         return value.tolist()
     if isinstance(value, PurePath):
         return str(value)
-    if isinstance(value, list | tuple):
+    if isinstance(value, MutableSequence | tuple):
         return [_plain(item) for item in value]
     if isinstance(value, Mapping):
         return {str(key): _plain(item) for key, item in value.items()}

@@ -79,6 +79,8 @@ class DecisionPDFM(MetaLearner):
             it is that between their mean predictions, in standard deviations of the training labels.
         group_aware: Use the protected column to predict. The gap then costs less accuracy, where the law allows it.
         network: Maps (rows, ...) to one output a row, or to a logit for each class. By default an MLP.
+        encoder: A frozen module from a batch of items to (rows, width). It runs once for each item of
+            ``from_dataset``, and the network and the model of the group work on its output.
         hidden: The widths of the default network's hidden layers.
         inner_steps: Gradient steps on a task's support rows.
         inner_lr: Their step size.
@@ -117,6 +119,7 @@ class DecisionPDFM(MetaLearner):
         group_aware: bool = False,
         *,
         network: nn.Module | None = None,
+        encoder: nn.Module | None = None,
         hidden: Sequence[int] = (40, 40),
         inner_steps: int = 5,
         inner_lr: float = 0.02,
@@ -131,12 +134,12 @@ class DecisionPDFM(MetaLearner):
         adverse: bool = False,
         proxies: Proxies = None,
     ) -> None:
-        super().__init__(network, None, hidden, group_aware, meta_lr, max_grad_norm, weight_decay)
+        super().__init__(network, None, hidden, group_aware, meta_lr, max_grad_norm, weight_decay, encoder=encoder)
         self.aim = Aim.checked(criterion, max_gap, min_ratio, adverse, capacity, miss_cost)
         check_counts(0, inner_steps=inner_steps)
         check_amounts(inner_lr=inner_lr)
         self.proxies = read_proxies(proxies)
-        self.save_hyperparameters(ignore=["network"])
+        self.save_hyperparameters(ignore=["network", "encoder"])
         self.hparams["proxies"] = self.proxies
         self._keep_plain_hparams()
         self.architecture = replace(self.architecture, criterion=criterion, corrected=True, adverse=bool(adverse))
@@ -204,6 +207,11 @@ class DecisionPDFM(MetaLearner):
             [Episodes(*map(self._network_rows, batch)) for batch in data.whole_tasks(split, self.aim.rows_of_a_task)]
             for split in self.learns_from
         ]
+        if data.check and not self.architecture.group_aware and not batches[0][0].query.features.is_floating_point():
+            raise InputError(
+                "The features are whole numbers, such as token IDs, from which the group cannot be estimated, so the "
+                "correction would cost much accuracy. Give a pretrained model as encoder=, or the data check=False."
+            )
         training, validation = (list(map(join_rows, unpadded_tasks(split))) for split in batches)
         with correcting():
             linear = blend.fit_linear(training, validation, self.schema.label_type)

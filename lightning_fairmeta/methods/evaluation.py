@@ -11,13 +11,14 @@ import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
+from torch.utils.data import DistributedSampler
 
 from lightning_fairmeta import _lightning
 from lightning_fairmeta.core.sums import GAP_NAMES, PARITY
 from lightning_fairmeta.data.loaders import EvaluationLoader
 from lightning_fairmeta.data.module import EpisodicDataModule
 from lightning_fairmeta.errors import DivergedError, InputError, quoted
-from lightning_fairmeta.functional.episodes import Episodes, check_episodes, clear_padding, join_rows, map_rows
+from lightning_fairmeta.functional.episodes import Episodes, Rows, check_episodes, clear_padding, join_rows, map_rows
 from lightning_fairmeta.functional.neighbours import Neighbours
 from lightning_fairmeta.methods.figures import (
     at_capacity,
@@ -92,6 +93,7 @@ class Evaluator:
             has_group = loader.has_group(batch_idx)
         else:
             tasks = [f"{model.global_rank}.{dataloader_idx}.{batch_idx}.{place}" for place in range(len(logits))]
+            query = _without_repeats(query, loader, batch_idx)
             rows = map_rows(join_rows(batch, dim=1), Tensor.cpu)
             neighbours = neighbours_of(query)
             in_group = rows.groups[..., None] == torch.arange(model.schema.num_groups)
@@ -141,6 +143,19 @@ class Evaluator:
             figure = torch.tensor(value, dtype=torch.get_default_dtype(), device=model.device)
             model.log(f"{split}/{name}", figure, prog_bar=name in in_bar, sync_dist=True, add_dataloader_idx=False)
         _lightning.keep_logged_in_place(model, f"{split}/")
+
+
+def _without_repeats(query: Rows, loader: Any, batch_idx: int) -> Rows:
+    """Mask the item with which a DistributedSampler fills up this process's share. It comes last."""
+    sampler = getattr(loader, "sampler", None)
+    if not isinstance(sampler, DistributedSampler) or sampler.drop_last:
+        return query
+    items = len(range(sampler.rank, len(sampler.dataset), sampler.num_replicas))  # type: ignore[arg-type]
+    size = loader.batch_size or 1
+    real = items - batch_idx * size
+    given = min(size, len(sampler) - batch_idx * size)
+    is_real = torch.arange(len(query.mask)) < len(query.mask) * real / given
+    return query._replace(mask=query.mask & is_real[:, None])
 
 
 def _object_to_idle_model(model: Method, split: str) -> None:
@@ -206,7 +221,7 @@ def _check_held_out(model: Method, split: str, learned_from: Sequence[str]) -> N
     for loader in _lightning.evaluation_loaders(model.trainer):
         if not isinstance(loader, EvaluationLoader):
             continue
-        if model.schema.encoder and loader.store.schema != model.schema:
+        if (model.schema.encoder or model.schema.embedder) and loader.store.schema != model.schema:
             raise InputError("This loader encodes rows unlike the model. Give the Trainer the DataModule itself.")
         _check_unseen(model.seen_tasks, loader, split, learned_from)
 

@@ -37,6 +37,8 @@ class LAFTR(MetaLearner):
         reconstruction_weight: How much it counts that the features can be rebuilt from the codes and the group.
         meta_lr: Adam's step size.
         max_grad_norm: Clip the gradient to this norm.
+        encoder: A frozen, pretrained module from a batch of items to (rows, width). It runs once for each
+            item of ``from_dataset``, and the network works on its output.
         target_type: binary, multiclass or continuous. Needed only with a loader of your own, as is the next.
         num_classes: The number of classes of a multiclass label.
     """
@@ -53,15 +55,18 @@ class LAFTR(MetaLearner):
         meta_lr: float = 0.001,
         max_grad_norm: float | None = None,
         *,
+        encoder: nn.Module | None = None,
         target_type: TargetType | None = None,
         num_classes: int | None = None,
     ) -> None:
-        super().__init__(network, num_groups, hidden, False, meta_lr, max_grad_norm, 0.0, target_type, num_classes)
+        super().__init__(
+            network, num_groups, hidden, False, meta_lr, max_grad_norm, 0.0, target_type, num_classes, encoder
+        )
         check_amounts(adversary_weight=adversary_weight, reconstruction_weight=reconstruction_weight)
         layers = list(network) if isinstance(network, nn.Sequential) else []
         if not (hidden if network is None else len(layers) > 1 and isinstance(layers[-1], nn.Linear)):
             raise InputError("LAFTR needs hidden layers, or a network that is a Sequential and ends in Linear(..., 1).")
-        self.save_hyperparameters(ignore=["network"])
+        self.save_hyperparameters(ignore=["network", "encoder"])
         self._keep_plain_hparams()
         self._adversary_weight = float(adversary_weight)
         self._reconstruction_weight = float(reconstruction_weight)

@@ -12,6 +12,7 @@ from lightning_fairmeta.backends.adapter import Adapter
 from lightning_fairmeta.core.capacities import Capacities
 from lightning_fairmeta.data.module import EpisodicDataModule
 from lightning_fairmeta.errors import InputError, WarnOnce, check_amounts, check_counts, quoted
+from lightning_fairmeta.features.embedder import Collate, Embedder
 from lightning_fairmeta.features.schema import Schema
 from lightning_fairmeta.functional.episodes import Episodes, Rows, map_rows
 from lightning_fairmeta.functional.networks import frozen_names, trainable
@@ -20,6 +21,7 @@ from lightning_fairmeta.labels import TargetType
 from lightning_fairmeta.methods import checkpoints
 from lightning_fairmeta.methods.loader_arguments import LoaderArguments, first_batch
 from lightning_fairmeta.methods.optimizer import Descent
+from lightning_fairmeta.processes import Processes
 from lightning_fairmeta.serving.adapted import AdaptedTasks
 from lightning_fairmeta.serving.adapted_model import AdaptedModel
 from lightning_fairmeta.serving.adapting import Adapted, Learned
@@ -39,6 +41,7 @@ class Method(_lightning.QuickHooks, _lightning.LightningModule):
 
     Attributes:
         schema: How the data of the first fit was encoded. Like the default ``network``, it is None until then.
+        collate_fn: That of the data, for the items of a new task. A checkpoint does not hold it.
         learns_from: The splits that shape the model, and on whose tasks it therefore must not be tested.
         task_size_cap: Where set, the DataModule draws a task in proportion to its rows, up to this many.
         weight_argument: The constructor's argument that is a fixed weight on fairness, which a comparison tunes.
@@ -49,6 +52,7 @@ class Method(_lightning.QuickHooks, _lightning.LightningModule):
     weight_argument: ClassVar[str | None] = None
     _fixed: ClassVar[dict[str, Any]] = {}
     """The arguments that a preset holds fixed."""
+    _encoder: nn.Module | None = None
 
     def __init__(
         self,
@@ -61,10 +65,15 @@ class Method(_lightning.QuickHooks, _lightning.LightningModule):
         weight_decay: float = 0.0,
         target_type: TargetType | None = None,
         num_classes: int | None = None,
+        encoder: nn.Module | None = None,
     ) -> None:
         super().__init__()
-        if network is not None and not isinstance(network, nn.Module):
-            raise InputError(f"network must be a torch.nn.Module, but is a {type(network).__name__}.")
+        for name, module in {"network": network, "encoder": encoder}.items():
+            if module is not None and not isinstance(module, nn.Module):
+                raise InputError(f"{name} must be a torch.nn.Module, but is a {type(module).__name__}.")
+        # It is no submodule, so it is neither trained nor stored, and stays where it is.
+        vars(self)["_encoder"] = encoder
+        self.collate_fn: Collate | None = None
         if isinstance(hidden, int):
             raise InputError(f"hidden={hidden} must be a list with each hidden layer's width, such as [{hidden}].")
         for width in hidden:
@@ -113,6 +122,7 @@ class Method(_lightning.QuickHooks, _lightning.LightningModule):
         data = self._episodic_data()
         if self.network is not None and any(map(nn.parameter.is_lazy, self.network.parameters())):
             raise InputError("The network has a lazy layer, such as LazyLinear. Call it once on some rows first.")
+        embedder = self._embed(data, self._encoder) if self._encoder is not None else None
         if self.fitted:
             return
         if data is not None:
@@ -121,7 +131,25 @@ class Method(_lightning.QuickHooks, _lightning.LightningModule):
                 return
             self._loader_arguments.check_against(data)
         self._step_seed = torch.initial_seed() % 2**31
-        self._build(data.task_set.schema if data else self._schema_of_loader())
+        self._build(data.task_set.schema_for(embedder) if data else self._schema_of_loader())
+
+    def _embed(self, data: EpisodicDataModule | None, encoder: nn.Module) -> Embedder:
+        """Have all processes run the encoder over the data's items, on the Trainer's device."""
+        if data is None or data.dataset is None:
+            raise InputError("encoder= takes the items of a data set. Give one with EpisodicDataModule.from_dataset.")
+        trainer = self.trainer
+        home = next(encoder.parameters(), torch.zeros(())).device
+        with torch.inference_mode(False):
+            encoder.to(trainer.strategy.root_device)
+            try:
+                embedder = (self.fitted and self.schema.embedder) or data.dataset.embedder(encoder)
+                verbose = trainer.is_global_zero and trainer.progress_bar_callback is not None
+                data.dataset.embeddings(embedder, Processes.of(trainer), verbose)
+            finally:
+                encoder.to(home)
+        if embedder.needs_collating:
+            vars(self)["collate_fn"] = data.dataset.collate_fn or self.collate_fn
+        return embedder
 
     def _schema_of_loader(self, with_shape: bool = False) -> Schema:
         schema = self._loader_arguments.schema()
@@ -238,7 +266,8 @@ class Method(_lightning.QuickHooks, _lightning.LightningModule):
         it falls back on what was meta-learned.
 
         Args:
-            rows: The task's labelled rows: a DataFrame or a path, or `Rows` for data that is no table.
+            rows: The task's labelled rows: a DataFrame or a path, or `Rows` for data that is no table. With an
+                ``encoder``, items as in training.
             unlabelled: More rows of the task, with their group. `DecisionPDFM` measures the task's gap on them.
             capacity: Select this share of the task's rows, in place of the fit's capacity or ``miss_cost``. It needs a
                 method with a correction.
@@ -278,7 +307,8 @@ class Method(_lightning.QuickHooks, _lightning.LightningModule):
         if not self.fitted:
             raise InputError(NOT_FITTED)
         most = self._copies_at_once()
-        return Learned(self.schema, self.architecture, self.seen_tasks, self._adapt_to, most)
+        schema = self.schema.with_embedder(self._encoder, self.collate_fn)
+        return Learned(schema, self.architecture, self.seen_tasks, self._adapt_to, most)
 
     def _on_device(self, rows: Rows) -> Rows:
         return self._network_rows(map_rows(rows, lambda part: part.to(self.device)))

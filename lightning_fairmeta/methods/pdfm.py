@@ -61,6 +61,8 @@ class PDFM(MetaLearner):
             stands for the built-in one.
         max_grad_norm: Clip the meta-gradient to this norm.
         backend: How the inner loop runs, with the same results. auto takes the fused CPU kernel where it applies.
+        encoder: A frozen module from a batch of items to (rows, width). It runs once for each item of
+            ``from_dataset``, and the network works on its output.
         adapt_only: The layer or layers that adapt to a task, by name, or "head". All are still meta-learned (ANIL).
         loss: From (logits, Rows) to each task's loss, of (tasks,). It replaces the usual one in both loops.
         outer_term: From the query's logits and Rows, the tasks' weights and the shared weights, to a further term of
@@ -101,6 +103,7 @@ class PDFM(MetaLearner):
         max_grad_norm: float | None = None,
         backend: BackendName = "auto",
         *,
+        encoder: nn.Module | None = None,
         adapt_only: str | Sequence[str] | None = None,
         loss: Loss | None = None,
         outer_term: OuterTerm | None = None,
@@ -110,7 +113,7 @@ class PDFM(MetaLearner):
         num_classes: int | None = None,
     ) -> None:
         super().__init__(
-            network, num_groups, hidden, group_aware, meta_lr, max_grad_norm, 0.0, target_type, num_classes
+            network, num_groups, hidden, group_aware, meta_lr, max_grad_norm, 0.0, target_type, num_classes, encoder
         )
         check_counts(0, inner_steps=inner_steps)
         check_counts(1, primal_steps=primal_steps)
@@ -122,7 +125,7 @@ class PDFM(MetaLearner):
         _check_functions(functions)
         if adapt_only is not None and not as_list(adapt_only):
             raise InputError("adapt_only names no layer. Give 'head' or some layers' names, or None for all.")
-        self.save_hyperparameters(ignore=["network", "constraint", *functions])
+        self.save_hyperparameters(ignore=["network", "encoder", "constraint", *functions])
         self._keep_plain_hparams()
         self.adapter = Adapter(backend)
         self._tolerance = float(tolerance)

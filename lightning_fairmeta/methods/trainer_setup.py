@@ -12,6 +12,7 @@ from lightning_fairmeta.errors import InputError
 from lightning_fairmeta.functional.episodes import Episodes
 from lightning_fairmeta.methods.callbacks import SizesTheModel
 from lightning_fairmeta.methods.checkpoints import AtomicCheckpointIO
+from lightning_fairmeta.methods.requeue import hold_back_requeueing
 
 DEFAULT_STEPS = 4000
 """The paper's number, for a fit without any limit."""
@@ -29,6 +30,7 @@ def prepare(trainer: Any) -> None:
         trainer.fit_loop.epoch_loop.max_steps = DEFAULT_STEPS
     if not any(isinstance(callback, SizesTheModel) for callback in trainer.callbacks):
         trainer.callbacks.insert(0, SizesTheModel())
+    hold_back_requeueing(trainer)
     _lightning.slow_rich_bar(trainer)
     _lightning.accept_lists_of(Episodes, trainer)
     _lightning.report_ends_of_steps_and_epochs(trainer)

@@ -120,8 +120,12 @@ def _episodic_loader(model: Method) -> TrainingLoader | None:
 
 @contextmanager
 def _seeded_dropout(model: Method) -> Iterator[None]:
-    """Make dropout on the CPU a function of the step, so that a resumed run repeats it and processes differ."""
+    """Make dropout a function of the step, so that a resumed run repeats it and processes differ."""
     key = np.random.SeedSequence([model._step_seed, model.global_step, model.global_rank])
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(int(key.generate_state(1)[0]))
+    seed = int(key.generate_state(1)[0])
+    gpus = [model.device] if model.device.type == "cuda" else []
+    with torch.random.fork_rng(devices=gpus):
+        torch.default_generator.manual_seed(seed)
+        for gpu in gpus:
+            torch.cuda.default_generators[gpu.index].manual_seed(seed)
         yield

@@ -1,5 +1,6 @@
 """Opens whichever kind of thing was saved."""
 
+from collections.abc import Callable
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -16,13 +17,21 @@ from lightning_fairmeta.serving.snapshots import from_snapshot
 
 
 def load(
-    folder: str | PathLike[str], network: nn.Module | None = None, *, estimator: Any = None, version: str | None = None
+    folder: str | PathLike[str],
+    network: nn.Module | None = None,
+    *,
+    estimator: Any = None,
+    encoder: nn.Module | None = None,
+    collate_fn: Callable[[list[Any]], Any] | None = None,
+    version: str | None = None,
 ) -> Any:
     """Open a saved `AdaptedModel`, `AdaptedTasks` or `TaskCorrection`. No code is run from its files.
 
     Args:
         network: Needed where the method had a network of your own. Only its architecture is used.
         estimator: Needed where the correction had one: its ``estimator_``. One that scores otherwise is refused.
+        encoder: Needed where the method had one. One with other weights is refused.
+        collate_fn: Needed where that of training did more than pad the encoder's items.
         version: One of the `AdaptedTasks.versions` of the folder. Those rules come with the whole record.
     """
     read = read_model(Path(folder))
@@ -46,7 +55,7 @@ def load(
             f"{folder} holds the model of one task, of version {model.version!r} and not {version!r}. Only a folder "
             "of the models from adapt_all keeps earlier versions."
         )
-    model.schema = model.schema.with_estimator(estimator)
+    model.schema = model.schema.with_estimator(estimator).with_embedder(encoder, collate_fn)
     return model
 
 

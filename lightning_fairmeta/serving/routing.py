@@ -13,7 +13,14 @@ from lightning_fairmeta.features.checking import RowCheck
 from lightning_fairmeta.features.schema import Schema
 from lightning_fairmeta.functional.episodes import Rows
 from lightning_fairmeta.serving.architecture import Architecture
-from lightning_fairmeta.serving.rows import EncodedRows, are_empty, encode_ordinary_row, encode_rows, require_table
+from lightning_fairmeta.serving.rows import (
+    EncodedRows,
+    are_empty,
+    encode_ordinary_row,
+    encode_rows,
+    is_table,
+    require_table,
+)
 from lightning_fairmeta.serving.seen import SeenTasks
 from lightning_fairmeta.serving.task_checks import check_groups
 from lightning_fairmeta.tables.dialect import Dialect, Table
@@ -74,7 +81,7 @@ def _with_nullable_types(results: Any) -> Any:
 def route(model: HasTasks, rows: AnyRows, dialect: Dialect, check: bool) -> Routed:
     """Route all rows at once."""
     check_flags(check=check)
-    if isinstance(rows, Rows | Tensor):
+    if not is_table(model.schema, rows):
         encoded = encode_rows(model.schema, rows, dialect, labels=False, groups=model.architecture.group_aware)
         cells = _cells_of(model.schema, encoded)
         return Routed(encoded, _routes(model, code_tasks(cells, model.task_columns_in(cells))))
@@ -103,7 +110,8 @@ def route_in_parts(
 def route_for_audit(model: HasTasks, rows: AnyRows | Table, dialect: Dialect) -> Iterator[tuple[pd.DataFrame, Routed]]:
     """Do the same without any check, and with the rows' labels and groups where they have any."""
     groups = True if model.architecture.group_aware else None
-    for part in [rows] if isinstance(rows, Rows | Tensor | Table) else _parts(model.schema, rows, dialect):
+    is_unread = is_table(model.schema, rows) and not isinstance(rows, Table)
+    for part in _parts(model.schema, rows, dialect) if is_unread else [rows]:
         table = part._replace(cells=with_index_as_columns(part.cells)) if isinstance(part, Table) else part
         encoded = encode_rows(model.schema, table, dialect, labels=None, groups=groups)
         cells = table.cells if isinstance(table, Table) else _cells_of(model.schema, encoded)
@@ -119,7 +127,7 @@ def _parts(schema: Schema, rows: TableLike, dialect: Dialect, keeps_empty_rows: 
 
 def _cells_of(schema: Schema, rows: EncodedRows) -> pd.DataFrame:
     """Return the one column that ready tensors have, which is their group."""
-    names = pd.Categorical.from_codes(rows.groups.numpy(), pd.Index(schema.group_names, dtype=object))
+    names = pd.Categorical.from_codes(rows.groups.numpy(), pd.Index(rows.group_names, dtype=object))
     return pd.DataFrame({schema.protected_columns[0]: names})
 
 

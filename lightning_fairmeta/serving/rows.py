@@ -18,11 +18,13 @@ from lightning_fairmeta.core.codebook import (
 )
 from lightning_fairmeta.errors import InputError
 from lightning_fairmeta.features.columns import EMPTY, UNSEEN, is_empty
+from lightning_fairmeta.features.dataset_columns import from_dataset, has_columns, plain_values
+from lightning_fairmeta.features.embedder import Embedder
 from lightning_fairmeta.features.encoding import CompactRows, Encoder, ReadColumn
 from lightning_fairmeta.features.schema import Schema
 from lightning_fairmeta.functional.episodes import VALUES_AT_ONCE, Rows, check_rows, map_rows
 from lightning_fairmeta.tables import limits
-from lightning_fairmeta.tables.dialect import Dialect, Table
+from lightning_fairmeta.tables.dialect import Dialect, Notation, Table
 from lightning_fairmeta.tables.formats import with_index_as_columns
 from lightning_fairmeta.tables.reading import TableLike, read_table
 
@@ -89,6 +91,11 @@ def require_table(schema: Schema) -> Encoder:
     return schema.encoder
 
 
+def is_table(schema: Schema, rows: Any) -> bool:
+    """Say whether rows are to be read as a table, and are neither tensors nor items for an encoder."""
+    return not (schema.embedder or isinstance(rows, Rows | Tensor))
+
+
 def read_for(schema: Schema, rows: Any, dialect: Dialect) -> Table:
     """Read a table whose rows a model is to encode."""
     require_table(schema)
@@ -104,6 +111,8 @@ def encode_rows(
     groups: bool | None,
 ) -> EncodedRows:
     """Encode rows, with their labels and groups where asked. None asks for them if the rows have any."""
+    if schema.embedder:
+        return _from_items(schema, schema.embedder, rows, labels, groups)
     if isinstance(rows, Rows | Tensor):
         return _from_tensors(schema, rows, labels, groups)
     encoder = require_table(schema)
@@ -118,10 +127,21 @@ def encode_rows(
     find_columns(frame, list(encoder.kinds), "the model's inputs", taken=roles)
     read = encoder.read(frame, notation)
     features = encoder.compact(read)
+    targets, codes, names = _labels_and_groups(schema, frame, notation, labels, groups)
+    if groups:
+        read.append(_read_groups(codes.numpy(), names, schema.num_groups, frame.index))
+    return EncodedRows(features, targets, codes, frame.index, names, (unread,), read)
+
+
+def _labels_and_groups(
+    schema: Schema, frame: pd.DataFrame, notation: Notation, labels: bool, groups: bool
+) -> tuple[Tensor, Tensor, list[Any]]:
+    """Return the ``targets``, ``groups`` and ``group_names`` of `EncodedRows`, as far as they are asked for."""
     targets, codes, names = np.full(len(frame), np.nan), np.full(len(frame), -1), list(schema.group_names)
     if labels:
         role = "the label. Give rows without labels as unlabelled="
-        (column,) = find_columns(frame, [schema.label_type.column], role, taken=[*encoder.keys, *roles])
+        taken = [*(schema.encoder.keys if schema.encoder else ()), schema.label_type.column, *schema.sensitive]
+        (column,) = find_columns(frame, [schema.label_type.column], role, taken=taken)
         targets = schema.label_type.transform(frame[column], notation)
     if groups:
         protected = find_columns(frame, schema.sensitive, "the protected group")
@@ -131,9 +151,7 @@ def encode_rows(
         )
         codes = coded.recode([*schema.group_keys, *(key for key in coded.keys if key not in schema.group_keys)])
         names += coded.outside(schema.group_keys)
-        read.append(_read_groups(codes, names, schema.num_groups, frame.index))
-    known = torch.tensor(targets).float()
-    return EncodedRows(features, known, torch.from_numpy(codes).long(), frame.index, names, (unread,), read)
+    return torch.tensor(targets).float(), torch.from_numpy(codes).long(), names
 
 
 def _read_groups(codes: np.ndarray, names: list[Any], num_groups: int, index: pd.Index) -> ReadColumn:
@@ -170,6 +188,34 @@ def are_empty(cells: pd.DataFrame) -> np.ndarray:
         # pyarrow refuses to look for text among numbers or dates.
         empty[empty] = (rest.isna() | (rest.dtype.kind in "OU" and rest.isin([""]))).to_numpy()
     return empty
+
+
+def _from_items(
+    schema: Schema, embedder: Embedder, items: Any, labels: bool | None, groups: bool | None
+) -> EncodedRows:
+    """Run items through the encoder. Their labels and groups are in `Rows`, or under the keys that training named."""
+    (width,) = schema.feature_shape or ()
+    if isinstance(items, Rows):
+        features = items.features if items.mask.ndim == 1 else items.features.flatten(0, 1)
+        embedded = embedder.embed(features, width)
+        if len(embedded) != items.mask.numel():
+            raise InputError(f"These Rows hold {len(embedded)} items and {items.mask.numel()} labels.")
+        return _from_tensors(schema, items._replace(features=embedded.view(*items.mask.shape, width)), labels, groups)
+    if isinstance(items, str | Mapping | pd.DataFrame) or not hasattr(items, "__len__"):
+        raise InputError(
+            f"This model takes items as in training, but got a {type(items).__name__}. Give a list of them or a data "
+            "set, as from dataset.select(range(20))."
+        )
+    frame = pd.DataFrame(index=pd.RangeIndex(len(items)))
+    for role, is_wanted in {"targets": labels, "groups": groups}.items():
+        key = embedder.columns.get(role)
+        if is_wanted is not False and key and len(items) and has_columns(items, [key]):
+            frame[role] = plain_values(key, from_dataset(role, key, items))
+        elif is_wanted and len(items):
+            way_out = f"Give the items the key {key!r}" if key else "Give Rows(items, targets, groups)"
+            raise InputError(f"This needs each item's {'label' if role == 'targets' else 'group'}. {way_out}.")
+    targets, codes, names = _labels_and_groups(schema, frame, Notation(), "targets" in frame, "groups" in frame)
+    return EncodedRows(embedder.embed(items, width), targets, codes, frame.index, names)
 
 
 def _from_tensors(schema: Schema, rows: Rows | Tensor, labels: bool | None, groups: bool | None) -> EncodedRows:

@@ -15,7 +15,7 @@ from lightning_fairmeta.errors import InputError, warn
 from lightning_fairmeta.features.checks import warn_left_out
 from lightning_fairmeta.features.schema import Schema
 from lightning_fairmeta.functional.episodes import Rows
-from lightning_fairmeta.serving.rows import EncodedRows, encode_rows, read_for
+from lightning_fairmeta.serving.rows import EncodedRows, encode_rows, is_table, read_for
 from lightning_fairmeta.tables.dialect import Dialect, Table
 from lightning_fairmeta.tables.formats import with_index_as_columns
 from lightning_fairmeta.tables.reading import TableLike
@@ -44,7 +44,7 @@ def _encoded(schema: Schema, table: TableLike | Table | Rows, dialect: Dialect, 
     """Encode a table. Where ``labels`` is False, those that it holds are set aside, if they can be read."""
     if labels is not False:
         return encode_rows(schema, table, dialect, labels=labels, groups=True)
-    if not isinstance(table, Table | Rows | torch.Tensor):
+    if is_table(schema, table) and not isinstance(table, Table):
         table = read_for(schema, table, dialect)
     try:
         rows = encode_rows(schema, table, dialect, labels=None, groups=True)

@@ -4,7 +4,9 @@
 """
 
 import copy
+import io
 import os
+import pickle
 from contextlib import ExitStack
 
 import numpy as np
@@ -67,8 +69,7 @@ def learned(model):
 
 @pytest.mark.parametrize("name", METHODS)
 def test_a_method_fits_resumes_tests_adapts_and_saves_as_on_the_cpu(name, accelerator, resident):
-    # On the same backend: the CPU's fused kernel rounds differently, which Adam can magnify.
-    trainer(max_steps=6).fit(expected := built(name, **{"backend": "general"} if name != "LAFTR" else {}), datamodule())
+    trainer(max_steps=6).fit(expected := built(name), datamodule())
     (run := accelerator.trainer(max_steps=3)).fit(built(name), datamodule())
     assert run.train_dataloader.store.targets.is_cpu != resident
     run.save_checkpoint("first.ckpt")
@@ -106,14 +107,57 @@ def fit_without_waiting(accelerator, model, data, steps=range(2, 12)):
         accelerator.trainer(max_steps=steps.stop + 1, log_every_n_steps=100, callbacks=[callback]).fit(model, data)
 
 
-@pytest.mark.parametrize("name", METHODS)
-def test_a_step_that_is_not_logged_never_waits_for_the_device(name, accelerator, resident):
-    model = built(name, max_grad_norm=1.0)
+@pytest.mark.parametrize("name", ["PDFM", "DecisionPDFM", "FMAML", "LAFTR"])
+def test_a_general_step_that_is_not_logged_never_waits_for_the_device(name, accelerator, resident):
+    model = built(name, max_grad_norm=1.0, **{} if name == "LAFTR" else {"backend": "general"})
     # DecisionPDFM checks its validation loss at step 50.
     fit_without_waiting(
         accelerator, model, datamodule(steps_per_epoch=100), range(2, 52 if type(model) is DecisionPDFM else 6)
     )
     assert model.global_step > 6
+
+
+def test_a_default_step_makes_one_transfer_each_way(accelerator):
+    transfers = []
+
+    class Counting(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **kwargs or {})
+            source = args[1] if function is torch.Tensor.copy_ else next(iter(args), None)
+            if isinstance(source, torch.Tensor) and isinstance(result, torch.Tensor) and source.device != result.device:
+                transfers.append("back" if source.is_cpu else "to the host")
+            return result
+
+    class Watched(fairmeta.PDFM):
+        def training_step(self, batch, batch_idx):
+            with Counting() if batch_idx == 2 else ExitStack():
+                return super().training_step(batch, batch_idx)
+
+    accelerator.trainer().fit(Watched(), datamodule())
+    assert transfers == ["to the host", "back"]
+
+
+def test_a_pickle_holds_no_tensor_of_the_device(accelerator):
+    devices = set()
+
+    class Noting(pickle.Pickler):
+        def persistent_id(self, value):
+            if isinstance(value, torch.Tensor):
+                devices.add(value.device.type)
+                return "a tensor"
+            return None
+
+    accelerator.trainer().fit(model := built("DecisionPDFM"), datamodule())
+    Noting(io.BytesIO()).dump(model)
+    assert devices == {"cpu"}
+
+
+def test_an_encoder_runs_on_the_device_and_goes_back(accelerator):
+    table, encoder, devices = sites(), nn.Linear(3, 4), set()
+    encoder.register_forward_hook(lambda layer, inputs, output: devices.add(output.device.type))
+    data = fairmeta.EpisodicDataModule.from_dataset(torch.randn(720, 3), table["site"], table["outcome"], table["sex"])
+    accelerator.trainer().fit(built("PDFM", encoder=encoder), data)
+    assert devices == {accelerator.device.type} and encoder.weight.is_cpu
 
 
 @typed.each_type
@@ -130,7 +174,7 @@ def test_classes_and_numbers_train_without_waiting_and_as_on_the_cpu(name, targe
 
 def test_nor_does_one_on_a_loader_of_ones_own_and_the_watch_would_notice(accelerator):
     batches = [random_episodes().to(accelerator.device) for _ in range(14)]
-    fit_without_waiting(accelerator, built("PDFM", num_groups=2), batches)
+    fit_without_waiting(accelerator, built("PDFM", num_groups=2, backend="general"), batches)
 
     def waiting(logits, rows):
         return logits[:, :1] * float(logits.max()), rows.mask[:, :1]
@@ -242,6 +286,16 @@ def test_fairbatch_steers_and_resumes_with_rows_and_columns_on_the_device(option
     fitted(accelerator.trainer, accelerator.device, 1)
     found, expected = fitted(accelerator.trainer, accelerator.device, 3, "last.ckpt"), fitted(trainer, "cpu", 3)
     assert_close(found, expected, accelerator.tolerance)
+
+
+def test_fairbatch_weights_a_stream(accelerator):
+    def fitted(make):
+        plain.trainer(FairBatch("label", "sex"), make=make).fit(
+            module := plain.Logistic(), plain.stream(plain.biased())
+        )
+        return module.state_dict()
+
+    assert_close(fitted(accelerator.trainer), fitted(trainer), 10 * accelerator.tolerance)
 
 
 def test_the_sampler_steers_a_loop_of_ones_own(accelerator):

@@ -24,7 +24,7 @@ from torch.utils.data import (
 
 from lightning_fairmeta import FairBatch
 from lightning_fairmeta.errors import InputError
-from lightning_fairmeta.fairbatch.columns import from_dataset, plain_values
+from lightning_fairmeta.features.dataset_columns import from_dataset, plain_values
 from tests.fairbatch.helpers import Logistic, biased, held_out_gaps, loader, trainer
 
 DATA = biased()

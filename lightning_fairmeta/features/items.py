@@ -1,0 +1,60 @@
+"""Which part of a data set's item is its features."""
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightning_fairmeta.errors import InputError, quoted
+
+LABEL_KEYS = ("labels", "label", "targets", "target", "y")
+
+
+def feature_keys(item: Any, given: Sequence[str], roles: Collection[str], wanted: Sequence[str]) -> list[str] | None:
+    """Return the keys of an item's features, or None for an item that is no dict.
+
+    Args:
+        given: Those that the user named.
+        roles: The keys of the task, the label and the group.
+        wanted: The arguments of the encoder, if there is one.
+    """
+    if not isinstance(item, Mapping):
+        if given:
+            raise InputError(f"features= names keys, but an item is a {type(item).__name__}. Leave it out.")
+        return None
+    if given:
+        return list(given)
+    others = [key for key in item if key not in roles and key not in LABEL_KEYS]
+    if by_name := [key for key in others if key in wanted]:
+        return by_name
+    if "features" in others:
+        return ["features"]
+    if next(iter(item)) not in others or "attention_mask" in item:
+        raise InputError(
+            f"An item has the keys {quoted(item)}, and its first is not all its features. Name them with features=. "
+            "Several, such as tokens and their mask, need a method with an encoder=."
+        )
+    return others[:1]
+
+
+def features_of(item: Any, keys: Sequence[str] | None) -> Any:
+    """Return a dict of an item's features by their keys or, without keys, the item or the first of its parts."""
+    if keys is not None:
+        if not isinstance(item, Mapping) or not all(key in item for key in keys):
+            found = f"has the keys {quoted(item)}" if isinstance(item, Mapping) else f"is a {type(item).__name__}"
+            raise InputError(f"The features are an item's {quoted(keys)}, but this item {found}.")
+        return {key: item[key] for key in keys}
+    has_parts = isinstance(item, tuple) or (isinstance(item, list) and np.ndim(item[0]) > 0)
+    return item[0] if has_parts else item
+
+
+def as_tensor(features: Any) -> Tensor:
+    try:
+        return torch.as_tensor(features)
+    except (TypeError, RuntimeError, ValueError) as error:
+        raise InputError(
+            f"An item of the data set begins with a {type(features).__name__}. Give the data set a transform that "
+            "makes it a tensor."
+        ) from error

@@ -1,0 +1,197 @@
+"""Meta-learning on the output of a frozen encoder."""
+
+import copy
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from pytorch_lightning import seed_everything
+from torch import nn
+from torch.nn.utils.rnn import pad_sequence
+
+from lightning_fairmeta import PDFM, DecisionPDFM, EpisodicDataModule, Rows, load
+from lightning_fairmeta.data import dataset
+from lightning_fairmeta.errors import InputError
+from lightning_fairmeta.methods.catalogue import METHODS
+from tests.helpers import assert_same_state, datamodule, trainer, two_processes
+
+
+def texts(count, seed=0):
+    """Tokens of any length. The first gives the group away, and the second the label, mostly."""
+    rng = np.random.default_rng(seed)
+    items = []
+    for row in range(count):
+        group = int(rng.integers(2))
+        label = int(rng.random() < 0.35 + 0.3 * group)
+        tokens = [1 + group, 3 + (label ^ (rng.random() < 0.1)), *rng.integers(5, 30, rng.integers(6)).tolist()]
+        words = {"label": ["no", "yes"][label], "sex": "fm"[group], "site": row % 6}
+        items.append(words | {"input_ids": tokens, "attention_mask": [1] * len(tokens)})
+    return items
+
+
+class Words(nn.Module):
+    """Notes how many items it has encoded, in a file that all processes share."""
+
+    def __init__(self, seed=0):
+        super().__init__()
+        self.embedding = nn.Embedding(30, 8, _weight=torch.randn(30, 8, generator=torch.Generator().manual_seed(seed)))
+        self.dropout = nn.Dropout(0.5)
+
+    def forward(self, input_ids, attention_mask):
+        with Path("encoded.txt").open("a") as file:
+            print(len(input_ids), file=file)
+        return self.dropout((self.embedding(input_ids) * attention_mask[..., None]).sum(1))
+
+
+def encoded_count():
+    return sum(map(int, Path("encoded.txt").read_text().split()))
+
+
+def by_hand(items):
+    return torch.stack([Words().embedding.weight.detach()[item["input_ids"]].sum(0) for item in items])
+
+
+def padding(items):
+    return {key: pad_sequence([torch.tensor(item[key]) for item in items], batch_first=True) for key in items[0]}
+
+
+ITEMS, NEW = texts(600), texts(300, seed=1)
+OPTIONS = {"positive": "yes", "val_tasks": 1, "test_tasks": 1, "draws": 1}
+
+
+def raw(**options):
+    return EpisodicDataModule.from_dataset(ITEMS, "site", "label", "sex", **OPTIONS | options)
+
+
+def beforehand(**options):
+    columns = ([item[key] for item in ITEMS] for key in ("site", "label", "sex"))
+    return EpisodicDataModule.from_dataset(by_hand(ITEMS), *columns, **OPTIONS | options)
+
+
+def fitted(method, data, make=trainer, **arguments):
+    seed_everything(0, verbose=False)
+    (run := make()).fit(model := method(**arguments), data)
+    return model, run
+
+
+def as_rows(items, features):
+    labels = torch.tensor([item["label"] == "yes" for item in items]).float()
+    return Rows(features, labels, torch.tensor([item["sex"] == "m" for item in items]).long())
+
+
+@pytest.mark.parametrize("name", METHODS)
+def test_each_item_is_encoded_once_and_the_weights_are_those_of_a_fit_on_embeddings(name):
+    data = raw()
+    model, run = fitted(METHODS[name], data, encoder=Words())
+    expected, other = fitted(METHODS[name], beforehand())
+    assert_same_state(model.network, expected.network, 1e-4)
+    assert run.test(model, data, verbose=False)[0]["test/loss"] == pytest.approx(
+        other.test(expected, beforehand(), verbose=False)[0]["test/loss"], abs=1e-3
+    )
+    assert encoded_count() == len(ITEMS)
+    assert not any("embedding" in key for key in model.state_dict())
+
+
+def test_two_processes_share_the_encoding():
+    model, _ = fitted(PDFM, raw(tasks_per_batch=4), two_processes, encoder=Words())
+    assert encoded_count() == len(ITEMS)
+    expected, _ = fitted(PDFM, beforehand())
+    assert_same_state(model, expected, 1e-4)
+    assert model.adapt(NEW[:20]).predict(NEW).notna().all()
+
+
+def test_embeddings_that_do_not_fit_into_memory_stay_on_disk(monkeypatch):
+    monkeypatch.setattr(dataset, "MOST_VALUES_IN_MEMORY", 100)
+    model, _ = fitted(PDFM, data := raw(), encoder=Words())
+    assert isinstance(data.dataset.embeddings(model.schema.embedder), np.memmap)
+    assert_same_state(model, fitted(PDFM, beforehand())[0], 1e-4)
+
+
+def test_a_new_task_a_checkpoint_and_a_saved_model_take_raw_items():
+    model, run = fitted(
+        DecisionPDFM, raw(features=["input_ids", "attention_mask"], collate_fn=padding), encoder=Words()
+    )
+    expected, _ = fitted(DecisionPDFM, beforehand())
+    wanted = expected.adapt(as_rows(NEW[:20], by_hand(NEW[:20])), as_rows(NEW[20:200], by_hand(NEW[20:200])))
+    run.save_checkpoint("last.ckpt")
+    restored = DecisionPDFM.load_from_checkpoint("last.ckpt", encoder=Words())
+    unlabelled = [{key: value for key, value in item.items() if key != "label"} for item in NEW[20:200]]
+    restored.adapt(NEW[:20], unlabelled).save("site")
+    by_rows = model.adapt(as_rows(NEW[:20], NEW[:20]), as_rows(NEW[20:200], NEW[20:200]))
+    bare = [{key: item[key] for key in ("input_ids", "attention_mask")} for item in NEW[200:]]
+    for site in (load("site", encoder=Words()), by_rows):
+        np.testing.assert_allclose(site.predict_proba(bare), wanted.predict_proba(by_hand(NEW[200:])), atol=1e-3)
+        assert set(site.predict(bare)) == {"no", "yes"}
+    assert by_rows.evaluate(NEW[200:]).gap == wanted.evaluate(as_rows(NEW[200:], by_hand(NEW[200:]))).gap
+    for refused, message in [
+        (lambda: load("site"), "Hand it back with encoder="),
+        (lambda: load("site", encoder=Words(seed=1)), "other weights"),
+        (lambda: DecisionPDFM.load_from_checkpoint("last.ckpt"), "Hand it back with encoder="),
+        (lambda: DecisionPDFM.load_from_checkpoint("last.ckpt", encoder=Words(seed=1)), "other weights"),
+        (lambda: model.adapt(bare), "needs each item's label.*'label'"),
+        (lambda: by_rows.predict(bare[0]), "Give a list of them"),
+        (lambda: by_rows.predict([{"input_ids": [1]}]), "'input_ids', 'attention_mask', but this item has"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            refused()
+
+
+def test_a_collator_that_does_more_than_pad_must_be_handed_back():
+    def tokenising(items):
+        return padding([{"input_ids": item["text"], "attention_mask": [1] * len(item["text"])} for item in items])
+
+    def as_text(items):
+        return [{"text": item["input_ids"], "label": item["label"], "sex": item["sex"]} for item in items]
+
+    sites = [item["site"] for item in ITEMS]
+    data = EpisodicDataModule.from_dataset(as_text(ITEMS), sites, "label", "sex", collate_fn=tokenising, **OPTIONS)
+    model, _ = fitted(PDFM, data, encoder=Words())
+    assert_same_state(model, fitted(PDFM, beforehand())[0], 1e-4)
+    site = model.adapt(as_text(NEW[:20]))
+    site.save("site")
+    with pytest.raises(InputError, match="a collate_fn prepared the items"):
+        load("site", encoder=Words()).predict(as_text(NEW))
+    loaded = load("site", encoder=Words(), collate_fn=tokenising)
+    assert loaded.predict_proba(as_text(NEW)).equals(site.predict_proba(as_text(NEW)))
+
+
+def test_images_with_normalising_layers_are_encoded_in_evaluation_mode():
+    encoder = nn.Sequential(nn.Conv2d(1, 4, 3), nn.BatchNorm2d(4), nn.AdaptiveAvgPool2d(1))
+    images = torch.randn(600, 1, 5, 5)
+    columns = [[item[key] for item in ITEMS] for key in ("site", "label", "sex")]
+    embeddings = copy.deepcopy(encoder).eval()(images).flatten(1).detach()
+    model, _ = fitted(PDFM, EpisodicDataModule.from_dataset(images, *columns, **OPTIONS), encoder=encoder)
+    expected, _ = fitted(PDFM, EpisodicDataModule.from_dataset(embeddings, *columns, **OPTIONS))
+    assert_same_state(model, expected, 1e-4)
+    np.testing.assert_allclose(
+        model.adapt().predict_proba(images), expected.adapt().predict_proba(embeddings), atol=1e-4
+    )
+
+
+class Tokens(nn.Embedding):
+    def forward(self, tokens):
+        return super().forward(tokens).sum(1)
+
+
+def padded_tokens():
+    items = [item | {"input_ids": item["input_ids"][:2]} for item in ITEMS]
+    return EpisodicDataModule.from_dataset(items, "site", "label", "sex", features="input_ids", **OPTIONS)
+
+
+@pytest.mark.parametrize(
+    ("model", "data", "message"),
+    [
+        (lambda: PDFM(Tokens(30, 1)), raw, "its first is not all its features"),
+        (lambda: PDFM(Tokens(30, 1)), lambda: raw(features=["input_ids", "attention_mask"]), "needs a method with an"),
+        (lambda: PDFM(encoder=Words()), lambda: raw(features=["input_ids", "label"]), "'label', which is the label"),
+        (lambda: PDFM(encoder=Words()), lambda: raw(features=["ids"]), "The features are an item's 'ids'"),
+        (lambda: PDFM(encoder=Words()), datamodule, "takes the items of a data set"),
+        (lambda: PDFM(encoder=nn.Embedding(30, 4)), padded_tokens, r"gave shape \(64, 2, 4\)"),
+        (lambda: PDFM(encoder=by_hand), raw, "encoder must be a torch.nn.Module"),
+        (lambda: DecisionPDFM(network=Tokens(30, 1)), padded_tokens, "such as token IDs.*encoder="),
+    ],
+)
+def test_features_that_would_mislead_are_refused(model, data, message):
+    with pytest.raises(InputError, match=message):
+        trainer().fit(model(), data())
