@@ -9,6 +9,7 @@ import inspect
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial, wraps
+from importlib import import_module
 from importlib.util import find_spec
 from types import CodeType, FunctionType
 from typing import TYPE_CHECKING, Any
@@ -303,3 +304,28 @@ def slow_rich_bar(trainer: Trainer) -> None:
     if hasattr(bar, "theme") and trainer.max_epochs in (None, -1) and trainer.max_steps != -1:
         # Where steps end the run, it would count to "Epoch 3/-2".
         bar._get_train_description = "Epoch {}".format
+
+
+def _open_runs_before_forking(package: str) -> None:
+    """Have a package's launcher open the W&B run of a method or of FairBatch first, as it does when it spawns.
+
+    A forked process would open the run itself, and exit without finishing it. No hook runs before the fork.
+    """
+    launcher = import_module(f"{package}.strategies.launchers")._MultiProcessingLauncher
+    launch = launcher.launch
+
+    @wraps(launch)
+    def open_and_launch(*args: Any, trainer: Any = None, **kwargs: Any) -> Any:
+        parts = [] if trainer is None else [trainer.lightning_module, *trainer.callbacks]
+        if any(is_one_of(part, "MetaLearner", "FairBatch") for part in parts):
+            for logger in trainer.loggers:
+                if is_one_of(logger, "WandbLogger"):
+                    _ = logger.experiment
+        return launch(*args, trainer=trainer, **kwargs)
+
+    launcher.launch = open_and_launch
+
+
+_open_runs_before_forking("pytorch_lightning")
+if find_spec("lightning") is not None:
+    _open_runs_before_forking("lightning.pytorch")

@@ -64,7 +64,7 @@ def test_three_episodes_of_ones_own_count_as_three_on_two_processes(batch_size):
         make().test(model, DataLoader(episodes, batch_size), verbose=False)[0] for make in (trainer, two_processes)
     ]
     assert figures[1] == pytest.approx(figures[0], nan_ok=True)
-    assert figures[1]["test/tasks"] == 3
+    assert figures[1]["counts/test/tasks"] == 3
 
 
 def test_lists_that_are_not_pythons_own_work_as_those_do():

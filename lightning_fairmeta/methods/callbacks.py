@@ -87,7 +87,7 @@ def _describe_run(trainer: Any, model: Any) -> None:
 
 def _name_of_table(data: Any) -> str:
     """Return a built-in name, a file's name without its folder, or else the name of the data's class."""
-    source = data._source if data.dataset is None else data.dataset
+    source = data._source if data.dataset is None else data.dataset.dataset
     return Path(source).name if isinstance(source, str | PathLike) else type(source).__name__
 
 

@@ -1,9 +1,6 @@
 """The Trainer's settings and tools that a method completes or refuses."""
 
 from collections.abc import Iterator
-from functools import wraps
-from importlib import import_module
-from importlib.util import find_spec
 from typing import Any
 
 from pytorch_lightning import Trainer
@@ -40,30 +37,6 @@ def prepare(trainer: Any) -> None:
     _lightning.name_tuned_settings(trainer, rate="meta_lr", batch_size="tasks_per_batch")
     if type(trainer.strategy.checkpoint_io).__name__ == "TorchCheckpointIO":
         trainer.strategy.checkpoint_io = AtomicCheckpointIO()
-
-
-def _open_runs_before_forking(package: str) -> None:
-    """Have a package's launcher open a method's W&B run first, as it does when it spawns.
-
-    A forked process would open the run itself, and exit without finishing it. No hook runs before the fork.
-    """
-    launcher = import_module(f"{package}.strategies.launchers")._MultiProcessingLauncher  # noqa: SLF001
-    launch = launcher.launch
-
-    @wraps(launch)
-    def open_and_launch(*args: Any, trainer: Any = None, **kwargs: Any) -> Any:
-        if trainer is not None and is_one_of(trainer.lightning_module, "MetaLearner"):
-            for logger in trainer.loggers:
-                if is_one_of(logger, "WandbLogger"):
-                    _ = logger.experiment
-        return launch(*args, trainer=trainer, **kwargs)
-
-    launcher.launch = open_and_launch
-
-
-_open_runs_before_forking("pytorch_lightning")
-if find_spec("lightning") is not None:
-    _open_runs_before_forking("lightning.pytorch")
 
 
 def _check_settings(trainer: Trainer) -> None:

@@ -1,6 +1,7 @@
 """Reading the rows of a new task by a model's schema."""
 
 from collections.abc import Mapping, Sequence
+from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -194,7 +195,7 @@ def _from_items(
     schema: Schema, embedder: Embedder, items: Any, labels: bool | None, groups: bool | None
 ) -> EncodedRows:
     """Run items through the encoder. Their labels and groups are in `Rows`, or under the keys that training named."""
-    (width,) = schema.feature_shape or ()
+    width = prod(schema.feature_shape or ())
     if isinstance(items, Rows):
         features = items.features if items.mask.ndim == 1 else items.features.flatten(0, 1)
         embedded = embedder.embed(features, width)
