@@ -58,9 +58,9 @@ def run(arguments: list[str]) -> None:
 
 def _audit_record(folder: str, options: dict[str, Any]) -> Audit:
     from lightning_fairmeta.serving.adapted import AdaptedTasks
-    from lightning_fairmeta.serving.loading import load_adapted
+    from lightning_fairmeta.serving.loading import load_for_history
 
-    models = load_adapted(folder)
+    models = load_for_history(folder)
     if not isinstance(models, AdaptedTasks) or not len(models.record):
         raise InputError(
             f"{folder} has no record of decisions, which fairmeta update makes. Give the rows for its models to "

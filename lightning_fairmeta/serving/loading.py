@@ -66,6 +66,14 @@ def load_adapted(folder: str | PathLike[str]) -> AdaptedModel | AdaptedTasks:
     return model
 
 
+def load_for_history(folder: str | PathLike[str]) -> AdaptedModel | AdaptedTasks:
+    """Open models for their record, which scores no row and so needs no estimator."""
+    read = read_model(Path(folder))
+    if read.description["kind"] != AdaptedTasks.kind:
+        return load_adapted(folder)
+    return tasks_in(Stored.of(Path(folder), read))
+
+
 def choose_one(loaded: AdaptedModel | AdaptedTasks, folder: str | PathLike[str], task: str | None) -> AdaptedModel:
     """Give the model of one task. A command names that task where the folder holds several."""
     if isinstance(loaded, AdaptedModel):

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import joblib
 import numpy as np
+import pandas as pd
 import pytest
 from sklearn.base import clone
 from sklearn.linear_model import LogisticRegression
@@ -101,6 +102,16 @@ def test_onnx_and_the_shell_name_the_way_out(capsys):
         with pytest.raises(SystemExit, match="2"):
             main(command.split())
         assert "score column" in capsys.readouterr().err
+
+
+def test_the_shell_audits_a_history_without_the_estimator():
+    rows = later(seed=3)
+    models = shared()[1].update(rows, "2027-01")
+    models.save("sites")
+    main(["audit", "sites"])
+    rates = (shared()[1].predict(rows) == "yes").groupby([rows["site"], rows["sex"]]).mean().unstack()
+    audited = pd.read_csv("audit/tasks.csv")
+    assert audited["gap"].tolist() == pytest.approx(np.ptp(rates, axis=1).tolist(), abs=1e-3)
 
 
 @pytest.mark.slow
