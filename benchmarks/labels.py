@@ -11,6 +11,7 @@ import copy
 import logging
 import warnings
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -46,22 +47,27 @@ def with_and_without_head(earlier: pd.DataFrame, score: str, seed: int) -> Model
     yield "Head", fair
 
 
-def with_and_without_inner_loop(earlier: pd.DataFrame, score: str, seed: int) -> Models:
+def one_group_model() -> AbstractContextManager[Any]:
+    """Let fits on the same rows share their model of the group, which takes most of a fit's time."""
     fit_group_model = prior.fit_group_model
     fitted = []
 
     def fit_once(*arguments: Any) -> Any:
-        """The model of the group takes most of a fit's time, and does not depend on the scorer."""
         if not fitted:
             fitted.append(fit_group_model(*arguments))
         return fitted[0]
 
+    return patch.object(prior, "fit_group_model", fit_once)
+
+
+def with_and_without_inner_loop(earlier: pd.DataFrame, score: str, seed: int) -> Models:
+    sharing = one_group_model()
     rows = earlier.drop(columns=score)
     for name, steps in {"5 inner steps": 5, "No inner loop": 0}.items():
         seed_everything(seed, verbose=False)
         data = EpisodicDataModule(rows, "task", "label", sensitive="group", test_tasks=0, seed=seed, check=False)
         model = DecisionPDFM(inner_steps=steps)
-        with patch.object(prior, "fit_group_model", fit_once):
+        with sharing:
             Trainer(accelerator="cpu", max_steps=STEPS, limit_val_batches=0, barebones=True).fit(model, data)
         yield name, model
 

@@ -1,5 +1,6 @@
 """What the correction learns about tasks in general, and how that becomes one task's rule."""
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -221,6 +222,21 @@ class Correction(nn.Module, ABC):
             balanced_support: Supports hold as many rows of each class, and so say nothing of a task's rate.
             is_trained: False for a scorer that has hardly begun to learn, and so cannot be blamed yet.
         """
+        return self._fit_to_bound(self._fit_tasks(batches, balanced_support), is_trained)
+
+    def fit_copies(
+        self, batches: Sequence[ScoredTasks], balanced_support: bool, aims: Sequence[Aim]
+    ) -> Iterator[tuple["Correction", str | None]]:
+        """Yield a fitted copy and its refusal for each of some aims, which differ from its own only in their bound."""
+        shifted = self._fit_tasks(batches, balanced_support)
+        for aim in aims:
+            bounded = copy.deepcopy(self)
+            bounded.aim = aim
+            bounded.gaps.aim = aim
+            yield bounded, bounded._fit_to_bound(shifted, is_trained=True)  # noqa: SLF001 (of this class)
+
+    def _fit_tasks(self, batches: Sequence[ScoredTasks], balanced_support: bool) -> Shifted:
+        """Learn all that does not depend on the bound."""
         tasks = Tasks.joined([Tasks.of(batch, self.rule) for batch in batches])
         mask = tasks.mask
         self.label_shift.learn(self._labels(tasks, mask))
@@ -232,7 +248,11 @@ class Correction(nn.Module, ABC):
         shifted = self._shifted(tasks)
         self._fit_mixes(shifted)
         self._fit_label_model(shifted, balanced_support)
+        return shifted
 
+    def _fit_to_bound(self, shifted: Shifted, is_trained: bool) -> str | None:
+        tasks = shifted.tasks
+        mask = tasks.mask
         imputed, _, _ = self._decisions(shifted, known=torch.zeros_like(mask))
         labelled = self._with_labels(imputed, tasks)
         is_revealed = revealed_groups(shifted.group_probabilities, tasks.members)[-self.rule.columns :]

@@ -54,13 +54,22 @@ class TaskRules:
         of_heads = {"head.weight": self._heads.weight, "head.bias": self._heads.bias}
         return self._adjustments.weights(self._correction.rule) | of_heads
 
-    @correcting()
     def logits(self, query: ScoredTasks) -> Tensor:
         """Return the corrected logits of other rows of the same tasks."""
+        return self.corrected(self.with_heads(query))
+
+    @correcting()
+    def with_heads(self, query: ScoredTasks) -> Tasks:
+        """Take the first step of `logits`, which is the same under every bound."""
         rule = self._correction.rule
         tasks = Tasks.of(query, rule)
         inputs = rule.head.inputs(query.rows.features.flatten(2), tasks.logits_by_output)
-        return self._adjustments.logits(tasks.plus(self._heads.outputs(inputs)), rule)
+        return tasks.plus(self._heads.outputs(inputs))
+
+    @correcting()
+    def corrected(self, tasks: Tasks) -> Tensor:
+        """Take its second step."""
+        return self._adjustments.logits(tasks, self._correction.rule)
 
     @cached_property
     def decisions(self) -> Tensor:

@@ -30,9 +30,12 @@ _RATIOS = (0.95, 0.9, 0.8, 0.6)
 _LEAST_TASK_ROWS = 20
 # On a fit's thousand rows of each of a dozen tasks, a true gap of 0.05 can come out as 0.02.
 _SCORED_ROWS = 4000
-# Few tasks are drawn several times, toward so many draws in all. More draws of one task would only repeat its rows.
-_DRAWS = 48
-_MOST_DRAWS_OF_A_TASK = 6
+# Each task is drawn several times, toward so many draws in all. With one draw of each of 69 tasks, the luck of which
+# rows adapt and which are scored turns a true gap of 0.05 into anything from 0 to 0.07.
+_DRAWS = 600
+_MOST_DRAWS_OF_A_TASK = 24
+# Beside its features, a row has its logits under each bound and its figures.
+_WORKING_VALUES_OF_A_ROW = 20
 
 Score = Callable[[Rows, Rows], Tensor]
 """From some tasks' labelled rows and all their rows, to the uncorrected logits of the latter."""
@@ -126,11 +129,13 @@ class EarlierTasks:
         generator = torch.Generator().manual_seed(0)
         for others, judged in folds:
             earlier = self._for_rule(_select(tasks, others))
-            corrections = [self._new_correction(earlier, aim) for aim in aims]
-            for correction, refused in zip(corrections, refusals, strict=True):
-                refused.append(correction.fit([earlier], self.balanced_support) is not None)
+            fits = list(self._new_correction(earlier, aims[0]).fit_copies([earlier], self.balanced_support, aims))
+            for (_, refusal), refused in zip(fits, refusals, strict=True):
+                refused.append(refusal is not None)
             for draws in self._draws(extended, judged, times, plan, generator):
-                logits = [TaskRules(correction, draws.adapting).logits(draws.scored) for correction in corrections]
+                rules = [TaskRules(correction, draws.adapting) for correction, _ in fits]
+                scored = rules[0].with_heads(draws.scored)
+                logits = [of_aim.corrected(scored) for of_aim in rules]
                 used = draws.adapting.rows.mask.sum(1)
                 for of_aim, corrected in zip(records, logits, strict=True):
                     figures = record_draws(aims[0], corrected, logits[-1], draws.scored.rows, self.num_groups)
@@ -205,11 +210,7 @@ class EarlierTasks:
     ) -> Iterator[_Draws]:
         """Shuffle the rows of each judged task so many times. It adapts on the first, up to half of them."""
         tasks = self._padded(extended, judged.tolist())
-        chosen = torch.arange(len(judged)).repeat(times)
-        at_once = max(1, 2 * VALUES_AT_ONCE // tasks.rows.features[0].numel())
-        noise = torch.rand(len(chosen), tasks.rows.mask.shape[1], generator=generator)
-        orders = (noise + ~tasks.rows.mask[chosen]).argsort(dim=1)
-        for part, order in zip(chosen.split(at_once), orders.split(at_once), strict=True):
+        for part, order in _shuffles(tasks.rows, times, generator):
             shuffled = _select(tasks, (part.unsqueeze(1), order))
             rows = shuffled.rows
             places = torch.arange(rows.mask.shape[1])
@@ -224,6 +225,19 @@ class EarlierTasks:
                 _select(adapting, (slice(None), slice(max(1, plan.rows)))),
                 scored._replace(rows=scored.rows._replace(mask=rows.mask & ~is_used)),
             )
+
+
+def _shuffles(rows: Rows, times: int, generator: torch.Generator) -> Iterator[tuple[Tensor, Tensor]]:
+    """Yield some tasks and a random order of each one's rows. Tasks of like size go together, which saves padding."""
+    sizes = rows.mask.sum(1)
+    values_of_a_row = rows.features.shape[2:].numel() + _WORKING_VALUES_OF_A_ROW
+    waiting = sizes.argsort(descending=True, stable=True).repeat_interleave(times)
+    while len(waiting):
+        width = int(sizes[waiting[0]])
+        at_once = max(1, 2 * VALUES_AT_ONCE // (width * values_of_a_row))
+        tasks, waiting = waiting.tensor_split([at_once])
+        noise = torch.rand(len(tasks), width, generator=generator)
+        yield tasks, (noise + ~rows.mask[tasks, :width]).argsort(dim=1)
 
 
 def _select(tasks: ScoredTasks, index: Any) -> ScoredTasks:

@@ -3,6 +3,7 @@
 import copy
 import math
 import pickle
+from itertools import combinations
 from pathlib import Path
 
 import numpy as np
@@ -55,6 +56,26 @@ def test_the_curve_agrees_with_separate_fits_at_unseen_tasks():
         assert row["changed"] == pytest.approx(measured["changed"], abs=0.012)
 
 
+def true_gap(selected, task, group):
+    """Return the root mean square of the tasks' widest gaps, each less its sampling variance."""
+    cells = selected.groupby([task, group])
+    rates = cells.mean().unstack()
+    noise = (cells.var() / cells.size()).unstack()
+    squares = [(rates[a] - rates[b]) ** 2 - noise[a] - noise[b] for a, b in combinations(rates, 2)]
+    return math.sqrt(np.max(squares, axis=0).mean())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(3))
+def test_the_gap_of_many_small_tasks_does_not_rest_on_the_luck_of_a_draw(seed):
+    """Without a bound no decision depends on the adapting rows, so all of a task's rows give the mean of all draws."""
+    table = tasks(count=48, rows=60, spread=0.0, seed=seed)[["site", "risk", "sex", "outcome"]]
+    fair = corrected(table, group_aware=True)
+    selected = fair.adapt().explain(table.drop(columns="site"))["score_before"] > 0.5
+    unbounded = fair.tradeoff(bounds=[0.1]).iloc[-1]
+    assert unbounded["gap"] == pytest.approx(true_gap(selected, table["site"], table["sex"]), abs=0.01)
+
+
 @pytest.mark.slow
 def test_without_a_bound_the_figures_are_those_of_the_scores_at_the_capacity():
     curve = fitted(capacity=0.25).tradeoff(bounds=[0.05], rows=100)
@@ -66,7 +87,8 @@ def test_without_a_bound_the_figures_are_those_of_the_scores_at_the_capacity():
     assert list(unbounded["group_aware"]) == [False, True]
     np.testing.assert_allclose(curve["selected"], 0.25, atol=0.02)
     np.testing.assert_allclose(unbounded["accuracy"], (selected == (table["passed"] == "yes")).mean(), atol=0.015)
-    np.testing.assert_allclose(unbounded["gap"], np.ptp(rates), atol=0.05)
+    of_schools = true_gap(selected, table["school"], table["sex"] + table["age"])
+    np.testing.assert_allclose(unbounded["gap"], of_schools, atol=0.025)
     np.testing.assert_allclose(unbounded["impact_ratio"], rates.min() / rates.max(), atol=0.1)
     assert (unbounded["changed"] == 0).all() and (bounded["changed"] > 0.05).all()
     assert bounded["gap"].max() < 0.6 * unbounded["gap"].min()
