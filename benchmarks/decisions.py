@@ -1,6 +1,6 @@
 """The correction with its defaults against its rivals, on tasks that none of them saw.
 
-    python -m benchmarks.decisions [--seeds 21 22 23] [--keep DIR] [--plot FILE] [--jobs N] [PART ...]
+    python -m benchmarks.decisions [--seeds 21 22 23] [--keep DIR] [--plot FILE] [--csv FILE] [--jobs N] [PART ...]
 
 The defaults were chosen on seeds 0 and 1. Finished runs stay in DIR, and a second call goes on from them. The tables
 that are not built in are read from $FAIRMETA_DATA/tables.
@@ -103,7 +103,7 @@ def _differences(results: Results, groups: list[tuple[str, Sequence[str]]], pair
 def parity(results: Results) -> None:
     results.need(TABLES, RIVALS + OURS)
     _levels(results, groups := each_and_all(TABLES), RIVALS + OURS)
-    _differences(results, groups, product(OURS, RIVALS[1:5]))
+    _differences(results, groups, product(OURS, RIVALS[1:]))
 
 
 def _folds(records: pd.DataFrame) -> pd.DataFrame:
@@ -205,6 +205,19 @@ def plot(results: Results, path: Path) -> None:
     figure.savefig(path, dpi=110)
 
 
+def write_csv(results: Results, path: Path) -> None:
+    """Write each method's accuracy and true gap with their 95% intervals, for each table and for their mean."""
+    records = []
+    for (name, tables), method in product(each_and_all(TABLES), RIVALS + OURS):
+        record = {"table": name.strip("`"), "method": method, "seeds": " ".join(map(str, results.seeds))}
+        for column, key in {"accuracy": "accuracy", "true_gap": "squared_gap"}.items():
+            figure = results.figure(tables, method, key)
+            low, high = np.nanquantile(figure[1:], [0.025, 0.975])
+            record |= {column: figure[0], f"{column}_low": low, f"{column}_high": high}
+        records.append(record)
+    pd.DataFrame(records).to_csv(path, index=False, float_format="%.3f")
+
+
 def main() -> None:
     parts: dict[str, Callable[[Results], None]] = {
         part.__name__: part for part in (ours, parity, small_tasks, criteria, operating_points, forecast)
@@ -214,6 +227,7 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, nargs="+", default=[21, 22, 23])
     parser.add_argument("--keep", type=Path, default=Path("build/decisions"))
     parser.add_argument("--plot", type=Path, help="an image file for the part parity")
+    parser.add_argument("--csv", type=Path, help="a file for the figures of the part parity")
     parser.add_argument("--jobs", type=int, default=-1, help="processes; by default one for each core")
     options = parser.parse_args()
     results = Results(options.seeds, options.keep, jobs=options.jobs)
@@ -221,6 +235,8 @@ def main() -> None:
         parts[part](results)
     if options.plot:
         plot(results, options.plot)
+    if options.csv:
+        write_csv(results, options.csv)
 
 
 if __name__ == "__main__":

@@ -8,7 +8,9 @@ from dataclasses import dataclass
 from functools import cache, lru_cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
+import joblib
 import numpy as np
 import pandas as pd
 import torch
@@ -17,16 +19,16 @@ from torch import Tensor
 
 from lightning_fairmeta import DecisionPDFM, EpisodicDataModule
 from lightning_fairmeta.atomic import atomic_write
-from lightning_fairmeta.comparison import protocol
+from lightning_fairmeta.comparison import pooled_trees, protocol
 from lightning_fairmeta.comparison.candidates import RIVALS
 from lightning_fairmeta.comparison.rivals import Scorer, on_query
 from lightning_fairmeta.comparison.thresholds import at_each_task
 from lightning_fairmeta.comparison.tree_rivals import CorrectedTrees, CrossFitted
-from lightning_fairmeta.core.gaps import gap, impact_ratio
+from lightning_fairmeta.core.gaps import gap
 from lightning_fairmeta.core.sums import GroupSums
 from lightning_fairmeta.correction.aim import Aim
 from lightning_fairmeta.correction.forecast import CONFIDENCE, Forecaster
-from lightning_fairmeta.correction.groups import fit_group_model
+from lightning_fairmeta.correction.groups import boosted_trees, fit_group_model
 from lightning_fairmeta.correction.rule import FairRule
 from lightning_fairmeta.errors import InputError
 from lightning_fairmeta.functional.episodes import Episodes, Rows, as_batch, join_rows, map_rows, unpadded
@@ -245,7 +247,6 @@ def _adapted_to_batch(
             record[f"covered_{name}"] = _covers(site.forecaster, sums)
         corrected[task, : len(logits)] = logits
         uncorrected[task, : len(logits)] = logits - correction
-        record["impact_ratio"] = float(impact_ratio(sums.compared().means))
         record["off_capacity"] = abs(decisions.mean() - (site.forecaster.aim.capacity or np.nan))
         record["adapt_refused"] = site.is_refused
         records.append(record)
@@ -285,24 +286,49 @@ def _replay(batches: list[Tensor]) -> Scorer:
     return scorer
 
 
+def _figures(run: Run) -> pd.DataFrame:
+    """Return a run's figures for each test task."""
+    data = _fold(run.table, run.seed, run.fold)
+    more = pd.DataFrame()
+    if run.method in OURS:
+        batches, more = _ours(run, data)
+    else:
+        own = {"OxonFair": oxonfair, "LinearPost": linear_post, "fixed_blend": fixed_blend, "coin": coin}
+        scorer = own[run.method](data) if run.method in own else RIVALS[run.method](data, Aim())
+        loader = protocol.rivals_loader(data)
+        batches = [scorer(batch, loader.unlabelled(number)) for number, batch in enumerate(loader)]
+    figures = protocol.score_rival(_replay(batches), data).join(more)
+    if run.method == "coin" or run.aim in ("free", "opportunity", "odds"):
+        for criterion in ("equal_opportunity", "equalized_odds"):
+            of_criterion = protocol.score_rival(_replay(batches), data, Aim(criterion))
+            figures[f"squared_{criterion}"] = of_criterion["squared_gap"]
+    return figures
+
+
+def _remembering(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Return a function of arrays or of `Rows` that works out each result once."""
+    results: dict[str, Any] = {}
+
+    def remembered(*arguments: Any) -> Any:
+        key = joblib.hash([list(map(np.asarray, one)) if isinstance(one, Rows) else one for one in arguments])
+        if key not in results:
+            results[key] = function(*arguments)
+        return results[key]
+
+    return remembered
+
+
 def execute(runs: Sequence[Run], keep: Path) -> None:
-    """Do some runs of one fold, which share its trees."""
+    """Do some runs. Methods that would fit the same trees, or find the same neighbours, share that work."""
     warnings.simplefilter("ignore")
     logging.disable(logging.INFO)
-    for run in runs:
-        data, more = _fold(run.table, run.seed, run.fold), pd.DataFrame()
-        if run.method in OURS:
-            batches, more = _ours(run, data)
-        else:
-            own = {"OxonFair": oxonfair, "LinearPost": linear_post, "fixed_blend": fixed_blend, "coin": coin}
-            scorer = own[run.method](data) if run.method in own else RIVALS[run.method](data, Aim())
-            loader = protocol.rivals_loader(data)
-            batches = [scorer(batch, loader.unlabelled(number)) for number, batch in enumerate(loader)]
-        figures = protocol.score_rival(_replay(batches), data).join(more)
-        if run.method == "coin" or run.aim in ("free", "opportunity", "odds"):
-            for criterion in ("equal_opportunity", "equalized_odds"):
-                figures[f"squared_{criterion}"] = protocol.score_rival(_replay(batches), data, Aim(criterion))[
-                    "squared_gap"
-                ]
-        with atomic_write(run.path(keep)) as file:
-            figures.rename_axis("task").to_csv(file)
+    trees = _remembering(boosted_trees)
+    with (
+        patch("lightning_fairmeta.correction.groups.boosted_trees", trees),
+        patch.object(pooled_trees, "boosted_trees", trees),
+        patch.object(protocol, "neighbours_of", _remembering(protocol.neighbours_of)),
+    ):
+        for run in runs:
+            figures = _figures(run)
+            with atomic_write(run.path(keep)) as file:
+                figures.rename_axis("task").to_csv(file)

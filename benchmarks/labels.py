@@ -1,6 +1,6 @@
 """What a new task's labelled rows add, with a head and with a shift alone, and what DecisionPDFM's inner loop adds.
 
-    python -m benchmarks.labels [--parts head inner_loop] [--seeds 21 22 23] [--tables acs-income] [--out runs/labels]
+    python -m benchmarks.labels [--parts head inner_loop] [--seeds 21 22 23] [--tables acs-income] [--out build/labels]
 
 Each seed deals the tasks into three folds anew. At each unseen task of 1,000 rows or more, every model adapts to the
 same labelled rows and 200 unlabelled ones, and is scored on the same others. Finished folds are kept in ``--out``.
@@ -149,7 +149,7 @@ def main() -> None:
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
     parser.add_argument("--seeds", type=int, nargs="+", default=[21, 22, 23])
     parser.add_argument("--tables", nargs="+", choices=DRAWS, default=list(DRAWS))
-    parser.add_argument("--out", type=Path, default=Path("runs/labels"))
+    parser.add_argument("--out", type=Path, default=Path("build/labels"))
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")
     logging.disable(logging.INFO)
