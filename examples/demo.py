@@ -13,7 +13,7 @@ logging.disable(logging.INFO)
 # Lightning trips a deprecation inside torch at every loader.
 warnings.filterwarnings("ignore", message=".*LeafSpec")
 seed_everything(0)
-print("Training. The first run also compiles the inner loop, which takes about a minute.")
+print("Training. The first run also compiles the training step, which takes about a minute.")
 
 # At each held-out task, 20 rows have labels, half of the others may be used without, and the rest are scored.
 data = EpisodicDataModule("adult-occupation", test_tasks=["Sales", "Tech-support"])

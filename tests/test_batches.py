@@ -13,7 +13,7 @@ from tests.helpers import datamodule, sites, trainer
 MODELS = {
     "PDFM": PDFM,
     "parity": DecisionPDFM,
-    "odds, aware": lambda: DecisionPDFM("equalized_odds", group_aware=True),
+    "odds, aware": lambda: DecisionPDFM("equalized_odds", group_aware=True, inner_steps=5),
     "opportunity": lambda: DecisionPDFM("equal_opportunity"),
     "capacity and ratio": lambda: DecisionPDFM(capacity=0.2, min_ratio=0.8),
 }

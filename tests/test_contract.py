@@ -37,9 +37,9 @@ def trainer(request):
     return partial(helpers.trainer, request.param)
 
 
-def fitted(name, run, ckpt_path=None, tasks_per_batch=4, meta_lr=0.001):
+def fitted(name, run, ckpt_path=None, tasks_per_batch=4, meta_lr=0.001, **options):
     seed_everything(0)
-    model = METHODS[name](hidden=[16], meta_lr=meta_lr)
+    model = METHODS[name](hidden=[16], meta_lr=meta_lr, **options)
     run.fit(model, datamodule(TABLE, tasks_per_batch=tasks_per_batch, steps_per_epoch=40), ckpt_path=ckpt_path)
     return model
 
@@ -95,7 +95,8 @@ def test_it_trains_on_a_loader_of_ones_own_without_validation(name, trainer, wra
 
 
 def test_without_two_classes_it_keeps_the_meta_learned_weights(name, trainer):
-    model, rows = fitted(name, trainer(max_steps=2)), sites((60,), seed=1).assign(site="new")
+    options = {"inner_steps": 5} if name == "DecisionPDFM" else {}
+    model, rows = fitted(name, trainer(max_steps=2), **options), sites((60,), seed=1).assign(site="new")
     learned = model.average.chosen(model.network) if name == "DecisionPDFM" else model.network
 
     def network_of(site):

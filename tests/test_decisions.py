@@ -147,7 +147,7 @@ def test_backends_and_precisions_agree(options):
     scores = []
     for backend, chosen in (("fused", {}), ("general", options)):
         torch.manual_seed(0)
-        model, run = DecisionPDFM(backend=backend), trainer(**chosen)
+        model, run = DecisionPDFM(backend=backend, inner_steps=5), trainer(**chosen)
         run.fit(model, datamodule())
         scores.append(pd.concat(run.predict(model, datamodule()))["score"])
     np.testing.assert_allclose(*scores, atol=0.03)

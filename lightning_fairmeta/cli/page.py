@@ -20,8 +20,8 @@ def add_page_argument(parser: Any) -> None:
         "--page",
         type=str,
         default=SUPPRESS,
-        help="Also write this HTML file, of what each bound costs and who gains and loses. It takes about as long as "
-        "the fit.",
+        help="Also write this HTML file, of what each bound costs and who gains and loses. It takes a few times as "
+        "long as fitting a correction.",
     )
 
 

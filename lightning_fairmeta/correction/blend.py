@@ -1,4 +1,4 @@
-"""Steadies a meta-learned scorer with a regression on the pooled tasks, and calibrates the two."""
+"""Steadies a network's scores with a regression on the pooled tasks, and calibrates the two."""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,4 @@
-"""The recommended method: a meta-learned scorer, and a correction that makes its decisions fair."""
+"""The recommended method: a network that scores rows, and a correction that makes its decisions fair."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -59,7 +59,7 @@ class _WholeTasks:
 class DecisionPDFM(MetaLearner):
     """Gives each task the most accurate decisions whose gap is within ``max_gap``, as far as its rows can show it.
 
-    It meta-learns the chance p(x) of the favourable label, and decides:
+    It learns the chance p(x) of the favourable label, and decides:
 
         logit p(x) > threshold + multipliers . (q(x) - the group's share)
 
@@ -80,7 +80,8 @@ class DecisionPDFM(MetaLearner):
         group_aware: Use the protected column to predict. The gap then costs less accuracy, where the law allows it.
         network: Maps (rows, ...) to one output a row, or to a logit for each class. By default an MLP.
         hidden: The widths of the default network's hidden layers.
-        inner_steps: Gradient steps on a task's support rows.
+        inner_steps: Gradient steps of the whole network on a task's labelled rows, through which it is meta-learned.
+            On tables they add nothing to the task's own linear head, which is always fitted.
         inner_lr: Their step size.
         meta_lr: Adam's step size for the shared weights.
         weight_decay: Adam's decoupled weight decay.
@@ -118,7 +119,7 @@ class DecisionPDFM(MetaLearner):
         *,
         network: nn.Module | None = None,
         hidden: Sequence[int] = (40, 40),
-        inner_steps: int = 5,
+        inner_steps: int = 0,
         inner_lr: float = 0.02,
         meta_lr: float = 0.001,
         weight_decay: float = 0.5,
@@ -182,7 +183,7 @@ class DecisionPDFM(MetaLearner):
         with correcting():
             vars(self)["prior"] = correction(inputs, self.schema.num_groups, self.aim, self.architecture.group_aware)
 
-    # The scorer, which is meta-learned free of the constraint: its multipliers stay 0
+    # The scorer, which is trained free of the constraint: its multipliers stay 0
 
     def _adapt_scorer(self, scorer: nn.Module, support: Rows) -> Weights:
         return self.adapter.adapt(scorer, self._loop, support, self._zeros)

@@ -107,7 +107,10 @@ def test_onnxruntime_gives_the_same_predictions(target_type, name, options):
     if name == "own":
         data = datamodule(target_type)
         model = fit(
-            DecisionPDFM(network=nn.Sequential(nn.Linear(5, 8), nn.GELU(), nn.Linear(8, data.num_outputs))), data
+            DecisionPDFM(
+                network=nn.Sequential(nn.Linear(5, 8), nn.GELU(), nn.Linear(8, data.num_outputs)), inner_steps=5
+            ),
+            data,
         )
     else:
         model = fitted(target_type, name, **options)

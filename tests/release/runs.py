@@ -18,7 +18,7 @@ from tests.helpers import datamodule, sites, trainer
 METHOD_NAMES = ("PDFM", "MAML", "MaskedMAML", "FairMAML", "FMAML", "Pretrain", "LAFTR", "DecisionPDFM")
 CRITERIA = ("demographic_parity", "equal_opportunity", "equalized_odds")
 METHODS = {name: partial(getattr(fairmeta, name), hidden=[4], meta_lr=0.02) for name in METHOD_NAMES[:-1]} | {
-    f"DecisionPDFM-{criterion}": partial(fairmeta.DecisionPDFM, criterion, hidden=[4], meta_lr=0.02)
+    f"DecisionPDFM-{criterion}": partial(fairmeta.DecisionPDFM, criterion, hidden=[4], meta_lr=0.02, inner_steps=5)
     for criterion in CRITERIA
 }
 # Past DecisionPDFM's first check on the validation tasks.
@@ -37,9 +37,9 @@ def printed_by(command):
     return output.getvalue()
 
 
-def fit(name, steps=STEPS, ckpt_path=None, callbacks=(), **options):
+def fit(name, steps=STEPS, ckpt_path=None, callbacks=(), build=None, **options):
     torch.manual_seed(0)
-    model, run = METHODS[name](), trainer(max_steps=steps, callbacks=list(callbacks), **options)
+    model, run = (build or METHODS[name])(), trainer(max_steps=steps, callbacks=list(callbacks), **options)
     run.fit(model, datamodule(steps_per_epoch=40), ckpt_path=ckpt_path)
     return model, run
 
@@ -75,9 +75,9 @@ def classifier_figures(classifier):
     return {"scores": chances.tolist(), "shares": list(classifier.shares_.values()), "gap": classifier.gap_}
 
 
-def _method_result(name, steered=False):
+def _method_result(name, steered=False, build=None):
     callbacks = [fairmeta.FairBatch(criterion="demographic_parity")] * steered
-    model, run = fit(name, callbacks=callbacks, precision="64-true")
+    model, run = fit(name, callbacks=callbacks, build=build, precision="64-true")
     tested = pd.concat(run.predict(model, datamodule(unlabelled=0.5, max_scored_rows=10)))["score"]
     return {"weights": weights(model), "adapted": scores(adapt(model))[:10], "tested": tested.tolist()}
 
@@ -88,6 +88,7 @@ def _fairbatch_result(**options):
 
 RESULTS = (
     {name: partial(_method_result, name) for name in METHODS}
+    | {"DecisionPDFM": partial(_method_result, "DecisionPDFM", build=partial(fairmeta.DecisionPDFM, hidden=[4]))}
     | {"PDFM+FairBatch": partial(_method_result, "PDFM", steered=True)}
     | {f"FairBatch-{name}": partial(_fairbatch_result, criterion=name) for name in (*CRITERIA, "loss_parity")}
     | {

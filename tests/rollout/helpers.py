@@ -21,8 +21,8 @@ def own_network():
 BUILDERS = {
     method.__name__: method for method in (PDFM, DecisionPDFM, LAFTR, MAML, MaskedMAML, FairMAML, FMAML, Pretrain)
 } | {
-    "own network": lambda: DecisionPDFM(network=own_network()),
-    "odds": lambda: DecisionPDFM(criterion="equalized_odds"),
+    "own network": lambda: DecisionPDFM(network=own_network(), inner_steps=5),
+    "odds": lambda: DecisionPDFM(criterion="equalized_odds", inner_steps=5),
     "capacity": lambda: DecisionPDFM(capacity=0.2, min_ratio=0.8, group_aware=True),
     "TaskCorrection": lambda: TaskCorrection("skill"),
 }

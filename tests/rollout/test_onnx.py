@@ -80,7 +80,7 @@ CASES = {
     "DecisionPDFM": (DecisionPDFM, {}),
     "odds, three groups": (lambda: DecisionPDFM(criterion="equalized_odds"), {"groups": ("F", "M", "X")}),
     "aware, three groups": (lambda: DecisionPDFM(group_aware=True, capacity=0.3), {"groups": ("F", "M", "X")}),
-    "own network": (lambda: DecisionPDFM(network=own_network()), {}),
+    "own network": (lambda: DecisionPDFM(network=own_network(), inner_steps=5), {}),
     "TaskCorrection": (lambda: TaskCorrection("risk", "equal_opportunity"), {}),
     "TaskCorrection, aware": (lambda: TaskCorrection("risk", group_aware=True, miss_cost=3), {}),
 }
