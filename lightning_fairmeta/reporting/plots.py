@@ -35,8 +35,8 @@ _LABELS = {
     "loss": "Validation loss",
 }
 _MOST_TASKS = 30
-# As a share of an axis, about the height of a line of text.
-_LABEL_DISTANCE = 0.07
+# As a share of an axis, about the height of a label and its distance from its point.
+_LABEL_DISTANCE = 0.1
 
 
 def _figure(columns: int, height: float = 3.8) -> tuple[Figure, list[Axes]]:
@@ -151,21 +151,30 @@ def trade_off(tasks: pd.DataFrame, measure: str = "accuracy", gap: str = "parity
 
 
 def cost_of_bounds(points: pd.DataFrame, x_label: str, y_label: str) -> Figure:
-    """Plot each ``line`` of ``quality`` against ``gap``, with each point's ``bound`` and a ring on the ``chosen``."""
+    """Plot each ``line`` of ``quality`` against ``gap``, with a bar to ``gap_high``.
+
+    Each point is labelled with its ``bound``, and the ``chosen`` one has a ring.
+    """
     figure, (axes,) = _figure(1, height=4.4)
     names = list(points["line"].unique())
     spans = points[["gap", "quality"]].max() - points[["gap", "quality"]].min()
-    for name, line in points.dropna(subset="gap").groupby("line", sort=False):
+    measured = points.dropna(subset="gap")
+    for name, line in measured.groupby("line", sort=False):
         style = _style(str(name), names)
         axes.plot(line["gap"], line["quality"], **style)
+        axes.hlines(line["quality"], line["gap"], line["gap_high"], colors=style["color"], alpha=0.2, linewidth=3)
+        other = measured[measured["line"] != name].sort_values("gap")
         # Bounds that give nearly the same result share one label.
         steps = (line[["gap", "quality"]].diff().abs() / spans).max(axis=1)
         for _, alike in line.groupby((steps > _LABEL_DISTANCE).cumsum()):
             text = " to ".join(dict.fromkeys(alike["bound"].iloc[[0, -1]]))
-            side: dict[str, Any]
-            side = {"xytext": (10, -16), "ha": "left"} if name == names[0] else {"xytext": (-8, 8), "ha": "right"}
-            point = (alike["gap"].mean(), alike["quality"].mean())
-            axes.annotate(text, point, textcoords="offset points", color=style["color"], **side)
+            gap, quality = alike[["gap", "quality"]].mean()
+            # A label goes on the side away from the other line. Where the two meet, the first has it.
+            height = quality - np.interp(gap, other["gap"], other["quality"]) if len(other) else 0
+            if height == 0 and name != names[0]:
+                continue
+            offset = (0, 11 if height > 0 else -18)
+            axes.annotate(text, (gap, quality), offset, textcoords="offset points", color=style["color"], ha="center")
     chosen = points[points["chosen"]]
     axes.scatter(chosen["gap"], chosen["quality"], s=240, facecolors="none", edgecolors="black", zorder=3)
     axes.margins(0.14)
