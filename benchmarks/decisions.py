@@ -10,6 +10,7 @@ import argparse
 import zlib
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import cache
 from itertools import groupby, product
 from pathlib import Path
 
@@ -30,6 +31,13 @@ CLEAR_GAP = 0.06
 """Three times the default bound. Only the folds that begin with a wider gap are judged."""
 
 
+@cache
+def _read(runs: tuple[Run, ...], keep: Path) -> pd.DataFrame:
+    return pd.concat(
+        pd.read_csv(run.path(keep), dtype={"task": str}).assign(seed=run.seed, fold=run.fold) for run in runs
+    )
+
+
 @dataclass(frozen=True)
 class Results:
     seeds: Sequence[int]
@@ -45,10 +53,8 @@ class Results:
 
     def records(self, table: str, method: str, aim: str = "parity") -> pd.DataFrame:
         """Give one row for each task and seed."""
-        runs = [Run(table, seed, fold, method, aim) for seed, fold in product(self.seeds, range(FOLDS))]
-        return pd.concat(
-            pd.read_csv(run.path(self.keep), dtype={"task": str}).assign(seed=run.seed, fold=run.fold) for run in runs
-        )
+        runs = (Run(table, seed, fold, method, aim) for seed, fold in product(self.seeds, range(FOLDS)))
+        return _read(tuple(runs), self.keep)
 
     def figure(self, tables: Sequence[str], method: str, column: str, aim: str = "parity") -> np.ndarray:
         """Give a mean over tasks and then over tables, followed by its value in each resample of the tasks.
