@@ -19,7 +19,7 @@ import pandas as pd
 from joblib import Parallel, delayed
 from matplotlib.figure import Figure
 
-from benchmarks.decisions_runs import FOLDS, OURS, UNLABELLED, Run, execute
+from benchmarks.decisions_runs import FOLDS, OURS, UNLABELLED, WITHOUT_HEAD, Run, execute
 from benchmarks.tables import header, row
 
 TABLES = ("acs-income", "adult-occupation", "nypd-stops-race", "nypd-stops-sex", "stroke-hospitals")
@@ -148,6 +148,16 @@ def ours(results: Results) -> None:
         )
 
 
+def head(results: Results) -> None:
+    """Report what a head from 20 labels does where many tasks have few rows of one group."""
+    tables = ["nypd-stops-sex"]
+    methods = (WITHOUT_HEAD, "trees_corrected")
+    results.need(tables, methods)
+    groups = each_and_all(tables)[:-1]
+    _levels(results, groups, methods)
+    _differences(results, groups, [("trees_corrected", WITHOUT_HEAD)])
+
+
 def small_tasks(results: Results) -> None:
     results.need(SMALL_TASKS, ("pooled_fairlearn", "DecisionPDFM"))
     rivals = ("pooled_fairlearn",)
@@ -226,7 +236,7 @@ def write_csv(results: Results, path: Path) -> None:
 
 def main() -> None:
     parts: dict[str, Callable[[Results], None]] = {
-        part.__name__: part for part in (ours, parity, small_tasks, criteria, operating_points, forecast)
+        part.__name__: part for part in (ours, parity, head, small_tasks, criteria, operating_points, forecast)
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(parts), help=", ".join(parts))

@@ -37,6 +37,7 @@ from lightning_fairmeta.labels import BINARY
 
 FOLDS, STEPS = 3, 1000
 OURS = ("DecisionPDFM", "trees_corrected")
+WITHOUT_HEAD = "trees_corrected_without_head"
 FILES = {
     "acs-income": ("acs-income", "group"),
     "acs-income-race": ("acs-income", "race"),
@@ -199,9 +200,11 @@ def _decision_pdfm(data: EpisodicDataModule, options: dict[str, Any]) -> tuple[A
     return adapt, fit_is_refused
 
 
-def _trees_corrected(data: EpisodicDataModule, options: dict[str, Any]) -> tuple[Adapt, bool]:
+def _trees_corrected(data: EpisodicDataModule, options: dict[str, Any], with_head: bool = True) -> tuple[Adapt, bool]:
     aim = Aim(**options)
     rival = CorrectedTrees(data, _trees(data, aim.needs_labels), aim)
+    if not with_head:
+        rival.scores.correction.heads.variances.zero_()
 
     def encode(rows: Rows) -> Tensor:
         return rival.with_score(rows).features.double()
@@ -255,8 +258,10 @@ def _adapted_to_batch(
 
 def _ours(run: Run, data: EpisodicDataModule) -> tuple[list[Tensor], pd.DataFrame]:
     """Return the logits of each batch of test tasks, and each task's figures that rivals do not have."""
-    fit = _decision_pdfm if run.method == "DecisionPDFM" else _trees_corrected
-    adapt, fit_is_refused = fit(data, AIMS[run.aim])
+    if run.method == "DecisionPDFM":
+        adapt, fit_is_refused = _decision_pdfm(data, AIMS[run.aim])
+    else:
+        adapt, fit_is_refused = _trees_corrected(data, AIMS[run.aim], with_head=run.method != WITHOUT_HEAD)
     torch.manual_seed(run.seed)
     loader = protocol.rivals_loader(data.encoded_by(data.task_set.schema))
     corrected, uncorrected, records = zip(
@@ -290,7 +295,7 @@ def _figures(run: Run) -> pd.DataFrame:
     """Return a run's figures for each test task."""
     data = _fold(run.table, run.seed, run.fold)
     more = pd.DataFrame()
-    if run.method in OURS:
+    if run.method in (*OURS, WITHOUT_HEAD):
         batches, more = _ours(run, data)
     else:
         own = {"OxonFair": oxonfair, "LinearPost": linear_post, "fixed_blend": fixed_blend, "coin": coin}

@@ -150,6 +150,18 @@ def test_each_row_of_fairbatchs_table_is_a_run_of_the_results_file():
     assert shown <= set(runs[["accuracy", "parity_gap", "opportunity_gap"]].itertuples(index=False))
 
 
+def test_the_headline_figures_are_those_of_the_results_file():
+    runs = pd.read_csv(ROOT / "benchmarks" / "results" / "decisions.csv", dtype=str)
+    runs["cell"] = runs["accuracy"] + " / " + runs["true_gap"]
+    for method, cells in runs.groupby("method")["cell"]:
+        assert f"| `{method}` | {' | '.join(cells)} |" in read(DOCS / "results.md")
+    means = runs[runs["table"] == "Mean"]
+    headline = read(ROOT / "README.md").partition("- At unseen sites")[2].partition("\n- ")[0]
+    shown = set(re.findall(r"(0\.\d+) at (?:an accuracy of )?(0\.\d+)", headline))
+    assert shown
+    assert shown <= set(means[["true_gap", "accuracy"]].itertuples(index=False))
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 def test_links_lead_to_a_file_and_a_heading(page):
     for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", read(page)):
