@@ -1,6 +1,6 @@
 """The correction with its defaults against its rivals, on tasks that none of them saw.
 
-    python -m benchmarks.decisions [--seeds 21 22 23] [--keep DIR] [--plot FILE] [--jobs N] [PART ...]
+    python -m benchmarks.decisions [--seeds 21 22 23] [--keep DIR] [--plot FILE] [--csv FILE] [--jobs N] [PART ...]
 
 The defaults were chosen on seeds 0 and 1. Finished runs stay in DIR, and a second call goes on from them. The tables
 that are not built in are read from $FAIRMETA_DATA/tables.
@@ -10,6 +10,7 @@ import argparse
 import zlib
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import cache
 from itertools import groupby, product
 from pathlib import Path
 
@@ -18,7 +19,7 @@ import pandas as pd
 from joblib import Parallel, delayed
 from matplotlib.figure import Figure
 
-from benchmarks.decisions_runs import FOLDS, OURS, UNLABELLED, Run, execute
+from benchmarks.decisions_runs import FOLDS, OURS, UNLABELLED, WITHOUT_HEAD, Run, execute
 from benchmarks.tables import header, row
 
 TABLES = ("acs-income", "adult-occupation", "nypd-stops-race", "nypd-stops-sex", "stroke-hospitals")
@@ -28,6 +29,13 @@ RIVALS += ("trees_fairlearn", "trees_site_thresholds")
 RESAMPLES = 2000
 CLEAR_GAP = 0.06
 """Three times the default bound. Only the folds that begin with a wider gap are judged."""
+
+
+@cache
+def _read(runs: tuple[Run, ...], keep: Path) -> pd.DataFrame:
+    return pd.concat(
+        pd.read_csv(run.path(keep), dtype={"task": str}).assign(seed=run.seed, fold=run.fold) for run in runs
+    )
 
 
 @dataclass(frozen=True)
@@ -45,10 +53,8 @@ class Results:
 
     def records(self, table: str, method: str, aim: str = "parity") -> pd.DataFrame:
         """Give one row for each task and seed."""
-        runs = [Run(table, seed, fold, method, aim) for seed, fold in product(self.seeds, range(FOLDS))]
-        return pd.concat(
-            pd.read_csv(run.path(self.keep), dtype={"task": str}).assign(seed=run.seed, fold=run.fold) for run in runs
-        )
+        runs = (Run(table, seed, fold, method, aim) for seed, fold in product(self.seeds, range(FOLDS)))
+        return _read(tuple(runs), self.keep)
 
     def figure(self, tables: Sequence[str], method: str, column: str, aim: str = "parity") -> np.ndarray:
         """Give a mean over tasks and then over tables, followed by its value in each resample of the tasks.
@@ -103,7 +109,7 @@ def _differences(results: Results, groups: list[tuple[str, Sequence[str]]], pair
 def parity(results: Results) -> None:
     results.need(TABLES, RIVALS + OURS)
     _levels(results, groups := each_and_all(TABLES), RIVALS + OURS)
-    _differences(results, groups, product(OURS, RIVALS[1:5]))
+    _differences(results, groups, product(OURS, RIVALS[1:]))
 
 
 def _folds(records: pd.DataFrame) -> pd.DataFrame:
@@ -140,6 +146,16 @@ def ours(results: Results) -> None:
             judged["is_clearly_open"].sum(),
             folds["is_refused"].sum(),
         )
+
+
+def head(results: Results) -> None:
+    """Report what a head from 20 labels does where many tasks have few rows of one group."""
+    tables = ["nypd-stops-sex"]
+    methods = (WITHOUT_HEAD, "trees_corrected")
+    results.need(tables, methods)
+    groups = each_and_all(tables)[:-1]
+    _levels(results, groups, methods)
+    _differences(results, groups, [("trees_corrected", WITHOUT_HEAD)])
 
 
 def small_tasks(results: Results) -> None:
@@ -205,15 +221,29 @@ def plot(results: Results, path: Path) -> None:
     figure.savefig(path, dpi=110)
 
 
+def write_csv(results: Results, path: Path) -> None:
+    """Write each method's accuracy and true gap with their 95% intervals, for each table and for their mean."""
+    records = []
+    for (name, tables), method in product(each_and_all(TABLES), RIVALS + OURS):
+        record = {"table": name.strip("`"), "method": method, "seeds": " ".join(map(str, results.seeds))}
+        for column, key in {"accuracy": "accuracy", "true_gap": "squared_gap"}.items():
+            figure = results.figure(tables, method, key)
+            low, high = np.nanquantile(figure[1:], [0.025, 0.975])
+            record |= {column: figure[0], f"{column}_low": low, f"{column}_high": high}
+        records.append(record)
+    pd.DataFrame(records).to_csv(path, index=False, float_format="%.3f")
+
+
 def main() -> None:
     parts: dict[str, Callable[[Results], None]] = {
-        part.__name__: part for part in (ours, parity, small_tasks, criteria, operating_points, forecast)
+        part.__name__: part for part in (ours, parity, head, small_tasks, criteria, operating_points, forecast)
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(parts), help=", ".join(parts))
     parser.add_argument("--seeds", type=int, nargs="+", default=[21, 22, 23])
     parser.add_argument("--keep", type=Path, default=Path("build/decisions"))
     parser.add_argument("--plot", type=Path, help="an image file for the part parity")
+    parser.add_argument("--csv", type=Path, help="a file for the figures of the part parity")
     parser.add_argument("--jobs", type=int, default=-1, help="processes; by default one for each core")
     options = parser.parse_args()
     results = Results(options.seeds, options.keep, jobs=options.jobs)
@@ -221,6 +251,8 @@ def main() -> None:
         parts[part](results)
     if options.plot:
         plot(results, options.plot)
+    if options.csv:
+        write_csv(results, options.csv)
 
 
 if __name__ == "__main__":
