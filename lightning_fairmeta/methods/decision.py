@@ -38,6 +38,7 @@ from lightning_fairmeta.serving.rows import require_table
 from lightning_fairmeta.tables import limits
 
 _STEPS_BETWEEN_CHECKS = 50
+_STEPS_OF_OWN_NETWORK = 5
 _NEEDS_TASKS = "DecisionPDFM measures gaps on whole tasks, so it needs an EpisodicDataModule, not a loader."
 _PRIOR = "prior."
 # Training does not depend on these, and every fit ends by fitting the correction anew.
@@ -83,7 +84,8 @@ class DecisionPDFM(MetaLearner):
             ``from_dataset``, and the network and the model of the group work on its output.
         hidden: The widths of the default network's hidden layers.
         inner_steps: Gradient steps of the whole network on a task's labelled rows, through which it is meta-learned.
-            On tables they add nothing to the task's own linear head, which is always fitted.
+            By default those of a checkpoint that is loaded, and else 5 for a network of your own. The default network
+            takes none, since on tables they add nothing to the task's own linear head.
         inner_lr: Their step size.
         meta_lr: Adam's step size for the shared weights.
         weight_decay: Adam's decoupled weight decay.
@@ -122,7 +124,7 @@ class DecisionPDFM(MetaLearner):
         network: nn.Module | None = None,
         encoder: nn.Module | None = None,
         hidden: Sequence[int] = (40, 40),
-        inner_steps: int = 0,
+        inner_steps: int | None = None,
         inner_lr: float = 0.02,
         meta_lr: float = 0.001,
         weight_decay: float = 0.5,
@@ -137,11 +139,14 @@ class DecisionPDFM(MetaLearner):
     ) -> None:
         super().__init__(network, None, hidden, group_aware, meta_lr, max_grad_norm, weight_decay, encoder=encoder)
         self.aim = Aim.checked(criterion, max_gap, min_ratio, adverse, capacity, miss_cost)
+        self._follows_checkpoint = inner_steps is None
+        if inner_steps is None:
+            inner_steps = 0 if network is None else _STEPS_OF_OWN_NETWORK
         check_counts(0, inner_steps=inner_steps)
         check_amounts(inner_lr=inner_lr)
         self.proxies = read_proxies(proxies)
         self.save_hyperparameters(ignore=["network", "encoder"])
-        self.hparams["proxies"] = self.proxies
+        self.hparams.update(proxies=self.proxies, inner_steps=inner_steps)
         self._keep_plain_hparams()
         self.architecture = replace(self.architecture, criterion=criterion, corrected=True, adverse=bool(adverse))
         self.adapter = Adapter(backend)
@@ -442,13 +447,17 @@ class DecisionPDFM(MetaLearner):
         super().on_load_checkpoint(checkpoint)
 
     def _checkpoint_entry(self) -> dict[str, Any]:
-        return super()._checkpoint_entry() | {"averaged": self.average.names, "refusal": self._refusal}
+        own = {"averaged": self.average.names, "refusal": self._refusal, "inner_steps": self._loop.steps}
+        return super()._checkpoint_entry() | own
 
     def _restore(self, entry: dict[str, Any], state: dict[str, Tensor]) -> None:
         super()._restore(entry, state)
         self.average = WeightAverage(self.network, entry["averaged"])
         self._corrected_for = None
         self._refusal = entry["refusal"]
+        if self._follows_checkpoint:
+            self._loop = replace(self._loop, steps=entry["inner_steps"])
+            self.hparams["inner_steps"] = entry["inner_steps"]
 
     def __getstate__(self) -> dict[str, Any]:
         # Only a copy that has yet to update its correction needs the rows.

@@ -25,6 +25,7 @@ CHECKPOINT_KEY = "fairmeta"
 CHECKPOINT_VERSION = 3
 MODEL_VERSION = 3
 
+_INNER_STEPS_OF_FORMAT_2 = 5
 _TAKEN_DURING_A_FIT = "Its state_dict was taken during a fit, so its correction belongs to earlier weights. Fit again."
 _REMOVED_ARGUMENTS = {
     "FairMAML": ("tolerance",),
@@ -139,7 +140,8 @@ def _checkpoint_2_to_3(checkpoint: dict[str, Any]) -> dict[str, Any]:
     entry["seen_tasks"] = _seen_tasks_2_to_3(entry["seen_tasks"])
     if "max_gap" in entry["structure"]:
         refusal = _TAKEN_DURING_A_FIT if entry.pop("outdated", False) else None
-        entry = {"averaged": [], "refusal": refusal} | entry
+        inner_steps = checkpoint.get("hyper_parameters", {}).get("inner_steps", _INNER_STEPS_OF_FORMAT_2)
+        entry = {"averaged": [], "refusal": refusal, "inner_steps": inner_steps} | entry
     migrated = checkpoint | {CHECKPOINT_KEY: entry}
     if "max_gap" in entry["structure"]:
         migrated["state_dict"] = _with_empty_head(checkpoint["state_dict"], "prior.rule.", "prior.")

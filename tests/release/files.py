@@ -14,8 +14,6 @@ from tests.label_types import helpers as typed
 
 STEPS, RESUMED_STEPS = 6, 8
 SMALL = {"hidden": [4], "meta_lr": 0.02}
-# The stored runs took five inner steps, and a run resumes with the settings that it is given.
-DECISION_PDFM = partial(fairmeta.DecisionPDFM, inner_steps=5)
 
 
 def own_network():
@@ -24,11 +22,11 @@ def own_network():
 
 # Each has the type of its label, its groups, and what builds it.
 MODELS = {
-    "ratio": ("binary", "fm", partial(DECISION_PDFM, min_ratio=0.8, capacity=0.3, group_aware=True, **SMALL)),
-    "costs": ("binary", "abc", partial(DECISION_PDFM, miss_cost="balanced", adverse=True, **SMALL)),
-    "own-network": ("binary", "fm", lambda: DECISION_PDFM(network=own_network())),
-    "classes": ("multiclass", "fm", partial(DECISION_PDFM, **SMALL)),
-    "numbers": ("continuous", "fm", partial(DECISION_PDFM, **SMALL)),
+    "ratio": ("binary", "fm", partial(fairmeta.DecisionPDFM, min_ratio=0.8, capacity=0.3, group_aware=True, **SMALL)),
+    "costs": ("binary", "abc", partial(fairmeta.DecisionPDFM, miss_cost="balanced", adverse=True, **SMALL)),
+    "own-network": ("binary", "fm", lambda: fairmeta.DecisionPDFM(network=own_network())),
+    "classes": ("multiclass", "fm", partial(fairmeta.DecisionPDFM, **SMALL)),
+    "numbers": ("continuous", "fm", partial(fairmeta.DecisionPDFM, **SMALL)),
     "PDFM-classes": ("multiclass", "fm", partial(fairmeta.PDFM, **SMALL)),
     "LAFTR-numbers": ("continuous", "fm", partial(fairmeta.LAFTR, **SMALL)),
     "scores": ("binary", "fm", partial(fairmeta.TaskCorrection, "skill")),
