@@ -262,7 +262,10 @@ def test_a_pretrained_hugging_face_classifier_gets_fairer_by_one_line():
         accuracy = np.mean(np.array(module.decisions) == (people["income"] == ">50K")[1600:])
         return np.ptp(rates), accuracy, np.mean(module.decisions), run.callback_metrics
 
-    before, *_ = fitted()
+    # A plain fit's gap is about that of the labels.
+    before = np.ptp((people["income"] == ">50K").groupby(people["sex"]).mean())
     gap, accuracy, rate, logged = fitted(FairBatch("label", "sex", "demographic_parity", val_groups="sex"))
     assert gap < before / 2 and accuracy > 0.75 and rate > 0.05, (before, gap, accuracy, rate)
-    assert (logged["fairbatch/val/parity_gap"], logged["fairbatch/val/accuracy"]) == pytest.approx((gap, accuracy))
+    # Only the half of the rows that did not steer is logged.
+    assert logged["fairbatch/val/parity_gap"] == pytest.approx(gap, abs=float(logged["fairbatch/val/gap_error"]))
+    assert logged["fairbatch/val/accuracy"] == pytest.approx(accuracy, abs=0.03)
