@@ -63,7 +63,7 @@ def test_a_preset_takes_and_saves_the_arguments_of_pdfm_that_can_affect_it(metho
     absent = held_fixed | set(FIXED) | {"tolerance", "loss", "outer_term", "optimizer", "scheduler"}
     expected = {name: value for name, value in defaults(PDFM).items() if name not in absent} | changed
     assert defaults(method) == expected
-    assert set(method().hparams) == set(expected) - {"network", "constraint"}
+    assert set(method().hparams) == set(expected) - {"network", "encoder", "constraint"}
 
 
 def test_pretrain_fine_tunes_at_a_new_task():
