@@ -2,6 +2,7 @@
 
 import socket
 import sys
+import time
 from importlib import import_module
 
 import numpy as np
@@ -9,7 +10,7 @@ import pandas as pd
 import torch
 from pytorch_lightning import Trainer
 
-from lightning_fairmeta import Episodes, EpisodicDataModule, Rows
+from lightning_fairmeta import Episodes, EpisodicDataModule, Rows, _lightning
 
 ROLES = {"task": "site", "target": "outcome", "positive": "yes", "sensitive": "sex"}
 
@@ -55,6 +56,13 @@ def alone(package):
 
 def two_processes(cls=Trainer, **options):
     return trainer(cls, **{"devices": 2, "strategy": "ddp_fork", "plugins": [alone(package_of(cls))]} | options)
+
+
+class LetsGlooFinish(_lightning.Callback):
+    """A spawned process aborts if it exits while gloo's thread still waits for the GIL to free its last tensor."""
+
+    def teardown(self, trainer, pl_module, stage):
+        time.sleep(0.5)
 
 
 def free_port():

@@ -14,7 +14,16 @@ from pytorch_lightning.callbacks import LambdaCallback, ModelCheckpoint
 
 from lightning_fairmeta import FMAML, PDFM
 from lightning_fairmeta.processes import Processes
-from tests.helpers import assert_same_state, datamodule, free_port, random_episodes, sites, trainer, two_processes
+from tests.helpers import (
+    LetsGlooFinish,
+    assert_same_state,
+    datamodule,
+    free_port,
+    random_episodes,
+    sites,
+    trainer,
+    two_processes,
+)
 from tests.test_networks import Mixed
 
 UNEVEN = sites((90, 40, 9, 120, 60, 70, 33, 50))
@@ -36,7 +45,7 @@ def test_two_processes_give_the_weights_multipliers_and_figures_of_one(backend):
 
 @pytest.mark.slow
 def test_a_spawned_run_hands_a_whole_model_back():
-    spawned = fitted(trainer(lightning.Trainer, devices=2, strategy="ddp_spawn"), 4)
+    spawned = fitted(trainer(lightning.Trainer, devices=2, strategy="ddp_spawn", callbacks=[LetsGlooFinish()]), 4)
     alone = fitted(trainer(), 8)
     assert_same_state(spawned, alone, 1e-5)
     data = datamodule(UNEVEN)

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, SubsetRandomSampler, TensorDataset, Wei
 from lightning_fairmeta import FairBatch, FairBatchSampler
 from lightning_fairmeta.processes import Processes
 from tests.fairbatch.helpers import Logistic, biased, columns, held_out_gaps, loader, stream, trainer
-from tests.helpers import free_port, two_processes
+from tests.helpers import LetsGlooFinish, free_port, two_processes
 
 DATA = biased(1024)
 OWN_COLUMNS = {"targets": lambda data: data.tensors[1], "groups": lambda data: data.tensors[2]}
@@ -60,7 +60,7 @@ def test_a_ddp_script_with_a_seed_per_process_gets_different_rows_equal_shares_a
 @pytest.mark.slow
 def test_ddp_spawn_does_so_too_and_the_logged_shares_reach_the_parent(monkeypatch):
     monkeypatch.setenv("MASTER_PORT", str(free_port()))
-    run = trainer(FairBatch(**columns(DATA)), Note(), devices=2, strategy="ddp_spawn")
+    run = trainer(FairBatch(**columns(DATA)), Note(), LetsGlooFinish(), devices=2, strategy="ddp_spawn")
     run.fit(Logistic(), loader(DATA))
     assert_divided(epochs=2)
     assert run.callback_metrics["fairbatch/share/1/0"] == pytest.approx(notes()[1]["shares"][1, 0])
