@@ -22,7 +22,7 @@ from lightning_fairmeta.fairbatch.sampler import FairBatchSampler
 from lightning_fairmeta.fairbatch.sampling import SamplingDriver
 from lightning_fairmeta.fairbatch.settings import Settings
 from lightning_fairmeta.fairbatch.step_check import StepCheck
-from lightning_fairmeta.fairbatch.training_batches import TrainingBatches
+from lightning_fairmeta.fairbatch.training_batches import TrainingBatches, parts_of
 from lightning_fairmeta.fairbatch.validation import Validator
 from lightning_fairmeta.fairbatch.weighting import WeightingDriver
 from lightning_fairmeta.features.dataset_columns import from_dataset
@@ -241,7 +241,7 @@ class WeightsLever(Lever):
         self._begin_checks(self.driver, model, batches.reader if self.driver.holds_back else None)
 
     def before_step(self, batch: Any) -> None:
-        batches = self._batches.split(batch, self.trainer.train_dataloader)
+        batches = list(parts_of(batch, self.trainer.train_dataloader))
         parts = self._batches.read(batches)
         grouped = [place for place, part in enumerate(parts) if isinstance(part, Rows)]
         first = parts[grouped[0]]

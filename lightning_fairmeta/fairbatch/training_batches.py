@@ -67,12 +67,8 @@ class TrainingBatches:
         loader = SideLoader(self.loader, min(1, self.loader.num_workers))
         return labels, try_out(loader, model, batches, labels, codes, settings.check)
 
-    def split(self, batch: Any, loaders: Any) -> list[Any]:
-        """Return the batch from each of the Trainer's loaders."""
-        return list(_parts(batch, loaders))
-
     def read(self, parts: list[Any]) -> list[Rows | int]:
-        """Return the rows of each of those, or only their number where they have no groups."""
+        """Return the rows of each of `parts_of`, or only their number where they have no groups."""
         if self._noted is not None:
             return [self.reader.read(parts[0], self._noted.pending.popleft())]
         have_groups = np.array([holds(part, self._groups) for part in parts])
@@ -84,13 +80,13 @@ class TrainingBatches:
         ]
 
 
-def _parts(batch: Any, loaders: Any) -> Iterator[Any]:
+def parts_of(batch: Any, loaders: Any) -> Iterator[Any]:
     """Yield each loader's part of a batch. A loader that has run out gives None."""
     if isinstance(loaders, Mapping):
         for name, loader in loaders.items():
-            yield from _parts(batch[name], loader)
+            yield from parts_of(batch[name], loader)
     elif isinstance(loaders, list | tuple):
         for part, loader in zip(batch, loaders, strict=True):
-            yield from _parts(part, loader)
+            yield from parts_of(part, loader)
     elif batch is not None:
         yield batch
