@@ -170,7 +170,11 @@ def main() -> None:
         runs = {loop_name: best_baseline(paper, loop), "`vmap(grad)`": best_baseline(paper, baselines.vmap_grad_step)}
         runs["`general`"] = measure(time_fit, paper, "general", 200)
         runs[f"`{fast}`"] = measure(time_fit, paper, fast, 4000)
-        runs[f"`{fast}`, tqdm's bar"] = measure(time_fit, paper, fast, 2000, True)
+        if options.device == "cpu":
+            runs["`fused`, tqdm's bar"] = measure(time_fit, paper, "fused", 2000, True)
+        else:
+            runs["`fused`"] = measure(time_fit, paper, "fused", 4000)
+            runs["`fused`, without the GPU"] = measure(time_fit, replace(paper, device="cpu"), "fused", 4000)
         for name, run in runs.items():
             row(name, f"{run['ms']:.1f}", f"{runs[loop_name]['ms'] / run['ms']:.1f}", f"{run['peak']:.0f}")
 
