@@ -46,12 +46,18 @@ def gemm(_: Any, flips: Any, sizes: Any, alpha: Any, a: Any, b: Any, beta: Any, 
         operands = _operands(context, builder, signature, values)
         with builder.if_else(_is_small(builder, *operands)) as (small, large):
             with small:
-                _call_ours(builder, *operands)
+                _call_ours(builder, _has_avx512(context), *operands)
             with large:
                 _call_blas(builder, _SYMBOLS[c.dtype], *operands)
         return context.get_dummy_value()
 
     return types.void(types.UniTuple(types.boolean, 2), _TRIPLE, c.dtype, a, b, c.dtype, c, _TRIPLE), generate
+
+
+def _has_avx512(context: Any) -> bool:
+    """Say whether Numba compiles for AVX-512. Its cache keeps the code for different processors apart."""
+    _, _, features = context.codegen().magic_tuple()
+    return "+avx512f" in features
 
 
 def _is_small(builder: Any, flips: Any, sizes: Any, alpha: Any, *_: Any) -> Any:
@@ -62,9 +68,12 @@ def _is_small(builder: Any, flips: Any, sizes: Any, alpha: Any, *_: Any) -> Any:
 
 
 def _call_ours(
-    builder: Any, flips: Any, sizes: Any, alpha: Any, a: Any, b: Any, beta: Any, c: Any, strides: Any
+    builder: Any, has_avx512: bool, flips: Any, sizes: Any, alpha: Any, a: Any, b: Any, beta: Any, c: Any, strides: Any
 ) -> None:
-    (_, columns, inner), module, kind, one = sizes, builder.module, alpha.type, products.INDEX(1)
+    _, columns, inner = sizes
+    module = builder.module
+    kind = alpha.type
+    one = products.INDEX(1)
     with builder.goto_entry_block():
         flipped = builder.alloca(kind, _SMALL)
         flipped.align = 64
@@ -72,7 +81,7 @@ def _call_ours(
         builder.call(products.transposition(module, kind), [columns, inner, b, strides[1], flipped])
     left = [a, builder.select(flips[0], one, strides[0]), builder.select(flips[0], strides[0], one)]
     right = [builder.select(flips[1], flipped, b), builder.select(flips[1], columns, strides[1])]
-    builder.call(products.small_product(module, kind), [*sizes, alpha, beta, *left, *right, c, strides[2]])
+    builder.call(products.small_product(module, kind, has_avx512), [*sizes, alpha, beta, *left, *right, c, strides[2]])
 
 
 def _call_blas(

@@ -6,11 +6,11 @@ constraint add only one among each row's own logits.
 
 The first layer's input never changes, so a step moves that layer's *output* by ``-lr * X X' delta``. The inner
 loop tracks the output instead of the weights, and its time then does not grow with the number of features.
-
-Numba's cache watches this file alone, so touch it after a change to ``heads.py``, ``intrinsics.py`` or ``products.py``.
 """
 
+import hashlib
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,14 +24,6 @@ from lightning_fairmeta.backends.fused.layout import Layout
 _AS_IS, _FLIP_LEFT, _FLIP_RIGHT = (False, False), (True, False), (False, True)
 # Numba lets only functions that count references return an array.
 _giving = register_jitable(_nrt=True, error_model="numpy")
-
-
-def _cached(function: Callable[..., Any]) -> Callable[..., Any]:
-    try:
-        return njit(nogil=True, error_model="numpy", cache=True)(function)
-    except RuntimeError:
-        # No folder can be written to, so each process compiles for itself.
-        return njit(nogil=True, error_model="numpy")(function)
 
 
 class Batch(NamedTuple):
@@ -268,8 +260,8 @@ def _units(layout: Layout, batch: Batch, count: int, constant: bool) -> Array:
     return buffers
 
 
-@_cached
-def run_tasks(
+@_giving
+def _run_tasks(
     claimed: Array,
     layout: Layout,
     cells: Array,
@@ -383,3 +375,23 @@ def run_tasks(
                 _move_first(layout, task, gram, delta_changes, -lr, spare, first_change)
                 _add(_block(layout, delta_changes, 0, rows), summed_deltas)
             _move(layout, 0, rows, task.inputs, summed_deltas, -lr, result)
+
+
+def _compiled() -> Callable[..., None]:
+    """Return `_run_tasks`, compiled on first use and kept on disk until a file of the kernel changes."""
+    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+    digest = hashlib.sha256(sources).hexdigest()
+
+    def run_tasks(*arguments: Any) -> None:
+        # Numba's cache watches only this file, and what a closure holds.
+        _ = digest
+        _run_tasks(*arguments)
+
+    try:
+        return njit(nogil=True, error_model="numpy", cache=True)(run_tasks)
+    except RuntimeError:
+        # No folder can be written to, so each process compiles for itself.
+        return njit(nogil=True, error_model="numpy")(run_tasks)
+
+
+run_tasks = _compiled()

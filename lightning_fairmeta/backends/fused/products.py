@@ -1,12 +1,13 @@
 """The LLVM code of a product of small matrices, on which BLAS would spend more time packing than multiplying.
 
 A *tile* is a few rows and vectors of the result, which stay in the processor's registers while the inner index runs.
-The tiles fit the 16 registers of AVX2. LLVM lowers their vectors for any other processor.
+There are tiles for the 32 registers of AVX-512, and for the 16 of AVX2, which LLVM lowers for any other processor.
+All add in the same order, so they give the same numbers.
 """
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import product
+from itertools import accumulate, product
 from typing import Any
 
 from llvmlite import ir
@@ -14,12 +15,14 @@ from numba.core import cgutils
 
 INDEX = ir.IntType(64)
 _VECTOR_BYTES = 32
-# Rows, and vectors in each.
-_TILES = ((2, 5), (5, 2), (10, 1))
+# A tile's rows, and the bytes of each vector in a row. The widest tile that fits is taken first.
+_TILES = ((2, [32] * 5), (5, [32, 32]), (10, [32]))
+_AVX512_TILES = ((5, [64] * 4), (5, [64, 64, 32]), (10, [64, 64]), (10, [64]), (10, [32]))
+_SCALAR_ROWS = 10
 
 
-def lanes_of(kind: ir.Type) -> int:
-    return _VECTOR_BYTES // (4 if isinstance(kind, ir.FloatType) else 8)
+def lanes_of(kind: ir.Type, vector_bytes: int = _VECTOR_BYTES) -> int:
+    return vector_bytes // (4 if isinstance(kind, ir.FloatType) else 8)
 
 
 class _Writer(ir.IRBuilder):
@@ -68,7 +71,7 @@ def _declared(module: ir.Module, name: str, kinds: list[ir.Type]) -> ir.Function
     return cgutils.get_or_insert_function(module, ir.FunctionType(ir.VoidType(), kinds), f"fairmeta_{name}")
 
 
-def small_product(module: ir.Module, kind: ir.Type) -> ir.Function:
+def small_product(module: ir.Module, kind: ir.Type, has_avx512: bool) -> ir.Function:
     """Give the function that sets ``c = alpha * a @ b + beta * c``. Where beta is 0, what c held has no effect.
 
     It takes c's rows and columns, the inner size, alpha and beta. Then come a, b and c, each with the distance between
@@ -80,33 +83,43 @@ def small_product(module: ir.Module, kind: ir.Type) -> ir.Function:
     )
     if not function.is_declaration:
         return function
-    code, (rows, columns, *_) = _Writer(function), function.args
-    columns_done, vector = code.counter(), ir.VectorType(kind, lanes_of(kind))
-    for (most_rows, vectors), part in [*product(_TILES, [vector]), (_TILES[-1], ir.VectorType(kind, 1))]:
-        with code.steps(columns_done, columns, vectors * part.count) as column:
+    code = _Writer(function)
+    rows, columns = function.args[:2]
+    tiles = [
+        (height, [lanes_of(kind, size) for size in sizes]) for height, sizes in (_AVX512_TILES if has_avx512 else _TILES)
+    ]
+    columns_done = code.counter()
+    for most_rows, lanes in [*tiles, (_SCALAR_ROWS, [1])]:
+        with code.steps(columns_done, columns, sum(lanes)) as column:
             rows_done = code.counter()
             for height in (most_rows, 1):
                 with code.steps(rows_done, rows, height) as row:
-                    _tile(code, row, column, height, vectors, part)
+                    _tile(code, row, column, height, lanes)
     code.ret_void()
     return function
 
 
-def _tile(code: _Writer, row: Any, column: Any, height: int, vectors: int, kind: ir.VectorType) -> None:
+def _tile(code: _Writer, row: Any, column: Any, height: int, lanes: list[int]) -> None:
     _, _, inner, alpha, beta, a, a_rows, a_columns, b, b_rows, c, c_rows = code.function.args
-    offsets = range(0, vectors * kind.count, kind.count)
-    totals = {place: cgutils.alloca_once_value(code, kind(None)) for place in product(range(height), offsets)}
+    offsets = accumulate(lanes[:-1], initial=0)
+    kinds = {offset: ir.VectorType(alpha.type, count) for offset, count in zip(offsets, lanes, strict=True)}
+    totals = {
+        (down, offset): cgutils.alloca_once_value(code, kinds[offset](None))
+        for down, offset in product(range(height), kinds)
+    }
     with cgutils.for_range(code, inner) as loop:
         start = code.at(a, (row, a_rows), (loop.index, a_columns))
-        lefts = [code.repeated(code.load(code.at(start, (down, a_rows))), kind) for down in range(height)]
-        for offset in offsets:
+        lefts = [code.load(code.at(start, (down, a_rows))) for down in range(height)]
+        for offset, kind in kinds.items():
             right = code.read(code.at(b, (loop.index, b_rows), (column, 1), (offset, 1)), kind)
             for down, left in enumerate(lefts):
-                code.store(code.add_product(code.load(totals[down, offset]), left, right), totals[down, offset])
+                total = totals[down, offset]
+                code.store(code.add_product(code.load(total), code.repeated(left, kind), right), total)
     with code.if_else(code.fcmp_ordered("==", beta, beta.type(0))) as branches:
         for keeps, branch in enumerate(branches):
             with branch:
                 for (down, offset), total in totals.items():
+                    kind = kinds[offset]
                     address = code.at(c, (row, c_rows), (down, c_rows), (column, 1), (offset, 1))
                     result = code.fmul(code.repeated(alpha, kind), code.load(total))
                     if keeps:
