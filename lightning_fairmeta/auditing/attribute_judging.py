@@ -31,6 +31,7 @@ _SPOIL_THE_WHOLE = {
     "spellings_differ",
     "recent_not_met",
     "recorded_twice",
+    "rare_groups_joined",
     "record_lacks_labels",
     "far_values",
 }
