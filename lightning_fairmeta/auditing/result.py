@@ -15,7 +15,12 @@ from lightning_fairmeta import pages
 from lightning_fairmeta.atomic import write_together
 from lightning_fairmeta.auditing.finding import word_finding
 from lightning_fairmeta.auditing.judging import Judged
-from lightning_fairmeta.auditing.redaction import without_partial_figures, without_partial_periods, without_small_shares
+from lightning_fairmeta.auditing.redaction import (
+    has_partial_gap,
+    without_partial_figures,
+    without_partial_periods,
+    without_small_shares,
+)
 from lightning_fairmeta.auditing.running import OF_KNOWN_GROUPS
 from lightning_fairmeta.auditing.tally import Tally
 from lightning_fairmeta.core.bounds import Bounds
@@ -241,6 +246,7 @@ class Audit:
             timeline=self.judged.timeline,
             drift=_by_task(shown.drift),
             rows_to_judge=ROWS_TO_JUDGE,
+            has_partial_gap=lambda codes: has_partial_gap(codes.split(), self.bounds.criterion),
         )
 
 

@@ -127,3 +127,19 @@ def test_a_column_that_names_people_is_not_shown(roles):
     rows["email"] = [f"person{number // 3}@example.org" for number in rows.index]
     assert not any("example.org" in str(content) for content in published(audit(rows, "hired", **roles)).values())
     assert b"example.org" in published(audit(rows, "hired", **roles, min_cell=0))["groups.csv"]
+
+
+def test_the_page_says_when_a_gap_leaves_out_a_group_whose_labels_are_hidden():
+    cells = [
+        (site, sex, hired, good, rows)
+        for site in "ab"
+        for sex, found, missed in [("f", 150, 150), ("m", 153, 147), ("d", 0, 4)]
+        for hired, good, rows in [(1, 1, found), (0, 1, missed), (1, 0, 30), (0, 0, 170)]
+    ]
+    table = pd.DataFrame(cells, columns=["site", "sex", "hired", "good", "n"])
+    result = audit(table, "hired", None, "sex", "site", "good", count="n", criterion="equal_opportunity")
+    assert result.overall["gap"][0] == pytest.approx(0.51)
+    result.save("out")
+    page = Page(Path("out/audit.html")).text
+    assert "Without the hidden groups, the gap is 0.010" in page
+    assert "The gap is 0.010" not in page
