@@ -42,7 +42,9 @@ class FairMetaWarning(UserWarning):
 
 def warn(*messages: str) -> None:
     """Give a warning for each message, on the first process only."""
-    for message in messages if getattr(rank_zero_only, "rank", 0) == 0 else ():
+    if getattr(rank_zero_only, "rank", 0) != 0:
+        return
+    for message in messages:
         warnings.warn(escaped(message), FairMetaWarning, stacklevel=2)
 
 
@@ -59,7 +61,7 @@ class WarnOnce:
 
 
 def counted(number: float, noun: str) -> str:
-    """Give "1 task" or "1,200 tasks"."""
+    """Write a count with its noun, such as "1 task" or "1,200 tasks"."""
     return f"{int(number):,} {noun}{'' if number == 1 else 's'}"
 
 
@@ -120,7 +122,11 @@ def as_amount(value: float) -> str:
     """
     if not math.isfinite(value):
         return "n/a"
-    return f"{value:,.{0 if abs(value) >= 1000 else 3}f}" if abs(value) >= 0.01 or not value else f"{value:.3g}"
+    if abs(value) >= 1000:
+        return f"{value:,.0f}"
+    if 0 < abs(value) < 0.01:
+        return f"{value:.3g}"
+    return f"{value:,.3f}"
 
 
 def in_words(name: str) -> str:

@@ -49,6 +49,7 @@ ONNX_MODEL = FileKind("an ONNX file of lightning-fairmeta", "\x08.\x12\x12lightn
 
 
 def would_be_lost(place: str | PathLike[str], content: str) -> InputError:
+    """Return the error for a place that holds something which the package did not write."""
     return InputError(
         f"{place} holds {content}, which would be lost. Choose another place, or replace it with overwrite=True."
     )

@@ -1,4 +1,4 @@
-"""What decisions are judged against."""
+"""The bounds on the gap and the impact ratio, against which decisions are judged."""
 
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -46,11 +46,11 @@ class Bounds:
             )
 
     def excess(self, gap: Any, ratio: Any) -> Any:
-        """Return how far some figures lie beyond the bound that they miss most. It is at most 0 within all."""
-        of_gap = np.nan if self.max_gap is None else gap - self.max_gap
-        of_ratio = np.nan if self.min_ratio is None else self.min_ratio - ratio
+        """Return the larger violation of the two bounds by a gap and a ratio. It is at most 0 where both hold."""
+        gap_excess = np.nan if self.max_gap is None else gap - self.max_gap
+        ratio_excess = np.nan if self.min_ratio is None else self.min_ratio - ratio
         # A figure that is on its bound but for rounding is not beyond it.
-        return np.round(np.fmax(of_gap, of_ratio), 12)
+        return np.round(np.fmax(gap_excess, ratio_excess), 12)
 
     def __str__(self) -> str:
         parts = []

@@ -13,7 +13,7 @@ Capacities: TypeAlias = float | Mapping[Any, float | None] | pd.Series | None
 
 
 def check_capacity(capacity: Any, at: str = "") -> None:
-    """Refuse a capacity that is no share. ``at`` says whose it is."""
+    """Refuse a capacity that is no share. ``at`` names its task in the message."""
     if not isinstance(capacity, Real) or not 0 < float(capacity) < 1:
         shown = repr(capacity) if isinstance(capacity, str) else capacity
         raise InputError(f"capacity={shown}{at} must be a share of a task's rows, between 0 and 1. For 15% give 0.15.")
@@ -46,11 +46,11 @@ def read_capacities(capacity: Capacities, tasks: Mapping[str, Any]) -> dict[str,
     # The name of a task of several columns joins its parts.
     keys = {normalise(name): key for key, name in tasks.items()} | {key: key for key in tasks}
     shares: dict[str, float | None] = {}
-    strangers = []
+    unknown_names = []
     for name, share in capacity.items():
         key = keys.get(joint_key(name))
         if key is None:
-            strangers.append(name)
+            unknown_names.append(name)
             continue
         if share is not None:
             check_capacity(share, at=f" at {tasks[key]!r}")
@@ -58,9 +58,9 @@ def read_capacities(capacity: Capacities, tasks: Mapping[str, Any]) -> dict[str,
             raise InputError(f"capacity gives {tasks[key]!r} both {shares[key]} and {share}. Give each task one share.")
 
     left_out = [name for key, name in tasks.items() if key not in shares]
-    if strangers and left_out:
+    if unknown_names and left_out:
         raise InputError(
-            f"capacity names {quoted(strangers, 5)}, which no task here is called, and leaves out "
+            f"capacity names {quoted(unknown_names, 5)}, which no task here is called, and leaves out "
             f"{quoted(left_out, 5)}. Mend the spelling. Or map each task that is to keep its setting to None."
         )
     return {key: float(share) for key, share in shares.items() if share is not None}

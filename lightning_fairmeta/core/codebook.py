@@ -40,7 +40,7 @@ _JOINT = "\x1f"
 
 
 def normalise(value: Any, trim_zeros: bool = True) -> str:
-    """Give the text by which a value is compared: letter case, spacing, typography and a trailing ``.0`` do not count.
+    """Return a value's key, in which letter case, spacing, typography and a trailing ``.0`` do not count.
 
     >>> normalise(" YES "), normalise(1.0), normalise("1,0"), normalise("007")
     ('yes', '1', '1', '007')
@@ -48,14 +48,16 @@ def normalise(value: Any, trim_zeros: bool = True) -> str:
     if isinstance(value, float | np.floating) and float(value).is_integer():
         return str(int(value))
     text = str(value)
-    text = text if text.isascii() and "\0" not in text else unicodedata.normalize("NFKC", text).translate(_TYPOGRAPHY)
+    if not text.isascii() or "\0" in text:
+        text = unicodedata.normalize("NFKC", text).translate(_TYPOGRAPHY)
     text = " ".join(text.split()).casefold()
-    whole = trim_zeros and _WHOLE_WITH_DECIMALS.fullmatch(text)
-    return whole[1] if whole else text
+    if trim_zeros and (whole := _WHOLE_WITH_DECIMALS.fullmatch(text)):
+        return whole[1]
+    return text
 
 
 def matching(value: Any, keys: Sequence[str]) -> list[str]:
-    """Give the keys that a value stands for: its own, or else those that say yes or no as it does."""
+    """Return the keys that a value stands for: its own, or else those that say yes or no as it does."""
     key = normalise(value)
     if key in keys:
         return [key]
@@ -63,7 +65,7 @@ def matching(value: Any, keys: Sequence[str]) -> list[str]:
 
 
 def plain(value: Any) -> str | int | float | bool:
-    """Give a value in a form that JSON holds, as it would be shown."""
+    """Return a value in a form that JSON holds, as it would be shown."""
     if isinstance(value, bool | np.bool_):
         return bool(value)
     if isinstance(value, int | float | np.number):
@@ -86,7 +88,7 @@ class CodedColumn(NamedTuple):
     names: list[Any]
 
     def recode(self, keys: Sequence[str], unknown: int = -1) -> np.ndarray:
-        """Give codes into another list of keys. Missing stays -1."""
+        """Return codes into another list of keys. Missing stays -1."""
         places = {key: place for place, key in enumerate(keys)}
         return np.array([*(places.get(key, unknown) for key in self.keys), -1])[self.codes]
 
@@ -130,18 +132,18 @@ class Spellings:
 
 
 def places_by_code(codes: np.ndarray, count: int) -> list[np.ndarray]:
-    """Give the places of the rows whose code is -1, and then those of each code from 0."""
+    """Return the places of the rows whose code is -1, and then those of each code from 0."""
     return np.split(codes.argsort(kind="stable"), np.bincount(codes + 1, minlength=count + 1).cumsum()[:-1])
 
 
 @lru_cache(maxsize=4)
 def sampled(rows: int) -> np.ndarray:
-    """Give the places, always the same, of the 5,000 rows by which a column is judged."""
+    """Return the places of a fixed random sample of at most 5,000 rows."""
     return np.random.default_rng(0).choice(rows, min(rows, 5000), replace=False)
 
 
 def factorize(column: pd.Series) -> tuple[np.ndarray, pd.Index]:
-    """Give codes, -1 where a cell is null, into a column's distinct cells."""
+    """Return codes, -1 where a cell is null, into a column's distinct cells."""
     try:
         return pd.factorize(column)
     except (TypeError, NotImplementedError) as error:
@@ -151,7 +153,7 @@ def factorize(column: pd.Series) -> tuple[np.ndarray, pd.Index]:
 
 
 def missing_beside(keys: Iterable[str], missing: frozenset[str] = MISSING) -> frozenset[str]:
-    """Give the spellings of missing in a column that is known to have these values."""
+    """Return the spellings of a missing value, less those that are among a column's known keys."""
     return missing - {part for key in keys for part in key.split(_JOINT) if part}
 
 
@@ -200,7 +202,7 @@ def code_tasks(table: pd.DataFrame, headers: Sequence[Any], exact: bool = False)
 
 
 def joint_key(name: Any) -> str:
-    """Give the key of a name from `code_columns`, or of a sequence of its parts."""
+    """Return the key of a name from `code_columns`, or of a sequence of its parts."""
     return _JOINT.join(normalise(part) for part in as_list(name))
 
 
@@ -210,12 +212,12 @@ def key_parts(key: str) -> list[str]:
 
 
 def digest(key: str) -> str:
-    """Give the hash by which a model remembers a name."""
+    """Return the hash by which a model remembers a name."""
     return hashlib.sha256(key.encode()).hexdigest()[:16]
 
 
 def find_columns(table: pd.DataFrame, names: Sequence[Any], role: str, taken: Sequence[Any] = ()) -> list[Any]:
-    """Give the table's own headers for some names, whatever their letter case and spacing.
+    """Return the table's own headers for some names, whatever their letter case and spacing.
 
     Args:
         taken: Columns with another role, which an error does not suggest.

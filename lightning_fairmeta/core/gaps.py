@@ -89,7 +89,7 @@ def squared_gaps(compared: GroupMeans, least_rows: int = LEAST_ROWS) -> np.ndarr
     does a group of one row, whose variance is not known.
     """
     means = np.where(compared.rows >= least_rows, compared.means, np.nan)
-    noise = divide(compared.variances, np.maximum(compared.rows - 1, 1))
+    noise = _variances_of_means(compared)
     first, second = np.triu_indices(means.shape[-1], 1)
     pairs = (means[..., first] - means[..., second]) ** 2 - noise[..., first] - noise[..., second]
     return np.fmax.reduce(pairs, axis=-1)
@@ -104,9 +104,14 @@ def squared_gap_bounds(compared: GroupMeans, least_rows: int = LEAST_ROWS) -> np
     counted = compared.rows >= least_rows
     groups = counted.sum(-1)
     means = np.where(counted, compared.means, 0)
-    noise = np.where(counted, compared.variances / np.maximum(compared.rows - 1, 1), 0).sum(-1)
+    noise = np.where(counted, _variances_of_means(compared), 0).sum(-1)
     squares = (means**2).sum(-1) - divide(means.sum(-1) ** 2, groups)
     return np.where(groups > 1, 2 * (squares - noise + divide(noise, groups)), np.nan)
+
+
+def _variances_of_means(compared: GroupMeans) -> np.ndarray:
+    """Return the unbiased sampling variance of each mean, and 0 for that of one row."""
+    return compared.variances / np.maximum(compared.rows - 1, 1)
 
 
 def gap_variances(compared: GroupMeans, least_rows: int = LEAST_ROWS) -> np.ndarray:
@@ -117,7 +122,7 @@ def gap_variances(compared: GroupMeans, least_rows: int = LEAST_ROWS) -> np.ndar
         noise = divide(rates * (1 - rates), compared.rows)
     else:
         # The floor keeps the limit of a constant prediction defined.
-        noise = divide(compared.variances, np.maximum(compared.rows - 1, 1)).clip(1e-18)
+        noise = _variances_of_means(compared).clip(1e-18)
     noisiest = np.sort(np.where(compared.rows >= least_rows, noise, -np.inf))[..., -2:].sum(-1)
     return np.where(np.isfinite(noisiest), noisiest, np.nan)
 

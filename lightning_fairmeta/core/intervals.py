@@ -18,7 +18,7 @@ from lightning_fairmeta.core.sums import GroupMeans, divide
 # The share of the allowed error at each end. Under half, since combined limits fall just short on a few rows.
 _TAIL = 0.35
 ENDS = ("", "_low", "_high")
-"""Of the names of a figure and its limits."""
+"""The suffixes of the columns of a figure and its limits."""
 
 
 class Estimate(NamedTuple):
@@ -33,12 +33,13 @@ class Estimate(NamedTuple):
 
 
 def mean_limits(compared: GroupMeans, tail: Any) -> Estimate:
-    """Return each group's mean, with limits that each fail with the chance ``tail``."""
+    """Return each group's mean, with one-sided confidence limits whose error probability is ``tail`` each."""
     if compared.are_rates:
         return _rate_limits(compared, tail)
     # Each limit is Student's for the group with one more row, at the task's extreme on that side. Without it, a group
     # that happened to draw none of a few large values would seem to be known best.
-    rows, means = compared.rows, compared.means
+    rows = compared.rows
+    means = compared.means
     quantile = -scipy.special.stdtrit(rows.clip(1), tail)
     limits = []
     for extreme, side in ((compared.lowest, -1), (compared.highest, 1)):
@@ -58,7 +59,7 @@ def _rate_limits(compared: GroupMeans, tail: Any) -> Estimate:
 
 
 def tails(compared: GroupMeans, confidence: float, tests: float) -> tuple[float, float]:
-    """Return the error of a limit that holds for one pair of groups, and of one that holds for all at once."""
+    """Return the error probability of a limit for one pair of groups, and its Bonferroni share among all pairs."""
     sets, groups = compared.means.shape[-2:]
     alone = _TAIL * (1 - confidence)
     return alone, alone / (max(1, math.comb(groups, 2)) * sets * tests)
@@ -88,7 +89,8 @@ def lowest_gap(limits: Estimate) -> np.ndarray:
 
 def _lowest_ratios(limits: Estimate) -> np.ndarray:
     """Return the lower limit of each mean p over each other q: the r at which that of p - r q is 0 (Donner and Zou)."""
-    means, low, high = limits.value, limits.low.clip(0), limits.high
+    means, low, high = limits
+    low = low.clip(0)
     groups = means.shape[-1]
     with np.errstate(invalid="ignore", divide="ignore"):
         product = means[..., None] * means[..., None, :]
@@ -130,7 +132,7 @@ def class_distance(rates: GroupMeans, confidence: float, tests: float, looks: Lo
 
 
 def allow_for_people(compared: GroupMeans, people: GroupMeans, cells: np.ndarray, copies: np.ndarray) -> GroupMeans:
-    """Replace the rows by the number of independent ones that they are worth (Korn and Graubard, 1998).
+    """Replace the rows by the effective sample size, with each person as a cluster (Korn and Graubard, 1998).
 
     That follows from how much people's means vary, by the jackknife. It is at most the rows, and at least what they
     would be worth if all of a person's rows were equal (Kish).

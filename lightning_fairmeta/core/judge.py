@@ -32,9 +32,9 @@ class Comparison:
     Attributes:
         compared: What the criterion wants equal.
         amounts: The selection rates, or the mean amounts, whose ratio is the impact ratio. None where there is none.
-        tests: How many chances the audit has to call some task "not met".
+        tests: The number of tests in the audit that can give "not met", for the Bonferroni correction.
         inflation: (tasks,), how many times too large the unit of a number is. To be met, a bound must hold without it.
-        looks: How the error is shared by all the times that these tasks are judged.
+        looks: The alpha-spending function, for tasks that are judged repeatedly.
     """
 
     compared: GroupMeans
@@ -51,7 +51,9 @@ class Comparison:
             return replace(means[tasks], rows=means.rows[tasks] * times[:, None, None, None])
 
         compared = scaled(self.compared)
-        amounts = compared if self.amounts is self.compared else self.amounts and scaled(self.amounts)
+        amounts = None
+        if self.amounts is not None:
+            amounts = compared if self.amounts is self.compared else scaled(self.amounts)
         inflation = np.broadcast_to(self.inflation, len(self.compared.rows))[tasks]
         return replace(self, compared=compared, amounts=amounts, inflation=inflation)
 
@@ -62,8 +64,8 @@ class Comparison:
         return self.tests * self.compared.rows.shape[1]
 
     def _limits(self, means: GroupMeans, together: bool) -> Estimate:
-        tails = intervals.tails(means, self.bounds.confidence, self._all_tests)
-        return intervals.mean_limits(means, self.looks(tails[together], means.rows))
+        single_tail, joint_tail = intervals.tails(means, self.bounds.confidence, self._all_tests)
+        return intervals.mean_limits(means, self.looks(joint_tail if together else single_tail, means.rows))
 
     @cached_property
     def _alone(self) -> Estimate:
@@ -95,12 +97,16 @@ class Comparison:
     # The figures
 
     @cached_property
+    def _measured_gap(self) -> np.ndarray:
+        return np.fmax.reduce(gaps.gap(self.compared.means), axis=1)
+
+    @cached_property
     def gap(self) -> Estimate:
         """The largest difference between two groups' means. NaN where a group lacks the rows for it."""
         widest = 1 if self.compared.are_rates else np.inf
-        value = np.fmax.reduce(gaps.gap(self.compared.means), axis=1)
         low = intervals.lowest_gap(self._together).max(1)
-        return Estimate(value, low, intervals.highest_gap(self._alone).max(1).clip(0, widest))
+        high = intervals.highest_gap(self._alone).max(1).clip(0, widest)
+        return Estimate(self._measured_gap, low, high)
 
     @property
     def has_classes(self) -> bool:
@@ -119,9 +125,11 @@ class Comparison:
         """The impact ratio and, with an adverse decision, the ratio of that."""
         if self.amounts is None:
             return []
-        values = gaps.impact_ratio(self._favoured.means[..., None, :])
-        each = np.fmin.reduce(values, axis=1), self._lowest_ratios.min((1, 3)), self._highest_ratios.min((1, 3))
-        return [Estimate(*parts) for parts in zip(*(part.T for part in each), strict=True)]
+        # Each is (tasks, sets).
+        values = np.fmin.reduce(gaps.impact_ratio(self._favoured.means[..., None, :]), axis=1)
+        lows = self._lowest_ratios.min((1, 3))
+        highs = self._highest_ratios.min((1, 3))
+        return [Estimate(*parts) for parts in zip(values.T, lows.T, highs.T, strict=True)]
 
     @property
     def group_ratios(self) -> Estimate:
@@ -135,9 +143,7 @@ class Comparison:
     @cached_property
     def excess(self) -> np.ndarray:
         """How far the measured figures lie beyond the bound that they miss most."""
-        gap = np.fmax.reduce(gaps.gap(self.compared.means), axis=1)
-        if self.has_classes:
-            gap = gaps.class_distances(self.compared.means).max((1, 2, 3))
+        gap = gaps.class_distances(self.compared.means).max((1, 2, 3)) if self.has_classes else self._measured_gap
         if self.amounts is None:
             return self.bounds.excess(gap, np.nan)
         return self.bounds.excess(gap, np.fmin.reduce(gaps.impact_ratio(self._favoured.means), axis=1))

@@ -1,7 +1,7 @@
-"""How the error of a limit is shared out, so that it holds however often someone looks.
+"""Alpha spending, so that a confidence limit holds however often someone looks.
 
-Each function takes the chance that a limit may ever fail, and the rows behind each mean. It returns the chance that the
-limit may fail at this look.
+Each function takes a limit's error probability over all looks, and the rows behind each mean. It returns the error
+probability of this look.
 """
 
 from collections.abc import Callable

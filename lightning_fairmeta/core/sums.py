@@ -26,7 +26,7 @@ class GroupMeans:
     A set is one comparison, such as the rate of one class, or the selection rate among rows with a positive label.
 
     Attributes:
-        rows: The rows behind each mean or, where rows are not independent, the number that they are worth.
+        rows: The rows behind each mean or, where rows are not independent, the effective sample size.
         means: NaN without rows.
         variances: Of one row's value.
         are_rates: Whether every value is 0 or 1.
@@ -51,6 +51,7 @@ class GroupMeans:
         return (self.rows == 0).any(-2)
 
     def between(self, lowest: Any, highest: Any) -> "GroupMeans":
+        """Return the means with the range of a row's value set."""
         return replace(self, lowest=lowest, highest=highest)
 
     def _arrays(self) -> dict[str, np.ndarray]:
