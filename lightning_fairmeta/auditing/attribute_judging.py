@@ -41,10 +41,12 @@ _ROWS_OF_A_CONSTANT = 100
 
 @dataclass(frozen=True)
 class Judging:
-    """What it takes to judge one attribute.
+    """One attribute, with the bounds and the cautions by which it is judged.
 
     Attributes:
-        known: The cautions of each task that were found elsewhere, as ``known_of_all`` has those of all together.
+        aim: The model's own bounds, if a model decided.
+        known: The cautions of each task that were found elsewhere.
+        known_of_all: Those of all tasks together.
     """
 
     task_names: list[Any]
@@ -56,19 +58,19 @@ class Judging:
     looks: Looks = one_look
 
     def tables(self, tests: float, overall_tests: float) -> Tables:
-        """Judge, given the audit's chances to call some task "not met", and those to call all together that."""
+        """Judge each task and all together, given the audit's number of tests of each kind."""
         attribute = self.attribute
         num_tasks = len(self.task_names)
         pairs = {criterion: PairSums(len(attribute.names)) for criterion in attribute.scale.label_type.criteria}
         as_spelled = self._sure_gaps_as_spelled()
-        of_all = checks.check_nameless_rows(attribute.nameless, attribute.scale, self.bounds)
+        about_nameless = checks.check_nameless_rows(attribute.nameless, attribute.scale, self.bounds)
         groups = []
         tasks = []
         is_compared = np.ones(num_tasks, dtype=bool)
         inflation = np.ones(num_tasks)
         for batch in in_batches(attribute.cells, num_tasks, attribute.scale):
             comparison = batch.comparison(self.bounds, tests, self.looks)
-            cautions = [self.known[task] + of_all for task in batch.tasks]
+            cautions = [self.known[task] + about_nameless for task in batch.tasks]
             found = itertools.chain(
                 self._about_rows(batch, attribute.unknown),
                 checks.check_disparities(batch, attribute.names, self.bounds),
@@ -83,7 +85,7 @@ class Judging:
             tasks.append(pd.DataFrame({"task": batch.tasks} | columns))
             groups.append(group_table(batch, comparison, attribute.names))
             inflation[batch.tasks] = batch.inflation
-            is_constant = np.array([Caution.of("constant") in found for found in cautions])
+            is_constant = np.array([Caution.of("constant") in of_task for of_task in cautions])
             kept = ~is_constant | (columns["rows"] < _ROWS_OF_A_CONSTANT)
             is_compared[batch.tasks] = kept & ((batch.sums.sizes > 0).sum(1) > 1)
             for criterion, sums in pairs.items():
@@ -95,7 +97,7 @@ class Judging:
         overall = of_tasks.copy()
         if len(of_tasks) > 1:
             known = [
-                *of_all,
+                *about_nameless,
                 *self.known_of_all,
                 *self._inherited(of_tasks),
                 *_about_uncompared(of_tasks["rows"], is_compared),
@@ -152,7 +154,8 @@ class Judging:
         )
         cautions = [caution for _, caution in self._about_rows(pooled, attribute.unknown.assign(task=0))]
         cautions += known
-        if len(never_compared := np.setdiff1d(pooled.groups[pooled.groups >= 0], shared)):
+        never_compared = np.setdiff1d(pooled.groups[pooled.groups >= 0], shared)
+        if len(never_compared):
             cautions.append(Caution.of("lacks_group", groups=attribute.names[never_compared]))
         if len(shared) and comparison.excess[0] <= 0:
             zero = scale.zero if self.bounds.criterion == PARITY else None
@@ -165,7 +168,8 @@ class Judging:
     def _inherited(self, tasks: pd.DataFrame) -> Iterator[Caution]:
         """Yield what is wrong at single tasks, and would not show in the figures of all."""
         names = np.array(self.task_names, dtype=object)
-        if len(failed := names[(tasks["verdict"] == NOT_MET).to_numpy()]):
+        failed = names[(tasks["verdict"] == NOT_MET).to_numpy()]
+        if len(failed):
             yield Caution.of("task_not_met", tasks=failed)
         if all(Caution.of("constant") in found for found in tasks["cautions"]):
             yield Caution.of("task_unfit", tasks=names, reason=Caution.of("constant"))

@@ -30,7 +30,7 @@ _OWN_DEVIATIONS = 4
 
 @dataclass(frozen=True)
 class Scale:
-    """What the decisions are.
+    """The type of the decisions, and the origin of their ratio scale.
 
     Attributes:
         zero: The decision that means nothing was given, from which a ratio is taken. None where no ratio has a meaning.
@@ -93,7 +93,7 @@ class TaskBatch:
         return self._compared(PARITY)
 
     def compared(self, criterion: str) -> GroupMeans:
-        """Return the means that a criterion compares, with the independent rows that each is worth."""
+        """Return the means that a criterion compares, with their effective sample sizes as rows."""
         return self.parity if criterion == PARITY else self._compared(criterion)
 
     def _compared(self, criterion: str) -> GroupMeans:
@@ -131,7 +131,8 @@ class TaskBatch:
     @cached_property
     def spreads(self) -> np.ndarray:
         """(tasks,): the standard deviation of the decisions, where a few far values cannot inflate it."""
-        decisions, rows = self["decision"], self["rows"]
+        decisions = self["decision"]
+        rows = self["rows"]
         return np.array([robust_spread(decisions[cells], rows[cells]) for cells in self._cells_of_tasks])
 
     @cached_property
@@ -152,6 +153,7 @@ class TaskBatch:
     # For the judge
 
     def in_one_part(self, criterion: str) -> GroupMeans:
+        """Return a criterion's means in the shape that a `Comparison` takes."""
         return self.compared(criterion)[:, None]
 
     def comparison(self, bounds: Bounds, tests: float = 1.0, looks: Looks = one_look) -> Comparison:

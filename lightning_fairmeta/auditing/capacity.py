@@ -30,7 +30,7 @@ def check_capacities(
     # The error is shared by both ends of an interval, by the tasks, and by the total and the window.
     tail = (1 - confidence) / (2 * max(1, cells["task"].nunique()) * (2 if timeline else 1))
     for code, (span, looks) in spans.items():
-        wanted = _mean_by_task(span, "capacity", span["task"], len(capacities))
+        wanted = _mean_by_task(span, "capacity", len(capacities))
         for batch in in_batches(span, len(capacities), rows.scale):
             _, low, high = mean_limits(batch.parity, looks(tail, batch.parity.rows))
             for side, is_off in (
@@ -44,11 +44,12 @@ def check_capacities(
 def capacity_columns(attribute: Attribute, capacities: np.ndarray, is_off: np.ndarray, pooled: bool) -> dict[str, Any]:
     """Return the columns of each task, or of all together. People of unknown group count toward a capacity."""
     cells = _with_capacity(pd.concat([attribute.cells, attribute.unknown]), capacities)
-    tasks = cells["task"] * (not pooled)
+    if pooled:
+        cells = cells.assign(task=0)
     num_tasks = 1 if pooled else len(capacities)
     return {
-        "selected_share": _mean_by_task(cells, "decision", tasks, num_tasks),
-        "capacity": _mean_by_task(cells, "capacity", tasks, num_tasks),
+        "selected_share": _mean_by_task(cells, "decision", num_tasks),
+        "capacity": _mean_by_task(cells, "capacity", num_tasks),
         "off_capacity": is_off.any() if pooled else is_off,
     }
 
@@ -58,6 +59,6 @@ def _with_capacity(cells: pd.DataFrame, capacities: np.ndarray) -> pd.DataFrame:
     return decided.assign(capacity=capacities[decided["task"], decided["period"]])
 
 
-def _mean_by_task(cells: pd.DataFrame, column: str, tasks: pd.Series, num_tasks: int) -> np.ndarray:
-    totals = np.bincount(tasks, cells["rows"] * cells[column].fillna(0), num_tasks)
-    return divide(totals, np.bincount(tasks, cells["rows"] * cells[column].notna(), num_tasks))
+def _mean_by_task(cells: pd.DataFrame, column: str, num_tasks: int) -> np.ndarray:
+    totals = np.bincount(cells["task"], cells["rows"] * cells[column].fillna(0), num_tasks)
+    return divide(totals, np.bincount(cells["task"], cells["rows"] * cells[column].notna(), num_tasks))

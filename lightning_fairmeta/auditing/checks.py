@@ -109,8 +109,8 @@ def check_missing_decisions(batch: TaskBatch, names: np.ndarray, bounds: Bounds)
         highest = np.fmax.reduce(divide(totals + blank * means.highest, rows + blank), axis=-1)
         return replace(means[..., [0, 0]], means=np.stack([lowest, highest], axis=-1))[:, None]
 
-    compared, parity = filled(bounds.criterion), filled(PARITY)
-    worst = compare(batch.scale, compared, parity, bounds)
+    compared = filled(bounds.criterion)
+    worst = compare(batch.scale, compared, filled(PARITY), bounds)
     # Each class could take all the missing decisions, but not all classes at once.
     excess = bounds.excess(gaps.gap(compared.means)[:, 0], np.nan) if worst.has_classes else worst.excess
     shares = np.nan_to_num(divide(batch.blank, batch.blank + batch.sums.sizes))
@@ -143,6 +143,7 @@ def check_unknown_groups(batch: TaskBatch, unknown: pd.DataFrame, spellings: np.
 
 
 def _outcome(batch: TaskBatch, task: int) -> str:
+    """Describe the decisions of a task's only group, for a caution."""
     label_type = batch.label_type
     means = batch.parity.means[task, :, 0]
     if label_type.has_favourable:
@@ -156,7 +157,9 @@ def check_disparities(batch: TaskBatch, names: np.ndarray, bounds: Bounds) -> Fo
     """Find differences between the groups that the judged figures do not show."""
     if batch.label_type.has_favourable:
         return _check_selections(batch, names, bounds)
-    return _check_numbers(batch) if batch.label_type.is_amount else _check_classes(batch, names, bounds)
+    if batch.label_type.is_amount:
+        return _check_numbers(batch)
+    return _check_classes(batch, names, bounds)
 
 
 def _check_selections(batch: TaskBatch, names: np.ndarray, bounds: Bounds) -> Found:

@@ -12,7 +12,7 @@ import pandas as pd
 from lightning_fairmeta.auditing.tally import Tally
 from lightning_fairmeta.core.codebook import as_list, code_column, find_columns, normalise
 from lightning_fairmeta.errors import InputError, check_flags, counted, quoted
-from lightning_fairmeta.labels import BINARY, BinaryLabel, ClassLabel, LabelType, NumberLabel
+from lightning_fairmeta.labels import BINARY, NUMBER, BinaryLabel, ClassLabel, LabelType, NumberLabel
 from lightning_fairmeta.labels.classes import about_letter_case
 from lightning_fairmeta.labels.numbers import robust_spread
 from lightning_fairmeta.tables import limits
@@ -50,22 +50,24 @@ class DecisionColumns:
         for argument in ("positive", "positive_target", "score_column", "threshold"):
             if getattr(self, argument) is not None:
                 self.label_class.require_favourable(f"{argument}=", "Name the predictions with decision= alone.")
-        if (self.decision is None) == (self.score_column is None) or None not in (self.decision, self.threshold):
+        has_decision = self.decision is not None
+        has_score = self.score_column is not None
+        if has_decision == has_score or (has_decision and self.threshold is not None):
             raise InputError("Give either decision=, a column of decisions, or score_column= with threshold=.")
         is_number = isinstance(self.threshold, Real) and not isinstance(self.threshold, bool)
-        if self.decision is None and not (is_number and math.isfinite(self.threshold)):
+        if has_score and not (is_number and math.isfinite(self.threshold)):
             raise InputError(
                 f"With score_column=, give threshold=, the least score that is selected, not {self.threshold!r}."
             )
 
     @property
     def names(self) -> list[Any]:
-        """Of the decision or score and, if there is one, the label."""
+        """The columns of the decision or score and, if there is one, of the label."""
         return [self.score_column if self.decision is None else self.decision, *as_list(self.target)]
 
     @property
     def amounts(self) -> list[Any]:
-        """The names of those that are read as numbers."""
+        """The columns that are read as numbers."""
         return self.names if self.label_class.is_amount else as_list(self.score_column)
 
     def read(self, part: pd.DataFrame, notation: Notation) -> dict[str, Any]:
@@ -78,7 +80,7 @@ class DecisionColumns:
             (header,) = find_columns(part, [name], argument)
             values[role] = without_codes(part[[header]], {header: codes} if codes else {})[header]
             if self.label_class.is_amount:
-                values[role] = NumberLabel("").transform(values[role], notation)
+                values[role] = NUMBER.transform(values[role], notation)
                 self._refuse_codes(header, _codes_in_amounts(values[role]))
         if self.decision is None:
             scores = typed(values["decision"], "number", notation, "Mend or empty those cells, or check decimal=")
@@ -111,7 +113,9 @@ class DecisionColumns:
         """Turn the counted decisions and labels into targets. Return their type, the decision in words, and notes."""
         if self.label_class.is_amount:
             return self._as_numbers(values)
-        return self._as_selections(values) if self.label_class.has_favourable else self._as_classes(values)
+        if self.label_class.has_favourable:
+            return self._as_selections(values)
+        return self._as_classes(values)
 
     def _as_selections(self, values: pd.DataFrame) -> tuple[LabelType, str, list[str]]:
         notes: list[str] = []
@@ -159,13 +163,12 @@ class DecisionColumns:
         return label_type, label_type.column, label_type.doubts() + about_letter_case(cells, self.decision)
 
     def _as_numbers(self, values: pd.DataFrame) -> tuple[LabelType, str, list[str]]:
-        """There is no training to take a unit from, so it is the spread of the decisions themselves."""
+        """Standardise the numbers by the decisions' own median and spread, since no training gives a unit."""
         decided = values.dropna(subset="decision")
         decisions = decided["decision"].to_numpy()
         spread = robust_spread(decisions, decided["rows"].to_numpy())
-        label_type = NumberLabel(
-            str(self.decision), float(np.median(decisions)) if len(decided) else 0.0, spread or 1.0
-        )
+        median = float(np.median(decisions)) if len(decided) else 0.0
+        label_type = NumberLabel(str(self.decision), median, spread or 1.0)
         values[["decision", "label"]] = label_type.from_users(values[["decision", "label"]])
         return label_type, label_type.column, label_type.about_extremes(decisions) if spread else []
 

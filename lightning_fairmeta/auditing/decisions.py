@@ -16,7 +16,7 @@ from lightning_fairmeta.auditing.timeline import TOO_MANY_PERIODS, WINDOW, Timel
 from lightning_fairmeta.core.bounds import MinRatio
 from lightning_fairmeta.core.capacities import read_capacities
 from lightning_fairmeta.core.codebook import as_list, code_tasks, find_columns, normalise
-from lightning_fairmeta.core.sums import Criterion
+from lightning_fairmeta.core.sums import PARITY, Criterion
 from lightning_fairmeta.errors import InputError, check_counts, quoted
 from lightning_fairmeta.labels import TargetType, label_class
 from lightning_fairmeta.tables import limits
@@ -102,7 +102,7 @@ def audit(
     )
     request = Request(max_gap, min_ratio, confidence, adverse, criterion, min_cell=min_cell)
     request.check(kind)
-    if criterion != "demographic_parity" and target is None:
+    if criterion != PARITY and target is None:
         raise InputError(f"criterion={criterion!r} compares rows by their true label. Name its column with target=.")
     check_counts(1, window=window)
     if period is None and window != WINDOW:
@@ -138,15 +138,19 @@ def audit(
                 finder.add(part, roles)
         return tally
 
-    tally, notes = count_people(read, as_list(person)) if count is None else (read(as_list(person), None), [])
+    if count is None:
+        tally, notes = count_people(read, as_list(person))
+    else:
+        tally = read(as_list(person), None)
+        notes = []
     cells, values = tally.counted()
-    label_type, decided, of_reading = columns.interpret(values)
-    notes += of_reading
+    label_type, decided, reading_notes = columns.interpret(values)
+    notes += reading_notes
     periods: list[str] = []
     if period is not None:
         tasks = code_tasks(cells, tally.tasks).codes
-        periods, of_periods = code_periods(values, tasks, period, Notation(day_first=dialect.get("day_first")))
-        notes += of_periods
+        periods, period_notes = code_periods(values, tasks, period, Notation(day_first=dialect.get("day_first")))
+        notes += period_notes
     rows = CountedRows(tally, cells, values, label_type, unknown_spellings(missing), min_cell, periods)
     bounds = request.bounds(rows.scale)
     timeline = Timeline(periods, window) if periods else None
@@ -155,7 +159,7 @@ def audit(
 
 
 def _capacities(capacity: Any, rows: CountedRows, periods: int) -> np.ndarray | None:
-    """Give each task its capacity in every period."""
+    """Return the capacities as (tasks, periods), with NaN where there is none."""
     if capacity is None:
         return None
     shares = read_capacities(capacity, dict(zip(rows.task_keys, rows.tasks, strict=True)))

@@ -93,11 +93,8 @@ class Evidence:
         if unlabelled and "selective_labels" not in codes and "hidden_labels" not in codes:
             cautions.append(Caution.of("some_unlabelled" if row["labelled_rows"] else "no_labels", rows=unlabelled))
         is_open = row["verdict"] == UNDECIDED and not any(caution.blocks for caution in cautions)
-        if (
-            is_open
-            and not has_partial_gap(codes, audit.bounds.criterion)
-            and (rows_needed or math.inf) > _REALISTIC_ROWS
-        ):
+        is_out_of_reach = rows_needed is None or rows_needed > _REALISTIC_ROWS
+        if is_open and is_out_of_reach and not has_partial_gap(codes, audit.bounds.criterion):
             cautions.append(Caution.of("out_of_reach"))
 
         gap, gap_low, gap_high = estimate("gap")
@@ -160,14 +157,14 @@ class Evidence:
         low, high = self.interval
         level = f"{self.bounds.confidence * 100:g}%"
         lines.append(
-            f"On {counted(self.rows, 'row')} the gap is {as_figure(self.gap)} "
+            f"On {counted(self.rows, 'row')} the gap is {_as_figure(self.gap)} "
             f"({level} interval {low:.3f} to {high:.3f}){known}."
         )
         if pd.notna(self.impact_ratio):
             low, high = self.impact_ratio_interval
-            adverse = (
-                f", and that of the adverse decision {as_figure(self.adverse_ratio)}" if self.bounds.adverse else ""
-            )
+            adverse = ""
+            if self.bounds.adverse:
+                adverse = f", and that of the adverse decision {_as_figure(self.adverse_ratio)}"
             lines.append(f"The impact ratio is {self.impact_ratio:.3f} ({low:.3f} to {high:.3f}){adverse}.")
         if pd.notna(self.distribution_gap):
             lines.append(f"The distance between the groups' distributions is {self.distribution_gap:.3f}.")
@@ -180,5 +177,5 @@ class Evidence:
         return lines
 
 
-def as_figure(value: float) -> str:
+def _as_figure(value: float) -> str:
     return "unknown" if math.isnan(value) else f"{value:.3f}"

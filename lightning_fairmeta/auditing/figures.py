@@ -59,9 +59,10 @@ def task_columns(
 
     columns["labelled_rows"] = batch.sums.counts[..., :-1].sum((1, 2)).astype(int)
     columns |= batch.performance(by_group=False)
-    for criterion in label_type.criteria if label_type.has_favourable else ():
-        other = comparison if criterion == bounds.criterion else replace(comparison, compared=compared(criterion))
-        columns |= other.gap.columns(GAP_NAMES[criterion])
+    if label_type.has_favourable:
+        for criterion in label_type.criteria:
+            other = comparison if criterion == bounds.criterion else replace(comparison, compared=compared(criterion))
+            columns |= other.gap.columns(GAP_NAMES[criterion])
     return columns
 
 

@@ -1,7 +1,7 @@
 """An audit's finding, in words."""
 
 from collections.abc import Iterator
-from typing import Any, Protocol
+from typing import Any
 
 import pandas as pd
 
@@ -15,27 +15,22 @@ from lightning_fairmeta.core.sums import PARITY
 from lightning_fairmeta.errors import as_amount, counted, quoted
 
 
-class Naming(Protocol):
-    """What one task is called, and several."""
-
-    @property
-    def noun(self) -> str: ...
-
-    @property
-    def plural(self) -> str: ...
-
-
 def word_finding(
-    audit: Judged, worst: pd.DataFrame, naming: Naming, criterion: str, drift: pd.DataFrame, adapt_again: list[Any]
+    audit: Judged, worst: pd.DataFrame, plural: str, criterion: str, drift: pd.DataFrame, adapt_again: list[Any]
 ) -> list[str]:
-    """Return the sentences: on any periods, on all tasks together, on single ones, and on capacities and drift."""
+    """Return the sentences: on any periods, on all tasks together, on single ones, and on capacities and drift.
+
+    Args:
+        worst: Each task's worst row.
+        plural: What the tasks are called, such as "sites".
+    """
     judged = audit.shown
-    sentences = [
-        *(_about_periods(judged, audit.timeline, worst, naming, criterion) if audit.timeline else ()),
-        *_about_all(judged.overall, len(worst), naming, criterion),
-        *_about_tasks(judged, worst, naming, criterion),
-        *_about_capacities(judged.tasks, naming),
-    ]
+    sentences: list[str] = []
+    if audit.timeline:
+        sentences += _about_periods(judged, audit.timeline, worst, plural, criterion)
+    sentences += _about_all(judged.overall, len(worst), plural, criterion)
+    sentences += _about_tasks(judged, worst, plural, criterion)
+    sentences += _about_capacities(judged.tasks, plural)
     hidden = [caution for found in judged.tasks["cautions"] for caution in found if caution.code == "hidden_groups"]
     if hidden or (audit.timeline and judged.periods["hidden"].any()):
         sentences.append(
@@ -51,14 +46,18 @@ def word_finding(
     return sentences
 
 
-def _where(tasks: pd.Series, num_tasks: int, naming: Naming) -> str:
+def _where(tasks: pd.Series, num_tasks: int, plural: str) -> str:
     if num_tasks == 1:
         return ""
-    return f" at {len(tasks):,} of {num_tasks:,} {naming.plural} ({quoted(tasks, 5)})"
+    return f" at {len(tasks):,} of {num_tasks:,} {plural} ({quoted(tasks, 5)})"
+
+
+def _at(task: Any, num_tasks: int) -> str:
+    return f" at {quoted([task])}" if num_tasks > 1 else ""
 
 
 def _about_periods(
-    judged: Tables, timeline: Timeline, worst: pd.DataFrame, naming: Naming, criterion: str
+    judged: Tables, timeline: Timeline, worst: pd.DataFrame, plural: str, criterion: str
 ) -> Iterator[str]:
     periods = [name for name in timeline.periods if name != NO_PERIOD]
     span = quoted(periods) if len(periods) == 1 else f"from {periods[0]!r} to {periods[-1]!r}"
@@ -69,7 +68,7 @@ def _about_periods(
         yield f"There are no decisions of {quoted(skipped)}, so no verdict covers that time."
     uneven = judged.tasks["cautions"].map(lambda found: "periods_even_out" in {caution.code for caution in found})
     if uneven.any():
-        where = _where(judged.tasks["task"][uneven].drop_duplicates(), len(worst), naming)
+        where = _where(judged.tasks["task"][uneven].drop_duplicates(), len(worst), plural)
         yield f"The total evens out single periods that break a bound{where}."
     if not timeline.has_moved:
         return
@@ -77,17 +76,17 @@ def _about_periods(
     failed = failed.sort_values("recent_gap_low", ascending=False, kind="stable")
     if len(failed):
         row = failed.iloc[0]
-        yield f"In {timeline.recent}, a bound is not met{_where(failed['task'].drop_duplicates(), len(worst), naming)}."
+        yield f"In {timeline.recent}, a bound is not met{_where(failed['task'].drop_duplicates(), len(worst), plural)}."
         if pd.notna(row["recent_gap"]) and not has_partial_gap([found.code for found in row["cautions"]], criterion):
-            at = f" at {quoted([row['task']])}" if len(worst) > 1 else ""
+            at = _at(row["task"], len(worst))
             limits = f"{row['recent_gap_low']:.3f} to {row['recent_gap_high']:.3f}"
             recent = f"The recent gap{at} by {row['attribute']} is {row['recent_gap']:.3f} ({limits})"
             yield f"{recent}, and that of all periods {row['gap']:.3f}."
     elif (judged.overall["recent_verdict"] == NOT_MET).any():
-        yield f"In {timeline.recent}, a bound is not met by all {naming.plural} together."
+        yield f"In {timeline.recent}, a bound is not met by all {plural} together."
 
 
-def _about_capacities(tasks: pd.DataFrame, naming: Naming) -> Iterator[str]:
+def _about_capacities(tasks: pd.DataFrame, plural: str) -> Iterator[str]:
     found = pd.DataFrame(
         [
             (row.task, caution.code, caution.values["side"])
@@ -99,35 +98,39 @@ def _about_capacities(tasks: pd.DataFrame, naming: Naming) -> Iterator[str]:
     )
     for (code, side), rows in found.drop_duplicates(["task", "side"]).groupby(["code", "side"]):
         subject = f"{side.capitalize()} people were" if code == "off_capacity" else f"Recently, {side} people were"
-        yield f"{subject} selected than the capacity{_where(rows['task'], tasks['task'].nunique(), naming)}."
+        yield f"{subject} selected than the capacity{_where(rows['task'], tasks['task'].nunique(), plural)}."
 
 
-def _about_all(overall: pd.DataFrame, num_tasks: int, naming: Naming, criterion: str) -> Iterator[str]:
+def _about_all(overall: pd.DataFrame, num_tasks: int, plural: str, criterion: str) -> Iterator[str]:
     if num_tasks == 1:
         return
     ranked = overall.sort_values("verdict", key=lambda verdicts: verdicts.map(WORST_FIRST.index), kind="stable")
     row: Any
     for row in ranked.head(3).itertuples():
-        figures = ""
-        if pd.notna(row.gap):
-            is_partial = has_partial_gap([caution.code for caution in row.cautions], criterion)
-            figures = f" Within {naming.plural}{', without the hidden groups' if is_partial else ''}, the gap is"
-            figures += f" {row.gap:.3f} ({row.gap_low:.3f} to {row.gap_high:.3f})"
-            ratio = getattr(row, "impact_ratio", None)
-            figures += f" and the impact ratio {ratio:.2f}." if pd.notna(ratio) else "."
-            adverse_ratio = getattr(row, "adverse_ratio", None)
-            figures += f" The ratio of adverse decisions is {adverse_ratio:.2f}." if pd.notna(adverse_ratio) else ""
+        figures = _overall_figures(row, plural, criterion) if pd.notna(row.gap) else ""
         # Where the figures are within their bounds, it is a caution that stands in the way.
         blocking = [caution for caution in row.cautions if caution.blocks and not row.excess > 0]
         reason = f" {blocking[0]}" if blocking else ""
-        yield f"All {num_tasks:,} {naming.plural} together, by {row.attribute}: {row.verdict}.{figures}{reason}"
+        yield f"All {num_tasks:,} {plural} together, by {row.attribute}: {row.verdict}.{figures}{reason}"
 
 
-def _about_tasks(judged: Tables, worst: pd.DataFrame, naming: Naming, criterion: str) -> Iterator[str]:
+def _overall_figures(row: Any, plural: str, criterion: str) -> str:
+    text = f" Within {plural}"
+    if has_partial_gap([caution.code for caution in row.cautions], criterion):
+        text += ", without the hidden groups"
+    text += f", the gap is {row.gap:.3f} ({row.gap_low:.3f} to {row.gap_high:.3f})"
+    if pd.notna(getattr(row, "impact_ratio", None)):
+        text += f" and the impact ratio {row.impact_ratio:.2f}"
+    if pd.notna(getattr(row, "adverse_ratio", None)):
+        text += f". The ratio of adverse decisions is {row.adverse_ratio:.2f}"
+    return text + "."
+
+
+def _about_tasks(judged: Tables, worst: pd.DataFrame, plural: str, criterion: str) -> Iterator[str]:
     tasks = judged.tasks
 
     def where(rows: pd.DataFrame) -> str:
-        return _where(rows["task"], len(worst), naming)
+        return _where(rows["task"], len(worst), plural)
 
     failed = worst[worst["verdict"] == NOT_MET]
     if len(failed):
@@ -147,16 +150,17 @@ def _about_tasks(judged: Tables, worst: pd.DataFrame, naming: Naming, criterion:
             at = f"At {suspects:,} of those" if len(undecided) > 1 else "Even so,"
             yield f"{at} a measured figure is beyond a bound, though chance could explain it."
         blocking = [(row.task, caution) for row in tasks.itertuples() for caution in row.cautions if caution.blocks]
-        first = next((pair for pair in blocking if pair[0] in set(undecided["task"])), None)
+        open_tasks = set(undecided["task"])
+        first = next(((task, caution) for task, caution in blocking if task in open_tasks), None)
         if first:
-            at = f" at {quoted([first[0]])}" if len(worst) > 1 else ""
-            yield f"Caution{at}: {first[1]}"
+            task, caution = first
+            yield f"Caution{_at(task, len(worst))}: {caution}"
 
     met = worst[worst["verdict"] == MET]
     if len(met):
         yield f"Every bound is met{where(met)}."
-        if doubted := met["task"].isin(tasks["task"][tasks["cautions"].map(len) > 0]).sum():
-            which = f"{doubted:,} of those" if len(met) > 1 else "That verdict"
+        if with_cautions := met["task"].isin(tasks["task"][tasks["cautions"].map(len) > 0]).sum():
+            which = f"{with_cautions:,} of those" if len(met) > 1 else "That verdict"
             yield f"{which} should be read with the cautions, on the page or in the table of tasks."
 
 

@@ -40,7 +40,7 @@ class OfModel:
         columns: The protected columns that it was trained for.
         groups: Their groups in training, as a mapping from key to name. A task that lacks one is never "met".
         aim: Its own bounds for those columns.
-        cautions: By the code of the task.
+        cautions: The model's cautions, by the code of the task.
     """
 
     columns: Sequence[Any] = ()
@@ -74,11 +74,11 @@ def judge_rows(
                 attributes.append(rows.attribute(columns))
                 aims.append(None)
 
-    # Half of the error that is allowed is at the end of an interval that decides "not met". Over time, the total and
-    # the recent periods are a chance each.
-    chances = 1 if timeline else 1 / 2
-    tests = max(1, chances * sum(attribute.tasks_with_a_gap for attribute in attributes))
-    overall_tests = max(1, chances * len(attributes))
+    # Only one end of an interval decides "not met", so it counts as half a test in the Bonferroni correction. Over
+    # time, the total and the recent periods have an interval each.
+    tests_per_gap = 1 if timeline else 1 / 2
+    tests = max(1, tests_per_gap * sum(attribute.tasks_with_a_gap for attribute in attributes))
+    overall_tests = max(1, tests_per_gap * len(attributes))
     known = {task: [*rows.cautions.get(task, ()), *of_model.cautions.get(task, ())] for task in range(len(rows.tasks))}
     is_off_capacity = np.zeros(len(rows.tasks), dtype=bool)
     if capacities is not None:

@@ -18,7 +18,7 @@ from lightning_fairmeta.core.looks import running_total
 
 @dataclass(frozen=True)
 class OverTime:
-    """What is the same for every attribute.
+    """The periods, capacities and recent windows, which all attributes share.
 
     Attributes:
         capacities: (tasks, periods), if any task has one.
@@ -33,18 +33,18 @@ class OverTime:
 
     @classmethod
     def of(cls, rows: CountedRows, timeline: Timeline, capacities: np.ndarray | None, criterion: str) -> Self:
-        arguments = rows.cells, len(rows.tasks), criterion
-        return cls(timeline, capacities, timeline.recent_starts(*arguments), timeline.are_stale(*arguments))
+        starts = timeline.recent_starts(rows.cells, len(rows.tasks), criterion)
+        are_stale = timeline.are_stale(rows.cells, len(rows.tasks), criterion)
+        return cls(timeline, capacities, starts, are_stale)
 
     def tables(self, judging: Judging, tests: float, overall_tests: float) -> Tables:
         """Judge all periods, with the verdict and the figures of the recent ones beside them."""
         of_total = replace(judging, looks=running_total)
         if self.timeline.has_moved:
             window = judging.attribute.since(self.starts)
-            recent = replace(judging, attribute=window, looks=self.timeline.looks_at_window).tables(
-                tests, overall_tests
-            )
-            total = self._knowing_of(recent, of_total).tables(tests, overall_tests)
+            of_window = replace(judging, attribute=window, looks=self.timeline.looks_at_window)
+            recent = of_window.tables(tests, overall_tests)
+            total = self._with_recent_cautions(recent, of_total).tables(tests, overall_tests)
         else:
             total = recent = of_total.tables(tests, overall_tests)
         insert_columns(total.tasks, _recent_columns(recent.tasks, self.are_stale))
@@ -58,7 +58,7 @@ class OverTime:
             total.tasks["cautions"][task].append(Caution.of("periods_even_out", periods=list(names)))
         return total._replace(periods=periods)
 
-    def _knowing_of(self, recent: Tables, judging: Judging) -> Judging:
+    def _with_recent_cautions(self, recent: Tables, judging: Judging) -> Judging:
         """Keep a total from being "met" where its recent periods are not."""
 
         def cautions(verdict: str) -> list[Caution]:

@@ -61,11 +61,8 @@ class PersonFinder:
             codes, cells = factorize(rows[name])
             repeats = np.bincount(codes[codes >= 0], minlength=len(cells))
             is_copied = len(cells) >= _LEAST_COPIED and np.gcd.reduce(repeats) > 1
-            if (
-                repeats.max(initial=0) < 2
-                or not (name in self._watched or is_copied)
-                or _NAMES_GROUPS.search(str(name))
-            ):
+            may_be_ids = (name in self._watched or is_copied) and not _NAMES_GROUPS.search(str(name))
+            if not may_be_ids or repeats.max(initial=0) < 2:
                 continue
             blank = [code for code in np.flatnonzero(repeats > 1)[:_WATCHED] if normalise(cells[code]) in MISSING]
             named = (codes >= 0) & ~np.isin(codes, blank)
@@ -101,6 +98,7 @@ def _is_plain(column: pd.Series) -> bool:
 
 
 def looks_like_ids(column: pd.Series) -> bool:
+    """Say whether a column's name, or else its first cells, suggest identifiers of people."""
     if not _is_plain(column):
         return False
     if _NAMES_PEOPLE.search(str(column.name)):

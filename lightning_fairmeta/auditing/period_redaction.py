@@ -72,15 +72,16 @@ def _codes(*columns: pd.Series | np.ndarray) -> np.ndarray:
 
 
 def _strata(cells: pd.DataFrame, groups: np.ndarray, criterion: str, min_cell: int) -> np.ndarray:
-    """Tell apart the rows that a period's figures, or those beside the totals by label, would tell apart."""
+    """Return each cell's stratum by label, wherever the shown figures could isolate the rows of one such stratum."""
     labels = cells["label"].fillna(-1).to_numpy()
     # Where whole periods have labels but for a few rows, the labelled rows less those periods leave these few.
     has_label = labels >= 0
     by_period = pd.DataFrame({"with": cells["rows"] * has_label, "without": cells["rows"] * ~has_label})
-    by_period = by_period.groupby([cell_keys(cells["task"], groups), cells["period"].to_numpy()]).sum()
+    keys = cell_keys(cells["task"], groups)
+    by_period = by_period.groupby([keys, cells["period"].to_numpy()]).sum()
     strays = by_period.min(axis=1).groupby(level=0).sum()
     is_exposed = (strays < min_cell) & (by_period.groupby(level=0).sum().min(axis=1) >= min_cell)
-    strata = has_label & is_exposed[cell_keys(cells["task"], groups)].to_numpy()
+    strata = has_label & is_exposed[keys].to_numpy()
     if criterion == PARITY:
         return strata
     return _codes(strata, labels == 1 if criterion == "equal_opportunity" else labels)

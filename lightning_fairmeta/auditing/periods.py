@@ -91,7 +91,7 @@ def by_time(names: Sequence[str]) -> list[str] | None:
     # The names differ only in their numbers. Beside a year, one of those may vary.
     numbers = {name: [int(digits) for digits in re.findall(r"\d+", name)] for name in names}
     varying = [place for place, values in enumerate(zip(*numbers.values(), strict=True)) if len(set(values)) > 1]
-    years = [place for place in varying if all(1900 <= own[place] < 2100 for own in numbers.values())]
+    years = [place for place in varying if all(1900 <= of_name[place] < 2100 for of_name in numbers.values())]
     others = [place for place in varying if place not in years]
     if len(others) > 1:
         return None

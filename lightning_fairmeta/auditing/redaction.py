@@ -20,9 +20,16 @@ from lightning_fairmeta.labels.numbers import robust_spread
 
 # These cautions give no group's figure, and would be false of the rows that are left. They come from the whole audit.
 _OF_ALL_ROWS = {
-    *("nothing_to_compare", "lacks_group", "small_groups", "absent_groups", "spellings_differ"),
-    *("mostly_uncompared", "partly_uncompared", "task_not_met", "task_unfit"),
-    *("recent_not_met",),
+    "nothing_to_compare",
+    "lacks_group",
+    "small_groups",
+    "absent_groups",
+    "spellings_differ",
+    "mostly_uncompared",
+    "partly_uncompared",
+    "task_not_met",
+    "task_unfit",
+    "recent_not_met",
 }
 _NAME_COLUMNS = ["task", "attribute", "group", "class", "too_small"]
 # With all its digits, a weighted sum of a few whole numbers would tell each of them.
@@ -133,7 +140,7 @@ def unit_to_show(rows: CountedRows, finest: Attribute) -> LabelType:
 def _with_verdicts_of(
     whole: pd.DataFrame, left: pd.DataFrame, about_hidden: list[list[Caution]], criterion: str
 ) -> pd.DataFrame:
-    """Return the rows of ``left``, with what must be said of all rows."""
+    """Return the figures of ``left``, with the verdicts and the figure-free cautions of ``whole``."""
     cautions = []
     for of_whole, of_left, hidden, verdict, verdict_left in zip(
         whole["cautions"], left["cautions"], about_hidden, whole["verdict"], left["verdict"], strict=True
@@ -160,9 +167,9 @@ def has_partial_gap(codes: Sequence[str], criterion: str) -> bool:
 
 def without_partial_figures(table: pd.DataFrame, criterion: str) -> pd.DataFrame:
     """Empty the figures that leave somebody out, since they could flatter. The main ones move to ``shown_`` columns."""
-    codes = table["caution_codes"].str.split()
     if not table["caution_codes"].str.contains("hidden_groups|hidden_labels").any():
         return table
+    codes = table["caution_codes"].str.split()
     of_shown = table.filter(regex="^(recent_)?(gap|impact_ratio|adverse_ratio)").add_prefix("shown_")
     table = table.astype(dict.fromkeys(table.filter(["rows", "labelled_rows"]), "Int64"))
     of_labels = table.columns[table.columns.get_loc("caution_codes") + 1 :]
@@ -175,7 +182,7 @@ def without_partial_figures(table: pd.DataFrame, criterion: str) -> pd.DataFrame
 
 
 def without_partial_periods(periods: pd.DataFrame, tasks: pd.DataFrame, criterion: str) -> pd.DataFrame:
-    """Do the same for a table of periods, by the cautions in the table of tasks."""
+    """Move the periods' figures that leave somebody out to ``shown_`` columns, by the cautions of their tasks."""
     keys = ["task", "attribute"]
     codes = periods[keys].merge(tasks, how="left", on=keys)["caution_codes"].str.split()
     is_partial = np.array([has_partial_gap(found, criterion) for found in codes], dtype=bool)

@@ -145,9 +145,9 @@ class Audit:
         return table.iloc[:, : table.columns.get_loc("labelled_rows")]
 
     def _worded(self, judged: pd.DataFrame) -> pd.DataFrame:
-        table = judged.drop(columns="excess").assign(
-            cautions=[" ".join(map(str, found)) for found in judged["cautions"]]
-        )
+        """Return a table of tasks as the user gets it, with its cautions as sentences and as codes."""
+        sentences = [" ".join(map(str, found)) for found in judged["cautions"]]
+        table = judged.drop(columns="excess").assign(cautions=sentences)
         codes = [" ".join(dict.fromkeys(caution.code for caution in found)) for found in judged["cautions"]]
         table.insert(table.columns.get_loc("cautions") + 1, "caution_codes", codes)
         if self.bounds.criterion == PARITY:
@@ -185,7 +185,8 @@ class Audit:
     def finding(self) -> list[str]:
         """The finding, as sentences."""
         worst = self.redacted.worst
-        return word_finding(self.judged, worst, self.subject, self.bounds.criterion, self.drift, self.adapt_again)
+        plural = self.subject.plural
+        return word_finding(self.judged, worst, plural, self.bounds.criterion, self.drift, self.adapt_again)
 
     def __repr__(self) -> str:
         lines = [f"Bounds: {self.bounds}.", *self.finding, *(f"Note: {note}" for note in self.notes)]

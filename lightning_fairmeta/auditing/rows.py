@@ -84,7 +84,7 @@ class Attribute:
     """A protected column or an intersection. Its tables are ``cells`` as `batches` describes them.
 
     Attributes:
-        names: Of its groups, by code.
+        names: The groups' names, by code.
         codes: The group of each of `CountedRows.cells`. One that is unknown is -1 less its place in ``unknown_names``.
         unknown: The cells of unknown group. Their ``group`` is a place in ``unknown_names``.
         as_spelled: The cells of the tasks in which spellings were merged, coded by their exact spelling, and the real
@@ -149,10 +149,15 @@ class Attribute:
 
 
 class CountedRows:
-    """What an audit judges. ``values`` has targets of ``label_type``, and any codes of ``periods``, beside ``table``.
+    """The counted rows that an audit judges.
+
+    Args:
+        table: The table's own columns, from `Tally.counted`.
+        values: Beside those, the decisions and labels as targets of ``label_type``, and any codes of ``periods``.
+        missing: The spellings of an unknown group.
 
     Attributes:
-        tasks: Their names, by code, as ``task_keys`` has their keys.
+        tasks: The tasks' names, by code, as ``task_keys`` has their keys.
         cells: The rows that have a task, as `batches` describes them but without a group.
         cautions: Those of each task that hold whatever the groups are.
         notes: What concerns the whole audit.
@@ -165,7 +170,7 @@ class CountedRows:
         values: pd.DataFrame,
         label_type: LabelType,
         missing: frozenset[str],
-        min_cell: int = MIN_CELL,
+        min_cell: int,
         periods: Sequence[str] = (),
     ) -> None:
         self.sensitive = tally.sensitive
@@ -185,7 +190,8 @@ class CountedRows:
         if periods and label_type.is_amount:
             cells = cells.join(_extremes(cells, values, label_type))
         self.notes = list(_left_out(cells))
-        self._nameless = table[tasks.codes < 0], cells[tasks.codes < 0]
+        self._nameless_table = table[tasks.codes < 0]
+        self._nameless_cells = cells[tasks.codes < 0]
         self._table = table[tasks.codes >= 0]
         self.cells = cells[tasks.codes >= 0]
         if self.cells["decision"].isna().all():
@@ -196,10 +202,11 @@ class CountedRows:
         undecided = self.cells[self.cells["decision"].isna()].groupby("task")["rows"].sum()
         for task, rows in undecided.items():
             self.cautions[task].append(Caution.of("missing_decisions", rows=rows))
-        if label_type.has_favourable and periods:
-            self._withhold_selective_periods(periods)
         if label_type.has_favourable:
-            self._withhold_selective_labels()
+            groupings = [code_column(self._table[name]).codes for name in self.sensitive]
+            if periods:
+                self._withhold_selective_periods(groupings, periods)
+            self._withhold_selective_labels(groupings)
 
         self._numbered = self._table.copy()
         self._name_tasks(tasks, tally.tasks, table)
@@ -234,12 +241,11 @@ class CountedRows:
             return
         self.notes += lookalikes(groups, [column.name]) + _merged_spellings(column, self._missing)
 
-    def _withhold_selective_periods(self, periods: Sequence[str]) -> None:
+    def _withhold_selective_periods(self, groupings: list[np.ndarray], periods: Sequence[str]) -> None:
         """Drop the labels of the periods in which those of one decision have come in first."""
         decided = self.cells["decision"].notna().to_numpy()
-        groupings = [code_column(self._table[name]).codes[decided] for name in self.sensitive]
         withheld = np.zeros(len(decided), dtype=bool)
-        withheld[decided] = find_selective_periods(self.cells[decided], groupings)
+        withheld[decided] = find_selective_periods(self.cells[decided], [groups[decided] for groups in groupings])
         for task, codes in self.cells[withheld].groupby("task")["period"].unique().items():
             self.cautions[task].append(
                 Caution.of("selective_periods", periods=[periods[code] for code in sorted(codes)])
@@ -248,14 +254,13 @@ class CountedRows:
             self.cells = self.cells.assign(label=self.cells["label"].mask(withheld))
             self.notes.append("Labels are left out of the periods in which having one depends on the decision.")
 
-    def _withhold_selective_labels(self) -> None:
+    def _withhold_selective_labels(self, groupings: list[np.ndarray]) -> None:
         """Drop the labels of each task where having one depends on the decision, overall or within a group."""
         # A period whose labels are all still to come says nothing about that.
         by_period = self.cells.groupby(["task", "period"])["label"].transform("count")
         is_waiting = (by_period == 0) & (self.cells.groupby("task")["label"].transform("count") > 0)
         decided = (self.cells["decision"].notna() & ~is_waiting).to_numpy()
-        groupings = [code_column(self._table[name]).codes[decided] for name in self.sensitive]
-        withheld = find_selective_labels(self.cells[decided], groupings)
+        withheld = find_selective_labels(self.cells[decided], [groups[decided] for groups in groupings])
         for task, cautions in withheld.items():
             self.cautions[task] += cautions
         if withheld:
@@ -290,7 +295,7 @@ class CountedRows:
             )
             cells = pd.concat([cells, placeholders], ignore_index=True)
 
-        nameless = self._nameless[1].assign(group=code_columns(self._nameless[0], columns, missing).codes)
+        nameless = self._nameless_cells.assign(group=code_columns(self._nameless_table, columns, missing).codes)
         unknown = code_columns(table[~known], columns, missing=())
         codes[~known] = -1 - unknown.codes
         return Attribute(
@@ -326,6 +331,7 @@ def _extremes(cells: pd.DataFrame, values: pd.DataFrame, label_type: LabelType) 
 
 
 def _zero_of(cells: pd.DataFrame, label_type: LabelType) -> float | None:
+    """Return `Scale.zero`. Classes have none, nor do amounts of which much is negative."""
     if not label_type.is_amount:
         return 0.0 if label_type.has_favourable else None
     amounts = label_type.to_users(cells["decision"]).clip(cells.get("lowest")) * cells["rows"]
@@ -345,6 +351,7 @@ def _merged_spellings(column: pd.Series, missing: frozenset[str]) -> list[str]:
 
 
 def _split_by_spelling(cells: pd.DataFrame, tasks: np.ndarray, groups: np.ndarray) -> tuple[pd.DataFrame, np.ndarray]:
+    """Return `Attribute.as_spelled`, given each cell's task and group as coded by their exact spelling."""
     distinct = pd.DataFrame({"task": cells["task"], "group": cells["group"], "spelled": tasks, "as": groups})
     distinct = distinct.drop_duplicates()
     several = distinct.duplicated(["task", "group"]) | (distinct.groupby("task")["spelled"].transform("nunique") > 1)

@@ -19,7 +19,7 @@ from lightning_fairmeta.core.sums import PARITY, GroupMeans, GroupSums, divide
 OF_KNOWN_GROUPS = "_of_known_groups"
 """Ends the name of a selected share that leaves out the people of unknown group."""
 BREAKS_A_BOUND = "breaks_a_bound"
-"""The column that says whether a period alone does, with an allowance for the number of tasks and periods."""
+"""The column that says whether one period breaks a bound, corrected for the number of tasks and periods."""
 
 
 class _Pair(NamedTuple):
@@ -79,12 +79,12 @@ class _BatchOverTime:
 
     def table(self, names: np.ndarray, bounds: Bounds, tests: float) -> pd.DataFrame:
         pair = _widest_pair(self.batch.compared(bounds.criterion).means)
-        own = self._comparison(self.by_period.compared, bounds)
+        single = self._comparison(self.by_period.compared, bounds)
         total = replace(self._comparison(self._running, bounds), tests=tests, looks=running_total)
         of_total = self._figures(total, self._accumulated(self.by_period.sums), pair)
         return pd.DataFrame(
-            {"task": self.by_period.tasks, BREAKS_A_BOUND: replace(own, tests=tests * self.periods).is_beyond()}
-            | self._figures(own, self.by_period.sums, pair)
+            {"task": self.by_period.tasks, BREAKS_A_BOUND: replace(single, tests=tests * self.periods).is_beyond()}
+            | self._figures(single, self.by_period.sums, pair)
             | {f"total_{name}": figure for name, figure in of_total.items()}
             | {"direction": self._directions(names, bounds.criterion, pair)[self.places]}
         )
@@ -115,7 +115,7 @@ class _BatchOverTime:
         compared = self._accumulated(self.by_period.sums).compared(criterion)
         if not (batch["person"] >= 0).any():
             return compared
-        # People return, so what their rows are worth does not add up over the periods.
+        # People return, so the effective sample size does not add up over the periods.
         so_far = (replace(batch, cells=batch.cells[batch["period"] <= period]) for period in range(self.periods))
         worth = np.stack([part.compared(criterion).rows for part in so_far], axis=1)
         return replace(compared, rows=worth.reshape(compared.rows.shape))

@@ -9,15 +9,15 @@ from lightning_fairmeta.core.cautions import Caution
 from lightning_fairmeta.core.intervals import p_value_of_change
 from lightning_fairmeta.core.sums import GroupSums, divide
 
-# Labels depend on the decision where one decision has them this much more rarely, at a p-value below the second.
+# Labels are selective where the ratio of the two decisions' labelled shares is below this, and that is significant.
 _LABELLED_RATIO = 0.8
 _SIGNIFICANT = 0.001
-# That p-value, in standard errors.
+# The z-score of that p-value.
 _STANDARD_ERRORS = 3.3
 
 
 def find_selective_labels(cells: pd.DataFrame, groupings: Sequence[np.ndarray]) -> dict[int, list[Caution]]:
-    """Return the cautions of each such task, given the cells with a decision and their groups by each column."""
+    """Return the cautions of each task with selective labels, from the decided cells and each column's groups."""
     has_label = cells["label"].notna().to_numpy()
     if has_label.all() or not has_label.any():
         return {}
@@ -41,7 +41,7 @@ def find_selective_labels(cells: pd.DataFrame, groupings: Sequence[np.ndarray]) 
 
 
 def find_selective_periods(cells: pd.DataFrame, groupings: Sequence[np.ndarray]) -> np.ndarray:
-    """Mark the cells of each task's periods that show it, given the same as `find_selective_labels`."""
+    """Mark the cells of each task's periods with selective labels. The arguments are as in `find_selective_labels`."""
     units = cells.groupby(["task", "period"]).ngroup()
     has_labels = (cells["label"].groupby(units).transform("count") > 0).to_numpy()
     found = find_selective_labels(cells.assign(task=units)[has_labels], [groups[has_labels] for groups in groupings])
@@ -60,19 +60,20 @@ def _differ(chosen: np.ndarray, rows: np.ndarray) -> np.ndarray:
 
 
 def _selective_units(labelled: np.ndarray, rows: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
-    """Yield the units that show it alone or together, with each decision's share of labelled rows."""
+    """Yield the units whose labels are selective, alone or together, with each decision's share of labelled rows."""
     shares = divide(labelled, rows)
     differs = _differ(labelled, rows) & (shares.min(1) < _LABELLED_RATIO * shares.max(1))
-    # A small task shows it too, if all rows of one decision have a label and none of the other.
+    # A small task is selective too, if all rows of one decision have a label and none of the other.
     alone = differs | ((shares.min(1) == 0) & (shares.max(1) == 1) & (rows.min(1) > 2))
     for unit in np.flatnonzero(alone).tolist():
         yield unit, shares[unit]
 
     # The others are compared within units, by the test of Cochran, Mantel and Haenszel.
     others = ~alone & (rows.min(1) > 0)
-    share = labelled[others].sum(1) / rows[others].sum(1)
-    weights = rows[others].prod(1) / rows[others].sum(1) * ((share > 0) & (share < 1))
-    variance = weights @ (share * (1 - share) * rows[others].sum(1) / (rows[others].sum(1) - 1))
+    sizes = rows[others].sum(1)
+    share = labelled[others].sum(1) / sizes
+    weights = np.where((share > 0) & (share < 1), rows[others].prod(1) / sizes, 0)
+    variance = weights @ (share * (1 - share) * sizes / (sizes - 1))
     totals = weights @ shares[others]
     if np.ptp(totals) > _STANDARD_ERRORS * np.sqrt(variance) and totals.min() < _LABELLED_RATIO * totals.max():
         for unit in np.flatnonzero(labelled.sum(1) < rows.sum(1)).tolist():

@@ -69,12 +69,12 @@ def suppress(cells: pd.DataFrame, groupings: Sequence[np.ndarray], min_cell: int
 
     distinct_people = count_people_by(cells, atom_of_cell)
     hidden = []
-    for own_keys, own_groups, small, at_tasks in zip(keys, groups, is_small, is_hidden, strict=True):
+    for attribute_keys, codes, small, at_tasks in zip(keys, groups, is_small, is_hidden, strict=True):
         # A large group that is hidden may protect no more than one person.
-        protected = np.where(small, distinct_people, 1 / _totals(np.ones(len(tasks)), own_keys)) * at_tasks
-        is_compared = pd.Series(own_groups).where(own_groups >= 0).groupby(tasks).transform("nunique").to_numpy() > 1
-        overall = at_tasks & (_totals(protected * is_compared, own_groups) + _ROUNDING < min_cell)
-        hidden.append(Hidden(np.unique(own_keys[at_tasks]), np.unique(own_keys[overall])))
+        protected = np.where(small, distinct_people, 1 / _totals(np.ones(len(tasks)), attribute_keys)) * at_tasks
+        is_compared = pd.Series(codes).where(codes >= 0).groupby(tasks).transform("nunique").to_numpy() > 1
+        overall = at_tasks & (_totals(protected * is_compared, codes) + _ROUNDING < min_cell)
+        hidden.append(Hidden(np.unique(attribute_keys[at_tasks]), np.unique(attribute_keys[overall])))
     return hidden
 
 

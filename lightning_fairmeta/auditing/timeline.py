@@ -27,7 +27,7 @@ class Timeline:
 
     Attributes:
         window: How many of them are recent.
-        versions: (tasks, periods), of the rules that decided. Only a record has them.
+        versions: (tasks, periods), the version of the rules that decided. Only a record has them.
     """
 
     periods: list[str]
@@ -56,7 +56,7 @@ class Timeline:
         return np.where(is_older.any(1), (has_rows & ~is_older).argmax(1), 0)
 
     def are_stale(self, cells: pd.DataFrame, num_tasks: int, criterion: str) -> np.ndarray:
-        """Say which tasks have no such rows in the last periods of the whole audit."""
+        """Say which tasks have no rows that the criterion compares in the last periods of the whole audit."""
         return self._has_rows(cells, num_tasks, criterion)[:, -self.window :].sum(1) == 0
 
     def _has_rows(self, cells: pd.DataFrame, num_tasks: int, criterion: str) -> np.ndarray:
@@ -81,7 +81,9 @@ def code_periods(
         raise InputError(f"Nearly every row has its own value in {header!r}, such as {names[0]!r}. {TOO_MANY_PERIODS}")
 
     ordered = by_time(names)
-    periods = [NO_PERIOD, *(ordered or names)] if is_empty.any() else ordered or names
+    periods = ordered or names
+    if is_empty.any():
+        periods = [NO_PERIOD, *periods]
     values["period"] = pd.Index(periods).get_indexer(pd.Index(of_cells))[codes]
     undated = is_empty[codes]
     notes = []
