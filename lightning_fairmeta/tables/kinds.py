@@ -1,7 +1,7 @@
 """Whether a column holds numbers, dates or categories, and its values as numbers."""
 
 import re
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import numpy as np
 import pandas as pd
@@ -16,7 +16,7 @@ from lightning_fairmeta.tables.dialect import UNKNOWN, Notation
 from lightning_fairmeta.tables.numerals import NUMERAL, parse_numbers, plain_numbers
 
 Kind = Literal["number", "category", "date"]
-KINDS = ("number", "category", "date")
+KINDS: tuple[Kind, ...] = get_args(Kind)
 
 _NO_NUMBER = MISSING | MAYBE_MISSING
 _CODE = re.compile(r"0\d+")
@@ -29,7 +29,7 @@ _FEW_VALUES = 10
 # Fewer times of day than this, such as the starts of shifts, serve as categories.
 _SLOTS_OF_A_DAY = 48
 _LARGEST = 1e150
-_HOW = {
+_ADVICE = {
     "number": "Mend those cells, list them in missing=, check decimal=",
     "date": "Write them as YYYY-MM-DD, list them in missing=, check day_first=",
 }
@@ -95,8 +95,8 @@ def depends_on_notation(column: pd.Series, kind: Kind, notation: Notation) -> bo
     if kind == "category" or not types.is_string_dtype(column.dtype):
         return False
     marks = "[.,]" if (notation.decimal or notation.usual_decimal) == "," else ","
-    doubtful = re.compile(YEAR_LAST if kind == "date" else marks)
-    return any(isinstance(cell, str) and doubtful.search(cell) for cell in column.unique())
+    ambiguous = re.compile(YEAR_LAST if kind == "date" else marks)
+    return any(isinstance(cell, str) and ambiguous.search(cell) for cell in column.unique())
 
 
 def typed(column: pd.Series, kind: Kind, notation: Notation = UNKNOWN, advice: str = "") -> pd.Series:
@@ -117,7 +117,7 @@ def typed(column: pd.Series, kind: Kind, notation: Notation = UNKNOWN, advice: s
     parsed = parse(cells, column.name, notation)
     wrong = [cell for cell in cells[parsed.isna()].iloc[:1000] if normalise(cell) not in _NO_NUMBER]
     if wrong:
-        usual = f"{_HOW[kind]}, or train with kinds={{{column.name!r}: 'category'}} or with the column in drop="
+        usual = f"{_ADVICE[kind]}, or train with kinds={{{column.name!r}: 'category'}} or with the column in drop="
         found = "no numbers, but" if kind == "number" and parsed.isna().all() else f"{kind}s, but also"
         places = column.index[(column == wrong[0]).to_numpy(dtype=bool, na_value=False)]
         raise InputError(
@@ -150,11 +150,11 @@ def as_numbers(column: pd.Series, kind: Kind, notation: Notation = UNKNOWN) -> n
     numbers = plain_numbers(column, notation) if kind == "number" else None
     if numbers is None:
         numbers = _as_floats(typed(column, kind, notation), kind)
-    endless = (numbers > _LARGEST) | (numbers < -_LARGEST)
-    if endless.any():
+    too_large = (numbers > _LARGEST) | (numbers < -_LARGEST)
+    if too_large.any():
         raise InputError(
-            f"Column {column.name!r} holds {numbers[endless][0]}, for one at index "
-            f"{quoted(column.index[endless][:1])}. Mend such cells."
+            f"Column {column.name!r} holds {numbers[too_large][0]}, for one at index "
+            f"{quoted(column.index[too_large][:1])}. Mend such cells."
         )
     return numbers
 

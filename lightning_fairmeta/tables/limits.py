@@ -14,7 +14,7 @@ ENCODED_COLUMNS = 20_000
 GROUPS = 100
 CLASSES = 100
 CLASSES_BY_GROUPS = 200
-"""A correction holds a value for each of these in each row, and solves for as many multipliers."""
+"""A correction holds a value for each class and group in each row, and solves for as many multipliers."""
 GROUPS_FOR_ODDS = 20
 """`DecisionPDFM` searches for these multipliers, in a time that grows with the square of the groups."""
 TASKS = 200_000
@@ -26,7 +26,7 @@ INTERSECTIONS = 1000
 """An audit judges every combination of its protected columns, and every pair of groups in each."""
 PERIODS = 2000
 TASKS_BY_PERIODS = 5_000_000
-"""An audit over time has a row for each."""
+"""An audit over time has a row for each task and period."""
 VALUES_IN_A_CALL = 2**30
 """Encoded values of the rows in one call of ``adapt``, ``predict`` or ``evaluate``."""
 LINE = 2**24

@@ -23,7 +23,9 @@ _FEW_VALUES = 10
 
 def without_codes(table: pd.DataFrame, missing: Mapping[Any, Collection[Any]]) -> pd.DataFrame:
     """Return a table in which the cells are empty that hold one of their column's codes."""
-    emptied = table.copy(deep=False) if missing else table
+    if not missing:
+        return table
+    emptied = table.copy(deep=False)
     for name, codes in missing.items():
         emptied[name] = table[name].mask(_holds_code(table[name], list(map(normalise, codes))))
     return emptied
@@ -40,8 +42,15 @@ def _holds_code(column: pd.Series, codes: list[str]) -> np.ndarray:
 
 
 def codes_among_numbers(numbers: np.ndarray) -> dict[str, float]:
-    """Return the values that are out of place as codes for a missing value are, by their spelling."""
+    """Return the numbers that look like codes for a missing value, by their spelling."""
     values, counts = np.unique(numbers[~np.isnan(numbers)], return_counts=True)
+    usual = _usual_codes(values, counts)
+    found = usual + _far_ends(values, counts, np.delete(np.arange(len(values)), usual))
+    return {f"{values[place]:.15g}": values[place] for place in found}
+
+
+def _usual_codes(values: np.ndarray, counts: np.ndarray) -> list[int]:
+    """Return the places of the sorted values that are spelled like a code, and stand out from the others."""
     # A lone -999 is a code too, while a lone 999999999 is a slip, which the encoder caps.
     is_end = np.isin(np.arange(len(values)), [0, len(values) - 1]) & (np.abs(values) > 9) & (np.abs(values) < 10**5)
     # Spelling a number is slow, and most can be no code at a glance.
@@ -50,25 +59,32 @@ def codes_among_numbers(numbers: np.ndarray) -> dict[str, float]:
     spelled = {place: f"{values[place]:.15g}" for place in candidates}
     suspects = [place for place, text in spelled.items() if _CODE.fullmatch(text)]
     others = np.delete(values, suspects)
+    if len(others) < 2:
+        return []
     rivals = np.delete(counts, suspects)[others != 0]
     found = []
-    for place in suspects if len(others) > 1 else ():
+    for place in suspects:
         value = values[place]
         is_common = counts[place] >= max(_LEAST_ROWS, _LEAST_SHARE * counts.sum())
         is_spike = is_common and _is_spike(counts[place], rivals) and not _is_cap(value, others)
         if is_spike or _is_far(value, others) or _is_off_the_scale(value, others, is_common):
             found.append(place)
+    return found
 
-    # Another value must stand apart from many others, and have more rows than one person would. A large one that is
-    # not round may be the size of one task.
-    rest = np.delete(np.arange(len(values)), found)
-    for place in rest[[0, -1]] if len(rest) > _FEW_VALUES else ():
+
+def _far_ends(values: np.ndarray, counts: np.ndarray, rest: np.ndarray) -> list[int]:
+    """Return the first and last of the places ``rest``, where the value is far out and has many rows."""
+    if len(rest) <= _FEW_VALUES:
+        return []
+    found = []
+    for place in rest[[0, -1]]:
         others = values[rest[rest != place]]
         is_apart = _is_far(values[place], others) or _is_off_the_scale(values[place], others, is_common=False)
+        # A large value that is not round may be the size of one task.
         is_plausible = values[place] <= 0 or np.log10(values[place]).is_integer()
         if is_apart and is_plausible and counts[place] >= max(_MANY_ROWS, _LEAST_SHARE * counts.sum()):
             found.append(place)
-    return {f"{values[place]:.15g}": values[place] for place in found}
+    return found
 
 
 def codes_among_days(days: np.ndarray) -> dict[str, float]:
@@ -78,8 +94,10 @@ def codes_among_days(days: np.ndarray) -> dict[str, float]:
     spelled = {place: str(np.datetime64(int(values[place]), "D")) for place in whole}
     suspects = [place for place, text in spelled.items() if _PLACEHOLDER_DAY.fullmatch(text)]
     others = np.delete(values, suspects)
+    if not len(others):
+        return {}
     found = {}
-    for place in suspects if len(others) else ():
+    for place in suspects:
         is_outside = not others[0] - 366 <= values[place] <= others[-1] + 366
         if is_outside or _is_spike(counts[place], np.delete(counts, suspects)):
             found[spelled[place]] = values[place]

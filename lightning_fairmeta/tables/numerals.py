@@ -1,7 +1,7 @@
 """Numbers as people write them: with a decimal comma, thousands separators, a currency or a percent sign.
 
-This file takes off the dress and chooses the decimal mark, and pandas or pyarrow converts the digits. A locale's parser
-would have to be told the locale, and either refuses ``1'234.5`` and ``1,23,456`` or reads ``2,5`` as 25.
+This file splits off signs and units and chooses the decimal mark, and pandas or pyarrow converts the digits. A locale's
+parser would have to be told the locale, and either refuses ``1'234.5`` and ``1,23,456`` or reads ``2,5`` as 25.
 """
 
 import re
@@ -36,7 +36,7 @@ _FIRST_ROWS = 1000
 _ENOUGH_COLUMNS = 20
 
 
-def _undress(text: str) -> tuple[str, str]:
+def _split_unit(text: str) -> tuple[str, str]:
     """Return a numeral's signed digits and its unit, or two empty texts for what is no numeral."""
     text = normalise(text, trim_zeros=False)
     found = NUMERAL.fullmatch(_IN_WORDS.get(text.replace(" ", ""), text))
@@ -49,14 +49,14 @@ def _undress(text: str) -> tuple[str, str]:
 
 
 def _digits_and_units(texts: pd.Series) -> tuple[pd.Series, np.ndarray]:
-    """Undress those of some texts that are more than digits and marks."""
+    """Return the signed digits and the unit of each text."""
     digits = texts.str.strip()
     units = np.full(len(texts), "")
-    dressed = ~digits.str.fullmatch("-?[0-9.,]+").to_numpy(dtype=bool)
-    if dressed.any():
-        undressed = np.array([_undress(text) for text in digits[dressed].tolist()], dtype=object)
-        digits[dressed] = undressed[:, 0]
-        units[dressed] = undressed[:, 1]
+    needs_split = ~digits.str.fullmatch("-?[0-9.,]+").to_numpy(dtype=bool)
+    if needs_split.any():
+        parts = np.array([_split_unit(text) for text in digits[needs_split].tolist()], dtype=object)
+        digits[needs_split] = parts[:, 0]
+        units[needs_split] = parts[:, 1]
     return digits, units
 
 

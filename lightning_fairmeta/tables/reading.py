@@ -45,7 +45,7 @@ _UNREADABLE = (".xls", ".xlsb", ".ods", ".numbers", ".sav", ".sas7bdat", ".rds",
 def read_table(table: TableLike, dialect: Dialect, wanted: ExpectedColumns) -> Table:
     """Return a table's cells, and how they are written."""
     if isinstance(table, str | PathLike):
-        (whole,) = read_in_parts(table, dialect, wanted, rows=None)
+        (whole,) = _read_file(table, dialect, wanted, rows=None)
         return whole
     return next(_checked(iter([Table(_as_frame(table, wanted))]), dialect, wanted))
 
@@ -77,11 +77,11 @@ def _as_frame(table: Any, wanted: ExpectedColumns) -> pd.DataFrame:
 def stream_table(table: TableLike, dialect: Dialect, wanted: ExpectedColumns, rows: int) -> Iterator[Table]:
     """Yield a file, or a table in memory, so many rows at a time."""
     if isinstance(table, str | PathLike):
-        return read_in_parts(table, dialect, wanted, rows)
+        return _read_file(table, dialect, wanted, rows)
     return _cut(read_table(table, dialect, wanted), rows)
 
 
-def read_in_parts(
+def _read_file(
     path: str | PathLike[str], dialect: Dialect, wanted: ExpectedColumns, rows: int | None
 ) -> Iterator[Table]:
     """Read a file so many rows at a time, or with None all at once."""

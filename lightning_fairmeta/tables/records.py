@@ -91,9 +91,8 @@ class Syntax:
         """Parse records of one width into columns of text. Raises ArrowInvalid if one has another width."""
         if not self.separator.isascii():
             # pyarrow splits only at a single byte.
-            table = Syntax(_STAND_IN).parse(
-                block.replace(self.separator.encode(), _STAND_IN.encode()), width, multiline
-            )
+            replaced = block.replace(self.separator.encode(), _STAND_IN.encode())
+            table = Syntax(_STAND_IN).parse(replaced, width, multiline)
             cells = [pc.replace_substring(column, _STAND_IN, self.separator) for column in table.itercolumns()]
             return pa.table(cells, table.schema)
         schema = text_schema(width)

@@ -29,7 +29,8 @@ def _other_spellings(keys: Sequence[str]) -> dict[str, str]:
 
 def lookalikes(coded: CodedColumn, columns: Iterable[Any]) -> list[str]:
     """Name values that may be one: they differ only in accents or their last mark, or spell one word in two ways."""
-    alike, meant = defaultdict(list), _other_spellings(coded.keys)
+    meant = _other_spellings(coded.keys)
+    alike = defaultdict(list)
     for key, name in zip(coded.keys, coded.names, strict=True):
         bare = _ACCENTS.sub("", unicodedata.normalize("NFD", key)).rstrip(".,;:!*") or key
         alike[meant.get(key, bare)].append(name)
@@ -42,7 +43,7 @@ def lookalikes(coded: CodedColumn, columns: Iterable[Any]) -> list[str]:
 
 
 def measurement_as_groups(keys: Sequence[str], name: Any) -> list[str]:
-    """Say so where a protected column's values look like a measurement."""
+    """Return a note if a protected column's values look like a measurement."""
     if len(keys) <= 2 * _FEW_VALUES or not all(map(NUMERAL.fullmatch, keys)):
         return []
     return [

@@ -13,12 +13,10 @@ from lightning_fairmeta.errors import InputError, quoted
 from lightning_fairmeta.tables import limits
 
 DETECTED_BYTES = 2**24
-# Unicode, and the code pages in which spreadsheets save. A few accents would pass for Thai or Big5 too often.
-_ENCODINGS = [
-    *("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"),
-    *("cp1250", "cp1251", "cp1252", "cp1253", "cp1254", "cp1255", "cp1256", "cp1257", "cp932", "cp949", "gb18030"),
-]
 """The encoding is detected from so much of a file."""
+_UNICODE = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
+# Only those in which spreadsheets save. A few accents would pass for Thai or Big5 too often.
+_CODE_PAGES = [f"cp{number}" for number in range(1250, 1258)] + ["cp932", "cp949", "gb18030"]
 BLOCK = 2**23
 """The characters in a block. Smaller ones take less memory, but slow down all work on a whole table's columns."""
 
@@ -50,7 +48,7 @@ def detect_encoding(path: Path) -> str:
         found = chardet.detect(
             file.read(DETECTED_BYTES + 1),
             max_bytes=DETECTED_BYTES,
-            include_encodings=_ENCODINGS,
+            include_encodings=_UNICODE + _CODE_PAGES,
             compat_names=False,
         )["encoding"]
     return "utf-8" if found is None or found == "ascii" else found
