@@ -20,11 +20,10 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 TargetType = Literal["binary", "multiclass", "continuous"]
-Columns = dict[str, Any]
 
 
 class Link(IntEnum):
-    """What takes logits to the expected label. The loss is the one whose gradient is that, less the label."""
+    """The inverse link, from logits to the expected label. The loss has that expectation less the label as gradient."""
 
     SIGMOID = 0
     SOFTMAX = 1
@@ -32,7 +31,7 @@ class Link(IntEnum):
 
 
 class Terms(NamedTuple):
-    """What a corrected model's ``logits`` are the sum of, for each row."""
+    """The terms that add up to a corrected model's ``logits``, for each row."""
 
     before: Tensor
     shift: Tensor
@@ -57,7 +56,8 @@ class LabelType(ABC):
         other_gaps: The figures that are logged beside the parity gap, and need no labels.
         variety: The names of the figures of how much an episode's decisions vary, and its labels.
         least_variety: Decisions that vary less than this share of what the labels do are nearly constant.
-        cost: What a correction gives up.
+        worse: What a message calls a worse value of the first measure.
+        cost: What a correction gives up, in words. ``cost_heading`` heads its column.
     """
 
     column: str
@@ -137,7 +137,7 @@ class LabelType(ABC):
     @classmethod
     @abstractmethod
     def fit(cls, column: pd.Series, positive: Any, notation: Notation = UNKNOWN) -> LabelType:
-        """Find what a whole column holds."""
+        """Return the label that a whole column holds, with any classes that it has."""
 
     @classmethod
     @abstractmethod
@@ -162,7 +162,7 @@ class LabelType(ABC):
         return targets
 
     def from_users(self, targets: Any) -> Any:
-        """Return the targets of what a user puts into `Rows`."""
+        """Convert labels in the user's unit to targets."""
         return targets
 
     def to_users(self, targets: Any) -> Any:
@@ -248,7 +248,7 @@ class LabelType(ABC):
         shape = (*shape, num_labels)
         if self.is_amount:
             return GroupSums.of_values(decisions, index, shape, weights)
-        return GroupSums.of_decisions(decisions, index, shape, weights, *self.shape)
+        return GroupSums.of_decisions(decisions, index, shape, weights, self.num_classes if self.shape else None)
 
     def performance(
         self,
@@ -281,10 +281,10 @@ class LabelType(ABC):
         """Return the figure of `variety` of some summed decisions, over all their groups."""
 
     def variety_of(self, values: Any, mask: Any) -> np.ndarray:
-        """Return that figure for each task, from its decisions or targets of (tasks, rows) on the CPU."""
+        """Return each task's figure of `variety`, from its decisions or targets of (tasks, rows) on the CPU."""
         tasks, rows = np.nonzero(np.asarray(mask))
         kept = np.asarray(values, dtype=float)[tasks, rows]
-        return self.variety_in(self.sum_decisions(kept, None, (tasks, 0 * tasks), (len(mask), 1)))
+        return self.variety_in(self.sum_decisions(kept, None, (tasks, np.zeros_like(tasks)), (len(mask), 1)))
 
     def spread(self, variety: Any) -> Any:
         """Return a figure of `variety` on a scale where constant decisions have 0."""
@@ -323,20 +323,20 @@ class LabelType(ABC):
         """Return each row's decision, as the table would spell it."""
 
     @abstractmethod
-    def scores(self, logits: Tensor) -> Columns:
+    def scores(self, logits: Tensor) -> dict[str, Any]:
         """Return the columns that stand beside the predictions."""
 
     @abstractmethod
     def probabilities(self, logits: Tensor, index: pd.Index) -> Any:
-        """Return what ``predict_proba`` does."""
+        """Return the probabilities, as ``predict_proba`` gives them."""
 
-    def table(self, logits: Tensor) -> Columns:
+    def table(self, logits: Tensor) -> dict[str, Any]:
         """Return the predictions and their scores."""
         return {"prediction": self.predictions(logits)} | self.scores(logits)
 
     @abstractmethod
-    def explain(self, terms: Terms) -> Columns:
-        """Return what ``explain`` does."""
+    def explain(self, terms: Terms) -> dict[str, Any]:
+        """Return the columns of ``explain``: each term, and the prediction that they lead to."""
 
     # Describing
 

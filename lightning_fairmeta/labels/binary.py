@@ -13,7 +13,7 @@ import pandas as pd
 from lightning_fairmeta.core.codebook import NO_ANSWER, CodedColumn, as_list, matching
 from lightning_fairmeta.core.sums import CRITERIA, GroupSums
 from lightning_fairmeta.errors import InputError, quoted
-from lightning_fairmeta.labels.base import Columns, LabelType, Link, Terms
+from lightning_fairmeta.labels.base import LabelType, Link, Terms
 from lightning_fairmeta.labels.columns import as_in_file, code_labels, places_among, suggest_type
 from lightning_fairmeta.tables import limits
 from lightning_fairmeta.tables.dialect import UNKNOWN, Notation
@@ -175,7 +175,7 @@ class BinaryLabel(LabelType):
     def predictions(self, logits: Tensor) -> Any:
         return pd.Series(self.values).array.take(self.decide(logits).long().numpy())
 
-    def scores(self, logits: Tensor) -> Columns:
+    def scores(self, logits: Tensor) -> dict[str, Any]:
         """Return float64 probabilities, which are above .5 exactly where the decision is positive."""
         logits = logits.detach().cpu().double()
         scores = logits.sigmoid()
@@ -184,7 +184,7 @@ class BinaryLabel(LabelType):
     def probabilities(self, logits: Tensor, index: pd.Index) -> Any:
         return pd.DataFrame(self.scores(logits), index)["score"]
 
-    def explain(self, terms: Terms) -> Columns:
+    def explain(self, terms: Terms) -> dict[str, Any]:
         changed = self.decide(terms.logits) != self.decide(terms.logits - terms.correction)
         return {
             "score_before": self.scores(terms.before)["score"],
@@ -197,13 +197,9 @@ class BinaryLabel(LabelType):
         }
 
     @property
-    def shown(self) -> str:
-        """The positive label, in words."""
-        return str(self.values[1]) if len(self.negative + self.positive) == 2 else " or ".join(self.positive)
-
-    @property
     def predicted(self) -> str:
-        return f"that {self.column} is {self.shown}"
+        positive = self.values[1] if len(self.negative + self.positive) == 2 else " or ".join(self.positive)
+        return f"that {self.column} is {positive}"
 
     def describe(self) -> dict[str, Any]:
         reading = f"The positive label is {quoted(self.positive)}, against {quoted(self.negative)}."

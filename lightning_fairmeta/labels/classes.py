@@ -13,7 +13,7 @@ import pandas as pd
 from lightning_fairmeta.core.codebook import MAYBE_MISSING, MISSING, CodedColumn, normalise
 from lightning_fairmeta.core.sums import GroupSums
 from lightning_fairmeta.errors import InputError, quoted, warn
-from lightning_fairmeta.labels.base import Columns, LabelType, Link, Terms
+from lightning_fairmeta.labels.base import LabelType, Link, Terms
 from lightning_fairmeta.labels.columns import as_in_file, code_labels, places_among
 from lightning_fairmeta.tables import limits
 from lightning_fairmeta.tables.dialect import UNKNOWN, Notation
@@ -72,7 +72,8 @@ class ClassLabel(LabelType):
     @classmethod
     def of_values(cls, name: str, coded: CodedColumn, notation: Notation = UNKNOWN) -> ClassLabel:
         order = np.lexsort((coded.keys, pd.to_numeric(pd.Series(coded.keys), errors="coerce").to_numpy(float)))
-        keys, names = ([part[place] for place in order] for part in (coded.keys, coded.names))
+        keys = [coded.keys[place] for place in order]
+        names = [coded.names[place] for place in order]
         return cls(name, keys, as_in_file(names, notation))
 
     @classmethod
@@ -84,7 +85,8 @@ class ClassLabel(LabelType):
         raise InputError("With a loader of your own and target_type='multiclass', give the model num_classes=.")
 
     def transform(self, column: pd.Series, notation: Notation = UNKNOWN) -> np.ndarray:
-        return np.r_[: len(self.keys), np.nan][places_among(column, self.keys)]
+        places = places_among(column, self.keys)
+        return np.where(places < 0, np.nan, places)
 
     def recode(self, targets: np.ndarray, source: Any) -> np.ndarray:
         codes = super().recode(targets, source).astype(int)
@@ -124,24 +126,29 @@ class ClassLabel(LabelType):
     def of_a_constant(self, label_variety: Any) -> Any:
         return 1 - label_variety
 
-    def _named(self, name: str, values: Tensor) -> Columns:
+    def _named(self, name: str, values: Tensor) -> dict[str, Any]:
         return {f"{name}_{label}": column for label, column in zip(self.values, values.numpy().T, strict=True)}
 
     def predictions(self, logits: Tensor) -> Any:
         return pd.Series(self.values).array.take(self.decide(logits).numpy())
 
-    def scores(self, logits: Tensor) -> Columns:
+    def scores(self, logits: Tensor) -> dict[str, Any]:
         return self._named("score", logits.double().softmax(-1))
 
     def probabilities(self, logits: Tensor, index: pd.Index) -> Any:
         return pd.DataFrame(logits.double().softmax(-1).numpy(), index, self.values)
 
-    def explain(self, terms: Terms) -> Columns:
-        before, shift, head, correction, logits = terms
-        changed = self.decide(logits) != self.decide(logits - correction)
-        parts = self._named("score_before", before.softmax(-1)) | self._named("task_shift", shift)
-        after = self.scores(logits) | {"prediction": self.predictions(logits), "changed": changed.numpy()}
-        return parts | self._named("task_head", head) | self._named("correction", correction) | after
+    def explain(self, terms: Terms) -> dict[str, Any]:
+        changed = self.decide(terms.logits) != self.decide(terms.logits - terms.correction)
+        return {
+            **self._named("score_before", terms.before.softmax(-1)),
+            **self._named("task_shift", terms.shift),
+            **self._named("task_head", terms.head),
+            **self._named("correction", terms.correction),
+            **self.scores(terms.logits),
+            "prediction": self.predictions(terms.logits),
+            "changed": changed.numpy(),
+        }
 
     @property
     def predicted(self) -> str:

@@ -18,15 +18,18 @@ _FOR_NUMBERS = "To predict a number, give target_type='continuous'."
 
 def as_in_file(names: list[Any], notation: Notation) -> list[Any]:
     """Give labels from a text file the type that a reader of that file would give them."""
+    if not notation.header_row:
+        return names
     keys = [normalise(name) for name in names]
-    if notation.header_row and set(keys) == {"true", "false"}:
+    if set(keys) == {"true", "false"}:
         return [key == "true" for key in keys]
-    whole = notation.header_row and all(re.fullmatch(r"0|-?[1-9]\d*", key) for key in keys)
-    return [int(key) for key in keys] if whole else names
+    if all(re.fullmatch(r"0|-?[1-9]\d*", key) for key in keys):
+        return [int(key) for key in keys]
+    return names
 
 
 def places_among(column: pd.Series, known: list[str]) -> np.ndarray:
-    """Give each cell's place among some normalised labels, or -1 where it is missing, and refuse any other value."""
+    """Return each cell's place among some normalised labels, or -1 where it is missing, and refuse any other value."""
     coded = code_column(column, missing_beside(known))
     matches = [[key] if key in known else matching(key, known) for key in coded.keys]
     if unknown := [name for name, match in zip(coded.names, matches, strict=True) if not match]:

@@ -13,7 +13,7 @@ import pandas as pd
 
 from lightning_fairmeta.core.sums import GroupSums, divide
 from lightning_fairmeta.errors import InputError, as_amount, quoted
-from lightning_fairmeta.labels.base import Columns, LabelType, Link, Terms
+from lightning_fairmeta.labels.base import LabelType, Link, Terms
 from lightning_fairmeta.tables.dialect import UNKNOWN, Notation
 from lightning_fairmeta.tables.kinds import as_numbers, typed
 
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 # Of a normal label, the farthest hundredth makes up 8% of the variance, and of incomes about half.
 _FARTHEST = 0.01
-_THEIR_SHARE = 0.75
+_MOST_VARIANCE_OF_FARTHEST = 0.75
 # A gradient step on a label from further out can wreck a network.
 _WILD = 10
 # Normal, uniform and exponential values have a standard deviation within this many upper quartiles of their deviations.
@@ -106,7 +106,7 @@ class NumberLabel(LabelType):
 
     @classmethod
     def of_tensors(cls) -> NumberLabel:
-        return cls("")
+        return NUMBER
 
     def learned_on(self, targets: np.ndarray) -> NumberLabel:
         if targets.min() == targets.max():
@@ -114,9 +114,10 @@ class NumberLabel(LabelType):
         return replace(self, mean=float(targets.mean()), scale=float(targets.std()), floor=_floor_of(targets))
 
     def about_extremes(self, targets: np.ndarray) -> list[str]:
-        """Say so if a few values set the unit."""
+        """Return a note if a few outliers make up most of the variance."""
         squares = np.sort((targets - targets.mean()) ** 2)
-        if not (far := int(_FARTHEST * len(squares))) or squares[-far:].sum() <= _THEIR_SHARE * squares.sum():
+        far = int(_FARTHEST * len(squares))
+        if not far or squares[-far:].sum() <= _MOST_VARIANCE_OF_FARTHEST * squares.sum():
             return []
         return [
             f"A few values of {self.column!r} make up most of its standard deviation, and can hide a gap between the "
@@ -175,7 +176,7 @@ class NumberLabel(LabelType):
         sums = GroupSums.of_values(values, index, (*shape, 1), None if weights is None else weights[known])
         of_decisions, of_targets, of_errors = np.moveaxis(sums.compared().variances, -2, 0)
         correlation = divide((of_decisions + of_targets - of_errors) / 2, np.sqrt(of_decisions * of_targets))
-        # One prediction for everybody has none.
+        # A constant prediction counts as uncorrelated.
         correlation = np.where(of_decisions <= 1e-12 * of_targets, 0, correlation)
         return {
             "rmse": self.scale * np.sqrt(divide(sums.squares[..., 0, 2], sums.sizes)),
@@ -208,13 +209,13 @@ class NumberLabel(LabelType):
         amounts = self.to_users(logits.double().numpy())
         return amounts if self.floor is None else amounts.clip(min=self.floor)
 
-    def scores(self, logits: Tensor) -> Columns:
+    def scores(self, logits: Tensor) -> dict[str, Any]:
         return {}
 
     def probabilities(self, logits: Tensor, index: pd.Index) -> Any:
         raise self.refuse("predict_proba", "Use predict, which gives the numbers.")
 
-    def explain(self, terms: Terms) -> Columns:
+    def explain(self, terms: Terms) -> dict[str, Any]:
         return {
             "prediction_before": self.predictions(terms.before),
             "task_shift": terms.shift.numpy() * self.scale,

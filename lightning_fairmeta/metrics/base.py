@@ -145,7 +145,7 @@ class FairnessMetric(Metric):
             )
 
     def _gather_evidence(self, scores: np.ndarray, are_integers: bool) -> None:
-        """Count the values by which `_reading` tells what ``preds`` are."""
+        """Count the values by which `_reading` tells logits from probabilities."""
         negative = np.count_nonzero(scores < 0)
         above_one = np.count_nonzero(scores > 1)
         # The scale matters only to a threshold. Among columns the largest decides.

@@ -16,7 +16,7 @@ PAGE = FileKind(
 """The head of ``base.html.jinja``."""
 
 
-def _shown(pattern: str) -> Any:
+def _number_filter(pattern: str) -> Any:
     return lambda value: "n/a" if value is None or math.isnan(value) else pattern.format(value)
 
 
@@ -30,7 +30,7 @@ def _environment() -> jinja2.Environment:
         lstrip_blocks=True,
     )
     patterns = {"figure": "{:.3f}", "signed": "{:+.3f}", "ratio": "{:.2f}", "percent": "{:.1%}", "number": "{:,}"}
-    environment.filters |= {filter_name: _shown(pattern) for filter_name, pattern in patterns.items()}
+    environment.filters |= {filter_name: _number_filter(pattern) for filter_name, pattern in patterns.items()}
     environment.filters["amount"] = as_amount
     return environment
 
