@@ -29,6 +29,7 @@ _SPOIL_THE_WHOLE = {
     "copies",
     "broken_rows",
     "spellings_differ",
+    "labels_follow_decisions",
     "recent_not_met",
     "recorded_twice",
     "rare_groups_joined",

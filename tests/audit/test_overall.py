@@ -191,3 +191,17 @@ def test_a_count_that_is_no_number_of_people_is_refused(count):
     counts = pd.DataFrame({"hired": [True, False] * 2, "sex": list("ffmm"), "n": [5, count, 5, 5]})
     with pytest.raises(ValueError, match="index 1.*count="):
         audit(counts, "hired", sensitive="sex", count="n")
+
+
+def test_a_task_whose_labels_follow_its_decisions_cannot_dilute_the_gap_of_the_others():
+    positives = [("a", "f", 3000, 0), ("a", "m", 3000, 0), ("b", "f", 130, 70), ("b", "m", 160, 40)]
+    cells = [
+        (site, sex, hired, good, rows)
+        for site, sex, found, missed in positives
+        for hired, good, rows in [(1, 1, found), (0, 1, missed), (1, 0, 300), (0, 0, 1700)]
+    ]
+    table = pd.DataFrame(cells, columns=["site", "sex", "hired", "good", "n"])
+    result = audit(table, "hired", None, "sex", "site", "good", count="n", criterion="equal_opportunity")
+    assert result.tasks["gap"].tolist() == pytest.approx([0, 0.15])
+    assert result.overall["verdict"].tolist() == [UNDECIDED]
+    assert "task_unfit" in codes(result.overall.iloc[0])
