@@ -55,7 +55,7 @@ def _usual_codes(values: np.ndarray, counts: np.ndarray) -> list[int]:
     is_end = np.isin(np.arange(len(values)), [0, len(values) - 1]) & (np.abs(values) > 9) & (np.abs(values) < 10**5)
     # Spelling a number is slow, and most can be no code at a glance.
     is_round = (values == values.round()) | ((np.abs(values) > 9) & (np.abs(values) % 1 > 0.89))
-    candidates = np.flatnonzero(((counts >= _LEAST_ROWS) | is_end) & is_round)
+    candidates = np.flatnonzero(((counts >= _LEAST_ROWS) | is_end) & is_round).tolist()
     spelled = {place: f"{values[place]:.15g}" for place in candidates}
     suspects = [place for place, text in spelled.items() if _CODE.fullmatch(text)]
     others = np.delete(values, suspects)
