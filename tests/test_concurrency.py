@@ -6,12 +6,15 @@ import subprocess
 import sys
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
 import torch
+from sklearn.exceptions import ConvergenceWarning
 
 from lightning_fairmeta import LAFTR, PDFM, DecisionPDFM, load
+from lightning_fairmeta.correction.logistic import one_thread
 from tests.helpers import assert_same_state, datamodule, sites, trainer
 from tests.test_networks import Mixed
 
@@ -106,6 +109,23 @@ def test_threads_that_adapt_save_and_load_get_the_results_of_one_and_change_noth
     assert_same_state(model, before)
     assert [part.training for part in model.modules()] == modes
     assert process_settings() == settings
+
+
+def test_a_fit_does_not_bring_back_a_filter_that_another_thread_set_for_a_moment():
+    before = list(warnings.filters)
+    with ExitStack() as other_thread:
+        other_thread.enter_context(warnings.catch_warnings(action="ignore", category=RuntimeWarning))
+        with one_thread():
+            other_thread.close()
+    assert warnings.filters == before
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_warning_of_convergence_is_hidden_only_during_a_fit():
+    with one_thread():
+        warnings.warn("ours", ConvergenceWarning, stacklevel=1)
+    with pytest.raises(ConvergenceWarning):
+        warnings.warn("the user's", ConvergenceWarning, stacklevel=1)
 
 
 @pytest.mark.slow

@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,15 +19,21 @@ STRENGTHS = (0.1, 0.01, 1.0)
 """The values of scikit-learn's C to choose from, the usual one first."""
 ABSENT = -10.0
 """The logit of a class that no row has: finite, at a probability of one in 22,000."""
+_IGNORE_CONVERGENCE = ("ignore", None, ConvergenceWarning, None, 0)
 _thread_pools = cache(ThreadpoolController)
 
 
 @contextmanager
 def one_thread() -> Iterator[None]:
     """Fit with scikit-learn on one thread, which gives the same result on every process."""
-    with GLOBAL_SETTINGS, warnings.catch_warnings(), _thread_pools().limit(limits=1):
-        warnings.simplefilter("ignore", ConvergenceWarning)
-        yield
+    with GLOBAL_SETTINGS, _thread_pools().limit(limits=1):
+        # In place, since catch_warnings would bring back any filter that another thread had set for a moment.
+        filters: Any = warnings.filters
+        filters.insert(0, _IGNORE_CONVERGENCE)
+        try:
+            yield
+        finally:
+            filters.remove(_IGNORE_CONVERGENCE)
 
 
 def fit_logistic(features: Tensor, classes: Tensor, count: int, strength: float = 1.0) -> Tensor:

@@ -33,7 +33,7 @@ class TrainingRows:
         keys: One for each row, from its task and its features, and ``scores`` of (rows, outputs).
     """
 
-    keys: pd.Index = field(default_factory=lambda: pd.Index([], dtype=np.uint64))
+    keys: pd.Index = field(default_factory=lambda: pd.Index(np.zeros(0, dtype=np.uint64)))
     scores: np.ndarray = field(default_factory=lambda: np.zeros((0, 0)))
 
     @classmethod
