@@ -94,6 +94,10 @@ class Aim:
         """Return this aim for a task with a capacity of its own, which takes the place of any costs."""
         return replace(self, capacity=capacity, miss_cost=1.0)
 
+    def without_bound(self) -> "Aim":
+        """Return the aim that has the same operating point, and accepts any gap."""
+        return replace(self, max_gap=self.label_type.widest_gap, min_ratio=None)
+
     def to_plain(self) -> dict[str, Any]:
         """Return the user's settings. The type of label is stored with the schema."""
         return {field.name: getattr(self, field.name) for field in fields(self) if field.name != "label_type"}
@@ -112,10 +116,10 @@ class Aim:
         """The argument that sets the bound, as the user would write it."""
         return f"max_gap={self.max_gap}" if self.min_ratio is None else f"min_ratio={self.min_ratio}"
 
-    def bounds(self, confidence: float = 0.95, slack: float = 0.0) -> Bounds:
-        """Return what decisions that keep this aim are judged against. ``slack`` widens a bound on the gap."""
-        max_gap = min(self.max_gap + slack, _WIDEST_BOUND) if self.min_ratio is None else None
-        return Bounds(max_gap, self.min_ratio, confidence, self.adverse, self.criterion, self.label_type.gap_unit)
+    def bounds(self) -> Bounds:
+        """Return what decisions that keep this aim are judged against."""
+        max_gap = min(self.max_gap, _WIDEST_BOUND) if self.min_ratio is None else None
+        return Bounds(max_gap, self.min_ratio, 0.95, self.adverse, self.criterion, self.label_type.gap_unit)
 
     def __str__(self) -> str:
         if self.min_ratio is None:

@@ -63,7 +63,7 @@ class Selections(Decisions):
     """Rows are selected where their corrected logit is above 0. ``gains`` are what that adds to the accuracy.
 
     Attributes:
-        threshold: That of a task without rows.
+        threshold: The threshold of a task without rows.
         capacity: The share of each task's rows to select, if any: one for all, or (tasks,).
         shrinkage: How far each task's threshold moves from ``threshold`` to the one that fills its capacity.
     """
@@ -88,7 +88,7 @@ class Selections(Decisions):
 
     @cached_property
     def tied_shares(self) -> Tensor:
-        """A threshold that follows a capacity jumps too, so there the ties tell nothing of a move."""
+        """The share of tied rows, less as far as a capacity sets the threshold, which then jumps with the ties."""
         return super().tied_shares * (1 if self.capacity is None else 1 - self.shrinkage)
 
     def counts(self, multipliers: Tensor) -> Tensor:
@@ -110,7 +110,7 @@ class Selections(Decisions):
 
     @cached_property
     def _net_gains(self) -> Tensor:
-        """A place under a capacity costs what the marginal row would gain, so that overfilling it gains nothing."""
+        """The gains less, under a capacity, the marginal row's, so that overfilling it gains nothing."""
         if self.capacity is None:
             return self.gains * self.mask
         marginal_logits = self.thresholds(self.logits.new_zeros(1, self.influences.shape[2]))
@@ -130,7 +130,7 @@ class Selections(Decisions):
         return self._group_means(selected), self._uncorrected_gains - self._mean_gains(selected)
 
     def advantages(self, multipliers: Tensor, pooled: bool = False) -> Tensor:
-        """Under a capacity, the constant decision is a lottery for as many places."""
+        """Return each row's gain over a constant decision, which under a capacity is a lottery for as many places."""
         selected = self.final(multipliers).gt_(0)
         if self.capacity is None:
             constant = self._mean_row(self.gains.unsqueeze(2), pooled)[..., 0].gt_(0)
@@ -277,7 +277,7 @@ class BinaryCorrection(Correction):
         return replace(decisions, shrinkage=weight)
 
     def _at_capacities(self, decisions: Selections, capacities: Tensor) -> tuple[Selections, Tensor, GapPrior]:
-        """As in a fit with a capacity, both mistakes cost the same. Each task's own rows place its threshold."""
+        """Let each task's rows place its threshold. As in a fit with a capacity, both mistakes cost the same."""
         gains = _of_both_labels(decisions.logits.sigmoid()).diff()[..., 0]
         decisions = replace(decisions, gains=gains, capacity=capacities)
         # Where a criterion compares one label, a row's influence grows with its chance of that label. In these units

@@ -14,7 +14,7 @@ from lightning_fairmeta.correction.aim import PRICE_OF_ACCURACY, Aim
 from lightning_fairmeta.correction.posterior import Posterior
 from lightning_fairmeta.correction.solver import Response
 from lightning_fairmeta.errors import InputError
-from lightning_fairmeta.labels import BINARY, LabelType
+from lightning_fairmeta.labels import LabelType
 
 CONFIDENCE = 0.9
 USUAL_SPREAD = 1.0
@@ -277,7 +277,7 @@ class Forecaster:
         }
 
     @classmethod
-    def from_plain(cls, plain: dict[str, Any], label_type: LabelType = BINARY) -> "Forecaster":
+    def from_plain(cls, plain: dict[str, Any], label_type: LabelType) -> "Forecaster":
         """Build the forecaster that `to_plain` described."""
         return cls(
             Aim(**plain["aim"], label_type=label_type),

@@ -75,7 +75,7 @@ class NumberCorrection(Correction):
         return Residuals((tasks.targets - tasks.logits).where(known, 0), known)
 
     def _derivatives(self, logits: Tensor, targets: Tensor, known: Tensor) -> tuple[Tensor, Tensor]:
-        """A task whose residuals are larger than the earlier tasks', if only by one wild label, is trusted less."""
+        """Weigh residuals by their precision, which is lower at a task with larger ones, if only by one wild label."""
         mask = known.unsqueeze(2)
         residuals = (targets.unsqueeze(2) - logits).where(mask, 0)
         variances = residuals.square().sum(1, keepdim=True) / mask.sum(1, keepdim=True).clamp(min=1)

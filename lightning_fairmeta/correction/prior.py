@@ -46,7 +46,7 @@ class Solved(NamedTuple):
     """How some new tasks' rules differ from that of an unknown task, and how that was found.
 
     Attributes:
-        aims: Each task's, which differ at most in their capacity.
+        aims: Each task's aim. They differ at most in their capacity.
         gaps: The prior of their gaps at those capacities.
     """
 
@@ -73,13 +73,13 @@ class Correction(nn.Module, ABC):
         gaps: The prior of its groups' rates of positive decisions.
         worth: The effective rows that one unlabelled row adds to each set of labels.
         unexplained: The share of the variance of a row's group that its features leave.
-        extra_cost: See `Forecaster`.
+        extra_cost: The accuracy that the earlier tasks' labels showed to be lost, beyond what their scores implied.
         learned: False for a converted checkpoint, which lacks what a forecast needs.
     """
 
     label_shift: Any
     held_out_groups: Sequence[GroupModel] = ()
-    """After `fit_groups`, its `GroupModel.held_out`. No file holds them."""
+    """Each earlier task's `GroupModel.held_out`, from `fit_groups`. No file holds them."""
     worth: Tensor
     unexplained: Tensor
     extra_cost: Tensor
@@ -140,7 +140,7 @@ class Correction(nn.Module, ABC):
         """Learn the threshold of a task without rows, once its multipliers are known."""
 
     def _with_threshold_prior(self, decisions: Any) -> Decisions:
-        """Return new tasks' rows with their thresholds shrunk toward that one."""
+        """Return new tasks' rows with their thresholds shrunk toward that of a task without rows."""
         return decisions
 
     def _at_capacities(self, decisions: Any, capacities: Tensor) -> tuple[Decisions, Tensor, GapPrior]:
@@ -331,7 +331,7 @@ class Correction(nn.Module, ABC):
         """Estimate each task's shifts, and solve for its multipliers.
 
         Args:
-            capacities: Each task's, in place of the fit's operating point. Only for a binary label.
+            capacities: Each task's capacity, in place of the fit's operating point. Only for a binary label.
         """
         tasks = tasks.without_handfuls()
         shifted = self._shifted(tasks)
@@ -367,7 +367,7 @@ class Correction(nn.Module, ABC):
         without_heads = shifted._replace(tasks=tasks.plus(-tasks.from_head), logits=logits)
         checks = self._p_values(without_heads, replace(decisions, logits=logits))
         checks["mix of groups"] = self.mixes.p_value_of_counts(self._group_totals(shifted))
-        # What another capacity adds to the doubt is no sign of an unusual task.
+        # The variance that another capacity adds is no sign of an unusual task.
         telling_rows = precisions(gaps.doubt - self.gaps.doubt, solution.posterior.rows)
         checks["gap"] = self.gaps.spread.p_value(solution.posterior.measured, telling_rows)
         p_values = torch.stack(list(checks.values()), dim=1).tolist()

@@ -61,6 +61,18 @@ def _hardly_varies(label_type: LabelType, variety: Any, of_labels: Any) -> bool:
     return bool(is_rare) and label_type.is_nearly_constant(variety, of_labels)
 
 
+def _has_default_threshold(aim: Aim) -> bool:
+    """Say whether a binary label is decided at even odds, with neither a capacity nor costs."""
+    return aim.label_type.has_favourable and aim.capacity is None and aim.miss_cost == 1
+
+
+def _tied_at_the_top(share: float, capacity: float) -> str:
+    return (
+        f"{share:.1%} of the rows share the highest score, and all get one decision. That is far above "
+        f"capacity={capacity}. Give a finer score, or a larger capacity."
+    )
+
+
 def _for_a_costly_bound(aim: Aim, group_aware: bool) -> str:
     if group_aware:
         return f"Loosen {aim.bound}, or use a finer score, since equal scores in a group all get one decision."
@@ -76,7 +88,7 @@ def _for_a_costly_bound(aim: Aim, group_aware: bool) -> str:
 def check_rare_label(aim: Aim, tasks: Sequence[Rows], linear: Tensor) -> None:
     """Refuse a rare label that neither the regression ``linear`` nor boosted trees predict, even on their own rows."""
     label_type = aim.label_type
-    if not label_type.has_favourable or aim.capacity is not None or aim.miss_cost != 1:
+    if not _has_default_threshold(aim):
         return
     rows = join_rows(tasks)
     rate = float(rows.targets.mean())
@@ -111,7 +123,7 @@ class Trial:
     """How the rule of a task without rows does on the earlier tasks.
 
     Attributes:
-        prior: The forecaster of such a task.
+        prior: The forecaster of a task without rows.
         rows: The earlier tasks' rows with their true labels, which are ``targets``.
         uncorrected_rates: The groups' mean rates of positive decisions without any multiplier.
     """
@@ -153,7 +165,7 @@ class Trial:
     def _is_rarely_decided(self) -> bool:
         """Whether the default operating point gives few rows the rarer decision, even without the bound."""
         aim = self.prior.aim
-        if not aim.label_type.has_favourable or aim.capacity is not None or aim.miss_cost != 1:
+        if not _has_default_threshold(aim):
             return False
         return bool(np.mean(aim.label_type.spread(self._variety(torch.zeros_like(self._multipliers)))) < _RARE)
 
@@ -165,7 +177,7 @@ class Trial:
         return f"nearly constant: {described}"
 
     def _uselessness(self, multipliers: Tensor) -> str | None:
-        """Say how the decisions under some multipliers are no better than a constant, if they are not."""
+        """Describe how the decisions under some multipliers fail to beat a constant, or return None if they beat it."""
         aim = self.prior.aim
         if self._is_nearly_constant(multipliers):
             return self._describe_constancy(self._variety(multipliers))
@@ -198,10 +210,7 @@ class Trial:
         # From twice the capacity on, selecting nobody would be nearer to it.
         if capacity is None or share < 2 * capacity + len(self.rows.sizes) / self.rows.sizes.sum():
             return None
-        return (
-            f"On the earlier tasks, {share:.1%} of the rows share the highest score, and all get one decision. That "
-            f"is far above capacity={capacity}. Give a finer score, or a larger capacity."
-        )
+        return f"On the earlier tasks, {_tied_at_the_top(share, capacity)}"
 
     def _open_gap(self) -> str | None:
         aim = self.prior.aim
@@ -251,10 +260,7 @@ def of_ties(forecaster: Forecaster) -> str | None:
     share, (low, _) = forecaster.selected.median_and_interval(math.erf(_CLEARLY / math.sqrt(2)))
     if low < 2 * capacity:
         return None
-    return (
-        f"About {share:.1%} of the rows share the highest score, and all get one decision. That is far above "
-        f"capacity={capacity}. Give a finer score, or a larger capacity."
-    )
+    return f"About {_tied_at_the_top(share, capacity)}"
 
 
 def _label_slopes(label_type: LabelType, logits: Tensor, targets: Tensor, known: Tensor) -> tuple[Tensor, ...]:

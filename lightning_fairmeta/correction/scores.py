@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Sequence
-from dataclasses import replace
 
 from torch import Tensor, nn
 
@@ -59,15 +58,20 @@ class CorrectedScores:
             pairs = zip(batches, group_logits, strict=True)
             scored = [self._scored(*batch)._replace(group_logits=logits) for batch, logits in pairs]
             self.refusal = self.correction.fit(scored, balanced_support)
-        kinds = self.correction.num_groups, self.correction.label_type
-        models = self.correction.held_out_groups
-        return EarlierTasks(batches, group_logits, models, lambda _, rows: self.logits(rows), *kinds, balanced_support)
+        return EarlierTasks(
+            batches,
+            group_logits,
+            group_models=self.correction.held_out_groups,
+            score=lambda _, rows: self.logits(rows),
+            num_groups=self.correction.num_groups,
+            label_type=self.correction.label_type,
+            balanced_support=balanced_support,
+        )
 
     def without_bound(self) -> "CorrectedScores":
         """Return a copy that decides at the same operating point, but accepts any gap."""
-        aim = self.correction.aim
         unbounded = copy.deepcopy(self)
-        unbounded.correction.gaps.aim = replace(aim, max_gap=aim.label_type.widest_gap, min_ratio=None)
+        unbounded.correction.gaps.aim = self.correction.aim.without_bound()
         return unbounded
 
     def rules_for(self, support: Rows, unlabelled: Rows, capacities: Tensor | None = None) -> TaskRules:

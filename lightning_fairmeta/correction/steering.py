@@ -160,18 +160,22 @@ def _next_multipliers(
     tied_shares = best.new_zeros(len(best)) if rows is None else rows.tied_shares
     contrasts = estimate.contrasts_of(candidates, rows)
     problem = replace(problem, outcomes=lambda _: (contrasts + repayment, response.cost_at(candidates)))
-    winners = problem.loss(candidates).argmin(0), torch.arange(len(best))
+    winners = (problem.loss(candidates).argmin(0), torch.arange(len(best)))
 
     # A limit that only narrows the margin inside the bound is no obstacle.
     rates = torch.stack([_recorded_rates(past)[0], posterior.rates(contrasts[winners])])
     is_limited = (affordable_part(best)[:, 0] < 1) & (aim.excess(rates) > 0).any(0)
     # The search stops short by itself where the multipliers hardly move the gap.
-    is_too_dear = is_limited | falls_behind(response.contrasts_at(best))
+    is_too_costly = is_limited | falls_behind(response.contrasts_at(best))
     is_too_coarse = falls_behind(contrasts[winners]) & (tied_shares > 0.5)
-    obstacles: list[Obstacle] = [
-        "cost" if dear else "ties" if coarse else None for dear, coarse in zip(is_too_dear, is_too_coarse, strict=True)
-    ]
+    obstacles = list(map(_obstacle, is_too_costly.tolist(), is_too_coarse.tolist()))
     return estimate.moved_to(candidates[winners], contrasts[winners]), obstacles
+
+
+def _obstacle(is_too_costly: bool, is_too_coarse: bool) -> Obstacle:
+    if is_too_costly:
+        return "cost"
+    return "ties" if is_too_coarse else None
 
 
 def _recorded_rates(past: Past) -> tuple[Tensor, Tensor]:
@@ -216,4 +220,4 @@ def _logits(rows: Decisions | None, multipliers: Tensor) -> list[np.ndarray]:
     if rows is None:
         return [np.zeros(0)] * len(multipliers)
     logits = apply_rule(rows.logits, rows.influences, multipliers, multipliers.new_zeros(len(multipliers)))
-    return [own[mask] for own, mask in zip(logits.numpy(), rows.mask.numpy(), strict=True)]
+    return [of_task[mask] for of_task, mask in zip(logits.numpy(), rows.mask.numpy(), strict=True)]

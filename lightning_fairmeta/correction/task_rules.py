@@ -22,7 +22,7 @@ class TaskRules:
     """Adapts a correction to each of some tasks. Validation needs only `logits`, so the rest waits to be asked for.
 
     Args:
-        capacities: Each task's, in place of the fit's operating point.
+        capacities: Each task's capacity, in place of the fit's operating point.
     """
 
     @correcting()
@@ -60,7 +60,7 @@ class TaskRules:
 
     @correcting()
     def with_heads(self, query: ScoredTasks) -> Tasks:
-        """Take the first step of `logits`, which is the same under every bound."""
+        """Return other rows of the same tasks with their heads' outputs added, which no bound affects."""
         rule = self._correction.rule
         tasks = Tasks.of(query, rule)
         inputs = rule.head.inputs(query.rows.features.flatten(2), tasks.logits_by_output)
@@ -68,7 +68,7 @@ class TaskRules:
 
     @correcting()
     def corrected(self, tasks: Tasks) -> Tensor:
-        """Take its second step."""
+        """Return the corrected logits of rows from `with_heads`."""
         return self._adjustments.logits(tasks, self._correction.rule)
 
     @cached_property

@@ -38,7 +38,7 @@ def elapsed(rows: Any) -> Any:
 
 
 def means_and_rows(sums: GroupSums) -> tuple[Tensor, Tensor]:
-    """Return both as (tasks, outputs, groups), without the last group, which is of the rows that have none."""
+    """Return the mean decisions and the rows as (tasks, outputs, groups), without the rows of no known group."""
     compared = sums[:, :-1].compared()
     return torch.tensor(np.nan_to_num(compared.means)), torch.tensor(compared.rows)
 
@@ -56,8 +56,8 @@ class Estimate(NamedTuple):
     """What is known of some tasks' decisions under their present rules. All parts have a leading axis of tasks.
 
     Attributes:
-        response: Its multipliers are in the rule's own units.
-        variances: Those of its contrasts, which are taken to be normal and independent.
+        response: The local model, with multipliers in the rule's units.
+        variances: The variances of the contrasts, which are taken to be normal and independent.
         levels: The rate of each set's positive decisions.
         shares: The groups' shares of the rows.
         worth: The effective rows that one row adds to each set.

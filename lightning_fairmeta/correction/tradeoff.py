@@ -65,8 +65,7 @@ class Plan:
             aims = [replace(aim, min_ratio=float(ratio)) for ratio in ratios]
         for one in aims:
             Aim.checked(**one.to_plain())
-        unbounded = replace(aim, max_gap=aim.label_type.widest_gap, min_ratio=None)
-        return cls([*aims, unbounded], int(rows), int(labelled))
+        return cls([*aims, aim.without_bound()], int(rows), int(labelled))
 
     @property
     def rows_of_a_task(self) -> int:
@@ -75,9 +74,8 @@ class Plan:
 
     def bounds(self) -> list[dict[str, float]]:
         """Return each aim's bound, as the columns of the curve."""
-        *bounded, _ = self.aims
-        if bounded[0].min_ratio is None:
-            return [{"max_gap": gap} for gap in (*(aim.max_gap for aim in bounded), math.inf)]
+        if self.aims[0].min_ratio is None:
+            return [{"max_gap": aim.max_gap} for aim in self.aims[:-1]] + [{"max_gap": math.inf}]
         return [{"max_gap": math.nan, "min_ratio": aim.min_ratio or 0.0} for aim in self.aims]
 
 
@@ -95,7 +93,7 @@ class EarlierTasks:
 
     Attributes:
         batches: With features that lack the group.
-        group_logits: Each batch's, from a model that did not see the task. None for a rule that knows the group.
+        group_logits: Each batch's logits of the group, from a model that did not see the task. None if group-aware.
         group_models: Those models, one for each task.
         unseen: How many of the tasks, counted from the last, the scorer has not trained on. By default all.
     """
