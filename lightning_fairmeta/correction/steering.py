@@ -36,8 +36,8 @@ _ROWS_TO_REPAY = 400
 _MOST_REPAID = 0.2
 # The total is held so many standard errors inside the bound, of the noise that has not been repaid yet.
 _MARGIN = 2
-# The posterior is normal, so fewer draws serve than at an adaptation.
-_DRAWS = 64
+STEERING_DRAWS = 64
+"""The posterior is normal, so fewer draws serve than at an adaptation."""
 # Equal scores move the gap in jumps, so these parts of the way to the best multipliers are tried on the rows.
 _STEPS = torch.tensor([1, 0, 0.5, 1.5, 2], dtype=torch.float64)
 
@@ -153,7 +153,8 @@ def _next_multipliers(
         is_beyond = aim.excess(posterior.rates(contrasts)) > 0
         return is_beyond & ((contrasts * repayment).sum((1, 2)) > 0)
 
-    problem = Problem(aim, response._replace(contrasts=response.contrasts + repayment), posterior, outcomes, _DRAWS)
+    with_repayment = response._replace(contrasts=response.contrasts + repayment)
+    problem = Problem(aim, with_repayment, posterior, outcomes, STEERING_DRAWS)
     best = solve(lambda _: problem, response.multipliers, largest_multipliers(usual_shares).flatten())
     candidates = response.multipliers.lerp(best, _STEPS.view(-1, 1, 1))
     candidates = candidates * affordable_part(candidates)

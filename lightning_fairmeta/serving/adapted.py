@@ -107,10 +107,10 @@ class AdaptedTasks(Model, Mapping[Any, AdaptedModel]):
 
     @cached_property
     def _models(self) -> dict[str, AdaptedModel]:
-        shared = self.network, self.architecture, self.schema, self.seen
         models = {}
         for key, task in self.tasks.items():
-            models[key] = AdaptedModel(*shared, {AdaptedModel.KEY: replace(task, name=None, cautions=[])})
+            alone = {AdaptedModel.KEY: replace(task, name=None, cautions=[])}
+            models[key] = AdaptedModel(self.network, self.architecture, self.schema, self.seen, alone)
             models[key].version = self.version
         return models
 
@@ -134,7 +134,7 @@ class AdaptedTasks(Model, Mapping[Any, AdaptedModel]):
 
     def _figures(self, task: Task) -> dict[str, Any]:
         if task.forecaster and self._has_capacities:
-            return task.figures() | {"capacity": task.forecaster.aim.capacity}
+            return task.figures() | {"capacity": task.capacity}
         return task.figures()
 
     @cached_property
@@ -148,12 +148,13 @@ class AdaptedTasks(Model, Mapping[Any, AdaptedModel]):
         shown = sorted(self.tasks.values(), key=lambda task: not task.cautions)[:_MOST_SHOWN]
         cautions = dict.fromkeys(caution for task in shown for caution in task.cautions)
         numbers = {caution: str(number) for number, caution in enumerate(cautions, 1)}
-        rows = [
-            self._figures(task) | {"cautions": ", ".join(numbers[said] for said in task.cautions)} for task in shown
-        ]
-        doubted = sum(bool(task.cautions) for task in self.tasks.values())
+        rows = []
+        for task in shown:
+            listed = ", ".join(numbers[caution] for caution in task.cautions)
+            rows.append(self._figures(task) | {"cautions": listed})
+        cautioned = sum(bool(task.cautions) for task in self.tasks.values())
         lines = [
-            f"{self.architecture.method} at {counted(len(self), 'task')}, {doubted:,} with cautions:",
+            f"{self.architecture.method} at {counted(len(self), 'task')}, {cautioned:,} with cautions:",
             as_table(rows),
         ]
         if len(self) > len(shown):
@@ -236,26 +237,19 @@ class AdaptedTasks(Model, Mapping[Any, AdaptedModel]):
             check: With False, take every new model, also one of few rows or with a name like that of another.
         """
         way_out = "Adapt all tasks together."
-        if not self._has_origin_of(newer):
+        if not self._is_of_same_fit(newer):
             raise InputError(f"The earlier models are of another fit. {way_out}")
         if not self.seen.has_columns(newer.seen.columns):
             raise InputError(
                 f"The earlier tasks are of {quoted(self.seen.columns)}, not of {quoted(newer.seen.columns)}. {way_out}"
             )
-        if check and len(conflicts := self.record.conflicts_with(newer.record)):
-            raise InputError(
-                f"Both have recorded the period {quoted(conflicts['period'].unique())} at "
-                f"{quoted(conflicts['name'].unique())}, with other counts. To take the newer, pass check=False."
-            )
+        kept = {}
         if check:
-            added = {key: task.name for key, task in newer.tasks.items() if key not in self.tasks}
-            check_new_tasks(added, {key: task.name for key, task in self.tasks.items() if key not in newer.tasks})
-        corrected = self.architecture.corrected
-        kept = {
-            key: self.tasks[key]
-            for key, task in newer.tasks.items()
-            if check and key in self.tasks and not task.can_replace(self.tasks[key], corrected, self.schema.num_groups)
-        }
+            self._check_newer(newer)
+            for key, task in newer.tasks.items():
+                earlier = self.tasks.get(key)
+                if earlier and not task.can_replace(earlier, self.architecture.corrected, self.schema.num_groups):
+                    kept[key] = earlier
         if kept:
             warn(
                 f"There are too few new rows of {quoted(task.name for task in kept.values())}, so the earlier model "
@@ -267,11 +261,22 @@ class AdaptedTasks(Model, Mapping[Any, AdaptedModel]):
         warn(*about_lost_capacities(self.own_capacities, later.own_capacities, names))
         return later
 
-    def _has_origin_of(self, other: "AdaptedTasks") -> bool:
+    def _check_newer(self, newer: "AdaptedTasks") -> None:
+        """Refuse models that contradict the record, or add a task which is probably a known one."""
+        conflicts = self.record.conflicts_with(newer.record)
+        if len(conflicts):
+            raise InputError(
+                f"Both have recorded the period {quoted(conflicts['period'].unique())} at "
+                f"{quoted(conflicts['name'].unique())}, with other counts. To take the newer, pass check=False."
+            )
+        added = {key: task.name for key, task in newer.tasks.items() if key not in self.tasks}
+        check_new_tasks(added, {key: task.name for key, task in self.tasks.items() if key not in newer.tasks})
+
+    def _is_of_same_fit(self, other: "AdaptedTasks") -> bool:
         def settings(models: AdaptedTasks) -> tuple[Any, ...]:
             forecaster = next(iter(models.tasks.values())).forecaster
             # A task's own capacity takes the place of the fit's operating point.
-            aim = forecaster and replace(forecaster.aim, capacity=models.fit_capacity, miss_cost=1.0)
+            aim = replace(forecaster.aim, capacity=models.fit_capacity, miss_cost=1.0) if forecaster else None
             return models.architecture, models.schema, aim
 
         tensors = other.network.state_dict()

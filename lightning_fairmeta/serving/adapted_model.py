@@ -60,7 +60,7 @@ class AdaptedModel(Model):
 
     kind = "model"
     KEY = ""
-    """That of its one task."""
+    """The key of its one task."""
 
     @property
     def task(self) -> Task:
@@ -85,7 +85,7 @@ class AdaptedModel(Model):
         return self.KEY
 
     def strangers(self, named: Mapping[str, Any]) -> list[Any]:
-        """One whose rows named no task may be of any."""
+        """Return the names of the other tasks. A model whose rows named no task may serve any."""
         return [name for key, name in named.items() if self.task.hashes and digest(key) not in self.task.hashes]
 
     def check_tasks(self, named: Mapping[str, Any], nameless: int) -> None:

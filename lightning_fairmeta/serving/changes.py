@@ -40,10 +40,12 @@ class Outcomes:
         """
         terms = Terms(*explained.double().unbind(1))
         uncorrected = terms.logits - terms.correction
-        before, after = (
-            label_type.to_users(label_type.outcomes(label_type.decide(logits)).numpy())
-            for logits in (uncorrected, terms.logits)
-        )
+
+        def outcomes_of(logits: Tensor) -> np.ndarray:
+            return label_type.to_users(label_type.outcomes(label_type.decide(logits)).numpy())
+
+        before = outcomes_of(uncorrected)
+        after = outcomes_of(terms.logits)
         for places in capacities:
             before[places, 0] = _top_rows(uncorrected.numpy()[places], after[places].sum())
         return cls(before, after)
@@ -64,21 +66,21 @@ def figure_names(label_type: LabelType) -> list[str]:
 def changes_by(table: Table, outcomes: Outcomes, schema: Schema, tasks: Sequence[Any], by: Any = None) -> pd.DataFrame:
     """Return the mean outcomes for each value of some columns. ``tasks`` are the columns that name a row's task."""
     label_type = schema.label_type
-    classes = ["class"] if label_type.shape else []
+    classes = label_type.class_names if label_type.shape else [None]
     records = []
     for column, kind in _columns(table, schema, tasks, by):
         bands = in_bands(column, kind, table.notation, MIN_CELL)
-        before, after = (
-            pd.DataFrame(values).groupby(bands, observed=True) for values in (outcomes.before, outcomes.after)
-        )
+        before = pd.DataFrame(outcomes.before).groupby(bands, observed=True)
+        after = pd.DataFrame(outcomes.after).groupby(bands, observed=True)
         sizes = before.size()
         if by is None and len(sizes) < 2:
             continue
         means = np.stack([before.mean(), after.mean()], axis=-1)
         for (value, size), of_value in zip(sizes.items(), means, strict=True):
-            for name, figures in zip(label_type.class_names if classes else [None], of_value, strict=True):
-                records.append([column.name, value, *([name] if classes else []), size, *figures])
-    return pd.DataFrame(records, columns=["column", "value", *classes, "rows", *figure_names(label_type)])
+            for name, figures in zip(classes, of_value, strict=True):
+                records.append([column.name, value, name, size, *figures])
+    changes = pd.DataFrame(records, columns=["column", "value", "class", "rows", *figure_names(label_type)])
+    return changes if label_type.shape else changes.drop(columns="class")
 
 
 def _columns(table: Table, schema: Schema, tasks: Sequence[Any], by: Any) -> Iterator[tuple[pd.Series, Kind]]:

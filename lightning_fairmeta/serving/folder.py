@@ -51,9 +51,9 @@ class Revision(NamedTuple):
     """One state of a folder's models. Several share a version where only forecasts differ, or after a rollback.
 
     Attributes:
-        id: Unlike that of any other revision, in any folder.
-        saved: The time in UTC. That of an earlier release's folder is not known.
-        last_period: The latest in the record at that time.
+        id: Unique among the revisions of all folders.
+        saved: The time in UTC, or None for the folder of an earlier release.
+        last_period: The latest period in the record at that time.
         patch: The file that leads to the revision before it.
     """
 

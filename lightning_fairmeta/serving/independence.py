@@ -38,9 +38,14 @@ def _are_multiplied(copies: np.ndarray) -> bool:
 
 
 def _one_count_stands_out(copies: np.ndarray) -> bool:
-    """Among independent draws from any population, k! times the number of rows that occur k times is log-convex."""
+    """Say whether too many rows occur k times, for some k.
+
+    Among independent draws from any population, k! times the number of rows that occur k times is log-convex.
+    """
     rows = np.r_[np.bincount(copies), 0]
-    before, middle, after = rows[1:-2], rows[2:-1], rows[3:]
+    before = rows[1:-2]
+    middle = rows[2:-1]
+    after = rows[3:]
 
     def at_most(count: np.ndarray) -> np.ndarray:
         return count + 2 * np.sqrt(count) + 2
@@ -49,7 +54,7 @@ def _one_count_stands_out(copies: np.ndarray) -> bool:
 
 
 def _never_differ(sizes: np.ndarray, kinds: np.ndarray, cells: np.ndarray) -> bool:
-    """Different people with equal features differ now and then in their group or label, and copies never do."""
+    """Say whether rows with equal features hardly ever differ in group or label, as different people's would."""
     shares = np.bincount(cells) / len(cells)
     by_chance = (sizes > 1).sum() * (1 - (shares**2).sum())
     return bool(by_chance >= _LEAST_MIXED and (np.bincount(kinds) > 1).sum() < by_chance / 30)

@@ -8,11 +8,11 @@ from lightning_fairmeta.serving.model import Model
 
 @dataclass(frozen=True)
 class Lineage:
-    """By default, that of models which were just adapted.
+    """The saved and unsaved ancestors of some models. Models that were just adapted have none.
 
     Attributes:
         bases: The ids of the revisions that they, or the models before them, were loaded from or saved as.
-        revisions: All those of the last such folder, at that time.
+        revisions: All revisions of the last such folder, at that time.
         unsaved: The models before them since then, each with its last period. A save keeps those versions too, since
             the record names them.
     """

@@ -84,7 +84,7 @@ def load_for_history(folder: str | PathLike[str]) -> AdaptedModel | AdaptedTasks
 
 
 def choose_one(loaded: AdaptedModel | AdaptedTasks, folder: str | PathLike[str], task: str | None) -> AdaptedModel:
-    """Give the model of one task. A command names that task where the folder holds several."""
+    """Return the model of one task. A command names that task where the folder holds several."""
     if isinstance(loaded, AdaptedModel):
         if task is not None:
             raise InputError(f"{folder} holds the model of one task. Leave out --task.")

@@ -6,7 +6,6 @@ base, a task that only another job has changed stays as that job left it, and on
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 from lightning_fairmeta.errors import InputError, quoted, warn
 from lightning_fairmeta.outputs import would_be_lost
@@ -22,29 +21,29 @@ from lightning_fairmeta.serving.snapshots import Snapshot, from_snapshot, own_ca
 def save_tasks(folder: Path, models: Model, record: Record, lineage: Lineage, overwrite: bool) -> Lineage:
     """Save, and return the lineage that the models have from then on."""
     files.check_holds_only(folder, "tasks", overwrite)
-    own = to_snapshot(*models.to_files())
+    new = to_snapshot(*models.to_files())
     with locked(folder):
-        stored = _read_earlier(folder, own, overwrite)
+        stored = _read_earlier(folder, new, overwrite)
         draft = Draft(folder, stored)
-        merged = own
+        merged = new
         whole_record = record
         notes: list[str] = []
         if stored:
             whole_record = _joined_records(stored, record, overwrite)
-            merge = _Merge(stored, draft.snapshot, own, record, lineage.bases)
-            merged = own if overwrite else merge.result()
+            merge = _Merge(stored, draft.snapshot, new, record, lineage.bases)
+            merged = new if overwrite else merge.result()
             notes = list(merge.notes(merged))
         for earlier, last_period in lineage.unsaved:
             if earlier.version not in {models.version, *(revision.version for revision in draft.revisions)}:
                 draft.add(to_snapshot(*earlier.to_files()), last_period)
-        revision = draft.add(own, whole_record.last_period)
+        revision = draft.add(new, whole_record.last_period)
         draft.add(merged, whole_record.last_period)
         draft.write(whole_record)
     warn(*notes)
     return Lineage((*lineage.bases, revision.id), tuple(draft.revisions))
 
 
-def _read_earlier(folder: Path, own: Snapshot, overwrite: bool) -> Stored | None:
+def _read_earlier(folder: Path, new: Snapshot, overwrite: bool) -> Stored | None:
     """Return what a folder holds, if some models can go on from it. Anything else needs ``overwrite``."""
     try:
         stored = read_tasks(folder)
@@ -56,7 +55,7 @@ def _read_earlier(folder: Path, own: Snapshot, overwrite: bool) -> Stored | None
         if files.saved_kind(folder) and not overwrite:
             raise would_be_lost(folder, files.UNREADABLE) from error
         return None
-    subject = other_subject(stored.model[0], own)
+    subject = other_subject(stored.model[0], new)
     if subject and len(stored.record):
         raise InputError(f"{folder} holds a record of {subject}. {files.KEEP_THE_RECORD}")
     if subject and not overwrite:
@@ -78,26 +77,27 @@ def _joined_records(stored: Stored, record: Record, overwrite: bool) -> Record:
 class _Merge:
     """Compares some models by task with those of a folder, and with the base from which both descend."""
 
-    def __init__(self, stored: Stored, current: Snapshot, own: Snapshot, record: Record, bases: Sequence[str]) -> None:
+    def __init__(self, stored: Stored, current: Snapshot, new: Snapshot, record: Record, bases: Sequence[str]) -> None:
         self.stored = stored
         self.current = current
-        self.own = own
+        self.new = new
         theirs = current["tasks"]
-        ours = own["tasks"]
+        ours = new["tasks"]
         differing = {key for key in theirs | ours if theirs.get(key) != ours.get(key)}
         # These were steered without some of their periods.
         self.behind = differing & set(record.entries["task"]) & set(stored.record.without(record).entries["task"])
         known = {revision.id: revision for revision in stored.revisions}
         self.base = next((known[name] for name in reversed(bases) if name in known), None)
         if self.base is None:
-            self.changed_by_others = self.conflicts = self.behind
+            self.changed_by_others = self.behind
+            self.conflicts = self.behind
         else:
             before = theirs if self.base == stored.revisions[-1] else stored.snapshot(self.base)["tasks"]
             self.changed_by_others = {key for key in differing if theirs.get(key) != before.get(key)}
             self.conflicts = {key for key in self.changed_by_others if ours.get(key) != before.get(key)}
 
     def _named(self, keys: set[str]) -> str:
-        tasks = self.own["tasks"] | self.current["tasks"]
+        tasks = self.new["tasks"] | self.current["tasks"]
         return quoted(tasks[key]["name"] for key in sorted(keys))
 
     def result(self) -> Snapshot:
@@ -109,9 +109,9 @@ class _Merge:
                 "saved. Load it again, and repeat your update on that. With overwrite=True your rules replace its "
                 "own, and the record keeps the periods of both."
             )
-        merged = self.own
+        merged = self.new
         if self.changed_by_others:
-            tasks = self.own["tasks"] | {key: self.current["tasks"].get(key) for key in self.changed_by_others}
+            tasks = self.new["tasks"] | {key: self.current["tasks"].get(key) for key in self.changed_by_others}
             merged = with_new_version(merged | {"tasks": {key: task for key, task in tasks.items() if task}})
         if lost := what_would_be_lost(self.stored.model, from_snapshot(merged)):
             raise would_be_lost(folder, lost)
@@ -121,7 +121,7 @@ class _Merge:
         """Say where the folder will hold something else than the user may expect."""
         folder = self.stored.folder
         changed = self._named(self.changed_by_others)
-        if merged is not self.own:
+        if merged is not self.new:
             yield (
                 f"{folder} keeps its later changes at {changed}, so its version is {merged['version']}. "
                 "Load it again to decide by those."
@@ -137,8 +137,5 @@ class _Merge:
                 "Load it before the next update, which then allows for all."
             )
         if self.base is None:
-            yield from about_lost_capacities(own_capacities(self.current), own_capacities(merged), _names(merged))
-
-
-def _names(snapshot: Snapshot) -> dict[str, Any]:
-    return {key: task["name"] for key, task in snapshot["tasks"].items()}
+            names = {key: task["name"] for key, task in merged["tasks"].items()}
+            yield from about_lost_capacities(own_capacities(self.current), own_capacities(merged), names)

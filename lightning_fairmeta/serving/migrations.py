@@ -138,13 +138,13 @@ def _checkpoint_2_to_3(checkpoint: dict[str, Any]) -> dict[str, Any]:
     entry = defaults | checkpoint[CHECKPOINT_KEY] | {"format_version": 3}
     entry["schema"] = _schema_2_to_3(entry["schema"])
     entry["seen_tasks"] = _seen_tasks_2_to_3(entry["seen_tasks"])
+    migrated = dict(checkpoint)
     if "max_gap" in entry["structure"]:
         refusal = _TAKEN_DURING_A_FIT if entry.pop("outdated", False) else None
         inner_steps = checkpoint.get("hyper_parameters", {}).get("inner_steps", _INNER_STEPS_OF_FORMAT_2)
         entry = {"averaged": [], "refusal": refusal, "inner_steps": inner_steps} | entry
-    migrated = checkpoint | {CHECKPOINT_KEY: entry}
-    if "max_gap" in entry["structure"]:
         migrated["state_dict"] = _with_empty_head(checkpoint["state_dict"], "prior.rule.", "prior.")
+    migrated[CHECKPOINT_KEY] = entry
     if "hyper_parameters" in checkpoint:
         migrated["hyper_parameters"] = _without_removed_arguments(entry["method"], checkpoint["hyper_parameters"])
     if entry["method"] in ("MAML", "MaskedMAML") and entry["structure"]["constraint"] != "built in":
@@ -225,13 +225,14 @@ def _model_2_to_3(description: dict[str, Any], tensors: dict[str, Tensor]) -> Sa
     }
     for task in tasks.values():
         task["steering"] = {}
-        task["forecast"] = task["forecast"] and {"selected": None, "has_unseen_group": False} | task["forecast"]
+        if task["forecast"]:
+            task["forecast"] = {"selected": None, "has_unseen_group": False} | task["forecast"]
     migrated = convert_tasks(tasks, migrated, Schema.from_plain(common["schema"]))
     columns = description.get("task_columns", description["task"]["columns"][:1])
     seen = {"columns": columns, "hashes": {"train": description["task"]["learned_from"]}, "sketches": {}}
     if kind == "tasks":
         forecast = next(iter(tasks.values()))["forecast"]
-        common["fit_capacity"] = forecast and forecast["aim"]["capacity"]
+        common["fit_capacity"] = forecast["aim"]["capacity"] if forecast else None
     return common | {"architecture": architecture, "seen_tasks": seen, "tasks": tasks}, migrated
 
 
@@ -284,7 +285,9 @@ def identifying_arguments(owner: type, arguments: Mapping[str, Any]) -> dict[str
     An argument that format 1 lacked counts only away from its default, so adding one changes no hash.
     """
     ours = [cls for cls in owner.__mro__ if cls.__module__.startswith("lightning_fairmeta.")]
-    defaults = {name: own.default for cls in reversed(ours) for name, own in signature(cls).parameters.items()}
+    defaults = {}
+    for cls in reversed(ours):
+        defaults |= {parameter.name: parameter.default for parameter in signature(cls).parameters.values()}
     kept = {
         name: value
         for name, value in arguments.items()

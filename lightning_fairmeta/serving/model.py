@@ -45,7 +45,7 @@ class Model(ABC):
 
     Attributes:
         network: The classifier of a task without rows, on the CPU, with any correction inside.
-        tasks: What each task has of its own, by its key.
+        tasks: Each task's weights, forecaster and summary of its rows, by its key.
     """
 
     kind: ClassVar[Kind]
@@ -70,7 +70,7 @@ class Model(ABC):
 
     @abstractmethod
     def strangers(self, named: Mapping[str, Any]) -> list[Any]:
-        """Name those of some tasks, given by key, that the model was not adapted to."""
+        """Return the names of the tasks that the model was not adapted to, among some names by key."""
 
     @abstractmethod
     def check_tasks(self, named: Mapping[str, Any], nameless: int) -> None:
@@ -136,6 +136,10 @@ class Model(ABC):
         label_type = self.schema.label_type
         return self.run(routed, lambda network, x: label_type.read_output(network(x), len(x)), label_type.shape)
 
+    def _terms(self, routed: Routed) -> Tensor:
+        """Return each row's `FairRule.explain`."""
+        return self.run(routed, FairRule.explain, (len(Terms._fields), *self.schema.label_type.shape))
+
     def predict_in_parts(
         self, rows: TableLike, dialect: Dialect, check: bool = True
     ) -> Iterator[tuple[pd.DataFrame, pd.DataFrame]]:
@@ -186,10 +190,9 @@ class Model(ABC):
         ``prediction_before``, ``task_shift``, ``task_head`` and ``correction``, in the label's unit.
         """
         self.architecture.require_correction("An explanation")
-        label_type = self.schema.label_type
         routed = route(self, rows, Dialect.of(dialect), check)
-        terms = self.run(routed, FairRule.explain, (len(Terms._fields), *label_type.shape))
-        columns = label_type.explain(Terms(*terms.double().transpose(0, 1).contiguous()))
+        terms = Terms(*self._terms(routed).double().transpose(0, 1).contiguous())
+        columns = self.schema.label_type.explain(terms)
         return routed.with_empty_rows(pd.DataFrame(columns, routed.rows.index))
 
     def changes(
@@ -209,22 +212,20 @@ class Model(ABC):
         """
         self.architecture.require_correction("changes")
         check_flags(check=check)
-        label_type = self.schema.label_type
         table = read_for(self.schema, rows, Dialect.of(dialect))
         routed = route_table(self, table, check)
         if check:
             refuse_training_rows(self.schema, self.seen, routed.rows, routed.routes.values())
         cells = with_index_as_columns(table.cells)
-        cells = cells if routed.empty is None else cells[~routed.empty.to_numpy()]
-        terms = self.run(routed, FairRule.explain, (len(Terms._fields), *label_type.shape))
+        if routed.empty is not None:
+            cells = cells[~routed.empty.to_numpy()]
         with_capacity = [places for key, places in routed.routes.items() if self.capacity_for(key)]
-        outcomes = Outcomes.of(terms, label_type, with_capacity)
+        outcomes = Outcomes.of(self._terms(routed), self.schema.label_type, with_capacity)
         return changes_by(table._replace(cells=cells), outcomes, self.schema, self.task_columns_in(cells), by)
 
     def capacity_for(self, key: str | None) -> float | None:
         """Return the share that a task's rule selects, if that is fixed. None is the key of an unknown task."""
-        forecaster = None if key is None else self.tasks[key].forecaster
-        return forecaster.aim.capacity if forecaster else None
+        return None if key is None else self.tasks[key].capacity
 
     def _request(
         self,
@@ -235,12 +236,13 @@ class Model(ABC):
         criterion: str | None,
         min_cell: int,
     ) -> Request:
-        architecture = self.architecture
-        adverse = architecture.adverse if adverse is None else adverse
-        usual_ratio = max(FOUR_FIFTHS, (self.aim and self.aim.min_ratio) or 0)
-        return Request(
-            max_gap, min_ratio, confidence, adverse, criterion or architecture.criterion, usual_ratio, min_cell=min_cell
-        )
+        """Return the request of an audit, with the model's settings where the user gave none."""
+        adverse = self.architecture.adverse if adverse is None else adverse
+        criterion = criterion or self.architecture.criterion
+        usual_ratio = FOUR_FIFTHS
+        if self.aim and self.aim.min_ratio:
+            usual_ratio = max(FOUR_FIFTHS, self.aim.min_ratio)
+        return Request(max_gap, min_ratio, confidence, adverse, criterion, usual_ratio, min_cell)
 
     def audit(
         self,

@@ -90,7 +90,8 @@ def audit_model(
     def read(people: list[Any], finder: PersonFinder | None) -> Tally:
         row_check.profiles.clear()
         tally = Tally([], protected, people, merge=False)
-        for cells, tally.tasks, rows, decisions in model.decide_in_parts(table, dialect):
+        for cells, task_columns, rows, decisions in model.decide_in_parts(table, dialect):
+            tally.tasks = task_columns
             tally.add(cells, _values_of(rows, decisions, has_old_hashes))
             if finder:
                 # Copies without an identifier are found from the encoded rows instead.
@@ -112,7 +113,7 @@ def audit_model(
 
     named = dict(zip(tasks.keys, tasks.names, strict=True))
     strangers = model.strangers(named) if tally.tasks else []
-    records = [model.task_for(key) for key in tasks.keys]
+    adapted = [model.task_for(key) for key in tasks.keys]
     has_task = tasks.codes >= 0
     of_training = model.seen.has_rows(values["features"].to_numpy()[has_task], tasks.codes[has_task], len(named))
     earlier = model.profiles_for(row_check.profiles)
@@ -121,8 +122,8 @@ def audit_model(
     for task, places in enumerate(places_by_code(tasks.codes, len(named))[1:]):
         key = tasks.keys[task]
         # Rows that name no task are taken to be of the model's own.
-        hashes = [digest(key)] if tally.tasks else records[task].hashes
-        cautions[task] = list(_about_rows(records[task].used_rows, values.iloc[places], has_people=bool(tally.person)))
+        hashes = [digest(key)] if tally.tasks else adapted[task].hashes
+        cautions[task] = list(_about_rows(adapted[task].used_rows, values.iloc[places], has_people=bool(tally.person)))
         if of_training[task]:
             cautions[task].append(Caution.of("training_rows"))
         elif not model.seen.can_tell_rows and model.seen.among(dict.fromkeys(hashes)):
@@ -137,7 +138,7 @@ def audit_model(
     groups = dict(zip(schema.group_keys, schema.group_names, strict=True))
     of_model = OfModel(columns if len(columns) == len(trained_for) else [], groups, model.aim, cautions)
 
-    checked = [key for key in named if key in earlier and with_drift]
+    checked = [key for key in named if key in earlier] if with_drift else []
     moved = pd.DataFrame(columns=DRIFT_COLUMNS)
     if checked:
         before = np.array([earlier[key] for key in checked])
@@ -145,8 +146,9 @@ def audit_model(
         moved = find_drift(row_check.columns, [named[key] for key in checked], before, now, bounds.confidence)
 
     notes += [*rows.notes, *_noted(tasks.names, cautions)]
-    unchecked = [name for name, record in zip(tasks.names, records, strict=True) if not len(record.profile)]
-    if unchecked := [name for name in unchecked if name not in strangers and with_drift]:
+    without_profile = [name for name, task in zip(tasks.names, adapted, strict=True) if not len(task.profile)]
+    unchecked = [name for name in without_profile if name not in strangers]
+    if with_drift and unchecked:
         notes.append(
             f"Drift could not be checked at {counted(len(unchecked), 'task')} ({quoted(unchecked, 5)}). That takes a "
             f"model which adapted on {LEAST_ROWS} rows or more, and kept their counts."
@@ -164,8 +166,9 @@ def _values_of(rows: EncodedRows, decisions: np.ndarray, with_old_hashes: bool) 
         "features": row_hashes(rows.features),
     }
     if with_old_hashes:
-        chunks = rows.in_chunks(np.arange(len(decisions)))
-        hashes = [own for places in chunks for own in old_row_hashes(rows.take(places), rows.groups[places])]
+        hashes = []
+        for places in rows.in_chunks(np.arange(len(decisions))):
+            hashes += old_row_hashes(rows.take(places), rows.groups[places])
         values["old hash"] = np.array(hashes, dtype=np.uint64)
     return values
 

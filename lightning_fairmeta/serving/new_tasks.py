@@ -28,13 +28,14 @@ _MOST_VALUES_OF_A_TASK = 2**25
 _NOTABLE_SHARE = 0.05
 
 
-def _slips(schema: Schema, rows: EncodedRows, tasks: np.ndarray) -> np.ndarray:
+def _rows_with_capped_cells(schema: Schema, rows: EncodedRows, tasks: np.ndarray) -> np.ndarray:
     """Return the places of labelled rows with a capped cell, on which a gradient step would go far astray.
 
     Where most of a task's rows have one, the task has another unit, and keeps its labels.
     """
+    _, usual_of_columns = schema.profiled
     capped = np.zeros(len(tasks), dtype=bool)
-    for usual, (_, values) in zip(schema.profiled[1], rows.read, strict=False):
+    for usual, (_, values) in zip(usual_of_columns, rows.read, strict=False):
         capped |= usual.are_wild(values)
     is_rare = pd.Series(capped).groupby(tasks).transform("mean").to_numpy() < 0.5
     return np.flatnonzero(capped & is_rare & (tasks >= 0) & ~rows.targets.isnan().numpy())
@@ -134,8 +135,8 @@ class NewTasks:
     Attributes:
         labelled: How many rows each task adapts on with their label, and ``unlabelled`` how many others it has.
         has_unseen_group: Which tasks have more than a few stray rows of a group that training did not see.
-        used_rows: By which the rows that each task adapts on are recognised.
-        profiles: Each task's, of all its rows. It is empty where they are too few.
+        used_rows: Each task's sketch of the rows that it adapts on.
+        profiles: Each task's profile of all its rows. It is empty where they are too few.
     """
 
     def __init__(self, schema: Schema, rows: EncodedRows, coded: CodedColumn, corrected: bool, check: bool) -> None:
@@ -162,14 +163,14 @@ class NewTasks:
         wild = schema.label_type.wild(targets.numpy())
         self._wild = in_each_task(wild)
         targets[wild] = torch.nan
-        targets[_slips(schema, rows, tasks)] = torch.nan
+        targets[_rows_with_capped_cells(schema, rows, tasks)] = torch.nan
         self._rows = rows._replace(targets=targets, groups=groups)
 
         has_label = ~targets.isnan().numpy()
         is_used = (tasks >= 0) & (has_label | corrected)
         order = np.lexsort((~has_label, tasks))
         order = order[is_used[order]]
-        self.used_rows = self._recognised(order, tasks, count)
+        self.used_rows = self._sketches(order, tasks, count)
 
         is_repeat = _repeats(self._rows, tasks, np.flatnonzero(tasks >= 0), count)
         self._repeats = in_each_task(is_repeat)
@@ -178,11 +179,11 @@ class NewTasks:
         order = order[~is_repeat[order]]
         self._places = np.split(order, in_each_task(order).cumsum()[:-1])
 
-    def _recognised(self, order: np.ndarray, tasks: np.ndarray, count: int) -> list[UsedRows]:
+    def _sketches(self, order: np.ndarray, tasks: np.ndarray, count: int) -> list[UsedRows]:
         hashes = row_hashes(self._rows.features)
         groups = self._rows.groups.numpy()
         has_label = ~self._rows.targets.isnan().numpy()
-        each = (order[own] for own in places_by_code(tasks[order], count)[1:])
+        each = (order[places] for places in places_by_code(tasks[order], count)[1:])
         return [UsedRows.of(hashes[places], groups[places], has_label[places].sum()) for places in each]
 
     def batches(self, chosen: np.ndarray, most_tasks: int) -> Iterator[tuple[np.ndarray, Rows, Rows]]:
@@ -203,7 +204,7 @@ class NewTasks:
             yield batch, self._padded(labelled, targets), self._padded(unlabelled, spare)
 
     def _padded(self, places: list[np.ndarray], targets: Tensor) -> Rows:
-        sizes = np.array([len(own) for own in places])
+        sizes = np.array(list(map(len, places)))
         mask = torch.from_numpy(np.arange(max(1, sizes.max())) < sizes[:, None])
         chosen = np.concatenate(places)
         rows = self._rows

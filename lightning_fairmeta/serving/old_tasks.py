@@ -1,6 +1,7 @@
-"""What formats 1 and 2 kept of each task's rows, turned into the sketch and the profile of today."""
+"""What formats 1 and 2 kept of each task's rows, converted to the sketch and the profile of format 3."""
 
 import hashlib
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -40,13 +41,13 @@ def convert_tasks(tasks: dict[str, Any], tensors: dict[str, Tensor], schema: Sch
             # The model of one task did not store these two numbers.
             task["labelled"] = len(hashes)
     profiles = [_converted_profile(counts, schema) if len(counts) else [] for counts in take_out("profile")]
-    tensors["fairmeta.tasks.fairmeta.profile"] = torch.tensor([count for own in profiles for count in own]).int()
+    tensors["fairmeta.tasks.fairmeta.profile"] = torch.tensor(list(chain.from_iterable(profiles))).int()
     tensors["fairmeta.sizes.fairmeta.profile"] = torch.tensor(list(map(len, profiles)))
     return tensors
 
 
 def _converted_profile(counts: np.ndarray, schema: Schema) -> list[int]:
-    """The old counts are of all rows, of each group, and of the rows above each mark on each encoded feature."""
+    """Convert counts of all rows, of each group, and of the rows above each mark on each encoded feature."""
     (rows,), groups, rest = np.split(counts, [1, 1 + schema.num_groups])
     converted: list[int] = []
     for column in schema.encoder.columns if schema.encoder else ():

@@ -13,7 +13,6 @@ from lightning_fairmeta.core.codebook import (
     UNKNOWN_GROUP,
     CodedColumn,
     code_column,
-    code_columns,
     code_tasks,
     find_columns,
     key_parts,
@@ -25,7 +24,7 @@ from lightning_fairmeta.errors import InputError, counted, quoted
 from lightning_fairmeta.features.schema import Schema
 from lightning_fairmeta.labels import BinaryLabel, LabelType
 from lightning_fairmeta.serving.routing import HasTasks, Routed, route_table
-from lightning_fairmeta.serving.rows import are_empty, require_table
+from lightning_fairmeta.serving.rows import are_empty, code_groups, require_table
 from lightning_fairmeta.serving.task_checks import check_groups
 from lightning_fairmeta.serving.version import versions_in
 from lightning_fairmeta.tables import limits
@@ -49,9 +48,9 @@ class PeriodRows(NamedTuple):
         groups: Each row's group among the model's, or -1.
         has_unseen_group: Whether a row is of a group that training did not see, and not of an unknown one.
         recorded_groups: Each row's group as the record has it, which also tells the others apart.
-        decisions: Those of the table as targets, if it has any.
+        decisions: The table's decisions as targets, if it has any.
         routed: None for a log of decisions that lacks the model's inputs.
-        versions: Those of the rules that made the decisions, by task, as far as the rows name them.
+        versions: The versions of the rules that made the decisions, by task, as far as the rows name them.
         cells: All that was read.
     """
 
@@ -85,10 +84,11 @@ def read_period(
         raise InputError(f"The task is empty in {counted(nameless, 'row')}, so they fit into no record. Name it.")
     protected = find_columns(cells, schema.sensitive, "the protected group, which the record counts by")
     limits.check_distinct(cells, protected, 2 * limits.GROUPS, "groups", "Write the groups as in training.")
-    coded = _coded(schema, cells[protected])
+    coded = code_groups(schema, cells, protected)
     groups = coded.recode(schema.group_keys)
+    has_unseen_group = (coded.codes >= 0) & (groups < 0)
     if check:
-        _check_groups(schema, coded, protected)
+        _check_groups(schema, groups, coded.outside(schema.group_keys), has_unseen_group.sum(), protected)
     decisions = None
     versions = {}
     if decision is not None:
@@ -104,7 +104,6 @@ def read_period(
     elif check:
         model.check_tasks(dict(zip(tasks.keys, tasks.names, strict=True)), 0)
     recorded_groups = _recorded_groups(schema, cells[protected], groups)
-    has_unseen_group = (coded.codes >= 0) & (groups < 0)
     return PeriodRows(tasks, groups, has_unseen_group, recorded_groups, decisions, routed, versions, cells)
 
 
@@ -129,21 +128,13 @@ def recorded_as_model_groups(schema: Schema, groups: pd.Series) -> np.ndarray:
     """Code the groups of a record's cells among the model's, or as -1."""
     codes, texts = pd.factorize(groups)
     cells = pd.DataFrame(map(json.loads, texts), columns=schema.sensitive, dtype=object)
-    return _coded(schema, cells).recode(schema.group_keys)[codes]
+    return code_groups(schema, cells, schema.sensitive).recode(schema.group_keys)[codes]
 
 
-def _coded(schema: Schema, cells: pd.DataFrame) -> CodedColumn:
-    missing = missing_beside(schema.group_keys, UNKNOWN_GROUP)
-    return code_columns(cells, list(cells.columns), missing).spelled_as(schema.group_keys)
-
-
-def _check_groups(schema: Schema, coded: CodedColumn, headers: list[Any]) -> None:
-    """Refuse a period in which the groups are missing or have another spelling."""
-    groups = coded.recode(schema.group_keys)
-    unseen = coded.outside(schema.group_keys)
+def _check_groups(schema: Schema, groups: np.ndarray, unseen: list[Any], unseen_rows: int, headers: list[Any]) -> None:
+    """Refuse a period in which the groups are missing or have another spelling. ``unseen`` names any new ones."""
     check_groups(unseen, schema.group_names)
     sizes = np.bincount(groups[groups >= 0], minlength=schema.num_groups)
-    unseen_rows = ((coded.codes >= 0) & (groups < 0)).sum()
     if (unseen_rows >= MIN_CELL and not sizes.all()) or (len(groups) >= MIN_CELL and not sizes.any()):
         absent = [name for name, size in zip(schema.group_names, sizes, strict=True) if not size]
         found = f"some are of {quoted(unseen)}" if unseen else f"{quoted(headers)} is empty or unknown"
@@ -198,7 +189,7 @@ def _versions_by_task(cells: pd.DataFrame, tasks: CodedColumn) -> dict[str, str]
     if versions is None:
         return {}
     made_by = pd.DataFrame({"task": tasks.codes, "version": versions.to_numpy()}).dropna().drop_duplicates()
-    return {tasks.keys[code]: ", ".join(own) for code, own in made_by.groupby("task")["version"]}
+    return {tasks.keys[code]: ", ".join(of_task) for code, of_task in made_by.groupby("task")["version"]}
 
 
 def _spelling_of(label: BinaryLabel, column: pd.Series) -> BinaryLabel:

@@ -38,7 +38,7 @@ def _mapped(column: pd.Series, convert: Callable[[Any], Any]) -> pd.Series:
 
 @dataclass(frozen=True, eq=False)
 class Record:
-    """By default, a record of nothing.
+    """The counts of the recorded decisions, in two tables. By default both are empty.
 
     Attributes:
         entries: A row for each period and task, in the order of recording. It has the task's ``name``, the ``version``
@@ -58,7 +58,7 @@ class Record:
 
     @property
     def periods(self) -> list[str]:
-        """In order of time."""
+        """The recorded periods, in order of time."""
         return in_order(self.entries["period"].unique().tolist())
 
     @property
@@ -90,8 +90,8 @@ class Record:
         """Return the entries of both. Where both have one, that of ``newer`` takes its place."""
         both = pd.concat([self.entries, newer.entries], ignore_index=True)
         places = both.groupby(ENTRY, sort=False).ngroup().to_numpy()
-        stands = ~pd.Series(places).duplicated(keep="last").to_numpy()
-        entries = both[stands].iloc[np.argsort(places[stands])].reset_index(drop=True)
+        is_newest = ~pd.Series(places).duplicated(keep="last").to_numpy()
+        entries = both[is_newest].iloc[np.argsort(places[is_newest])].reset_index(drop=True)
         return Record(entries, pd.concat([self.without(newer).cells, newer.cells], ignore_index=True))
 
     def repeated(self) -> pd.DataFrame:

@@ -45,7 +45,7 @@ def record_of(model: Model, period: str, rows: PeriodRows, decisions: np.ndarray
     return Record(pd.DataFrame(entries, dtype=object).astype({"capacity": float, "robust_share": float}), cells)
 
 
-def from_period_on(period: str, record: Record) -> list[str]:
+def _from_period_on(period: str, record: Record) -> list[str]:
     """Return a period and the recorded ones that come after it."""
     periods = in_order(list(dict.fromkeys([*record.entries["period"].unique(), period])))
     return periods[periods.index(period) :]
@@ -56,7 +56,7 @@ def _rules_in_force(model: Model, period: str, rows: PeriodRows, earlier: Record
 
     Decisions that come late, or replace others, were made by the rules of the task's first entry from then on.
     """
-    later = [] if rows.decisions is None else from_period_on(period, earlier)
+    later = [] if rows.decisions is None else _from_period_on(period, earlier)
     places = pd.Index(later, dtype=object).get_indexer(earlier.entries["period"])
     following = earlier.entries.assign(place=places)[places >= 0].sort_values("place").drop_duplicates("task")
     known: dict[Any, tuple[Any, Any]]
@@ -64,8 +64,8 @@ def _rules_in_force(model: Model, period: str, rows: PeriodRows, earlier: Record
     for key in rows.tasks.keys:
         task = model.task_for(key)
         has_changed_since = task.steering.get("until") in later
-        present = model.version, task.steering["earlier_capacity"] if has_changed_since else task.capacity
-        version, capacity = known.get(key, present)
+        capacity_then = task.steering["earlier_capacity"] if has_changed_since else task.capacity
+        version, capacity = known.get(key, (model.version, capacity_then))
         yield rows.versions.get(key) or version, capacity
 
 
@@ -88,10 +88,7 @@ def _sums_of_numbers(table: pd.DataFrame) -> pd.DataFrame:
 
 
 def _digests(rows: PeriodRows, is_decided: np.ndarray, earlier: Record) -> list[str]:
-    """Return each task's number of rows and a checksum of them, or those of an earlier period.
-
-    The latter stand where the rows begin with that period's, as a log does that has grown.
-    """
+    """Return the digest of each task's decided rows."""
     if rows.routed is None:
         hashes = pd.util.hash_pandas_object(rows.cells, index=False).to_numpy()
     else:
@@ -101,19 +98,26 @@ def _digests(rows: PeriodRows, is_decided: np.ndarray, earlier: Record) -> list[
     codes = np.where(is_decided, rows.tasks.codes, -1)
     digests = []
     for key, places in zip(rows.tasks.keys, places_by_code(codes, len(rows.tasks.keys))[1:], strict=True):
-        own = hashes[places]
-        last = last_digests.get(key, "0-")
-        _, counts = np.unique(own, return_counts=True)
-        if _checksum(own[: int(last.partition("-")[0])]) == last:
-            digests.append(last)
-        elif len(own) < _ROWS_FOR_A_DIGEST or len(counts) < _KINDS_FOR_A_DIGEST:
-            digests.append("")
-        else:
-            # By chance, even 30 kinds of rows all have an even number only once in a billion tables.
-            digests.append(
-                COPIES if len(counts) >= _ROWS_FOR_A_DIGEST and np.gcd.reduce(counts) > 1 else _checksum(own)
-            )
+        digests.append(_digest(hashes[places], last_digests.get(key)))
     return digests
+
+
+def _digest(hashes: np.ndarray, last: str | None) -> str:
+    """Return the number of some rows and their checksum, or nothing where they are too few.
+
+    Rows that begin with those of the ``last`` digest, as a log does that has grown, get that one.
+    """
+    if last is not None:
+        last_rows = int(last.partition("-")[0])
+        if _checksum(hashes[:last_rows]) == last:
+            return last
+    _, counts = np.unique(hashes, return_counts=True)
+    if len(hashes) < _ROWS_FOR_A_DIGEST or len(counts) < _KINDS_FOR_A_DIGEST:
+        return ""
+    # By chance, even 30 kinds of rows all have an even number only once in a billion tables.
+    if len(counts) >= _ROWS_FOR_A_DIGEST and np.gcd.reduce(counts) > 1:
+        return COPIES
+    return _checksum(hashes)
 
 
 def _checksum(hashes: np.ndarray) -> str:
@@ -131,7 +135,7 @@ def sums_of(
     """
     kept = (tasks >= 0) & ~np.isnan(decisions)
     shape = (count, schema.num_groups + 1)
-    index = (tasks[kept], groups[kept] % shape[1])
+    index = (tasks[kept], np.where(groups < 0, schema.num_groups, groups)[kept])
     return schema.label_type.sum_decisions(decisions[kept], None, index, shape, None if rows is None else rows[kept])
 
 

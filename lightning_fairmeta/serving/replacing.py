@@ -20,15 +20,17 @@ from lightning_fairmeta.serving.task import VALUES
 
 def what_would_be_lost(earlier: Saved, new: Saved, is_old_format: bool = False) -> str | None:
     """Describe what an earlier model has that a new one of its kind does not take over, if there is anything."""
-    if earlier[0]["kind"] == "correction":
-        return _other_correction(earlier[0], new[0], is_old_format)
-    if _design(earlier[0]) != _design(new[0]) or not _share_weights(earlier[1], new[1]):
+    earlier_description, earlier_tensors = earlier
+    new_description, new_tensors = new
+    if earlier_description["kind"] == "correction":
+        return _other_correction(earlier_description, new_description, is_old_format)
+    if _design(earlier_description) != _design(new_description) or not _share_weights(earlier_tensors, new_tensors):
         return "a model of another checkpoint or correction"
-    for_tasks = new[0]["tasks"]
+    new_tasks = new_description["tasks"]
     lost = [
         task["name"]
-        for key, task in earlier[0]["tasks"].items()
-        if key not in for_tasks or not set(task["hashes"]) <= set(for_tasks[key]["hashes"])
+        for key, task in earlier_description["tasks"].items()
+        if key not in new_tasks or not set(task["hashes"]) <= set(new_tasks[key]["hashes"])
     ]
     if lost == [None]:
         return "the model of another task"
@@ -40,7 +42,8 @@ def other_subject(earlier: Mapping[str, Any], new: Mapping[str, Any]) -> str | N
     columns = earlier["seen_tasks"]["columns"]
     if not SeenTasks(columns).has_columns(new["seen_tasks"]["columns"]):
         return f"tasks in {quoted(columns)}"
-    old, schema = (Schema.from_plain(description["schema"]) for description in (earlier, new))
+    old = Schema.from_plain(earlier["schema"])
+    schema = Schema.from_plain(new["schema"])
     if joint_key(old.sensitive) != joint_key(schema.sensitive):
         return f"groups in {quoted(old.sensitive)}"
     if _meaning_of_decisions(old) != _meaning_of_decisions(schema):

@@ -35,11 +35,11 @@ _PRINTED_CHANGES = 3
 
 @dataclass(frozen=True)
 class Review:
-    """Figures of many people, and no row.
+    """A correction's proxies, and its changes at the earlier tasks. It holds no row.
 
     Attributes:
         proxies: Each column's share in the estimate of the group, from the largest. None for a rule that sees it.
-        changes: Those of `Model.changes`, with each task adapted on its rows without their labels.
+        changes: The table of `Model.changes`, with each task adapted on its rows without their labels.
     """
 
     schema: Schema
@@ -54,14 +54,15 @@ class Review:
         positions = _sample(table, tasks, store.row_size)
         rows = store.gather(positions)
         no_rows = map_rows(rows._replace(mask=torch.zeros_like(rows.mask)), lambda part: part[:, :1])
+        unlabelled = rows._replace(targets=torch.full_like(rows.targets, torch.nan))
         rule: Any
-        rule, weights = learned.adapt_to(no_rows, rows._replace(targets=rows.targets * torch.nan)).whole()
+        rule, weights = learned.adapt_to(no_rows, unlabelled).whole()
         inputs = architecture.inputs(rows.features, rows.groups, schema.num_groups, rule)
         terms = []
         with torch.no_grad():
             for task, mask in enumerate(rows.mask):
-                own = {name: stacked[task].to(rule.blend) for name, stacked in weights.items()}
-                of_task: Any = sharing_weights(rule, own)
+                task_weights = {name: stacked[task].to(rule.blend) for name, stacked in weights.items()}
+                of_task: Any = sharing_weights(rule, task_weights)
                 terms.append(of_task.explain(inputs[task, mask]))
         sizes = rows.mask.sum(1).numpy()
         of_tasks = np.split(np.arange(sizes.sum()), sizes.cumsum()[:-1])

@@ -54,7 +54,7 @@ class Routed(NamedTuple):
     """Encoded rows, sorted to their tasks.
 
     Attributes:
-        routes: The places of the rows that each task's rule decides, by its key. None is that of an unknown task.
+        routes: The places of the rows that each task's rule decides, by its key. None stands for an unknown task.
         empty: Where their table has empty rows, which get no decision, a mark for each of its rows.
     """
 
@@ -108,7 +108,7 @@ def route_in_parts(
 
 
 def route_for_audit(model: HasTasks, rows: AnyRows | Table, dialect: Dialect) -> Iterator[tuple[pd.DataFrame, Routed]]:
-    """Do the same without any check, and with the rows' labels and groups where they have any."""
+    """Yield the cells and the rows of each part, unchecked, with their labels and groups where they have any."""
     groups = True if model.architecture.group_aware else None
     is_unread = is_table(model.schema, rows) and not isinstance(rows, Table)
     for part in _parts(model.schema, rows, dialect) if is_unread else [rows]:
@@ -133,9 +133,9 @@ def _cells_of(schema: Schema, rows: EncodedRows) -> pd.DataFrame:
 
 def _routes(model: HasTasks, tasks: CodedColumn) -> dict[str | None, np.ndarray]:
     keys = [model.key_for(key) for key in (None, *tasks.keys)]
-    chosen, distinct = pd.factorize(np.array(keys, dtype=object), use_na_sentinel=True)
+    chosen, distinct = pd.factorize(np.array(keys, dtype=object))
     places = places_by_code(chosen[tasks.codes + 1], len(distinct))
-    return {key: own for key, own in zip([None, *distinct], places, strict=True) if len(own)}
+    return {key: rows for key, rows in zip([None, *distinct], places, strict=True) if len(rows)}
 
 
 def _route_tables(model: HasTasks, tables: Iterable[Table], check: bool) -> Iterator[tuple[pd.DataFrame, Routed]]:
@@ -154,7 +154,8 @@ def _route_tables(model: HasTasks, tables: Iterable[Table], check: bool) -> Iter
         if check:
             check_groups(rows.group_names[schema.num_groups :], schema.group_names)
             row_check.add(rows.read, tasks)
-            named |= zip(tasks.keys, tasks.names, strict=True) if columns else {}
+            if columns:
+                named |= zip(tasks.keys, tasks.names, strict=True)
             nameless += (tasks.codes < 0).sum()
         yield cells, Routed(rows, _routes(model, tasks), pd.Series(empty, table.cells.index) if empty.any() else None)
     if check:

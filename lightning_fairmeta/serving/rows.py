@@ -11,6 +11,7 @@ from torch import Tensor
 
 from lightning_fairmeta.core.codebook import (
     UNKNOWN_GROUP,
+    CodedColumn,
     code_columns,
     find_columns,
     joint_key,
@@ -37,8 +38,8 @@ class EncodedRows(NamedTuple):
     """Rows without padding. A missing target is NaN, and a missing group -1.
 
     Attributes:
-        features: Those of a table stay compact, so take them a few at a time.
-        group_names: Those of the model, and after them any that it has not seen.
+        features: A table's features stay compact, so `take` them a few at a time.
+        group_names: The model's groups, and after them any that it has not seen.
         unread: The other columns of the rows' tables, which may name their task.
         read: The columns of a profile, as far as they were read.
         spare_targets: The labels of rows that were given as unlabelled. They only serve to check the scores.
@@ -74,11 +75,10 @@ class EncodedRows(NamedTuple):
             features: Tensor | CompactRows = self.features.followed_by(other.features)
         else:
             features = torch.cat([rows.take(np.arange(len(rows.index))) for rows in (self, other)])
-        read = [
-            ReadColumn(pd.concat([first.cells, second.cells]), np.r_[first.values, second.values])
-            for first, second in zip(self.read, other.read, strict=False)
-            if len(self.read) == len(other.read)
-        ]
+        read = []
+        if len(self.read) == len(other.read):
+            for first, second in zip(self.read, other.read, strict=True):
+                read.append(ReadColumn(pd.concat([first.cells, second.cells]), np.r_[first.values, second.values]))
         targets = torch.cat([self.targets, other.targets])
         groups = torch.cat([self.groups, other.groups])
         index = self.index.append(other.index)
@@ -118,10 +118,8 @@ def encode_rows(
         return _from_tensors(schema, rows, labels, groups)
     encoder = require_table(schema)
     frame, notation = rows if isinstance(rows, Table) else read_for(schema, rows, dialect)
-    unread, headers = (
-        with_index_as_columns(frame.loc[:, frame.columns.isin(schema.other_columns(frame))]),
-        set(map(normalise, frame.columns)),
-    )
+    unread = with_index_as_columns(frame.loc[:, frame.columns.isin(schema.other_columns(frame))])
+    headers = set(map(normalise, frame.columns))
     labels = normalise(schema.label_type.column) in headers if labels is None else labels
     groups = headers.issuperset(map(normalise, schema.sensitive)) if groups is None else groups
     roles = [schema.label_type.column, *schema.sensitive]
@@ -138,7 +136,9 @@ def _labels_and_groups(
     schema: Schema, frame: pd.DataFrame, notation: Notation, labels: bool, groups: bool
 ) -> tuple[Tensor, Tensor, list[Any]]:
     """Return the ``targets``, ``groups`` and ``group_names`` of `EncodedRows`, as far as they are asked for."""
-    targets, codes, names = np.full(len(frame), np.nan), np.full(len(frame), -1), list(schema.group_names)
+    targets = np.full(len(frame), np.nan)
+    codes = np.full(len(frame), -1)
+    names = list(schema.group_names)
     if labels:
         role = "the label. Give rows without labels as unlabelled="
         taken = [*(schema.encoder.keys if schema.encoder else ()), schema.label_type.column, *schema.sensitive]
@@ -147,12 +147,16 @@ def _labels_and_groups(
     if groups:
         protected = find_columns(frame, schema.sensitive, "the protected group")
         limits.check_distinct(frame, protected, 2 * limits.GROUPS, "groups", "Write the groups as in training.")
-        coded = code_columns(frame, protected, missing_beside(schema.group_keys, UNKNOWN_GROUP)).spelled_as(
-            schema.group_keys
-        )
+        coded = code_groups(schema, frame, protected)
         codes = coded.recode([*schema.group_keys, *(key for key in coded.keys if key not in schema.group_keys)])
         names += coded.outside(schema.group_keys)
     return torch.tensor(targets).float(), torch.from_numpy(codes).long(), names
+
+
+def code_groups(schema: Schema, cells: pd.DataFrame, protected: Sequence[Any]) -> CodedColumn:
+    """Code the groups in the ``protected`` columns, with keys that are spelled as the model's."""
+    missing = missing_beside(schema.group_keys, UNKNOWN_GROUP)
+    return code_columns(cells, protected, missing).spelled_as(schema.group_keys)
 
 
 def _read_groups(codes: np.ndarray, names: list[Any], num_groups: int, index: pd.Index) -> ReadColumn:
@@ -224,21 +228,24 @@ def _from_tensors(schema: Schema, rows: Rows | Tensor, labels: bool | None, grou
         if labels or groups:
             raise InputError(f"This needs each row's {'label' if labels else 'group'}. Give Rows instead of a tensor.")
         features = rows.detach().cpu()
-        targets, codes = torch.full((len(rows),), torch.nan), torch.full((len(rows),), -1)
+        targets = torch.full((len(rows),), torch.nan)
+        codes = torch.full((len(rows),), -1)
     else:
-        task = map_rows(rows, lambda part: part.detach().cpu()[None] if rows.mask.ndim == 1 else part.detach().cpu())
+        task = map_rows(rows, lambda part: part.detach().cpu())
+        if task.mask.ndim == 1:
+            task = map_rows(task, lambda part: part[None])
         # Only where labels are optional does NaN stand for none.
         known = task.targets.nan_to_num() if labels is None else task.targets
         checked = task._replace(targets=torch.zeros_like(known) if labels is False else known)
         check_rows(checked, schema.num_groups, schema.label_type, "rows")
         if len(task.mask) != 1:
             raise InputError(f"These Rows hold {len(task.mask)} tasks. Give one.")
-        features, targets, codes = (part[task.mask] for part in task[:3])
-        targets = (
-            torch.full((len(codes),), torch.nan)
-            if labels is False
-            else schema.label_type.from_users(targets.double()).float()
-        )
+        features = task.features[task.mask]
+        codes = task.groups[task.mask]
+        if labels is False:
+            targets = torch.full((len(codes),), torch.nan)
+        else:
+            targets = schema.label_type.from_users(task.targets[task.mask].double()).float()
     if schema.feature_shape is not None and list(features.shape[1:]) != schema.feature_shape:
         raise InputError(
             f"A row has shape {tuple(features.shape[1:])}, but the model takes {tuple(schema.feature_shape)}."

@@ -24,8 +24,8 @@ class SeenTasks:
 
     Attributes:
         columns: The names of the columns that make up a task. A file that did not store them has one hash of all.
-        hashes: Of the tasks' names.
-        sketches: Of their rows, one for each fit on a table.
+        hashes: The hashes of the tasks' names.
+        sketches: The sketches of their rows, one for each fit on a table.
     """
 
     columns: list[str] = field(default_factory=list)

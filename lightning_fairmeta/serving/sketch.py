@@ -35,7 +35,7 @@ class RowSketch(NamedTuple):
     that one person was in the set nor that they were not. Only the share of many rows that agree shows an overlap.
 
     Attributes:
-        bits: In base 64.
+        bits: The signs, in base 64.
         by_chance: At most this share of other people equal one of its rows, which are those that stand only once.
         is_telling: Whether most rows are among them. Of people who all look alike, it can tell nothing.
     """
@@ -127,8 +127,13 @@ class UsedRows(NamedTuple):
     def from_plain(cls, plain: list[Any]) -> "UsedRows":
         """Undo what JSON makes of it."""
         sketch, checksums, runs, ends, is_of_old_file = plain
-        pairs = tuple(map(tuple, checksums))
-        return cls(sketch and RowSketch(*sketch), pairs, runs and RowSketch(*runs), tuple(ends), is_of_old_file)
+        return cls(
+            RowSketch(*sketch) if sketch else None,
+            tuple(map(tuple, checksums)),
+            RowSketch(*runs) if runs else None,
+            tuple(ends),
+            is_of_old_file,
+        )
 
 
 def _agrees(sketch: RowSketch, hashes: np.ndarray) -> bool:

@@ -27,6 +27,11 @@ def _leaf(dtype: torch.dtype, shape: list[int], content: np.ndarray) -> list[Any
     return [str(dtype).removeprefix("torch."), shape, base64.b64encode(content.tobytes()).decode()]
 
 
+def _shape(leaf: list[Any]) -> list[int]:
+    _, shape, _ = leaf
+    return shape
+
+
 def _joined(leaves: list[list[Any]]) -> Tensor:
     """Return the values of some leaves of one type as one vector."""
     dtype = getattr(torch, leaves[0][0])
@@ -60,11 +65,11 @@ def from_snapshot(snapshot: Snapshot) -> Saved:
         return {name: value for name, value in tree.items() if name != "tensors"}
 
     tasks = dict(sorted(snapshot["tasks"].items()))
-    tensors = {name: _joined([leaf]).reshape(leaf[1]) for name, leaf in snapshot["tensors"].items()}
+    tensors = {name: _joined([leaf]).reshape(_shape(leaf)) for name, leaf in snapshot["tensors"].items()}
     each = [task["tensors"] for task in tasks.values()]
-    for name in {name for own in each for name in own}:
-        tensors[VALUES + name] = _joined([own[name] for own in each if name in own])
-        tensors[SIZES + name] = torch.tensor([own[name][1][0] if name in own else 0 for own in each])
+    for name in {name for leaves in each for name in leaves}:
+        tensors[VALUES + name] = _joined([leaves[name] for leaves in each if name in leaves])
+        tensors[SIZES + name] = torch.tensor([_shape(leaves[name])[0] if name in leaves else 0 for leaves in each])
     return without_tensors(snapshot) | {"tasks": {key: without_tensors(task) for key, task in tasks.items()}}, tensors
 
 

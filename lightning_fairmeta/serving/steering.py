@@ -1,5 +1,6 @@
 """Giving a model's tasks their next rules, in batches, from a period's rows and the record."""
 
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import NamedTuple
@@ -15,7 +16,7 @@ from lightning_fairmeta.correction.forecast import SelectedShare
 from lightning_fairmeta.correction.prior import correcting
 from lightning_fairmeta.correction.regression import regression_for
 from lightning_fairmeta.correction.rule import FairRule
-from lightning_fairmeta.correction.steering import TaskState, steer
+from lightning_fairmeta.correction.steering import STEERING_DRAWS, TaskState, steer
 from lightning_fairmeta.correction.thresholds import Threshold
 from lightning_fairmeta.serving.model import Model
 from lightning_fairmeta.serving.record import Record
@@ -48,8 +49,8 @@ class Period(NamedTuple):
     """A period's rows as steering takes them.
 
     Attributes:
-        decisions: Those of the present rules or, where the rows lack the model's inputs, those that were made. NaN
-            where they say nothing new of the present rules.
+        decisions: The present rules' decisions or, where the rows lack the model's inputs, those that were made.
+            NaN where they say nothing new of the present rules.
         traced: None without the model's inputs.
     """
 
@@ -76,9 +77,9 @@ def steered_tasks(
     codes = period.tasks.recode(keys)
     made = sums_of(schema, period.decisions, codes, period.groups, len(keys), None)
     past = past_of(schema, record, keys, window)
-    places = [own[:: -(-len(own) // _MOST_ROWS) or 1] for own in places_by_code(codes, len(keys))[1:]]
+    places = list(map(_thinned, places_by_code(codes, len(keys))[1:]))
 
-    values_of_a_task = max(map(len, places), default=0) + len(rule.multipliers) + 64
+    values_of_a_task = max(map(len, places), default=0) + len(rule.multipliers) + STEERING_DRAWS
     at_once = max(1, _VALUES_AT_ONCE // (values_of_a_task * schema.num_groups * label_type.num_outputs))
     for start in range(0, len(keys), at_once):
         batch = slice(start, start + at_once)
@@ -92,11 +93,14 @@ def steered_tasks(
                 rows = regression_for(label_type).correction.in_use(padded, label_type, shares.double())
             states = steer(states, made[batch], rows, past.of_tasks(batch), rule.shares.double())
         for key, task, state in zip(keys[batch], tasks, states, strict=True):
-            yield (
-                key,
-                _with_state(task, state, rule, period.name),
-                list(remarks.about_steering(state, rule.group_aware)),
-            )
+            cautions = list(remarks.about_steering(state, rule.group_aware))
+            yield key, _with_state(task, state, rule, period.name), cautions
+
+
+def _thinned(places: np.ndarray) -> np.ndarray:
+    """Return at most `_MOST_ROWS` of a task's rows, evenly spaced."""
+    step = max(1, math.ceil(len(places) / _MOST_ROWS))
+    return places[::step]
 
 
 def _padded(traced: Traced, groups: np.ndarray, places: list[np.ndarray], num_groups: int) -> RowsInUse:

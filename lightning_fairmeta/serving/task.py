@@ -21,21 +21,21 @@ _ENOUGH_TO_CORRECT = 40
 _ENOUGH_LABELS = 10
 
 
-def _nothing() -> Tensor:
+def _no_profile() -> Tensor:
     return torch.zeros(0, dtype=torch.int32)
 
 
 @dataclass(frozen=True)
 class Task:
-    """By default, a task of which no row has been seen.
+    """One task's part of a model. The defaults are those of a task without rows.
 
     Attributes:
         name: None where a single model was asked for, which keeps only the ``hashes`` of the tasks that its rows named.
         labelled: The rows that it adapted on with their label, and ``unlabelled`` those without.
-        cautions: What was amiss with them.
+        cautions: What was amiss with those rows.
         weights: The tensors in which its classifier differs from that of a task without rows.
-        used_rows: By which they are recognised.
-        profile: Their counts, as `features.profile` lays them out; empty where they were too few.
+        used_rows: The sketch by which an audit recognises the rows that it adapted on.
+        profile: Those rows' counts, as `features.profile` lays them out; empty where they were too few.
         steering: Once it has been steered, the multipliers that it was ``adapted`` to and `Threshold.unconfirmed`.
             After a change of capacity, also the ``earlier_capacity`` and the period that it held ``until``.
     """
@@ -48,7 +48,7 @@ class Task:
     weights: Weights = field(default_factory=dict)
     forecaster: Forecaster | None = None
     used_rows: UsedRows = field(default_factory=UsedRows)
-    profile: Tensor = field(default_factory=_nothing)
+    profile: Tensor = field(default_factory=_no_profile)
     steering: dict[str, Any] = field(default_factory=dict)
 
     @property
@@ -59,7 +59,7 @@ class Task:
         """Count the rows that it adapted on. Only a correction uses the unlabelled ones."""
         return self.labelled + self.unlabelled if corrected else self.labelled
 
-    def rows_of_use(self, corrected: bool, num_groups: int) -> int:
+    def effective_rows(self, corrected: bool, num_groups: int) -> int:
         """Count the rows that its model rests on. A gap is known only as well as the smaller groups' rates."""
         if not corrected or not len(self.profile):
             return self.rows_used(corrected)
@@ -69,7 +69,9 @@ class Task:
     def can_replace(self, earlier: "Task", corrected: bool, num_groups: int) -> bool:
         """Say whether it adapted on enough rows to take an earlier model's place."""
         enough = _ENOUGH_TO_CORRECT if corrected else _ENOUGH_LABELS
-        return self.rows_of_use(corrected, num_groups) >= min(enough, earlier.rows_of_use(corrected, num_groups) / 2)
+        return self.effective_rows(corrected, num_groups) >= min(
+            enough, earlier.effective_rows(corrected, num_groups) / 2
+        )
 
     def figures(self) -> dict[str, Any]:
         """Return its row of a summary."""
@@ -84,7 +86,7 @@ def pack_tasks(tasks: Mapping[str, Task]) -> tuple[dict[str, Any], dict[str, Ten
     # By key, since a JSON object need not keep its order.
     for key, task in sorted(tasks.items()):
         plain[key] = {name: getattr(task, name) for name in _PLAIN}
-        plain[key]["forecast"] = task.forecaster and task.forecaster.to_plain()
+        plain[key]["forecast"] = task.forecaster.to_plain() if task.forecaster else None
         plain[key]["used_rows"] = task.used_rows
         each.append(task.weights | {_PROFILE: task.profile})
     packed = {}
@@ -102,8 +104,8 @@ def unpack_tasks(plain: Mapping[str, Any], tensors: dict[str, Tensor], label_typ
     for place, (key, fields) in enumerate(sorted(plain.items())):
         weights = {name: of_tasks[place] for name, of_tasks in parts.items() if len(of_tasks[place])}
         used_rows = UsedRows.from_plain(fields["used_rows"])
-        profile = weights.pop(_PROFILE, _nothing())
-        forecaster = fields["forecast"] and Forecaster.from_plain(fields["forecast"], label_type)
+        profile = weights.pop(_PROFILE, _no_profile())
+        forecaster = Forecaster.from_plain(fields["forecast"], label_type) if fields["forecast"] else None
         known = {name: fields[name] for name in _PLAIN}
         tasks[key] = Task(**known, weights=weights, forecaster=forecaster, used_rows=used_rows, profile=profile)
     return tasks

@@ -64,8 +64,9 @@ class _FitRows(NamedTuple):
     trained: CrossFit | None
 
     def curve(self, plan: Plan) -> pd.DataFrame:
-        sizes = plan.aims[0].rows_of_a_task, plan.rows_of_a_task
-        extended = [task for split in _SPLITS for task in self.encoded.extended_tasks(split, *sizes)]
+        extended: list[Rows] = []
+        for split in _SPLITS:
+            extended += self.encoded.extended_tasks(split, plan.aims[0].rows_of_a_task, plan.rows_of_a_task)
         return self.earlier.curve(plan, extended)
 
 
@@ -154,13 +155,15 @@ class TaskCorrection:
     @property
     def estimator_(self) -> Any:
         """The estimator as fitted on the training and validation tasks, or None for a score column. `load` needs it."""
-        estimator = self.fitted[0].schema.estimator
+        learned, _ = self.fitted
+        estimator = learned.schema.estimator
         return estimator.fitted if estimator else None
 
     @property
     def multipliers(self) -> Tensor:
-        """Those of a task without rows, one for each constraint. Their sign says which group they hold back."""
-        return self.fitted[1].correction.rule.multipliers.float()
+        """The multipliers of a task without rows, one for each constraint. A sign says which group is held back."""
+        _, scores = self.fitted
+        return scores.correction.rule.multipliers.float()
 
     def _parts(self, schema: Schema, seen_tasks: SeenTasks) -> tuple[Learned, CorrectedScores]:
         aim = self.aim.for_label(schema.label_type)
@@ -179,7 +182,8 @@ class TaskCorrection:
 
     def _fit_schema(self, data: "EpisodicDataModule", score_column: Any) -> Schema:
         """Encode the features, unless the group is known and no estimator reads them, and then the calibrated score."""
-        table, roles = data.task_table, data.task_table.roles
+        table = data.task_table
+        roles = table.roles
         names = find_columns(table.frame, score_names(score_column, table.labels), "score_column=")
         if taken := [name for name in names if name in (*roles.task, roles.target, *roles.sensitive)]:
             raise InputError(f"score_column={taken[0]!r} is also the task, the label or the protected column.")
@@ -241,7 +245,10 @@ class TaskCorrection:
         self.aim.for_label(data.task_table.labels)
         if self.estimator is not None and (trained is None or (trained.reads_group and not self.group_aware)):
             trained = cross_fit(self.estimator, data, self.group_aware)
-        data, score_column, estimator = trained or (data, self.score_column, None)
+        score_column: Any = self.score_column
+        estimator = None
+        if trained:
+            data, score_column, estimator = trained
         schema = self._fit_schema(data, score_column)
         encoded = data.encoded_by(schema)
         batches = [batch for split in _SPLITS for batch in encoded.whole_tasks(split, self.aim.rows_of_a_task)]
@@ -253,7 +260,8 @@ class TaskCorrection:
         if trained:
             learned = replace(learned, training_rows=TrainingRows.of(data, store, trained.score_columns))
         proxies = None if self.group_aware else proxy_inputs(schema, self.proxies)
-        return learned, scores, _FitRows(given, encoded, scores.fit(batches, data.balance_classes, proxies), trained)
+        earlier = scores.fit(batches, data.balance_classes, proxies)
+        return learned, scores, _FitRows(given, encoded, earlier, trained)
 
     def print_outlook(self) -> None:
         """Say what to expect at a new task and, after a fit, who gains and who loses."""
@@ -296,21 +304,22 @@ class TaskCorrection:
         Args:
             data: The earlier tasks. By default those of the latest fit. With it, the correction need not be fitted.
             bounds: The values of ``max_gap`` to try, or of ``min_ratio`` where that is the correction's bound.
-            rows: Those that a new task has to adapt on. An earlier task can spare up to half of its own, so the
+            rows: How many rows a new task has to adapt on. An earlier task can spare up to half of its own, so the
                 result's ``rows`` may be fewer.
             labelled: How many of those have a label.
             options: For a plain table, as in `fit`.
         """
-        kept = self._rows_of_fit() if data is None else None
-        data = _as_module(kept.data if kept else data, options)
+        fit_rows = self._rows_of_fit() if data is None else None
+        data = _as_module(fit_rows.data if fit_rows else data, options)
         data.prepare_data()
         plan = Plan.checked(self.aim.for_label(data.task_table.labels), bounds, rows, labelled)
-        own = kept or self._learn(data)[2]
-        curves = [own.curve(plan)]
+        if fit_rows is None:
+            _, _, fit_rows = self._learn(data)
+        curves = [fit_rows.curve(plan)]
         other = copy.copy(self)
         other.group_aware = not self.group_aware
         try:
-            _, _, of_other = other._learn(data, own.trained)  # noqa: SLF001 (of this class)
+            _, _, of_other = other._learn(data, fit_rows.trained)  # noqa: SLF001 (of this class)
             curves.append(of_other.curve(plan))
         except InputError as error:
             warn(f"The trade-off has no rows for group_aware={other.group_aware}, whose fit is refused. {error}")
@@ -361,10 +370,12 @@ class TaskCorrection:
         names = given if isinstance(given, str | int | None) else score_names(given, learned.schema.label_type)
         settings = {"score_column": names, "group_aware": self.group_aware, "proxies": self.proxies}
         settings |= self.aim.to_plain()
-        known = {"schema": learned.schema.to_plain(), "seen_tasks": learned.seen_tasks.to_plain()}
-        write_model(
-            Path(folder), "correction", {"correction": settings} | known, scores.correction.state_dict(), overwrite
-        )
+        description = {
+            "correction": settings,
+            "schema": learned.schema.to_plain(),
+            "seen_tasks": learned.seen_tasks.to_plain(),
+        }
+        write_model(Path(folder), "correction", description, scores.correction.state_dict(), overwrite)
 
     @classmethod
     def from_files(
@@ -374,8 +385,9 @@ class TaskCorrection:
         schema = Schema.from_plain(description["schema"]).with_estimator(estimator)
         fair = cls(**description["correction"], estimator=estimator)
         seen_tasks = SeenTasks.from_plain(description["seen_tasks"])
-        fair._fitted = fair._parts(schema, seen_tasks)
-        fair._fitted[1].correction.load_state_dict(tensors)
+        learned, scores = fair._parts(schema, seen_tasks)
+        scores.correction.load_state_dict(tensors)
+        fair._fitted = learned, scores
         return fair
 
 

@@ -25,7 +25,7 @@ Given = TableLike | Rows | None
 
 
 def _tables(rows: Given, unlabelled: Given) -> list[tuple[TableLike | Rows, bool]]:
-    """Give those of the two that there are, and whether each is to have labels."""
+    """Return the tables that were given and are not empty, and whether each is to have labels."""
     paths = [Path(table).resolve() for table in (rows, unlabelled) if isinstance(table, str | PathLike)]
     if len(set(paths)) < len(paths):
         raise InputError(

@@ -55,17 +55,13 @@ def update_tasks(
     rows = read_period(model, table, period, decision, dialect, check)
     if check:
         _check_name(period, record)
-    replaced = _entries_to_replace(model, period, rows, record, overwrite)
+    stale = _entries_to_replace(model, period, rows, record, overwrite)
 
-    traced = None
-    own_decisions = rows.decisions
-    if rows.routed and (rows.decisions is None or not not_steered):
-        traced = None if not_steered else Traced.of(model, rows.routed)
-        logits = traced.final if traced else model.logits(rows.routed)
-        own_decisions = model.schema.label_type.decide(logits).double().numpy()
-    assert own_decisions is not None
-    new = record_of(model, period, rows, own_decisions if rows.decisions is None else rows.decisions, record)
-    stale = [*replaced, *([] if traced else _decided_by_earlier_rules(model, new, record))]
+    traced = Traced.of(model, rows.routed) if rows.routed and not not_steered else None
+    of_rules = _decisions_of_rules(model, rows, traced)
+    new = record_of(model, period, rows, of_rules if rows.decisions is None else rows.decisions, record)
+    if traced is None:
+        stale += _decided_by_earlier_rules(model, new, record)
     record = record.followed_by(new)
 
     tasks = dict(model.tasks)
@@ -73,7 +69,7 @@ def update_tasks(
     if not_steered:
         warn(f"The decisions are recorded, but no rule is steered: {not_steered}")
     else:
-        fresh_decisions = np.where(rows.tasks.recode(stale) < 0, own_decisions, np.nan)
+        fresh_decisions = np.where(rows.tasks.recode(stale) < 0, of_rules, np.nan)
         to_steer = Period(period, rows.tasks, rows.groups, fresh_decisions, traced)
         for key, task, of_steering in steered_tasks(model, to_steer, record, window, capacities):
             tasks[key] = task
@@ -85,8 +81,20 @@ def update_tasks(
 
     names = dict(zip(rows.tasks.keys, rows.tasks.names, strict=True)) | {key: task.name for key, task in tasks.items()}
     _warn_of(cautions, names)
-    tasks |= {key: _with_cautions(tasks[key], own) for key, own in cautions.items() if key in tasks}
+    tasks |= {key: _with_cautions(tasks[key], of_task) for key, of_task in cautions.items() if key in tasks}
     return tasks, record
+
+
+def _decisions_of_rules(model: Model, rows: PeriodRows, traced: Traced | None) -> np.ndarray:
+    """Return the present rules' decisions. Where the rows were not traced, any that were made stand for them."""
+    if traced is not None:
+        logits = traced.final
+    elif rows.decisions is not None:
+        return rows.decisions
+    else:
+        assert rows.routed is not None
+        logits = model.logits(rows.routed)
+    return model.schema.label_type.decide(logits).double().numpy()
 
 
 def _why_not_steered(model: Model) -> str | None:
@@ -168,7 +176,7 @@ def _with_cautions(task: Task, cautions: list[str]) -> Task:
 
 def _warn_of(cautions: Mapping[str, list[str]], names: Mapping[str, Any]) -> None:
     having = defaultdict(list)
-    for key, own in cautions.items():
-        for caution in own:
+    for key, of_task in cautions.items():
+        for caution in of_task:
             having[caution].append(names[key])
     warn(*(f"At {quoted(tasks, 5)}: {caution}" for caution, tasks in having.items()))

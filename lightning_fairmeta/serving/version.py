@@ -16,8 +16,8 @@ from lightning_fairmeta.serving.task import Task
 
 # Among the versions of ten years of daily updates, two are alike once in 40 million folders.
 _DIGITS = 12
-VERSION_PATTERN = f"v[0-9a-f]{{{_DIGITS}}}"
-"""Without the letter, a spreadsheet would take some for numbers, such as 1234e56789."""
+# Without the letter, a spreadsheet would take some versions for numbers, such as 1234e56789.
+_PATTERN = f"v[0-9a-f]{{{_DIGITS}}}"
 
 
 def versions_in(cells: pd.DataFrame) -> pd.Series | None:
@@ -26,7 +26,7 @@ def versions_in(cells: pd.DataFrame) -> pd.Series | None:
     if not named:
         return None
     column = cells[max(named, key=len)]
-    found = [version for version in column.dropna().unique() if re.fullmatch(VERSION_PATTERN, str(version))]
+    found = [version for version in column.dropna().unique() if re.fullmatch(_PATTERN, str(version))]
     return column.where(column.isin(found)) if found else None
 
 
@@ -50,6 +50,6 @@ def version_of(
     shared = {name: _values(tensor) for name, tensor in network.items()}
     add(None, shared)
     for key, task in sorted(tasks.items()):
-        own = {name: _values(tensor) for name, tensor in task.weights.items()}
-        add(key, {name: values for name, values in own.items() if values != shared.get(name)})
+        weights = {name: _values(tensor) for name, tensor in task.weights.items()}
+        add(key, {name: values for name, values in weights.items() if values != shared.get(name)})
     return f"v{checksum.hexdigest()[:_DIGITS]}"
