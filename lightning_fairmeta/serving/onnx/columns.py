@@ -58,8 +58,9 @@ def _number(graph: Graph, column: NumberColumn) -> list[str]:
 
 
 def _score(graph: Graph, column: ScoreColumn) -> list[str]:
-    """Add up what each straight piece has climbed by a score. A missing score stays NaN."""
-    raw, scores = graph.column(_input(graph, column.name, float)), np.array(column.scores)
+    """Interpolate a score's logit, as a sum of clipped ramps. A missing score stays NaN."""
+    raw = graph.column(_input(graph, column.name, float))
+    scores = np.array(column.scores)
     passed = graph("Sub", graph("Min", graph("Max", raw, scores[:-1]), scores[1:]), scores[:-1])
     climbed = graph("MatMul", graph("Div", passed, np.diff(scores)), np.diff(column.logits)[:, None])
     return [graph("Where", graph("IsNaN", raw), raw, graph("Add", climbed, column.logits[0]))]
@@ -74,13 +75,13 @@ def _category(graph: Graph, column: CategoryColumn) -> list[str]:
 
 
 def encoded(graph: Graph, encoder: Encoder) -> list[str]:
-    """Give the encoded columns, as blocks of (rows, width)."""
+    """Return the encoded columns, as blocks of (rows, width)."""
     writers: dict[type, Any] = {NumberColumn: _number, CategoryColumn: _category, ScoreColumn: _score}
     return [block for column in encoder.columns for block in writers[type(column)](graph, column)]
 
 
 def membership(graph: Graph, schema: Schema) -> str:
-    """Give the columns that a group-aware network gets. An unknown group is midway between the known ones."""
+    """Return the columns that a group-aware network gets. An unknown group is midway between the known ones."""
     members: Any = 1.0
     written = [part for name in map(str, schema.group_names) for part in (name, *name.split(" / "))]
     for name, parts in zip(schema.sensitive, zip(*map(key_parts, schema.group_keys), strict=True), strict=True):

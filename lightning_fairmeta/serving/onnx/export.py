@@ -16,19 +16,19 @@ from lightning_fairmeta.functional.networks import copied
 from lightning_fairmeta.serving.architecture import Architecture
 from lightning_fairmeta.serving.onnx import columns
 from lightning_fairmeta.serving.onnx.graph import OPSET, Graph
-from lightning_fairmeta.serving.onnx.heads import Head, head_of
+from lightning_fairmeta.serving.onnx.outputs import Outputs, outputs_for
 
 
 def as_onnx(classifier: nn.Module, architecture: Architecture, schema: Schema, version: str) -> bytes:
-    """Give the whole classifier, from a table's columns to scores and decisions."""
+    """Return the whole classifier, from a table's columns to scores and decisions."""
     graph = Graph()
     if schema.encoder is None:
         raise InputError(
             "This model was not fitted on a table, so it has no columns. Give export() to torch.onnx.export."
         )
-    blocks = columns.encoded(graph, schema.encoder) + (
-        [columns.membership(graph, schema)] if architecture.group_aware else []
-    )
+    blocks = columns.encoded(graph, schema.encoder)
+    if architecture.group_aware:
+        blocks.append(columns.membership(graph, schema))
     features = graph.cast(graph.cast(graph("Concat", *blocks, axis=1), np.float32), float)
 
     rule: Any = classifier
@@ -43,8 +43,10 @@ def as_onnx(classifier: nn.Module, architecture: Architecture, schema: Schema, v
         logits = features
         for layer in network:
             logits = _linear(graph, layer, logits) if isinstance(layer, nn.Linear) else graph("Relu", logits)
-    head = head_of(graph, schema.label_type, missing)
-    head.write(_corrected(graph, rule, features, logits, head) if architecture.corrected else logits)
+    outputs = outputs_for(graph, schema.label_type, missing)
+    if architecture.corrected:
+        logits = _corrected(graph, rule, features, logits, outputs)
+    outputs.write(logits)
     return graph.to_bytes({"version": version})
 
 
@@ -53,7 +55,7 @@ def _linear(graph: Graph, layer: nn.Linear | LinearHead, features: str) -> str:
 
 
 def _traced(graph: Graph, network: nn.Module, features: str, width: int, outputs: int) -> str:
-    """Have torch translate a user's own network, and give its logits as (rows, outputs)."""
+    """Have torch translate a user's own network, and return its logits as (rows, outputs)."""
     shapes = ({0: torch.export.Dim("rows")},)
     try:
         program = torch.onnx.export(
@@ -90,20 +92,21 @@ def _trees(graph: Graph, trees: Trees, features: str) -> str:
     return graph("ReduceSum", graph("Gather", trees.leaves.flatten(0, 1), places), [1], keepdims=0)
 
 
-def _corrected(graph: Graph, rule: FairRule, features: str, network_logits: str, head: Head) -> str:
+def _corrected(graph: Graph, rule: FairRule, features: str, network_logits: str, outputs: Outputs) -> str:
     """Do what `FairRule` does, on logits of (rows, outputs)."""
     logits = graph("Add", graph("Mul", network_logits, rule.blend), _linear(graph, rule.linear, features))
     if rule.head.weight.any():
         inputs = graph("Concat", logits, graph("Gather", features, rule.head.columns.numpy(), axis=1), axis=1)
         logits = graph("Add", logits, _linear(graph, rule.head, inputs))
     logits = graph("Add", logits, rule.shift)
-    chances = features
+    probabilities = features
     if not rule.group_aware:
-        chances = _linear(graph, rule.groups, features)
-        chances = graph("Add", chances, _trees(graph, rule.trees, features)) if len(rule.trees.leaves) else chances
-        chances = graph("Softmax", chances, axis=1)
-    chances = graph("Gather", chances, np.arange(-rule.columns, 0), axis=1)
+        group_logits = _linear(graph, rule.groups, features)
+        if len(rule.trees.leaves):
+            group_logits = graph("Add", group_logits, _trees(graph, rule.trees, features))
+        probabilities = graph("Softmax", group_logits, axis=1)
+    probabilities = graph("Gather", probabilities, np.arange(-rule.columns, 0), axis=1)
     multipliers = rule.multipliers.view_as(rule.shares).double()
-    surplus = graph("Sub", graph("MatMul", chances, multipliers.T), (rule.shares * multipliers).sum(1))
-    taken = head.pushes(logits, surplus, rule.compared)
-    return graph("Sub", graph("Sub", logits, taken), rule.threshold)
+    surplus = graph("Sub", graph("MatMul", probabilities, multipliers.T), (rule.shares * multipliers).sum(1))
+    correction = outputs.correction(logits, surplus, rule.compared)
+    return graph("Sub", graph("Sub", logits, correction), rule.threshold)

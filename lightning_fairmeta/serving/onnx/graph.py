@@ -11,10 +11,12 @@ from torch import Tensor
 from lightning_fairmeta import __version__
 
 OPSET = 18
-_ML, _ML_OPSET, _IR_VERSION = "ai.onnx.ml", 3, 8
+_ML = "ai.onnx.ml"
+_ML_OPSET = 3
+_IR_VERSION = 8
 
 
-def element_type(dtype: Any) -> int:
+def _element_type(dtype: Any) -> int:
     return helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
 
 
@@ -36,30 +38,30 @@ class Graph:
         return self.constants[-1].name
 
     def __call__(self, operator: str, *operands: Any, **attributes: Any) -> str:
-        """Add a node, and give its output."""
+        """Add a node, and return its output."""
         name = f"fairmeta/{operator}/{len(self.nodes)}"
         self.nodes.append(helper.make_node(operator, list(map(self._value, operands)), [name], **attributes))
         return name
 
     def cast(self, value: str, dtype: Any) -> str:
-        return self("Cast", value, to=element_type(dtype))
+        return self("Cast", value, to=_element_type(dtype))
 
     def column(self, value: str) -> str:
-        """Give (rows,) as (rows, 1)."""
+        """Return (rows,) as (rows, 1)."""
         return self("Unsqueeze", value, [1])
 
     def look_up(self, texts: str, codes: Mapping[str, int]) -> str:
-        """Give each text's code, or -1."""
+        """Return each text's code, or -1."""
         table = {"keys_strings": list(codes), "values_int64s": list(codes.values())}
         return self("LabelEncoder", texts, domain=_ML, default_int64=-1, **table)
 
     def input(self, name: str, dtype: Any) -> str:
-        self._inputs.append(helper.make_tensor_value_info(name, element_type(dtype), ["rows"]))
+        self._inputs.append(helper.make_tensor_value_info(name, _element_type(dtype), ["rows"]))
         return name
 
     def output(self, name: str, value: str, dtype: Any, shape: tuple[int, ...] = ()) -> None:
         self.nodes.append(helper.make_node("Identity", [value], [name]))
-        self._outputs.append(helper.make_tensor_value_info(name, element_type(dtype), ["rows", *shape]))
+        self._outputs.append(helper.make_tensor_value_info(name, _element_type(dtype), ["rows", *shape]))
 
     def to_bytes(self, metadata: dict[str, str]) -> bytes:
         model = helper.make_model(

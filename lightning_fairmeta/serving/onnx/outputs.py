@@ -13,7 +13,7 @@ from lightning_fairmeta.serving.onnx.graph import Graph
 _SCORE, _PREDICTION = OUTPUTS
 
 
-class Head(ABC):
+class Outputs(ABC):
     """Writes the outputs.
 
     Attributes:
@@ -25,8 +25,8 @@ class Head(ABC):
         self.labels = labels
         self.missing = missing
 
-    def pushes(self, logits: str, surplus: str, compared: Tensor) -> str:
-        """Give what a correction takes from the logits, from its term for each compared set."""
+    def correction(self, logits: str, surplus: str, compared: Tensor) -> str:
+        """Return what a correction takes from the logits, from its term for each compared set."""
         return surplus
 
     @abstractmethod
@@ -46,9 +46,10 @@ class Head(ABC):
         return self.graph("Where", self.graph.column(self.missing), np.nan, scores) if self.missing else scores
 
 
-class _Binary(Head):
-    def pushes(self, logits: str, surplus: str, compared: Tensor) -> str:
-        graph, positive = self.graph, self.graph("Sigmoid", logits)
+class _Binary(Outputs):
+    def correction(self, logits: str, surplus: str, compared: Tensor) -> str:
+        graph = self.graph
+        positive = graph("Sigmoid", logits)
         relevance = graph("MatMul", graph("Concat", graph("Sub", 1.0, positive), positive, axis=1), compared)
         return graph("ReduceSum", graph("Mul", relevance, surplus), [1])
 
@@ -58,14 +59,14 @@ class _Binary(Head):
         self._write_classes(graph.cast(graph("Greater", graph("Reshape", logits, [-1]), 0.0), np.int64))
 
 
-class _Classes(Head):
+class _Classes(Outputs):
     def write(self, logits: str) -> None:
         scores = self._keeping_nan(self.graph("Softmax", logits, axis=1))
         self.graph.output(_SCORE, scores, float, self.labels.shape)
         self._write_classes(self.graph("ArgMax", logits, axis=1, keepdims=0))
 
 
-class _Number(Head):
+class _Number(Outputs):
     def write(self, logits: str) -> None:
         graph = self.graph
         numbers = graph("Add", graph("Mul", logits, self.labels.scale), self.labels.mean)
@@ -76,8 +77,8 @@ class _Number(Head):
             graph.output(name, numbers, float)
 
 
-_HEADS: dict[str, type[Head]] = {"binary": _Binary, "multiclass": _Classes, "continuous": _Number}
+_BY_LABEL_TYPE: dict[str, type[Outputs]] = {"binary": _Binary, "multiclass": _Classes, "continuous": _Number}
 
 
-def head_of(graph: Graph, labels: LabelType, missing: str | None) -> Head:
-    return _HEADS[labels.name](graph, labels, missing)
+def outputs_for(graph: Graph, labels: LabelType, missing: str | None) -> Outputs:
+    return _BY_LABEL_TYPE[labels.name](graph, labels, missing)
