@@ -285,7 +285,7 @@ def identifying_arguments(owner: type, arguments: Mapping[str, Any]) -> dict[str
     An argument that format 1 lacked counts only away from its default, so adding one changes no hash.
     """
     ours = [cls for cls in owner.__mro__ if cls.__module__.startswith("lightning_fairmeta.")]
-    defaults = {}
+    defaults: dict[str, Any] = {}
     for cls in reversed(ours):
         defaults |= {parameter.name: parameter.default for parameter in signature(cls).parameters.values()}
     kept = {
