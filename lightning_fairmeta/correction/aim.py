@@ -119,7 +119,8 @@ class Aim:
     def bounds(self) -> Bounds:
         """Return what decisions that keep this aim are judged against."""
         max_gap = min(self.max_gap, _WIDEST_BOUND) if self.min_ratio is None else None
-        return Bounds(max_gap, self.min_ratio, Bounds.confidence, self.adverse, self.criterion, self.label_type.gap_unit)
+        unit = self.label_type.gap_unit
+        return Bounds(max_gap, self.min_ratio, adverse=self.adverse, criterion=self.criterion, gap_unit=unit)
 
     def __str__(self) -> str:
         if self.min_ratio is None:
