@@ -36,8 +36,8 @@ _ROWS_TO_REPAY = 400
 _MOST_REPAID = 0.2
 # The total is held so many standard errors inside the bound, of the noise that has not been repaid yet.
 _MARGIN = 2
-# The posterior is normal, so fewer draws serve than at an adaptation.
-_DRAWS = 64
+STEERING_DRAWS = 64
+"""The posterior is normal, so fewer draws serve than at an adaptation."""
 # Equal scores move the gap in jumps, so these parts of the way to the best multipliers are tried on the rows.
 _STEPS = torch.tensor([1, 0, 0.5, 1.5, 2], dtype=torch.float64)
 
@@ -153,25 +153,30 @@ def _next_multipliers(
         is_beyond = aim.excess(posterior.rates(contrasts)) > 0
         return is_beyond & ((contrasts * repayment).sum((1, 2)) > 0)
 
-    problem = Problem(aim, response._replace(contrasts=response.contrasts + repayment), posterior, outcomes, _DRAWS)
+    with_repayment = response._replace(contrasts=response.contrasts + repayment)
+    problem = Problem(aim, with_repayment, posterior, outcomes, STEERING_DRAWS)
     best = solve(lambda _: problem, response.multipliers, largest_multipliers(usual_shares).flatten())
     candidates = response.multipliers.lerp(best, _STEPS.view(-1, 1, 1))
     candidates = candidates * affordable_part(candidates)
     tied_shares = best.new_zeros(len(best)) if rows is None else rows.tied_shares
     contrasts = estimate.contrasts_of(candidates, rows)
     problem = replace(problem, outcomes=lambda _: (contrasts + repayment, response.cost_at(candidates)))
-    winners = problem.loss(candidates).argmin(0), torch.arange(len(best))
+    winners = (problem.loss(candidates).argmin(0), torch.arange(len(best)))
 
     # A limit that only narrows the margin inside the bound is no obstacle.
     rates = torch.stack([_recorded_rates(past)[0], posterior.rates(contrasts[winners])])
     is_limited = (affordable_part(best)[:, 0] < 1) & (aim.excess(rates) > 0).any(0)
     # The search stops short by itself where the multipliers hardly move the gap.
-    is_too_dear = is_limited | falls_behind(response.contrasts_at(best))
+    is_too_costly = is_limited | falls_behind(response.contrasts_at(best))
     is_too_coarse = falls_behind(contrasts[winners]) & (tied_shares > 0.5)
-    obstacles: list[Obstacle] = [
-        "cost" if dear else "ties" if coarse else None for dear, coarse in zip(is_too_dear, is_too_coarse, strict=True)
-    ]
+    obstacles = list(map(_obstacle, is_too_costly.tolist(), is_too_coarse.tolist()))
     return estimate.moved_to(candidates[winners], contrasts[winners]), obstacles
+
+
+def _obstacle(is_too_costly: bool, is_too_coarse: bool) -> Obstacle:
+    if is_too_costly:
+        return "cost"
+    return "ties" if is_too_coarse else None
 
 
 def _recorded_rates(past: Past) -> tuple[Tensor, Tensor]:
@@ -216,4 +221,4 @@ def _logits(rows: Decisions | None, multipliers: Tensor) -> list[np.ndarray]:
     if rows is None:
         return [np.zeros(0)] * len(multipliers)
     logits = apply_rule(rows.logits, rows.influences, multipliers, multipliers.new_zeros(len(multipliers)))
-    return [own[mask] for own, mask in zip(logits.numpy(), rows.mask.numpy(), strict=True)]
+    return [of_task[mask] for of_task, mask in zip(logits.numpy(), rows.mask.numpy(), strict=True)]
