@@ -4,5 +4,5 @@ A *cell* is the rows of one label and one group. Arrays over cells are (labels, 
 
 One `Controller` turns a `Measurement` of the cells into their shares, by one of the ``rules``. A *driver* measures for
 it and applies the shares: by ``sampling`` a loader's rows, by ``weighting`` their gradients, in a meta-learner's
-``episodes``, or in ``refits`` of an estimator. The ``levers`` fit a driver into a Trainer's run.
+``episodes``, or in ``refits`` of an estimator. The ``levers`` connect a driver to a Trainer's run.
 """

@@ -1,6 +1,5 @@
 """FairBatch for any Lightning project."""
 
-import itertools
 from collections.abc import Callable, Mapping, MutableSequence, Sequence
 from functools import partial
 from typing import Any
@@ -94,23 +93,26 @@ class FairBatch(_lightning.Callback):
         if val_groups is None and val_targets is not None:
             raise InputError("val_targets= needs val_groups= too.")
         check_forward(forward)
-        targets, groups, val_targets, val_groups = map(_as_list_if_one, (targets, groups, val_targets, val_groups))
+        targets = _as_plain_list(targets)
+        groups = _as_plain_list(groups)
+        val_targets = _as_plain_list(val_targets)
+        val_groups = _as_plain_list(val_groups)
         self._settings = Settings(
-            criterion,
-            positive,
-            rule,
-            tolerance,
-            alpha,
-            clean_share,
-            warmup_epochs,
-            federated,
-            seed,
-            classes,
-            max_gap,
-            check,
-            threshold,
-            capacity,
-            lever,
+            criterion=criterion,
+            positive=positive,
+            rule=rule,
+            tolerance=tolerance,
+            alpha=alpha,
+            clean_share=clean_share,
+            warmup_epochs=warmup_epochs,
+            federated=federated,
+            seed=seed,
+            classes=classes,
+            max_gap=max_gap,
+            check=check,
+            threshold=threshold,
+            capacity=capacity,
+            lever=lever,
         )
         self._validator = Validator(self._settings, groups if val_groups is None else val_groups, val_targets, targets)
         self._project = Project(self._settings, targets, groups, forward, self._validator, val_groups is not None)
@@ -132,8 +134,9 @@ class FairBatch(_lightning.Callback):
         from lightning_fairmeta.fairbatch.hugging_face import TransformersCallback
 
         reader = KeyReader(self._project.targets, self._project.groups)
-        keys = keys_of(reader.targets), keys_of(reader.groups)
-        if not all(keys) or not all(isinstance(key, str) for key in itertools.chain(*keys)):
+        target_keys = keys_of(reader.targets)
+        group_keys = keys_of(reader.groups)
+        if not (target_keys and group_keys and all(isinstance(key, str) for key in target_keys + group_keys)):
             raise InputError("For Hugging Face's Trainer, give targets= and groups= as the names of columns.")
         if self._settings.needs_sampling:
             raise InputError(f"Hugging Face's Trainer chooses the rows, so leave {self._settings.needs_sampling} out.")
@@ -154,11 +157,12 @@ class FairBatch(_lightning.Callback):
                 "val_groups= would have no effect, since this fit does not validate. Give the module a validation_step "
                 "and the fit a validation loader, or give the Trainer limit_val_batches=0."
             )
-        self._let_go()
+        self._release()
         if trainer.global_step == 0:
             self._driver = None
             self._path = []
-            self._project.order = self._validator.steered = None
+            self._project.order = None
+            self._validator.steered = None
         self._undo = _lightning.intercept_training_loader(trainer, partial(self._take_over, trainer))
 
     def _take_over(self, trainer: Trainer, loader: Any) -> Any:
@@ -262,13 +266,13 @@ class FairBatch(_lightning.Callback):
         summary.log_summary(trainer, self._settings, splits, self._path)
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        self._let_go()
+        self._release()
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self._saved = None
-        self._let_go()
+        self._release()
 
-    def _let_go(self) -> None:
+    def _release(self) -> None:
         """Leave the Trainer as it was, and hold on to no loader, worker or module."""
         for undo in self._undo:
             undo()
@@ -298,6 +302,6 @@ class FairBatch(_lightning.Callback):
             self._saved = saved
 
 
-def _as_list_if_one(given: Any) -> Any:
-    """Hydra's lists are no instances of Python's."""
+def _as_plain_list(given: Any) -> Any:
+    """Turn another kind of list, such as Hydra's, into Python's. Return anything else as it is."""
     return list(given) if isinstance(given, MutableSequence) else given

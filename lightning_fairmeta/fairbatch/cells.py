@@ -36,7 +36,7 @@ class CellLayout:
 
     @cached_property
     def natural(self) -> np.ndarray:
-        """Each cell's share of the batches that nobody steers."""
+        """Each cell's share of the batches without FairBatch."""
         amounts = self.sizes if self.weighted is None else self.weighted
         return amounts / amounts.sum()
 
@@ -44,6 +44,15 @@ class CellLayout:
     def favourable(self) -> np.ndarray:
         """(labels, 1): whether a label is the favourable one."""
         return (np.arange(len(self.labels)) == self.positive)[:, None]
+
+    @property
+    def positive_rate(self) -> float:
+        """The share of the rows that have the favourable label."""
+        return self.sizes[self.positive].sum() / self.sizes.sum()
+
+    def weights(self, shares: np.ndarray) -> np.ndarray:
+        """Return the weight under which each cell's rows have these shares. An empty cell's is 1."""
+        return np.divide(shares, self.natural, out=np.ones_like(shares), where=self.natural > 0)
 
     def count(self, labels: np.ndarray, groups: np.ndarray) -> np.ndarray:
         """Return how many of some rows are in each cell. Those with a label or a group of -1 are in none."""

@@ -9,7 +9,7 @@ import pandas as pd
 
 from lightning_fairmeta.core.codebook import MISSING, UNKNOWN_GROUP, code_columns, matching, normalise
 from lightning_fairmeta.errors import InputError, check_aligned, quoted, warn
-from lightning_fairmeta.features.dataset_columns import MOST_COLUMNS, plain, plain_values
+from lightning_fairmeta.features.dataset_columns import MOST_COLUMNS, from_dataset, plain, plain_values
 from lightning_fairmeta.processes import Processes
 
 WAY_OUT = "Give forward= a function of (module, batch) that returns the logits, or the name of such a method."
@@ -56,7 +56,7 @@ def outside(values: Sequence[Any], names: Sequence[Any]) -> list[Any]:
 
 
 class Codes(dict[Any, int]):
-    """Remembers `places`, since each batch brings the same few values."""
+    """A cache of `places`, since each batch brings the same few values."""
 
     def __init__(self, names: Sequence[Any]) -> None:
         self.names = list(names)
@@ -70,7 +70,7 @@ class Codes(dict[Any, int]):
 
 
 class LabelCodes:
-    """How labels meet a model's outputs: one label of some classes, or several independent ones of 0 and 1.
+    """Maps labels to a model's outputs: one label of some classes, or several independent ones of 0 and 1.
 
     Attributes:
         names: The classes, in the order of the logits.
@@ -97,8 +97,10 @@ class LabelCodes:
 
     def of(self, targets: Sequence[Any]) -> np.ndarray:
         """Return the labels' places as (rows, outputs), with -1 for those that the loss leaves out."""
-        is_single = len(self.outputs) == 1
-        values = targets if is_single else [part if part == part else None for row in targets for part in _parts(row)]
+        values = targets
+        if len(self.outputs) > 1:
+            # NaN, which is not equal to itself, becomes None.
+            values = [part if part == part else None for row in targets for part in _parts(row)]
         codes = self._codes.of(values)
         if unknown := {values[place] for place in np.flatnonzero(codes < 0).tolist()} - {IGNORED, None}:
             raise InputError(
@@ -109,12 +111,14 @@ class LabelCodes:
 
     def split(self, logits: np.ndarray, rows: int) -> list[np.ndarray]:
         """Return each output's logits as (rows, 1) or (rows, classes), and refuse any other shape."""
-        shapes = [(rows,), (rows, 1), (rows, 2)] if len(self.names) == 2 else [(rows, len(self.names))]
         if len(self.outputs) > 1:
-            shapes = [(rows, len(self.outputs))]
-        squeezed = [shape[1:] for shape in shapes if rows == 1]
-        if logits.shape not in shapes + squeezed:
-            count = len(self.names if len(self.outputs) == 1 else self.outputs)
+            count = len(self.outputs)
+            shapes: list[tuple[int, ...]] = [(rows, count)]
+        else:
+            count = len(self.names)
+            shapes = [(rows,), (rows, 1), (rows, 2)] if count == 2 else [(rows, count)]
+        is_squeezed = rows == 1 and (1, *logits.shape) in shapes
+        if logits.shape not in shapes and not is_squeezed:
             raise InputError(
                 f"The logits of {rows} rows have shape {logits.shape}, but the {count} labels in targets need "
                 f"{' or '.join(map(str, shapes))}. If the model has further classes, name them all with classes=, and "
@@ -155,6 +159,11 @@ class TrainingRows:
                 "every training row."
             )
         return training_rows
+
+    @classmethod
+    def of_dataset(cls, targets: Any, groups: Any, data: Any) -> "TrainingRows":
+        """Read the labels and groups that `FairBatch`'s arguments give or name for a data set."""
+        return cls.read(from_dataset("targets", targets, data), from_dataset("groups", groups, data), len(data))
 
     @property
     def has_several_labels(self) -> bool:
@@ -250,7 +259,7 @@ def spellings(values: Sequence[Any], processes: Processes) -> list[Any]:
 
 def ordered_labels(targets: Sequence[Any], classes: Sequence[Any] | None) -> list[Any]:
     """Return the labels in the order of the model's outputs: that of ``classes``, or else sorted."""
-    if any(isinstance(target, tuple) for target in targets[:1]):
+    if targets and isinstance(targets[0], tuple):
         raise InputError(
             "targets has several labels for each row, which no choice of rows can serve. Give one label, or use the "
             "FairBatch callback without lever='sampling'."

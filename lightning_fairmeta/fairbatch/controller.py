@@ -19,9 +19,9 @@ MEASURED_ROWS = 128
 _MOST_RECENT = 8
 """Measurements in a logged figure. Over more, a gap that swings from side to side would cancel."""
 _MEMORY = 0.95
-"""Of the sums that compare training and held-out rows, for each measurement."""
-_LEADS = (1.5, 3.0)
-"""By how many standard errors the training rows must lead, to be doubted and to be ignored."""
+"""The decay, for each measurement, of the sums that compare training and held-out rows."""
+_Z_SCORES = (1.5, 3.0)
+"""The z-scores of the generalisation error at which distrust leaves 0 and reaches 1."""
 _HIDDEN_ERRORS = (0.15, 0.4)
 """The share of the errors that training rows must hide for a model to begin to memorise, and to do so fully."""
 _MISLEADING = 0.5
@@ -32,12 +32,12 @@ _ROWS_TO_SUSPECT = 2000
 class Controller:
     """Turns measurements into shares. Every process holds an equal one. ``source`` names what drives it.
 
-    Training rows are many, and held-out rows are honest. They steer in turns, and the more the former mislead, the
-    more turns the latter get.
+    Training rows are many, but only held-out rows show the gap of a model that overfits. They steer in turns, and the
+    more the training rows mislead, the more turns the held-out rows get.
 
     Attributes:
         distrust: How far the training rows mislead, from 0 to 1.
-        memorising: How far the model has learned them by heart, from 0 to that.
+        memorising: How far the model has learned them by heart, from 0 to ``distrust``.
         held_sizes: The held-out rows of each cell, if there are any.
         held_batches: How many batches of them have been measured, so that a resumed run draws the next.
     """
@@ -71,7 +71,7 @@ class Controller:
         return self.measurement(np.sum(self._recent, axis=0)) if self._recent else None
 
     def measurement(self, sums: np.ndarray) -> Measurement:
-        """Return the sums of rows that are shown."""
+        """Return the `Measurement` of some sums, which are of held-out rows if the training rows mislead."""
         return Measurement(self.layout, sums, self.held_sizes if self.is_misled else None)
 
     @property
@@ -82,32 +82,39 @@ class Controller:
     def trust(self) -> None:
         """Steer by training rows alone from now on, since there are too many to memorise."""
         self.held_sizes = None
-        self.distrust = self.memorising = 0.0
+        self.distrust = 0.0
+        self.memorising = 0.0
 
     def is_held_out_turn(self, least_share: float) -> bool:
         """Say whether held-out rows steer next. They get at least a share of the turns."""
         self._credit += max(least_share, self.distrust)
-        is_turn = self._credit >= 1
-        self._credit -= is_turn
-        return is_turn
+        if self._credit < 1:
+            return False
+        self._credit -= 1
+        return True
 
     def compare(self, training: np.ndarray | float = 0, held_out: np.ndarray | float = 0) -> None:
         """Add sums to those which show whether the training rows mislead."""
         self._compared = _MEMORY * self._compared + np.stack(np.broadcast_arrays(training, held_out))
         if self.held_sizes is not None:
-            self._judge()
+            self._test_overfitting()
 
-    def _judge(self) -> None:
-        """Compare the errors over all cells. Those of one label alone also differ where the threshold has moved."""
-        training, held_out = self._compared
-        both = Measurement(self.layout, training), Measurement(self.layout, held_out, self.held_sizes)
-        weights = np.minimum(held_out[ROWS], FULL_CELL) * (training[ROWS] > 0)
-        seen, unseen = (np.nansum(weights * (1 - own.cell_means(RIGHT))) for own in both)
-        error = np.sqrt(np.sum(weights**2 * sum(own.variances(RIGHT) for own in both)))
-        self.distrust = float(np.interp((unseen - seen) / max(error, 1e-12), _LEADS, (0, 1)))
-        self.memorising = self.distrust * float(np.interp(1 - seen / max(unseen, 1e-12), _HIDDEN_ERRORS, (0, 1)))
+    def _test_overfitting(self) -> None:
+        """Compare the errors on training and held-out rows over all cells. One label's also differ by the threshold."""
+        training = Measurement(self.layout, self._compared[0])
+        held_out = Measurement(self.layout, self._compared[1], self.held_sizes)
+        weights = np.minimum(held_out.sums[ROWS], FULL_CELL) * (training.sums[ROWS] > 0)
+        training_errors = np.nansum(weights * (1 - training.cell_means(RIGHT)))
+        held_out_errors = np.nansum(weights * (1 - held_out.cell_means(RIGHT)))
+        standard_error = np.sqrt(np.sum(weights**2 * (training.variances(RIGHT) + held_out.variances(RIGHT))))
+        z_score = (held_out_errors - training_errors) / max(standard_error, 1e-12)
+        hidden_share = 1 - training_errors / max(held_out_errors, 1e-12)
+        self.distrust = float(np.interp(z_score, _Z_SCORES, (0, 1)))
+        self.memorising = self.distrust * float(np.interp(hidden_share, _HIDDEN_ERRORS, (0, 1)))
 
-    def update(self, sums: np.ndarray, epoch: int = 0, steering: Any = None, held_out: bool = False) -> None:
+    def update(
+        self, sums: np.ndarray, epoch: int = 0, steering: np.ndarray | None = None, held_out: bool = False
+    ) -> None:
         """Record the sums of a `Measurement`, and move the shares by them, or by ``steering`` where that is given."""
         if not np.isfinite(sums).all():
             # NaN is never above 0, so such rows would pass for fair decisions.
@@ -128,14 +135,13 @@ class Controller:
         self._compared = regrouped(self._compared, places)
 
     def figures(self, shares: dict[tuple[Any, Any], float]) -> dict[str, float]:
-        """Return the shares that are drawn, and what the latest epoch's last measurements show, but of small cells."""
+        """Return the shares and the figures of the `recent` measurements. Small cells are left out."""
         small = {cell for cell, rows in self.layout.named(self.layout.sizes).items() if rows < LEAST_SHOWN}
         figures = _by_cell("share", shares, small)
         recent = self.recent
         if recent is not None:
-            figures |= _by_cell("loss", self.layout.named(recent.cell_means(LOSS)), small) | self.settings.figures(
-                recent
-            )
+            figures |= _by_cell("loss", self.layout.named(recent.cell_means(LOSS)), small)
+            figures |= self.settings.figures(recent)
         if self.held_sizes is not None:
             figures["memorising"] = self.distrust
         return figures
@@ -181,13 +187,14 @@ class Controller:
         identity = self._identity()
         places = _earlier_places(saved["groups"], identity["groups"])
         for name, here in identity.items():
-            if (places is None) if name == "groups" else _normalised(saved[name]) != _normalised(here):
+            is_same = places is not None if name == "groups" else _normalised(saved[name]) == _normalised(here)
+            if not is_same:
                 raise other_run(name, saved[name], here)
         assert places is not None
         self.state = {name: values.cpu().numpy() for name, values in saved["state"].items()}
         self._recent = list(saved["recent"].cpu().numpy())
         self._recent_epoch = saved["recent_epoch"]
-        self._compared = 0 * self._compared if saved["compared"] is None else saved["compared"].cpu().numpy()
+        self._compared = np.zeros_like(self._compared) if saved["compared"] is None else saved["compared"].cpu().numpy()
         self.held_batches = saved["held_batches"]
         self._credit = saved["credit"]
         self.distrust, self.memorising = saved["distrust"]
@@ -215,10 +222,10 @@ def _normalised(entry: Any) -> Any:
 
 def _earlier_places(saved: list[Any], here: list[Any]) -> np.ndarray | None:
     """Find each group among the stored ones, or return None if they are others. Unnamed ones keep their order."""
-    named = {normalise(name): place for place, name in enumerate(saved) if name is not None}
-    places = np.array([-1 if name is None else named.get(normalise(name), -1) for name in here])
     if len(saved) != len(here):
         return None
+    named = {normalise(name): place for place, name in enumerate(saved) if name is not None}
+    places = np.array([-1 if name is None else named.get(normalise(name), -1) for name in here])
     places[places < 0] = np.setdiff1d(np.arange(len(saved)), places)
     pairs = [(saved[place], name) for place, name in zip(places, here, strict=True)]
     return places if all(None in pair or normalise(pair[0]) == normalise(pair[1]) for pair in pairs) else None

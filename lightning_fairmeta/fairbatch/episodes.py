@@ -19,7 +19,8 @@ _STEPS_PER_MEASUREMENT = 16
 _EPISODES = 8
 _BATCHES_OF_PUBLISHED_RULE = 8
 _LEAST_WEIGHT = 1e-9
-_ENDLESS = 2**20
+_NOMINAL_ROWS = 2**20
+"""Episodes are drawn without end, so their cells count as large."""
 
 
 @runtime_checkable
@@ -49,7 +50,7 @@ class EpisodeDriver:
         self._loader = loader
         self._processes = processes
         self.group_names = list(loader.group_names)
-        self.layout = CellLayout([0, 1], self.group_names, _ENDLESS * loader.cell_shares, positive=1)
+        self.layout = CellLayout([0, 1], self.group_names, _NOMINAL_ROWS * loader.cell_shares, positive=1)
         self.layout.check(settings.criterion)
         constrained = _has_constraint(module)
         if constrained and settings.published and settings.check:
@@ -67,8 +68,7 @@ class EpisodeDriver:
         self._apply()
 
     def _apply(self) -> None:
-        natural = self.layout.natural
-        weights = np.divide(self.controller.shares, natural, out=np.ones_like(natural), where=natural > 0)
+        weights = self.layout.weights(self.controller.shares)
         self._loader.steer(np.maximum(weights, _LEAST_WEIGHT))
 
     def connect(self, model: Model) -> None:
@@ -86,15 +86,16 @@ class EpisodeDriver:
         if (position + 1) % interval == 0:
             batches = _BATCHES_OF_PUBLISHED_RULE if self.settings.published else 1
             first = (self._consumed * self._processes.count + self._processes.rank) * batches
-            parts = zip(*(self._score(first + number) for number in range(batches)), strict=True)
-            scored = Scored(*map(np.concatenate, parts))
+            scored = Scored.joined([self._score(first + number) for number in range(batches)])
             self.controller.update(scored.sums(self.layout, self.controller.settings, self._processes), epoch)
             self._apply()
 
     def _score(self, number: int) -> Scored:
         assert self._model is not None
         episodes = self._loader.probe(number, _EPISODES)
-        targets, groups, mask = (part.numpy(force=True) for part in episodes.query[1:])
+        targets = episodes.query.targets.numpy(force=True)
+        groups = episodes.query.groups.numpy(force=True)
+        mask = episodes.query.mask.numpy(force=True)
         logits = self._model.logits(episodes)
         if logits.shape != mask.shape:
             raise InputError(f"forward= gave shape {logits.shape}, but must give the query's logits, {mask.shape}.")

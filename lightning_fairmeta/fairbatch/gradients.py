@@ -38,6 +38,10 @@ def _is_only_way(logits: Tensor, node: Any) -> bool:
     return node is not None and logits.grad_fn is not None
 
 
+def _is_innermost(layer: nn.Module) -> bool:
+    return next(layer.parameters(recurse=False), None) is not None and not any(layer.children())
+
+
 def find_head(model: Model, batch: Any, rows: int, outputs: int) -> nn.Module:
     """Return the last layer with weights or, where gradients bypass it, the smallest module round it that none do."""
     calls = []
@@ -56,8 +60,7 @@ def find_head(model: Model, batch: Any, rows: int, outputs: int) -> nn.Module:
         for handle in handles:
             handle.remove()
     times = Counter(layer for layer, _, _ in calls)
-    has_own = [next(layer.parameters(recurse=False), None) is not None for layer, _, _ in calls]
-    innermost = [place for place, (layer, _, _) in enumerate(calls) if has_own[place] and not any(layer.children())]
+    innermost = [place for place, (layer, _, _) in enumerate(calls) if _is_innermost(layer)]
     for layer, shape, node in calls[max(innermost, default=0) :]:
         fits = shape[:1] == (rows,) if outputs == 1 else shape == (rows, outputs)
         if fits and times[layer] == 1 and _is_only_way(logits, node):
@@ -84,7 +87,10 @@ class GradientWeights:
 
     @torch.compiler.disable
     def _scale(self, head: nn.Module, inputs: Any, output: Any) -> None:
-        if self._weights is None or not (scores := logits_in(output)).requires_grad:
+        if self._weights is None:
+            return
+        scores = logits_in(output)
+        if not scores.requires_grad:
             return
         size = len(self._weights)
         start = self.taken % size

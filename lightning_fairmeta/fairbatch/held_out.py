@@ -1,4 +1,4 @@
-"""Steering by rows that the network has not learned. On those that it has, a gap looks closed whatever it is.
+"""Steering by held-out rows. On rows that a network has memorised, every gap looks closed.
 
 Each row has a *lot* between 0 and 1, which it keeps whenever it comes again. The rows with the lowest are held out.
 """
@@ -36,7 +36,7 @@ _WAY_OUT = "Give val_groups= and a validation loader. If each epoch has new rows
 
 
 def safe_rows(module: nn.Module) -> float:
-    """Return the number of training rows from which on a network cannot memorise them."""
+    """Return the least number of training rows that a network cannot memorise."""
     weights = sum(np.inf if nn.parameter.is_lazy(weight) else weight.numel() for weight in module.parameters())
     return weights * _ROWS_PER_WEIGHT
 
@@ -61,12 +61,27 @@ def draws(rows: np.ndarray, chances: np.ndarray, size: int, rank: int, first: in
 
 
 def check_order(earlier: list[int] | None, now: list[int] | None) -> None:
-    """Refuse rows that are held back by their place, and have come again in another order, from their checksums."""
+    """Refuse the same rows in another order, given `IndexReader.checksums` of an earlier loader and of this one."""
     if earlier and now and earlier[0] == now[0] and earlier[1] != now[1]:
         raise InputError(
             "The training rows are in another order than earlier in this run, so FairBatch no longer knows which it "
             f"has held back, and would steer by rows that the network has learned. Keep their order. Or: {_WAY_OUT}"
         )
+
+
+class DistinctRows:
+    """Estimates how many different rows a stream has given, from their lowest lots (a k-minimum-values sketch)."""
+
+    def __init__(self) -> None:
+        self._lowest = np.zeros(0)
+
+    def add(self, lots: np.ndarray) -> None:
+        self._lowest = np.union1d(self._lowest, lots)[:_NOTED_LOTS]
+
+    @property
+    def estimate(self) -> float:
+        count = len(self._lowest)
+        return count if count < _NOTED_LOTS else count / float(self._lowest[-1])
 
 
 class Recognition:
@@ -76,24 +91,16 @@ class Recognition:
         is_aligned: Whether the first rows to come are the start of a pass.
 
     Attributes:
-        has_few_kinds: As the function of that name says of the first rows.
+        has_few_kinds: Whether most of the first rows are copies.
     """
 
     def __init__(self, is_aligned: bool = True) -> None:
         self._passes = 0 if is_aligned else -1
         self._first = np.zeros(0)
         self._is_back = np.zeros(0, dtype=bool)
-        self._lowest = np.zeros(0)
         self.has_few_kinds = False
 
-    @property
-    def distinct_rows(self) -> float:
-        """How many different rows have come, estimated from how low their lowest lots are."""
-        count = len(self._lowest)
-        return count if count < _NOTED_LOTS else count / float(self._lowest[-1])
-
     def add(self, lots: np.ndarray) -> None:
-        self._lowest = np.union1d(self._lowest, lots)[:_NOTED_LOTS]
         if self._passes == 0 and len(self._first) < _NOTED_LOTS:
             if not len(self._first):
                 self.has_few_kinds = has_few_kinds(lots)
@@ -157,16 +164,14 @@ class HeldOutRows:
     ) -> np.ndarray:
         """Return the sums of at least so many rows."""
         layout = controller.layout
-        scored = []
+        parts = []
         while rows > 0:
             self._batches = self._batches or self.load(self._chances, controller.held_batches)
             batch = next(self._batches)
             logits = self.labels.split(self.model.logits(batch.batch), len(batch.groups))[output]
-            scored.append((logits, self.labels.of(batch.targets)[:, output], self._codes(layout).of(batch.groups)))
+            labels = self.labels.of(batch.targets)[:, output]
+            parts.append(Scored(logits, labels, self._codes(layout).of(batch.groups)))
             rows -= len(batch.groups) * processes.count
-        controller.held_batches += len(scored)
-        logits, labels, groups = map(np.concatenate, zip(*scored, strict=True))
-        known = (labels >= 0) & (groups >= 0)
-        return Scored(logits[known], labels[known], groups[known]).sums(
-            layout, controller.settings, processes, self._weight
-        )
+        controller.held_batches += len(parts)
+        scored = Scored.joined(parts)
+        return scored.where(scored.has_cell).sums(layout, controller.settings, processes, self._weight)

@@ -81,7 +81,8 @@ class TransformersCallback(TrainerCallback):
         keys = keys_of(self._reader.groups)
         if not all(key.isidentifier() for key in keys):
             raise InputError(f"The Trainer passes groups={keys!r} as arguments. Rename them to be Python names.")
-        self._wrapper = self._module.forward = _ForwardWithGroups(forward, keys)
+        self._wrapper = _ForwardWithGroups(forward, keys)
+        self._module.forward = self._wrapper
         self._model = Model(self._module, self._forward, partial(beside, self._module), not_inputs=tuple(keys))
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:

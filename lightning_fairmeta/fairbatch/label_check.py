@@ -36,8 +36,9 @@ class BatchLabels:
 
 
 def candidates(batch: Any, rows: int) -> Candidates:
-    """Return those parts of a batch that have one value for each row. Weights over classes give their mean class,
-    and several labels a tuple.
+    """Return those parts of a batch that have one value for each row.
+
+    Weights over classes give their mean class, and several labels give a tuple.
     """
     if isinstance(batch, list | tuple):
         batch = dict(enumerate(batch))
@@ -146,7 +147,9 @@ def try_out(
     again = joined(each[len(asked) :])
     # Labels that change from one loading to the next, as under mixup, contradict nothing.
     are_fixed = pd.DataFrame(_likeliest(found)).equals(pd.DataFrame(_likeliest(again)))
-    labels, groups = (of_all[np.concatenate(asked)] for of_all in codes)
+    asked_rows = np.concatenate(asked)
+    labels = codes[0][asked_rows]
+    groups = codes[1][asked_rows]
     if check and are_fixed and contradict(found, labels, groups, len(names.names)):
         raise InputError(
             "targets does not agree with the labels in the loader's batches, so FairBatch would steer by the wrong "

@@ -25,7 +25,6 @@ from lightning_fairmeta.fairbatch.step_check import StepCheck
 from lightning_fairmeta.fairbatch.training_batches import TrainingBatches, parts_of
 from lightning_fairmeta.fairbatch.validation import Validator
 from lightning_fairmeta.fairbatch.weighting import WeightingDriver
-from lightning_fairmeta.features.dataset_columns import from_dataset
 from lightning_fairmeta.processes import Processes
 
 Driver = SamplingDriver | WeightingDriver | EpisodeDriver
@@ -54,10 +53,6 @@ class Project:
         prepare = partial(_lightning.transfer_batch, trainer)
         precision = trainer.precision_plugin.forward_context
         return Model(trainer.lightning_module, self.forward or usual_forward, prepare, precision, names)
-
-    def read_rows(self, data: Any) -> TrainingRows:
-        targets = from_dataset("targets", self.targets, data)
-        return TrainingRows.read(targets, from_dataset("groups", self.groups, data), len(data))
 
     def may_memorise(self, trainer: Trainer, loader: Any) -> bool:
         """Say whether the adaptive rule needs rows that the network has not learned. All processes agree."""
@@ -127,7 +122,7 @@ class Lever(ABC):
             self._step_check.close()
 
     def _begin_checks(self, driver: SamplingDriver | WeightingDriver, model: Model, reader: Any) -> None:
-        """``reader`` is the one by whose lots rows are held back, if any are."""
+        """Check the rows' order and start the step check. ``reader`` gives the lots of any rows that are held back."""
         assert driver.labels
         project = self.project
         order = reader.checksums() if isinstance(reader, IndexReader) and not project.settings.federated else None
@@ -290,7 +285,9 @@ def _sampling_driver(project: Project, trainer: Trainer, loader: Any) -> Samplin
     if sampler := fair_sampler(loader):
         if settings.lever == "weights":
             raise InputError("A FairBatchSampler chooses the rows. Leave it or lever='weights' out.")
-        given = None if project.targets is None else project.read_rows(loader.dataset)
+        given = None
+        if project.targets is not None:
+            given = TrainingRows.of_dataset(project.targets, project.groups, loader.dataset)
         return sampler.hand_over(settings, given, loader, processes)
     obstacle = "there are several loaders" if loader is None else obstacle_to_sampling(loader, processes.count)
     if obstacle and settings.needs_sampling:
@@ -300,7 +297,7 @@ def _sampling_driver(project: Project, trainer: Trainer, loader: Any) -> Samplin
         )
     if obstacle or settings.lever == "weights":
         return None
-    rows = project.read_rows(loader.dataset)
+    rows = TrainingRows.of_dataset(project.targets, project.groups, loader.dataset)
     if rows.has_several_labels and not settings.needs_sampling:
         return None
     batch_size = loader.batch_sampler.batch_size

@@ -47,7 +47,7 @@ def row_weights(loader: Any) -> np.ndarray | None:
 
 
 def _chances(sampler: data.WeightedRandomSampler, rows: int) -> np.ndarray:
-    """Return how often a sampler draws each row, up to a factor."""
+    """Return each row's weight or, without replacement, its inclusion probability."""
     weights = sampler.weights.numpy(force=True)
     if len(weights) != rows or not (np.isfinite(weights).all() and weights.min() >= 0 and weights.max() > 0):
         raise InputError(
@@ -56,7 +56,7 @@ def _chances(sampler: data.WeightedRandomSampler, rows: int) -> np.ndarray:
         )
     if sampler.replacement:
         return weights
-    # Without replacement, each row is drawn once its own exponential clock has rung.
+    # Without replacement, a row is drawn with probability 1 - exp(-weight * time). Newton's method finds the time.
     time = 1 / weights.max()
     for _ in range(100):
         chances = -np.expm1(-weights * time)

@@ -36,7 +36,7 @@ class _Probabilities(TorchFunctionMode):
     last = torch.empty(0)
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = function(*args, **kwargs or {})
+        result = function(*args, **(kwargs or {}))
         if getattr(function, "__name__", "") in ("sigmoid", "sigmoid_", "special_expit", "softmax"):
             self.last = result
         return result
@@ -171,6 +171,7 @@ def _model_in(module: nn.Module) -> tuple[str, Callable[..., Any]]:
 
 
 def logits_in(output: Any) -> Tensor:
+    """Return the logits in a module's output: a tensor, an object or dict with ``logits``, or a tuple."""
     output = output.get("logits", output) if isinstance(output, Mapping) else getattr(output, "logits", output)
     if isinstance(output, tuple) and all(part is None or isinstance(part, Tensor) for part in output):
         # Such as (loss, logits).

@@ -46,9 +46,9 @@ def sum_cells(
     decisions = likeliest(logits) if decisions is None else decisions
     losses = class_losses(logits)
     like_probability = ((logits >= 0) & (logits <= 1)).all(1)
-    own_losses = losses[np.arange(len(labels)), labels]
+    row_losses = losses[np.arange(len(labels)), labels]
     values = np.column_stack(
-        [own_losses, losses[:, positive], decisions == positive, decisions == labels, like_probability]
+        [row_losses, losses[:, positive], decisions == positive, decisions == labels, like_probability]
     )
     known = (labels >= 0) & (groups >= 0)
     sums = GroupSums.of_values(values[known], (groups[known], labels[known]), layout.sizes.T.shape)
@@ -123,7 +123,7 @@ class Measurement:
         """Return the sampling variance of each cell's mean."""
         rows = np.maximum(self.sums[ROWS], 1)
         rates = (self.sums[field] + 0.5) / (rows + 1)
-        # A loss spreads about as widely as its mean is.
+        # A loss's standard deviation is about its mean.
         spread = (self.sums[LOSS] / rows) ** 2 if field == LOSS else rates * (1 - rates)
         return spread / rows.clip(1, np.maximum(self.layout.sizes if self.distinct is None else self.distinct, 1))
 
@@ -131,17 +131,16 @@ class Measurement:
         """Return the standard error of a gap: that of the difference between the two groups that make it."""
         if np.isnan(self.gap(criterion)):
             return np.nan
-        field = RIGHT if criterion in BY_LABEL else FAVOURED if criterion == "demographic_parity" else LOSS
-        variances = self.variances(field)
         if criterion in BY_LABEL:
             means = self.cell_means(RIGHT)
             widths = np.nan_to_num(gap(means[:, None], skip_lacking=True), nan=-1)
             label = self.layout.positive if criterion == "equal_opportunity" else widths.argmax()
             means = means[label]
-            variances = variances[label]
+            variances = self.variances(RIGHT)[label]
         else:
+            field = FAVOURED if criterion == "demographic_parity" else LOSS
             means = self.group_means(field)
-            variances = (divide(self.layout.sizes, self.layout.sizes.sum(0)) ** 2 * variances).sum(0)
+            variances = (divide(self.layout.sizes, self.layout.sizes.sum(0)) ** 2 * self.variances(field)).sum(0)
         return float(np.sqrt(variances[np.nanargmin(means)] + variances[np.nanargmax(means)]))
 
     def is_constant(self) -> bool:
@@ -153,14 +152,14 @@ class Measurement:
 
     def is_nearly_constant(self) -> bool:
         """Say whether the model is constant, or hardly ever gives, or withholds, the favourable decision."""
-        if self.is_constant() or self.layout.positive is None:
-            return self.is_constant()
-        positive_rate = self.layout.sizes[self.layout.positive].sum() / self.layout.sizes.sum()
-        return BINARY.is_nearly_constant(self.mean(FAVOURED), positive_rate)
-
-    def hardly_selects(self) -> bool:
-        """Say whether a rare label is given far more rarely still, as by a model that needs a lower threshold."""
+        if self.is_constant():
+            return True
         if self.layout.positive is None:
             return False
-        positive_rate = self.layout.sizes[self.layout.positive].sum() / self.layout.sizes.sum()
-        return bool(self.mean(FAVOURED) < min(_FEW_SELECTED, positive_rate / 2))
+        return BINARY.is_nearly_constant(self.mean(FAVOURED), self.layout.positive_rate)
+
+    def hardly_selects(self) -> bool:
+        """Say whether the selection rate is tiny and far below the positive rate, as under too high a threshold."""
+        if self.layout.positive is None:
+            return False
+        return bool(self.mean(FAVOURED) < min(_FEW_SELECTED, self.layout.positive_rate / 2))

@@ -52,23 +52,24 @@ class Pools:
         pools = self.labels * self._shape[1] + self.groups % self._shape[1]
         self.codes = np.where(self.labels >= 0, pools, -1)
 
-        sizes = owners.add(self._count(self.codes))
-        amounts = owners.add(self._count(self.codes, weights))
+        own_sizes = self._count()
+        own_amounts = self._count(weights)
+        sizes = owners.add(own_sizes)
+        amounts = owners.add(own_amounts)
         # The known rows of a label stand for all of its rows.
         weighted = amounts[:, :-1] * _ratio(amounts.sum(1, keepdims=True), amounts[:, :-1].sum(1, keepdims=True))
         positive = settings.positive_among(label_names)
         self.layout = CellLayout(label_names, group_names, sizes[:, :-1], positive, weighted)
         self.total_rows = int(sizes.sum())
 
-        own_amounts = self._count(self.codes, weights)
         self.unsteered = amounts / amounts.sum()
         self.own_mix = own_amounts / own_amounts.sum()
         # The part of each pool that is this process's.
         self.own_part_to_train = _ratio(own_amounts, amounts)
-        self.own_part_to_measure = _ratio(self._count(self.codes), sizes)
+        self.own_part_to_measure = _ratio(own_sizes, sizes)
 
-    def _count(self, codes: np.ndarray, weights: np.ndarray | None = None) -> np.ndarray:
-        return np.bincount(codes + 1, weights, math.prod(self._shape) + 1)[1:].reshape(self._shape)
+    def _count(self, weights: np.ndarray | None = None) -> np.ndarray:
+        return np.bincount(self.codes + 1, weights, math.prod(self._shape) + 1)[1:].reshape(self._shape)
 
     def split(self, codes: np.ndarray) -> list[np.ndarray]:
         """Return the places of each pool's rows among some codes, where -1 is of no pool."""
@@ -86,7 +87,7 @@ class Pools:
         unknown = self.unsteered[:, -1:]
         if not unknown.any():
             return np.concatenate([wanted, unknown], axis=1)
-        kept = np.where(natural > 0, _ratio(wanted, natural), 1).min(1, keepdims=True).clip(max=1) * unknown
+        kept = self.layout.weights(wanted).min(1, keepdims=True).clip(max=1) * unknown
         of_all = wanted * (1 - unknown[~natural.any(1)].sum())
         known = (of_all - kept * _ratio(natural, natural.sum(1, keepdims=True))).clip(0)
         return np.concatenate([known, kept], axis=1)
@@ -108,8 +109,8 @@ class Pools:
         ]
 
 
-def _ratio(above: np.ndarray, below: np.ndarray) -> np.ndarray:
-    return above / np.where(below > 0, below, 1)
+def _ratio(part: np.ndarray, whole: np.ndarray) -> np.ndarray:
+    return part / np.where(whole > 0, whole, 1)
 
 
 def quotas(shares: np.ndarray, size: int, offset: float) -> np.ndarray:
@@ -180,5 +181,6 @@ def select_clean(losses: np.ndarray, codes: np.ndarray, clean_share: float, shar
         wanted = shares[label, group] / max(shares[label].sum(), 1e-300) * of_label
         surplus = np.maximum(surplus, inside.cumsum() - wanted)
     over = np.arange(1, len(codes) + 1) + surplus > clean_share * len(codes) + 1e-9
-    kept[order[: over.argmax() if over.any() else None]] = True
+    count = over.argmax() if over.any() else len(codes)
+    kept[order[:count]] = True
     return kept

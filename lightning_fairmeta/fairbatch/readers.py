@@ -1,7 +1,7 @@
 """Telling the label, the group and the lot of each row of a batch: from the batch itself, or by the rows' indices."""
 
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, NamedTuple
@@ -20,7 +20,7 @@ from lightning_fairmeta.features.dataset_columns import MOST_COLUMNS, plain_valu
 _HASHED_VALUES = 512
 _PROBED_ROWS = 16
 _LEAST_COPIES = 4
-"""Among 8 times the root of the rows, so many are expected if one row in eight has a copy."""
+"""The copies expected in a sample of 8 * sqrt(rows), if one row in eight has a copy."""
 _ROWS_TO_TELL_KINDS = 128
 
 
@@ -155,9 +155,10 @@ class IndexReader:
 
 
 class Probe:
-    """What loading a few rows of a map-style loader shows.
+    """Loads a few rows of a map-style loader, to learn how it treats them.
 
     Attributes:
+        keeps_order: Whether a batch has its rows in the order in which they were asked for.
         repeats: Whether a row has the same content in another batch, as it has not under augmentation.
     """
 
@@ -166,19 +167,18 @@ class Probe:
         self._size = len(loader.dataset)  # type: ignore[arg-type]
         rows = np.unique(np.linspace(0, self._size - 1, _PROBED_ROWS, dtype=int)).tolist()
         some = rows[: len(rows) // 4 + 1]
-        self.batch, backward, fewer = self._load([rows, rows[::-1], some])
+        with torch.random.fork_rng(devices=[]):
+            self.batch, backward, fewer = self._load([rows, rows[::-1], some])
         self.keeps_order = not reorders(self.batch, backward, len(rows))
         self.repeats = bool(np.isin(content_lots(fewer, len(some)), content_lots(self.batch, len(rows))).all())
 
-    def _load(self, batches: list[list[int]], lots: bool = False) -> list[Any]:
-        with torch.random.fork_rng(devices=[]):
-            loaded = SideLoader(self._loader, self._loader.num_workers).load(iter(batches))
-            return list(map(content_lots, loaded, map(len, batches)) if lots else loaded)
+    def _load(self, batches: list[list[int]]) -> Iterator[Any]:
+        return SideLoader(self._loader, self._loader.num_workers).load(iter(batches))
 
     def contents(self, may_reorder: bool = False) -> np.ndarray | None:
-        """Return each row's lot by its content, if its place would not do and its content can tell it.
+        """Return each row's lot from a hash of its content, or None where lots go by index.
 
-        That loads every row. A place does not do where rows move, or where a held-back row's copy would be trained on.
+        That loads every row, so it is done only where rows may move, or where a held-back row may have copies.
         """
         if not (self.repeats and self.keeps_order):
             return None
@@ -190,5 +190,7 @@ class Probe:
 
     def _lots(self, rows: np.ndarray) -> np.ndarray:
         size = self._loader.batch_size or getattr(self._loader.batch_sampler, "batch_size", _PROBED_ROWS)
-        batches = np.array_split(rows, len(rows) // max(2, size) + 1)
-        return np.concatenate(self._load([batch.tolist() for batch in batches], lots=True))
+        batches = [batch.tolist() for batch in np.array_split(rows, len(rows) // max(2, size) + 1)]
+        with torch.random.fork_rng(devices=[]):
+            loaded = zip(self._load(batches), batches, strict=True)
+            return np.concatenate([content_lots(batch, len(asked)) for batch, asked in loaded])

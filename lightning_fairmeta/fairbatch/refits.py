@@ -53,7 +53,8 @@ class RefitDriver:
         criterion = self.settings.criterion
         rule = RefitRule(self.pools.layout, criterion, secant=self.folds == 1)
         controller = Controller(self.settings, rule, "refits")
-        first = best = None
+        first = None
+        best = None
         for _ in range(max_rounds):
             shares = controller.shares
             fitted, measured, constant = self._fit_and_judge(shares)

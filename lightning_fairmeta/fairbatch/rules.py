@@ -14,7 +14,7 @@ from lightning_fairmeta.fairbatch.cells import BY_LABEL, CellLayout
 from lightning_fairmeta.fairbatch.measurement import FAVOURED, FIELDS, LOSS, POSITIVE_LOSS, RIGHT, ROWS, Measurement
 
 State = dict[str, np.ndarray]
-PRIOR_ROWS = 10
+_PRIOR_ROWS = 10
 """Added to each cell, so that a small one is not chased."""
 _HEAD_STARTS = {"demographic_parity": 1.7, "equal_opportunity": 0.5, "equalized_odds": 0.5, "loss_parity": 0.0}
 _RARE = 0.3
@@ -25,7 +25,7 @@ _FAR_PUSH = 1.0
 
 @dataclass(frozen=True)
 class Rule(ABC):
-    """What the rules share."""
+    """An update rule for some cells and a criterion."""
 
     layout: CellLayout
     criterion: str
@@ -36,7 +36,7 @@ class Rule(ABC):
 
     @abstractmethod
     def update(self, state: State, measured: Measurement, memorising: float = 0) -> State:
-        """Return the state after a measurement. ``memorising``, from 0 to 1, says how far the model does that."""
+        """Return the state after a measurement. ``memorising`` is the `Controller`'s, from 0 to 1."""
 
     def at_bound(self, state: State) -> np.ndarray:
         """Say which cells the rule can move no further."""
@@ -184,16 +184,16 @@ class AdaptiveRule(Rule):
         that, and equal error rates take less.
         """
         natural = self.layout.natural
-        prior = PRIOR_ROWS / self.layout.sizes.sum()
+        prior = _PRIOR_ROWS / self.layout.sizes.sum()
         offsets = np.log((natural.sum(1, keepdims=True) * natural.sum(0) + prior) / (natural + prior))
         if self.criterion == "equal_opportunity":
-            offsets = self.layout.favourable * (offsets - offsets.mean(0, where=~self.layout.favourable))
+            favourable = self.layout.favourable
+            offsets = np.where(favourable, offsets - offsets.mean(0, where=~favourable), 0)
         # These close a gap about as wide as that of the labels.
         labels_gap = _range(natural / np.maximum(natural.sum(0), 1e-12)).max()
         needed = max(0, 1 - self.tolerance / max(labels_gap, 1e-12)) if self.starts_ahead else 0
-        return _centred(needed * (_HEAD_STARTS[self.criterion] * offsets), self._precision).clip(
-            -self.limit, self.limit
-        )
+        offsets = needed * (_HEAD_STARTS[self.criterion] * offsets)
+        return _centred(offsets, self._precision).clip(-self.limit, self.limit)
 
     def start(self) -> State:
         shape = self.layout.sizes.shape
@@ -212,7 +212,7 @@ class AdaptiveRule(Rule):
         recent = Measurement(self.layout, self.memory * state["sums"] + measured.sums)
         behind = state["direction"] * self._shortfalls(recent, self._precision)
         if self.criterion == "equal_opportunity":
-            behind = behind - memorising * ~self.layout.favourable * behind[self.layout.positive]
+            behind = np.where(self.layout.favourable, behind, behind - memorising * behind[self.layout.positive])
         tolerance = self.tolerance / self._unit(recent)
         force = 1 + self.memorising_gain * memorising
         excess = behind * (1 - tolerance / np.maximum(_range(behind), tolerance + 1e-12))
@@ -248,11 +248,12 @@ class AdaptiveRule(Rule):
         if not (self.moves_labels and self.criterion == "equalized_odds" and len(labels) == 2 and labels.min() < _RARE):
             return shares
         errors = np.sqrt(self._variance.sum(0)) / 2
-        beyond_doubt = (conflict - errors).max() - (conflict + errors).min() - self.tolerance
-        if beyond_doubt <= 0:
+        significant_conflict = (conflict - errors).max() - (conflict + errors).min() - self.tolerance
+        if significant_conflict <= 0:
             return shares
-        rarer = np.arange(2) == labels.argmin()
-        shares = shares * np.exp(-min(self.label_gain * beyond_doubt, self.label_limit) * rarer)[:, None]
+        label_offsets = np.zeros((2, 1))
+        label_offsets[labels.argmin()] = -min(self.label_gain * significant_conflict, self.label_limit)
+        shares = shares * np.exp(label_offsets)
         return shares / shares.sum()
 
     def _reversed_if_widening(self, state: State, recent: Measurement) -> State:
@@ -318,7 +319,7 @@ class RefitRule(Rule):
 
     def _secant_step(self, state: State, measured: Measurement) -> State:
         rows = measured.sums[ROWS] if self.criterion in BY_LABEL else measured.sums[ROWS].sum(0)
-        weights = rows / (rows + PRIOR_ROWS)
+        weights = rows / (rows + _PRIOR_ROWS)
         behind = weights * self._shortfalls(measured, weights)
         moved = state["signs"] * state["steps"]
         slope = state["slope"]

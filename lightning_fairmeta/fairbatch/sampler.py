@@ -1,6 +1,7 @@
 """FairBatch for a training loop of your own."""
 
 import inspect
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import fields
@@ -66,13 +67,13 @@ class FairBatchSampler(Sampler[list[int]]):
         check_counts(1, batch_size=batch_size)
         check_forward(forward)
         self._settings = Settings(
-            criterion,
-            positive,
-            rule,
-            tolerance,
-            alpha,
-            clean_share,
-            warmup_epochs,
+            criterion=criterion,
+            positive=positive,
+            rule=rule,
+            tolerance=tolerance,
+            alpha=alpha,
+            clean_share=clean_share,
+            warmup_epochs=warmup_epochs,
             seed=seed,
             classes=classes,
             check=check,
@@ -118,6 +119,7 @@ class FairBatchSampler(Sampler[list[int]]):
         return self._driver
 
     def __len__(self) -> int:
+        # It comes first, since it may replace the driver.
         copies = self._copies()
         return self._steps(self._driver.processes) * copies
 
@@ -154,12 +156,12 @@ class FairBatchSampler(Sampler[list[int]]):
         self._dealt = 0
         for rows in driver.batches():
             self._dealt += 1
-            yield from [rows] * copies
+            yield from itertools.repeat(rows, copies)
 
     def step(self, model: nn.Module, loader: DataLoader) -> None:
         """Count a batch as trained on. Every few batches, measure ``model`` on rows that ``loader`` loads."""
         driver = self._driver
-        if driver.model is None or self._connected[0] is not model or self._connected[1] is not loader:
+        if driver.scorer is None or self._connected[0] is not model or self._connected[1] is not loader:
             self._connect(model, loader)
         if self._begun != driver.epoch or self._dealt == 0:
             raise InputError("step was called with no batch to count. Call it once after every batch of the loader.")

@@ -1,4 +1,4 @@
-"""The lever that chooses the rows: which make each batch, and when the model is measured."""
+"""The sampling lever: it deals the rows of each batch by the shares, and schedules the measurements."""
 
 import copy
 import itertools
@@ -14,17 +14,15 @@ import torch
 from torch.utils.data import DataLoader
 
 from lightning_fairmeta.errors import InputError
-from lightning_fairmeta.fairbatch.cells import FULL_CELL
 from lightning_fairmeta.fairbatch.coding import IGNORED, LabelCodes, TrainingRows
 from lightning_fairmeta.fairbatch.controller import MEASURED_ROWS, Controller, regrouped
-from lightning_fairmeta.fairbatch.decisions import Scored
-from lightning_fairmeta.fairbatch.held_out import LEAST_TURNS, HeldOutRows, draws, held_shares
-from lightning_fairmeta.fairbatch.label_check import BatchLabels, try_out
-from lightning_fairmeta.fairbatch.loaders import SideLoader
+from lightning_fairmeta.fairbatch.held_out import LEAST_TURNS, HeldOutRows, held_shares
+from lightning_fairmeta.fairbatch.label_check import BatchLabels
 from lightning_fairmeta.fairbatch.logits import Model
 from lightning_fairmeta.fairbatch.measurement import Measurement, label_losses
 from lightning_fairmeta.fairbatch.pools import Deck, Pools, select_clean
 from lightning_fairmeta.fairbatch.readers import IndexReader
+from lightning_fairmeta.fairbatch.scoring import RowsAndLogits, RowScorer, sample_shares
 from lightning_fairmeta.fairbatch.settings import Settings
 from lightning_fairmeta.processes import Processes
 
@@ -48,7 +46,7 @@ class SamplingDriver:
     Attributes:
         steps: The batches of an epoch.
         position: How many of them have been consumed.
-        model: What is measured, once it is connected.
+        scorer: Scores rows with the model, once that is connected.
     """
 
     def __init__(
@@ -73,11 +71,11 @@ class SamplingDriver:
                 "The processes have different targets, groups or batch sizes. Give each the whole data set, in "
                 "one order, or say with federated=True that each holds its own rows."
             )
-        self.steps = (
-            math.ceil(self.pools.total_rows / sum(processes.gather(batch_size))) if settings.federated else steps
-        )
+        self.steps = steps
+        if settings.federated:
+            self.steps = math.ceil(self.pools.total_rows / sum(processes.gather(batch_size)))
         self.batch_size = min(batch_size, math.ceil(len(rows.targets) / self._sharers.count))
-        self._common_batch = sum(processes.gather(self.batch_size))
+        self._global_batch_size = sum(processes.gather(self.batch_size))
         self.layout = self.pools.layout
         self.layout.check(settings.criterion)
         self.labels = LabelCodes(self.layout.labels)
@@ -101,50 +99,40 @@ class SamplingDriver:
         self._schedule = [self.controller.shares]
         self._dealt: dict[int, list[int]] = {}
         self._measured = 0
-        self._samples: Iterator[tuple[np.ndarray, np.ndarray]] | None = None
+        self._samples: Iterator[RowsAndLogits] | None = None
 
     def hold_back(self, holds_back: bool, contents: np.ndarray | None = None) -> None:
-        """Draw some rows of each cell no more, to steer by them, or draw all. ``contents`` are for `IndexReader`."""
+        """Set whether some rows of each cell are kept from training to steer. ``contents`` are for `IndexReader`."""
         if holds_back == self.holds_back and contents is None:
             return
         self.holds_back = holds_back
         self.reader = IndexReader(self._rows.targets, self._rows.groups, contents)
-        shares = np.pad(held_shares(self.layout.sizes), (0, 1)) * holds_back
-        self._trained = self.reader.lots >= shares[self.pools.labels, self.pools.groups]
+        self._trained = np.ones(len(self._rows.targets), dtype=bool)
+        if holds_back:
+            shares = np.pad(held_shares(self.layout.sizes), (0, 1))
+            self._trained = self.reader.lots >= shares[self.pools.labels, self.pools.groups]
 
     def disconnect(self) -> None:
         """Let go of the model, and of the loaders with their workers."""
-        self.model: Any = None
-        self._sample_loader: Any = None
-        self._whole_loader: Any = None
+        self.scorer: RowScorer | None = None
         self._held_out: HeldOutRows | None = None
         self._samples = None
 
     def connect(self, loader: DataLoader, model: Model) -> BatchLabels | None:
         """Measure this model on this loader's rows from now on, and return where its batches hold the labels."""
         self.disconnect()
-        workers = math.ceil(loader.num_workers / 4)
-        self._sample_loader = SideLoader(loader, workers)
-        self._whole_loader = SideLoader(loader, loader.num_workers)
         self._lag = max(_LAG, loader.num_workers * (loader.prefetch_factor or 0))
-        codes = self.pools.labels[:, None], self.pools.groups
-        found = try_out(self._sample_loader, model, self.sample_batches(), self.labels, codes, self.settings.check)
-        self.model = model
+        scorer = RowScorer(loader, model, self.pools, self.controller.settings, self.processes)
+        batch_labels = scorer.try_out(self._sample_batches())
+        self.scorer = scorer
         if self.holds_back:
             rows = np.flatnonzero(~self._trained)
-            held = self.reader.read(None, rows)
-            side_loader = SideLoader(loader, workers)
-
-            def load(chances: np.ndarray, first: int) -> Iterator[Any]:
-                batches = draws(rows, chances, self.batch_size, self.processes.rank, first)
-                return itertools.starmap(self.reader.read, side_loader.with_rows(batches))
-
             if all(self.processes.gather(len(rows))):
-                self.steer_by(HeldOutRows(held.targets, held.groups, load, model, self.labels, self._owners))
-        return found
+                self.steer_by(scorer.held_out(rows, self.reader, self.batch_size, self._owners))
+        return batch_labels
 
     def steer_by(self, held_out: HeldOutRows) -> None:
-        """Turn to these rows as far as the training rows mislead."""
+        """Steer by these held-out rows, the more so the more the training rows mislead."""
         self._held_out = held_out
         self.controller.held_sizes = held_out.sizes(self.layout, 0, self.processes)
 
@@ -180,7 +168,8 @@ class SamplingDriver:
 
     def _deal(self, deck: Deck, shares: np.ndarray) -> np.ndarray:
         # A client whose cells have no share left must still take part in the step; its gradient weighs nothing.
-        return deck.deal(shares if shares.any() else self.pools.own_mix)[self._sharers.rank :: self._sharers.count]
+        rows = deck.deal(shares if shares.any() else self.pools.own_mix)
+        return rows[self._sharers.rank :: self._sharers.count]
 
     def batches(self, first: int | None = None) -> Iterator[list[int]]:
         """Yield the rest of this epoch. Drawing changes nothing: only `advance` does."""
@@ -217,28 +206,24 @@ class SamplingDriver:
             self.end_epoch()
 
     def _measure(self, batches: int) -> None:
+        assert self.scorer
         controller = self.controller
         if self._held_out and controller.is_held_out_turn(LEAST_TURNS):
-            sums = self._held_out.measure(controller, 0, self.processes, batches * self._common_batch)
+            sums = self._held_out.measure(controller, 0, self.processes, batches * self._global_batch_size)
             controller.compare(held_out=sums)
             controller.update(sums, self.epoch, held_out=True)
             return
         if self._samples is None:
-            self._samples = self._score(self._sample_loader, self.sample_batches(self._measured))
+            self._samples = self.scorer.score_sample(self._sample_batches(self._measured))
         self._measured += batches
-        sums = self._sample_sums(itertools.islice(self._samples, batches))
+        sums = self.scorer.sample_sums(itertools.islice(self._samples, batches))
         controller.compare(training=sums)
         controller.update(sums, self.epoch)
-
-    def _score(self, loader: SideLoader, batches: Iterator[np.ndarray]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """Yield the rows of each batch with their logits."""
-        for batch, rows in loader.with_rows(rows.tolist() for rows in batches):
-            yield np.array(rows), self.labels.split(self.model.logits(batch), len(rows))[0]
 
     def _pace(self) -> tuple[int, int]:
         """Return the batches of one measurement, and the training steps from one to the next."""
         rows = max(MEASURED_ROWS, _MEASURED_PER_CELL * self.layout.sizes.size)
-        batches = max(1, min(math.ceil(rows / self._common_batch), self.steps // _STEPS_PER_MEASURED_BATCH))
+        batches = max(1, min(math.ceil(rows / self._global_batch_size), self.steps // _STEPS_PER_MEASURED_BATCH))
         interval = batches * _STEPS_PER_MEASURED_BATCH
         if self.controller.memorising:
             interval //= 2
@@ -246,80 +231,57 @@ class SamplingDriver:
             interval *= 2 ** bisect_right(_STEPS_TO_SETTLE, self.epoch * self.steps)
         return batches, min(interval, self.steps)
 
-    def sample_batches(self, first: int = 0) -> Iterator[np.ndarray]:
+    def _sample_batches(self, first: int = 0) -> Iterator[np.ndarray]:
         """Return this epoch's endless batches to measure on. They do not depend on the shares or on a selection."""
         deck = self._deck(_MEASURING)
-        shares = self._sample_shares()
+        shares = sample_shares(self.pools, self.settings.criterion)
         return itertools.islice((self._deal(deck, shares) for _ in itertools.count()), first, None)
-
-    def _sample_shares(self) -> np.ndarray:
-        """Spread a measurement over the pools: most where the criterion looks, and some everywhere for other gaps."""
-        sizes = self.layout.sizes
-        present = sizes > 0
-        if self.settings.criterion == "equal_opportunity":
-            focus = present & self.layout.favourable
-        elif self.settings.criterion == "equalized_odds":
-            focus = present
-        else:
-            focus = sizes / np.maximum(sizes.sum(0), 1)
-        shares = (0.6 * focus / focus.sum() + 0.4 * present / present.sum()) * np.minimum(sizes / FULL_CELL, 1)
-        return np.pad(shares / shares.sum(), [(0, 0), (0, 1)]) * self.pools.own_part_to_measure
-
-    def _sums(self, rows: np.ndarray, logits: np.ndarray, weight: float = 1.0) -> np.ndarray:
-        """Add up some scored rows over all processes."""
-        scored = Scored(logits, self.pools.labels[rows], self.pools.groups[rows])
-        return scored.sums(self.layout, self.controller.settings, self.processes, weight)
-
-    def _sample_sums(self, scored: Iterator[tuple[np.ndarray, np.ndarray]]) -> np.ndarray:
-        rows, logits = map(np.concatenate, zip(*scored, strict=True))
-        # Clients measure equally many rows, however many they hold.
-        weight = self._sample_shares().sum() * self.processes.count if self.settings.federated else 1.0
-        return self._sums(rows, logits, weight)
 
     def measure_last(self) -> dict[str, Measurement | None]:
         """Measure the model as it is now, on as many rows as a run of this length can spare. Nothing is steered."""
         controller = self.controller
-        if self.model is None:
+        if self.scorer is None:
             return {"": controller.recent}
-        trained = (self.epoch * self.steps + self.position) * self._common_batch
+        trained = (self.epoch * self.steps + self.position) * self._global_batch_size
         rows = min(np.clip(trained // _TRAINED_PER_LAST_ROW, *_LAST_ROWS), self.layout.sizes.sum())
         with torch.random.fork_rng(devices=[]):
             if self._held_out and controller.is_misled:
                 sums = self._held_out.measure(copy.copy(controller), 0, self.processes, rows)
             else:
-                batches = itertools.islice(self.sample_batches(), math.ceil(rows / self._common_batch))
-                sums = self._sample_sums(self._score(self._sample_loader, batches))
+                batches = itertools.islice(self._sample_batches(), math.ceil(rows / self._global_batch_size))
+                sums = self.scorer.sample_sums(self.scorer.score_sample(batches))
         return {"": controller.measurement(sums)}
 
     def end_epoch(self) -> None:
-        """Do what takes a pass over all rows, and begin the next epoch."""
+        """Score all rows if the published rule or ``clean_share`` needs them, and begin the next epoch."""
         self._samples = None
         clean_share = self.settings.clean_share if self.epoch + 1 >= self.settings.warmup_epochs else None
         if self.settings.published or clean_share is not None:
-            rows, logits = self._score_all_rows()
+            assert self.scorer
+            rows, logits = self.scorer.score_all(self.batch_size, self._sharers)
             if self.settings.published:
-                sums = self._sums(rows, logits)
-                selected = None if self._selected is None else self._selected[rows]
-                steering = None if selected is None else self._sums(rows[selected], logits[selected])
-                self.controller.update(sums, self.epoch, steering)
+                self._update_published(self.scorer, rows, logits)
             if clean_share is not None:
-                losses = np.zeros(len(self.pools.codes))
-                losses[rows] = label_losses(logits, self.pools.labels[rows])
-                shares = self.pools.shares_for(self.controller.shares)
-                drawn = self._trained & (self.pools.codes >= 0)
-                losses = self.processes.add(losses)[drawn]
-                self._selected = np.zeros(len(drawn), dtype=bool)
-                self._selected[drawn] = select_clean(losses, self.pools.codes[drawn], clean_share, shares)
+                self._select_clean(rows, logits, clean_share)
         self.begin_epoch(self.epoch + 1)
 
-    def _score_all_rows(self) -> tuple[np.ndarray, np.ndarray]:
-        """Return this process's part of all rows, and their logits."""
-        size = len(self.pools.codes)
-        # Every process gets as many batches as the others, since a forward pass may communicate.
-        padded = np.arange(self._sharers.rank, size + -size % self._sharers.count, self._sharers.count)
-        batches = np.split(padded % size, range(self.batch_size, len(padded), self.batch_size))
-        logits = np.concatenate([logits for _, logits in self._score(self._whole_loader, iter(batches))])
-        return padded[padded < size], logits[padded < size]
+    def _update_published(self, scorer: RowScorer, rows: np.ndarray, logits: np.ndarray) -> None:
+        """Record the sums of all rows, and steer by those of the rows that are selected as clean."""
+        sums = scorer.sums(rows, logits)
+        steering = None
+        if self._selected is not None:
+            selected = self._selected[rows]
+            steering = scorer.sums(rows[selected], logits[selected])
+        self.controller.update(sums, self.epoch, steering)
+
+    def _select_clean(self, rows: np.ndarray, logits: np.ndarray, clean_share: float) -> None:
+        losses = np.zeros(len(self.pools.codes))
+        losses[rows] = label_losses(logits, self.pools.labels[rows])
+        shares = self.pools.shares_for(self.controller.shares)
+        drawn = self._trained & (self.pools.codes >= 0)
+        losses = self.processes.add(losses)[drawn]
+        self._selected = np.zeros(len(drawn), dtype=bool)
+        self._selected[drawn] = select_clean(losses, self.pools.codes[drawn], clean_share, shares)
 
     def figures(self) -> dict[str, dict[str, float]]:
         """Return the controller's figures, and the share of the rows that are selected as clean."""
@@ -329,7 +291,7 @@ class SamplingDriver:
         return {"": figures}
 
     def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | dict.fromkeys(("model", "_sample_loader", "_whole_loader", "_held_out", "_samples"))
+        return self.__dict__ | dict.fromkeys(("scorer", "_held_out", "_samples"))
 
     def state_dict(self) -> dict[str, Any]:
         return self.controller.state_dict() | {

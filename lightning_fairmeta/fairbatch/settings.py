@@ -15,7 +15,7 @@ from lightning_fairmeta.fairbatch.rules import AdaptiveRule, PublishedRule, Rule
 from lightning_fairmeta.features.dataset_columns import plain_values
 
 _USUAL_BOUND = 0.05
-_GENTLY: dict[str, Any] = {"step": 0.25, "gain": 0.75}
+_SMALL_STEPS: dict[str, Any] = {"step": 0.25, "gain": 0.75}
 """A threshold or a capacity usually cuts where scores are crowded, and larger steps would swing the gap to and fro."""
 
 
@@ -94,11 +94,13 @@ class Settings:
             raise InputError(
                 f"{name} has {len(shares)} values, but each row has {count} labels. Give one, or one each."
             )
-        return [replace(self, **{name: share}) for share in shares] * (count // len(shares))
+        if len(shares) == 1:
+            shares = shares * count
+        return [replace(self, **{name: share}) for share in shares]
 
     @property
     def is_deployed(self) -> bool:
-        """Whether the user has said how the model decides."""
+        """Whether the user has given a threshold or a capacity."""
         return self.threshold is not None or self.capacity is not None
 
     @property
@@ -135,9 +137,9 @@ class Settings:
 
     def is_trivial(self, measured: Measurement) -> bool:
         """Say whether gaps are small only because nearly all rows get one decision, which the user did not ask for."""
-        return (
-            measured.is_constant() if self.is_deployed else measured.is_nearly_constant() or measured.hardly_selects()
-        )
+        if self.is_deployed:
+            return measured.is_constant()
+        return measured.is_nearly_constant() or measured.hardly_selects()
 
     def figures(self, measured: Measurement) -> dict[str, float]:
         """Return what is logged of a measurement. The gaps of trivial decisions are NaN."""
@@ -150,9 +152,9 @@ class Settings:
     def rule_for(self, layout: CellLayout, **options: Any) -> Rule:
         """Return the update rule. ``options`` are for `AdaptiveRule`."""
         if not self.published:
-            return AdaptiveRule(
-                layout, self.criterion, self.tolerance, **options | (_GENTLY if self.is_deployed else {})
-            )
+            if self.is_deployed:
+                options |= _SMALL_STEPS
+            return AdaptiveRule(layout, self.criterion, self.tolerance, **options)
         if self.criterion == "demographic_parity" and len(layout.labels) > 2:
             raise InputError(
                 f"The published rule for demographic parity needs two classes, but targets holds {len(layout.labels)}. "

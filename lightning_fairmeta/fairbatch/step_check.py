@@ -1,4 +1,4 @@
-"""Whether the model that FairBatch measures is the one that the module trains."""
+"""Checking that the model which FairBatch measures is the one that the module trains."""
 
 import math
 from collections.abc import Callable
@@ -41,7 +41,7 @@ class _FirstInput:
         self._substitute = substitute
         self._handles = []
         for layer in module.modules():
-            has_weights = any(True for _ in layer.parameters(recurse=False)) or isinstance(layer, _NormBase)
+            has_weights = next(layer.parameters(recurse=False), None) is not None or isinstance(layer, _NormBase)
             if has_weights and not isinstance(layer, torch.jit.ScriptModule):
                 self._handles.append(layer.register_forward_pre_hook(self._note))
 
@@ -75,7 +75,8 @@ def _is_rescaled(first: Tensor, second: Tensor) -> bool:
 
 def _is_reordered(first: Tensor, second: Tensor) -> bool:
     """Say whether two batches hold the same inputs in different rows."""
-    ours, theirs = _some_features(first), _some_features(second)
+    ours = _some_features(first)
+    theirs = _some_features(second)
     return not ours.equal(theirs) and ours.sort(0).values.equal(theirs.sort(0).values)
 
 
@@ -104,7 +105,7 @@ class StepCheck:
         """Keep each loader's batch and begin to watch the module, if this step is checked.
 
         Args:
-            labels: Gives those of the first output.
+            labels: Gives the batch's labels of the first output.
         """
         if step < _FIRST_STEP or step.bit_count() != 1 or not (labels() >= 0).any():
             return

@@ -27,9 +27,9 @@ _ONLY_IN_TRAINING = (
 
 def logged(prefix: str, outputs: dict[str, dict[str, float]]) -> dict[str, float]:
     """Return the keys to log. Of several labels, each has its own figures, and the plain keys have the worst."""
-    figures = {f"{prefix}/{name}/{key}": value for name, own in outputs.items() for key, value in own.items()}
     if "" in outputs:
-        return {key.replace("//", "/", 1): value for key, value in figures.items()}
+        return {f"{prefix}/{key}": value for key, value in outputs[""].items()}
+    figures = {f"{prefix}/{name}/{key}": value for name in outputs for key, value in outputs[name].items()}
     table = pd.DataFrame(list(outputs.values()))
     for key in table:
         if key in GAP_OF.values():
@@ -59,7 +59,7 @@ def warn_of_outcome(
             "there may say little about new rows. Give it val_groups=, and a validation loader."
         )
     in_training = _open_gap(settings, training, "held-out" if controller.is_misled else "training")
-    in_validation = validation and _open_gap(settings, validation, "validation")
+    in_validation = None if validation is None else _open_gap(settings, validation, "validation")
     if in_training or in_validation:
         remedies = " ".join(_remedies(controller, steps)) if in_training else _ONLY_IN_TRAINING
         default = "Train for longer, and keep the checkpoint with the best fairbatch/val/fair_accuracy."
@@ -117,7 +117,9 @@ def log_summary(
         if records:
             logger.log_table("fairbatch/groups", list(records[0]), [list(record.values()) for record in records])
         if path and splits:
-            logger.log_image("fairbatch/trade_off", [_trade_off(settings, np.array(path), splits[-1][0].split()[0])])
+            # The last split's name may end in that of a label.
+            last_split = splits[-1][0].split()[0]
+            logger.log_image("fairbatch/trade_off", [_trade_off(settings, np.array(path), last_split)])
 
 
 def _group_records(split: str, measured: Measurement, shares: dict[tuple[Any, Any], float]) -> Iterator[dict[str, Any]]:

@@ -13,7 +13,6 @@ from lightning_fairmeta.fairbatch.loaders import NotedBatches, SideLoader, is_in
 from lightning_fairmeta.fairbatch.logits import Model
 from lightning_fairmeta.fairbatch.readers import IndexReader, KeyReader, Probe, Rows, holds, keys_of, tensors_in
 from lightning_fairmeta.fairbatch.settings import Settings
-from lightning_fairmeta.features.dataset_columns import from_dataset
 
 _TRIED_ROWS = 8
 
@@ -23,7 +22,7 @@ class TrainingBatches:
 
     Args:
         loader: The only training loader, or None where there are several.
-        contents: From the loader to those of `IndexReader`.
+        contents: Gives `IndexReader`'s ``contents`` for the loader.
 
     Attributes:
         loader: What to train on: the user's loader, or a copy that notes the rows which it draws.
@@ -47,10 +46,7 @@ class TrainingBatches:
             return
         if not probe.keeps_order:
             raise InputError(f"The loader's {REORDERED}")
-        data = loader.dataset
-        given = TrainingRows.read(
-            from_dataset("targets", targets, data), from_dataset("groups", groups, data), len(data)
-        )
+        given = TrainingRows.of_dataset(targets, groups, loader.dataset)
         self._given = given
         self.reader = IndexReader(given.targets, given.groups, contents(loader))
         self._noted = NotedBatches(loader.batch_sampler)
@@ -71,9 +67,10 @@ class TrainingBatches:
         """Return the rows of each of `parts_of`, or only their number where they have no groups."""
         if self._noted is not None:
             return [self.reader.read(parts[0], self._noted.pending.popleft())]
-        have_groups = np.array([holds(part, self._groups) for part in parts])
-        # Where none has, reading says what is missing.
-        have_groups |= not have_groups.any()
+        have_groups = [holds(part, self._groups) for part in parts]
+        if not any(have_groups):
+            # Reading raises the error that says what is missing.
+            self.reader.read(parts[0], None)
         return [
             self.reader.read(part, None) if has_groups else len(tensors_in(part)[0])
             for part, has_groups in zip(parts, have_groups, strict=True)

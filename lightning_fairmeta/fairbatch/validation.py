@@ -78,7 +78,8 @@ class Validator:
     """Measures a model on the rows of a loader.
 
     Attributes:
-        labels: Those of training, once there is a fit, as are ``training_groups``.
+        labels: The labels of training, once there is a fit.
+        training_groups: The groups of training, likewise.
         batch_labels: Where the training batches hold their labels.
         steered: The checksum of the rows of which half have steered, and are therefore not measured.
         latest: What the last validation of a fit showed, for each output.
@@ -149,7 +150,8 @@ class Validator:
         def read(batches: Iterator[tuple[Any, Any]]) -> Iterator[tuple[Rows, Any]]:
             for batch, indices in batches:
                 rows = self._read(data, batch, indices)
-                groups = [group if lot < _STEERING_SHARE else None for group, lot in zip(*rows[2:], strict=True)]
+                steers = rows.lots < _STEERING_SHARE
+                groups = [group if is_used else None for group, is_used in zip(rows.groups, steers, strict=True)]
                 yield rows._replace(groups=groups), indices
 
         found: list[tuple[int, Any, Any]] = []
@@ -161,7 +163,7 @@ class Validator:
         if not found:
             raise InputError("val_groups gives no validation row a group.")
         indices, targets, groups = map(list, zip(*found, strict=True))
-        size = loader.batch_size or max(map(len, loader.batch_sampler)) if data.side_loader else 0
+        size = (loader.batch_size or max(map(len, loader.batch_sampler))) if data.side_loader else 0
 
         def load(chances: np.ndarray, first: int) -> Iterator[Rows]:
             if data.side_loader:
@@ -211,9 +213,8 @@ class Validator:
         layout = CellLayout(labels.names, names, empty, self._settings.positive_among(labels.names))
         figures = {}
         for output, settings in enumerate(self._settings.of_outputs(len(labels.outputs))):
-            counted = kept & (codes[:, output] >= 0)
             logits = np.concatenate([parts[output] for parts in split])
-            scored = Scored(logits[counted], codes[counted, output], groups[counted])
+            scored = Scored(logits, codes[:, output], groups).where(kept & (codes[:, output] >= 0))
             measured, accuracy = _measure(scored, layout, settings, processes)
             self.latest[labels.outputs[output]] = measured
             figures[key_of(labels.outputs[output])] = self._figures(measured, accuracy)
@@ -243,8 +244,10 @@ class Validator:
         gap = measured.gap(settings.criterion)
         if np.isnan(gap) or settings.is_trivial(measured):
             figures["fair_accuracy"] = -1.0
+        elif gap <= settings.bound and not unjudged:
+            figures["fair_accuracy"] = accuracy
         else:
-            figures["fair_accuracy"] = accuracy if gap <= settings.bound and not unjudged else -min(gap, 1)
+            figures["fair_accuracy"] = -min(gap, 1)
         return figures
 
     def _unjudged_groups(self, layout: CellLayout, criterion: str) -> list[Any]:
@@ -291,4 +294,5 @@ def _are_first(rows: np.ndarray, processes: Processes) -> np.ndarray:
     """Say which rows no earlier place or process has, since Lightning pads with repeats."""
     of_each = processes.gather(rows)
     _, firsts = np.unique(np.concatenate(of_each), return_index=True)
-    return np.isin(sum(map(len, of_each[: processes.rank])) + np.arange(len(rows)), firsts)
+    start = sum(map(len, of_each[: processes.rank]))
+    return np.isin(start + np.arange(len(rows)), firsts)

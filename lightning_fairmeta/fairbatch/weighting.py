@@ -12,7 +12,14 @@ from lightning_fairmeta.fairbatch.coding import Codes, LabelCodes, are_independe
 from lightning_fairmeta.fairbatch.controller import MEASURED_ROWS, Controller, key_of, other_run, regrouped
 from lightning_fairmeta.fairbatch.decisions import Scored
 from lightning_fairmeta.fairbatch.gradients import GradientWeights, find_head
-from lightning_fairmeta.fairbatch.held_out import LEAST_TURNS, HeldOutRows, Recognition, held_shares, safe_rows
+from lightning_fairmeta.fairbatch.held_out import (
+    LEAST_TURNS,
+    DistinctRows,
+    HeldOutRows,
+    Recognition,
+    held_shares,
+    safe_rows,
+)
 from lightning_fairmeta.fairbatch.logits import Model, copied
 from lightning_fairmeta.fairbatch.measurement import Measurement, sum_cells
 from lightning_fairmeta.fairbatch.migrations import FORMAT_VERSION
@@ -64,13 +71,15 @@ class WeightingDriver:
         self.step = 0
         self._groups = Codes([])
         # As (outputs, labels, groups): the rows of this epoch, and the most that any epoch had.
-        self._counts = self._sizes = np.zeros((0, 0, 0), int)
+        self._counts = np.zeros((0, 0, 0), int)
+        self._sizes = np.zeros_like(self._counts)
         self._distinct_rows = 0.0
-        self._is_stream = False
+        self._known_rows = 0
         self._scored_every = 1
         self._next_update = _STEPS_PER_UPDATE // 2
         self._seen: list[_Seen] = []
         self._recognition = Recognition()
+        self._sketch = DistinctRows()
         self.disconnect()
 
     @property
@@ -96,23 +105,26 @@ class WeightingDriver:
             rows: The length of the training data, or 0 where that is not known.
         """
         self.disconnect()
-        labels = self.labels = self.labels or self._labels_of(model, first, keys)
+        labels = self.labels or self._labels_of(model, first, keys)
+        self.labels = labels
         labels.split(model.logits(copied(first.batch), prepared=True), len(first.groups))
         self._output_settings = self.settings.of_outputs(len(labels.outputs))
         self._positive = self.settings.positive_among(labels.names)
         if not len(self._sizes):
-            self._counts = self._sizes = np.zeros((len(labels.outputs), len(labels.names), 0), int)
+            self._counts = np.zeros((len(labels.outputs), len(labels.names), 0), int)
+            self._sizes = np.zeros_like(self._counts)
         self._model = model
         self._hook = GradientWeights(find_head(model, copied(first.batch), len(first.groups), len(labels.outputs)))
-        self._safe_rows = safe_rows(model.module) if safe_rows(model.module) > rows else 0
-        self._is_stream = not rows
+        self._safe_rows = safe_rows(model.module)
+        self._known_rows = rows
+        self._distinct_rows = max(self._distinct_rows, float(rows))
         self._validation = validation
         self.holds_back = self.holds_back and validation is None and self._can_memorise
         self._tabulate()
 
     def _labels_of(self, model: Model, first: Rows, keys: Sequence[Any]) -> LabelCodes:
         """Take a batch's labels to number the model's classes, unless each row has several."""
-        targets = [target for own in self.processes.gather(first.targets) for target in own]
+        targets = [target for of_process in self.processes.gather(first.targets) for target in of_process]
         if isinstance(targets[0], tuple) and (len(keys) > 1 or are_independent(targets)):
             return LabelCodes.found_in(targets, None, keys)
         classes = model.logits(copied(first.batch), prepared=True).size // len(first.groups)
@@ -120,13 +132,15 @@ class WeightingDriver:
 
     @property
     def _can_memorise(self) -> bool:
-        return bool(self._safe_rows > self._distinct_sizes[0].sum())
+        return bool(self._safe_rows > max(self._known_rows, self._distinct_sizes[0].sum()))
 
     @property
     def _distinct_sizes(self) -> np.ndarray:
         """The cells' sizes without repeats, of which an endless stream has many within one epoch."""
         rows = self._sizes[0].sum()
-        return self._sizes * (self._distinct_rows / rows if self._is_stream and self._distinct_rows < rows else 1)
+        if self._known_rows or self._distinct_rows >= rows:
+            return self._sizes
+        return self._sizes * (self._distinct_rows / rows)
 
     def before_step(self, parts: Sequence[Rows | int]) -> None:
         """Set the weights of a step's batches, one from each loader. A number is of rows that have no group."""
@@ -169,11 +183,11 @@ class WeightingDriver:
                 layout.check(self.settings.criterion)
         if is_whole and self.holds_back and self.settings.check:
             self._recognition.end_pass()
-        self._counts = 0 * self._counts
+        self._counts = np.zeros_like(self._counts)
         self.epoch += 1
 
     def _update(self) -> None:
-        seen = [batch for own in self.processes.gather(self._seen) for batch in own]
+        seen = [batch for of_process in self.processes.gather(self._seen) for batch in of_process]
         batches = max(1, len(self._seen))
         self._seen = []
         if not seen:
@@ -185,9 +199,11 @@ class WeightingDriver:
         self._counts = self._counts + added
         self._sizes = np.maximum(self._sizes, self._counts)
         lots = np.concatenate([batch.lots for batch in seen])
-        self._recognition.add(lots)
-        self._distinct_rows = max(self._distinct_rows, self._recognition.distinct_rows)
+        if not self._known_rows:
+            self._sketch.add(lots)
+            self._distinct_rows = max(self._distinct_rows, self._sketch.estimate)
         if self.holds_back:
+            self._recognition.add(lots)
             self.holds_back = self._can_memorise and not self._recognition.has_few_kinds
         self._steer([batch for batch in seen if batch.logits is not None], math.ceil(len(lots) / batches))
         self._tabulate()
@@ -197,7 +213,9 @@ class WeightingDriver:
         if new and (added := outside(read_groups("groups", new, len(new)), self.group_names)):
             names = [*self.group_names, *added]
             check_groups(names, max(_ROWS_OF_A_STREAM, self._sizes[0].sum()))
-            self._regroup(names, np.array([*range(len(self.group_names)), *[-1] * len(added)]))
+            earlier_places = np.arange(len(names))
+            earlier_places[len(self.group_names) :] = -1
+            self._regroup(names, earlier_places)
 
     def _regroup(self, names: list[Any], places: np.ndarray) -> None:
         self._groups = Codes(names)
@@ -227,7 +245,9 @@ class WeightingDriver:
             self.controllers[name].rule = rule
             self._measure(self.controllers[name], output, scored)
         # Few rows of a batch are held back, so more batches are scored where those steer.
-        distrust = max((own.distrust for own in self.controllers.values()), default=0) if self.holds_back else 0
+        distrust = 0.0
+        if self.holds_back:
+            distrust = max((controller.distrust for controller in self.controllers.values()), default=0)
         by_rows = min(self._sizes[0].sum() / _ROWS_TO_SCORE_ALL, _STEPS_PER_UPDATE)
         self._scored_every = max(1, round(by_rows * (1 - distrust)))
         steps = self._scored_every * math.ceil(MEASURED_ROWS / rows_per_step)
@@ -238,13 +258,13 @@ class WeightingDriver:
         groups = np.concatenate([self._groups.of(batch.groups) for batch in batches])
         labels = np.concatenate([batch.labels[:, output] for batch in batches])
         logits = np.concatenate([batch.logits[output] for batch in batches if batch.logits])
-        known = (labels >= 0) & (groups >= 0)
-        scored = Scored(logits[known], labels[known], groups[known])
+        all_rows = Scored(logits, labels, groups)
+        scored = all_rows.where(all_rows.has_cell)
         decisions = scored.decide(layout, controller.settings, Processes())
         sums = sum_cells(layout, *scored, decisions)
         is_held_out = False
         if self.holds_back:
-            is_held = np.concatenate([batch.is_held[:, output] for batch in batches])[known]
+            is_held = np.concatenate([batch.is_held[:, output] for batch in batches])[all_rows.has_cell]
             held = sum_cells(layout, scored.logits, scored.labels, np.where(is_held, scored.groups, -1), decisions)
             controller.held_sizes = self._distinct_sizes[output] * held_shares(self._distinct_sizes[output])
             controller.compare(training=sums - held, held_out=held)
@@ -265,15 +285,16 @@ class WeightingDriver:
         """Work out each cell's weight and held share. The last label and group stand for those that are not known."""
         assert self.labels
         padding = [(0, 0), (0, 1), (0, 1)]
-        self._held_shares = self.holds_back * np.pad(held_shares(self._distinct_sizes), padding)
-        if self.holds_back and not self.group_names:
-            self._held_shares += held_shares(np.zeros(1))
-        self._weights = 1 / (1 - self._held_shares)
+        shares = np.pad(held_shares(self._distinct_sizes), padding)
+        if not self.holds_back:
+            shares[:] = 0
+        elif not self.group_names:
+            shares[:] = held_shares(np.zeros(1))
+        self._held_shares = shares
+        self._weights = 1 / (1 - shares)
         for output, name in enumerate(self.labels.outputs):
-            if name in self.controllers:
-                shares = self.controllers[name].shares
-                natural = self.controllers[name].layout.natural
-                self._weights[output, :-1, :-1] *= np.divide(shares, natural, np.ones_like(shares), where=natural > 0)
+            if controller := self.controllers.get(name):
+                self._weights[output, :-1, :-1] *= controller.layout.weights(controller.shares)
 
     @property
     def shares(self) -> dict[tuple[Any, Any], float]:
@@ -287,7 +308,10 @@ class WeightingDriver:
     def figures(self) -> dict[str, dict[str, float]]:
         """Return each output's figures. One that has no two groups yet has no gap."""
         outputs = self.labels.outputs if self.labels else []
-        figures = {name: own.figures(own.layout.named(own.shares)) for name, own in self.controllers.items()}
+        figures = {
+            name: controller.figures(controller.layout.named(controller.shares))
+            for name, controller in self.controllers.items()
+        }
         return {key_of(name): figures.get(name, {}) for name in outputs}
 
     def measure_last(self) -> dict[str, Measurement | None]:
@@ -340,5 +364,6 @@ class WeightingDriver:
         self._next_update = saved["next_update"]
         self._seen = []
         self._recognition = Recognition(is_aligned=not self._counts.any())
+        self._sketch = DistinctRows()
         if self._hook:
             self._tabulate()
