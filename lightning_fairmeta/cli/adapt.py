@@ -69,8 +69,9 @@ def adapt(
     given = capacities_in(capacity)
     check_no_input(files_of(out), files_of(checkpoint))
     check_holds_only(out, "tasks" if each_task else "model", overwrite)
-    method = load(checkpoint) if saved_kind(checkpoint) == "correction" else load_method(only_checkpoint(checkpoint))
-    has_correction = saved_kind(checkpoint) == "correction" or method.architecture.corrected
+    is_correction = saved_kind(checkpoint) == "correction"
+    method = load(checkpoint) if is_correction else load_method(only_checkpoint(checkpoint))
+    has_correction = is_correction or method.architecture.corrected
     keeps_capacities = has_correction and (capacity is None or isinstance(given, dict))
     if each_task:
         # No update may change a capacity between reading it and saving.

@@ -1,4 +1,4 @@
-"""``fairmeta audit``. That of a table imports no torch."""
+"""``fairmeta audit``. The audit of a table imports no torch."""
 
 from inspect import signature
 from pathlib import Path
@@ -46,8 +46,10 @@ def run(arguments: list[str]) -> None:
     check_audit_folder(out, [name for name, is_written in optional.items() if is_written], overwrite)
     if is_history:
         result = _audit_record(source, options)
+    elif rows is None:
+        result = audit(source, **options)
     else:
-        result = audit(source, **options) if rows is None else _audit_models(source, rows, options)
+        result = _audit_models(source, rows, options)
     for line in str(result).splitlines():
         print(with_flags(line, "audit"))
     result.save(out, title, overwrite=overwrite)

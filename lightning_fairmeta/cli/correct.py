@@ -34,7 +34,8 @@ def run(arguments: list[str]) -> None:
     page = options.pop("page", None)
     check_page(page, overwrite)
     settings = options.pop("data")
-    settings["check"] &= options.pop("check")
+    if not options.pop("check"):
+        settings["check"] = False
     data = EpisodicDataModule(**settings)
     fair = TaskCorrection(**options).fit(data, verbose=False)
     fair.save(out, overwrite=overwrite)

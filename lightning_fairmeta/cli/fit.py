@@ -110,15 +110,17 @@ class _TrainingCLI(IgnoresCheckpointSettings, LightningCLI):
             self._take_page_options(command)
 
     def _take_page_options(self, command: str) -> None:
-        """They are no settings of the model, so neither the saved config nor a checkpoint's stamp holds them."""
+        """Remove --page and --overwrite from the config, so that neither its file nor the stamp holds them."""
         self._page = self.config[command].pop("page", None)
         self._overwrite = self.config[command].pop("overwrite", False)
 
     def _last_checkpoint(self, command: str) -> str | None:
-        """A fit goes on only from its own settings, while scoring takes any model of the table."""
-        newest = self._stamp.newest("settings") or (None if command == "fit" else self._stamp.newest("table"))
+        """Return the newest checkpoint with these settings. Scoring falls back on any model of the table."""
+        newest = self._stamp.newest("settings")
         if newest is None and command != "fit":
-            raise InputError("No checkpoint of this table was found. Give its path to --ckpt_path.")
+            newest = self._stamp.newest("table")
+            if newest is None:
+                raise InputError("No checkpoint of this table was found. Give its path to --ckpt_path.")
         if newest is None:
             print("No checkpoint has these settings, so the run starts anew.")
             return None

@@ -25,7 +25,7 @@ def add_page_argument(parser: Any) -> None:
     )
 
 
-def check_page(page: str | None, overwrite: bool = False) -> None:
+def check_page(page: str | None, overwrite: bool) -> None:
     """Refuse, before any work, a path at which the page would destroy something else."""
     if page is None:
         return
@@ -38,7 +38,7 @@ def write_page(page: str | None, fitted: "TaskCorrection | DecisionPDFM", *data:
     """Write the page of a fit that has been saved, or else say how to get it.
 
     Args:
-        data: That of a DecisionPDFM, which lacks it where other processes trained.
+        data: A DecisionPDFM's DataModule, which the model lacks where other processes trained.
     """
     if page is None:
         print("To see what other bounds would cost, add --page tradeoff.html")

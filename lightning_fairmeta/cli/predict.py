@@ -51,8 +51,8 @@ def predict(
     model = load_adapted(folder)
     label_type = model.schema.label_type
     keep = list({normalise(name): name for name in keep or ()}.values())
-    own = own_columns(label_type)
-    if taken := [name for name in keep if normalise(name) in own]:
+    output_columns = own_columns(label_type)
+    if taken := [name for name in keep if normalise(name) in output_columns]:
         raise InputError(f"--keep cannot copy {quoted(taken)}, since the output has its own column of that name.")
 
     parts = model.predict_in_parts(rows, Dialect(**dialect), check)

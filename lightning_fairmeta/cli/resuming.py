@@ -67,23 +67,27 @@ def only_checkpoint(path: str) -> Path:
     if not Path(path).is_dir():
         return Path(path)
     found = _newest_first([path])
-    if len(found) > 1 and (chosen := _end_of_run(found)):
-        print(f"The folder holds {len(found)} checkpoints of one run. Taking the {chosen[0]}, {chosen[1]}.")
-        return chosen[1]
-    if len(found) != 1:
-        several = f"several checkpoints, the newest first: {quoted(map(str, found), 4)}. Name one"
-        raise InputError(f"The folder {path!r} holds {several if found else 'no checkpoint'}.")
-    return found[0]
-
-
-def _end_of_run(found: list[Path]) -> tuple[str, Path] | None:
-    """Return the newest of some checkpoints, or the best where a metric chose one, if all are of one command."""
+    if not found:
+        raise InputError(f"The folder {path!r} holds no checkpoint.")
+    if len(found) == 1:
+        return found[0]
     newest = checkpoints.read_file(found[0])
-    if _KEY not in newest or any(checkpoints.read_file(path).get(_KEY) != newest[_KEY] for path in found[1:]):
-        return None
+    if _KEY not in newest or any(checkpoints.read_file(other).get(_KEY) != newest[_KEY] for other in found[1:]):
+        raise InputError(
+            f"The folder {path!r} holds several checkpoints, the newest first: {quoted(map(str, found), 4)}. Name one."
+        )
+    best = _best_among(found, newest)
+    kind = "best" if best else "newest"
+    chosen = best or found[0]
+    print(f"The folder holds {len(found)} checkpoints of one run. Taking the {kind}, {chosen}.")
+    return chosen
+
+
+def _best_among(paths: list[Path], newest: dict[str, Any]) -> Path | None:
+    """Return the checkpoint that a run's newest one records as the best by a monitored metric, if any."""
     states = [state for state in newest.get("callbacks", {}).values() if state.get("monitor")]
     best = {Path(state.get("best_model_path", "")).resolve() for state in states}
-    return next((("best", path) for path in found if path.resolve() in best), ("newest", found[0]))
+    return next((path for path in paths if path.resolve() in best), None)
 
 
 def _newest_first(folders: list[str]) -> list[Path]:

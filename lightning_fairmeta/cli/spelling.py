@@ -75,12 +75,12 @@ def normalised(arguments: Sequence[str], names: Collection[str] = ()) -> list[st
         values = [flags[other][1] or "" for other in places]
         if value is None:
             rewritten.append(flag)
-        elif flag in _MAPPINGS and len(places) > 1 and any(own.startswith("{") for own in values):
+        elif flag in _MAPPINGS and len(places) > 1 and any(text.startswith("{") for text in values):
             if place == places[-1]:
                 rewritten.append(f"{flag}={_merged(flag, values)}")
         elif flag in names or (len(places) > 1 and _takes_several(flag)):
             if place == places[-1]:
-                listed = [name for own in values for name in _names_in(flag, own)]
+                listed = [name for text in values for name in _names_in(flag, text)]
                 rewritten.append(f"{flag}={json.dumps(listed, ensure_ascii=False)}")
         elif flag in _BOUNDS and value.lower() == "none":
             rewritten.append(f"{flag}=null")

@@ -77,7 +77,7 @@ def update(
     cautions = _tasks_by_caution(sites, tasks.keys)
     shown = tuple(cautions)[:_MOST_CAUTIONS]
     for warning in caught:
-        # The account below has those.
+        # The cautions are printed below, with their tasks.
         if not str(warning.message).endswith(shown):
             warnings.showwarning(warning.message, warning.category, warning.filename, warning.lineno)
     print(f"Recorded {name!r}: {counted((tasks.codes >= 0).sum(), 'row')} at {counted(len(tasks.keys), 'task')}.")
