@@ -116,9 +116,12 @@ def test_by_default_wandb_gets_no_checkpoint_and_no_figure_of_a_small_group():
 
 
 @pytest.mark.slow
-def test_compare_logs_its_runs_as_one_group():
-    results = compare(datamodule(draws=1), [], folds=2, folds_run=1, workers=1, wandb_project="trial")
+def test_compare_logs_its_runs_as_one_group_with_their_table():
+    sites().to_csv("clinics.csv", index=False)
+    results = compare(datamodule("clinics.csv", draws=1), [], folds=2, folds_run=1, workers=1, wandb_project="trial")
     folders = written_runs()
+    for folder in folders:
+        assert re.search(rb'(?s)table.{1,20}"clinics\.csv"', next(folder.glob("*.wandb")).read_bytes())
     groups = {re.search(rb"compare-[0-9a-f]{8}", next(own.glob("*.wandb")).read_bytes())[0] for own in folders}
     assert len(groups) == 1
     assert sorted(summary_of(own)["test/accuracy"] for own in folders) == pytest.approx(sorted(results["accuracy"]))

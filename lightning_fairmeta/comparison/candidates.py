@@ -186,7 +186,7 @@ def entrants(methods: Any, label_type: LabelType) -> Entrants:
         asked = {str(name): _own_candidate(str(name), method) for name, method in methods.items()}
     else:
         asked = by_names(methods)
-    named = {str(name).casefold() for name in (methods if isinstance(methods, Mapping) else as_list(methods))}
+    named = {str(name).casefold() for name in as_list(methods)}
     entered: Entrants = {}
     for name, candidate in asked.items():
         if label_type.has_favourable or not candidate.needs_favourable:

@@ -53,7 +53,8 @@ def finding(
         sentences.append(f"Most tasks could not be measured, so no winner is named: the {left_out}. Join rare groups.")
     else:
         # Reading the group makes fairness cheaper, and is often not allowed, so such methods do not compete.
-        aware = complete[complete["needs_group"] & ~complete["needs_group"].all()]
+        needs_group = complete["needs_group"]
+        aware = complete.iloc[:0] if needs_group.all() else complete[needs_group]
         sentences.append(_choice(complete.drop(index=aware.index), criterion, label_type))
         sentences += [
             f"{name}, which needs each row's group to predict, has {_gap_and_level(row, label_type)}."
@@ -83,7 +84,8 @@ def _gap_and_level(row: pd.Series, label_type: LabelType) -> str:
 
 
 def _change(best: pd.Series, other: pd.Series, measure: str) -> str:
-    return f"{best[measure] - other[measure]:+,.{0 if other[measure] >= 1000 else 3}f}"
+    decimals = 0 if other[measure] >= 1000 else 3
+    return f"{best[measure] - other[measure]:+,.{decimals}f}"
 
 
 def _choice(results: pd.DataFrame, criterion: str, label_type: LabelType) -> str:
@@ -115,12 +117,12 @@ def _choice(results: pd.DataFrame, criterion: str, label_type: LabelType) -> str
     verdict = f"{opening} {name}, with {figures}"
     if as_fair.any():
         verdict += f"; {', '.join(others.index[as_fair])} may be as fair, but at a {label_type.worse}"
-    sharpest = merit.idxmax()
-    sharp = useful.loc[sharpest]
-    if name == sharpest:
+    most_accurate = merit.idxmax()
+    reference = useful.loc[most_accurate]
+    if name == most_accurate:
         return f"{verdict}. No method predicted better, so its fairness costs nothing here."
     return (
-        f"{verdict}. Against {sharpest}, which predicts best and has a gap of {sharp['true_gap']:.3f}, "
-        f"{in_words(first)} changes by {_change(best, sharp, first)} and {in_words(second)} by "
-        f"{_change(best, sharp, second)}."
+        f"{verdict}. Against {most_accurate}, which predicts best and has a gap of {reference['true_gap']:.3f}, "
+        f"{in_words(first)} changes by {_change(best, reference, first)} and {in_words(second)} by "
+        f"{_change(best, reference, second)}."
     )

@@ -17,7 +17,7 @@ from lightning_fairmeta.errors import InputError
 from lightning_fairmeta.methods.base import MetaLearner
 from lightning_fairmeta.methods.figures import at_capacity, by_task, neighbours_of, record_episodes
 
-_PARITY = Aim()
+_DEFAULT_AIM = Aim()
 
 
 def folds(data: EpisodicDataModule, count: int, seed: int, **changes: Any) -> Iterator[EpisodicDataModule]:
@@ -35,10 +35,17 @@ def folds(data: EpisodicDataModule, count: int, seed: int, **changes: Any) -> It
 
 def fit(model: MetaLearner, data: EpisodicDataModule, steps: int, **options: Any) -> Trainer:
     """Train on the CPU without output, and return the Trainer."""
-    quiet: Any = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
-    # Inside a cluster's job, Lightning would otherwise take this run for one of the job's processes.
-    alone = {"accelerator": "cpu", "devices": 1, "plugins": [LightningEnvironment()]}
-    trainer = Trainer(max_steps=steps, limit_val_batches=0, **quiet | alone | options)
+    settings: dict[str, Any] = {
+        "logger": False,
+        "enable_checkpointing": False,
+        "enable_progress_bar": False,
+        "enable_model_summary": False,
+        "accelerator": "cpu",
+        "devices": 1,
+        # Inside a cluster's job, Lightning would otherwise take this run for one of the job's processes.
+        "plugins": [LightningEnvironment()],
+    }
+    trainer = Trainer(max_steps=steps, limit_val_batches=0, **(settings | options))
     trainer.fit(model, data)
     return trainer
 
@@ -59,14 +66,14 @@ def rivals_loader(data: EpisodicDataModule, most_draws: int | None = None) -> Ev
 
 
 def score_rival(
-    scorer: Scorer, data: EpisodicDataModule, aim: Aim = _PARITY, most_draws: int | None = None
+    scorer: Scorer, data: EpisodicDataModule, aim: Aim = _DEFAULT_AIM, most_draws: int | None = None
 ) -> pd.DataFrame:
     """Return a rival's figures for each test task."""
     return by_task(record_rival(scorer, data, aim, most_draws))
 
 
 def record_rival(
-    scorer: Scorer, data: EpisodicDataModule, aim: Aim = _PARITY, most_draws: int | None = None
+    scorer: Scorer, data: EpisodicDataModule, aim: Aim = _DEFAULT_AIM, most_draws: int | None = None
 ) -> list[pd.DataFrame]:
     """Return a rival's figures for each draw of the test tasks."""
     if isinstance(scorer, OfSchema):

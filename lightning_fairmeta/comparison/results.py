@@ -84,7 +84,10 @@ def _figures(records: pd.DataFrame, label_type: LabelType, criterion: str) -> di
     # Resampling a few tasks whose gaps lie within their noise gives 0 every time.
     limits["true_gap"][2] = np.fmax(limits["true_gap"][2], summary["true_gap_high"])
     guarded = np.maximum(limits["guarded_gap"], np.nan_to_num(limits["true_gap"]))
-    limits["guarded_gap"] = [summary["guarded_gap"]] * 3 if summary["guarded_gap"] >= 1 else list(guarded)
+    # A guarded gap of 1 or more marks a nearly constant model, and has no interval.
+    if summary["guarded_gap"] >= 1:
+        guarded[:] = summary["guarded_gap"]
+    limits["guarded_gap"] = list(guarded)
     row: dict[str, Any] = {}
     for measure, figures in limits.items():
         row |= {measure + end: figure for end, figure in zip(ENDS, figures, strict=True)}

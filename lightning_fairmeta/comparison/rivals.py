@@ -84,7 +84,8 @@ def _fairlearn(rows: list[np.ndarray], criterion: str, seed: int) -> Callable[[n
     """Fit fairlearn's reduction. It decides at random, so its decisions, as -1 and 1, stand in for logits."""
     features, targets, groups = rows
     if len(np.unique(targets)) < 2:
-        return lambda new: np.full(len(new), 2.0 * targets.sum().clip(max=1) - 1)
+        decision = 1.0 if targets.any() else -1.0
+        return lambda new: np.full(len(new), decision)
     # Where the group tells the label, equal costs can cancel every row's weight, and fairlearn divides by their sum.
     group_tells_label = len(set(zip(groups, targets, strict=True))) == len(set(groups))
     errors = ErrorRate(costs={"fp": 1.0, "fn": 1 + 1e-9 if group_tells_label else 1.0})
@@ -111,11 +112,12 @@ def _linear(data: EpisodicDataModule, features: np.ndarray, targets: np.ndarray)
 
 def pooled_linear(data: EpisodicDataModule, aim: Aim) -> Scorer:
     """Logistic, multinomial or ridge regression on the pooled training tasks."""
-    return on_query(_linear(data, *_pooled(data)[:2]))
+    features, targets, _ = _pooled(data)
+    return on_query(_linear(data, features, targets))
 
 
 def pooled_decorrelated(data: EpisodicDataModule, aim: Aim) -> Scorer:
-    """That regression, on features from which fairlearn's CorrelationRemover took what goes with the group."""
+    """`pooled_linear`, on features that fairlearn's CorrelationRemover has decorrelated from the group."""
     features, targets, groups = _pooled(data)
     count = data.num_groups
 
@@ -126,19 +128,19 @@ def pooled_decorrelated(data: EpisodicDataModule, aim: Aim) -> Scorer:
     predict = _linear(data, remover.fit_transform(with_groups(features, groups)), targets)
 
     def scorer(batch: Episodes, unlabelled: Rows) -> Tensor:
-        own = batch.query.groups.flatten().numpy()
-        return on_query(lambda rows: predict(remover.transform(with_groups(rows, own))))(batch, unlabelled)
+        query_groups = batch.query.groups.flatten().numpy()
+        return on_query(lambda rows: predict(remover.transform(with_groups(rows, query_groups))))(batch, unlabelled)
 
     return scorer
 
 
 def pooled_fairlearn(data: EpisodicDataModule, aim: Aim) -> Scorer:
-    """fairlearn's ExponentiatedGradient over that regression, on the pooled training tasks."""
+    """fairlearn's ExponentiatedGradient over a logistic regression, on the pooled training tasks."""
     return on_query(_fairlearn(_pooled(data), aim.criterion, data.seed))
 
 
 def site_fairlearn(data: EpisodicDataModule, aim: Aim) -> Scorer:
-    """The same reduction on each task's support rows alone."""
+    """fairlearn's ExponentiatedGradient on each task's support rows alone."""
 
     def scorer(batch: Episodes, unlabelled: Rows) -> Tensor:
         logits = []

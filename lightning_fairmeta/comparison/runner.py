@@ -24,6 +24,7 @@ from lightning_fairmeta.data.module import EpisodicDataModule
 from lightning_fairmeta.data.splits import can_be_judged
 from lightning_fairmeta.errors import InputError, check_amounts, check_counts, warn
 from lightning_fairmeta.labels import LabelType
+from lightning_fairmeta.methods.callbacks import _name_of_table
 from lightning_fairmeta.methods.figures import summarise
 from lightning_fairmeta.outputs import FileKind
 from lightning_fairmeta.pages import PAGE
@@ -109,7 +110,7 @@ def compare(
     label_type = data.task_table.labels
     aim = aim.for_label(label_type)
     entered = candidates.entrants(methods, label_type)
-    tuned = [name for name, own in entered.items() if isinstance(own, Candidate) and own.weight_argument]
+    tuned = [name for name, entrant in entered.items() if isinstance(entrant, Candidate) and entrant.weight_argument]
     parts = _parts(data, sizes, seeds, folds, folds_run)
     first = next(iter(parts.values()))
     if tuned and not len(first.task_set.of("val")):
@@ -119,10 +120,9 @@ def compare(
         model = {"score_column": score_column, "estimator": estimator}
         entered |= your_model.entrants_of(model, first.with_settings(check=data.check))
 
-    ours = [name for name, own in entered.items() if candidates.is_built_in(name, own)]
-    cache = RunCache(
-        None if out is None else Path(out) / "runs", fingerprint(first, folds, steps, aim.to_plain()), ours
-    )
+    built_in = [name for name, entrant in entered.items() if candidates.is_built_in(name, entrant)]
+    runs_folder = None if out is None else Path(out) / "runs"
+    cache = RunCache(runs_folder, fingerprint(first, folds, steps, aim.to_plain()), built_in)
     tuned_at = min(sizes, key=lambda size: abs(size - 10))
     planned = [Run(name, *part) for name in entered for part in parts]
     searches = {
@@ -135,7 +135,7 @@ def compare(
         if "error" in outcome:
             warn(f"The run {run} failed: {outcome['error']}")
 
-    needing_group = [name for name, own in entered.items() if own.needs_group]
+    needing_group = [name for name, entrant in entered.items() if entrant.needs_group]
     results = tabulate(outcomes, needing_group, label_type, criterion)
     untested = int((~can_be_judged(data.task_table.counts)).sum())
     main_results = results[results["shots"] == tuned_at]
@@ -144,20 +144,28 @@ def compare(
         tasks = records_of(outcomes, "test")
         settings = {"shots": tuned_at, "folds": folds, "folds_run": folds_run, "seeds": seeds, "steps": steps}
         settings |= {"criterion": criterion, "capacity": aim.capacity}
-        summaries = {name: own.summary for name, own in entered.items()}
+        summaries = {name: entrant.summary for name, entrant in entered.items()}
         page = render_report(results, tasks, records_of(sweep, "val"), first, settings, summaries)
         shown = hide_small_tasks(tasks.set_index("task", drop=False), data).assign(weight=tasks["weight"].to_numpy())
         contents = {"results.csv": as_csv(results), "tasks.csv": as_csv(shown), "report.html": page}
         write_together({Path(out, name): content for name, content in contents.items()})
     if wandb_project is not None:
-        tested = {run: pd.DataFrame(got["test"]).set_index("task") for run, got in outcomes.items() if "test" in got}
-        runs = [
-            (str(run), vars(run), summarise(tasks, label_type), hide_small_tasks(tasks, data))
-            for run, tasks in tested.items()
-        ]
-        group = f"compare-{cache.key[:8]}"
-        tracking.log_comparison(wandb_project, group, runs, out, label_type.measures[0], GAP_NAMES[criterion])
+        _log_runs(wandb_project, f"compare-{cache.key[:8]}", outcomes, data, criterion, out)
     return results
+
+
+def _log_runs(
+    project: str, group: str, outcomes: Outcomes, data: EpisodicDataModule, criterion: str, out: str | Path | None
+) -> None:
+    """Log each run that has test figures to W&B."""
+    label_type = data.task_table.labels
+    runs = []
+    for run, outcome in outcomes.items():
+        if "test" in outcome:
+            tasks = pd.DataFrame(outcome["test"]).set_index("task")
+            config = vars(run) | {"table": _name_of_table(data)}
+            runs.append((str(run), config, summarise(tasks, label_type), hide_small_tasks(tasks, data)))
+    tracking.log_comparison(project, group, runs, out, label_type.measures[0], GAP_NAMES[criterion])
 
 
 def _parts(data: EpisodicDataModule, sizes: list[int], seeds: list[int], folds: int, folds_run: int) -> Parts:

@@ -73,16 +73,17 @@ def at_each_task(logits_of: Callable[[Rows], np.ndarray], members_of: Callable[[
 
     def scorer(batch: Episodes, unlabelled: Rows) -> Tensor:
         seen = join_rows([batch.support, unlabelled], dim=1)
-        own = gains_and_cells(logits_of(seen), members_of(seen), aim)
-        scored = gains_and_cells(logits_of(batch.query), members_of(batch.query), aim)
-        margins = [
-            Thresholds.fit(gains[mask], cells[mask], aim).margins(*query)
-            for gains, cells, mask, *query in zip(*own, seen.mask.numpy(), *scored, strict=True)
-        ]
+        gains, cells = gains_and_cells(logits_of(seen), members_of(seen), aim)
+        query_gains, query_cells = gains_and_cells(logits_of(batch.query), members_of(batch.query), aim)
+        margins = []
+        for task, mask in enumerate(seen.mask.numpy()):
+            thresholds = Thresholds.fit(gains[task][mask], cells[task][mask], aim)
+            margins.append(thresholds.margins(query_gains[task], query_cells[task]))
         return torch.from_numpy(np.stack(margins))
 
     return scorer
 
 
 def true_members(rows: Rows, num_groups: int) -> np.ndarray:
+    """Return each row's group, one-hot."""
     return (rows.groups.numpy()[..., None] == np.arange(num_groups)).astype(float)

@@ -48,10 +48,14 @@ class CrossFitted:
             self.logits[held_out] = trees.logits(features[held_out])
 
 
+def _fit_trees(data: EpisodicDataModule, aim: Aim) -> PooledTrees:
+    rows = join_rows(part for task in _tasks(data, aim) for part in task)
+    return PooledTrees(*_arrays(rows), data.task_set.schema.label_type)
+
+
 def pooled_trees(data: EpisodicDataModule, aim: Aim) -> Scorer:
     """Boosted trees on the pooled training and validation tasks."""
-    rows = join_rows(part for task in _tasks(data, aim) for part in task)
-    return on_query(PooledTrees(*_arrays(rows), data.task_set.schema.label_type).logits)
+    return on_query(_fit_trees(data, aim).logits)
 
 
 class _GivenLogits(ClassifierMixin, BaseEstimator):
@@ -65,7 +69,7 @@ class _GivenLogits(ClassifierMixin, BaseEstimator):
 
 
 def trees_fairlearn(data: EpisodicDataModule, aim: Aim) -> Scorer:
-    """fairlearn's ThresholdOptimizer over those trees. It needs each row's group, and decides at random."""
+    """fairlearn's ThresholdOptimizer over `pooled_trees`. It needs each row's group, and decides at random."""
     fitted = CrossFitted(data, aim)
     generator = np.random.RandomState(data.seed)
     targets = fitted.rows.targets.long().numpy()
@@ -89,14 +93,13 @@ def trees_fairlearn(data: EpisodicDataModule, aim: Aim) -> Scorer:
 
 
 def trees_site_thresholds(data: EpisodicDataModule, aim: Aim) -> Scorer:
-    """A threshold on those trees for each group, fitted on the new task's own rows. It needs each row's group."""
-    rows = join_rows(part for task in _tasks(data, aim) for part in task)
-    trees = PooledTrees(*_arrays(rows), data.task_set.schema.label_type)
+    """A threshold on `pooled_trees` for each group, fitted on the new task's own rows. It needs each row's group."""
+    trees = _fit_trees(data, aim)
     return at_each_task(trees.of_rows, lambda rows: true_members(rows, data.num_groups), aim)
 
 
 class CorrectedTrees:
-    """What `TaskCorrection` does with those trees' scores, on rows that are already encoded."""
+    """What `TaskCorrection` does with the pooled trees' scores, on rows that are already encoded."""
 
     def __init__(self, data: EpisodicDataModule, fitted: CrossFitted, aim: Aim) -> None:
         schema = data.task_set.schema
@@ -121,5 +124,5 @@ class CorrectedTrees:
 
 
 def trees_corrected(data: EpisodicDataModule, aim: Aim) -> Scorer:
-    """`TaskCorrection` over those trees, with its defaults."""
+    """`TaskCorrection` over `pooled_trees`, with its defaults."""
     return CorrectedTrees(data, CrossFitted(data, aim), aim)

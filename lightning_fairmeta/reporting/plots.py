@@ -103,9 +103,8 @@ def against_shots(results: pd.DataFrame, methods: Sequence[str], gap: str) -> Fi
     figure, axes = _figure(2)
     for panel, measure in zip(axes, (gap, "cons"), strict=True):
         for method, rows in results.sort_values("shots", kind="stable").groupby("method", sort=False):
-            panel.errorbar(
-                2 * rows["shots"], rows[measure], _bars(rows, measure), elinewidth=0.7, **_style(method, methods)
-            )
+            style = _style(method, methods)
+            panel.errorbar(2 * rows["shots"], rows[measure], _bars(rows, measure), elinewidth=0.7, **style)
         panel.set(xlabel="Labelled rows", ylabel=_LABELS[measure], xticks=2 * results["shots"].unique())
     return _legend(figure)
 
@@ -193,7 +192,7 @@ def _drawn(figure: Figure, **options: Any) -> bytes:
 
 
 def as_png(figure: Figure) -> bytes:
-    """Draw a figure."""
+    """Return a figure as a PNG file's bytes."""
     return _drawn(figure, format="png", dpi=130, metadata={"Software": None})
 
 

@@ -115,7 +115,7 @@ def log_comparison(
     for name, settings, figures, tasks in runs:
         place = {"project": project, "group": group, "name": name, "dir": folder}
         with wandb.init(config=settings, settings=quiet, reinit="create_new", **place) as run:  # type: ignore[arg-type]
-            run.log({logged_key("test", name): value for name, value in figures.items()})
+            run.log({logged_key("test", key): value for key, value in figures.items()})
             log_tasks(run, "test", tasks, {"trade_off": plots.as_png(plots.trade_off(tasks, measure, gap))})
 
 

@@ -28,7 +28,7 @@ def write_tradeoff(path: str | PathLike[str], curve: pd.DataFrame, review: Revie
     schema = review.schema
     label_type = schema.label_type
     points = _points(curve, aim, review)
-    own = points[points["group_aware"] == review.group_aware]
+    fitted_line = points[points["group_aware"] == review.group_aware]
     if label_type.is_amount:
         axes = ("Difference between the groups' mean predictions (less is fairer)", "Typical error (less is better)")
     else:
@@ -48,8 +48,8 @@ def write_tradeoff(path: str | PathLike[str], curve: pd.DataFrame, review: Revie
         shown=as_amount if label_type.is_amount else "{:z,.0f}".format,
         plot=plots.as_address(plots.cost_of_bounds(points, *axes)),
         lines={name: line.to_dict("records") for name, line in points.groupby("line", sort=False)},
-        chosen=own[own["chosen"]].iloc[0].to_dict(),
-        unbounded=own.iloc[-1].to_dict(),
+        chosen=fitted_line[fitted_line["chosen"]].iloc[0].to_dict(),
+        unbounded=fitted_line.iloc[-1].to_dict(),
         is_rough=bool((curve["gap_high"] - curve["gap"]).max() > _ROUGH),
         proxies=None if review.proxies is None else review.proxies.to_dict(),
         protected=changes[is_protected].to_dict("records"),
@@ -65,7 +65,7 @@ def _points(curve: pd.DataFrame, aim: Aim, review: Review) -> pd.DataFrame:
     """Return the curve in people per 1,000, or for a number in the label's unit."""
     label_type = review.schema.label_type
     name = "max_gap" if aim.min_ratio is None else "min_ratio"
-    is_unbounded = curve[name].isin([math.inf] if aim.min_ratio is None else [0])
+    is_unbounded = curve[name] == (math.inf if aim.min_ratio is None else 0)
     gap_scale = label_type.unit if label_type.is_amount else _PEOPLE
     scale = 1 if label_type.is_amount else _PEOPLE
     written = as_amount if label_type.is_amount else "{:g}".format
