@@ -105,6 +105,19 @@ def test_a_criterion_is_what_the_fair_methods_close_and_all_are_judged_by():
         assert measured[method] < measured["pooled_trees"] / 2 and results["parity_gap"][method] > 0.1
 
 
+def test_no_shared_file_gives_away_the_gap_of_a_few_people():
+    table = sites((200,) * 4)
+    positive_women = table[(table["sex"] == "f") & (table["outcome"] == "yes")]
+    beyond_nine = positive_women[positive_women.groupby("site").cumcount() >= 9]
+    options = QUICK | {"folds_run": 1, "out": "out", "criterion": "equal_opportunity"}
+    results = compare(data(table.drop(index=beyond_nine.index)), [], **options)
+    assert results["worst_opportunity_gap"].notna().all()
+    assert pd.read_csv("out/results.csv")["worst_opportunity_gap"].isna().all()
+    tasks = pd.read_csv("out/tasks.csv")
+    assert tasks["parity_gap"].notna().all()
+    assert tasks.filter(regex="^opportunity_gap|square").isna().all(axis=None)
+
+
 def test_the_report_needs_no_other_file_and_names_stay_text(compared):
     results, folder = compared
     tags, words = [], []

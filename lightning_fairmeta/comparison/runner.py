@@ -30,7 +30,7 @@ from lightning_fairmeta.outputs import FileKind
 from lightning_fairmeta.pages import PAGE
 from lightning_fairmeta.reporting import tracking
 from lightning_fairmeta.reporting.report import render_report
-from lightning_fairmeta.reporting.small_groups import hide_small_tasks
+from lightning_fairmeta.reporting.small_groups import hide_small_tasks, hide_small_worst_tasks
 from lightning_fairmeta.tables.spreadsheet import as_csv
 
 GRID = (0.001, 0.01, 0.1, 1.0, 10.0, 100.0, 1000.0)
@@ -146,8 +146,12 @@ def compare(
         settings |= {"criterion": criterion, "capacity": aim.capacity}
         summaries = {name: entrant.summary for name, entrant in entered.items()}
         page = render_report(results, tasks, records_of(sweep, "val"), first, settings, summaries)
-        shown = hide_small_tasks(tasks.set_index("task", drop=False), data).assign(weight=tasks["weight"].to_numpy())
-        contents = {"results.csv": as_csv(results), "tasks.csv": as_csv(shown), "report.html": page}
+        shown_tasks = hide_small_tasks(tasks.set_index("task", drop=False), data, criterion)
+        contents = {
+            "results.csv": as_csv(hide_small_worst_tasks(results, data, criterion)),
+            "tasks.csv": as_csv(shown_tasks.assign(weight=tasks["weight"].to_numpy())),
+            "report.html": page,
+        }
         write_together({Path(out, name): content for name, content in contents.items()})
     if wandb_project is not None:
         _log_runs(wandb_project, f"compare-{cache.key[:8]}", outcomes, data, criterion, out)
@@ -164,7 +168,7 @@ def _log_runs(
         if "test" in outcome:
             tasks = pd.DataFrame(outcome["test"]).set_index("task")
             config = vars(run) | {"table": _name_of_table(data)}
-            runs.append((str(run), config, summarise(tasks, label_type), hide_small_tasks(tasks, data)))
+            runs.append((str(run), config, summarise(tasks, label_type), hide_small_tasks(tasks, data, criterion)))
     tracking.log_comparison(project, group, runs, out, label_type.measures[0], GAP_NAMES[criterion])
 
 

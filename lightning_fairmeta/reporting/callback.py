@@ -120,9 +120,11 @@ class FairnessReport(Callback):
         if not trainer.is_global_zero or split not in model.evaluator.task_figures:
             return
         name = type(model).__name__
-        gap = GAP_NAMES[model.evaluator.criterion_for(model)]
+        criterion = model.evaluator.criterion_for(model)
+        gap = GAP_NAMES[criterion]
         tasks = model.evaluator.task_figures[split].drop(columns=WORKING_COLUMNS)
-        tasks = hide_small_tasks(tasks, data_given_to(trainer), self._min_cell).sort_values(gap, ascending=False)
+        tasks = hide_small_tasks(tasks, data_given_to(trainer), criterion, self._min_cell)
+        tasks = tasks.sort_values(gap, ascending=False)
         figures = {
             "trade_off": plots.trade_off(tasks, model.schema.label_type.measures[0], gap),
             "task_gaps": plots.task_gaps(tasks[gap].to_frame(name), [name], gap),
