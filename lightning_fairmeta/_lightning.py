@@ -7,6 +7,7 @@ inherit from both where both are installed.
 import copy
 import inspect
 import itertools
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial, wraps
 from importlib import import_module
@@ -296,12 +297,30 @@ def slow_tqdm_bar(trainer: Trainer) -> None:
         bar._refresh_rate = 20
 
 
+class _UpdatesNowAndThen:
+    """Stands in for the hook in which rich's bar collects the logged figures after every step."""
+
+    def __init__(self, bar: Any) -> None:
+        self._bar = bar
+        self._due = 0.0
+
+    def __call__(self, trainer: Any, *args: Any, **kwargs: Any) -> None:
+        is_last = trainer.is_last_batch or trainer.should_stop or trainer.global_step == trainer.max_steps
+        if is_last or time.time() >= self._due:
+            type(self._bar).on_train_batch_end(self._bar, trainer, *args, **kwargs)
+            self._due = time.time() + 0.1
+
+
 def slow_rich_bar(trainer: Trainer) -> None:
     """Have rich's bar redraw 4 times a second. By default it does 100 times, which costs a third of a fast step."""
     bar: Any = trainer.progress_bar_callback
-    if hasattr(bar, "theme") and bar.refresh_rate == 100:
+    if not is_one_of(bar, "RichProgressBar"):
+        return
+    if bar.refresh_rate == 100:
         bar._refresh_rate = 4
-    if hasattr(bar, "theme") and trainer.max_epochs in (None, -1) and trainer.max_steps != -1:
+        if not overrides(bar, "on_train_batch_end"):
+            vars(bar)["on_train_batch_end"] = _UpdatesNowAndThen(bar)
+    if trainer.max_epochs in (None, -1) and trainer.max_steps != -1:
         # Where steps end the run, it would count to "Epoch 3/-2".
         bar._get_train_description = "Epoch {}".format
 

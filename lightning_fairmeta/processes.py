@@ -1,19 +1,22 @@
 """What the processes of one run send to each other, and what the threads of one process share."""
 
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
 import torch.distributed as distributed
+from threadpoolctl import ThreadpoolController
 from torch import Tensor
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 _VALUES_FOR_THREADS = 10**6
+_OPENMP = ThreadpoolController().select(user_api="openmp").lib_controllers
 GLOBAL_SETTINGS = threading.RLock()
 """Held while a setting of the whole process is changed, or two threads would restore each other's changes."""
 
@@ -68,3 +71,20 @@ def in_threads(function: Callable[[Item], Result], items: Iterable[Item], values
         return list(map(function, items))
     with ThreadPoolExecutor(torch.get_num_threads(), "fairmeta") as pool:
         return list(pool.map(function, items))
+
+
+@contextmanager
+def one_torch_thread() -> Iterator[None]:
+    """Keep this thread's small operations from waking torch's pool.
+
+    The pool would then spin on the cores that the fused kernel needs, and on a busy machine a step would take ten times
+    as long.
+    """
+    counts = [library.get_num_threads() for library in _OPENMP]
+    for library in _OPENMP:
+        library.set_num_threads(1)
+    try:
+        yield
+    finally:
+        for library, count in zip(_OPENMP, counts, strict=True):
+            library.set_num_threads(count)

@@ -24,6 +24,7 @@ from lightning_fairmeta.functional.neighbours import (
 )
 from lightning_fairmeta.functional.primal_dual import MetaGradient
 from lightning_fairmeta.labels import BINARY, LabelType
+from lightning_fairmeta.processes import one_torch_thread
 
 MOSTLY = 0.5
 """From this share of constant predictors on, a model's gaps say nothing in its favour."""
@@ -53,10 +54,12 @@ class _Episodes:
         self.shape = len(rows.mask), schema.num_groups
         self.logits = logits.double()
         self.rows = rows
-        self.episodes = np.nonzero(rows.mask.numpy())[0]
-        self.groups = rows.groups[rows.mask].long().numpy()
-        self.targets = rows.targets[rows.mask].double().numpy()
-        self.decisions = self.label_type.decide(self.logits[rows.mask]).double().numpy()
+        present = rows.mask.numpy()
+        self.episodes = np.repeat(np.arange(len(present)), present.sum(1))
+        self.groups = rows.groups.long().numpy()[present]
+        self.targets = rows.targets.double().numpy()[present]
+        self._present_logits = torch.from_numpy(self.logits.numpy()[present])
+        self.decisions = self.label_type.decide(self._present_logits).double().numpy()
         self.sums = self._sum(self.decisions)
 
     def _sum(self, decisions: np.ndarray) -> GroupSums:
@@ -76,7 +79,7 @@ class _Episodes:
         return figures | dict(zip(label_type.variety, (of_decisions, of_labels), strict=True))
 
     def _covariance(self) -> np.ndarray:
-        scores = self.label_type.constrained(self.logits[self.rows.mask], "logit").numpy()
+        scores = self.label_type.constrained(self._present_logits, "logit").numpy()
         index = self.episodes, self.groups, np.zeros_like(self.groups)
         return gaps.covariance(GroupSums.of_values(scores, index, (*self.shape, 1)).compared())
 
@@ -262,9 +265,9 @@ class TrainingFigures:
     def measure(self, schema: Schema) -> Tensor:
         """Return the sums for `report`, which can be averaged over the processes."""
         width = max(rows.mask.shape[1] for rows in self._scored)
-        padded = (map_rows(rows, lambda part: _widened(part, width)) for rows in self._scored)
-        scored = map_rows(join_rows(padded), Tensor.cpu)
-        figures = _Episodes(scored.features, scored, schema).figures()
+        with one_torch_thread():
+            scored = map_rows(join_rows(_widened(rows, width) for rows in self._scored), Tensor.cpu)
+            figures = _Episodes(scored.features, scored, schema).figures()
         self._keys = (*schema.label_type.measures, "dbc", "parity_gap")
         values = torch.from_numpy(np.stack([figures[key] for key in self._keys]))
         self.rates = tuple(torch.from_numpy(figures[name]) for name in schema.label_type.variety)
@@ -282,5 +285,8 @@ class TrainingFigures:
         return means | dict(zip(self._keys, totals / counts, strict=True))
 
 
-def _widened(part: Tensor, width: int) -> Tensor:
-    return part if part.shape[1] == width else pad(part, (0, 0) * (part.ndim - 2) + (0, width - part.shape[1]))
+def _widened(rows: Rows, width: int) -> Rows:
+    missing = width - rows.mask.shape[1]
+    if not missing:
+        return rows
+    return map_rows(rows, lambda part: pad(part, (0, 0) * (part.ndim - 2) + (0, missing)))

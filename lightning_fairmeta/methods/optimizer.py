@@ -4,17 +4,16 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
-from threadpoolctl import ThreadpoolController
 from torch import Tensor, nn
 from torch.nn.functional import pad
 from torch.optim import AdamW, Optimizer
 
 from lightning_fairmeta.errors import InputError
 from lightning_fairmeta.functional.networks import flatten, named_weights, unflatten
+from lightning_fairmeta.processes import one_torch_thread
 from lightning_fairmeta.serving.migrations import migrate_optimizer_state
 
 _DEVICES_WITH_FUSED_ADAM = ("cpu", "cuda", "mps", "xpu")
-_OPENMP = ThreadpoolController().select(user_api="openmp")
 
 
 def build_optimizer(learned: list[nn.Parameter], added: list[nn.Parameter], lr: float, weight_decay: float) -> AdamW:
@@ -123,7 +122,5 @@ class Descent:
         self._has_backward_pass = False
         if self._max_grad_norm is not None:
             self._gradient *= (self._max_grad_norm / (self._gradient.norm() + 1e-6)).clamp(max=1)
-        # Fused Adam wakes torch's thread pool for every tensor, however small. The pool then spins on the cores that
-        # the kernel needs, and on a busy machine a step takes ten times as long.
-        with _OPENMP.limit(limits=1):
+        with one_torch_thread():
             self._optimizer.step()

@@ -1,10 +1,9 @@
-"""Hands tensors to the kernel, and divides the tasks among threads."""
+"""Hands tensors to the kernel, and its results back."""
 
 from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
-from threading import Lock
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,8 +11,9 @@ from threadpoolctl import ThreadpoolController
 from torch import Tensor, nn
 
 from lightning_fairmeta.backends.fused.heads import Settings
-from lightning_fairmeta.backends.fused.kernel import Batch, run_tasks
+from lightning_fairmeta.backends.fused.kernel import Batch
 from lightning_fairmeta.backends.fused.layout import read_layout
+from lightning_fairmeta.backends.fused.threads import Inputs, Run
 from lightning_fairmeta.errors import InputError
 from lightning_fairmeta.functional.constraints import CellConstraint
 from lightning_fairmeta.functional.episodes import Episodes, Rows
@@ -27,56 +27,41 @@ _WORK_FOR_A_THREAD = 300_000
 _THREADED_PRODUCT = 2**18
 
 
-class _Inputs(NamedTuple):
-    """All that a run of the kernel depends on and that can change."""
-
-    weights: np.ndarray
-    multipliers: np.ndarray
-    support: Batch
-    query: Batch
-
-    def content(self) -> list[tuple[Any, bytes]]:
-        return [(part.shape, part.tobytes()) for part in (self.weights, self.multipliers, *self.support, *self.query)]
-
-
-class _Run(NamedTuple):
-    """The kernel's arguments, and the other threads that work on them."""
-
-    arguments: tuple[Any, ...]
-    helpers: list[Future[None]]
-
-    def finish(self) -> tuple[np.ndarray, ...]:
-        """Work on the tasks that are left, and give the results and the logits."""
-        run_tasks(*self.arguments)
-        for future in self.helpers:
-            if not future.cancel():
-                future.result()
-        return self.arguments[-2:]
-
-
 class FusedBackend:
     """Runs a plain MLP under a `CellConstraint`. The results do not depend on the number of threads."""
 
     def __init__(self, network: nn.Module, loop: InnerLoop) -> None:
         assert isinstance(loop.constraint, CellConstraint)
-        self._parameters, self._shape = trainable(network), loop.label_type.shape
+        self._parameters = trainable(network)
+        self._shape = loop.label_type.shape
         self._cells = loop.constraint.cells().expand(2, -1, -1).contiguous().numpy()
         self._layout, self._places = read_layout(network)
         self._kind = next(network.parameters()).detach().numpy().dtype
-        self._size, self._largest = int(self._layout.weight_starts[-1]), int(np.diff(self._layout.weight_starts).max())
+        self._size = int(self._layout.weight_starts[-1])
+        self._largest = int(np.diff(self._layout.weight_starts).max())
+        # A layer without a bias has zeros in its place, which come from the end of the joined parameters.
+        self._sources = np.full(self._size, len(self._places))
+        self._sources[self._places] = np.arange(len(self._places))
         self._training = Settings(
-            *(int(loop.steps), int(loop.primal_steps), float(loop.lr), float(loop.dual_lr)),
-            *(float(loop.constraint.tolerance), loop.constraint.centred, loop.constraint.score == "probability"),
+            steps=int(loop.steps),
+            primal_steps=int(loop.primal_steps),
+            lr=float(loop.lr),
+            dual_lr=float(loop.dual_lr),
+            tolerance=float(loop.constraint.tolerance),
+            centred=loop.constraint.centred,
+            on_probability=loop.constraint.score == "probability",
             link=int(loop.label_type.link),
             outputs=loop.label_type.num_outputs,
             order=1 if loop.first_order else 2,
         )
         self._pool = ThreadPoolExecutor(thread_name_prefix="fairmeta")
         self._blas: ThreadpoolController | None = None
-        self._ahead: tuple[_Run, list[tuple[Any, bytes]]] | None = None
+        self._run: Run | None = None
 
     def adapt(self, support: Rows, multipliers: Tensor) -> Adapted:
-        results, _ = self._run(self._training._replace(order=0), self._inputs(Episodes(support, support), multipliers))
+        inputs = self._inputs(Episodes(support, support), multipliers)
+        run = Run(self._layout, self._cells, self._training._replace(order=0), inputs, repeats=False)
+        results, _ = self._complete(run, inputs)
         parts = torch.from_numpy(results[:, self._places]).split([p.numel() for p in self._parameters.values()], dim=1)
         weights = {
             name: part.reshape(len(part), *parameter.shape)
@@ -89,35 +74,23 @@ class FusedBackend:
 
         Their work is used only if every weight and row is still the same by then.
         """
-        helpers = self._count_helpers(self._training, episodes.support)
-        if not helpers or self._is_large(episodes.query):
-            return
-        inputs, begun = self._inputs(episodes, multipliers), Lock()
-        run = self._new_run(self._training, inputs)
-        self._ahead = run, inputs.content()
-
-        def work() -> None:
-            begun.release()
-            run_tasks(*run.arguments)
-
-        begun.acquire()
-        run.helpers.extend(self._pool.submit(run_tasks, *run.arguments) for _ in range(helpers - 1))
-        run.helpers.append(self._pool.submit(work))
-        # A thread cannot enter the kernel while this one holds the GIL.
-        begun.acquire()
+        if self._count_helpers(episodes.support) and not self._is_large(episodes.query):
+            inputs = self._inputs(episodes, multipliers)
+            self._start(self._training_run(inputs), inputs)
 
     def meta_gradient(self, episodes: Episodes, multipliers: Tensor) -> MetaGradient:
-        inputs, ahead, self._ahead = self._inputs(episodes, multipliers), self._ahead, None
-        results, logits = (
-            ahead[0].finish() if ahead and ahead[1] == inputs.content() else self._run(self._training, inputs)
-        )
+        inputs = self._inputs(episodes, multipliers)
+        run = self._training_run(inputs)
+        results, logits = run.finish() if run.is_working_on(inputs) else self._complete(run, inputs)
         means = np.add.reduce(results) / len(results)
-        gradient, violations, loss = means.take(self._places), means[self._size : -1], means[-1, ...]
-        logits = logits.reshape(*inputs.query.mask.shape, *self._shape)
-        return MetaGradient(*map(torch.from_numpy, (gradient, violations, loss, logits)))
+        return MetaGradient(
+            gradient=torch.from_numpy(means.take(self._places)),
+            violations=torch.from_numpy(means[self._size : -1]),
+            loss=torch.from_numpy(means[-1, ...]),
+            logits=torch.from_numpy(logits.reshape(*inputs.query.mask.shape, *self._shape).copy()),
+        )
 
     def _batch(self, rows: Rows) -> Batch:
-        # The kernel checks no bounds.
         if rows.features.shape[2:] != (self._layout.widths[0],):
             raise InputError(
                 f"The network takes {self._layout.widths[0]} features, but a row has shape "
@@ -128,34 +101,40 @@ class FusedBackend:
             *(np.ascontiguousarray(part.numpy(force=True), kind) for part, kind in zip(rows, kinds, strict=True))
         )
 
-    def _inputs(self, episodes: Episodes, multipliers: Tensor) -> _Inputs:
+    def _inputs(self, episodes: Episodes, multipliers: Tensor) -> Inputs:
+        """Return the kernel's inputs. It checks no bounds, so their shapes are checked here."""
         if multipliers.shape != (constraints := self._cells.shape[2] * self._training.outputs,):
             raise InputError(
                 f"There are {constraints} constraints, but multipliers has shape {tuple(multipliers.shape)}."
             )
-        shared = np.zeros(self._size, self._kind)
-        shared[self._places] = np.concatenate([p.numpy(force=True) for p in self._parameters.values()], axis=None)
-        return _Inputs(shared, multipliers.numpy().astype(self._kind), *map(self._batch, episodes))
+        parameters = [parameter.numpy(force=True) for parameter in self._parameters.values()]
+        weights = np.concatenate([*parameters, np.zeros(1, self._kind)], axis=None).take(self._sources)
+        return Inputs(weights, multipliers.numpy().astype(self._kind), *map(self._batch, episodes))
 
-    def _count_helpers(self, settings: Settings, support: Rows | Batch) -> int:
+    def _training_run(self, inputs: Inputs) -> Run:
+        if self._run is None or not self._run.fits(inputs):
+            self._run = Run(self._layout, self._cells, self._training, inputs, repeats=True)
+        return self._run
+
+    def _start(self, run: Run, inputs: Inputs) -> None:
+        for rows in (inputs.support, inputs.query):
+            # Without a sign, a negative code is a large one.
+            if ((rows.groups.view(np.uint64) >= self._cells.shape[1]) & rows.mask).any():
+                raise IndexError("a group code is out of range")
+        run.start(inputs, self._count_helpers(inputs.support), self._pool)
+
+    def _complete(self, run: Run, inputs: Inputs) -> tuple[np.ndarray, np.ndarray]:
+        with self._one_blas_thread() if self._is_large(inputs.query) else nullcontext():
+            self._start(run, inputs)
+            return run.finish()
+
+    def _count_helpers(self, support: Rows | Batch) -> int:
         tasks, rows = support.mask.shape
-        work = tasks * rows * self._size * (settings.steps * settings.primal_steps + 1)
+        work = tasks * rows * self._size * (self._training.steps * self._training.primal_steps + 1)
         return max(1, min(torch.get_num_threads(), tasks, work // _WORK_FOR_A_THREAD)) - 1
 
     def _is_large(self, query: Rows | Batch) -> bool:
         return query.mask.shape[1] * self._largest >= _THREADED_PRODUCT
-
-    def _new_run(self, settings: Settings, inputs: _Inputs) -> _Run:
-        tasks, rows = inputs.query.mask.shape
-        shapes = (tasks, self._size + len(inputs.multipliers) + 1), (tasks, rows * settings.outputs)
-        outputs = (np.zeros(shape, self._kind) for shape in shapes)
-        return _Run((np.zeros(1, np.int64), self._layout, self._cells, settings, *inputs, *outputs), [])
-
-    def _run(self, settings: Settings, inputs: _Inputs) -> tuple[np.ndarray, ...]:
-        run, helpers = self._new_run(settings, inputs), self._count_helpers(settings, inputs.support)
-        with self._one_blas_thread() if self._is_large(inputs.query) else nullcontext():
-            run.helpers.extend(self._pool.submit(run_tasks, *run.arguments) for _ in range(helpers))
-            return run.finish()
 
     @contextmanager
     def _one_blas_thread(self) -> Iterator[None]:

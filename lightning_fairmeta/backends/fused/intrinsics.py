@@ -1,5 +1,6 @@
 """The operations that the kernel needs and Numba lacks."""
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -98,15 +99,42 @@ def _call_blas(
     builder.call(cgutils.get_or_insert_function(builder.module, kind, symbol), arguments)
 
 
+def _address(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    """Return the address of the count that an atomic operation's first two arguments name."""
+    return builder.gep(context.make_array(signature.args[0])(context, builder, values[0]).data, [values[1]])
+
+
+def _atomic_update(operation: str) -> Callable[..., Any]:
+    """Return a function that changes a count and gives its old value, in one step that no thread can come between.
+
+    A thread that sees the new value also sees all that this one wrote before.
+    """
+
+    def update(_: Any, counts: Any, place: Any, value: Any) -> Any:
+        def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+            return builder.atomic_rmw(operation, _address(context, builder, signature, values), values[2], "seq_cst")
+
+        return types.int64(counts, types.int64, types.int64), generate
+
+    return _intrinsic(update)
+
+
+atomic_add = _atomic_update("add")
+atomic_exchange = _atomic_update("xchg")
+
+
 @_intrinsic
-def claim(_: Any, counter: Any) -> Any:
-    """Give the first value of an array and add 1 to it, in one step that no other thread can come between."""
+def atomic_read(_: Any, counts: Any, place: Any) -> Any:
+    """Give a count that other threads change."""
 
-    def generate(context: Any, builder: Any, _: Any, values: Any) -> Any:
-        address = context.make_array(counter)(context, builder, values[0]).data
-        return builder.atomic_rmw("add", address, products.INDEX(1), "monotonic")
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.load_atomic(_address(context, builder, signature, values), "seq_cst", 8)
 
-    return types.int64(counter), generate
+    return types.int64(counts, types.int64), generate
+
+
+give_way = types.ExternalFunction("SwitchToThread" if sys.platform == "win32" else "sched_yield", types.int32())
+"""Let any other thread that wants this core have it."""
 
 
 @_intrinsic

@@ -8,20 +8,20 @@ The first layer's input never changes, so a step moves that layer's *output* by 
 loop tracks the output instead of the weights, and its time then does not grow with the number of features.
 """
 
-import hashlib
-from collections.abc import Callable
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from numba import njit
 from numba.extending import register_jitable
 
 from lightning_fairmeta.backends.fused.heads import Array, Settings, Task, bend, differentiate, inner, judge, mean_loss
-from lightning_fairmeta.backends.fused.intrinsics import claim, gemm, span
+from lightning_fairmeta.backends.fused.intrinsics import atomic_add, gemm, span
 from lightning_fairmeta.backends.fused.layout import Layout
 
-_AS_IS, _FLIP_LEFT, _FLIP_RIGHT = (False, False), (True, False), (False, True)
+BEGUN, FINISHED = range(2)
+"""The places of the two counts of tasks that threads share."""
+_AS_IS = (False, False)
+_FLIP_LEFT = (True, False)
+_FLIP_RIGHT = (False, True)
 # Numba lets only functions that count references return an array.
 _giving = register_jitable(_nrt=True, error_model="numpy")
 
@@ -228,8 +228,6 @@ def _load(layout: Layout, cells: Array, centred: bool, batch: Batch, number: int
     for row in range(batch.mask.shape[1]):
         if batch.mask[number, row]:
             group, target = batch.groups[number, row], batch.targets[number, row]
-            if not 0 <= group < cells.shape[1]:
-                raise IndexError("a group code is out of range")
             _copy(batch.features[number, row], span(task.inputs, rows * (width + 1), width))
             task.inputs[rows * (width + 1) + width] = layout.constants[0]
             task.targets[rows] = target
@@ -261,8 +259,8 @@ def _units(layout: Layout, batch: Batch, count: int, constant: bool) -> Array:
 
 
 @_giving
-def _run_tasks(
-    claimed: Array,
+def run_tasks(
+    progress: Array,
     layout: Layout,
     cells: Array,
     settings: Settings,
@@ -273,9 +271,10 @@ def _run_tasks(
     results: Array,
     query_logits: Array,
 ) -> None:
-    """Fill in the rows of ``results`` and ``query_logits``, which begin as zeros.
+    """Fill in the rows of ``results`` and ``query_logits``.
 
-    Threads share ``claimed``, the count of tasks that one of them has begun. So one that starts late takes fewer.
+    Threads share ``progress``, the counts of begun and finished tasks. So one that starts late takes fewer. The owner
+    waits for every task that was begun, so nothing may raise from then on.
 
     A row of ``results`` is the task's meta-gradient, its query violations and its query loss. At order 0 it is the
     adapted weights and multipliers.
@@ -301,11 +300,13 @@ def _run_tasks(
     deep = weights[split:]
 
     for _ in range(len(results)):
-        number = claim(claimed)
+        number = atomic_add(progress, BEGUN, 1)
         if number >= len(results):
             break
         task, result = _load(layout, cells, settings.centred, supports, number, support_space), results[number]
         rows = task.rows
+        _clear(result)
+        _clear(query_logits[number])
         _copy(shared, weights)
         _copy(shared_multipliers, multipliers)
         _onward(layout, 0, rows, task.inputs, weights, 0.0, first)
@@ -346,6 +347,7 @@ def _run_tasks(
         if not settings.order:
             _copy(weights, result[:size])
             _copy(multipliers, result[size : size + count])
+            atomic_add(progress, FINISHED, 1)
             continue
 
         query = _load(layout, cells, settings.centred, queries, number, query_space)
@@ -375,23 +377,4 @@ def _run_tasks(
                 _move_first(layout, task, gram, delta_changes, -lr, spare, first_change)
                 _add(_block(layout, delta_changes, 0, rows), summed_deltas)
             _move(layout, 0, rows, task.inputs, summed_deltas, -lr, result)
-
-
-def _compiled() -> Callable[..., None]:
-    """Return `_run_tasks`, compiled on first use and kept on disk until a file of the kernel changes."""
-    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
-    digest = hashlib.sha256(sources).hexdigest()
-
-    def run_tasks(*arguments: Any) -> None:
-        # Numba's cache watches only this file, and what a closure holds.
-        _ = digest
-        _run_tasks(*arguments)
-
-    try:
-        return njit(nogil=True, error_model="numpy", cache=True)(run_tasks)
-    except RuntimeError:
-        # No folder can be written to, so each process compiles for itself.
-        return njit(nogil=True, error_model="numpy")(run_tasks)
-
-
-run_tasks = _compiled()
+        atomic_add(progress, FINISHED, 1)

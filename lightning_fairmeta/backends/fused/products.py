@@ -86,7 +86,8 @@ def small_product(module: ir.Module, kind: ir.Type, has_avx512: bool) -> ir.Func
     code = _Writer(function)
     rows, columns = function.args[:2]
     tiles = [
-        (height, [lanes_of(kind, size) for size in sizes]) for height, sizes in (_AVX512_TILES if has_avx512 else _TILES)
+        (height, [lanes_of(kind, size) for size in sizes])
+        for height, sizes in (_AVX512_TILES if has_avx512 else _TILES)
     ]
     columns_done = code.counter()
     for most_rows, lanes in [*tiles, (_SCALAR_ROWS, [1])]:
