@@ -2,14 +2,16 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 
 import torch
 from torch import Tensor, nn
-from torch.func import functional_call, vmap
+from torch.func import vmap
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 from torch.nn.utils.prune import BasePruningMethod
 
+from lightning_fairmeta.backends.stack import Stack
 from lightning_fairmeta.errors import InputError, warn
 from lightning_fairmeta.functional.episodes import VALUES_AT_ONCE
 from lightning_fairmeta.functional.networks import Weights, derived_tensors
@@ -32,15 +34,17 @@ class BatchedNetwork:
                 )
             if getattr(module, "sparse", False) is True:
                 raise InputError(f"The layer {name!r} has sparse=True, but a meta-gradient is dense. Leave that out.")
-        self.network, self.label_type = network, label_type
+        self.network = network
+        self.label_type = label_type
         self._norms = [module for module in network.modules() if isinstance(module, _NormBase)]
-        # Shared weights are tied here: torch's own tying fails to restore a layer that is used twice.
+        # A weight that layers share has one name, and a place in each of them.
         names = {parameter: name for name, parameter in network.named_parameters()}
-        self._places = {
-            place: names[parameter]
-            for prefix, module in network.named_modules()
-            for place, parameter in module.named_parameters(prefix, recurse=False, remove_duplicate=False)
-        }
+        self._places = [
+            (names[parameter], vars(module)["_parameters"], key)
+            for module in network.modules()
+            for key, parameter in module.named_parameters(recurse=False, remove_duplicate=False)
+        ]
+        self._stack = Stack(network) if Stack.can_run(network, label_type.num_outputs) else None
         # vmap has no rule for recurrent layers.
         self._one_by_one = any(isinstance(module, nn.RNNBase | nn.RNNCellBase) for module in network.modules())
 
@@ -68,10 +72,17 @@ class BatchedNetwork:
                 _restore(derived)
 
     def __call__(self, weights: Weights, features: Tensor) -> Tensor:
+        logits = self._logits(weights, features)
+        # Under mixed precision the loss and the multipliers still get full precision.
+        return logits.to(torch.promote_types(logits.dtype, torch.float32))
+
+    def _logits(self, weights: Weights, features: Tensor) -> Tensor:
         if self._one_by_one:
             return self._loop(weights, features)
         try:
-            return vmap(self._one_task, randomness="different")(weights, features)
+            if self._stack is not None and features.ndim == 3:
+                return self._stack(weights, features).view(*features.shape[:2], *self.label_type.shape)
+            return vmap(partial(self._one_task, list(weights)), randomness="different")(features, *weights.values())
         except torch.OutOfMemoryError:
             raise
         except RuntimeError as error:
@@ -88,16 +99,23 @@ class BatchedNetwork:
         with torch.no_grad(), self.differentiable():
             return torch.cat([self(weights, part) for part in features.split(rows, dim=1)], dim=1)
 
-    def _one_task(self, weights: Weights, features: Tensor) -> Tensor:
-        placed = {place: weights[name] for place, name in self._places.items() if name in weights}
-        output = functional_call(self.network, placed, (features,), tie_weights=False)
-        logits = self.label_type.read_output(output, len(features))
-        # Under mixed precision the loss and the multipliers still get full precision.
-        return logits.to(torch.promote_types(logits.dtype, torch.float32))
+    def _one_task(self, names: list[str], features: Tensor, *tensors: Tensor) -> Tensor:
+        # torch's functional_call does the same, but looks up each layer anew, and fails on one that is used twice.
+        weights = dict(zip(names, tensors, strict=True))
+        originals = [parameters[key] for _, parameters, key in self._places]
+        try:
+            for name, parameters, key in self._places:
+                if name in weights:
+                    parameters[key] = weights[name]
+            output = self.network(features)
+        finally:
+            for (_, parameters, key), original in zip(self._places, originals, strict=True):
+                parameters[key] = original
+        return self.label_type.read_output(output, len(features))
 
     def _loop(self, weights: Weights, features: Tensor) -> Tensor:
         tasks = zip(features, *weights.values(), strict=True)
-        return torch.stack([self._one_task(dict(zip(weights, task, strict=True)), rows) for rows, *task in tasks])
+        return torch.stack([self._one_task(list(weights), *task) for task in tasks])
 
 
 def _restore(derived: list[tuple[nn.Module, str, Tensor]]) -> None:

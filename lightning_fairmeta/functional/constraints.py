@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
 from typing import ClassVar
 
 import torch
@@ -43,19 +43,30 @@ class CellConstraint(ABC):
         """Give the violations of these rows, whose padding is cleared, as a function of their logits."""
         if (device := rows.mask.device) not in self._tables:
             self._tables[device] = self.cells().to(device)
-        table, present = self._tables[device], rows.mask.unsqueeze(-1)
+        table = self._tables[device]
+        present = rows.mask.unsqueeze(-1)
         inside = table[rows.targets.long() if len(table) > 1 else 0, rows.groups.long()] & present
-        count, size = inside.sum(1, keepdim=True), present.sum(1, keepdim=True)
+        count = inside.sum(1, keepdim=True)
+        size = present.sum(1, keepdim=True)
         if self.centred:
-            active, above, below = (count > 0) & (count < size), inside * size - present * count, size * size
+            active = (count > 0) & (count < size)
+            numerators = inside * size - present * count
+            denominators = size * size
         else:
-            active, above, below = count > 0, inside * -1, count
-        above, below = above.unsqueeze(2), below.clamp(min=1).unsqueeze(2)
+            active = count > 0
+            numerators = inside * -1
+            denominators = count
+
+        @cache
+        def row_weights(dtype: torch.dtype) -> Tensor:
+            return (numerators.to(dtype) / denominators.clamp(min=1)).unsqueeze(2)
 
         def violation(logits: Tensor) -> Tensor:
             scores = label_type.constrained(logits, self.score)
-            total = (above.to(scores.dtype) / below * scores.unsqueeze(-1)).sum(1)
-            return (((total.abs() if self.centred else 1 + total) - self.tolerance) * active).flatten(1)
+            total = (row_weights(scores.dtype) * scores.unsqueeze(-1)).sum(1)
+            # This is abs, whose own second derivative torch computes slowly, in Python.
+            excess = total * total.detach().sign() if self.centred else 1 + total
+            return ((excess - self.tolerance) * active).flatten(1)
 
         return violation
 

@@ -90,14 +90,22 @@ class MetaGradient(NamedTuple):
 
 
 def adapt(
-    loop: InnerLoop, forward: Forward, shared: Weights, multipliers: Tensor, support: Rows, second_order: bool = False
+    loop: InnerLoop,
+    forward: Forward,
+    shared: Weights,
+    multipliers: Tensor,
+    support: Rows,
+    second_order: bool = False,
+    last_dual_step: bool = True,
 ) -> Adapted:
-    """Algorithm 1. No gradient flows through the multipliers."""
-    support, tasks = clear_padding(support), len(support.mask)
+    """Algorithm 1. No gradient flows through the multipliers, and their last step changes no weight."""
+    support = clear_padding(support)
+    tasks = len(support.mask)
     weights = {name: weight.expand(tasks, *weight.shape) for name, weight in shared.items()}
-    multipliers, violations = multipliers.expand(tasks, -1), violations_on(loop.constraint, support, loop.label_type)
-    totals = {name: torch.zeros_like(weight) for name, weight in weights.items()} if loop.dual_lr else {}
+    multipliers = multipliers.expand(tasks, -1)
+    violations = violations_on(loop.constraint, support, loop.label_type)
     adapted = [name for name in weights if loop.adapted is None or name in loop.adapted]
+    means = {name: weights[name].detach() for name in adapted}
     for step in range(1, loop.steps + 1):
         for _ in range(loop.primal_steps):
             logits = forward(weights, support.features)
@@ -112,12 +120,12 @@ def adapt(
                 for name, gradient in zip(adapted, gradients, strict=True)
                 if gradient is not None
             }
-        if loop.dual_lr:
+        if loop.dual_lr and (step < loop.steps or last_dual_step):
             # The dual step reads the violations of the mean of the weights so far.
             with torch.no_grad():
-                averages = {name: total.add_(weights[name]) / step for name, total in totals.items()}
-                violation = violations(forward(averages, support.features))
-                multipliers = (multipliers + loop.dual_lr * violation).clamp(min=0)
+                means = {name: mean.lerp(weights[name], 1 / step) for name, mean in means.items()}
+                violation = violations(forward(weights | means, support.features))
+                multipliers = multipliers.add(violation, alpha=loop.dual_lr).clamp(min=0)
     return Adapted(weights, multipliers)
 
 
@@ -134,7 +142,9 @@ def meta_gradient(
     ``others`` are further tensors that it may depend on, and that do not adapt. Their gradient comes last.
     """
     query = clear_padding(episodes.query)
-    adapted = adapt(loop, forward, shared, multipliers, episodes.support, second_order=not loop.first_order)
+    adapted = adapt(
+        loop, forward, shared, multipliers, episodes.support, second_order=not loop.first_order, last_dual_step=False
+    )
     logits = forward(adapted.weights, query.features)
     loss = loop.losses(logits, query).mean()
     violations = violations_on(loop.constraint, query, loop.label_type)(logits).mean(0)

@@ -1,12 +1,12 @@
 """Reading a network as the kernel's flat arrays."""
 
-from collections.abc import Iterator
 from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 from torch import nn
 
+from lightning_fairmeta.backends.stack import hooks_on, layers_of
 from lightning_fairmeta.errors import counted
 from lightning_fairmeta.functional.networks import trainable
 
@@ -30,17 +30,9 @@ class Layout(NamedTuple):
     rectified: np.ndarray
 
 
-def _leaves(network: nn.Module) -> Iterator[nn.Module]:
-    if type(network) is nn.Sequential:
-        for module in network:
-            yield from _leaves(module)
-    else:
-        yield network
-
-
 def obstacle(network: nn.Module, outputs: int = 1) -> str | None:
     """Say why the kernel would not compute what the network does, if it would not."""
-    leaves = list(_leaves(network))
+    leaves = list(layers_of(network))
     linears = [module for module in leaves if type(module) is nn.Linear]
     if others := [type(module).__name__ for module in leaves if type(module) not in (nn.Linear, nn.ReLU)]:
         return f"the network holds a {others[0]}, and so is no plain Sequential of Linear and ReLU"
@@ -50,19 +42,14 @@ def obstacle(network: nn.Module, outputs: int = 1) -> str | None:
         return "the sizes of the network's layers do not fit together"
     if sum(1 + (layer.bias is not None) for layer in linears) != len(trainable(network)):
         return "the network has frozen or shared weights"
-    hooks = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-    if any(getattr(nn.modules.module, f"_global{name}") for name in hooks):
-        return "there are hooks on all modules"
-    if any("forward" in vars(module) or any(getattr(module, name) for name in hooks) for module in network.modules()):
-        return "the network has hooks"
-    return None
+    return hooks_on(network)
 
 
 def read_layout(network: nn.Module) -> tuple[Layout, np.ndarray]:
     """Give a network's layout, and the place in it of each value of the network's flattened parameters."""
     layers: list[nn.Linear] = []
     rectified: list[bool] = []
-    for module in _leaves(network):
+    for module in layers_of(network):
         if isinstance(module, nn.Linear):
             layers.append(module)
             rectified.append(False)
