@@ -23,6 +23,7 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
+import torch
 from pytorch_lightning import Trainer, seed_everything
 
 import lightning_fairmeta
@@ -100,11 +101,25 @@ def test_many(folder: Path, method: str, unlabelled: float) -> list[float]:
     return [min(_seconds(lambda: trainer.test(model, data, verbose=False)) for _ in range(2))]
 
 
-def step(steps: int = 4000) -> list[float]:
+class OwnNetwork(torch.nn.Module):
+    """The default network, written with a ``forward`` of its own."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.first = torch.nn.Linear(speed.Case("cpu").features, speed.HIDDEN)
+        self.second = torch.nn.Linear(speed.HIDDEN, speed.HIDDEN)
+        self.last = torch.nn.Linear(speed.HIDDEN, 1)
+
+    def forward(self, features: torch.Tensor) -> torch.Tensor:
+        return self.last(self.second(self.first(features).relu()).relu())
+
+
+def step(steps: int = 4000, backend: Any = "auto", own_network: bool = False) -> list[float]:
     """Time a whole call of ``fit`` with the default bar, logger, validation and checkpoints, after a first one."""
 
     def fit(steps: int) -> None:
-        Trainer(max_steps=steps, accelerator="cpu").fit(lightning_fairmeta.PDFM(), data)
+        model = lightning_fairmeta.PDFM(OwnNetwork() if own_network else None, backend=backend)
+        Trainer(max_steps=steps, accelerator="cpu").fit(model, data)
 
     data = lightning_fairmeta.EpisodicDataModule(speed.Case("cpu").table(), "task", "label", sensitive="group")
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
@@ -159,8 +174,16 @@ def training(sources: dict[str, Path], folder: Path) -> None:
         row(name, f"{milliseconds:.2f}", f"{times[0] / milliseconds:.0f}")
 
 
+def general(sources: dict[str, Path], folder: Path) -> None:
+    header("Network", *(f"{name}, ms a step" for name in sources), "Times as fast")
+    for name, is_own in {"A `Sequential`": False, "With its own `forward`": True}.items():
+        rounds = [[measure(path, step, 400, "general", is_own)[0] for path in sources.values()] for _ in range(TURNS)]
+        before, now = map(statistics.median, zip(*rounds, strict=True))
+        row(name, f"{before:.1f}", f"{now:.1f}", f"{before / now:.2f}")
+
+
 def main() -> None:
-    parts = {part.__name__: part for part in (reading, testing, training)}
+    parts = {part.__name__: part for part in (reading, testing, training, general)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(parts), help=", ".join(parts))
     parser.add_argument("--released", default="0cbed2a", help="the commit to compare with")

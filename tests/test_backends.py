@@ -19,6 +19,7 @@ from lightning_fairmeta import PDFM, DecisionPDFM
 from lightning_fairmeta.backends.adapter import choose_backend
 from lightning_fairmeta.backends.fused.backend import FusedBackend
 from lightning_fairmeta.backends.fused.intrinsics import gemm
+from lightning_fairmeta.backends.fused.threads import Run
 from lightning_fairmeta.backends.general import GeneralBackend
 from lightning_fairmeta.backends.graph import GraphBackend, capture
 from lightning_fairmeta.functional.networks import build_mlp
@@ -59,6 +60,51 @@ def test_the_fused_result_does_not_depend_on_the_threads(monkeypatch):
     assert any(thread.name.startswith("fairmeta") for thread in set(threading.enumerate()) - before)
 
 
+def test_threads_that_wait_between_steps_never_mix_up_two_batches(monkeypatch):
+    network = build_mlp(3, (40, 40))
+    batches = [random_episodes(tasks=tasks, rows=20, kept=0.8) for tasks in (7, 7, 7, 7, 7, 3)]
+    expected = [FusedBackend(network, LOOP).meta_gradient(batch, ONE) for batch in batches]
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 4)
+    runner, found = FusedBackend(network, LOOP), []
+    for announced, asked, is_right in np.random.default_rng(0).integers(len(batches), size=(400, 3)):
+        runner.begin(batches[asked if is_right else announced], ONE)
+        found.append((runner.meta_gradient(batches[asked], ONE), expected[asked]))
+    torch.testing.assert_close(*zip(*found, strict=True), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("code", [-1, 2])
+def test_a_group_out_of_range_is_refused_and_the_next_batch_runs(code, monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
+    runner, episodes = FusedBackend(build_mlp(3, (40, 40)), LOOP), random_episodes(tasks=13, rows=20)
+    expected, wrong = runner.meta_gradient(episodes, ONE), copy.deepcopy(episodes)
+    wrong.query.groups[5, 1] = code
+    with pytest.raises(IndexError, match="group code"):
+        runner.meta_gradient(wrong, ONE)
+    torch.testing.assert_close(runner.meta_gradient(episodes, ONE), expected, atol=0, rtol=0)
+
+
+class Wrapped(nn.Module):
+    """Hides a stack of layers, so that vmap runs it."""
+
+    def __init__(self, layers):
+        super().__init__()
+        self.layers = layers
+
+    def forward(self, features):
+        return self.layers(features)
+
+
+@pytest.mark.parametrize("activation", [nn.Tanh, nn.GELU, nn.SiLU, nn.ELU, nn.Sigmoid, nn.LeakyReLU, nn.Identity])
+def test_a_stack_of_layers_gets_the_meta_gradient_that_vmap_gives_it(activation):
+    twice, frozen = nn.Linear(4, 4, bias=False), nn.Linear(3, 4).requires_grad_(False)
+    inner = nn.Sequential(twice, activation(), twice, nn.ReLU(inplace=True))
+    network = nn.Sequential(frozen, activation(), inner, nn.Linear(4, 1)).double()
+    episodes = random_episodes(kept=0.7, dtype=torch.float64)
+    found, expected = (GeneralBackend(own, LOOP).meta_gradient(episodes, ONE) for own in (network, Wrapped(network)))
+    torch.testing.assert_close(found, expected, atol=1e-12, rtol=0)
+    assert found.gradient.abs().sum() > 0
+
+
 CHANGES = {
     "nothing": lambda network, episodes, multipliers: None,
     "a weight": lambda network, episodes, multipliers: network[0].weight.data[0, 0].add_(1),
@@ -75,7 +121,7 @@ def test_work_done_ahead_is_used_only_if_nothing_has_changed(change, monkeypatch
     (runner := FusedBackend(network, LOOP)).begin(episodes, multipliers)
     CHANGES[change](network, episodes, multipliers)
     expected = FusedBackend(network, LOOP).meta_gradient(episodes, multipliers)
-    with mock.patch.object(runner, "_run", wraps=runner._run) as run_anew:  # noqa: SLF001
+    with mock.patch.object(Run, "start", autospec=True, side_effect=Run.start) as run_anew:
         torch.testing.assert_close(runner.meta_gradient(episodes, multipliers), expected, atol=0, rtol=0)
     assert run_anew.called == (change != "nothing")
 
@@ -100,11 +146,12 @@ def test_the_fused_kernel_is_compiled_once_for_all_processes():
     FusedBackend(nn.Linear(3, 1), LOOP).meta_gradient(random_episodes(), ONE)
     script = """
 import torch
-from lightning_fairmeta.backends.fused.backend import FusedBackend, InnerLoop, Rows, run_tasks
+from lightning_fairmeta.backends.fused.backend import FusedBackend, InnerLoop, Rows
+from lightning_fairmeta.backends.fused.threads import work
 loop = InnerLoop(1, 1, 1, 1)
 rows = Rows(torch.ones(1, 1, 2), *torch.ones(2, 1, 1), torch.ones(1, 1, dtype=torch.bool))
 FusedBackend(torch.nn.Linear(2, 1), loop).adapt(rows, torch.ones(1))
-print(len(run_tasks.stats.cache_hits), len(run_tasks.stats.cache_misses))
+print(len(work.stats.cache_hits), len(work.stats.cache_misses))
 """
     assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == ["1", "0"]
 

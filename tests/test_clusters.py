@@ -2,18 +2,18 @@
 
 import os
 import signal
-from collections import UserList
 from pathlib import Path
 
 import pytest
 import torch
+from omegaconf import OmegaConf
 from pytorch_lightning.plugins.environments import SLURMEnvironment
 from torch import nn
 from torch.utils.data import DataLoader
 
 from lightning_fairmeta import PDFM, DecisionPDFM, FairBatch
 from tests.fairbatch import helpers as plain
-from tests.helpers import assert_same_state, datamodule, random_episodes, trainer, two_processes
+from tests.helpers import assert_same_state, datamodule, random_episodes, sites, trainer, two_processes
 
 
 @pytest.mark.filterwarnings("error::lightning_fairmeta.errors.FairMetaWarning")
@@ -67,13 +67,27 @@ def test_three_episodes_of_ones_own_count_as_three_on_two_processes(batch_size):
     assert figures[1]["counts/test/tasks"] == 3
 
 
-def test_lists_that_are_not_pythons_own_work_as_those_do():
-    """Hydra's ListConfig is such a MutableSequence."""
-    (run := trainer(max_steps=1)).fit(model := DecisionPDFM(hidden=UserList([6, 5])), datamodule())
+def test_hydras_lists_work_as_pythons_do():
+    config = OmegaConf.create(
+        """
+        model: {hidden: [6, 5], proxies: [proxy, colour]}
+        data:
+          task: [site]
+          sensitive: [sex]
+          positive: ["yes"]
+          drop: [note]
+          val_tasks: [site-1]
+          kinds: {skill: number}
+        groups: [sex, race]
+        """
+    )
+    data = datamodule(sites().assign(note="none"), **config.data)
+    (run := trainer(max_steps=1)).fit(model := DecisionPDFM(**config.model), data)
     run.save_checkpoint("last.ckpt")
+    assert torch.load("last.ckpt", weights_only=True)["hyper_parameters"]["hidden"] == [6, 5]
     assert_same_state(DecisionPDFM.load_from_checkpoint("last.ckpt").network, model.network)
 
     rows = [plain.named(row) | {"race": int(row[3]) % 2} for row in plain.biased()]
-    fair = FairBatch("label", UserList(["sex", "race"]), forward=lambda module, batch: module(batch["features"]))
+    fair = FairBatch("label", config.groups, forward=lambda module, batch: module(batch["features"]))
     plain.trainer(fair, max_steps=1).fit(plain.Logistic(), plain.loader(rows))
     assert {group for _, group in fair.shares} == {(0, 0), (0, 1), (1, 0), (1, 1)}

@@ -1,7 +1,9 @@
 """Meta-learning on the output of a frozen encoder."""
 
 import copy
+import os
 from pathlib import Path
+from unittest.mock import ANY
 
 import numpy as np
 import pytest
@@ -189,9 +191,90 @@ def padded_tokens():
         (lambda: PDFM(encoder=Words()), datamodule, "takes the items of a data set"),
         (lambda: PDFM(encoder=nn.Embedding(30, 4)), padded_tokens, r"gave shape \(64, 2, 4\)"),
         (lambda: PDFM(encoder=by_hand), raw, "encoder must be a torch.nn.Module"),
-        (lambda: DecisionPDFM(network=Tokens(30, 1)), padded_tokens, "such as token IDs.*encoder="),
+        (lambda: DecisionPDFM(network=Tokens(30, 1)), padded_tokens, "token IDs or pixels.*no Linear layer.*encoder="),
     ],
 )
 def test_features_that_would_mislead_are_refused(model, data, message):
     with pytest.raises(InputError, match=message):
         trainer().fit(model(), data())
+
+
+def with_head(body):
+    torch.manual_seed(0)
+    return nn.Sequential(body, nn.Linear(8, 6), nn.ReLU(), nn.Linear(6, 1))
+
+
+def test_on_token_ids_a_network_with_a_frozen_body_decides_as_with_the_body_run_beforehand():
+    body = Tokens(30, 8).requires_grad_(False)
+    tokens, new_tokens = (
+        torch.cat([torch.tensor([item["input_ids"][:2] for item in items]), torch.randint(5, 30, (len(items), 2))], 1)
+        for items in (ITEMS, NEW)
+    )
+    columns = [[item[key] for item in ITEMS] for key in ("site", "label", "sex")]
+    data, embedded = (EpisodicDataModule.from_dataset(own, *columns, **OPTIONS) for own in (tokens, body(tokens)))
+    model, run = fitted(DecisionPDFM, data, network=with_head(body))
+    expected, other = fitted(DecisionPDFM, embedded, network=with_head(nn.Identity()))
+    # Consistency looks for neighbours among the inputs.
+    assert run.test(model, data, verbose=False)[0] == pytest.approx(
+        other.test(expected, embedded, verbose=False)[0] | {"test/cons": ANY}, abs=1e-3
+    )
+
+    def adapted(method, features):
+        return method.adapt(as_rows(NEW[:20], features[:20]), as_rows(NEW[20:], features[20:]))
+
+    run.save_checkpoint("last.ckpt")
+    adapted(DecisionPDFM.load_from_checkpoint("last.ckpt", network=with_head(body)), new_tokens).save("site")
+    wanted = adapted(expected, body(new_tokens)).predict_proba(body(new_tokens))
+    np.testing.assert_allclose(load("site", network=with_head(body)).predict_proba(new_tokens), wanted, atol=1e-3)
+    assert model.multipliers.abs().max() > 0.1, "the correction must be at work"
+    with pytest.raises(InputError, match="trade-off cannot be drawn from tokens"):
+        model.tradeoff()
+
+
+def images(count):
+    """The group is the direction of some stripes, whose phase is random. So no pixel's mean differs by group."""
+    groups = torch.randint(2, (count,))
+    skill = torch.randn(count)
+    targets = (skill + 1.5 * groups - 0.75 + 0.3 * torch.randn(count) > 0).long()
+    stripes = torch.cos(torch.arange(8) * 1.5 + 6.3 * torch.rand(count, 1))[:, None].expand(-1, 8, -1)
+    pictures = stripes.where(groups[:, None, None] == 1, stripes.mT) + 0.3 * torch.randn(count, 8, 8)
+    return Rows(torch.stack([pictures, skill[:, None, None].expand(-1, 8, 8)], 1), targets.float(), groups)
+
+
+def test_on_pixels_a_network_that_learns_from_scratch_closes_the_gap_and_resumes():
+    def build():
+        torch.manual_seed(0)
+        layers = nn.Conv2d(2, 8, 3), nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8, 1)
+        return DecisionPDFM(network=nn.Sequential(*layers), inner_steps=0, meta_lr=0.03, weight_decay=0)
+
+    earlier, new = images(2400), images(4000)
+    tasks = torch.arange(2400) % 6
+    data = EpisodicDataModule.from_dataset(earlier.features, tasks, earlier.targets, earlier.groups, test_tasks=0)
+    (run := trainer(max_steps=50)).fit(build(), data)
+    run.save_checkpoint("first.ckpt")
+    trainer(max_steps=150).fit(model := build(), data, ckpt_path="first.ckpt")
+
+    def gap(decisions):
+        return abs(decisions[new.groups == 1].mean() - decisions[new.groups == 0].mean())
+
+    decisions = torch.tensor(model.adapt().predict(new.features).to_numpy()).float()
+    assert gap(new.targets) > 0.45
+    assert gap(decisions) < 0.08
+    assert (decisions == new.targets).float().mean() > 0.7
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("kind", "rows"), [("texts", 700), ("images", 240)])
+def test_a_pretrained_encoder_gives_the_weights_of_a_fit_on_its_embeddings_on_one_process_and_on_two(kind, rows):
+    from benchmarks import encoders
+
+    try:
+        problem = encoders.problem_of(kind, rows=rows)
+    except OSError:
+        if os.environ.get("FAIRMETA_REQUIRE_ORACLE"):
+            raise
+        pytest.skip("the pretrained model cannot be downloaded")
+    expected = encoders.fit(problem, encoders.embed(problem), trainer(max_steps=10))
+    for make in (trainer, two_processes):
+        model = encoders.fit(problem, None, make(max_steps=10))
+        assert_same_state(model.network, expected.network, 1e-4)

@@ -14,6 +14,7 @@ from torch.nn.utils.prune import BasePruningMethod
 from lightning_fairmeta.backends.stack import Stack
 from lightning_fairmeta.errors import InputError, warn
 from lightning_fairmeta.functional.episodes import VALUES_AT_ONCE
+from lightning_fairmeta.functional.hidden import run_with_hidden_layer
 from lightning_fairmeta.functional.networks import Weights, derived_tensors
 from lightning_fairmeta.labels import LabelType
 from lightning_fairmeta.processes import GLOBAL_SETTINGS
@@ -23,9 +24,12 @@ class BatchedNetwork:
     """A network as a function from weights and features, each with a leading axis of tasks, to logits.
 
     Call it inside `differentiable`.
+
+    Args:
+        with_hidden_layer: Follow each row's logits by a hidden layer, which `score_with_features` takes apart again.
     """
 
-    def __init__(self, network: nn.Module, label_type: LabelType) -> None:
+    def __init__(self, network: nn.Module, label_type: LabelType, with_hidden_layer: bool = False) -> None:
         for name, module in network.named_modules():
             if isinstance(module, _BatchNorm) and not module.track_running_stats:
                 raise InputError(
@@ -44,7 +48,9 @@ class BatchedNetwork:
             for module in network.modules()
             for key, parameter in module.named_parameters(recurse=False, remove_duplicate=False)
         ]
-        self._stack = Stack(network) if Stack.can_run(network, label_type.num_outputs) else None
+        self._with_hidden_layer = with_hidden_layer
+        is_stack = Stack.can_run(network, label_type.num_outputs) and not with_hidden_layer
+        self._stack = Stack(network) if is_stack else None
         # vmap has no rule for recurrent layers.
         self._one_by_one = any(isinstance(module, nn.RNNBase | nn.RNNCellBase) for module in network.modules())
 
@@ -99,6 +105,14 @@ class BatchedNetwork:
         with torch.no_grad(), self.differentiable():
             return torch.cat([self(weights, part) for part in features.split(rows, dim=1)], dim=1)
 
+    def score_with_features(self, weights: Weights, features: Tensor) -> tuple[Tensor, Tensor]:
+        """Give `score`, and the features that a correction reads: the hidden layer, or else those that were given."""
+        scores = self.score(weights, features)
+        if not self._with_hidden_layer:
+            return scores, features
+        outputs = self.label_type.num_outputs
+        return scores[..., :outputs].reshape(*features.shape[:2], *self.label_type.shape), scores[..., outputs:]
+
     def _one_task(self, names: list[str], features: Tensor, *tensors: Tensor) -> Tensor:
         # torch's functional_call does the same, but looks up each layer anew, and fails on one that is used twice.
         weights = dict(zip(names, tensors, strict=True))
@@ -107,11 +121,17 @@ class BatchedNetwork:
             for name, parameters, key in self._places:
                 if name in weights:
                     parameters[key] = weights[name]
-            output = self.network(features)
+            return self._run(features)
         finally:
             for (_, parameters, key), original in zip(self._places, originals, strict=True):
                 parameters[key] = original
-        return self.label_type.read_output(output, len(features))
+
+    def _run(self, features: Tensor) -> Tensor:
+        if not self._with_hidden_layer:
+            return self.label_type.read_output(self.network(features), len(features))
+        output, hidden = run_with_hidden_layer(self.network, features)
+        logits = self.label_type.read_output(output, len(features))
+        return torch.cat([logits.reshape(len(features), -1), hidden], dim=1)
 
     def _loop(self, weights: Weights, features: Tensor) -> Tensor:
         tasks = zip(features, *weights.values(), strict=True)

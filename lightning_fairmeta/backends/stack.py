@@ -34,19 +34,21 @@ class Stack:
 
     def __init__(self, network: nn.Module) -> None:
         self._layers = list(layers_of(network))
-        self._names = {parameter: name for name, parameter in network.named_parameters()}
+        self._names: dict[Tensor, str] = {parameter: name for name, parameter in network.named_parameters()}
 
     @staticmethod
     def can_run(network: nn.Module, outputs: int) -> bool:
         """Say whether a network has only linear and elementwise layers, and ends in so many outputs."""
         layers = [layer for layer in layers_of(network) if type(layer) not in _ELEMENTWISE]
-        are_linear = bool(layers) and all(type(layer) is nn.Linear for layer in layers)
-        return are_linear and layers[-1].out_features == outputs and not hooks_on(network)
+        linears = [layer for layer in layers if type(layer) is nn.Linear]
+        if not linears or linears != layers or hooks_on(network):
+            return False
+        return linears[-1].out_features == outputs
 
     def __call__(self, weights: Weights, features: Tensor) -> Tensor:
         """Map (tasks, rows, inputs) to (tasks, rows, outputs)."""
 
-        def of_each_task(parameter: nn.Parameter) -> Tensor:
+        def of_each_task(parameter: Tensor) -> Tensor:
             name = self._names[parameter]
             return weights[name] if name in weights else parameter.expand(len(features), *parameter.shape)
 

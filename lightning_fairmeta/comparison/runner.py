@@ -24,7 +24,7 @@ from lightning_fairmeta.data.module import EpisodicDataModule
 from lightning_fairmeta.data.splits import can_be_judged
 from lightning_fairmeta.errors import InputError, check_amounts, check_counts, warn
 from lightning_fairmeta.labels import LabelType
-from lightning_fairmeta.methods.callbacks import _name_of_table
+from lightning_fairmeta.methods.callbacks import name_of_table
 from lightning_fairmeta.methods.figures import summarise
 from lightning_fairmeta.outputs import FileKind
 from lightning_fairmeta.pages import PAGE
@@ -167,7 +167,7 @@ def _log_runs(
     for run, outcome in outcomes.items():
         if "test" in outcome:
             tasks = pd.DataFrame(outcome["test"]).set_index("task")
-            config = vars(run) | {"table": _name_of_table(data)}
+            config = vars(run) | {"table": name_of_table(data)}
             runs.append((str(run), config, summarise(tasks, label_type), hide_small_tasks(tasks, data, criterion)))
     tracking.log_comparison(project, group, runs, out, label_type.measures[0], GAP_NAMES[criterion])
 

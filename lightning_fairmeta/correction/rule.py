@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from lightning_fairmeta.correction.trees import Trees
 from lightning_fairmeta.functional.episodes import count_constraints
+from lightning_fairmeta.functional.hidden import run_with_hidden_layer
 from lightning_fairmeta.labels import LabelType
 
 # A head's cost grows with the cube of its columns, and some hundreds of labels can fit no more.
@@ -79,6 +80,7 @@ class FairRule(nn.Module):
 
     Attributes:
         columns: The number of groups that have a constraint, which are the last ones. Two groups need only one.
+        reads_hidden_layer: Whether all but the network take a hidden layer of it for x, in place of tokens or pixels.
         shares: (sets of labels, constrained groups), each group's share of the rows that have those labels.
     """
 
@@ -96,6 +98,7 @@ class FairRule(nn.Module):
         self.network = network
         self.label_type = label_type
         self.group_aware = group_aware
+        self.reads_hidden_layer = False
         self.columns = count_constraints(num_groups)
         self.linear = nn.utils.skip_init(nn.Linear, inputs, label_type.num_outputs)
         self.groups = nn.utils.skip_init(nn.Linear, inputs, num_groups)
@@ -134,7 +137,11 @@ class FairRule(nn.Module):
 
     def _terms(self, features: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Return the logits that the correction acts on, the head's part of them, and the influences."""
-        before = self.uncorrected(features, self.network(features).reshape(-1, *self.label_type.shape))
+        if self.reads_hidden_layer:
+            output, features = run_with_hidden_layer(self.network, features)
+        else:
+            output = self.network(features)
+        before = self.uncorrected(features, output.reshape(-1, *self.label_type.shape))
         from_head = self.head(self._flat(features), before)
         logits = before + from_head + self.shift
         group_probabilities = self._flat(features) if self.group_aware else self.group_logits(features).softmax(1)

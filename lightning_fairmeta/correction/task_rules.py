@@ -49,6 +49,10 @@ class TaskRules:
         return rule
 
     @property
+    def reads_hidden_layer(self) -> bool:
+        return self._correction.rule.reads_hidden_layer
+
+    @property
     def weights(self) -> Weights:
         """The tensors that turn that classifier into each task's, with a leading axis of tasks."""
         of_heads = {"head.weight": self._heads.weight, "head.bias": self._heads.bias}

@@ -74,7 +74,7 @@ def _describe_run(trainer: Any, model: Any) -> None:
     settings = {"method": type(model).__name__, "seed": model._step_seed}
     if data := model._episodic_data():
         settings |= {
-            "table": _name_of_table(data),
+            "table": name_of_table(data),
             "shots": data.shots,
             "tasks_per_batch": data.tasks_per_batch,
             "data_seed": data.seed,
@@ -85,7 +85,7 @@ def _describe_run(trainer: Any, model: Any) -> None:
             logger.experiment.config.setdefaults(settings)
 
 
-def _name_of_table(data: Any) -> str:
+def name_of_table(data: Any) -> str:
     """Return a built-in name, a file's name without its folder, or else the name of the data's class."""
     source = data._source if data.dataset is None else data.dataset.dataset
     return Path(source).name if isinstance(source, str | PathLike) else type(source).__name__

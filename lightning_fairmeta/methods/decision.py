@@ -1,7 +1,7 @@
 """The recommended method: a network that scores rows, and a correction that makes its decisions fair."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from lightning_fairmeta import _lightning
 from lightning_fairmeta.backends.adapter import Adapter, BackendName
 from lightning_fairmeta.backends.batched import BatchedNetwork
 from lightning_fairmeta.core.sums import Criterion
-from lightning_fairmeta.correction import blend, refusals, remarks
+from lightning_fairmeta.correction import blend, remarks
 from lightning_fairmeta.correction.aim import Aim, MissCost
 from lightning_fairmeta.correction.prior import Correction, correcting
 from lightning_fairmeta.correction.proxies import Proxies, proxy_inputs, read_proxies
@@ -25,13 +25,15 @@ from lightning_fairmeta.data.module import EpisodicDataModule
 from lightning_fairmeta.errors import InputError, check_amounts, check_counts, warn
 from lightning_fairmeta.features.schema import Schema
 from lightning_fairmeta.functional.constraints import BoundedCovariance
-from lightning_fairmeta.functional.episodes import Episodes, Rows, join_rows, map_rows, unpadded_tasks
+from lightning_fairmeta.functional.episodes import Episodes, Rows, join_rows, map_rows
+from lightning_fairmeta.functional.hidden import are_raw
 from lightning_fairmeta.functional.networks import Weights, freeze_only
 from lightning_fairmeta.functional.primal_dual import InnerLoop, MetaGradient
 from lightning_fairmeta.methods import checkpoints, trainer_setup
 from lightning_fairmeta.methods.base import MetaLearner
 from lightning_fairmeta.methods.tradeoff import curve_of_scorer
 from lightning_fairmeta.methods.weight_average import WeightAverage
+from lightning_fairmeta.methods.whole_tasks import WholeTasks
 from lightning_fairmeta.serving.adapting import Adapted, Learned
 from lightning_fairmeta.serving.review import Review
 from lightning_fairmeta.serving.rows import require_table
@@ -43,18 +45,6 @@ _NEEDS_TASKS = "DecisionPDFM measures gaps on whole tasks, so it needs an Episod
 _PRIOR = "prior."
 # Training does not depend on these, and every fit ends by fitting the correction anew.
 _FREE_ON_RESUMING = ("max_gap", "min_ratio", "capacity", "miss_cost", "adverse", "proxies")
-
-
-@dataclass(frozen=True)
-class _WholeTasks:
-    """What a fit holds in memory to update the correction on, with the models that do not depend on the scorer."""
-
-    training: list[Episodes]
-    validation: list[Episodes]
-    linear: Tensor
-    group_logits: Sequence[Tensor | None]
-    balanced_support: bool
-    check: bool
 
 
 class DecisionPDFM(MetaLearner):
@@ -153,7 +143,7 @@ class DecisionPDFM(MetaLearner):
         self._loop = InnerLoop(
             int(inner_steps), primal_steps=1, lr=float(inner_lr), dual_lr=0.0, first_order=first_order
         )
-        self._tasks: _WholeTasks = None  # type: ignore[assignment]
+        self._tasks: WholeTasks = None  # type: ignore[assignment]
         self._corrected_for: Tensor | None = None
         self._refusal: str | None = None
         self._data: EpisodicDataModule | None = None
@@ -185,19 +175,17 @@ class DecisionPDFM(MetaLearner):
         )
 
     def _reset_correction(self) -> None:
-        inputs = self.architecture.count_inputs(self.schema)
+        inputs = self.architecture.hidden_layer or self.architecture.count_inputs(self.schema)
         correction = regression_for(self.schema.label_type).correction
         # It is no submodule, so that it stays on the CPU in float64 wherever the model goes.
         with correcting():
             vars(self)["prior"] = correction(inputs, self.schema.num_groups, self.aim, self.architecture.group_aware)
+        self.prior.rule.reads_hidden_layer = self.architecture.hidden_layer is not None
 
     # The scorer, which is trained free of the constraint: its multipliers stay 0
 
     def _adapt_scorer(self, scorer: nn.Module, support: Rows) -> Weights:
         return self.adapter.adapt(scorer, self._loop, support, self._zeros)
-
-    def _score(self, scorer: nn.Module, weights: Weights, features: Tensor) -> Tensor:
-        return BatchedNetwork(scorer, self.schema.label_type).score(weights, features)
 
     def _scorer(self, best: bool = True) -> nn.Module:
         """Give a copy that adapts the layers which training did, since the correction was fitted for that."""
@@ -209,28 +197,28 @@ class DecisionPDFM(MetaLearner):
             raise InputError(_NEEDS_TASKS)
         proxies = proxy_inputs(self.schema, self.proxies)
         self._data = data
-        batches = [
+        training, validation = (
             [Episodes(*map(self._network_rows, batch)) for batch in data.whole_tasks(split, self.aim.rows_of_a_task)]
             for split in self.learns_from
-        ]
-        if data.check and not self.architecture.group_aware and not batches[0][0].query.features.is_floating_point():
-            raise InputError(
-                "The features are whole numbers, such as token IDs, from which the group cannot be estimated, so the "
-                "correction would cost much accuracy. Give a pretrained model as encoder=, or the data check=False."
-            )
-        training, validation = (list(map(join_rows, unpadded_tasks(split))) for split in batches)
-        with correcting():
-            linear = blend.fit_linear(training, validation, self.schema.label_type)
-            # Trees say little of what a user's own network can learn, as from images.
-            if data.check and not self.architecture.users_network:
-                refusals.check_rare_label(self.aim, training, linear)
-            whole = [join_rows(batch, dim=1) for split in batches for batch in split]
-            group_logits = self.prior.fit_groups(whole, proxies)
-        self._tasks = _WholeTasks(batches[0], batches[1], linear, group_logits, data.balance_classes, data.check)
+        )
+        users_network = self.architecture.users_network
+        tasks = WholeTasks(training, validation, data.balance_classes, proxies, data.check, users_network)
+        if are_raw(training[0].query.features) and not self.architecture.group_aware:
+            self._read_hidden_layer(training[0].query.features[:1, :2])
+        else:
+            tasks.fit_to_features(self.prior)
+        self._tasks = tasks
         # The validation tasks may be others than those on which the best weights were chosen, or there may be none.
         if self.average.has_best:
             self.average.rescore(self._validation_loss(self._scorer()) if validation else None)
         self._corrected_for = None
+
+    def _read_hidden_layer(self, some_features: Tensor) -> None:
+        """Have the correction work on what the network makes of tokens or pixels."""
+        scorer = BatchedNetwork(self._scorer(), self.schema.label_type, with_hidden_layer=True)
+        _, hidden = scorer.score_with_features({}, some_features.to(self.device))
+        self.architecture = replace(self.architecture, hidden_layer=hidden.shape[2])
+        self._reset_correction()
 
     def _begin_training(self) -> None:
         super()._begin_training()
@@ -262,7 +250,8 @@ class DecisionPDFM(MetaLearner):
     def _validation_loss(self, scorer: nn.Module) -> Tensor:
         total = self._zeros.new_zeros(())
         for support, query in (batch.to(self.device) for batch in self._tasks.validation):
-            logits = self._score(scorer, self._adapt_scorer(scorer, support), query.features)
+            weights = self._adapt_scorer(scorer, support)
+            logits = BatchedNetwork(scorer, self.schema.label_type).score(weights, query.features)
             total += blend.validation_loss(logits, query.targets, query.mask, self.schema.label_type)
         return total
 
@@ -275,8 +264,11 @@ class DecisionPDFM(MetaLearner):
         """Score each task's support rows, which come first, and its other rows with its adapted weights."""
         rows = join_rows((map_rows(part, Tensor.cpu) for part in parts), dim=1)
         rows = with_unknown_groups_midway(rows, self.prior.rule)
+        batched = BatchedNetwork(scorer, self.schema.label_type, self.prior.rule.reads_hidden_layer)
         with torch.autocast(self.device.type, enabled=False):
-            logits = self._score(scorer, weights, rows.features.to(self.device))
+            logits, features = batched.score_with_features(weights, rows.features.to(self.device))
+        if self.prior.rule.reads_hidden_layer:
+            rows = rows._replace(features=features.cpu())
         return ScoredTasks(rows, logits.cpu().double(), parts[0].mask.shape[1])
 
     @property
@@ -294,24 +286,14 @@ class DecisionPDFM(MetaLearner):
         if not self._outdated:
             return
         self._check_finite()
-        scorer, tasks = self._scorer(), self._tasks
-
-        def score(batches: list[Episodes]) -> Iterator[ScoredTasks]:
-            for batch in batches:
-                with torch.autocast(self.device.type, enabled=False):
-                    weights = self._adapt_scorer(scorer, batch.to(self.device).support)
-                yield self._scored(scorer, weights, *batch)
-
-        with correcting():
-            training, validation = list(score(tasks.training)), list(score(tasks.validation))
-            share = 1.0 if self.architecture.users_network else 0.5
-            share = blend.choose_blend(validation, tasks.linear, self.schema.label_type) if validation else share
-            blend.set_blend(self.prior.rule, training + validation, tasks.linear, share)
-            pairs = zip(training + validation, tasks.group_logits, strict=True)
-            scored = [task._replace(group_logits=logits) for task, logits in pairs]
-            is_trained = bool(self.average.steps >= _STEPS_BETWEEN_CHECKS)
-            refusal = self.prior.fit(scored, tasks.balanced_support, is_trained)
-        self._refusal = refusal if tasks.check else None
+        scorer = self._scorer()
+        scored = []
+        with correcting(), torch.autocast(self.device.type, enabled=False):
+            for batch in self._tasks.training + self._tasks.validation:
+                weights = self._adapt_scorer(scorer, batch.to(self.device).support)
+                scored.append(self._scored(scorer, weights, *batch))
+        is_trained = bool(self.average.steps >= _STEPS_BETWEEN_CHECKS)
+        self._refusal = self._tasks.fit(self.prior, scored, is_trained)
         self._corrected_for = self.average.chosen_vector.cpu()
 
     def _adapt_to(self, support: Rows, unlabelled: Rows, capacities: Tensor | None = None) -> Adapted:
@@ -378,6 +360,8 @@ class DecisionPDFM(MetaLearner):
         ``group_aware=True`` cannot do without the group, and so has only the rows with it.
         """
         learned = self._learned()
+        if self.architecture.hidden_layer:
+            raise InputError("A trade-off cannot be drawn from tokens or pixels. Fit with a pretrained encoder=.")
         plan = Plan.checked(self.aim, bounds, rows, labelled)
         scorer = self._scorer()
 
@@ -447,10 +431,15 @@ class DecisionPDFM(MetaLearner):
         super().on_load_checkpoint(checkpoint)
 
     def _checkpoint_entry(self) -> dict[str, Any]:
-        own = {"averaged": self.average.names, "refusal": self._refusal, "inner_steps": self._loop.steps}
-        return super()._checkpoint_entry() | own
+        return super()._checkpoint_entry() | {
+            "averaged": self.average.names,
+            "refusal": self._refusal,
+            "inner_steps": self._loop.steps,
+            "hidden_layer": self.architecture.hidden_layer,
+        }
 
     def _restore(self, entry: dict[str, Any], state: dict[str, Tensor]) -> None:
+        self.architecture = replace(self.architecture, hidden_layer=entry.get("hidden_layer"))
         super()._restore(entry, state)
         self.average = WeightAverage(self.network, entry["averaged"])
         self._corrected_for = None

@@ -58,10 +58,11 @@ class Adapted(NamedTuple):
 
     def logits(self, rows: Rows, label_type: LabelType) -> Tensor:
         """Return what each task's classifier makes of its rows, which are as the scorer takes them."""
-        logits = BatchedNetwork(self.scorer, label_type).score(self.weights, rows.features)
         if self.rules is None:
-            return logits
-        scored = ScoredTasks(map_rows(rows, Tensor.cpu), logits.cpu().double(), labelled=0)
+            return BatchedNetwork(self.scorer, label_type).score(self.weights, rows.features)
+        scorer = BatchedNetwork(self.scorer, label_type, self.rules.reads_hidden_layer)
+        logits, features = scorer.score_with_features(self.weights, rows.features)
+        scored = ScoredTasks(map_rows(rows._replace(features=features), Tensor.cpu), logits.cpu().double(), labelled=0)
         return self.rules.logits(scored).to(logits)
 
 
@@ -139,12 +140,12 @@ class Learned:
             adapted[keys[place]] = replace(one, name=names[place], cautions=list(dict.fromkeys(cautions)))
         seen = self.seen_tasks.with_columns(read.columns)
         sites = AdaptedTasks(network, self.architecture, self.schema, seen, adapted, self.capacity)
-        doubted = [one.name for one in adapted.values() if one.cautions]
+        flagged = [one.name for one in adapted.values() if one.cautions]
         if verbose:
             print(sites)
-        elif doubted:
+        elif flagged:
             warn(
-                f"The summary has cautions for {len(doubted):,} of {counted(len(keys), 'task')}: {quoted(doubted, 5)}."
+                f"The summary has cautions for {len(flagged):,} of {counted(len(keys), 'task')}: {quoted(flagged, 5)}."
             )
         return sites
 

@@ -23,6 +23,7 @@ class Architecture:
         corrected: Whether an adapted network stands inside a `FairRule`.
         adverse: Whether the positive label is the bad outcome.
         reads_scores: Whether the scorer is no network, but the columns of the user's own scores.
+        hidden_layer: The width of the layer of a user's network that the correction reads in place of tokens or pixels.
     """
 
     method: str
@@ -32,6 +33,7 @@ class Architecture:
     corrected: bool = False
     adverse: bool = False
     reads_scores: bool = False
+    hidden_layer: int | None = None
 
     @property
     def users_network(self) -> bool:
@@ -44,7 +46,8 @@ class Architecture:
             )
 
     def count_inputs(self, schema: Schema) -> int:
-        return prod(schema.feature_shape or []) + self.group_aware * schema.num_constraints
+        group_columns = schema.num_constraints if self.group_aware else 0
+        return prod(schema.feature_shape or []) + group_columns
 
     def inputs(self, features: Tensor, groups: Tensor, num_groups: int, network: nn.Module) -> Tensor:
         """Return features as the network takes them. A user's own network may want integers, such as tokens."""
@@ -74,5 +77,7 @@ class Architecture:
             scorer = self.build_network(schema, initialise=False) if network is None else copied(network).cpu()
         if not self.corrected:
             return scorer
-        inputs = self.count_inputs(schema)
-        return FairRule(scorer, inputs, schema.num_groups, label_type, self.criterion, self.group_aware)
+        inputs = self.hidden_layer or self.count_inputs(schema)
+        rule = FairRule(scorer, inputs, schema.num_groups, label_type, self.criterion, self.group_aware)
+        rule.reads_hidden_layer = self.hidden_layer is not None
+        return rule
