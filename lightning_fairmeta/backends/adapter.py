@@ -95,7 +95,8 @@ class Adapter:
     def adapt(self, network: nn.Module, loop: InnerLoop, support: Rows, multipliers: Tensor) -> Weights:
         """Give each task's weights. A task whose support can teach nothing keeps the network's."""
         backend = choose_backend(self._name, network, loop)
-        usable, shared = loop.label_type.can_learn_from(support.targets, support.mask), trainable(network)
+        usable = loop.label_type.can_learn_from(support.targets, support.mask)
+        shared = trainable(network)
         if not usable.is_cpu:
             # Picking the usable tasks would wait for the device.
             adapted = backend.adapt(support, multipliers).weights

@@ -63,7 +63,8 @@ class BatchedNetwork:
         with GLOBAL_SETTINGS, sdpa_kernel(SDPBackend.MATH):
             derived = derived_tensors(self.network)
             learning = [module for module in self._norms if module.training]
-            fastpath, cudnn = torch.backends.mha.get_fastpath_enabled(), torch.backends.cudnn.enabled
+            fastpath = torch.backends.mha.get_fastpath_enabled()
+            cudnn = torch.backends.cudnn.enabled
             try:
                 for module in learning:
                     module.training = False

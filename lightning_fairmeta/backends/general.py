@@ -16,7 +16,9 @@ class GeneralBackend:
     """Adapts all tasks at once, with ``torch.func.vmap`` over the network."""
 
     def __init__(self, network: nn.Module, loop: InnerLoop, others: Sequence[Tensor] = ()) -> None:
-        self.forward, self.loop, self.others = BatchedNetwork(network, loop.label_type), loop, others
+        self.forward = BatchedNetwork(network, loop.label_type)
+        self.loop = loop
+        self.others = others
 
     def _shared(self) -> Weights:
         # Detached, so that DDP's hooks on the parameters stay out of the inner loop.
@@ -25,7 +27,8 @@ class GeneralBackend:
     def adapt(self, support: Rows, multipliers: Tensor) -> Adapted:
         # Lightning evaluates in inference mode, whose tensors autograd refuses until they are cloned outside it.
         with torch.inference_mode(False), torch.enable_grad(), self.forward.differentiable():
-            support, multipliers = map_rows(support, torch.clone), multipliers.clone()
+            support = map_rows(support, torch.clone)
+            multipliers = multipliers.clone()
             weights, multipliers = primal_dual.adapt(self.loop, self.forward, self._shared(), multipliers, support)
         return Adapted({name: weight.detach() for name, weight in weights.items()}, multipliers)
 

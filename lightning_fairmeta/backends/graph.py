@@ -40,7 +40,9 @@ def capture(step: Step, device: torch.device) -> Step:
     Unlike ``torch.cuda.graph``, a failure leaves the caller on its own stream, and raises the step's own error.
     """
     with torch.cuda.device(device):
-        own, stream, graph = torch.cuda.current_stream(), torch.cuda.Stream(), torch.cuda.CUDAGraph()
+        own = torch.cuda.current_stream()
+        stream = torch.cuda.Stream()
+        graph = torch.cuda.CUDAGraph()
         watching = torch.cuda.get_sync_debug_mode()
         stream.wait_stream(own)
         try:
@@ -109,7 +111,8 @@ class GraphBackend(GeneralBackend):
 
     def _capture(self, key: object, given: list[Tensor]) -> None:
         inputs = [tensor.clone() for tensor in given]
-        episodes, device = Episodes(Rows(*inputs[:4]), Rows(*inputs[4:8])), inputs[0].device
+        episodes = Episodes(Rows(*inputs[:4]), Rows(*inputs[4:8]))
+        device = inputs[0].device
 
         def step() -> MetaGradient:
             # Autocast's cache would keep casts of old weights in the graph.
@@ -122,11 +125,11 @@ class GraphBackend(GeneralBackend):
             self._graphs[key] = inputs, self._record(step, device)
         except RuntimeError as error:
             self._capturable = False
-            advice = " Remove .item(), boolean indexing and branches on values from the network and the constraint."
-            warn(
-                "The step cannot be captured in a CUDA graph, so it runs without one, which is slower. The cause: "
-                f"{str(error).splitlines()[0].rstrip('.')}.{advice * ('synchroniz' in str(error))}"
-            )
+            cause = str(error).splitlines()[0].rstrip(".")
+            message = f"The step cannot be captured in a CUDA graph, so it runs without one, which is slower: {cause}."
+            if "synchroniz" in str(error):
+                message += " Remove .item(), boolean indexing and branches on values from the network."
+            warn(message)
         else:
             if len(self._graphs) == _MOST_GRAPHS:
                 warn(

@@ -21,7 +21,8 @@ from lightning_fairmeta.processes import Processes
 
 _STEERED_STEPS_AT_ONCE = 8
 # Streams of random numbers beside those of the three splits.
-_STEERING_STREAM, _PROBE_STREAM = 3, 4
+_STEERING_STREAM = 3
+_PROBE_STREAM = 4
 
 
 class TrainingLoader:
@@ -43,7 +44,10 @@ class TrainingLoader:
         steps_done: int,
         repeating: bool = False,
     ) -> None:
-        self.store, self.sampler, self.steps, self._repeating = store, sampler, steps, repeating
+        self.store = store
+        self.sampler = sampler
+        self.steps = steps
+        self._repeating = repeating
         self._offsets = processes.rank * tasks_per_batch + np.arange(tasks_per_batch)
         self._stride = processes.count * tasks_per_batch
         self._drawn = steps_done * self._stride
@@ -142,7 +146,8 @@ class EvaluationLoader:
         self.store = store
         self.suits_correction = True
         self.tasks = sorted({draw.task for draw in draws})
-        rest, batches = sorted(draws, key=lambda draw: -len(draw.scored)), []
+        rest = sorted(draws, key=lambda draw: -len(draw.scored))
+        batches = []
         while rest:
             rows = len(rest[0].scored) + len(rest[0].unlabelled)
             size = max(1, min(tasks_per_batch, VALUES_AT_ONCE // (rows * store.row_size)))

@@ -35,7 +35,8 @@ from lightning_fairmeta.tables.reading import ArrowTable
 Name = str | int | float
 Value = Name | bool
 # Bounds on the sample of whole tasks that a correction holds in memory.
-_MOST_TASKS, _MOST_VALUES = {"train": 200, "val": 40, "test": 40}, 2**24
+_MOST_TASKS = {"train": 200, "val": 40, "test": 40}
+_MOST_VALUES = 2**24
 _LEAST_BATCHES = 8
 UNLABELLED = 0.5
 """The default share of a held-out task's other rows that a method with a correction gets without labels."""
@@ -137,15 +138,24 @@ class EpisodicDataModule(LightningDataModule):
         self.dataset: Items | None = None
         self._table_class: type[TaskTable] = TaskTable
         self._dialect = Dialect(encoding, separator, header_row, sheet, decimal, day_first)
-        (labels := label_class(target_type)).check_settings(positive, balance_classes)
+        labels = label_class(target_type)
+        labels.check_settings(positive, balance_classes)
         self._roles = Roles(
             as_list(task), target, positive, as_list(sensitive), as_list(drop), kinds or {}, labels, missing
         )
         self.check = check
-        self.shots, self.tasks_per_batch, self.steps_per_epoch = int(shots), int(tasks_per_batch), int(steps_per_epoch)
-        self.val_tasks, self.test_tasks, self.seed = val_tasks, test_tasks, int(seed)
-        self.episode_seed, self.balance_classes, self.min_rows = episode_seed, balance_classes, min_rows
-        self.unlabelled, self.draws, self.max_scored_rows = unlabelled, draws, max_scored_rows
+        self.shots = int(shots)
+        self.tasks_per_batch = int(tasks_per_batch)
+        self.steps_per_epoch = int(steps_per_epoch)
+        self.val_tasks = val_tasks
+        self.test_tasks = test_tasks
+        self.seed = int(seed)
+        self.episode_seed = episode_seed
+        self.balance_classes = balance_classes
+        self.min_rows = min_rows
+        self.unlabelled = unlabelled
+        self.draws = draws
+        self.max_scored_rows = max_scored_rows
         self._announced = False
 
     @classmethod
@@ -194,7 +204,9 @@ class EpisodicDataModule(LightningDataModule):
         if tasks is None:
             held_out = module.val_tasks, module.test_tasks
             module._source, names = draw_tasks(frame, 5 if ways is None else ways, module.shots, *held_out, module.seed)
-            module._table_class, module.val_tasks, module.test_tasks = WaysTable, names["val"], names["test"]
+            module._table_class = WaysTable
+            module.val_tasks = names["val"]
+            module.test_tasks = names["test"]
         return module
 
     @cached_property
@@ -266,7 +278,9 @@ class EpisodicDataModule(LightningDataModule):
             _ = self.task_set.schema
 
     def train_dataloader(self) -> TrainingLoader:
-        table, tasks, trainer = self.task_table, self.task_set, self.trainer
+        table = self.task_table
+        tasks = self.task_set
+        trainer = self.trainer
         check_training_tasks(table, tasks.splits)
         size_cap = getattr(trainer.lightning_module, "task_size_cap", None) if trainer else None
         seed = self.seed if self.episode_seed is None else int(self.episode_seed)
@@ -275,7 +289,8 @@ class EpisodicDataModule(LightningDataModule):
         if trainer:
             store = store.resident_on(trainer.strategy.root_device)
         done = trainer.global_step if trainer and trainer.state.fn == "fit" else 0
-        processes, repeating = Processes.of(trainer), bool(getattr(trainer, "overfit_batches", 0))
+        processes = Processes.of(trainer)
+        repeating = bool(getattr(trainer, "overfit_batches", 0))
         return TrainingLoader(store, sampler, self.tasks_per_batch, self.steps_per_epoch, processes, done, repeating)
 
     def val_dataloader(self) -> EvaluationLoader | list[Any]:
@@ -296,7 +311,8 @@ class EpisodicDataModule(LightningDataModule):
 
         With ``most_draws``, it serves no more than so many, evenly spread over the tasks.
         """
-        table, tasks = self.task_table, self.task_set.of(split)
+        table = self.task_table
+        tasks = self.task_set.of(split)
         if not len(tasks):
             raise InputError(f"{split}_tasks holds no task. Give it a share, a count or names.")
         model: Any = self.trainer.lightning_module if self.trainer else None
@@ -324,7 +340,8 @@ class EpisodicDataModule(LightningDataModule):
         return [larger.store.gather(positions[task]) for task in order]
 
     def _whole_tasks(self, split: str, most_rows: int) -> EvaluationLoader:
-        table, store = self.task_table, self._store(split)
+        table = self.task_table
+        store = self._store(split)
         tasks = np.sort(np.random.default_rng(self.seed).permutation(self.task_set.of(split))[: _MOST_TASKS[split]])
         rows = min(most_rows, max(4 * self.shots, _MOST_VALUES // (store.row_size * max(1, len(tasks)))))
         draws = EvaluationSampler(table, self.shots, self.balance_classes, 0.0, rows, self.seed).draw(split, tasks, 1)

@@ -48,7 +48,10 @@ class TrainingSampler:
     def __init__(
         self, table: TaskTable, tasks: np.ndarray, shots: int, balance_classes: bool, seed: int, size_cap: int | None
     ) -> None:
-        self.table, self.tasks, self.shots, self.seed = table, tasks, shots, seed
+        self.table = table
+        self.tasks = tasks
+        self.shots = shots
+        self.seed = seed
         self.starts, self.sizes = table.strata(balance_classes)
         self.support_size = full_support(shots, self.sizes.shape[1]) * self.sizes.shape[1]
         rows = self.sizes[tasks].sum(1)
@@ -73,9 +76,12 @@ class TrainingSampler:
             weights: (label, group), positive: the weight of one row of that cell.
             keys: Each episode's seed.
         """
-        (episodes, width), table, present = positions.shape, self.table, positions != PADDING
+        episodes, width = positions.shape
+        table = self.table
+        present = positions != PADDING
         tasks = table.cells[positions.max(1)] // weights.size
-        labels, sizes = table.classes[positions], table.counts[tasks]
+        labels = table.classes[positions]
+        sizes = table.counts[tasks]
         numbers = [np.random.default_rng([self.seed, *key]).random((2, width, *weights.shape)) for key in keys]
         clocks, uniforms = np.stack(numbers, axis=2)
         candidates = table.starts[tasks] + distinct_ranks(uniforms, sizes)
@@ -104,7 +110,8 @@ class TrainingSampler:
         return self._last[1]
 
     def _rows(self, tasks: np.ndarray, generator: np.random.Generator) -> np.ndarray:
-        starts, sizes = self.starts[tasks], self.sizes[tasks]
+        starts = self.starts[tasks]
+        sizes = self.sizes[tasks]
         full = full_support(self.shots, sizes.shape[1])
         ranks = distinct_ranks(generator.random((3 * full, *sizes.shape)), sizes)
         support, query = episode_sizes(sizes, self.shots)
@@ -151,5 +158,6 @@ class EvaluationSampler:
         support = np.concatenate([rows[:count] for rows, count in shuffled])
         generator.shuffle(others := np.concatenate([rows[count:] for rows, count in shuffled]))
         unlabelled = int(self.unlabelled * len(others))
-        scored, others = others[unlabelled:][: self.max_scored_rows], others[:unlabelled][:_MOST_UNLABELLED]
+        scored = others[unlabelled:][: self.max_scored_rows]
+        others = others[:unlabelled][:_MOST_UNLABELLED]
         return Draw(task, support, scored.copy(), others.copy())

@@ -62,7 +62,8 @@ def split_tasks(table: TaskTable, val_tasks: HeldOut, test_tasks: HeldOut, min_r
             count = int(float(wish)) if float(wish) >= 1 or not wish else max(1, round(float(wish) * usable.sum()))
             if count > len(free):
                 raise _too_few(table, splits, f"{split}_tasks={wish!r} asks for more than are left")
-            splits[free[:count]], free = split, free[count:]
+            splits[free[:count]] = split
+            free = free[count:]
     return splits
 
 

@@ -71,7 +71,8 @@ class TaskTable:
         self.roles = roles = roles.found_in(frame)
         # The gaps and rare values of a built-in set are documented, and nothing that its user could mend.
         self.quiet = built_in is not None
-        self.dialect, self.dataset = dialect, dataset
+        self.dialect = dialect
+        self.dataset = dataset
         if frame.empty:
             raise InputError("The table has no rows.")
         if self.notation.unnamed_columns:
@@ -95,11 +96,16 @@ class TaskTable:
         self.rare_rows = int(is_rare.sum())
         usable &= ~is_rare
 
-        self.rows_read, self.positions = len(frame), np.flatnonzero(usable)
+        self.rows_read = len(frame)
+        self.positions = np.flatnonzero(usable)
         self.frame = frame if usable.all() else frame.iloc[self.positions]
-        self.task_keys, self.task_names, self.tasks = tasks.keys, tasks.names, tasks.codes[usable]
+        self.task_keys = tasks.keys
+        self.task_names = tasks.names
+        self.tasks = tasks.codes[usable]
         self.incomplete = np.bincount(tasks.codes[~usable & (tasks.codes >= 0)], minlength=len(tasks.keys))
-        self.targets, self.classes, self.groups = targets[usable], classes[usable], groups.select(self.positions)
+        self.targets = targets[usable]
+        self.classes = classes[usable]
+        self.groups = groups.select(self.positions)
         if len(self.groups.keys) < 2:
             raise InputError(
                 f"The protected column {quoted(roles.sensitive)} holds only one group: "

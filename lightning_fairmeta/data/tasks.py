@@ -102,10 +102,12 @@ class TaskSet:
 
     def describe(self, shots: int, balance_classes: bool) -> pd.DataFrame:
         """Give one row for each task, with the size of its support under these settings."""
-        table, splits = self.table, self.splits
+        table = self.table
+        splits = self.splits
         rows = table.counts.sum((1, 2))
         support, query = (part.sum(1) for part in episode_sizes(table.strata(balance_classes)[1], shots))
-        full, one_group = self.full_support(shots, balance_classes), ~is_mixed(table.counts)
+        full = self.full_support(shots, balance_classes)
+        one_group = ~is_mixed(table.counts)
         notes = []
         for task, split in enumerate(splits):
             remarks = []

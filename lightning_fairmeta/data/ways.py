@@ -60,7 +60,9 @@ def draw_tasks(
         warn(f"The classes {quoted(small)} have fewer than {2 * shots} items, twice shots, and are left out.")
     splits = _split_classes(classes, large, ways, {"test": test_tasks, "val": val_tasks}, seed)
 
-    rows, parts, names = shots + max(_SCORED, 2 * shots), [], {}
+    rows = shots + max(_SCORED, 2 * shots)
+    parts = []
+    names = {}
     for split, pool in splits.items():
         generator = np.random.default_rng([seed, SPLITS.index(split)])
         count = min(_TASKS[split], max(1, _MOST_ROWS // (ways * rows))) if pool else 0
@@ -69,7 +71,8 @@ def draw_tasks(
             for way, code in enumerate(generator.choice(pool, ways, replace=False)):
                 parts.append((task, way, generator.choice(members[code], min(rows, len(members[code])), replace=False)))
     tasks, targets, chosen = zip(*parts, strict=True)
-    sizes, table = list(map(len, chosen)), items.iloc[np.concatenate(chosen)].rename(columns={"targets": "class"})
+    sizes = list(map(len, chosen))
+    table = items.iloc[np.concatenate(chosen)].rename(columns={"targets": "class"})
     return table.assign(tasks=pd.Categorical(tasks).repeat(sizes), targets=np.repeat(targets, sizes)), names
 
 
@@ -77,7 +80,8 @@ def _split_classes(
     classes: CodedColumn, usable: list[int], ways: int, wishes: dict[str, HeldOut], seed: int
 ) -> dict[str, list[int]]:
     """Divide classes as `split_tasks` does tasks. A share gives at least ``ways`` of them."""
-    free, splits = np.random.default_rng(seed).permutation(usable).tolist(), {}
+    free = np.random.default_rng(seed).permutation(usable).tolist()
+    splits = {}
     for split, wish in sorted(wishes.items(), key=lambda pair: isinstance(pair[1], Real)):
         if isinstance(wish, Real):
             share = float(wish)

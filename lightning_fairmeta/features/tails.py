@@ -14,7 +14,8 @@ _MOST_WILD_VALUES = 20
 _LEAST_REACH = 10
 # A tail is heavy where the standard deviation is this many typical distances from the median, and the furthest value
 # this many standard deviations. A normal column has 1.5 and 4, and a column with two clusters passes only the first.
-_SPREAD_OF_HEAVY, _EXTREME_OF_HEAVY = 5, 8
+_SPREAD_OF_HEAVY = 5
+_EXTREME_OF_HEAVY = 8
 
 
 def rounded(value: float, direction: Callable[[float], int], digits: int = 1) -> float:
@@ -55,7 +56,8 @@ class Tails:
         jumps = np.flatnonzero(furthest[1:] > _JUMP * furthest[:-1])
         extreme = float(furthest[jumps[0] if len(jumps) else -1])
         within, beyond = np.split(ranked, [ranked.searchsorted(extreme, "right")])
-        ordinary, typical = numbers[distances <= extreme] if len(beyond) else numbers, _median(within)
+        ordinary = numbers[distances <= extreme] if len(beyond) else numbers
+        typical = _median(within)
         spread = float(ordinary.std())
         if len(np.unique(beyond)) > _MOST_WILD_VALUES:
             return cls(centre, rounded(_JUMP * ranked[-1], math.ceil), typical), numbers

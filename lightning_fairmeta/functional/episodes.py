@@ -205,7 +205,8 @@ def check_form(batch: Any) -> None:
         )
     _check_shapes(batch.support, "support")
     _check_shapes(batch.query, "query")
-    support, query = batch.support.features.shape, batch.query.features.shape
+    support = batch.support.features.shape
+    query = batch.query.features.shape
     if support[0] != query[0] or support[2:] != query[2:]:
         raise InputError(
             f"support.features has shape {tuple(support)} and query.features {tuple(query)}. "

@@ -82,13 +82,13 @@ def neighbours_within_tasks(features: Tensor, mask: Tensor, k: int) -> Neighbour
 
     The rows of a task that has not k others get shares of NaN.
     """
-    (tasks, rows), sizes = mask.shape, mask.sum(1)
+    tasks, rows = mask.shape
+    sizes = mask.sum(1)
     points = torch.arange(tasks * rows).view(tasks, rows)
-    nearest, shares = (
-        points.unsqueeze(2).repeat(1, 1, k + 1),
-        torch.full((tasks, rows, k + 1), 1 / k, dtype=torch.float64),
-    )
-    shares[..., 0], open_question = 0, sizes > k
+    nearest = points.unsqueeze(2).repeat(1, 1, k + 1)
+    shares = torch.full((tasks, rows, k + 1), 1 / k, dtype=torch.float64)
+    shares[..., 0] = 0
+    open_question = sizes > k
     if k + 1 < rows <= _SMALL_TASK:
         size = max(1, _DISTANCES_AT_ONCE // 8 // rows**2)
         found, tied = map(
@@ -100,8 +100,10 @@ def neighbours_within_tasks(features: Tensor, mask: Tensor, k: int) -> Neighbour
         own = find_neighbours(features[task, mask[task]], k)
         assert own is not None
         count, width = own.nearest.shape
-        points[task, mask[task]], shares[task] = task * rows + own.points, 0
-        nearest[task, :count, :width], shares[task, :count, :width] = task * rows + own.nearest, own.shares
+        points[task, mask[task]] = task * rows + own.points
+        shares[task] = 0
+        nearest[task, :count, :width] = task * rows + own.nearest
+        shares[task, :count, :width] = own.shares
     shares[sizes <= k] = torch.nan
     return Neighbours(points.flatten(), nearest.flatten(0, 1), shares.flatten(0, 1))
 

@@ -415,7 +415,8 @@ class DecisionPDFM(MetaLearner):
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         # A callback may have put its own version there, but the correction belongs to this model's average.
-        state, given = self.state_dict(), checkpoint["state_dict"]
+        state = self.state_dict()
+        given = checkpoint["state_dict"]
         for key in [key for key in state if key.startswith("network.")]:
             del state[key]
         state.update({key: tensor for key, tensor in given.items() if key.startswith("network.")})

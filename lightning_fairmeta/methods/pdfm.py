@@ -216,7 +216,8 @@ class PDFM(MetaLearner):
         return network if trainable(network) else freeze_only(network, self._frozen)
 
     def _adapt_to(self, support: Rows, unlabelled: Rows) -> Adapted:
-        network, support = self._copy_to_adapt(), self._on_device(support)
+        network = self._copy_to_adapt()
+        support = self._on_device(support)
         return Adapted(network, self.adapter.adapt(network, self._inner_loop(network), support, self.multipliers))
 
     def _structure(self) -> dict[str, Any]:

@@ -24,7 +24,8 @@ class WeightAverage(nn.Module):
 
     def __init__(self, network: nn.Module, names: Sequence[str] = ()) -> None:
         super().__init__()
-        self.names, weight = list[str](), next(network.parameters())
+        self.names = list[str]()
+        weight = next(network.parameters())
         self.register_buffer("running", weight.new_zeros(0))
         self.register_buffer("steps", weight.new_zeros(()))
         self.register_buffer("best", weight.new_zeros(0))

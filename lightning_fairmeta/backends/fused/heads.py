@@ -15,7 +15,8 @@ from lightning_fairmeta.labels import Link
 Array = np.ndarray
 # These neither allocate nor keep an array, and counting references to each slice would cost more than its loop.
 inner = register_jitable(_nrt=False, error_model="numpy")
-_SOFTMAX, _IDENTITY = int(Link.SOFTMAX), int(Link.IDENTITY)
+_SOFTMAX = int(Link.SOFTMAX)
+_IDENTITY = int(Link.IDENTITY)
 
 
 class Settings(NamedTuple):
@@ -65,7 +66,8 @@ def _add_scores(settings: Settings, task: Task, logits: Array, totals: Array) ->
 @inner
 def _pull(task: Task, row: int, output: int, multipliers: Array, slopes: Array) -> float:
     """Give the derivative of the penalty in one score."""
-    pull, count = 0.0, len(task.active)
+    pull = 0.0
+    count = len(task.active)
     for k in range(count):
         pull += multipliers[output * count + k] * slopes[output * count + k] * task.weights[row, k]
     return pull
@@ -76,7 +78,8 @@ def _differentiate_sigmoid(
     settings: Settings, task: Task, logits: Array, multipliers: Array, slopes: Array, deltas: Array, bends: Array
 ) -> None:
     for row in range(task.rows):
-        chance, pull = _sigmoid(logits[2 * row]), _pull(task, row, 0, multipliers, slopes)
+        chance = _sigmoid(logits[2 * row])
+        pull = _pull(task, row, 0, multipliers, slopes)
         spread = chance * (1.0 - chance)
         deltas[2 * row] = (chance - task.targets[row]) / task.rows + (
             pull * spread if settings.on_probability else pull
@@ -99,7 +102,8 @@ def _differentiate_square(
 
 @inner
 def _log_total(logits: Array, start: int, classes: int) -> float:
-    largest, total = logits[start], 0.0
+    largest = logits[start]
+    total = 0.0
     for c in range(1, classes):
         largest = max(largest, logits[start + c])
     for c in range(classes):
@@ -109,9 +113,11 @@ def _log_total(logits: Array, start: int, classes: int) -> float:
 
 @inner
 def _add_class_scores(settings: Settings, task: Task, logits: Array, totals: Array) -> None:
-    classes, count = settings.outputs, len(task.active)
+    classes = settings.outputs
+    count = len(task.active)
     for row in range(task.rows):
-        start, level = row * (classes + 1), 0.0
+        start = row * (classes + 1)
+        level = 0.0
         if settings.on_probability:
             level = _log_total(logits, start, classes)
         else:
@@ -130,8 +136,12 @@ def _differentiate_softmax(
     """A row's ``bends`` are its chances p, and then the factors f for which its deltas are p f plus a constant."""
     classes = settings.outputs
     for row in range(task.rows):
-        start, chances, factors = row * (classes + 1), 2 * classes * row, 2 * classes * row + classes
-        largest, total, mean_pull = logits[start], 0.0, 0.0
+        start = row * (classes + 1)
+        chances = 2 * classes * row
+        factors = 2 * classes * row + classes
+        largest = logits[start]
+        total = 0.0
+        mean_pull = 0.0
         for c in range(1, classes):
             largest = max(largest, logits[start + c])
         for c in range(classes):
@@ -142,7 +152,8 @@ def _differentiate_softmax(
             bends[factors + c] = _pull(task, row, c, multipliers, slopes)
             mean_pull += bends[factors + c] * (bends[chances + c] if settings.on_probability else 1.0 / classes)
         for c in range(classes):
-            chance, pull = bends[chances + c], bends[factors + c] - mean_pull
+            chance = bends[chances + c]
+            pull = bends[factors + c] - mean_pull
             deltas[start + c] = (chance - (task.targets[row] == c)) / task.rows + (
                 chance * pull if settings.on_probability else pull
             )
@@ -152,8 +163,11 @@ def _differentiate_softmax(
 @inner
 def _bend_softmax(classes: int, rows: int, bends: Array, changes: Array, bent: Array) -> None:
     for row in range(rows):
-        start, chances, factors = row * (classes + 1), 2 * classes * row, 2 * classes * row + classes
-        mean, total = 0.0, 0.0
+        start = row * (classes + 1)
+        chances = 2 * classes * row
+        factors = 2 * classes * row + classes
+        mean = 0.0
+        total = 0.0
         for c in range(classes):
             mean += bends[chances + c] * changes[start + c]
         for c in range(classes):
@@ -176,7 +190,8 @@ def judge(settings: Settings, task: Task, logits: Array, violations: Array, slop
     else:
         _add_scores(settings, task, logits, violations)
     for k in range(len(violations)):
-        total, active = violations[k], task.active[k % len(task.active)]
+        total = violations[k]
+        active = task.active[k % len(task.active)]
         slopes[k] = (np.sign(total) if settings.centred else 1.0) if active else 0.0
         violations[k] = (abs(total) if settings.centred else 1.0 + total) - settings.tolerance if active else 0.0
 
@@ -209,7 +224,8 @@ def mean_loss(settings: Settings, task: Task, logits: Array) -> float:
     """Give the task's loss."""
     loss = 0.0
     for row in range(task.rows):
-        start, target = row * (settings.outputs + 1), task.targets[row]
+        start = row * (settings.outputs + 1)
+        target = task.targets[row]
         logit = logits[start]
         if settings.link == _SOFTMAX:
             loss += _log_total(logits, start, settings.outputs)

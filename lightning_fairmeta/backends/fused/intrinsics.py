@@ -143,10 +143,8 @@ def span(_: Any, array: Any, start: Any, count: Any) -> Any:
     signature = array(array, types.int64, types.int64)
 
     def generate(context: Any, builder: Any, _: Any, values: Any) -> Any:
-        whole, part = (
-            context.make_array(array)(context, builder, values[0]),
-            context.make_array(array)(context, builder),
-        )
+        whole = context.make_array(array)(context, builder, values[0])
+        part = context.make_array(array)(context, builder)
         data = builder.gep(whole.data, [values[1]])
         context.populate_array(
             part, data=data, shape=[values[2]], strides=whole.strides, itemsize=whole.itemsize, meminfo=None

@@ -81,7 +81,8 @@ def _gate(layout: Layout, layer: int, rows: int, activations: Array, units: Arra
     A condition would become a masked store, which is slow on AMD's processors.
     """
     if layout.rectified[layer]:
-        gates, values = _block(layout, activations, layer, rows), _block(layout, units, layer, rows)
+        gates = _block(layout, activations, layer, rows)
+        values = _block(layout, units, layer, rows)
         for i in range(len(values)):
             values[i] *= values.dtype.type(not gates[i] <= 0)
 
@@ -97,14 +98,16 @@ def _rectify(layout: Layout, layer: int, rows: int, units: Array) -> None:
 @inner
 def _onward(layout: Layout, layer: int, rows: int, inputs: Array, matrix: Array, keep: float, outputs: Array) -> None:
     """outputs = inputs @ matrix + keep * outputs"""
-    narrow, wide = layout.widths[layer] + 1, layout.widths[layer + 1]
+    narrow = layout.widths[layer] + 1
+    wide = layout.widths[layer + 1]
     gemm(_AS_IS, (rows, wide, narrow), 1.0, inputs, matrix, keep, outputs, (narrow, wide, wide + 1))
 
 
 @inner
 def _backward(layout: Layout, layer: int, rows: int, deltas: Array, matrix: Array, keep: float, below: Array) -> None:
     """below = deltas @ matrix' + keep * below, leaving the constant unit alone"""
-    narrow, wide = layout.widths[layer], layout.widths[layer + 1]
+    narrow = layout.widths[layer]
+    wide = layout.widths[layer + 1]
     # A single column is its own transpose.
     flips, stride = (_AS_IS, narrow) if wide == 1 else (_FLIP_RIGHT, wide)
     gemm(flips, (rows, narrow, wide), 1.0, deltas, matrix, keep, below, (wide + 1, stride, narrow + 1))
@@ -113,7 +116,8 @@ def _backward(layout: Layout, layer: int, rows: int, deltas: Array, matrix: Arra
 @inner
 def _move(layout: Layout, layer: int, rows: int, inputs: Array, deltas: Array, rate: float, matrix: Array) -> None:
     """matrix += rate * inputs' @ deltas"""
-    narrow, wide = layout.widths[layer] + 1, layout.widths[layer + 1]
+    narrow = layout.widths[layer] + 1
+    wide = layout.widths[layer + 1]
     if wide == 1:
         # A single column is its own transpose, and as a row it fills the vectors.
         gemm(_FLIP_LEFT, (1, narrow, rows), rate, deltas, inputs, 1.0, matrix, (2, narrow, narrow))
@@ -126,7 +130,8 @@ def _move_first(
     layout: Layout, task: Task, gram: Array, deltas: Array, rate: float, spare: Array, first: Array
 ) -> None:
     """Move the first layer's output as a step on its weights would. Many rows are cheaper without ``gram``."""
-    rows, wide = task.rows, layout.widths[1]
+    rows = task.rows
+    wide = layout.widths[1]
     if len(gram):
         gemm(_AS_IS, (rows, wide, rows), rate, gram, deltas, 1.0, first, (max(rows, 1), wide + 1, wide + 1))
     else:
@@ -186,7 +191,8 @@ def _step_back(
     ``changes`` and ``delta_changes`` receive how the stored activations and deltas change along v.
     """
     activations, deltas, deep, bends = stored
-    last, lr = len(layout.rectified) - 1, settings.lr
+    last = len(layout.rectified) - 1
+    lr = settings.lr
     _copy(first, _block(layout, changes, 0, rows))
     _gate(layout, 0, rows, activations, changes)
     for layer in range(1, last + 1):
@@ -205,8 +211,10 @@ def _step_back(
         _gate(layout, layer, rows, activations, changes)
     bend(settings, rows, bends, _block(layout, changes, last, rows), _block(layout, delta_changes, last, rows))
     for layer in range(last, 0, -1):
-        layer_deltas, bent = _block(layout, deltas, layer, rows), _block(layout, delta_changes, layer, rows)
-        below, part = _block(layout, delta_changes, layer - 1, rows), _matrix(layout, vector, layer)
+        layer_deltas = _block(layout, deltas, layer, rows)
+        bent = _block(layout, delta_changes, layer, rows)
+        below = _block(layout, delta_changes, layer - 1, rows)
+        part = _matrix(layout, vector, layer)
         _backward(layout, layer, rows, bent, _matrix(layout, deep, layer), 0.0, below)
         _backward(layout, layer, rows, layer_deltas, part, 1.0, below)
         _gate(layout, layer - 1, rows, activations, delta_changes)
@@ -216,7 +224,8 @@ def _step_back(
 
 @_giving
 def _empty_task(layout: Layout, batch: Batch, constraints: int) -> Task:
-    rows, dtype = batch.mask.shape[1], batch.features.dtype
+    rows = batch.mask.shape[1]
+    dtype = batch.features.dtype
     inputs = np.empty(rows * (layout.widths[0] + 1), dtype)
     return Task(0, inputs, np.empty(rows, dtype), np.empty((rows, constraints)), np.empty(constraints, np.bool_))
 
@@ -224,10 +233,12 @@ def _empty_task(layout: Layout, batch: Batch, constraints: int) -> Task:
 @_giving
 def _load(layout: Layout, cells: Array, centred: bool, batch: Batch, number: int, task: Task) -> Task:
     """Copy one task of a batch into the arrays of ``task``, and weigh its rows as `CellConstraint` does."""
-    rows, width = 0, layout.widths[0]
+    rows = 0
+    width = layout.widths[0]
     for row in range(batch.mask.shape[1]):
         if batch.mask[number, row]:
-            group, target = batch.groups[number, row], batch.targets[number, row]
+            group = batch.groups[number, row]
+            target = batch.targets[number, row]
             _copy(batch.features[number, row], span(task.inputs, rows * (width + 1), width))
             task.inputs[rows * (width + 1) + width] = layout.constants[0]
             task.targets[rows] = target
@@ -252,7 +263,8 @@ def _units(layout: Layout, batch: Batch, count: int, constant: bool) -> Array:
     buffers = np.zeros((count, rows * layout.unit_starts[-1]), batch.features.dtype)
     for number in range(count if constant else 0):
         for layer in range(len(layout.rectified)):
-            block, wide = _block(layout, buffers[number], layer, rows), layout.widths[layer + 1]
+            block = _block(layout, buffers[number], layer, rows)
+            wide = layout.widths[layer + 1]
             for row in range(rows):
                 block[row * (wide + 1) + wide] = layout.constants[layer + 1]
     return buffers
@@ -279,31 +291,49 @@ def run_tasks(
     A row of ``results`` is the task's meta-gradient, its query violations and its query loss. At order 0 it is the
     adapted weights and multipliers.
     """
-    dtype, lr, split, last = shared.dtype, settings.lr, layout.weight_starts[1], len(layout.rectified) - 1
-    size, count, width = len(shared), len(shared_multipliers), layout.widths[0] + 1
-    most, total_steps = supports.mask.shape[1], settings.steps * settings.primal_steps
+    dtype = shared.dtype
+    lr = settings.lr
+    split = layout.weight_starts[1]
+    last = len(layout.rectified) - 1
+    size = len(shared)
+    count = len(shared_multipliers)
+    width = layout.widths[0] + 1
+    most = supports.mask.shape[1]
+    total_steps = settings.steps * settings.primal_steps
     kept = max(total_steps, 1) if settings.order == 2 else 1
 
-    outputs, columns = settings.outputs, cells.shape[2]
-    support_space, query_space = _empty_task(layout, supports, columns), _empty_task(layout, queries, columns)
-    activations, deltas = _units(layout, supports, kept + 3, True), _units(layout, supports, kept + 4, False)
-    first, first_mean, trial = activations[kept], activations[kept + 1], activations[kept + 2]
-    delta_sum, first_change, changes, delta_changes = deltas[kept], deltas[kept + 1], deltas[kept + 2], deltas[kept + 3]
-    query_units, query_deltas = _units(layout, queries, 2, True), _units(layout, queries, 1, False)[0]
-    history, bends = (
-        np.empty((kept, size - split), dtype),
-        np.empty((kept + 1, 2 * outputs * max(most, queries.mask.shape[1])), dtype),
-    )
-    weights, deep_mean, spare = np.empty(size, dtype), np.empty(size - split, dtype), np.empty(split, dtype)
+    outputs = settings.outputs
+    columns = cells.shape[2]
+    support_space = _empty_task(layout, supports, columns)
+    query_space = _empty_task(layout, queries, columns)
+    activations = _units(layout, supports, kept + 3, True)
+    deltas = _units(layout, supports, kept + 4, False)
+    first = activations[kept]
+    first_mean = activations[kept + 1]
+    trial = activations[kept + 2]
+    delta_sum = deltas[kept]
+    first_change = deltas[kept + 1]
+    changes = deltas[kept + 2]
+    delta_changes = deltas[kept + 3]
+    query_units = _units(layout, queries, 2, True)
+    query_deltas = _units(layout, queries, 1, False)[0]
+    history = np.empty((kept, size - split), dtype)
+    bends = np.empty((kept + 1, 2 * outputs * max(most, queries.mask.shape[1])), dtype)
+    weights = np.empty(size, dtype)
+    deep_mean = np.empty(size - split, dtype)
+    spare = np.empty(split, dtype)
     gram = np.empty(most * most if most <= 2 * width else 0, dtype)
-    multipliers, violations, slopes = np.empty(count), np.empty(count), np.empty(count)
+    multipliers = np.empty(count)
+    violations = np.empty(count)
+    slopes = np.empty(count)
     deep = weights[split:]
 
     for _ in range(len(results)):
         number = atomic_add(progress, BEGUN, 1)
         if number >= len(results):
             break
-        task, result = _load(layout, cells, settings.centred, supports, number, support_space), results[number]
+        task = _load(layout, cells, settings.centred, supports, number, support_space)
+        result = results[number]
         rows = task.rows
         _clear(result)
         _clear(query_logits[number])
@@ -314,7 +344,8 @@ def run_tasks(
             gemm(
                 _FLIP_RIGHT, (rows, rows, width), 1.0, task.inputs, task.inputs, 0.0, gram, (width, width, max(rows, 1))
             )
-        mean_output, summed_deltas = _block(layout, first_mean, 0, rows), _block(layout, delta_sum, 0, rows)
+        mean_output = _block(layout, first_mean, 0, rows)
+        summed_deltas = _block(layout, delta_sum, 0, rows)
         _clear(summed_deltas)
 
         for step in range(total_steps):
@@ -362,7 +393,8 @@ def run_tasks(
         vector = result[split:size]
         _backpropagate(layout, query.rows, query_units[1], query_deltas, deep, 1.0, vector)
         _move(layout, 0, query.rows, query.inputs, query_deltas, 1.0, result)
-        result[-1], row = mean_loss(settings, query, logits), 0
+        result[-1] = mean_loss(settings, query, logits)
+        row = 0
         for place in range(queries.mask.shape[1]):
             if queries.mask[number, place]:
                 _copy(span(logits, row * (outputs + 1), outputs), span(query_logits[number], place * outputs, outputs))

@@ -133,7 +133,9 @@ def transposition(module: ir.Module, kind: ir.Type) -> ir.Function:
     function = _declared(module, f"transpose_{kind}", [INDEX, INDEX, kind.as_pointer(), INDEX, kind.as_pointer()])
     if not function.is_declaration:
         return function
-    code, (rows, columns, source, stride, target), lanes = _Writer(function), function.args, lanes_of(kind)
+    code = _Writer(function)
+    rows, columns, source, stride, target = function.args
+    lanes = lanes_of(kind)
     half = lanes // 2
     zips = [[first + place // 2 + place % 2 * lanes for place in range(lanes)] for first in (0, half)]
     with code.steps(code.counter(), rows, lanes) as row, code.steps(code.counter(), columns, lanes) as column:
