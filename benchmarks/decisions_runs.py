@@ -90,8 +90,7 @@ class Run:
 @cache
 def _table(name: str) -> EpisodicDataModule:
     if name not in FILES:
-        # In some folds, the checks take California's share of people who speak little English for another unit.
-        return EpisodicDataModule(name, check=name != "communities")
+        return EpisodicDataModule(name)
     file, sensitive = FILES[name]
     path = Path(os.environ["FAIRMETA_DATA"]) / "tables" / f"{file}.csv.xz"
     return EpisodicDataModule(path, "task", "label", sensitive=sensitive)

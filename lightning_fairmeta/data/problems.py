@@ -29,7 +29,7 @@ def check_table(table: TaskTable, kinds: Mapping[Any, Kind], rows: np.ndarray, s
 
 def problems_of(table: TaskTable, kinds: Mapping[Any, Kind], rows: np.ndarray) -> list[str]:
     """Return what is wrong with a table's label, its groups and some features, for a fit on some rows."""
-    return [*_of_label(table, rows), *_of_groups(table), *_copies(table, kinds, rows), *_of_amounts(table, kinds, rows)]
+    return [*_of_label(table, rows), *_of_groups(table), *_copies(table, kinds, rows), *_of_units(table, kinds)]
 
 
 def _of_label(table: TaskTable, rows: np.ndarray) -> list[str]:
@@ -107,8 +107,9 @@ def _copies(table: TaskTable, kinds: Mapping[Any, Kind], rows: np.ndarray) -> It
             )
 
 
-def _of_amounts(table: TaskTable, kinds: Mapping[Any, Kind], rows: np.ndarray) -> Iterator[str]:
-    by_task = rows[checks.rows_by_task(table.tasks[rows])]
+def _of_units(table: TaskTable, kinds: Mapping[Any, Kind]) -> Iterator[str]:
+    """Name the features with mixed or written units. All tasks are judged, so that no split changes the verdict."""
+    by_task = checks.rows_by_task(table.tasks)
     task_names = [table.task_names[task] for task in table.tasks[by_task[:, 0]]]
     for name, kind in kinds.items():
         if name in table.roles.kinds:

@@ -21,6 +21,8 @@ _ROWS_OF_A_TASK = 30
 # Tasks that share a unit lie within the first factor of the usual size. Months and years are 12 apart.
 _SAME_UNIT = 3
 _OTHER_UNIT = 8
+# In standard deviations of the tasks' log medians. California's share of people who speak little English lies at 5.
+_OUTLYING_TASK = 6
 
 
 def each_column(names: Sequence[Any]) -> str:
@@ -111,6 +113,10 @@ def other_unit(name: Any, numbers: np.ndarray, task_names: Sequence[Any]) -> lis
     shifts = quartiles - usual
     is_other = (shifts.min(1) > np.log(_OTHER_UNIT)) | (shifts.max(1) < -np.log(_OTHER_UNIT))
     if not is_other.any() or (np.abs(shifts[~is_other, 1]) < np.log(_SAME_UNIT)).mean() < 0.9:
+        return []
+    # Where the other tasks differ widely among themselves, a large factor may be no more than their tail.
+    is_other &= np.abs(shifts[:, 1]) > _OUTLYING_TASK * shifts[~is_other, 1].std()
+    if not is_other.any():
         return []
     others = [task_names[task] for task in judged[varies][is_other]]
     return [

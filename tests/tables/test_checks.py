@@ -10,6 +10,7 @@ import pytest
 from scipy.special import expit
 
 from lightning_fairmeta import PDFM, EpisodicDataModule, TaskCorrection
+from lightning_fairmeta.comparison import protocol
 from lightning_fairmeta.errors import FairMetaWarning, InputError
 from tests.helpers import datamodule, sites, trainer
 from tests.tables.writing import cells, write
@@ -342,6 +343,32 @@ def test_a_unit_that_differs_between_tasks_is_refused(factor, tasks):
     assert "x" in features(table, val_tasks=0, test_tasks=0, kinds={"x": "number"})
 
 
+def test_another_unit_at_a_held_out_task_is_refused():
+    table = TABLE.assign(x=(35 + 5 * NOISE) * np.where(ROWS < 150, 60, 1))
+    with pytest.raises(InputError, match="'x' is around"):
+        schema(table, test_tasks=[table.site[0]])
+
+
+def with_task_sizes(sizes):
+    table = sites((60,) * len(sizes))
+    return table.assign(x=np.repeat(sizes, 60) * np.random.default_rng(0).lognormal(0, 0.1, len(table)))
+
+
+# The states' median shares of people who speak little English in `communities`. California's is 12.7 on this scale.
+STATES = [0.5, 0.5, 0.6, 0.6, 0.7, 0.8, 0.9, 0.9, 0.9, 0.9, 1.1, 1.5, 1.5, 1.6, 1.8, 1.8, 1.8, 2.1, 3.3]
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_the_largest_of_tasks_that_differ_widely_is_not_taken_for_another_unit(seed):
+    assert "x" in features(with_task_sizes([*STATES, 12.7]), seed=seed, test_tasks=0.33)
+
+
+@pytest.mark.parametrize("sizes", [[*STATES, 60], [*STATES, 1 / 60], [*np.geomspace(0.6, 1.7, 19), 12]])
+def test_another_unit_is_refused_among_tasks_that_differ(sizes):
+    with pytest.raises(InputError, match="'x' is around"):
+        schema(with_task_sizes(sizes))
+
+
 def test_a_trainer_refuses_to_test_or_train_a_model_on_rows_in_another_unit():
     warnings.filterwarnings("ignore", "The model is nearly constant")
     table = TABLE.assign(hours=35 + 5 * NOISE)
@@ -389,3 +416,10 @@ def test_real_tables_keep_all_their_features(data_folder):
         assert len(data.task_set.schema.encoder.columns) == pd.read_csv(path, nrows=0).shape[1] - 3
     bank = EpisodicDataModule(data_folder / "bank-additional-full.csv", "month", "y", sensitive="marital")
     assert len(bank.task_set.schema.encoder.columns) == 18
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("data_folder")
+def test_communities_is_accepted_in_every_fold():
+    for fold in protocol.folds(EpisodicDataModule("communities"), 3, seed=23):
+        assert "PctNotSpeakEnglWell" in fold.task_set.schema.encoder.kinds
