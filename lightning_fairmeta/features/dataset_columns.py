@@ -70,7 +70,9 @@ def _column(dataset: Any, name: str | int, rows: list[int] | None = None) -> Any
     for stored in _stored(dataset, name):
         if len(stored) == len(dataset) and (not in_items or _matches_items(stored, dataset, name)):
             return _take(stored, rows)
-    return [plain(dataset[row][name]) for row in rows or range(len(dataset))] if in_items else None
+    if not in_items:
+        return None
+    return [plain(dataset[row][name]) for row in rows or range(len(dataset))]
 
 
 def _has(item: Any, name: str | int) -> bool:
@@ -82,8 +84,8 @@ def _has(item: Any, name: str | int) -> bool:
 def _stored(dataset: Any, name: str | int) -> Iterator[Any]:
     """Yield what may be the column: in a Hugging Face data set, an attribute, or a frame that the data set holds."""
     if isinstance(name, int):
-        if isinstance(dataset, TensorDataset):
-            yield from dataset.tensors[name:][:1]
+        if isinstance(dataset, TensorDataset) and _has(dataset.tensors, name):
+            yield dataset.tensors[name]
     elif hasattr(dataset, "with_format") and name in dataset.column_names:
         yield dataset.with_format(None).select_columns([name])[:][name]
     else:
@@ -134,4 +136,5 @@ def plain_values(name: str, given: Any) -> list[Any]:
     if hasattr(given, "columns") and hasattr(given, "to_numpy"):
         given = given.to_numpy()
     values = given.tolist() if hasattr(given, "tolist") else list(given)
-    return values if set(map(type, values)) <= {int, float, bool, str, type(None)} else list(map(plain, values))
+    are_plain = set(map(type, values)) <= {int, float, bool, str, type(None)}
+    return values if are_plain else list(map(plain, values))

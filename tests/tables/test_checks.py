@@ -7,11 +7,14 @@ import warnings
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from scipy.special import expit
+from torch.utils.data import TensorDataset
 
 from lightning_fairmeta import PDFM, EpisodicDataModule, TaskCorrection
 from lightning_fairmeta.comparison import protocol
 from lightning_fairmeta.errors import FairMetaWarning, InputError
+from lightning_fairmeta.features.dataset_columns import from_dataset
 from tests.helpers import datamodule, sites, trainer
 from tests.tables.writing import cells, write
 
@@ -351,7 +354,7 @@ def test_another_unit_at_a_held_out_task_is_refused():
 
 def with_task_sizes(sizes):
     table = sites((60,) * len(sizes))
-    return table.assign(x=np.repeat(sizes, 60) * np.random.default_rng(0).lognormal(0, 0.1, len(table)))
+    return table.assign(x=np.outer(sizes, np.random.default_rng(0).lognormal(0, 0.65, 60)).ravel())
 
 
 # The states' median shares of people who speak little English in `communities`. California's is 12.7 on this scale.
@@ -360,6 +363,7 @@ STATES = [0.5, 0.5, 0.6, 0.6, 0.7, 0.8, 0.9, 0.9, 0.9, 0.9, 1.1, 1.5, 1.5, 1.6, 
 
 @pytest.mark.parametrize("seed", range(4))
 def test_the_largest_of_tasks_that_differ_widely_is_not_taken_for_another_unit(seed):
+    warnings.filterwarnings("ignore", "Column .x. is far out")
     assert "x" in features(with_task_sizes([*STATES, 12.7]), seed=seed, test_tasks=0.33)
 
 
@@ -404,6 +408,14 @@ def test_groups_with_two_spellings_are_refused(spellings, rows):
 def test_a_protected_column_that_is_a_measurement_or_the_label_is_refused(groups, message):
     with warnings.catch_warnings(action="ignore"), pytest.raises(InputError, match=message):
         schema(TABLE.assign(sex=groups))
+
+
+@pytest.mark.parametrize("place", [-3, 2])
+def test_a_place_outside_an_items_tuple_is_refused(place):
+    dataset = TensorDataset(torch.zeros(4), torch.ones(4))
+    assert from_dataset("targets", -1, dataset).tolist() == [1] * 4
+    with pytest.raises(InputError, match=f"targets={place} is no column"):
+        from_dataset("targets", place, dataset)
 
 
 @pytest.mark.slow
