@@ -32,7 +32,7 @@ class CrossFit(NamedTuple):
     Attributes:
         data: The same tasks in the same splits. Test tasks have the scores of the final estimator.
         score_columns: The new column of each output, in the order of the classes.
-        estimator: The final one, which was trained on the training and validation tasks.
+        estimator: The final estimator, which was trained on the training and validation tasks.
     """
 
     data: "EpisodicDataModule"
@@ -82,7 +82,8 @@ def cross_fit(estimator: Any, data: "EpisodicDataModule", group_aware: bool = Fa
     final_scores = final.run(training.features(np.arange(len(table.frame))))
     scores = final_scores.copy()
     for trained, held_out in GroupKFold(min(_FOLDS, num_tasks)).split(rows, groups=table.tasks[rows]):
-        scores[rows[held_out]] = training.on(rows[trained]).run(training.features(rows[held_out]))
+        fold_estimator = training.fit(rows[trained])
+        scores[rows[held_out]] = fold_estimator.run(training.features(rows[held_out]))
     check_finite(np.c_[scores, final_scores], table.frame.index)
     targets = table.targets[rows]
     optimism = _correlation(final_scores[rows], targets) - _correlation(scores[rows], targets)
@@ -117,7 +118,7 @@ class _Training:
     def features(self, rows: np.ndarray) -> pd.DataFrame:
         return self.frame.iloc[rows].reset_index(drop=True)
 
-    def on(self, rows: np.ndarray) -> Estimator:
+    def fit(self, rows: np.ndarray) -> Estimator:
         """Train a copy. Its classes are numbered from 0 without a gap, as some libraries demand."""
         labels = self.table.labels
         targets = self.table.targets[rows]
@@ -141,13 +142,13 @@ def _train_final(estimator: Any, table: TaskTable, rows: np.ndarray, group_aware
     """Train on all the rows, and without the protected columns if that works."""
     training = _Training(estimator, table, rows, with_group=False)
     try:
-        return training, training.on(rows)
+        return training, training.fit(rows)
     except EstimatorError as error:
         if not group_aware:
             raise
         training = _Training(estimator, table, rows, with_group=True)
         try:
-            return training, training.on(rows)
+            return training, training.fit(rows)
         except EstimatorError as second:
             raise InputError(f"{error} With the protected column it fails too. {second.cause}.") from error.__cause__
 
@@ -166,7 +167,7 @@ def _inputs(table: TaskTable, rows: np.ndarray, with_group: bool) -> list[Input]
     features = table.features
     kinds = table.kinds
     features.check_categories(kinds)
-    fitted = Encoder.fit(features.typed(kinds), kinds, rows, features.missing(kinds), table.groups.codes, table.tasks)
+    fitted = features.fit_encoder(kinds, rows)
     columns: dict[Any, Any] = dict(zip(kinds, fitted.columns, strict=True))
     if with_group:
         protected: dict[Any, Kind] = dict.fromkeys(table.roles.sensitive, "category")

@@ -25,11 +25,11 @@ _MOST_CODES_NAMED = 5
 
 @dataclass
 class FeatureColumns:
-    """Their kinds, their parsed values and their codes for a missing value, each worked out once.
+    """The feature columns' kinds, parsed values and codes for a missing value, each worked out once.
 
     Attributes:
         frame: The table's cells, without the user's codes for a missing value. ``as_written`` still has those.
-        names: Of the columns that have no role.
+        names: The headers of the columns that have no role.
         tasks: Each row's task, and ``groups`` its group, by which identifiers are told.
         finds_codes: Whether to look for more codes than the user's.
     """
@@ -88,10 +88,18 @@ class FeatureColumns:
             for name, kind in kinds.items()
             if (name, kind) not in self.parsed
         }
-        parsed = in_threads(lambda key: typed(new[key], key[1], self.notation), new, len(new) * len(self.frame))
-        self.parsed |= {key: column.reset_index(drop=True) for key, column in zip(new, parsed, strict=True)}
+
+        def parse(key: tuple[Any, Kind]) -> pd.Series:
+            _, kind = key
+            return typed(new[key], kind, self.notation).reset_index(drop=True)
+
+        self.parsed.update(zip(new, in_threads(parse, new, len(new) * len(self.frame)), strict=True))
         columns = {name: self.parsed[name, kind] for name, kind in kinds.items()}
         return pd.DataFrame(columns, index=pd.RangeIndex(len(self.frame)), copy=False)
+
+    def fit_encoder(self, kinds: Mapping[Any, Kind], rows: np.ndarray) -> Encoder:
+        """Fit an encoder of some columns on some rows."""
+        return Encoder.fit(self.typed(kinds), kinds, rows, self.missing(kinds), self.groups, self.tasks)
 
     def read_by(self, encoder: Encoder) -> list[ReadColumn]:
         """Return an encoder's columns as it reads them."""

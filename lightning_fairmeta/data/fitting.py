@@ -14,6 +14,7 @@ from lightning_fairmeta.features.checking import warn_of_wild_cells
 from lightning_fairmeta.features.columns import spellings_of
 from lightning_fairmeta.features.embedder import Embedder
 from lightning_fairmeta.features.encoding import Encoder
+from lightning_fairmeta.features.profile import Usual
 from lightning_fairmeta.features.schema import Schema
 from lightning_fairmeta.features.scores import ScoreColumn
 from lightning_fairmeta.features.usual import learn_usual, sample_of
@@ -45,8 +46,11 @@ def fit_schema(
     read = table.features.read_by(encoder)
     sample = sample_of(rows)
     tasks = table.tasks[sample]
-    sampled = [(column, values[sample]) for column, (_, values) in zip(encoder.columns, read, strict=True)]
-    usual = in_threads(lambda pair: learn_usual(*pair, tasks), sampled, len(sample) * len(sampled))
+
+    def learn_column(place: int) -> Usual:
+        return learn_usual(encoder.columns[place], read[place].values[sample], tasks)
+
+    usual = in_threads(learn_column, range(len(read)), len(sample) * len(read))
     schema = replace(schema, feature_shape=[encoder.width], encoder=encoder, usual=usual)
     if not table.quiet:
         warn_of_wild_cells(schema, read)
@@ -78,7 +82,7 @@ def _fit_encoder(
     # A correction that knows the group uses no feature at all.
     if kinds or not scores:
         features.warn_of_identifiers(used=[score.name for score in scores])
-    fitted = Encoder.fit(features.typed(kinds), kinds, rows, features.missing(kinds), table.groups.codes, table.tasks)
+    fitted = features.fit_encoder(kinds, rows)
     encoder = Encoder([*fitted.columns, *scores])
     if not encoder.width:
         raise InputError(

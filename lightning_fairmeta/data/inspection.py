@@ -23,7 +23,7 @@ _EXAMPLES = 3
 
 
 def inspect_table(data: EpisodicDataModule) -> dict[str, Any]:
-    """Read a new DataModule's table as training would, and give its file, columns, groups, tasks and warnings."""
+    """Read a new DataModule's table as training would, and return its file, columns, groups, tasks and warnings."""
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", FairMetaWarning)
         table = data.task_table
@@ -33,24 +33,27 @@ def inspect_table(data: EpisodicDataModule) -> dict[str, Any]:
         schema = fit_schema(table, rows, kinds)
         for problem in problems_of(table, kinds, rows):
             warn(f"Training will refuse this table. {problem}" if data.check else problem)
-    remarks = [str(one.message) for one in caught if issubclass(one.category, FairMetaWarning)]
+    remarks = [str(warning.message) for warning in caught if issubclass(warning.category, FairMetaWarning)]
     remarks += _about_features(table, kinds)
     tasks = data.describe()
     labels = schema.label_type
-    if (unjudged := ~can_be_judged(table.counts) & (tasks["split"] != LEFT_OUT)).any():
+    is_used = tasks["split"] != LEFT_OUT
+    unjudged = ~can_be_judged(table.counts) & is_used
+    if unjudged.any():
         remarks.append(
             f"Too thin to show a gap, with under {ROWS_TO_JUDGE} rows or one group: "
             f"{quoted(tasks['task'][unjudged])}. They are the last to be held out."
         )
     targets = labels.from_users(table.targets)
     codes = table.groups.codes
-    of_tasks = labels.sum_decisions(targets, targets, (table.tasks, codes), table.counts.shape[::2]).compared()
-    overall = labels.sum_decisions(targets, targets, (codes,), (len(table.groups.names),)).compared()
+    num_tasks, _, num_groups = table.counts.shape
+    of_tasks = labels.sum_decisions(targets, targets, (table.tasks, codes), (num_tasks, num_groups)).compared()
+    overall = labels.sum_decisions(targets, targets, (codes,), (num_groups,)).compared()
     tasks.insert(len(tasks.columns) - 1, "label_gap", gap(of_tasks.means, skip_lacking=True))
     groups = zip(table.groups.names, overall.rows[0].astype(int).tolist(), overall.means.T.tolist(), strict=True)
     return {
         "file": table.notation.shown(),
-        "rows": {"read": table.rows_read, "used": int(tasks["rows"][tasks["split"] != LEFT_OUT].sum())},
+        "rows": {"read": table.rows_read, "used": int(tasks["rows"][is_used].sum())},
         "labels": labels.describe(),
         "columns": [_column(table, name) for name in table.frame.columns],
         "groups": [{"group": name, "rows": rows} | labels.name_means(means) for name, rows, means in groups],
@@ -101,10 +104,13 @@ def _column(table: TaskTable, name: Any) -> dict[str, Any]:
         sizes = np.bincount(coded.codes[coded.codes >= 0], minlength=len(coded.keys))
         values = quoted([coded.names[code] for code in np.argsort(-sizes, kind="stable")], _EXAMPLES)
         return head | {"kind": kind, "missing": int((coded.codes < 0).sum()), "distinct": len(sizes), "values": values}
-    numbers = pd.Series(
-        table.targets if role == "target" else table.features.values(name, kind, np.arange(len(table.frame)))
-    )
+    all_rows = np.arange(len(table.frame))
+    numbers = pd.Series(table.targets if role == "target" else table.features.values(name, kind, all_rows))
     column = table.features.typed({name: kind})[name][numbers.notna()]
-    form = ".10g" if kind == "number" else "%H:%M:%S" if numbers.dropna().between(0, 1, "left").all() else "%Y-%m-%d"
+    if kind == "number":
+        form = ".10g"
+    else:
+        are_times_of_day = numbers.dropna().between(0, 1, "left").all()
+        form = "%H:%M:%S" if are_times_of_day else "%Y-%m-%d"
     values = f"{column.min():{form}} to {column.max():{form}}" if numbers.notna().any() else ""
     return head | {"kind": kind, "missing": int(numbers.isna().sum()), "distinct": numbers.nunique(), "values": values}

@@ -20,6 +20,7 @@ from lightning_fairmeta.functional.episodes import VALUES_AT_ONCE, Episodes, Row
 from lightning_fairmeta.processes import Processes
 
 _STEERED_STEPS_AT_ONCE = 8
+_VALUES_AHEAD = VALUES_AT_ONCE // 8
 # Streams of random numbers beside those of the three splits.
 _STEERING_STREAM = 3
 _PROBE_STREAM = 4
@@ -67,24 +68,27 @@ class TrainingLoader:
             yield self._ready.popleft()
 
     def upcoming(self) -> Episodes | None:
-        """Give the next batch without taking it, if it has been gathered."""
+        """Return the next batch without taking it, if it has been gathered."""
         return self._ready[0] if self._ready else None
 
     def _gather_ahead(self, most: int) -> None:
         """Gather several steps at once, which spreads the cost of each call over them."""
         size = len(self._offsets)
-        steps = min(most, max(1, VALUES_AT_ONCE // 8 // (size * 3 * self.sampler.support_size * self.store.row_size)))
+        values_of_a_step = size * 3 * self.sampler.support_size * self.store.row_size
+        steps = min(most, max(1, _VALUES_AHEAD // values_of_a_step))
         if self._weights is not None:
             steps = min(steps, _STEERED_STEPS_AT_ONCE)
         numbers = (self._drawn + self._stride * np.arange(steps)[:, None] + self._offsets).ravel()
         positions = self.sampler.draw(numbers)
         if self._weights is not None:
-            positions = self.sampler.redraw(positions, self._weights, [[_STEERING_STREAM, n] for n in numbers.tolist()])
-        support, query = (zip(*(part.split(size) for part in rows), strict=True) for rows in self._gather(positions))
-        self._ready.extend(Episodes(Rows(*one), Rows(*other)) for one, other in zip(support, query, strict=True))
+            keys = [[_STEERING_STREAM, number] for number in numbers.tolist()]
+            positions = self.sampler.redraw(positions, self._weights, keys)
+        support, query = self._gather(positions)
+        self._ready.extend(map(Episodes, _in_batches(support, size), _in_batches(query, size)))
 
     def _gather(self, positions: np.ndarray) -> Episodes:
-        return Episodes(*(self.store.gather(half) for half in np.split(positions, [self.sampler.support_size], axis=1)))
+        support, query = np.split(positions, [self.sampler.support_size], axis=1)
+        return Episodes(self.store.gather(support), self.store.gather(query))
 
     @property
     def group_names(self) -> list[Any]:
@@ -110,11 +114,11 @@ class TrainingLoader:
         self._ready.clear()
 
     def probe(self, number: int, episodes: int) -> Episodes:
-        """Give unsteered episodes of the training tasks to measure on, the same on every process."""
+        """Return unsteered episodes of the training tasks to measure on, the same on every process."""
         return self._gather(self.sampler.draw_apart([_PROBE_STREAM, number], episodes))
 
     def state_dict(self) -> dict[str, int]:
-        """Give the number of episodes that all processes have used. Lightning keeps it in its checkpoints."""
+        """Return the number of episodes that all processes have used. Lightning keeps it in its checkpoints."""
         return {"episodes": self._drawn}
 
     def load_state_dict(self, state: dict[str, int]) -> None:
@@ -122,8 +126,16 @@ class TrainingLoader:
         self._ready.clear()
 
 
-def _padded(rows: Sequence[np.ndarray], width: int = 1) -> np.ndarray:
-    positions = np.full((max(1, len(rows)), max([width, *map(len, rows)])), PADDING)
+def _in_batches(rows: Rows, size: int) -> list[Rows]:
+    """Split the rows of many episodes into batches of ``size`` episodes."""
+    fields = [field.split(size) for field in rows]
+    return [Rows(*batch) for batch in zip(*fields, strict=True)]
+
+
+def _padded(rows: Sequence[np.ndarray]) -> np.ndarray:
+    """Stack the positions of some episodes' rows into an array of at least one episode and one row."""
+    width = max([1, *map(len, rows)])
+    positions = np.full((max(1, len(rows)), width), PADDING)
     for place, episode in enumerate(rows):
         positions[place, : len(episode)] = episode
     return positions
@@ -153,7 +165,9 @@ class EvaluationLoader:
             size = max(1, min(tasks_per_batch, VALUES_AT_ONCE // (rows * store.row_size)))
             batches.append(rest[:size])
             del rest[:size]
-        self.batches = (batches + [[]] * (-len(batches) % processes.count))[processes.rank :: processes.count]
+        while len(batches) % processes.count:
+            batches.append([])
+        self.batches = batches[processes.rank :: processes.count]
 
     def __len__(self) -> int:
         return len(self.batches)
@@ -164,7 +178,7 @@ class EvaluationLoader:
             yield Episodes(support, self.store.gather(_padded([draw.scored for draw in draws])))
 
     def unlabelled(self, batch: int) -> Rows:
-        """Give the rows of a batch's draws that may be used without their labels, which are NaN."""
+        """Return the rows of a batch's draws that may be used without their labels, which are NaN."""
         rows = self.store.gather(_padded([draw.unlabelled for draw in self.batches[batch]]))
         return rows._replace(targets=rows.targets * np.nan)
 
@@ -181,7 +195,7 @@ class EvaluationLoader:
         return present
 
     def identify(self, batch: int) -> pd.DataFrame:
-        """Give the index and the task of each scored row of a batch, in the order of its unmasked rows."""
+        """Return the index and the task of each scored row of a batch, in the order of its unmasked rows."""
         draws = self.batches[batch]
         positions = np.concatenate([np.empty(0, dtype=int), *(draw.scored for draw in draws)])
         tasks: list[Any] = [self.table.task_names[draw.task] for draw in draws for _ in draw.scored]

@@ -186,7 +186,8 @@ class EpisodicDataModule(LightningDataModule):
             raise InputError("Give targets= and groups=, each with one value for each item of the data set.")
         if tasks is not None and ways is not None:
             raise InputError("ways= makes tasks out of the classes, but tasks= is given too. Leave out one of the two.")
-        given = ({} if tasks is None else {"tasks": tasks}) | {"targets": targets, "groups": groups}
+        roles = {"tasks": tasks, "targets": targets, "groups": groups}
+        given = {role: values for role, values in roles.items() if values is not None}
         keys = {role: key for role, key in given.items() if isinstance(key, str)}
         given |= {role: dataset_columns.from_dataset(role, key, dataset) for role, key in keys.items()}
         if leaking := set(as_list(features)) & {keys.get("targets"), keys.get("groups")}:
@@ -198,12 +199,16 @@ class EpisodicDataModule(LightningDataModule):
                 raise InputError(f"{name} has {len(values)} values, but the data set has {len(dataset)} items.")
             items = values.tolist() if hasattr(values, "tolist") else values
             columns[name] = [item.tolist() if isinstance(item, torch.Tensor) else item for item in items]
-        options |= {} if tasks is not None else ways_options(options)
-        module = cls(frame := pd.DataFrame(columns), task="tasks", target="targets", sensitive="groups", **options)
+        if tasks is None:
+            options |= ways_options(options)
+        frame = pd.DataFrame(columns)
+        module = cls(frame, task="tasks", target="targets", sensitive="groups", **options)
         module.dataset = Items(dataset, as_list(features), collate_fn, keys)
         if tasks is None:
-            held_out = module.val_tasks, module.test_tasks
-            module._source, names = draw_tasks(frame, 5 if ways is None else ways, module.shots, *held_out, module.seed)
+            ways = 5 if ways is None else ways
+            module._source, names = draw_tasks(
+                frame, ways, module.shots, module.val_tasks, module.test_tasks, module.seed
+            )
             module._table_class = WaysTable
             module.val_tasks = names["val"]
             module.test_tasks = names["test"]
@@ -216,18 +221,18 @@ class EpisodicDataModule(LightningDataModule):
 
     @cached_property
     def task_set(self) -> TaskSet:
-        """Its tasks, which are split at first use."""
+        """The table's tasks, which are split at first use."""
         return TaskSet(self.task_table, self.val_tasks, self.test_tasks, self.min_rows, self.seed, self.check)
 
     def with_settings(self, **changes: Any) -> "EpisodicDataModule":
-        """Give a module with other settings over the same table, which is neither read nor warned of again."""
+        """Return a module with other settings over the same table, which is neither read nor warned of again."""
         variant = copy.copy(self)
         vars(variant).update(changes, task_table=self.task_table, _announced=True, trainer=None)
         vars(variant).pop("task_set", None)
         return variant
 
     def encoded_by(self, schema: Schema) -> "EpisodicDataModule":
-        """Give a module that serves the same tasks as a model with that schema takes them."""
+        """Return a module that serves the same tasks as a model with that schema takes them."""
         variant = self.with_settings()
         variant.task_set.schema = schema
         return variant
@@ -254,11 +259,11 @@ class EpisodicDataModule(LightningDataModule):
         return len(self.task_table.groups.keys)
 
     def describe(self) -> pd.DataFrame:
-        """Give one row for each task: its split, its counts by label and group, and what was left out and why."""
+        """Return one row for each task: its split, its counts by label and group, and what was left out and why."""
         return self.task_set.describe(self.shots, self.balance_classes)
 
     def rows_of(self, task: Any) -> pd.DataFrame:
-        """Give one task's usable rows as they stand in the table, to try ``adapt`` on a task that was held out."""
+        """Return one task's usable rows as they stand in the table, to try ``adapt`` on a task that was held out."""
         return self.task_table.rows_of(find_tasks(self.task_table, [task], "rows_of"))
 
     def prepare_data(self) -> None:
@@ -295,7 +300,9 @@ class EpisodicDataModule(LightningDataModule):
 
     def val_dataloader(self) -> EvaluationLoader | list[Any]:
         fitting = self.trainer is None or self.trainer.state.fn == "fit"
-        return [] if fitting and not len(self.task_set.of("val")) else self.evaluation_loader("val", self.draws)
+        if fitting and not len(self.task_set.of("val")):
+            return []
+        return self.evaluation_loader("val", self.draws)
 
     def test_dataloader(self) -> EvaluationLoader:
         return self.evaluation_loader("test", self.draws)
@@ -320,7 +327,8 @@ class EpisodicDataModule(LightningDataModule):
         share = self.unlabelled_share(corrected)
         sampler = EvaluationSampler(table, self.shots, self.balance_classes, share, self.max_scored_rows, self.seed)
         draws = sampler.draw(split, tasks, times or min(5, max(1, 64 // len(tasks))))
-        draws = draws[:: math.ceil(len(draws) / (most_draws or len(draws)))]
+        if most_draws:
+            draws = draws[:: math.ceil(len(draws) / most_draws)]
         processes = Processes.of(self.trainer)
         # Each process keeps some batches, so that a sanity check and limit_val_batches still cover only a part.
         most = min(getattr(model, "tasks_at_once", tasks_at_once), len(draws) // (_LEAST_BATCHES * processes.count))
@@ -329,11 +337,11 @@ class EpisodicDataModule(LightningDataModule):
         return loader
 
     def whole_tasks(self, split: str, most_rows: int) -> list[Episodes]:
-        """Give a split's tasks, each once with many query rows, the same on every process."""
+        """Return a split's tasks, each once with many query rows, the same on every process."""
         return list(self._whole_tasks(split, most_rows))
 
     def extended_tasks(self, split: str, most_rows: int, more_rows: int) -> list[Rows]:
-        """Give the tasks of ``whole_tasks(split, most_rows)`` in its order, one by one, with up to ``more_rows``."""
+        """Return the tasks of ``whole_tasks(split, most_rows)`` in its order, one by one, with up to ``more_rows``."""
         order = [draw.task for batch in self._whole_tasks(split, most_rows).batches for draw in batch]
         larger = self._whole_tasks(split, more_rows)
         positions = {draw.task: np.r_[draw.support, draw.scored] for batch in larger.batches for draw in batch}
@@ -342,7 +350,8 @@ class EpisodicDataModule(LightningDataModule):
     def _whole_tasks(self, split: str, most_rows: int) -> EvaluationLoader:
         table = self.task_table
         store = self._store(split)
-        tasks = np.sort(np.random.default_rng(self.seed).permutation(self.task_set.of(split))[: _MOST_TASKS[split]])
+        shuffled = np.random.default_rng(self.seed).permutation(self.task_set.of(split))
+        tasks = np.sort(shuffled[: _MOST_TASKS[split]])
         rows = min(most_rows, max(4 * self.shots, _MOST_VALUES // (store.row_size * max(1, len(tasks)))))
         draws = EvaluationSampler(table, self.shots, self.balance_classes, 0.0, rows, self.seed).draw(split, tasks, 1)
         return EvaluationLoader(table, store, draws, self.tasks_per_batch, Processes())

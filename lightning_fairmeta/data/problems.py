@@ -38,9 +38,8 @@ def _of_label(table: TaskTable, rows: np.ndarray) -> list[str]:
         return []
     if table.labels.is_amount:
         return checks.codes_in_role(name, table.targets) or checks.extreme_amounts(name, table.targets[rows])
-    return checks.codes_in_role(name, _as_numbers(table.frame[name])) or checks.unknown_as_class(
-        name, table.labels.class_names
-    )
+    numbers = _as_numbers(table.frame[name])
+    return checks.codes_in_role(name, numbers) or checks.unknown_as_class(name, table.labels.class_names)
 
 
 def _of_groups(table: TaskTable) -> Iterator[str]:

@@ -15,12 +15,12 @@ _MOST_UNLABELLED = 10_000
 
 
 def full_support(shots: int, strata: int) -> int:
-    """Give the support rows of a stratum that has enough: ``shots`` of each class, or twice as many as they come."""
+    """Return the support rows of a stratum that has enough: ``shots`` of each class, or twice as many as they come."""
     return shots if strata > 1 else 2 * shots
 
 
 def episode_sizes(sizes: np.ndarray, shots: int) -> tuple[np.ndarray, np.ndarray]:
-    """Give the numbers of support and query rows from strata of these sizes. The support takes at most half."""
+    """Return the numbers of support and query rows from strata of these sizes. The support takes at most half."""
     full = full_support(shots, sizes.shape[-1])
     support = np.minimum(full, sizes // 2)
     return support, np.minimum(2 * full, sizes - support)
@@ -54,19 +54,21 @@ class TrainingSampler:
         self.seed = seed
         self.starts, self.sizes = table.strata(balance_classes)
         self.support_size = full_support(shots, self.sizes.shape[1]) * self.sizes.shape[1]
-        rows = self.sizes[tasks].sum(1)
-        self.chances = None if size_cap is None else np.minimum(rows, size_cap) / np.minimum(rows, size_cap).sum()
+        self.probabilities: np.ndarray | None = None
+        if size_cap is not None:
+            capped = np.minimum(self.sizes[tasks].sum(1), size_cap)
+            self.probabilities = capped / capped.sum()
         self._last: tuple[int, np.ndarray] | None = None
 
     def draw(self, numbers: np.ndarray) -> np.ndarray:
-        """Give the positions of the rows, support first, of some episodes in rising order of number."""
+        """Return the positions of the rows, support first, of some episodes in rising order of number."""
         blocks, places = np.divmod(numbers, _BLOCK)
         return np.concatenate([self._block(int(block))[places[blocks == block]] for block in np.unique(blocks)])
 
     def draw_apart(self, key: list[int], episodes: int) -> np.ndarray:
         """Draw episodes from the generator of ``key``."""
         generator = np.random.default_rng([self.seed, *key])
-        return self._rows(generator.choice(self.tasks, episodes, p=self.chances), generator)
+        return self._rows(generator.choice(self.tasks, episodes, p=self.probabilities), generator)
 
     def redraw(self, positions: np.ndarray, weights: np.ndarray, keys: list[list[int]]) -> np.ndarray:
         """Replace each row by one of the same task and label, drawn without replacement in proportion to a weight.
@@ -89,19 +91,20 @@ class TrainingSampler:
         # Every row waits an exponential time at the rate of its weight, and those that come first are drawn.
         rates = np.maximum(sizes - np.arange(width)[:, None, None, None], 0) * weights
         waits = np.divide(-np.log1p(-clocks), rates, out=np.full(rates.shape, np.inf), where=rates > 0)
-        arrivals, candidates = (
-            part.transpose(1, 2, 3, 0).reshape(episodes, len(weights), -1) for part in (waits.cumsum(0), candidates)
-        )
+        by_label = (episodes, len(weights), -1)
+        arrivals = waits.cumsum(0).transpose(1, 2, 3, 0).reshape(by_label)
+        candidates = candidates.transpose(1, 2, 3, 0).reshape(by_label)
         queue = np.take_along_axis(candidates, arrivals.argsort(-1), axis=-1)
         turns = np.choose(labels, [(present & (labels == label)).cumsum(1) - 1 for label in range(len(weights))])
         drawn = table.order.take(queue[np.arange(episodes)[:, None], labels, turns], mode="clip")
         return np.where(present, drawn, PADDING)
 
     def cell_shares(self) -> np.ndarray:
-        """Give the expected share of each (label, group) among the rows of episodes."""
+        """Return the expected share of each (label, group) among the rows of episodes."""
         sizes = self.sizes[self.tasks]
-        drawn = sum(episode_sizes(sizes, self.shots)) / np.maximum(sizes, 1)
-        expected = np.average(self.table.counts[self.tasks] * drawn[..., None], axis=0, weights=self.chances)
+        support, query = episode_sizes(sizes, self.shots)
+        drawn = (support + query) / np.maximum(sizes, 1)
+        expected = np.average(self.table.counts[self.tasks] * drawn[..., None], axis=0, weights=self.probabilities)
         return expected / expected.sum()
 
     def _block(self, block: int) -> np.ndarray:
@@ -156,8 +159,9 @@ class EvaluationSampler:
         generator = np.random.default_rng([self.seed, SPLITS.index(split), task, number])
         shuffled = [(self.table.order[start + generator.permutation(size)], count) for start, size, count in strata]
         support = np.concatenate([rows[:count] for rows, count in shuffled])
-        generator.shuffle(others := np.concatenate([rows[count:] for rows, count in shuffled]))
-        unlabelled = int(self.unlabelled * len(others))
-        scored = others[unlabelled:][: self.max_scored_rows]
-        others = others[:unlabelled][:_MOST_UNLABELLED]
-        return Draw(task, support, scored.copy(), others.copy())
+        others = np.concatenate([rows[count:] for rows, count in shuffled])
+        generator.shuffle(others)
+        num_unlabelled = int(self.unlabelled * len(others))
+        scored = others[num_unlabelled:][: self.max_scored_rows]
+        unlabelled = others[:num_unlabelled][:_MOST_UNLABELLED]
+        return Draw(task, support, scored.copy(), unlabelled.copy())

@@ -27,6 +27,13 @@ def check_held_out(name: str, value: HeldOut) -> None:
     raise InputError(f"{name}={value!r} is neither a share below 1, a whole number of tasks, nor a list of names.")
 
 
+def held_out_count(share_or_count: float, total: int, least: int) -> int:
+    """Return how many of ``total`` to hold out: a count as it is, or for a share at least ``least``."""
+    if 0 < share_or_count < 1:
+        return max(least, round(share_or_count * total))
+    return int(share_or_count)
+
+
 def is_mixed(counts: np.ndarray) -> np.ndarray:
     """Say which tasks, from counts of (task, label, group), hold two groups or more."""
     return (counts.sum(1) > 0).sum(1) >= 2
@@ -38,7 +45,7 @@ def can_be_judged(counts: np.ndarray) -> np.ndarray:
 
 
 def split_tasks(table: TaskTable, val_tasks: HeldOut, test_tasks: HeldOut, min_rows: int, seed: int) -> np.ndarray:
-    """Give each task's split. It depends on the tasks' names and counts, not on the order of the rows."""
+    """Return each task's split. It depends on the tasks' names and counts, not on the order of the rows."""
     usable = table.counts.sum((1, 2)) >= min_rows
     splits = np.where(usable, "train", LEFT_OUT).astype(object)
     wishes = {"test": test_tasks, "val": val_tasks}
@@ -59,7 +66,7 @@ def split_tasks(table: TaskTable, val_tasks: HeldOut, test_tasks: HeldOut, min_r
     free = [task for task in order if task not in reserved] + list(reserved)
     for split, wish in wishes.items():
         if isinstance(wish, Real):
-            count = int(float(wish)) if float(wish) >= 1 or not wish else max(1, round(float(wish) * usable.sum()))
+            count = held_out_count(float(wish), usable.sum(), least=1)
             if count > len(free):
                 raise _too_few(table, splits, f"{split}_tasks={wish!r} asks for more than are left")
             splits[free[:count]] = split
@@ -68,7 +75,7 @@ def split_tasks(table: TaskTable, val_tasks: HeldOut, test_tasks: HeldOut, min_r
 
 
 def find_tasks(table: TaskTable, names: Any, argument: str) -> list[int]:
-    """Give the codes of the tasks that an argument names."""
+    """Return the codes of the tasks that an argument names."""
     places = {normalise(name): place for place, name in enumerate(table.task_names)}
     places |= {key: place for place, key in enumerate(table.task_keys)}
     if unknown := [name for name in as_list(names) if joint_key(name) not in places]:

@@ -17,7 +17,7 @@ from lightning_fairmeta.functional.episodes import Rows
 
 @dataclass(frozen=True)
 class RowStore:
-    """Every usable row. ``targets`` and ``groups`` end in one more, of zeros, and so does a tensor of ``features``."""
+    """Every usable row. ``targets``, ``groups`` and a tensor of ``features`` end in a row of zeros for padding."""
 
     features: Tensor | CompactRows | DatasetFeatures | EmbeddedFeatures
     targets: Tensor
@@ -43,13 +43,16 @@ class RowStore:
         memory = getattr(getattr(torch, device.type, None), "mem_get_info", None)
         if memory is None or not isinstance(self.features, Tensor) or self.features.nbytes >= memory(device)[0] / 2:
             return self
-        return replace(self, **{name: getattr(self, name).to(device) for name in ("features", "targets", "groups")})
+        return replace(
+            self, features=self.features.to(device), targets=self.targets.to(device), groups=self.groups.to(device)
+        )
 
     def gather(self, positions: np.ndarray) -> Rows:
         """Gather the rows at an array of positions, masking `PADDING`."""
         if self.targets.is_cpu:
             # torch would wake its thread pool, which then spins on the cores that the fused kernel needs.
-            targets, groups = (part.numpy().take(positions) for part in (self.targets, self.groups))
+            targets = self.targets.numpy().take(positions)
+            groups = self.groups.numpy().take(positions)
             if isinstance(self.features, Tensor):
                 features: Any = self.features.numpy().take(positions, axis=0)
             else:
@@ -58,5 +61,7 @@ class RowStore:
             return Rows(*map(torch.as_tensor, (features, targets, groups, positions != PADDING)))
         assert isinstance(self.features, Tensor)
         places = torch.from_numpy(np.ascontiguousarray(positions))
-        places = (places.pin_memory() if self.targets.is_cuda else places).to(self.targets.device, non_blocking=True)
+        if self.targets.is_cuda:
+            places = places.pin_memory()
+        places = places.to(self.targets.device, non_blocking=True)
         return Rows(self.features[places], self.targets[places], self.groups[places], places != PADDING)

@@ -44,7 +44,7 @@ _MOST_SPREAD_VALUES = 2**27
 
 
 def built_in_named(table: TableLike) -> BuiltIn | None:
-    """Give the built-in data set of that name, if there is one."""
+    """Return the built-in data set of that name, if there is one."""
     return BUILT_IN.get(table) if isinstance(table, str) else None
 
 
@@ -52,8 +52,8 @@ class TaskTable:
     """The rows that have a task, a label and a group. ``dataset`` supplies the features where there is one.
 
     Attributes:
-        frame: Their cells, of which those are empty that hold one of the user's codes for a missing value.
-        task_keys: Of every task that the table names, whether or not any of its rows is usable.
+        frame: The rows' cells, with the user's codes for a missing value emptied.
+        task_keys: The key of every task that the table names, whether or not any of its rows is usable.
         targets: Each row's label as a number, and ``classes`` the class by which it is counted and drawn.
         incomplete: For each task, how many of its rows lack a label or a group.
         rare_rows: How many rows are left out because their group is too small. They count as lacking a group.
@@ -64,11 +64,13 @@ class TaskTable:
 
     def __init__(self, table: TableLike, roles: Roles, dialect: Dialect, dataset: Items | None = None) -> None:
         built_in = built_in_named(table)
-        frame, self.notation = (
-            Table(built_in.load()) if built_in else read_table(table, dialect, roles.expected_columns)
-        )
-        roles = roles.completed_by(built_in) if built_in else roles
-        self.roles = roles = roles.found_in(frame)
+        if built_in:
+            frame, self.notation = Table(built_in.load())
+            roles = roles.completed_by(built_in)
+        else:
+            frame, self.notation = read_table(table, dialect, roles.expected_columns)
+        roles = roles.found_in(frame)
+        self.roles = roles
         # The gaps and rare values of a built-in set are documented, and nothing that its user could mend.
         self.quiet = built_in is not None
         self.dialect = dialect
@@ -125,7 +127,7 @@ class TaskTable:
     @cached_property
     def counts(self) -> np.ndarray:
         """The number of rows by (task, label, group)."""
-        return np.bincount(self.cells, minlength=np.prod(self._shape)).reshape(self._shape)
+        return np.bincount(self.cells, minlength=prod(self._shape)).reshape(self._shape)
 
     @cached_property
     def cells(self) -> np.ndarray:
@@ -143,7 +145,7 @@ class TaskTable:
         return (self.counts.cumsum() - self.counts.ravel()).reshape(self.counts.shape)
 
     def strata(self, by_label: bool) -> tuple[np.ndarray, np.ndarray]:
-        """Give the starts and sizes, (tasks, 1 or labels), of the ranges from which an episode draws equally."""
+        """Return the starts and sizes, (tasks, 1 or labels), of the ranges from which an episode draws equally."""
         if by_label:
             return self.starts[:, :, 0], self.counts.sum(2)
         return self.starts[:, :1, 0], self.counts.sum((1, 2))[:, None]
@@ -170,8 +172,9 @@ class TaskTable:
         return table
 
     def rows_of(self, tasks: Sequence[int] | np.ndarray) -> pd.DataFrame:
-        """Give some tasks' rows. A column that only the whole table shows how to read is rewritten in plain text."""
-        rows = self.features.as_written[chosen := np.isin(self.tasks, tasks)].copy()
+        """Return some tasks' rows. A column that only the whole table shows how to read is rewritten in plain text."""
+        chosen = np.isin(self.tasks, tasks)
+        rows = self.features.as_written[chosen].copy()
         for name, kind in self.kinds.items():
             if depends_on_notation(rows[name], kind, self.notation):
                 values = self.features.typed({name: kind})[name][chosen]
@@ -187,7 +190,7 @@ class TaskTable:
         self._check_fits(schema)
         # Binary labels of ready tensors have no names to check.
         unnamed = schema.label_type == BINARY and self.labels.name == BINARY.name
-        own = self.targets if unnamed else schema.label_type.recode(self.targets, self.labels)
+        labels = self.targets if unnamed else schema.label_type.recode(self.targets, self.labels)
         features: Tensor | CompactRows | DatasetFeatures | EmbeddedFeatures
         if self.dataset is None:
             assert schema.encoder
@@ -198,7 +201,8 @@ class TaskTable:
             features = DatasetFeatures(self.dataset, self.positions)
         if isinstance(features, CompactRows) and len(self.targets) * features.width <= _MOST_SPREAD_VALUES:
             features = torch.from_numpy(features.spread_all(padding=1))
-        targets, groups = torch.from_numpy(np.c_[[own, self.groups.recode(schema.group_keys)], [0, 0]])
+        targets = torch.from_numpy(np.append(labels, 0))
+        groups = torch.from_numpy(np.append(self.groups.recode(schema.group_keys), 0))
         codes = list(map(schema.group_keys.index, self.groups.keys))
         return RowStore(features, targets.float(), groups.long(), schema, codes)
 

@@ -41,15 +41,15 @@ class TaskSet:
         self._store: RowStore | None = None
 
     def of(self, split: str) -> np.ndarray:
-        """Give the codes of a split's tasks."""
+        """Return the codes of a split's tasks."""
         return np.flatnonzero(self.splits == split)
 
     def hashes(self, split: str) -> dict[str, Any]:
-        """Give `TaskTable.hashes` of a split's tasks."""
+        """Return `TaskTable.hashes` of a split's tasks."""
         return self.table.hashes(self.of(split))
 
     def rows_to_learn_from(self, splits: Sequence[str]) -> np.ndarray:
-        """Give the positions of some splits' rows, and refuse training tasks from which nothing can be learned."""
+        """Return the positions of some splits' rows, and refuse training tasks from which nothing can be learned."""
         check_training_tasks(self.table, self.splits)
         return np.flatnonzero(np.isin(self.splits, splits)[self.table.tasks])
 
@@ -78,7 +78,7 @@ class TaskSet:
         return fit_schema(self.table, rows, kinds, scores, labels, embedder)
 
     def store(self, schema: Schema | None = None) -> RowStore:
-        """Give all rows, encoded by a fitted model's schema or else by `schema`."""
+        """Return all rows, encoded by a fitted model's schema or else by `schema`."""
         schema = schema or self.schema
         if self._store is None or self._store.schema != schema:
             self._store = self.table.encode(schema)
@@ -96,16 +96,19 @@ class TaskSet:
         row_check.refuse_faults()
 
     def full_support(self, shots: int, balance_classes: bool) -> int:
-        """Give the support rows of a task that is not thin."""
+        """Return the support rows of a task that is not thin."""
         strata = self.table.strata(balance_classes)[1].shape[1]
         return full_support(shots, strata) * strata
 
     def describe(self, shots: int, balance_classes: bool) -> pd.DataFrame:
-        """Give one row for each task, with the size of its support under these settings."""
+        """Return one row for each task, with the size of its support under these settings."""
         table = self.table
         splits = self.splits
         rows = table.counts.sum((1, 2))
-        support, query = (part.sum(1) for part in episode_sizes(table.strata(balance_classes)[1], shots))
+        _, sizes = table.strata(balance_classes)
+        support_by_stratum, query_by_stratum = episode_sizes(sizes, shots)
+        support = support_by_stratum.sum(1)
+        query = query_by_stratum.sum(1)
         full = self.full_support(shots, balance_classes)
         one_group = ~is_mixed(table.counts)
         notes = []

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from lightning_fairmeta.core.codebook import CodedColumn, as_list, code_column, digest, normalise, places_by_code
-from lightning_fairmeta.data.splits import SPLITS, HeldOut
+from lightning_fairmeta.data.splits import SPLITS, HeldOut, held_out_count
 from lightning_fairmeta.data.table import TaskTable
 from lightning_fairmeta.errors import InputError, check_counts, quoted, warn
 from lightning_fairmeta.features.checks import warn_left_out
@@ -22,7 +22,7 @@ _MOST_ROWS = 2_000_000
 
 
 class WaysTable(TaskTable):
-    """Its index is each row's item of the data set. A model remembers the classes that it saw, in place of tasks."""
+    """N-way tasks, indexed by each row's item of the data set. A model remembers their classes in place of tasks."""
 
     splits_are_fixed = True
 
@@ -36,7 +36,7 @@ class WaysTable(TaskTable):
 
 
 def ways_options(options: Mapping[str, Any]) -> dict[str, Any]:
-    """Give the settings that N-way episodes have, and refuse others."""
+    """Return the settings that N-way episodes have, and refuse others."""
     fixed = {"target_type": ClassLabel.name, "balance_classes": True}
     for name, value in fixed.items():
         if options.get(name, value) != value:
@@ -47,7 +47,7 @@ def ways_options(options: Mapping[str, Any]) -> dict[str, Any]:
 def draw_tasks(
     items: pd.DataFrame, ways: int, shots: int, val_tasks: HeldOut, test_tasks: HeldOut, seed: int
 ) -> tuple[pd.DataFrame, dict[str, list[Any]]]:
-    """Give the rows of a `WaysTable`, from each item's ``targets`` and ``groups``, and each split's tasks."""
+    """Return the rows of a `WaysTable`, from each item's ``targets`` and ``groups``, and each split's tasks."""
     check_counts(2, ways=ways)
     limits.check_limit(ways, limits.CLASSES, "ways", "Give fewer.")
     classes = code_column(items["targets"])
@@ -82,10 +82,10 @@ def _split_classes(
     """Divide classes as `split_tasks` does tasks. A share gives at least ``ways`` of them."""
     free = np.random.default_rng(seed).permutation(usable).tolist()
     splits = {}
+    # Named classes come first, so that no share takes them.
     for split, wish in sorted(wishes.items(), key=lambda pair: isinstance(pair[1], Real)):
         if isinstance(wish, Real):
-            share = float(wish)
-            splits[split] = free[: int(share) if share >= 1 or not share else max(ways, round(share * len(usable)))]
+            splits[split] = free[: held_out_count(float(wish), len(usable), least=ways)]
         else:
             codes = {classes.keys[code]: code for code in free}
             if unknown := [name for name in as_list(wish) if normalise(name) not in codes]:
@@ -93,7 +93,7 @@ def _split_classes(
             splits[split] = sorted({codes[normalise(name)] for name in as_list(wish)})
         free = [code for code in free if code not in splits[split]]
     splits["train"] = free
-    if len(free) < ways or any(0 < len(own) < ways for own in splits.values()):
+    if len(free) < ways or any(0 < len(pool) < ways for pool in splits.values()):
         counts = ", ".join(f"{len(splits[split])} for {split}" for split in SPLITS)
         raise InputError(
             f"Too few classes: {len(usable)} have enough items, which gives {counts}, but each needs ways={ways}. "

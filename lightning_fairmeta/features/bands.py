@@ -1,4 +1,4 @@
-"""Any column as a few values that a reader can take in, none of which stands for only a few people."""
+"""Binning a column into a few readable values, none of which stands for only a few people."""
 
 import math
 from contextlib import suppress
@@ -22,8 +22,8 @@ _QUARTILES = (0.25, 0.5, 0.75)
 
 def names_people(column: pd.Series, kind: Kind) -> bool:
     """Say whether a column tells people apart. One that names places, such as the task, does not."""
-    alike = np.zeros(len(column), dtype=int)
-    return is_identifier(column, kind, alike, alike)
+    one_code = np.zeros(len(column), dtype=int)
+    return is_identifier(column, kind, tasks=one_code, groups=one_code)
 
 
 def in_bands(column: pd.Series, kind: Kind, notation: Notation, min_cell: int) -> pd.Categorical:

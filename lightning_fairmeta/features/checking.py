@@ -1,4 +1,4 @@
-"""The one check of new rows against what a model saw, task by task.
+"""The check of new rows against what a model saw, task by task.
 
 A task's rows are set against those that it adapted on, or else against the training tasks. A column is broken where a
 symptom is both gross and far beyond chance. Lesser changes are drift, which an audit reports.
@@ -32,7 +32,7 @@ class Symptom(NamedTuple):
 
     Attributes:
         least_cells: Fewer cells than this are a few odd ones.
-        limit: From its usual share, the share above which the column is broken. It never falls as that rises.
+        limit: Maps the usual share of such cells to the share above which the column is broken. It is nondecreasing.
     """
 
     words: str
@@ -42,7 +42,7 @@ class Symptom(NamedTuple):
 
 
 def _most(usual: np.ndarray) -> np.ndarray:
-    """Half of the sound cells are gone, and those are a quarter of all."""
+    """Return the share at which half of the usually sound cells, and a quarter of all, have the symptom."""
     return np.maximum((1 + usual) / 2, usual + 0.25)
 
 
@@ -74,9 +74,9 @@ _SYMPTOMS = {
     "high": Symptom("is in the highest quarter of the earlier scores", _SCALE, 50, _nearly_all(0.97, if_at_most=0.45)),
 }
 # A task may have adapted in one month, and so have seen less of these than it will.
-_OF_THE_CALENDAR = ("zero", "constant")
-_SHOWN_BY_A_CELL = ("unseen", "small", "large", "wild")
-_OF_ONE_CELL = ("empty", "unseen", "wild")
+_SEASONAL = ("zero", "constant")
+_SHOWN_WITH_EXAMPLE = ("unseen", "small", "large", "wild")
+_WARNED_OF = ("empty", "unseen", "wild")
 
 
 class Fault(NamedTuple):
@@ -93,8 +93,8 @@ class RowCheck:
     """Counts the profiles of a table's tasks, a part at a time, and says what is broken in them.
 
     Attributes:
-        names: Of the tasks so far, by key.
-        profiles: Theirs, by key.
+        names: The names of the tasks counted so far, by key.
+        profiles: The tasks' profiles, by key.
         uses_group: Whether a prediction rests on the protected column, which is the last of a profile.
     """
 
@@ -121,13 +121,13 @@ class RowCheck:
 
         counts = in_threads(count_column, range(len(self.columns)), len(codes) * len(read))
         self.names |= zip(tasks.keys, tasks.names, strict=True)
-        for key, own in zip(keys, np.concatenate(counts, axis=1), strict=True):
-            if own.any():
-                self.profiles[key] = self.profiles.get(key, 0) + own
+        for key, task_profile in zip(keys, np.concatenate(counts, axis=1), strict=True):
+            if task_profile.any():
+                self.profiles[key] = self.profiles.get(key, 0) + task_profile
 
     def _keep_examples(self, column: Column, cells: pd.Series, marks: dict[str, np.ndarray], tasks: np.ndarray) -> None:
         """Keep an odd cell of each kind, from the task that has the most."""
-        for name in marks.keys() & _SHOWN_BY_A_CELL:
+        for name in marks.keys() & _SHOWN_WITH_EXAMPLE:
             if (column.name, name) not in self._examples and marks[name].any():
                 of_worst_task = tasks == np.bincount(tasks[marks[name]]).argmax()
                 self._examples[column.name, name] = cells.iloc[[(marks[name] & of_worst_task).argmax()]]
@@ -140,7 +140,7 @@ class RowCheck:
         ]
         if self._has_estimator:
             # It is known to be the same model, so only its inputs can be broken.
-            found = [one for one in found if not isinstance(one[0], ScoreColumn)]
+            found = [(column, usual, shares) for column, usual, shares in found if not isinstance(column, ScoreColumn)]
         return found if self.uses_group else found[:-1]
 
     def faults(self, earlier: Mapping[str, np.ndarray] | None = None) -> list[Fault]:
@@ -162,7 +162,8 @@ class RowCheck:
                     # The score decides, so even a task of one row must be on its scale.
                     is_broken |= share.hits > _most(expected) * share.cells
                 if is_broken.any():
-                    hits, cells = (int(part[is_broken].sum()) for part in share)
+                    hits = int(share.hits[is_broken].sum())
+                    cells = int(share.cells[is_broken].sum())
                     faults.append(Fault(column.name, name, keys[is_broken].tolist(), hits, cells))
                     break
         return faults
@@ -189,10 +190,10 @@ class RowCheck:
         before = sum((earlier[key] for key in self.profiles if key in earlier), np.zeros_like(now))
         odd = []
         for column, usual, shares in self._shares([now, before]):
-            for name in shares.keys() & _OF_ONE_CELL:
-                hits, cells = shares[name]
-                if hits[0] and not hits[1] and not usual.shares.get(name):
-                    odd.append(Fault(column.name, name, [], int(hits[0]), int(cells[0])))
+            for name, share in shares.items():
+                hits_now, hits_before = share.hits
+                if name in _WARNED_OF and hits_now and not hits_before and not usual.shares.get(name):
+                    odd.append(Fault(column.name, name, [], int(hits_now), int(share.cells[0])))
         return odd
 
     def _advice(self, fault: Fault) -> str:
@@ -226,22 +227,26 @@ def _cell(cells: pd.Series) -> str:
 
 
 def _expected_share(usual: Usual, name: str, before: Share) -> np.ndarray:
-    """Return the share that each task may have: that of training, unless its own rows showed more, or surely less."""
+    """Return each task's expected share: training's, clipped between its earlier share and a 99% bound on that."""
     # What an old file did not learn cannot be judged.
     of_training = usual.shares.get(name, 1.0)
     shown = before.hits / before.cells.clip(1)
     at_most = scipy.special.betaincinv(before.hits + 1, (before.cells - before.hits).clip(1e-9), 0.99)
-    if name in _OF_THE_CALENDAR:
+    if name in _SEASONAL:
         at_most = np.ones_like(shown)
     return np.clip(of_training, shown, at_most).clip(_LEAST_USUAL_SHARE)
 
 
 def _are_broken(symptom: Symptom, share: Share, expected: np.ndarray, significance: float) -> np.ndarray:
+    """Mark the tasks whose share is above the symptom's limit, and significant in a one-sided binomial test."""
+
     def is_gross(hits: Any, cells: Any, usual: Any) -> Any:
         is_many = (hits >= symptom.least_cells) & (hits > symptom.limit(usual) * cells)
         return is_many & (scipy.special.bdtrc(hits - 1, cells, usual) < significance)
 
-    is_broken = is_gross(*share, expected)
+    is_broken = is_gross(share.hits, share.cells, expected)
     # Tasks that each have too few rows to show it may do so together.
     together = is_gross(share.hits.sum(), share.cells.sum(), np.average(expected, weights=share.cells))
-    return share.hits > 0 if together and not is_broken.any() else is_broken
+    if together and not is_broken.any():
+        return share.hits > 0
+    return is_broken

@@ -53,7 +53,7 @@ def unknown_as_class(name: Any, classes: Sequence[Any]) -> list[str]:
 
 
 def extreme_amounts(name: Any, amounts: np.ndarray) -> list[str]:
-    """Say so where a few labels set the standard deviation, which is the unit of every gap."""
+    """Report a few extreme labels that set the standard deviation, which is the unit of every gap."""
     if amounts.std() <= _MOST_INFLATION * robust_spread(amounts, np.ones(len(amounts))) or not np.ptp(amounts):
         return []
     return [
@@ -64,13 +64,13 @@ def extreme_amounts(name: Any, amounts: np.ndarray) -> list[str]:
 
 
 def unfit_groups(name: Any, groups: CodedColumn, tasks: np.ndarray) -> list[str]:
-    """Say so where a protected column is a measurement, or spells one group in two ways."""
+    """Report a protected column that is a measurement, or spells one group in two ways."""
     are_numbered = "0" in groups.keys or "1" in groups.keys
     as_measurement = [] if are_numbered else measurement_as_groups(groups.keys, name)
-    return lookalikes(groups, [name]) or as_measurement or _kept_apart(name, groups, tasks)
+    return lookalikes(groups, [name]) or as_measurement or _respelled_groups(name, groups, tasks)
 
 
-def _kept_apart(name: Any, groups: CodedColumn, tasks: np.ndarray) -> list[str]:
+def _respelled_groups(name: Any, groups: CodedColumn, tasks: np.ndarray) -> list[str]:
     """Name a common group that every other task has replaced with groups which it never meets."""
     counts = np.zeros((tasks.max() + 1, len(groups.keys)), dtype=int)
     np.add.at(counts, (tasks, groups.codes), 1)
@@ -82,12 +82,12 @@ def _kept_apart(name: Any, groups: CodedColumn, tasks: np.ndarray) -> list[str]:
     for code, group in enumerate(groups.names):
         with_it = counts[counts[:, code] > 0]
         without_it = counts[counts[:, code] == 0]
-        strangers = ~with_it.any(0) & without_it.any(0)
-        replaced = without_it[:, strangers]
+        is_replacement = ~with_it.any(0) & without_it.any(0)
+        replaced = without_it[:, is_replacement]
         if replaced.any(1).all() and is_common(with_it[:, code], with_it) and is_common(replaced, without_it):
             return [
                 f"In {name!r}, some tasks have the group {group!r}, and all others have "
-                f"{quoted(np.array(groups.names, dtype=object)[strangers])} instead. Spell each group in one way."
+                f"{quoted(np.array(groups.names, dtype=object)[is_replacement])} instead. Spell each group in one way."
             ]
     return []
 
@@ -127,7 +127,7 @@ def other_unit(name: Any, numbers: np.ndarray, task_names: Sequence[Any]) -> lis
 
 
 def na_as_task(table: pd.DataFrame, tasks: CodedColumn, columns: Sequence[Any]) -> list[str]:
-    """Say so where NA names a task, though it stands for a missing value in other columns."""
+    """Report a task named NA, where NA stands for a missing value in other columns."""
     if "na" not in tasks.keys or not table.iloc[:5000].drop(columns=list(columns)).isin(["NA"]).to_numpy().any():
         return []
     return [f"'NA' counts as a task of {quoted(columns)}. If it is missing, give missing={{{columns[0]!r}: 'NA'}}."]
@@ -136,7 +136,8 @@ def na_as_task(table: pd.DataFrame, tasks: CodedColumn, columns: Sequence[Any]) 
 def warn_left_out(index: pd.Index, columns: Sequence[Any], cells: pd.DataFrame | None = None) -> None:
     """Count and name the rows that lack a value which they need. ``cells`` are what they hold instead."""
     held = [] if cells is None else pd.unique(cells.to_numpy(dtype=object).ravel())
-    spelled = [cell for cell in held if isinstance(cell, str) and normalise(cell) and normalise(cell) in UNKNOWN_GROUP]
+    texts = [cell for cell in held if isinstance(cell, str) and normalise(cell)]
+    spelled = [text for text in texts if normalise(text) in UNKNOWN_GROUP]
     places = quoted(index, 5) if len(index) <= 1000 else f"{quoted(index[:5])} and more"
     lack = "has" if len(index) == 1 else "have"
     warn(

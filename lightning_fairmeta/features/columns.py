@@ -62,7 +62,7 @@ class NumberColumn:
     """``(value - mean) * scale``, 0 where missing, then a flag for missing if training had such rows.
 
     Attributes:
-        tails: Tames the value first. A column that never varied has none, and an old file may have none.
+        tails: Caps and compresses the value first. A column that never varied has none, and an old file may have none.
         missing: The user's own spellings of a missing value, normalised.
     """
 
@@ -93,7 +93,7 @@ class NumberColumn:
 
     @cached_property
     def missing_numbers(self) -> list[float]:
-        """Those of ``missing`` that are numbers or dates, such as -999."""
+        """The codes in ``missing`` that are numbers or dates, such as -999."""
         numbers = []
         for spelling in self.missing:
             with suppress(InputError):
@@ -102,13 +102,15 @@ class NumberColumn:
 
     def read(self, column: pd.Series, notation: Notation) -> np.ndarray:
         """Return each cell's number, or NaN. A date counts the days since 1970."""
-        cells = without_codes(column.to_frame(), {column.name: self.missing})[column.name] if self.missing else column
-        numbers = as_numbers(typed(cells, self.kind, notation, _HOW_TO_MEND[self.kind]), self.kind)
+        if self.missing:
+            column = without_codes(column.to_frame(), {column.name: self.missing})[column.name]
+        numbers = as_numbers(typed(column, self.kind, notation, _HOW_TO_MEND[self.kind]), self.kind)
         return np.where(np.isin(numbers, self.missing_numbers), np.nan, numbers) if self.missing else numbers
 
     def read_ordinary(self, cell: Any) -> float | None:
         """Return what `read` would, or None for a cell that needs parsing, or is empty as none was in training."""
-        number = math.nan if is_empty(cell) else (_plain_days if self.kind == "date" else plain_number)(cell)
+        to_number = _plain_days if self.kind == "date" else plain_number
+        number = math.nan if is_empty(cell) else to_number(cell)
         if number is None or math.isinf(number):
             return None
         if math.isnan(number) or number in self.missing_numbers:
@@ -184,7 +186,7 @@ class CategoryColumn:
 
     @property
     def place_of_empty(self) -> int:
-        """That of the indicator of an empty cell, or -1 if training had too few."""
+        """The place of the indicator of an empty cell, or -1 if training had too few such cells."""
         return self.keys.index(EMPTY_KEY) if EMPTY_KEY in self.keys else -1
 
     def read(self, column: pd.Series, notation: Notation) -> np.ndarray:

@@ -8,7 +8,7 @@ NEAR_PROXY = 0.6
 # A code that agrees in 94% of the rows is a copy with slips. An honest measurement can separate that well.
 _COPY_AS_CODES = 0.88
 _COPY_AS_NUMBERS = 0.99
-# Last year's salary has less with this year's.
+# Last year's salary correlates less than this with this year's.
 _RANK_CORRELATION_OF_A_COPY = 0.995
 _MOST_CODES = 20
 # A scale of more steps than this is a measurement, whose two ends may honestly settle the class.
@@ -22,8 +22,8 @@ _LEAST_ROWS_OF_A_CATEGORY = 5
 def separation(values: np.ndarray, is_number: bool, classes: np.ndarray) -> float:
     """Return how well a feature tells some classes from the others: 0 for no better than chance, 1 for perfectly.
 
-    That is the true positive rate minus the false positive rate of the best rule that errs less than a constant.
-    A category predicts by its rows, and a number is cut at a threshold.
+    That is Youden's J, the true positive rate minus the false positive rate, of the best rule that errs less than a
+    constant. A category predicts by its rows, and a number is cut at a threshold.
     """
     counts = _cross_table(values, classes)
     # A coarser copy joins the classes that share a commonest value.
@@ -72,8 +72,9 @@ def copies_classes(values: np.ndarray, is_number: bool, classes: np.ndarray) -> 
     views = [(values[is_filled], classes[is_filled])]
     if not is_filled.all():
         views += [(values, classes), (is_filled, classes)]
-    is_copy = any(_is_copy(own, is_number, of_rows) for own, of_rows in views)
-    return is_copy or _is_copy_with_other_values(values[is_filled], is_number, classes[is_filled])
+    if any(_is_copy(feature, is_number, labels) for feature, labels in views):
+        return True
+    return _is_copy_with_other_values(values[is_filled], is_number, classes[is_filled])
 
 
 def _is_copy_with_other_values(values: np.ndarray, is_number: bool, classes: np.ndarray) -> bool:
@@ -110,5 +111,6 @@ def copies_amounts(values: np.ndarray, is_number: bool, amounts: np.ndarray) -> 
     if len(values) < 2 * _LEAST_ROWS or amounts.min() == amounts.max():
         return False
     if _are_codes(values):
-        return separation(amounts, True, np.unique(values, return_inverse=True)[1]) > _COPY_AS_NUMBERS
+        bands = np.unique(values, return_inverse=True)[1]
+        return separation(amounts, is_number=True, classes=bands) > _COPY_AS_NUMBERS
     return is_number and abs(spearmanr(values, amounts).statistic) > _RANK_CORRELATION_OF_A_COPY

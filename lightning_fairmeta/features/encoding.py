@@ -53,20 +53,21 @@ class CompactRows:
         return replace(self, numbers=numbers, categories=np.concatenate([self.categories, other.categories]))
 
     def _write(self, chosen: slice | np.ndarray, features: torch.Tensor) -> None:
-        numbers, codes = (torch.from_numpy(part[chosen]) for part in (self.numbers, self.categories))
+        numbers = torch.from_numpy(self.numbers[chosen])
+        codes = torch.from_numpy(self.categories[chosen])
         features.scatter_(1, torch.from_numpy(self.number_places).expand_as(numbers), numbers)
         # A row of no category adds 0, wherever that lands.
         features.scatter_add_(1, (codes + torch.from_numpy(self.starts)).clamp_(min=0), (codes >= 0).float())
 
     def spread(self, positions: np.ndarray) -> np.ndarray:
-        """Give some rows as the network takes them, and zeros for a negative position."""
+        """Return some rows with dense indicators, as the network takes them, and zeros for a negative position."""
         features = torch.zeros((len(positions), self.width), dtype=torch.float32)
         self._write(positions, features)
         features[np.flatnonzero(positions < 0)] = 0
         return features.numpy()
 
     def spread_all(self, padding: int = 0) -> np.ndarray:
-        """Give every row in that way, and after them some rows of zeros."""
+        """Return all rows with dense indicators, followed by ``padding`` rows of zeros."""
         rows = len(self)
         step = max(1, _VALUES_AT_ONCE // self.width)
         features = np.zeros((rows + padding, self.width), dtype=np.float32)
@@ -126,10 +127,9 @@ class Encoder:
         return {str(column.name): column.kind for column in (*features, *self.estimator.inputs)}
 
     def headers(self, table: pd.DataFrame) -> dict[Any, Kind]:
-        """Find each of those columns in a table by its name, and give its kind."""
-        return dict(
-            zip(find_columns(table, list(self.kinds), "the model's features"), self.kinds.values(), strict=True)
-        )
+        """Return a table's header for each column in `kinds`, with its kind."""
+        headers = find_columns(table, list(self.kinds), "the model's features")
+        return dict(zip(headers, self.kinds.values(), strict=True))
 
     def read(self, table: pd.DataFrame, notation: Notation = UNKNOWN) -> list[ReadColumn]:
         """Read the cells of each column. This is where rows get their scores from an estimator."""
@@ -141,8 +141,8 @@ class Encoder:
         cells = {name: table[header] for name, header in zip(self.kinds, self.headers(table), strict=True)}
         if self.estimator:
             scores = self.estimator.scores(table, notation)
-            for column, own in zip(self.columns[-scores.shape[1] :], scores.T, strict=True):
-                cells[column.name] = pd.Series(own, table.index, name=column.name)
+            for column, output in zip(self.columns[-scores.shape[1] :], scores.T, strict=True):
+                cells[column.name] = pd.Series(output, table.index, name=column.name)
         pairs = [(column, cells[column.name]) for column in self.columns]
         return in_threads(read_column, pairs, len(table) * len(pairs))
 
@@ -155,11 +155,12 @@ class Encoder:
         categories = np.zeros((rows, (~numeric).sum()), dtype=np.int32, order="F")
         of_numbers = iter(np.split(numbers, widths[numeric].cumsum(), axis=1))
         of_categories = iter(categories.T)
-        work = [
-            (column, values, next(of_categories if column.kind == "category" else of_numbers))
-            for column, (_, values) in zip(self.columns, read, strict=True)
-        ]
-        in_threads(lambda one: one[0].write(*one[1:]), work, rows * len(work))
+        outputs = [next(of_numbers if is_numeric else of_categories) for is_numeric in numeric]
+
+        def write_column(place: int) -> None:
+            self.columns[place].write(read[place].values, outputs[place])
+
+        in_threads(write_column, range(len(outputs)), rows * len(outputs))
         starts = widths.cumsum() - widths
         return CompactRows(numbers, np.flatnonzero(numeric.repeat(widths)), categories, starts[~numeric], self.width)
 
@@ -203,5 +204,6 @@ def _column_from_plain(plain: dict[str, Any]) -> Column:
         return ScoreColumn(**plain)
     if plain["kind"] == "category":
         return CategoryColumn(**plain)
-    fields: dict[str, Any] = plain | {"tails": plain.get("tails") and Tails(**plain["tails"])}
+    tails = Tails(**plain["tails"]) if plain.get("tails") else None
+    fields: dict[str, Any] = plain | {"tails": tails}
     return NumberColumn(**fields)

@@ -1,4 +1,4 @@
-"""A user's fitted estimator as the source of the rows' scores. It is known by what it does, and never stored."""
+"""A user's fitted estimator as the source of the rows' scores. It is recognised by its outputs, and never stored."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -61,7 +61,7 @@ def reporting_errors(estimator: Any, doing: str, frame: pd.DataFrame) -> Iterato
 
 @dataclass(frozen=True)
 class Estimator:
-    """Scores a table's rows. A probe is a made-up row, whose cells are drawn apart from each column's levels.
+    """Scores a table's rows. A probe is a made-up row, with independent draws from each column's levels.
 
     Attributes:
         method: The estimator's method that gives the scores.
@@ -102,7 +102,8 @@ class Estimator:
             np.concatenate([probes[:_PROBES_OF_A_BATCH], column.read(table[header], notation)])
             for column, header, probes in zip(self.inputs, headers, self._probe_values, strict=True)
         ]
-        answers, scores = np.split(self.run(frame_of(self.inputs, values)), [len(values[0]) - len(table)])
+        num_probes = len(values[0]) - len(table)
+        answers, scores = np.split(self.run(frame_of(self.inputs, values)), [num_probes])
         self._check_answers(answers)
         check_finite(scores, table.index)
         return scores
@@ -114,13 +115,13 @@ class Estimator:
     def _made_up(self, probes: Sequence[int]) -> list[np.ndarray]:
         # Unlike that of a Generator, NumPy promises never to change this stream.
         draws = np.random.RandomState(0).random_sample((max(probes) + 1, len(self.inputs)))[list(probes)]
-        return [column.made_up(own) for column, own in zip(self.inputs, draws.T, strict=True)]
+        return [column.made_up(uniforms) for column, uniforms in zip(self.inputs, draws.T, strict=True)]
 
     def _answers_to(self, probes: Sequence[int]) -> np.ndarray:
         return self.run(frame_of(self.inputs, self._made_up(probes)))
 
     def probed(self) -> "Estimator":
-        """Record the scores by which the estimator is known again."""
+        """Record the estimator's scores of the probes, by which it is recognised later."""
         probes = list(range(_PROBES))
         try:
             answers = dict(zip(probes, self._answers_to(probes), strict=True))
@@ -129,7 +130,7 @@ class Estimator:
             answers = {}
             for probe in probes:
                 with suppress(EstimatorError):
-                    (answers[probe],) = self._answers_to([probe])
+                    answers[probe] = self._answers_to([probe])[0]
             if not answers:
                 raise
         finite = {probe: scores.tolist() for probe, scores in answers.items() if np.isfinite(scores).all()}
@@ -142,7 +143,8 @@ class Estimator:
         return probed
 
     def _check_answers(self, answers: np.ndarray) -> None:
-        if (differ := _differ(answers, self.answers)).any():
+        differ = _differ(answers, self.answers)
+        if differ.any():
             raise InputError(_ANOTHER.format(f"it gives {differ.sum()} of {len(differ)} made-up rows other scores"))
 
     def given(self, fitted: Any) -> "Estimator":
@@ -171,13 +173,14 @@ class Estimator:
 def _differ(answers: np.ndarray, recorded: list[list[float]]) -> np.ndarray:
     """Mark those of the first probes whose scores are not the recorded ones."""
     tolerance = _TOLERANCE * np.std(recorded)
-    are_close = np.isclose(answers, recorded[: len(answers)], _RELATIVE_TOLERANCE, tolerance)
+    are_close = np.isclose(answers, recorded[: len(answers)], rtol=_RELATIVE_TOLERANCE, atol=tolerance)
     return ~np.asarray(are_close.all(1))
 
 
 def check_finite(scores: np.ndarray, index: pd.Index) -> None:
     """Refuse scores of (rows, outputs) from which no decision could follow."""
-    if (broken := ~np.isfinite(scores).all(1)).any():
+    broken = ~np.isfinite(scores).all(1)
+    if broken.any():
         raise InputError(
             f"The estimator's score is NaN or infinite in {counted(broken.sum(), 'row')}, at index "
             f"{quoted(index[broken], 5)}. Mend those rows or the estimator."

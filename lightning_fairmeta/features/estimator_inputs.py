@@ -24,7 +24,7 @@ class Input:
     """One column of the estimator's DataFrame.
 
     Attributes:
-        dtype: That of pandas. Whole numbers and flags that have an empty cell, or a fraction, become float64.
+        dtype: The pandas dtype. Whole numbers and flags that have an empty cell, or a fraction, become float64.
         missing: The codes for a missing value, normalised.
         levels: Values that many training rows had or lay around, with None for empty. Of categories, the common ones.
     """
@@ -68,6 +68,7 @@ class Input:
         values = self._reader.read(cells, notation)
         if self.kind != "category":
             return values
+        # `EMPTY` and `UNSEEN` are negative, and index the last two.
         categories = np.array([*self.levels, np.nan, np.nan], dtype=object)[values]
         if self.dtype in ("object", "str", "string"):
             is_rare = values == UNSEEN
@@ -75,12 +76,13 @@ class Input:
         return categories
 
     def made_up(self, draws: np.ndarray) -> np.ndarray:
-        """Return what `read` would for cells that hold the levels which some draws from 0 to 1 choose."""
+        """Return a level for each uniform draw from 0 to 1, in the form that `read` returns."""
         levels = [np.nan if level is None else level for level in self.levels or [None]]
-        return np.array(levels, dtype=object if self.kind == "category" else float)[(draws * len(levels)).astype(int)]
+        chosen = (draws * len(levels)).astype(int)
+        return np.array(levels, dtype=object if self.kind == "category" else float)[chosen]
 
     def typed(self, values: np.ndarray) -> pd.Series:
-        """Give values from `read` the column's dtype."""
+        """Convert values from `read` to the column's dtype."""
         if self.dtype == "category":
             return pd.Series(pd.Categorical(values, self.levels, self.ordered))
         dtype = types.pandas_dtype(self.dtype)
@@ -97,7 +99,7 @@ class Input:
 
 def frame_of(inputs: Sequence[Input], values: Sequence[np.ndarray]) -> pd.DataFrame:
     """Build the estimator's DataFrame from each column's values."""
-    return pd.DataFrame({column.name: column.typed(own) for column, own in zip(inputs, values, strict=True)})
+    return pd.DataFrame({column.name: column.typed(cells) for column, cells in zip(inputs, values, strict=True)})
 
 
 def _whole(numbers: pd.Series, dtype: Any) -> pd.Series:
@@ -130,7 +132,9 @@ def _levels_of_numbers(numbers: np.ndarray) -> list[float | None]:
     levels: list[float | None] = [None] if len(present) < len(numbers) else []
     are_whole = (present % 1 == 0).all()
     count = min(_MOST_LEVELS, len(present) // _ROWS_OF_A_LEVEL)
-    for part in np.array_split(present, count) if count else []:
+    if not count:
+        return levels
+    for part in np.array_split(present, count):
         median = part[len(part) // 2]
         level = median if (present == median).sum() >= _ROWS_OF_A_LEVEL else part.mean()
         levels.append(float(round(level) if are_whole else level))

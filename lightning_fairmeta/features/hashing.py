@@ -23,7 +23,7 @@ def row_hashes(features: Tensor | CompactRows) -> np.ndarray:
 
 
 def run_hashes(hashes: np.ndarray, run: int) -> np.ndarray:
-    """Return a hash of every ``run`` consecutive rows, a power of two, from the rows' own."""
+    """Return a hash of every ``run`` consecutive rows, a power of two, from the hashes of single rows."""
     length = 1
     while length < run:
         hashes = mixed(hashes[:-length] * np.uint64(3) + hashes[length:])
@@ -36,12 +36,13 @@ def _multipliers(width: int) -> np.ndarray:
 
 
 def _weighted_bits(values: np.ndarray, multipliers: np.ndarray) -> np.ndarray:
+    # Adding 0 turns -0 into 0, whose bits differ.
     rounded = np.rint(values * _STEPS) + np.float32(0)
     return np.einsum("rc,c->r", rounded.view(np.uint32), multipliers, dtype=np.uint64)
 
 
 def mixed(values: np.ndarray) -> np.ndarray:
-    """The last steps of SplitMix64, which spread every bit over all."""
+    """Apply the finaliser of SplitMix64, after which every bit depends on every input bit."""
     values = (values ^ (values >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
     values = (values ^ (values >> 27)) * np.uint64(0x94D049BB133111EB)
     return values ^ (values >> 31)

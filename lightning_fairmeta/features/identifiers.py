@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 
 from lightning_fairmeta.core.codebook import MAYBE_MISSING, MISSING, code_column, factorize, sampled
+from lightning_fairmeta.features.columns import differ_within
 from lightning_fairmeta.tables.kinds import Kind, numbers_as_text
 
 _PERSON = "patient|person|user|customer|client|applicant|candidate|employee|student|member|participant"
@@ -45,7 +46,7 @@ _DIGITS_OF_A_PHONE = 6
 
 def is_identifier(column: pd.Series, kind: Kind, tasks: np.ndarray, groups: np.ndarray) -> bool:
     """Judge a column by its header, by the form of its cells, and by how they fall among tasks and groups."""
-    header = " ".join(re.findall(r"[^\W_]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", str(column.name)))).casefold()
+    header = _words_of(str(column.name))
     examples = code_column(column.iloc[sampled(len(column))[:_CELLS_LOOKED_AT]], _EMPTY).keys
     if kind != "category" and any(map(_FRACTION.fullmatch, examples)):
         return False
@@ -70,9 +71,17 @@ def is_identifier(column: pd.Series, kind: Kind, tasks: np.ndarray, groups: np.n
         return True
     if kind == "number" and not is_named_as_codes and not _is_numbering(column[filled], sizes):
         return False
-    if len(np.unique(tasks[filled])) > 2 and _decides(codes, tasks[filled]):
+    if len(np.unique(tasks[filled])) > 2 and _determines(codes, tasks[filled]):
         return True
-    return len(sizes) >= _MANY and (float(np.median(sizes[codes])) <= _FEW_ROWS or _decides(codes, groups[filled]))
+    if len(sizes) < _MANY:
+        return False
+    return float(np.median(sizes[codes])) <= _FEW_ROWS or _determines(codes, groups[filled])
+
+
+def _words_of(header: str) -> str:
+    """Return a header's words in lower case, split at punctuation and in camel case."""
+    spaced = re.sub("(?<=[a-z])(?=[A-Z])", " ", header)
+    return " ".join(re.findall(r"[^\W_]+", spaced)).casefold()
 
 
 def _are_names(header: str, examples: list[str]) -> bool:
@@ -110,10 +119,8 @@ def _is_numbering(column: pd.Series, sizes: np.ndarray) -> bool:
     return bool((numbers % 1 == 0).all() and numbers.max() - numbers.min() < len(sizes) ** 2 / 20)
 
 
-def _decides(codes: np.ndarray, others: np.ndarray) -> bool:
+def _determines(codes: np.ndarray, others: np.ndarray) -> bool:
     """Say whether nearly every value keeps to one task or group, also among the rows outside the largest."""
-    any_one = np.zeros(codes.max() + 1, dtype=others.dtype)
-    any_one[codes] = others
-    is_mixed = np.bincount(codes, others != any_one[codes]) > 0
+    is_mixed = differ_within(codes, others, codes.max() + 1)
     outside = others != np.bincount(others).argmax()
     return bool(outside.any() and 1 - is_mixed[codes[outside]].mean() >= _NEARLY_ALL)

@@ -96,6 +96,7 @@ def count(
         return histogram(values - EMPTY, size_of(column))
     marks = marks | {"repeated": repeated(values, tasks)}
     standardised = column.standardise(values).astype(np.float32)
+    # Bin 0 is for empty cells, since NaN is above no mark.
     bins = (standardised > MARKS[:, None]).sum(0, dtype=np.uint8) + ~marks["empty"]
     symptoms = [np.bincount(tasks[marks[name]], minlength=num_tasks) for name in SYMPTOMS]
     return np.column_stack([histogram(bins, HISTOGRAM.stop), *symptoms])
@@ -122,7 +123,7 @@ def shares(column: Column, counts: np.ndarray) -> dict[str, Share]:
     counted = filled * (symptoms[0] != NOT_COUNTED)
     sized = counted if isinstance(column, ScoreColumn) else counted - hits["zero"]
     among = {"small": sized, "large": sized, "repeated": np.maximum(counted - 1, 0)}
-    found = {name: Share(own, among.get(name, counted)) for name, own in hits.items()}
+    found = {name: Share(hits[name], among.get(name, counted)) for name in SYMPTOMS}
     if isinstance(column, ScoreColumn):
         names = ("wild", "decision", "probability", "small", "large", "repeated", "low", "high")
         return {name: found[name] for name in names}

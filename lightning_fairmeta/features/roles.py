@@ -36,7 +36,8 @@ class Roles:
         """What to tell the reader of the table."""
         names = set(map(normalise, [*self.task, *as_list(self.target), *self.sensitive, *self.drop]))
         others = names | {normalise(name) for name, kind in self.kinds.items() if kind != "number"}
-        others -= {normalise(self.target)} if self.labels.is_amount else set()
+        if self.labels.is_amount:
+            others.discard(normalise(self.target))
         return ExpectedColumns(names, lambda name: name not in others, dropped=set(map(normalise, self.drop)))
 
     def completed_by(self, built_in: BuiltIn) -> "Roles":

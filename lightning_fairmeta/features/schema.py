@@ -25,7 +25,7 @@ class Schema:
     """The shape of a row, the groups, the labels and the encoder. It holds no row and no task's name.
 
     Attributes:
-        feature_shape: Of one encoded row; None where a user's own loader was never looked at.
+        feature_shape: The shape of one encoded row; None where a user's own loader was never looked at.
         group_keys: The normalised groups, in the order of their codes.
         encoder: None for data that is no table.
         usual: What the training tasks showed of each of the encoder's columns. An old file has none.
@@ -81,7 +81,7 @@ class Schema:
         return self
 
     def with_embedder(self, encoder: nn.Module | None, collate_fn: Collate | None) -> "Schema":
-        """Do the same for the user's pretrained encoder."""
+        """Take back the user's pretrained encoder, or None, and refuse what the model was not made for."""
         if self.embedder:
             return replace(self, embedder=self.embedder.given(encoder, collate_fn))
         if encoder is not None:
@@ -94,7 +94,8 @@ class Schema:
         columns = self.encoder.columns if self.encoder else []
         names = list(map(str, self.group_names))
         group = CategoryColumn(" / ".join(self.protected_columns), "category", self.group_keys, names)
-        return [*columns, group], [*(self.usual or map(assume_usual, columns)), Usual({"empty": 0.0, "unseen": 0.0})]
+        usual = self.usual or [assume_usual(column) for column in columns]
+        return [*columns, group], [*usual, Usual({"empty": 0.0, "unseen": 0.0})]
 
     @property
     def sizes(self) -> tuple[Any, ...]:
@@ -106,19 +107,19 @@ class Schema:
         """What to tell the reader of a new task's rows."""
         kinds = {normalise(name): kind for name, kind in self.encoder.kinds.items()} if self.encoder else {}
         roles = map(normalise, [self.label_type.column, *self.sensitive])
-        kinds |= {normalise(self.label_type.column): "number"} if self.label_type.is_amount else {}
+        if self.label_type.is_amount:
+            kinds[normalise(self.label_type.column)] = "number"
         dates = [name for name, kind in kinds.items() if kind == "date"]
         return ExpectedColumns({*kinds, *roles}, lambda name: kinds.get(name) == "number", dates, missing=self.missing)
 
     def other_columns(self, table: pd.DataFrame) -> list[Any]:
-        """Give the headers that are no feature, label or group, and so may name a row's task."""
+        """Return the headers that are no feature, label or group, and so may name a row's task."""
         names = self.expected_columns.names
         return [header for header in table.columns if normalise(header) not in names]
 
     def to_plain(self) -> dict[str, Any]:
-        """Give the schema in JSON's types."""
-        users_own = {"estimator": self.estimator, "embedder": self.embedder}
-        return {
+        """Return the schema in JSON's types."""
+        plain: dict[str, Any] = {
             "feature_shape": self.feature_shape,
             "group_keys": self.group_keys,
             "group_names": self.group_names,
@@ -128,14 +129,24 @@ class Schema:
             "usual": list(map(asdict, self.usual)),
             "group_spellings": self.group_spellings,
             "missing": self.missing,
-        } | {name: part.to_plain() for name, part in users_own.items() if part}
+        }
+        if self.estimator:
+            plain["estimator"] = self.estimator.to_plain()
+        if self.embedder:
+            plain["embedder"] = self.embedder.to_plain()
+        return plain
 
     @classmethod
     def from_plain(cls, plain: dict[str, Any]) -> "Schema":
-        label_type = label_from_plain(plain["labels"])
-        encoder = Encoder.from_plain(plain["encoder"], plain.get("estimator")) if plain["encoder"] else None
-        groups = plain["group_keys"], plain["group_names"], plain["sensitive"]
-        usual = [Usual(**fields) for fields in plain["usual"]]
-        embedder = Embedder(**plain["embedder"]) if "embedder" in plain else None
-        spellings = plain["group_spellings"]
-        return cls(plain["feature_shape"], *groups, label_type, encoder, usual, spellings, plain["missing"], embedder)
+        return cls(
+            feature_shape=plain["feature_shape"],
+            group_keys=plain["group_keys"],
+            group_names=plain["group_names"],
+            sensitive=plain["sensitive"],
+            label_type=label_from_plain(plain["labels"]),
+            encoder=Encoder.from_plain(plain["encoder"], plain.get("estimator")) if plain["encoder"] else None,
+            usual=[Usual(**fields) for fields in plain["usual"]],
+            group_spellings=plain["group_spellings"],
+            missing=plain["missing"],
+            embedder=Embedder(**plain["embedder"]) if "embedder" in plain else None,
+        )

@@ -15,11 +15,11 @@ from lightning_fairmeta.tables.kinds import Kind, as_numbers, typed
 
 
 def read_scores(column: pd.Series, notation: Notation) -> np.ndarray:
-    """Give scores as they stand. None may be missing, since no decision could follow from it."""
-    scores = as_numbers(
-        typed(column, "number", notation, "A score must be a number. Mend those cells, or check decimal="), "number"
-    )
-    if (missing := np.isnan(scores)).any():
+    """Return scores as they stand. None may be missing, since no decision could follow from it."""
+    advice = "A score must be a number. Mend those cells, or check decimal="
+    scores = as_numbers(typed(column, "number", notation, advice), "number")
+    missing = np.isnan(scores)
+    if missing.any():
         raise InputError(
             f"The score {column.name!r} is missing in {counted(missing.sum(), 'row')}, at index "
             f"{quoted(column.index[missing], 5)}. Score those rows, or leave them out."
@@ -29,7 +29,7 @@ def read_scores(column: pd.Series, notation: Notation) -> np.ndarray:
 
 @dataclass(frozen=True)
 class ScoreColumn:
-    """Takes a score to its logit, in straight lines between ``scores`` and level beyond them."""
+    """Maps a score to its logit by linear interpolation between ``scores``, and is constant beyond them."""
 
     name: str
     kind: Kind

@@ -47,11 +47,11 @@ class Tails:
 
     @classmethod
     def fit(cls, numbers: np.ndarray) -> tuple["Tails", np.ndarray]:
-        """Learn from numbers that vary. Also give those that are not wild."""
+        """Fit the tails to numbers that vary, and return them with the numbers that are not wild."""
         centre = _median(np.sort(numbers))
-        ranked = np.sort(distances := np.abs(numbers - centre))
+        distances = np.abs(numbers - centre)
         # Without the zeros, since most rows of a flag or of a rare payment lie at the median.
-        ranked = ranked[ranked.searchsorted(0, "right") :]
+        ranked = np.sort(distances[distances > 0])
         furthest = ranked[-1 - max(1, len(ranked) // 10) :] if len(ranked) > 2 else ranked[-1:]
         jumps = np.flatnonzero(furthest[1:] > _JUMP * furthest[:-1])
         extreme = float(furthest[jumps[0] if len(jumps) else -1])
@@ -68,10 +68,12 @@ class Tails:
 
     def tame(self, numbers: np.ndarray) -> np.ndarray:
         capped = np.minimum(np.maximum(numbers, self.centre - self.reach), self.centre + self.reach)
-        return capped if self.unit is None else self.centre + self.unit * np.arcsinh((capped - self.centre) / self.unit)
+        if self.unit is None:
+            return capped
+        return self.centre + self.unit * np.arcsinh((capped - self.centre) / self.unit)
 
     def restore(self, tamed: float) -> float:
         """Undo the compression of `tame`."""
-        return (
-            tamed if self.unit is None else self.centre + self.unit * float(np.sinh((tamed - self.centre) / self.unit))
-        )
+        if self.unit is None:
+            return tamed
+        return self.centre + self.unit * float(np.sinh((tamed - self.centre) / self.unit))

@@ -36,8 +36,10 @@ _MOST_ROWS = 100_000
 
 
 def sample_of(rows: np.ndarray) -> np.ndarray:
-    """Choose the rows to learn from."""
-    return rows if len(rows) <= _MOST_ROWS else np.sort(np.random.default_rng(0).choice(rows, _MOST_ROWS, False))
+    """Return the rows to learn from: all, or a fixed sample of a large table's."""
+    if len(rows) <= _MOST_ROWS:
+        return rows
+    return np.sort(np.random.default_rng(0).choice(rows, _MOST_ROWS, replace=False))
 
 
 def learn_usual(column: Column, values: np.ndarray, tasks: np.ndarray) -> Usual:
@@ -52,7 +54,8 @@ def learn_usual(column: Column, values: np.ndarray, tasks: np.ndarray) -> Usual:
     elif isinstance(column, ScoreColumn):
         lower, upper = np.quantile(values, [0.25, 0.75])
         quartiles = [rounded(lower, math.floor, digits=3), rounded(upper, math.ceil, digits=3)]
-        usual = Usual({}, *_ends_of_scores(values, tasks), _limits_of_scores(values), quartiles)
+        small, large = _ends_of_scores(values, tasks)
+        usual = Usual({}, small, large, _limits_of_scores(values), quartiles)
     else:
         usual = _usual_numbers(column, values, tasks)
     counts = profile.count(column, values, profile.marked(column, usual, values), tasks, len(names))
@@ -79,11 +82,16 @@ def _usual_numbers(column: NumberColumn, values: np.ndarray, tasks: np.ndarray) 
     if has_size.sum() < profile.LEAST_ROWS or column.kind == "date":
         return Usual({}, limits=limits)
     if _describes_task(values[has_size], tasks[has_size]) and len(np.unique(values[has_size])) > 1:
-        return Usual({}, limits=limits and [limits[0], limits[1] + _LARGER_TASK * (limits[1] - limits[0])])
-    return Usual({}, *_sizes(values[has_size], tasks[has_size]), limits)
+        if limits:
+            lowest, highest = limits
+            limits = [lowest, highest + _LARGER_TASK * (highest - lowest)]
+        return Usual({}, limits=limits)
+    small, large = _sizes(values[has_size], tasks[has_size])
+    return Usual({}, small, large, limits)
 
 
 def _describes_task(values: np.ndarray, tasks: np.ndarray) -> bool:
+    """Say whether a column is nearly constant within each task."""
     return bool(profile.repeated(values, tasks).sum() > _OF_THE_TASK * (len(tasks) - len(np.unique(tasks))))
 
 
@@ -123,7 +131,7 @@ def _limits_of_scores(scores: np.ndarray) -> list[float]:
 
 
 def _ends_of_scores(scores: np.ndarray, tasks: np.ndarray) -> tuple[float, float]:
-    """Return the scores beyond which hardly any row lay, and the bulk of no task, even of one further out."""
+    """Return a low and a high score that enclose nearly all rows, and the bulk of every task with a margin."""
     of_tasks = pd.Series(scores).groupby(tasks)
     margin = 2 * of_tasks.median().std(ddof=0)
     low = min(np.quantile(scores, _TAIL_OF_SCORES), of_tasks.quantile(_TAIL_OF_A_TASK).min() - margin)
