@@ -61,6 +61,7 @@ def _traced(graph: Graph, network: nn.Module, features: str, width: int, outputs
         program = torch.onnx.export(
             copied(network).float(),
             (torch.zeros(3, width),),
+            dynamo=True,
             dynamic_shapes=shapes,
             opset_version=OPSET,
             verbose=False,
