@@ -58,7 +58,7 @@ def padding(items):
     return {key: pad_sequence([torch.tensor(item[key]) for item in items], batch_first=True) for key in items[0]}
 
 
-ITEMS, NEW = texts(600), texts(300, seed=1)
+ITEMS, NEW = texts(600), [item | {"site": "new"} for item in texts(300, seed=1)]
 OPTIONS = {"positive": "yes", "val_tasks": 1, "test_tasks": 1, "draws": 1}
 
 
@@ -139,6 +139,54 @@ def test_a_new_task_a_checkpoint_and_a_saved_model_take_raw_items():
             refused()
 
 
+@pytest.fixture
+def on_words():
+    return fitted(DecisionPDFM, raw(), encoder=Words())[0]
+
+
+def test_items_of_other_tasks_are_refused_and_those_of_training_are_no_evidence(on_words):
+    with pytest.raises(InputError, match="rows are of 6 tasks"):
+        on_words.adapt(unlabelled=ITEMS)
+    site = on_words.adapt(NEW[:20], as_rows(NEW[20:200], NEW[20:200]))
+    elsewhere = [item | {"site": "elsewhere"} for item in NEW[200:]]
+    with pytest.raises(InputError, match="'elsewhere'"):
+        site.predict(elsewhere)
+    assert site.predict(elsewhere, check=False).equals(site.predict(NEW[200:]))
+    assert "maybe_training_rows" in " ".join(on_words.adapt().audit(ITEMS).tasks["caution_codes"].astype(str))
+    assert "training_rows" not in " ".join(site.audit(NEW[200:]).tasks["caution_codes"].astype(str))
+
+
+def test_items_that_were_adapted_on_are_recognised_though_the_encoder_rounds_by_the_batch():
+    class Rounding(Words):
+        def forward(self, input_ids, attention_mask):
+            return super().forward(input_ids, attention_mask) + 1e-6 * len(input_ids)
+
+    site = fitted(DecisionPDFM, raw(), encoder=Rounding())[0].adapt(NEW[:20], NEW[20:150])
+    assert "in_sample" in str(site.audit(NEW[:200]).tasks["caution_codes"].item())
+    assert "in_sample" not in str(site.audit(NEW[150:]).tasks["caution_codes"].item())
+
+
+def test_a_slice_of_a_data_set_and_rows_without_labels_are_read_as_items_are(on_words):
+    def columns(items):
+        return {key: [item[key] for item in items] for key in items[0]}
+
+    wanted = on_words.adapt(NEW[:20], NEW[20:200]).predict_proba(NEW[200:])
+    codes = [on_words.schema.group_names.index(item["sex"]) for item in NEW[20:200]]
+    for unlabelled in (columns(NEW[20:200]), Rows(NEW[20:200], None, codes)):
+        assert on_words.adapt(columns(NEW[:20]), unlabelled).predict_proba(columns(NEW[200:])).equals(wanted)
+    with pytest.raises(InputError, match="groups of Rows must be numbers, but hold 'f', 'm'"):
+        Rows(NEW[:2], [0, 1], ["f", "m"])
+
+
+def test_a_mask_that_features_leaves_out_still_hides_the_padding():
+    def padded(values):
+        return values + [0] * (8 - len(values))
+
+    items = [item | {key: padded(item[key]) for key in ("input_ids", "attention_mask")} for item in ITEMS]
+    data = EpisodicDataModule.from_dataset(items, "site", "label", "sex", features="input_ids", **OPTIONS)
+    assert_same_state(fitted(PDFM, data, encoder=Words())[0], fitted(PDFM, beforehand())[0], 1e-4)
+
+
 def test_a_collator_that_does_more_than_pad_must_be_handed_back():
     def tokenising(items):
         return padding([{"input_ids": item["text"], "attention_mask": [1] * len(item["text"])} for item in items])
@@ -190,6 +238,7 @@ def padded_tokens():
         (lambda: PDFM(encoder=Words()), lambda: raw(features=["ids"]), "The features are an item's 'ids'"),
         (lambda: PDFM(encoder=Words()), datamodule, "takes the items of a data set"),
         (lambda: PDFM(encoder=nn.Embedding(30, 4)), padded_tokens, r"gave shape \(64, 2, 4\)"),
+        (lambda: PDFM(encoder=nn.Linear(2, 4)), padded_tokens, "failed on a batch of 'input_ids' as torch.int64"),
         (lambda: PDFM(encoder=by_hand), raw, "encoder must be a torch.nn.Module"),
         (lambda: DecisionPDFM(network=Tokens(30, 1)), padded_tokens, "token IDs or pixels.*no Linear layer.*encoder="),
     ],

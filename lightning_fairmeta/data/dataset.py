@@ -42,8 +42,7 @@ class Items:
 
     def embedder(self, encoder: nn.Module) -> Embedder:
         """Describe how an encoder takes these items."""
-        columns = {role: key for role, key in self.columns.items() if role != "tasks"}
-        plain = Embedder(checksum_of(encoder), self.keys(argument_names(encoder)), columns, module=encoder)
+        plain = Embedder(checksum_of(encoder), self.keys(argument_names(encoder)), self.columns, module=encoder)
         if self.collate_fn is None or self._only_pads(plain):
             return plain
         return replace(plain, needs_collating=True, collate_fn=self.collate_fn)

@@ -13,7 +13,7 @@ from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor, nn
 
 from lightning_fairmeta.errors import InputError, quoted
-from lightning_fairmeta.features.items import as_tensor, features_of
+from lightning_fairmeta.features.items import as_tensor, features_of, item_hash
 
 Collate = Callable[[list[Any]], Any]
 ITEMS_AT_ONCE = 512
@@ -28,7 +28,7 @@ class Embedder:
     Attributes:
         checksum: Of the encoder's weights.
         keys: Those of an item that hold its features, or None where items are no dicts.
-        columns: The keys that hold an item's ``"targets"`` and ``"groups"``, where those were given by name.
+        columns: The keys that hold an item's ``"tasks"``, ``"targets"`` and ``"groups"``, where those were named.
         needs_collating: Whether the data's ``collate_fn`` does more than pad, so that no item can do without it.
     """
 
@@ -71,6 +71,10 @@ class Embedder:
         batches = list(_batches(features, may_pad=self.collate_fn is not None))
         rows = [_encoded(self.module, collate([features[place] for place in batch]), len(batch)) for batch in batches]
         return torch.cat(rows)[np.concatenate(batches).argsort()]
+
+    def hashes(self, items: Any) -> np.ndarray:
+        """Return the hash of each item, by which an audit knows those that a model adapted on."""
+        return np.array([item_hash(features_of(items[place], self.keys)) for place in range(len(items))], np.uint64)
 
     def to_plain(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in ("checksum", "keys", "columns", "needs_collating")}
@@ -127,10 +131,18 @@ def _encoded(module: nn.Module, batch: Any, rows: int) -> Tensor:
     names = argument_names(module)
     by_name = isinstance(batch, dict) and (batch.keys() <= set(names) or "kwargs" in names)
     with torch.inference_mode(False), torch.no_grad(), torch.autocast(weight.device.type, enabled=False):
-        if by_name and not isinstance(_only(batch), list):
-            output = module.eval()(**batch)
-        else:
-            output = module.eval()(_only(batch))
+        try:
+            if by_name and not isinstance(_only(batch), list):
+                output = module.eval()(**batch)
+            else:
+                output = module.eval()(_only(batch))
+        except torch.OutOfMemoryError:
+            raise
+        except (AttributeError, RuntimeError, TypeError, ValueError) as error:
+            raise InputError(
+                f"The encoder failed on a batch of {_described(batch)}: {error}. Prepare the items as it expects, as "
+                "with its tokenizer or image processor, in the data set or in collate_fn=."
+            ) from error
         output = _pooled(output, batch.get("attention_mask") if isinstance(batch, dict) else None)
     if not isinstance(output, Tensor) or output.ndim < 2 or len(output) != rows or output.shape[2:].numel() != 1:
         found = f"shape {tuple(output.shape)}" if isinstance(output, Tensor) else f"a {type(output).__name__}"
@@ -143,6 +155,12 @@ def _encoded(module: nn.Module, batch: Any, rows: int) -> Tensor:
     if not output.isfinite().all():
         raise InputError("The encoder gave NaN or infinity. Look for such values, or an empty mask, in the items.")
     return output
+
+
+def _described(batch: Any) -> str:
+    if isinstance(batch, dict):
+        return " and ".join(f"{key!r} as {_described(part)}" for key, part in batch.items())
+    return f"{batch.dtype} of shape {tuple(batch.shape)}" if isinstance(batch, Tensor) else f"a {type(batch).__name__}"
 
 
 def _pooled(output: Any, mask: Tensor | None) -> Any:

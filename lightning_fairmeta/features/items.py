@@ -1,15 +1,18 @@
 """Which part of a data set's item is its features."""
 
+import hashlib
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor
 
 from lightning_fairmeta.errors import InputError, quoted
 
 LABEL_KEYS = ("labels", "label", "targets", "target", "y")
+_MASK = "attention_mask"
 
 
 def feature_keys(item: Any, given: Sequence[str], roles: Collection[str], wanted: Sequence[str]) -> list[str] | None:
@@ -25,13 +28,15 @@ def feature_keys(item: Any, given: Sequence[str], roles: Collection[str], wanted
             raise InputError(f"features= names keys, but an item is a {type(item).__name__}. Leave it out.")
         return None
     if given:
-        return list(given)
+        # Without its mask, an encoder would take padding for words.
+        lacks_mask = _MASK in item and _MASK in wanted and _MASK not in given
+        return [*given, _MASK] if lacks_mask else list(given)
     others = [key for key in item if key not in roles and key not in LABEL_KEYS]
     if by_name := [key for key in others if key in wanted]:
         return by_name
     if "features" in others:
         return ["features"]
-    if next(iter(item)) not in others or "attention_mask" in item:
+    if next(iter(item)) not in others or _MASK in item:
         raise InputError(
             f"An item has the keys {quoted(item)}, and its first is not all its features. Name them with features=. "
             "Several, such as tokens and their mask, need a method with an encoder=."
@@ -48,6 +53,38 @@ def features_of(item: Any, keys: Sequence[str] | None) -> Any:
         return {key: item[key] for key in keys}
     has_parts = isinstance(item, tuple) or (isinstance(item, list) and np.ndim(item[0]) > 0)
     return item[0] if has_parts else item
+
+
+def as_items(given: Any, keys: Sequence[str] | None) -> Any:
+    """Return a sequence of items. A dict of columns, such as a slice of a data set, is taken apart."""
+    if isinstance(given, Mapping) and _are_columns(given, keys or []):
+        return [dict(zip(given, values, strict=True)) for values in zip(*given.values(), strict=True)]
+    if isinstance(given, str | Mapping | pd.DataFrame) or not hasattr(given, "__len__"):
+        raise InputError(
+            f"This model takes items as in training, but got a {type(given).__name__}. Give a list of them, even of "
+            "one, or a data set."
+        )
+    return given
+
+
+def _are_columns(given: Mapping[str, Any], keys: Sequence[str]) -> bool:
+    def has_parts(value: Any) -> bool:
+        return isinstance(value, list) or getattr(value, "ndim", 0) > 0
+
+    if not all(map(has_parts, given.values())) or len(set(map(len, given.values()))) != 1:
+        return False
+    # One item's tokens are a list too, but of numbers.
+    return any(np.ndim(first) or isinstance(first, str) for key in keys for first in given.get(key, [])[:1])
+
+
+def item_hash(features: Any) -> int:
+    """Return 64 bits that tell an item's features from others. An encoder's output varies with the batch and device."""
+    checksum = hashlib.blake2b(digest_size=8)
+    for part in features.values() if isinstance(features, Mapping) else [features]:
+        values = np.asarray(part.detach().cpu().double() if isinstance(part, Tensor) else part)
+        is_numeric = values.dtype.kind in "biuf"
+        checksum.update(values.astype(np.float32).tobytes() if is_numeric else repr(part).encode())
+    return int.from_bytes(checksum.digest(), "little")
 
 
 def as_tensor(features: Any) -> Tensor:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
@@ -25,6 +26,9 @@ class _Fields(NamedTuple):
 class Rows(_Fields):
     """Some rows of each of several tasks, padded to one length.
 
+    The rows of one new task have no axis of tasks. Without a mask, their targets and groups may be lists or arrays,
+    and the targets None where there are no labels.
+
     Attributes:
         features: (tasks, rows, ...), the network's input.
         targets: (tasks, rows), floats: 1 for the favourable label, else 0; or a class from 0; or a number.
@@ -34,9 +38,26 @@ class Rows(_Fields):
 
     __slots__ = ()
 
-    def __new__(cls, features: Tensor, targets: Tensor, groups: Tensor, mask: Tensor | None = None) -> "Rows":
-        mask = torch.ones_like(targets, dtype=torch.bool) if mask is None else mask
+    def __new__(cls, features: Any, targets: Any, groups: Any, mask: Tensor | None = None) -> "Rows":
+        if mask is None:
+            groups = _as_numbers("groups", groups)
+            if targets is None:
+                targets = torch.full_like(groups, torch.nan, dtype=torch.float32)
+            targets = _as_numbers("targets", targets)
+            mask = torch.ones_like(targets, dtype=torch.bool)
         return tuple.__new__(cls, (features, targets, groups, mask))
+
+
+def _as_numbers(name: str, values: Any) -> Tensor:
+    if isinstance(values, Tensor):
+        return values
+    numbers = np.array(values)
+    if numbers.dtype.kind not in "biuf":
+        raise InputError(
+            f"The {name} of Rows must be numbers, but hold {quoted(numbers.ravel().tolist(), 3)}. Code the groups "
+            "from 0, in the order of model.schema.group_names, and a favourable label as 1."
+        )
+    return torch.from_numpy(numbers)
 
 
 class Episodes(NamedTuple):

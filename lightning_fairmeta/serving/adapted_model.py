@@ -79,7 +79,11 @@ class AdaptedModel(Model):
         return f"<AdaptedModel: {self.architecture.method} adapted on {self.rows_used:,} rows>"
 
     def task_columns_in(self, cells: pd.DataFrame) -> list[Any]:
-        return self.seen.columns_among(self.schema.other_columns(cells)) if self.schema.encoder else []
+        return (
+            self.seen.columns_among(self.schema.other_columns(cells))
+            if self.schema.encoder or self.schema.embedder
+            else []
+        )
 
     def key_for(self, key: str | None) -> str:
         return self.KEY

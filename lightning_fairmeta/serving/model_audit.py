@@ -16,7 +16,6 @@ from lightning_fairmeta.core.cautions import Caution
 from lightning_fairmeta.core.codebook import as_list, code_tasks, digest, normalise, places_by_code
 from lightning_fairmeta.errors import InputError, counted, quoted
 from lightning_fairmeta.features.checking import RowCheck
-from lightning_fairmeta.features.hashing import row_hashes
 from lightning_fairmeta.features.profile import LEAST_ROWS
 from lightning_fairmeta.features.schema import Schema
 from lightning_fairmeta.serving.architecture import Architecture
@@ -163,7 +162,7 @@ def _values_of(rows: EncodedRows, decisions: np.ndarray, with_old_hashes: bool) 
         "decision": decisions,
         "label": rows.targets.double().numpy(),
         "group": rows.groups.numpy(),
-        "features": row_hashes(rows.features),
+        "features": rows.hashes(),
     }
     if with_old_hashes:
         hashes = []

@@ -12,7 +12,6 @@ from lightning_fairmeta.core.codebook import CodedColumn, code_column, places_by
 from lightning_fairmeta.correction.tasks import FEWEST_ROWS
 from lightning_fairmeta.errors import InputError, check_flags, counted, quoted
 from lightning_fairmeta.features.checking import RowCheck
-from lightning_fairmeta.features.hashing import row_hashes
 from lightning_fairmeta.features.profile import LEAST_ROWS
 from lightning_fairmeta.features.schema import Schema
 from lightning_fairmeta.functional.episodes import VALUES_AT_ONCE, Rows
@@ -48,7 +47,7 @@ def _repeats(rows: EncodedRows, tasks: np.ndarray, kept: np.ndarray, count: int)
     people = _identifiers(rows, tasks)
     is_named = people is not None
     if people is None:
-        people = row_hashes(rows.features)
+        people = rows.hashes()
     is_repeat = np.zeros(len(tasks), dtype=bool)
     duplicated = pd.DataFrame({"task": tasks[kept], "person": people[kept]}).duplicated().to_numpy()
     of_tasks = places_by_code(tasks[kept], count)[1:]
@@ -180,7 +179,7 @@ class NewTasks:
         self._places = np.split(order, in_each_task(order).cumsum()[:-1])
 
     def _sketches(self, order: np.ndarray, tasks: np.ndarray, count: int) -> list[UsedRows]:
-        hashes = row_hashes(self._rows.features)
+        hashes = self._rows.hashes()
         groups = self._rows.groups.numpy()
         has_label = ~self._rows.targets.isnan().numpy()
         each = (order[places] for places in places_by_code(tasks[order], count)[1:])

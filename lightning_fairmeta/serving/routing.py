@@ -84,7 +84,11 @@ def route(model: HasTasks, rows: AnyRows, dialect: Dialect, check: bool) -> Rout
     if not is_table(model.schema, rows):
         encoded = encode_rows(model.schema, rows, dialect, labels=False, groups=model.architecture.group_aware)
         cells = _cells_of(model.schema, encoded)
-        return Routed(encoded, _routes(model, code_tasks(cells, model.task_columns_in(cells))))
+        columns = model.task_columns_in(cells)
+        tasks = code_tasks(cells, columns)
+        if check and columns:
+            model.check_tasks(dict(zip(tasks.keys, tasks.names, strict=True)), int((tasks.codes < 0).sum()))
+        return Routed(encoded, _routes(model, tasks))
     require_table(model.schema)
     routed = _route_ordinary_row(model, rows) if isinstance(rows, Mapping | pd.Series) else None
     if routed is None:
@@ -126,9 +130,9 @@ def _parts(schema: Schema, rows: TableLike, dialect: Dialect, keeps_empty_rows: 
 
 
 def _cells_of(schema: Schema, rows: EncodedRows) -> pd.DataFrame:
-    """Return the one column that ready tensors have, which is their group."""
+    """Return the columns of rows that are no table: their group, and their task if items name it."""
     names = pd.Categorical.from_codes(rows.groups.numpy(), pd.Index(rows.group_names, dtype=object))
-    return pd.DataFrame({schema.protected_columns[0]: names})
+    return pd.concat([pd.DataFrame({schema.protected_columns[0]: names}), *rows.unread], axis=1)
 
 
 def _routes(model: HasTasks, tasks: CodedColumn) -> dict[str | None, np.ndarray]:

@@ -23,6 +23,8 @@ from lightning_fairmeta.features.columns import EMPTY, UNSEEN, is_empty
 from lightning_fairmeta.features.dataset_columns import from_dataset, has_columns, plain_values
 from lightning_fairmeta.features.embedder import Embedder
 from lightning_fairmeta.features.encoding import CompactRows, Encoder, ReadColumn
+from lightning_fairmeta.features.hashing import row_hashes
+from lightning_fairmeta.features.items import as_items
 from lightning_fairmeta.features.schema import Schema
 from lightning_fairmeta.functional.episodes import VALUES_AT_ONCE, Rows, check_rows, map_rows
 from lightning_fairmeta.tables import limits
@@ -43,6 +45,7 @@ class EncodedRows(NamedTuple):
         unread: The other columns of the rows' tables, which may name their task.
         read: The columns of a profile, as far as they were read.
         spare_targets: The labels of rows that were given as unlabelled. They only serve to check the scores.
+        item_hashes: Those of the items, where the features are an encoder's output.
     """
 
     features: Tensor | CompactRows
@@ -53,10 +56,15 @@ class EncodedRows(NamedTuple):
     unread: tuple[pd.DataFrame, ...] = ()
     read: Sequence[ReadColumn] = ()
     spare_targets: Tensor | None = None
+    item_hashes: np.ndarray | None = None
 
     @property
     def row_size(self) -> int:
         return self.features.shape[1:].numel() if isinstance(self.features, Tensor) else self.features.width
+
+    def hashes(self) -> np.ndarray:
+        """Return each row's hash, by which copies and reused rows are recognised."""
+        return row_hashes(self.features) if self.item_hashes is None else self.item_hashes
 
     def take(self, places: np.ndarray) -> Tensor:
         """Return the features of some rows, as a network takes them."""
@@ -82,13 +90,17 @@ class EncodedRows(NamedTuple):
         targets = torch.cat([self.targets, other.targets])
         groups = torch.cat([self.groups, other.groups])
         index = self.index.append(other.index)
-        return EncodedRows(features, targets, groups, index, self.group_names, self.unread + other.unread, read)
+        joined = EncodedRows(features, targets, groups, index, self.group_names, self.unread + other.unread, read)
+        if self.item_hashes is None:
+            return joined
+        return joined._replace(item_hashes=np.concatenate([self.hashes(), other.hashes()]))
 
 
 def require_table(schema: Schema) -> Encoder:
     """Return the encoder of a model, and refuse a model that has none."""
     if schema.encoder is None:
-        raise InputError("This model was not fitted on a table. Give it one task's Rows, or a tensor to predict.")
+        given = "items as in training" if schema.embedder else "Rows(features, targets, groups), or a tensor to predict"
+        raise InputError(f"This model was not fitted on a table. Give it one task's {given}.")
     return schema.encoder
 
 
@@ -198,21 +210,19 @@ def are_empty(cells: pd.DataFrame) -> np.ndarray:
 def _from_items(
     schema: Schema, embedder: Embedder, items: Any, labels: bool | None, groups: bool | None
 ) -> EncodedRows:
-    """Run items through the encoder. Their labels and groups are in `Rows`, or under the keys that training named."""
+    """Run items through the encoder. Their roles are in `Rows`, or under the keys that training named."""
     width = prod(schema.feature_shape or ())
     if isinstance(items, Rows):
         features = items.features if items.mask.ndim == 1 else items.features.flatten(0, 1)
         embedded = embedder.embed(features, width)
         if len(embedded) != items.mask.numel():
             raise InputError(f"These Rows hold {len(embedded)} items and {items.mask.numel()} labels.")
-        return _from_tensors(schema, items._replace(features=embedded.view(*items.mask.shape, width)), labels, groups)
-    if isinstance(items, str | Mapping | pd.DataFrame) or not hasattr(items, "__len__"):
-        raise InputError(
-            f"This model takes items as in training, but got a {type(items).__name__}. Give a list of them or a data "
-            "set, as from dataset.select(range(20))."
-        )
+        rows = _from_tensors(schema, items._replace(features=embedded.view(*items.mask.shape, width)), labels, groups)
+        hashes = embedder.hashes(features)[items.mask.flatten().cpu().numpy()]
+        return rows._replace(unread=(pd.DataFrame(index=rows.index),), item_hashes=hashes)
+    items = as_items(items, embedder.keys)
     frame = pd.DataFrame(index=pd.RangeIndex(len(items)))
-    for role, is_wanted in {"targets": labels, "groups": groups}.items():
+    for role, is_wanted in {"tasks": None, "targets": labels, "groups": groups}.items():
         key = embedder.columns.get(role)
         if is_wanted is not False and key and len(items) and has_columns(items, [key]):
             frame[role] = plain_values(key, from_dataset(role, key, items))
@@ -220,7 +230,9 @@ def _from_items(
             way_out = f"Give the items the key {key!r}" if key else "Give Rows(items, targets, groups)"
             raise InputError(f"This needs each item's {'label' if role == 'targets' else 'group'}. {way_out}.")
     targets, codes, names = _labels_and_groups(schema, frame, Notation(), "targets" in frame, "groups" in frame)
-    return EncodedRows(embedder.embed(items, width), targets, codes, frame.index, names)
+    unread = (frame.filter(["tasks"]),)
+    features = embedder.embed(items, width)
+    return EncodedRows(features, targets, codes, frame.index, names, unread, item_hashes=embedder.hashes(items))
 
 
 def _from_tensors(schema: Schema, rows: Rows | Tensor, labels: bool | None, groups: bool | None) -> EncodedRows:
