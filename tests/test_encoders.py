@@ -15,6 +15,7 @@ from torch.nn.utils.rnn import pad_sequence
 from lightning_fairmeta import PDFM, DecisionPDFM, EpisodicDataModule, Rows, load
 from lightning_fairmeta.data import dataset
 from lightning_fairmeta.errors import InputError
+from lightning_fairmeta.features.items import item_hash
 from lightning_fairmeta.methods.catalogue import METHODS
 from tests.helpers import assert_same_state, datamodule, trainer, two_processes
 
@@ -164,6 +165,28 @@ def test_items_that_were_adapted_on_are_recognised_though_the_encoder_rounds_by_
     site = fitted(DecisionPDFM, raw(), encoder=Rounding())[0].adapt(NEW[:20], NEW[20:150])
     assert "in_sample" in str(site.audit(NEW[:200]).tasks["caution_codes"].item())
     assert "in_sample" not in str(site.audit(NEW[150:]).tasks["caution_codes"].item())
+
+
+def test_predicting_loads_each_item_once(on_words):
+    loaded = []
+
+    class Noting(list):
+        def __getitem__(self, place):
+            loaded.append(place)
+            return super().__getitem__(place)
+
+    bare = Noting({key: item[key] for key in ("input_ids", "attention_mask")} for item in NEW[:50])
+    on_words.adapt().predict(bare)
+    assert [loaded.count(place) for place in range(1, 50)] == [1] * 49
+
+
+def test_an_item_is_known_by_its_content_in_any_form():
+    assert item_hash({"ids": [1, 2]}) == item_hash({"ids": torch.tensor([1, 2])}) != item_hash({"ids": [2, 1]})
+    sound, other = np.zeros((2, 5000))
+    other[2500] = 1
+    kinds = [[[1, 2], [3]], [[1], [2, 3]], "a text", {"sound": {"array": sound}}, {"sound": {"array": other}}]
+    assert list(map(item_hash, kinds)) == list(map(item_hash, copy.deepcopy(kinds)))
+    assert len(set(map(item_hash, kinds))) == len(kinds)
 
 
 def test_a_slice_of_a_data_set_and_rows_without_labels_are_read_as_items_are(on_words):

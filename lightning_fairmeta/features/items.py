@@ -1,9 +1,9 @@
 """Which part of a data set's item is its features."""
 
-import hashlib
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
+import joblib
 import numpy as np
 import pandas as pd
 import torch
@@ -79,12 +79,16 @@ def _are_columns(given: Mapping[str, Any], keys: Sequence[str]) -> bool:
 
 def item_hash(features: Any) -> int:
     """Return 64 bits that tell an item's features from others. An encoder's output varies with the batch and device."""
-    checksum = hashlib.blake2b(digest_size=8)
-    for part in features.values() if isinstance(features, Mapping) else [features]:
-        values = np.asarray(part.detach().cpu().double() if isinstance(part, Tensor) else part)
-        is_numeric = values.dtype.kind in "biuf"
-        checksum.update(values.astype(np.float32).tobytes() if is_numeric else repr(part).encode())
-    return int.from_bytes(checksum.digest(), "little")
+    parts = features.values() if isinstance(features, Mapping) else [features]
+    return int(joblib.hash([_comparable(part) for part in parts])[:16], 16)
+
+
+def _comparable(part: Any) -> Any:
+    """Return numbers in one form, whether they came as a list, an array, an image or a tensor."""
+    try:
+        return np.asarray(part.detach().cpu().float() if isinstance(part, Tensor) else part, np.float32).tobytes()
+    except (TypeError, ValueError):
+        return part
 
 
 def as_tensor(features: Any) -> Tensor:

@@ -175,7 +175,7 @@ class DecisionPDFM(MetaLearner):
         )
 
     def _reset_correction(self) -> None:
-        inputs = self.architecture.hidden_layer or self.architecture.count_inputs(self.schema)
+        inputs = self.architecture.count_rule_inputs(self.schema)
         correction = regression_for(self.schema.label_type).correction
         # It is no submodule, so that it stays on the CPU in float64 wherever the model goes.
         with correcting():

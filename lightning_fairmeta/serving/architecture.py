@@ -49,6 +49,10 @@ class Architecture:
         group_columns = schema.num_constraints if self.group_aware else 0
         return prod(schema.feature_shape or []) + group_columns
 
+    def count_rule_inputs(self, schema: Schema) -> int:
+        """Return the width of what the correction reads."""
+        return self.hidden_layer or self.count_inputs(schema)
+
     def inputs(self, features: Tensor, groups: Tensor, num_groups: int, network: nn.Module) -> Tensor:
         """Return features as the network takes them. A user's own network may want integers, such as tokens."""
         dtype = next(network.parameters()).dtype
@@ -77,7 +81,7 @@ class Architecture:
             scorer = self.build_network(schema, initialise=False) if network is None else copied(network).cpu()
         if not self.corrected:
             return scorer
-        inputs = self.hidden_layer or self.count_inputs(schema)
+        inputs = self.count_rule_inputs(schema)
         rule = FairRule(scorer, inputs, schema.num_groups, label_type, self.criterion, self.group_aware)
         rule.reads_hidden_layer = self.hidden_layer is not None
         return rule

@@ -1,6 +1,7 @@
 """Reading the rows of a new task by a model's schema."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
 from math import prod
 from typing import Any, NamedTuple
 
@@ -45,7 +46,7 @@ class EncodedRows(NamedTuple):
         unread: The other columns of the rows' tables, which may name their task.
         read: The columns of a profile, as far as they were read.
         spare_targets: The labels of rows that were given as unlabelled. They only serve to check the scores.
-        item_hashes: Those of the items, where the features are an encoder's output.
+        hash_items: Hashes the items behind an encoder's output. That loads them again, which `predict` is spared.
     """
 
     features: Tensor | CompactRows
@@ -56,7 +57,7 @@ class EncodedRows(NamedTuple):
     unread: tuple[pd.DataFrame, ...] = ()
     read: Sequence[ReadColumn] = ()
     spare_targets: Tensor | None = None
-    item_hashes: np.ndarray | None = None
+    hash_items: Callable[[], np.ndarray] | None = None
 
     @property
     def row_size(self) -> int:
@@ -64,7 +65,7 @@ class EncodedRows(NamedTuple):
 
     def hashes(self) -> np.ndarray:
         """Return each row's hash, by which copies and reused rows are recognised."""
-        return row_hashes(self.features) if self.item_hashes is None else self.item_hashes
+        return row_hashes(self.features) if self.hash_items is None else self.hash_items()
 
     def take(self, places: np.ndarray) -> Tensor:
         """Return the features of some rows, as a network takes them."""
@@ -91,9 +92,9 @@ class EncodedRows(NamedTuple):
         groups = torch.cat([self.groups, other.groups])
         index = self.index.append(other.index)
         joined = EncodedRows(features, targets, groups, index, self.group_names, self.unread + other.unread, read)
-        if self.item_hashes is None:
+        if self.hash_items is None:
             return joined
-        return joined._replace(item_hashes=np.concatenate([self.hashes(), other.hashes()]))
+        return joined._replace(hash_items=lambda: np.concatenate([self.hashes(), other.hashes()]))
 
 
 def require_table(schema: Schema) -> Encoder:
@@ -218,8 +219,8 @@ def _from_items(
         if len(embedded) != items.mask.numel():
             raise InputError(f"These Rows hold {len(embedded)} items and {items.mask.numel()} labels.")
         rows = _from_tensors(schema, items._replace(features=embedded.view(*items.mask.shape, width)), labels, groups)
-        hashes = embedder.hashes(features)[items.mask.flatten().cpu().numpy()]
-        return rows._replace(unread=(pd.DataFrame(index=rows.index),), item_hashes=hashes)
+        hash_items = cache(lambda: embedder.hashes(features)[items.mask.flatten().cpu().numpy()])
+        return rows._replace(unread=(pd.DataFrame(index=rows.index),), hash_items=hash_items)
     items = as_items(items, embedder.keys)
     frame = pd.DataFrame(index=pd.RangeIndex(len(items)))
     for role, is_wanted in {"tasks": None, "targets": labels, "groups": groups}.items():
@@ -232,7 +233,8 @@ def _from_items(
     targets, codes, names = _labels_and_groups(schema, frame, Notation(), "targets" in frame, "groups" in frame)
     unread = (frame.filter(["tasks"]),)
     features = embedder.embed(items, width)
-    return EncodedRows(features, targets, codes, frame.index, names, unread, item_hashes=embedder.hashes(items))
+    hash_items = cache(lambda: embedder.hashes(items))
+    return EncodedRows(features, targets, codes, frame.index, names, unread, hash_items=hash_items)
 
 
 def _from_tensors(schema: Schema, rows: Rows | Tensor, labels: bool | None, groups: bool | None) -> EncodedRows:
