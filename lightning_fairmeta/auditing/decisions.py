@@ -9,8 +9,9 @@ from lightning_fairmeta.auditing.columns import DecisionColumns, read_counts
 from lightning_fairmeta.auditing.counts import refuse_unnamed_counts
 from lightning_fairmeta.auditing.judging import judge_rows
 from lightning_fairmeta.auditing.people import PersonFinder, count_people
+from lightning_fairmeta.auditing.request import MIN_CELL, Request
 from lightning_fairmeta.auditing.result import Audit, Subject
-from lightning_fairmeta.auditing.rows import MIN_CELL, CountedRows, Request, unknown_spellings
+from lightning_fairmeta.auditing.rows import CountedRows, unknown_spellings
 from lightning_fairmeta.auditing.tally import Tally, protected_columns
 from lightning_fairmeta.auditing.timeline import TOO_MANY_PERIODS, WINDOW, Timeline, code_periods
 from lightning_fairmeta.core.bounds import MinRatio

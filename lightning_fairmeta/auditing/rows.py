@@ -12,7 +12,6 @@ from lightning_fairmeta.auditing.batches import Scale
 from lightning_fairmeta.auditing.selective import find_selective_labels, find_selective_periods
 from lightning_fairmeta.auditing.suppression import cell_keys, count_people_by
 from lightning_fairmeta.auditing.tally import TOO_MANY_GROUPS, Tally
-from lightning_fairmeta.core.bounds import FOUR_FIFTHS, Bounds, MinRatio
 from lightning_fairmeta.core.cautions import Caution
 from lightning_fairmeta.core.codebook import (
     MISSING,
@@ -25,14 +24,11 @@ from lightning_fairmeta.core.codebook import (
     missing_beside,
     normalise,
 )
-from lightning_fairmeta.core.sums import CRITERIA, PARITY
-from lightning_fairmeta.errors import InputError, check_choice, check_counts, counted, quoted
+from lightning_fairmeta.errors import InputError, counted, quoted
 from lightning_fairmeta.labels import LabelType
 from lightning_fairmeta.tables import limits
 from lightning_fairmeta.tables.spellings import lookalikes, measurement_as_groups
 
-MIN_CELL = 10
-"""By default, no figure of fewer people is shown."""
 # More rare values than a form offers as choices are taken to be names, addresses or the like.
 _FEW_NAMES = 10
 _NUMBERED = (
@@ -45,38 +41,6 @@ _NEGATIVE_SHARE = 0.05
 def unknown_spellings(missing: Any) -> frozenset[str]:
     """Read the argument that spells an unknown group. An empty cell always is one."""
     return UNKNOWN_GROUP if missing is None else frozenset(["", *map(normalise, as_list(missing))])
-
-
-@dataclass(frozen=True)
-class Request:
-    """The bounds that a user asked for, before the decisions have been seen."""
-
-    max_gap: float | None
-    min_ratio: MinRatio
-    confidence: float
-    adverse: bool
-    criterion: str
-    usual_ratio: float = FOUR_FIFTHS
-    min_cell: int = MIN_CELL
-
-    def check(self, label_type: LabelType | type[LabelType]) -> None:
-        """Refuse what has no meaning for the type of label, before any row is read."""
-        check_choice("criterion", self.criterion, CRITERIA)
-        check_counts(0, min_cell=self.min_cell)
-        label_type.check_criterion(self.criterion)
-        if self.adverse:
-            label_type.require_favourable("adverse=")
-        if self.min_ratio not in ("auto", None) and not label_type.is_amount:
-            label_type.require_favourable("min_ratio=")
-
-    def bounds(self, scale: Scale) -> Bounds:
-        """Return the bounds. By default the ratio is judged under parity, wherever there is one."""
-        min_ratio = self.min_ratio
-        if min_ratio == "auto":
-            min_ratio = self.usual_ratio if scale.zero is not None and self.criterion == PARITY else None
-        elif min_ratio is not None and scale.zero is None:
-            raise scale.label_type.refuse("With negative amounts, min_ratio=", "Leave it out.")
-        return Bounds(self.max_gap, min_ratio, self.confidence, self.adverse, self.criterion, scale.label_type.gap_unit)
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,8 @@ from pytorch_lightning import LightningModule, Trainer
 
 from lightning_fairmeta._lightning import Callback, data_given_to
 from lightning_fairmeta.atomic import write_together
+from lightning_fairmeta.auditing.request import MIN_CELL
 from lightning_fairmeta.auditing.result import Audit, check_audit_folder
-from lightning_fairmeta.auditing.rows import MIN_CELL
 from lightning_fairmeta.core.codebook import as_list, find_columns
 from lightning_fairmeta.core.sums import GAP_NAMES
 from lightning_fairmeta.data.module import EpisodicDataModule

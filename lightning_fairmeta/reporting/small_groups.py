@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from lightning_fairmeta.auditing.rows import MIN_CELL
+from lightning_fairmeta.auditing.request import MIN_CELL
 from lightning_fairmeta.core.sums import GAP_NAMES, PARITY
 from lightning_fairmeta.data.module import EpisodicDataModule
 from lightning_fairmeta.methods.figures import WORKING_COLUMNS

@@ -10,8 +10,8 @@ from typing import Any, Self
 import pandas as pd
 from torch import Tensor, nn
 
+from lightning_fairmeta.auditing.request import MIN_CELL
 from lightning_fairmeta.auditing.result import Audit
-from lightning_fairmeta.auditing.rows import MIN_CELL
 from lightning_fairmeta.core.bounds import MinRatio
 from lightning_fairmeta.core.capacities import Capacities
 from lightning_fairmeta.core.codebook import code_tasks, find_columns, joint_key, normalise

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from torch import Tensor
 
-from lightning_fairmeta.auditing.rows import MIN_CELL
+from lightning_fairmeta.auditing.request import MIN_CELL
 from lightning_fairmeta.core.codebook import as_list, factorize, find_columns, normalise
 from lightning_fairmeta.errors import InputError, quoted
 from lightning_fairmeta.features.bands import OTHERS, in_bands, names_people

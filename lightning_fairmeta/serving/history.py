@@ -10,8 +10,9 @@ import numpy as np
 import pandas as pd
 
 from lightning_fairmeta.auditing.judging import judge_rows
+from lightning_fairmeta.auditing.request import MIN_CELL, Request
 from lightning_fairmeta.auditing.result import Audit, Subject
-from lightning_fairmeta.auditing.rows import MIN_CELL, CountedRows, Request
+from lightning_fairmeta.auditing.rows import CountedRows
 from lightning_fairmeta.auditing.tally import Tally
 from lightning_fairmeta.auditing.timeline import Timeline
 from lightning_fairmeta.core.cautions import Caution

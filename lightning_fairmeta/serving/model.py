@@ -15,8 +15,8 @@ from torch import Tensor, nn
 from torch.nn.utils import prune
 
 from lightning_fairmeta.auditing.evidence import Evidence
+from lightning_fairmeta.auditing.request import MIN_CELL, Request
 from lightning_fairmeta.auditing.result import Audit
-from lightning_fairmeta.auditing.rows import MIN_CELL, Request
 from lightning_fairmeta.core.bounds import FOUR_FIFTHS, Bounds, MinRatio
 from lightning_fairmeta.core.sums import Criterion
 from lightning_fairmeta.correction.rule import FairRule

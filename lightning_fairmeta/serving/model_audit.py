@@ -8,8 +8,9 @@ import pandas as pd
 
 from lightning_fairmeta.auditing.judging import OfModel, judge_rows
 from lightning_fairmeta.auditing.people import PersonFinder, count_people, looks_like_ids
+from lightning_fairmeta.auditing.request import Request
 from lightning_fairmeta.auditing.result import DRIFT_COLUMNS, Audit, Subject
-from lightning_fairmeta.auditing.rows import CountedRows, Request, unknown_spellings
+from lightning_fairmeta.auditing.rows import CountedRows, unknown_spellings
 from lightning_fairmeta.auditing.tally import Tally, protected_columns
 from lightning_fairmeta.core.bounds import Bounds
 from lightning_fairmeta.core.cautions import Caution

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from lightning_fairmeta.auditing.periods import in_order, period_names
-from lightning_fairmeta.auditing.rows import MIN_CELL
+from lightning_fairmeta.auditing.request import MIN_CELL
 from lightning_fairmeta.core.codebook import (
     UNKNOWN_GROUP,
     CodedColumn,

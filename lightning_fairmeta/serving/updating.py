@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from lightning_fairmeta.auditing.periods import are_dates, period_name
-from lightning_fairmeta.auditing.rows import MIN_CELL
+from lightning_fairmeta.auditing.request import MIN_CELL
 from lightning_fairmeta.core.capacities import Capacities, read_capacities
 from lightning_fairmeta.core.sums import PARITY
 from lightning_fairmeta.errors import InputError, check_counts, check_flags, in_words, quoted, warn
